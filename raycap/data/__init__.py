@@ -1,0 +1,1 @@
+"""Images and captions on their way from a user's files to training batches."""

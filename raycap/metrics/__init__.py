@@ -1,0 +1,1 @@
+"""Caption scores, with the keys and scale of pycocoevalcap."""

@@ -1,0 +1,1 @@
+"""Encoders, decoders and beam search, in plain single-device PyTorch."""

@@ -1,0 +1,1 @@
+"""Captions as words: normalising, parsing, decomposing and vocabularies."""

@@ -1,0 +1,1 @@
+"""The training loop. It knows torch.distributed, and nothing of Ray."""
