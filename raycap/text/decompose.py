@@ -1,0 +1,61 @@
+"""A caption as skeleton words and their attributes (Wang et al. 2017, section 3.1)."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from raycap.text.lexicon import ARTICLES, NEVER_HEADS
+from raycap.text.tokens import word_of
+
+# Raise this whenever the same tree or tags may decompose differently: parses are cached by it.
+RULES_VERSION = 1
+
+# The start and the exclusive end of a noun phrase.
+Span = tuple[int, int]
+
+_LEAN_FORWARD = ARTICLES | {"'s"}
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """The skeleton words, and for each the attribute words that stand before it."""
+
+    skeleton: list[str]
+    attributes: list[list[str]]
+
+    def words(self) -> list[str]:
+        """The merged caption."""
+        pairs = zip(self.skeleton, self.attributes, strict=True)
+        return [word for head, attributes in pairs for word in (*attributes, head)]
+
+
+def decompose(words: Sequence[str], phrases: Iterable[Span]) -> Decomposition:
+    """Keep the last word of each noun phrase, and every word outside one, in the skeleton."""
+    is_attribute = [word in _LEAN_FORWARD for word in words]
+    for start, end in phrases:
+        head = end - 1
+        while head > start and words[head] in NEVER_HEADS:
+            head -= 1
+        is_attribute[start:head] = [True] * (head - start)
+
+    skeleton, attributes, start = [], [], 0
+    for index, word in enumerate(words):
+        # Attributes precede their word, so the caption's last word cannot be one.
+        if not is_attribute[index] or index == len(words) - 1:
+            skeleton.append(word)
+            attributes.append(list(words[start:index]))
+            start = index + 1
+    return Decomposition(skeleton, attributes)
+
+
+def drop_punctuation(
+    tokens: Sequence[str], phrases: Iterable[Span]
+) -> tuple[list[str], list[Span]]:
+    """Turn tokens into normalised words, and spans of tokens into spans of those words."""
+    words: list[str] = []
+    words_before = [0]
+    for token in tokens:
+        if word := word_of(token):
+            words.append(word)
+        words_before.append(len(words))
+    spans = ((words_before[start], words_before[end]) for start, end in phrases)
+    return words, [(start, end) for start, end in spans if start < end]

@@ -1,0 +1,43 @@
+"""Notice captions that the English-only parsers would decompose into nonsense.
+
+Terse English may have no function words at all, so their absence proves nothing. The warning
+needs evidence of another language: its script, its accents or its function words.
+"""
+
+from collections.abc import Callable, Mapping
+
+_ENGLISH = "the and of with is are on at to for from his her their by an while"
+# Words that are also English, such as "a", "in", "die" and "no", are left out.
+_FOREIGN = """
+    der das ein eine einem einen einer eines und mit auf im ist sind von dem den zwei vor zu
+    el la los las un una unos unas y en con de del por para que sobre su dos al se está
+    le les une des du et dans sur avec est deux au aux à
+    um uma os em com na da e ao dois duas il di che gli della nel sul
+    een het op met voor och på med ett og w z dengan yang dan bir ve
+"""
+_MIN_WORDS = 20
+
+
+def english_warning(word_counts: Mapping[str, int]) -> str | None:
+    """A warning if these counts of normalised words do not look English, or else None."""
+
+    def count(test: Callable[[str], bool]) -> int:
+        return sum(number for word, number in word_counts.items() if test(word))
+
+    total = count(lambda word: any(map(str.isalpha, word)))
+    if total < _MIN_WORDS:
+        return None
+    english = count(set(_ENGLISH.split()).__contains__)
+    foreign_words = set(_FOREIGN.split())
+    foreign = count(lambda word: word in foreign_words or _has_foreign_letter(word))
+    if foreign < 0.1 * total or foreign <= english:
+        return None
+    return (
+        f"The captions do not look English: {foreign / total:.0%} of their words are foreign "
+        "function words or have letters beyond a-z. The parsers know only English, so the "
+        "skeletons would be wrong. Use `--recipe flat`, which needs no parser."
+    )
+
+
+def _has_foreign_letter(word: str) -> bool:
+    return any(letter.isalpha() and not letter.isascii() for letter in word)

@@ -1,0 +1,86 @@
+"""Word lists for the places where a newspaper-trained parser misreads captions.
+
+The lists are model-written. Changing one means raising `decompose.RULES_VERSION`.
+"""
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _with_s(word: str) -> str:
+    if word.endswith("y") and word[-2] not in "aeiou":
+        return word[:-1] + "ies"
+    return word + ("es" if word.endswith(("s", "x", "ch", "sh")) else "s")
+
+
+ARTICLES = _words("a an the")
+DETERMINERS = ARTICLES | _words("his her its their my your our some another several")
+CONJUNCTIONS = _words("and or but &")
+AUXILIARIES = _words("is are was were has have")
+PREPOSITIONS = _words(
+    """of in on at with to by for from into onto near beside behind under underneath atop
+    through across along alongside around over above below beneath between against toward
+    towards during among amongst amid past"""
+)
+NEVER_HEADS = CONJUNCTIONS | AUXILIARIES | _words("while whilst of with")
+# Words that follow a noun phrase and get pulled into it.
+TRAILERS = _words(
+    """next outside inside outdoors indoors together alone nearby underwater upside down up
+    away close full else"""
+)
+
+COLOURS = _words(
+    """black white red green blue yellow brown gray grey orange pink purple tan beige gold
+    golden silver maroon navy teal turquoise violet blond blonde dark colored coloured"""
+)
+# Adjectives that parsers tag as nouns, and nouns that they tag as adjectives.
+MODIFIERS = COLOURS | _words("plaid striped young little small large big old wooden metal plastic")
+NOUNS = _words("t-shirt tshirt sweatshirt top uniform suit jersey vest outfit bikini hoodie")
+
+ACTOR = _words(
+    """man woman boy girl child kid person guy lady baby toddler teenager adult couple crowd
+    group family player worker rider surfer skier skater skateboarder snowboarder biker cyclist
+    bicyclist climber hiker dog puppy cat kitten horse cow bird bear elephant giraffe zebra
+    animal someone somebody"""
+)
+ACTORS = frozenset(map(_with_s, ACTOR)) | _words("men women children people sheep cattle")
+
+VERB = _words(
+    """run jump walk sit stand play ride hold look watch wear climb swim catch throw carry eat
+    drink smile pose wait leap lie lay sleep rest fly swing slide splash chase race dance sing
+    talk kick hit surf skate paddle pull push lean hang stare graze perform work read cook wave
+    drive fight wrestle roll shake take make cross dive laugh gather kiss hug"""
+)
+VERBS = frozenset(map(_with_s, VERB))
+PARTICIPLES = _words("dressed covered filled parked topped seated stacked surrounded lined")
+
+# Words in -ing that are nouns even straight after another noun: "a brick building".
+ING_NOUNS = _words(
+    """building clothing painting wedding railing setting meeting opening landing drawing
+    gathering ceiling clearing evening morning awning earring sibling dwelling outing carving
+    flooring carpeting frosting icing topping dressing pudding dumpling duckling lighting
+    lettering netting padding seating siding bedding scaffolding fencing crossing something
+    anything nothing everything viking lightning"""
+)
+# Words in -ing that name a kind of thing: "an ice skating rink".
+ING_MODIFIERS = _words(
+    """parking dining living shopping swimming bathing skating climbing fishing bowling boxing
+    racing diving sewing vending washing cutting serving baking frying training wrestling
+    wading rocking folding batting camping"""
+)
+
+# The chunker's word classes, which let it generalise to words that its trees lack.
+WORD_CLASSES = {
+    "determiner": DETERMINERS,
+    "preposition": PREPOSITIONS,
+    "trailer": TRAILERS,
+    "modifier": MODIFIERS,
+    "actor": ACTOR,
+    "actors": ACTORS,
+    "verb": VERB,
+    "verbs": VERBS,
+    "participle": PARTICIPLES,
+    "ing-noun": ING_NOUNS,
+    "ing-modifier": ING_MODIFIERS,
+}

@@ -1,0 +1,113 @@
+"""Captions to tokens and words, by the Penn Treebank conventions that COCO scoring uses.
+
+Own tokenizer: pycocoevalcap's needs Java and writes into its package folder.
+"""
+
+import re
+import string
+import unicodedata
+from functools import lru_cache
+
+# Raise this whenever any caption may normalise differently: vocabularies depend on it.
+NORMALISER_VERSION = 1
+
+_DROPPED = frozenset("!\"'(),-.:;?[]`{}")
+_UNSPACED_SCRIPTS = ("CJK UNIFIED", "CJK COMPATIBILITY", "HIRAGANA", "KATAKANA")
+_RESPELLED = {
+    **dict.fromkeys("\u2018\u2019\u02bc\u00b4", "'"),
+    **dict.fromkeys("\u2010\u2011", "-"),
+    **dict.fromkeys("\u2013\u2014", " -- "),
+    **dict.fromkeys("\u201c\u201d", '"'),
+    "\u200b": " ",
+    # The only letter whose lower case is two characters.
+    "\u0130": "I",
+}
+
+# Defined by exclusion, because \w leaves out the vowel signs of many scripts.
+_LETTER = rf"[^\s{re.escape(string.punctuation)}]"
+_END = rf"(?!{_LETTER})"
+_ABBREVIATIONS = "mrs|mr|ms|dr|jr|sr|st|mt|ft|rd|ave|blvd|vs|etc|inc|co|corp|ltd|bros"
+_FUSED = re.compile(
+    rf"(?<={_LETTER})(?=(?ai:n't){_END})"
+    rf"|(?<=\b(?ai:can))(?=(?ai:not){_END})"
+    rf"|(?<=\b(?ai:gon|wan))(?=(?ai:na){_END})"
+)
+_TOKEN = re.compile(
+    rf"""
+      (?ai: (?:[a-z]\.){{2,8}} | (?:{_ABBREVIATIONS})\. ) {_END}
+    | (?ai: n't | '(?:s|re|ve|ll|m|d|n'|[2-9]0s) ) {_END}
+    | (?ai: [odl]'(?=[a-z]{{3}}) | ma'(?=am) ) {_LETTER}+
+    | [0-9]+ (?:[.,:][0-9]+)+ (?:-{_LETTER}+)*
+    | {_LETTER}+ (?: (?: [-/_] | \.(?=[A-Za-z]) ) {_LETTER}+ )*
+    | \.+ | -+ | \S
+    """,
+    re.VERBOSE,
+)
+
+
+def tokenize(caption: str) -> list[str]:
+    """Split a caption for a parser, keeping case and punctuation."""
+    return [token for piece in caption.split() for token in _tokens(piece)]
+
+
+def normalise(caption: str) -> list[str]:
+    """The words of a caption for training and scoring: lower case, without punctuation."""
+    return [word for piece in caption.split() for word in _words(piece)]
+
+
+@lru_cache(maxsize=1 << 16)
+def word_of(token: str) -> str:
+    """A token's normalised form, which is empty for punctuation."""
+    if _is_punctuation(token[0]) and all(map(_is_punctuation, token)):
+        return ""
+    return unicodedata.normalize("NFC", token.lower())
+
+
+@lru_cache(maxsize=1 << 16)
+def _words(piece: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(word_of, _tokens(piece))))
+
+
+@lru_cache(maxsize=1 << 16)
+def _tokens(piece: str) -> tuple[str, ...]:
+    tokens = [_clean(piece)]
+    # Splitting until nothing changes is what makes `normalise` idempotent.
+    while True:
+        finer = [part for token in tokens for part in _TOKEN.findall(_FUSED.sub(" ", token))]
+        if finer == tokens:
+            return tuple(tokens)
+        tokens = finer
+
+
+def _clean(piece: str) -> str:
+    if piece.isascii() and piece.isprintable():
+        return piece
+    visible = "".join(char for char in piece if not _is_invisible(char))
+    return "".join(map(_respell, unicodedata.normalize("NFC", visible)))
+
+
+def _is_invisible(char: str) -> bool:
+    is_variation_selector = "\ufe00" <= char <= "\ufe0f"
+    return char not in _RESPELLED and (is_variation_selector or unicodedata.category(char) == "Cf")
+
+
+def _respell(char: str) -> str:
+    """Put spaces around a character that is a token by itself, and blank an unprintable one."""
+    if char in _RESPELLED:
+        return _RESPELLED[char]
+    kind = unicodedata.category(char)[0]
+    if kind == "C":
+        return " "
+    if char.isascii():
+        return char
+    if kind in "PS" or unicodedata.name(char, "").startswith(_UNSPACED_SCRIPTS):
+        return f" {char} "
+    return char
+
+
+def _is_punctuation(char: str) -> bool:
+    if char.isascii():
+        return char in _DROPPED
+    kind = unicodedata.category(char)[0]
+    is_emoji = kind == "S" and char > "\uffff"
+    return kind == "P" or is_emoji
