@@ -13,7 +13,7 @@ from raycap.text.lexicon import WORD_CLASSES
 from raycap.text.tokens import tokenize, word_of
 
 # The L1 term zeroes most weights, which keeps the file small.
-_TRAINING = {"c1": 0.1, "c2": 0.2, "max_iterations": 100, "feature.possible_transitions": True}
+_TRAINING = {"c1": 0.15, "c2": 0.2, "max_iterations": 100, "feature.possible_transitions": True}
 
 
 class Chunker:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from raycap.text.tokens import word_of
 
+_PAUSE = "<pause>"
 _PAUSES = frozenset({",", ";", ":", ".", "!", "?", "(", ")", "-", "--", "..."})
 _ENDINGS = ("ing", "ed", "ly", "ss", "s")
 
@@ -35,17 +36,15 @@ class Features:
 
     def __call__(self, tokens: Sequence[str]) -> tuple[list[str], list[tuple[bytes, ...]]]:
         """The normalised words among the tokens, and the features of each."""
-        words, pauses = _words_and_pauses(tokens)
-        padded = list(map(self._describe, ("<s>", "<s>", *words, "</s>", "</s>")))
-        rows = [_row(*padded[index : index + 5]) for index in range(len(words))]
-        for index in pauses:
-            rows[index - 1] += (b"pause+", b"pause+" + padded[index + 1].kind)
-            rows[index] += (b"pause-", b"pause-" + padded[index + 1].kind)
-        return words, rows
+        items = _words_and_pauses(tokens)
+        padded = list(map(self._describe, ("<s>", "<s>", *items, "</s>", "</s>")))
+        rows = [_row(*padded[at : at + 5]) for at, item in enumerate(items) if item != _PAUSE]
+        return [item for item in items if item != _PAUSE], rows
 
     def _describe_uncached(self, word: str) -> _Word:
         text, kind = word.encode(), self._kind(word).encode()
-        suffix = word[-3:].encode()
+        # A short word has no suffix, or "hat" would be treated like "that".
+        suffix = word[-3:].encode() if len(word) > 3 else b"^" + text
         affixes = (b"s3=" + suffix, b"s2=" + word[-2:].encode(), b"p3=" + word[:3].encode())
         return _Word(
             text,
@@ -60,11 +59,12 @@ class Features:
     def _kind(self, word: str) -> str:
         if word in self._classes:
             return self._classes[word]
-        if word in ("<s>", "</s>", "and", "of", "is", "are", "'s"):
+        if word in ("<s>", "</s>", _PAUSE, "and", "of", "is", "are", "'s"):
             return word
         if word[0].isdigit():
             return "number"
-        return next((f"-{ending}" for ending in _ENDINGS if word.endswith(ending)), "other")
+        # The ending must follow a stem: "bed", "sled" and "ring" are not verb forms.
+        return next((f"-{end}" for end in _ENDINGS if word[3:].endswith(end)), "other")
 
 
 def _row(far_left: _Word, left: _Word, word: _Word, right: _Word, far: _Word) -> tuple[bytes, ...]:
@@ -82,13 +82,17 @@ def _row(far_left: _Word, left: _Word, word: _Word, right: _Word, far: _Word) ->
     )
 
 
-def _words_and_pauses(tokens: Sequence[str]) -> tuple[list[str], set[int]]:
-    """The words, and the index of each one that has a pause between it and the one before."""
-    words: list[str] = []
-    pauses = set()
+def _words_and_pauses(tokens: Sequence[str]) -> list[str]:
+    """The words, with a marker wherever punctuation parts two of them.
+
+    The marker is a neighbour like any word, so "toilet, sink" does not look like a compound.
+    """
+    items: list[str] = []
+    paused = False
     for token in tokens:
         if word := word_of(token):
-            words.append(word)
+            items += (_PAUSE, word) if paused and items else (word,)
+            paused = False
         elif token in _PAUSES:
-            pauses.add(len(words))
-    return words, pauses - {0, len(words)}
+            paused = True
+    return items

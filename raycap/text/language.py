@@ -30,7 +30,7 @@ def english_warning(word_counts: Mapping[str, int]) -> str | None:
     english = count(set(_ENGLISH.split()).__contains__)
     foreign_words = set(_FOREIGN.split())
     foreign = count(lambda word: word in foreign_words or _has_foreign_letter(word))
-    if foreign < 0.1 * total or foreign <= english:
+    if foreign < 0.1 * total or foreign <= 2 * english:
         return None
     return (
         f"The captions do not look English: {foreign / total:.0%} of their words are foreign "

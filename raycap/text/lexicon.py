@@ -23,11 +23,11 @@ PREPOSITIONS = _words(
     through across along alongside around over above below beneath between against toward
     towards during among amongst amid past"""
 )
-NEVER_HEADS = CONJUNCTIONS | AUXILIARIES | _words("while whilst of with")
+NEVER_HEADS = CONJUNCTIONS | AUXILIARIES | _words("while whilst of with in on at to from")
 # Words that follow a noun phrase and get pulled into it.
 TRAILERS = _words(
     """next outside inside outdoors indoors together alone nearby underwater upside down up
-    away close full else"""
+    away close full else high"""
 )
 
 COLOURS = _words(
@@ -35,7 +35,13 @@ COLOURS = _words(
     golden silver maroon navy teal turquoise violet blond blonde dark colored coloured"""
 )
 # Adjectives that parsers tag as nouns, and nouns that they tag as adjectives.
-MODIFIERS = COLOURS | _words("plaid striped young little small large big old wooden metal plastic")
+MODIFIERS = COLOURS | _words(
+    """plaid striped young little small large big old wooden metal plastic tall long short tiny
+    huge giant wide narrow thin thick low new modern bright colorful beautiful pretty cute
+    happy elderly older younger smaller larger clean dirty empty busy quiet calm clear wet dry
+    hot cold warm fresh ripe fancy shiny rusty grassy rocky sandy snowy sunny cloudy rainy muddy
+    leafy lush fluffy furry shaggy nice neat tidy messy spacious lone shirtless rural urban"""
+)
 NOUNS = _words("t-shirt tshirt sweatshirt top uniform suit jersey vest outfit bikini hoodie")
 
 ACTOR = _words(

@@ -1,6 +1,7 @@
 """Mend the noun phrases for which "the last word is the object" is wrong.
 
-Phrases are first joined where a parser cut one in two, then cut where it ran two together.
+Phrases are added where a parser left one out, joined where it cut one in two, and then cut where
+it ran two together.
 """
 
 from collections.abc import Iterator
@@ -17,7 +18,8 @@ _INSIDE_TAGS = ("NN", "JJ", "CD")
 def repaired_phrases(tree: Tree) -> tuple[list[str], list[Span]]:
     """A tree's normalised words, and its repaired noun phrases as spans of them."""
     caption = _Caption(tree)
-    pieces = [piece for span in caption.join(tree.phrases) for piece in caption.cut(*span)]
+    joined = caption.join(caption.add_missing(tree.phrases))
+    pieces = [piece for span in joined for piece in caption.cut(*span)]
     return drop_punctuation(tree.tokens, pieces)
 
 
@@ -27,14 +29,32 @@ class _Caption:
         self.words = [token.lower() for token in tree.tokens] + [""]
         self.tags = [*tree.tags, ""]
 
+    def add_missing(self, phrases: list[Span]) -> list[Span]:
+        """In "(NP a man (S riding (NP a horse)))", "a man" is in no lowest-level NP."""
+        ends = dict(phrases)
+        found, index = [], 0
+        while index < len(self.words):
+            end = ends.get(index, index + 1)
+            if index not in ends and self.words[index] in lexicon.ARTICLES:
+                while end not in ends and self.tags[end].startswith(_INSIDE_TAGS):
+                    end += 1
+                if self.words[end] not in lexicon.DETERMINERS:  # "a straw [hat]"
+                    end = ends.get(end, end)
+            if index in ends or end > index + 1:
+                found.append((index, end))
+            index = end
+        return found
+
     def join(self, phrases: list[Span]) -> list[Span]:
         joined: list[Span] = []
         for number, (start, end) in enumerate(phrases, 1):
             if joined and self._continues(joined[-1], start):
                 start = joined.pop()[0]
+            limit = phrases[number][0] if number < len(phrases) else len(self.words) - 1
             if self._is_possessive(end - 1):
-                limit = phrases[number][0] if number < len(phrases) else len(self.words) - 1
                 end = self._end_of_possession(end, limit)
+            elif end < limit and self._lost_its_noun(start, end):
+                end += 1
             joined.append((start, end))
         return joined
 
@@ -56,7 +76,19 @@ class _Caption:
             return False
         if not gap:
             return self._is_possessive(last) or (last > previous[0] and self._is_colour(last))
+        if len(gap) == 1 and gap[0].endswith("ed"):  # "[a dark] haired [boy]"
+            return last > previous[0] and self.words[last] in lexicon.MODIFIERS
         return gap in (["and"], [","]) and self._is_colour(last) and self._is_colour(start)
+
+    def _lost_its_noun(self, start: int, end: int) -> bool:
+        """Whether this is "[a plastic] bag", with the noun taken for a verb."""
+        return (
+            self.words[start] in lexicon.ARTICLES
+            and self.words[end - 1] in lexicon.MODIFIERS
+            and self.tags[end] in ("NN", "VB", "VBP", "VBD", "VBN")
+            and self.words[end] not in lexicon.AUXILIARIES
+            and not self.words[end].endswith("ed")
+        )
 
     def _end_of_possession(self, start: int, limit: int) -> int:
         """In "[the man 's] red hat", the words for the thing owned are in no lowest-level NP."""

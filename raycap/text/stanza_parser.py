@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from raycap.errors import RaycapError
 from raycap.text.decompose import Decomposition, Span, decompose
 from raycap.text.repairs import repaired_phrases
 from raycap.text.stanza_models import PROCESSORS, model_files, unusable
@@ -31,7 +32,7 @@ class StanzaParser:
                 logging_level="ERROR",
             )
         except Exception as error:  # a damaged checkpoint fails in many ways
-            raise unusable(folder, f"they do not load ({type(error).__name__})") from error
+            raise _load_error(folder, error) from error
 
     def parse(self, captions: Sequence[str]) -> list[Decomposition]:
         return [decompose(*chunks) for chunks in self.chunk_all(list(map(tokenize, captions)))]
@@ -47,6 +48,17 @@ class StanzaParser:
             # Only the shape is stanza's: the tokens stay exactly as they went in.
             tree.tokens[-len(piece) :] = piece
         return [repaired_phrases(tree) for tree in trees]
+
+
+def _load_error(folder: Path, error: Exception) -> RaycapError:
+    # Fetching again cannot mend this one, and unsafe loading is not ours to switch on.
+    if "not in the zipfile format" in f"{error} {error.__cause__} {error.__context__}":
+        return RaycapError(
+            f"The stanza models in {folder} are not in torch's zip format, the only one that this "
+            "torch loads safely. If you trust them, load each .pt file with weights_only=False "
+            "and write it back with torch.save. Otherwise use the chunker."
+        )
+    return unusable(folder, f"they do not load ({type(error).__name__})")
 
 
 def _pieces(tokens: list[str]) -> list[list[str]]:

@@ -20,7 +20,7 @@ _RESPELLED = {
     **dict.fromkeys("\u201c\u201d", '"'),
     "\u200b": " ",
     # The only letter whose lower case is two characters.
-    "\u0130": "I",
+    "\u0130": "i",
 }
 
 # Defined by exclusion, because \w leaves out the vowel signs of many scripts.
@@ -36,9 +36,9 @@ _TOKEN = re.compile(
     rf"""
       (?ai: (?:[a-z]\.){{2,8}} | (?:{_ABBREVIATIONS})\. ) {_END}
     | (?ai: n't | '(?:s|re|ve|ll|m|d|n'|[2-9]0s) ) {_END}
-    | (?ai: [odl]'(?=[a-z]{{3}}) | ma'(?=am) ) {_LETTER}+
+    | (?: [odlODL]'(?=[^\W_]{{3}}) | (?ai:ma'am){_END} ) {_LETTER}*
     | [0-9]+ (?:[.,:][0-9]+)+ (?:-{_LETTER}+)*
-    | {_LETTER}+ (?: (?: [-/_] | \.(?=[A-Za-z]) ) {_LETTER}+ )*
+    | {_LETTER}+ (?: (?: [-/_] | \.(?=[^\W\d]) ) {_LETTER}+ )*
     | \.+ | -+ | \S
     """,
     re.VERBOSE,
