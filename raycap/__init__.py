@@ -1,3 +1,24 @@
-"""Train, tune and score controllable image captioners."""
+"""Train, tune and score controllable image captioners.
+
+The public Python interface is the names in `__all__`. Importing this loads neither torch nor Ray.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from raycap.errors import RaycapError
+
+if TYPE_CHECKING:
+    from raycap.api import RunResult, run
+    from raycap.captioner import Caption, Captioner
 
 __version__ = "0.1.0"
+__all__ = ["Caption", "Captioner", "RaycapError", "RunResult", "run"]
+
+_HOMES = {"Caption": "captioner", "Captioner": "captioner", "RunResult": "api", "run": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raycap' has no attribute '{name}'")
+    return getattr(import_module(f"raycap.{_HOMES[name]}"), name)

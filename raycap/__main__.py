@@ -1,0 +1,5 @@
+"""`python -m raycap`."""
+
+from raycap.cli import main
+
+main()

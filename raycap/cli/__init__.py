@@ -1,0 +1,44 @@
+"""The commands: parse the arguments, call a stage, print.
+
+Each imports what it needs when it runs, so that `--help` loads neither torch nor Ray.
+"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import raycap
+from raycap.cli import data, runs, tools
+from raycap.errors import RaycapError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for module in (runs, data, tools):
+    app.add_typer(module.commands)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"raycap {raycap.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train, tune and score controllable image captioners on your own data."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="raycap")
+    except (RaycapError, OSError) as error:  # The latter: a full disk or a missing permission.
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,74 @@
+"""Commands that make or examine datasets."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from raycap.cli.options import Data, Images, Json, Settings, config_of
+from raycap.cli.output import print_inspection, print_json
+
+commands = typer.Typer()
+
+
+@commands.command()
+def ingest(
+    data: Data,
+    out: Annotated[str, Option(help="The folder for the shards.", metavar="URI")],
+    images: Images = None,
+    settings: Settings = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier shards.")] = False,
+) -> None:
+    """Write WebDataset shards and a manifest."""
+    from raycap.data.samples import warn_of
+    from raycap.stages.ingest import ingest
+    from raycap.storage import Location
+
+    written = ingest(data, Location.of(out), config_of("default", settings, images).data, overwrite)
+    warn_of(written.problems, written.warnings)
+    count = sum(shard.samples or 0 for shard in written.shards)
+    print(f"{count:,} images in {len(written.shards):,} shards in {out}")
+
+
+@commands.command()
+def inspect(
+    data: Data,
+    images: Images = None,
+    settings: Settings = None,
+    as_json: Json = False,
+    listing: Annotated[bool, Option("--list", help="Print a JSON line for each image.")] = False,
+) -> None:
+    """Count what is usable, and list every problem."""
+    from raycap.data.samples import warn_of
+    from raycap.errors import RaycapError
+    from raycap.stages.inspect import inspect
+
+    found = inspect(data, config_of("default", settings, images).data)
+    if listing:
+        for line in found.listing():
+            print_json(line)
+        warn_of(found.problems, found.warnings)
+    elif as_json:
+        print_json(found.summary(), indent=1)
+    else:
+        print_inspection(found.summary())
+    if found.damage:
+        raise found.damage
+    if not found.entries:
+        raise RaycapError(f"{data}: holds no usable sample.")
+
+
+@commands.command()
+def scenes(
+    out: Annotated[Path, Option(help="The folder for the scenes.", metavar="DIR")],
+    count: Annotated[int, Option(help="How many to draw.")] = 2000,
+    seed: Annotated[int, Option(min=0, help="The same seed draws the same scenes.")] = 0,
+) -> None:
+    """Draw sketch scenes, with generated captions."""
+    from raycap.data.scenes import write_scenes
+    from raycap.progress import Progress
+
+    with Progress("scenes", count, "scenes") as progress:
+        write_scenes(out, count, seed, advance=progress.advance)
+    print(f"{count:,} generated scenes in {out}")

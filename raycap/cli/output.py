@@ -1,0 +1,44 @@
+"""Results on standard output."""
+
+import json
+from typing import Any
+
+_CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], "�")
+
+
+def print_json(content: Any, indent: int | None = None) -> None:
+    print(json.dumps(content, indent=indent), flush=True)
+
+
+def plain(text: object) -> str:
+    """A user's text on one line, unable to steer the terminal."""
+    return " ".join(str(text).split()).translate(_CONTROLS).encode(errors="replace").decode()
+
+
+def print_scores(scores: dict[str, float]) -> None:
+    print("  ".join(f"{name:>7}" for name in scores))
+    print("  ".join(f"{value:7.3f}" for value in scores.values()))
+
+
+def print_evaluation(scores: dict[str, Any]) -> None:
+    print(f"\nScores on {scores['images']:,} {'' if 'data' in scores else 'test '}images")
+    print_scores(scores["test"])
+    for sample in scores["samples"]:
+        print(f"\n{plain(sample['image'])}")
+        print(f"  model:     {plain(sample['caption'])}")
+        print(f"  reference: {plain(sample['reference'])}")
+
+
+def print_inspection(summary: dict[str, Any], most_problems: int = 20) -> None:
+    print(f"format:   {summary['format']}")
+    splits = ", ".join(f"{count:,} {split}" for split, count in summary["splits"].items())
+    print(f"images:   {summary['images']:,} ({splits})")
+    print(f"captions: {summary['captions']:,}")
+    problems = summary["problems"]
+    print(f"problems: {len(problems):,}")
+    for problem in problems[:most_problems]:
+        print(f"  {plain(problem['where'])}: {plain(problem['cause'])}")
+    if len(problems) > most_problems:
+        print(f"  and {len(problems) - most_problems:,} more, which --json lists")
+    for warning in summary["warnings"]:
+        print(f"warning:  {plain(warning)}")

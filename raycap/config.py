@@ -1,0 +1,169 @@
+"""Every setting of a run, as one typed tree. docs/configuration.md describes each."""
+
+import difflib
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from raycap.errors import RaycapError
+
+Count = Annotated[int, Field(ge=1)]
+Beam = Annotated[int, Field(ge=1, le=100)]
+Positive = Annotated[float, Field(gt=0)]
+# Below 1, a fraction of the images; from 1, their number.
+Share = Annotated[float, Field(gt=0)]
+Part = Literal["skeleton", "attributes"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0.5)
+                choices = f"Valid names: {', '.join(cls.model_fields)}"
+                hint = f"Did you mean '{nearest[0]}'?" if nearest else choices
+                raise ValueError(f"unknown setting '{key}'. {hint}")
+        return values
+
+    @classmethod
+    def checked(cls, values: Any, source: str) -> Self:
+        """Validate `values`, blaming `source` for what is wrong with them."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = first["msg"].removeprefix("Value error, ")
+            if first["type"] != "value_error":
+                cause += f" (got {first['input']!r})"
+            place = ".".join(map(str, first["loc"]))
+            raise RaycapError(": ".join(filter(None, [source, place, cause]))) from None
+
+
+class DataConfig(Section):
+    images: str | None = None
+    val: Share | None = None
+    test: Share | None = None
+    group: str | None = None
+    shard_size: Count | None = None
+
+
+class TextConfig(Section):
+    parser: Literal["chunker", "stanza"] = "chunker"
+    parser_model: str | None = None
+    skeleton_threshold: Count = 5
+    attribute_threshold: Count = 3
+
+
+class EncoderConfig(Section):
+    name: str = "facebook/dinov2-small"
+    pretrained: bool = True
+    size: Annotated[int, Field(ge=16, le=2048)] = 224
+    grid: Count = 7
+    stage: int | None = None
+
+
+class ModelConfig(Section):
+    decoder: Literal["skeleton", "flat"] = "skeleton"
+    projection: Count | None = 384
+    positions: bool = False
+    embedding: Count = 256
+    hidden: Count = 512
+    attention: Count = 256
+    attribute_hidden: Count = 256
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.4
+
+
+class Phase(Section):
+    name: Annotated[str, Field(pattern=r"^[\w-]+$")] = "joint"
+    trains: Annotated[list[Part], Field(min_length=1)] = ["skeleton", "attributes"]
+    objective: Literal["cross_entropy"] = "cross_entropy"
+    features: Literal["cached"] = "cached"
+    post_word: bool = False
+    optimizer: Literal["adam", "adagrad", "sgd"] = "adam"
+    learning_rate: Positive = 2e-3
+    decay: Annotated[float, Field(gt=0, le=1)] = 0.8
+    clip: Positive = 1.0
+    epochs: Count = 12
+    patience: Count = 3
+
+    @model_validator(mode="after")
+    def _post_word_needs_a_frozen_skeleton(self) -> Self:
+        if self.post_word and "skeleton" in self.trains:
+            raise ValueError(
+                "post_word is affordable only with the Skel-LSTM frozen. "
+                "Put it in a later phase with `trains: [attributes]`."
+            )
+        return self
+
+
+class TrainConfig(Section):
+    batch_size: Count | None = None
+    max_words: Count = 30
+    validation_images: Count = 5000
+    phases: Annotated[list[Phase], Field(min_length=1)] = [Phase()]
+
+    def images_per_step(self, images: int) -> int:
+        """By default 32, and fewer for a small set, whose epochs would otherwise be a few steps."""
+        return self.batch_size or min(max(images // 32, 4), 32)
+
+
+class DecodeConfig(Section):
+    """How captions are searched for. A flat model reads the skeleton's settings."""
+
+    skeleton_beam: Beam = 5
+    skeleton_gamma: float = 0.1
+    skeleton_words: Annotated[int, Field(ge=1, le=200)] = 16
+    attribute_beam: Beam = 2
+    attribute_gamma: float = 0.9
+    attribute_words: Annotated[int, Field(ge=0, le=50)] = 5
+
+    def updated(self, **settings: float | None) -> "DecodeConfig":
+        given = {name: value for name, value in settings.items() if value is not None}
+        return DecodeConfig.checked(self.model_dump() | given, "decoding settings")
+
+
+class TuneConfig(Section):
+    skeleton_beam: Annotated[list[Beam], Field(min_length=1)] = [1, 3, 5]
+    skeleton_gamma: Annotated[list[float], Field(min_length=1)] = [0.1, 0.4, 0.7, 1.0]
+    attribute_beam: Annotated[list[Beam], Field(min_length=1)] = [1, 2]
+    attribute_gamma: Annotated[list[float], Field(min_length=1)] = [0.0, 0.5, 0.9, 1.3]
+
+
+class ResourceConfig(Section):
+    """How the work is spread. These may change when a run resumes; null picks by the cluster."""
+
+    workers: Count | None = None
+    parsers: Count | None = None
+    encoders: Count | None = None
+    gpu: bool | None = None
+    checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
+
+
+class Config(Section):
+    seed: Annotated[int, Field(ge=0)] = 0
+    data: DataConfig = DataConfig()
+    text: TextConfig = TextConfig()
+    encoder: EncoderConfig = EncoderConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    decode: DecodeConfig = DecodeConfig()
+    tune: TuneConfig = TuneConfig()
+    resources: ResourceConfig = ResourceConfig()
+
+    @model_validator(mode="after")
+    def _phases_fit_the_model(self) -> Self:
+        phases = self.train.phases
+        if len({phase.name for phase in phases}) < len(phases):
+            raise ValueError("train.phases: each phase needs a name of its own.")
+        if "skeleton" not in phases[0].trains:
+            raise ValueError("train.phases: the first phase must train the skeleton.")
+        if self.model.decoder == "flat":
+            if any("skeleton" not in phase.trains for phase in phases):
+                raise ValueError("train.phases: a flat model has no attributes to train alone.")
+        elif not any("attributes" in phase.trains for phase in phases):
+            raise ValueError("train.phases: no phase trains the attributes.")
+        return self

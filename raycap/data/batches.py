@@ -1,0 +1,72 @@
+"""A training batch as plain arrays: features once an image, word ids for each caption."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from raycap.data.index import Rows
+from raycap.data.order import Stretch
+from raycap.text.decompose import Decomposition
+from raycap.text.vocabulary import END, PAD, UNKNOWN, Vocabularies
+
+
+@dataclass(frozen=True)
+class Batch:
+    features: np.ndarray  # fp16 [images, L, D]
+    image: np.ndarray  # [captions] The image that each caption describes.
+    skeleton: np.ndarray  # [captions, T] Ids, then END, then PAD.
+    attributes: np.ndarray  # [captions, T, A] Likewise for each skeleton word; empty if flat.
+    weight: float = 1.0
+
+
+def read_batches(
+    vocabularies: Vocabularies, shape: tuple[int, int], max_words: int, stretch: Stretch
+) -> Iterator[Batch]:
+    for rows in stretch.read():
+        yield collate(rows, vocabularies, max_words) if rows else _placeholder(shape)
+
+
+def collate(rows: Rows, vocabularies: Vocabularies, max_words: int) -> Batch:
+    """A sequence cut to `max_words` gets no END, which would teach the model to stop early."""
+    parses = [parse for row in rows.parsed for parse in row.parses]
+    image = np.repeat(np.arange(len(rows.parsed)), [len(row.parses) for row in rows.parsed])
+    flat = "attributes" not in vocabularies
+    sentences = [parse.words() if flat else parse.skeleton for parse in parses]
+    skeleton = _padded([_ids(words, vocabularies, "skeleton", max_words) for words in sentences])
+    if flat:
+        return Batch(rows.features, image, skeleton, np.empty((*skeleton.shape, 0), np.int64))
+    attributes = _attribute_ids(parses, vocabularies, skeleton.shape[1], max_words)
+    return Batch(rows.features, image, skeleton, attributes)
+
+
+def _placeholder(shape: tuple[int, int]) -> Batch:
+    """For a worker with no share of a short batch: it must still take the step with the others."""
+    return Batch(
+        features=np.zeros((1, *shape), np.float16),
+        image=np.array([0]),
+        skeleton=np.array([[UNKNOWN, END]]),
+        attributes=np.array([[[END], [PAD]]]),
+        weight=0.0,
+    )
+
+
+def _ids(words: list[str], vocabularies: Vocabularies, part: str, max_words: int) -> list[int]:
+    return vocabularies[part].encode(words[:max_words]) + [END] * (len(words) <= max_words)
+
+
+def _attribute_ids(
+    parses: list[Decomposition], vocabularies: Vocabularies, steps: int, max_words: int
+) -> np.ndarray:
+    described = {
+        caption * steps + time: _ids(words, vocabularies, "attributes", max_words)
+        for caption, parse in enumerate(parses)
+        for time, words in enumerate(parse.attributes[:max_words])
+    }
+    places = range(len(parses) * steps)
+    return _padded([described.get(place, []) for place in places]).reshape(len(parses), steps, -1)
+
+
+def _padded(sequences: list[list[int]]) -> np.ndarray:
+    width = max(map(len, sequences))
+    return np.array([ids + [PAD] * (width - len(ids)) for ids in sequences], np.int64)

@@ -1,0 +1,189 @@
+"""The index of a prepared dataset: its blocks, their counts by split, and its word counts."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Self
+
+import numpy as np
+
+from raycap.config import Config
+from raycap.data.prepared import Parsed, ShardFiles
+from raycap.data.samples import BadSample, Problem
+from raycap.data.splits import SplitRule
+from raycap.errors import RaycapError
+from raycap.storage import Location
+from raycap.text.vocabulary import Vocabularies, Vocabulary
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Rows:
+    """Images with all their captions."""
+
+    parsed: list[Parsed]
+    features: np.ndarray  # fp16 [images, locations, channels]
+
+
+@dataclass(frozen=True)
+class Block:
+    """The images of one split (of all splits, for None) in one row group of one shard."""
+
+    files: ShardFiles
+    number: int
+    split: str | None
+    count: int
+    rule: SplitRule
+    group: str | None
+
+    def read(self) -> Rows:
+        """The first `count` of them."""
+        keys, features = self.files.read_features(self.number)
+        parsed = self.files.read_parsed(keys)
+        chosen = [i for i, row in enumerate(parsed) if self._holds(row)][: self.count]
+        if len(chosen) < self.count:
+            raise RaycapError(f"{self.files.features}: holds fewer images than when indexed.")
+        return Rows([parsed[i] for i in chosen], features[chosen])
+
+    def _holds(self, row: Parsed) -> bool:
+        return self.split is None or self.split == _split_of(row, self.rule, self.group)
+
+
+@dataclass
+class Tally:
+    """What one shard adds to the index."""
+
+    blocks: list[dict[str, int]] = field(default_factory=list)
+    skeleton: Counter[str] = field(default_factory=Counter)
+    attributes: Counter[str] = field(default_factory=Counter)
+    problems: list[Problem] = field(default_factory=list)
+
+
+@dataclass
+class DatasetIndex:
+    key: str
+    shards: list[ShardFiles]
+    counts: list[list[dict[str, int]]]  # [shard][block][split]
+    rule: SplitRule
+    group: str | None
+    encoder: Location
+    shape: tuple[int, int]
+    word_counts: dict[str, dict[str, int]]  # By part, from the training split alone.
+    problems: list[Problem]
+
+    def blocks(self, split: str | None) -> list[Block]:
+        found = (
+            (files, number, sum(counts.values()) if split is None else counts.get(split, 0))
+            for files, shard in zip(self.shards, self.counts, strict=True)
+            for number, counts in enumerate(shard)
+        )
+        return [
+            Block(files, number, split, count, self.rule, self.group)
+            for files, number, count in found
+            if count
+        ]
+
+    def size(self, split: str | None) -> int:
+        return sum(block.count for block in self.blocks(split))
+
+    def all_words(self) -> Counter[str]:
+        return Counter(self.word_counts["skeleton"]) + Counter(self.word_counts["attributes"])
+
+    def vocabularies(self, config: Config) -> Vocabularies:
+        flat, text = config.model.decoder == "flat", config.text
+        counts = self.all_words() if flat else self.word_counts["skeleton"]
+        made = {"skeleton": Vocabulary.from_counts(counts, text.skeleton_threshold)}
+        if not made["skeleton"].words:
+            raise RaycapError(
+                f"text.skeleton_threshold: no word occurs {text.skeleton_threshold} times in the "
+                "training captions. Lower it, or add data."
+            )
+        if not flat:
+            attributes = self.word_counts["attributes"]
+            made["attributes"] = Vocabulary.from_counts(attributes, text.attribute_threshold)
+        return made
+
+    def save(self, cache: Location) -> None:
+        # Paths are relative, so that the storage folder can move.
+        shards = [
+            {name: file.relative_to(cache) for name, file in vars(files).items()}
+            for files in self.shards
+        ]
+        plain = {
+            "format_version": FORMAT_VERSION,
+            "shards": shards,
+            "rule": asdict(self.rule),
+            "encoder": self.encoder.relative_to(cache),
+            "problems": list(map(asdict, self.problems)),
+        }
+        self.place(cache, self.key).write_json(vars(self) | plain)
+
+    @staticmethod
+    def place(cache: Location, key: str) -> Location:
+        return cache / "datasets" / f"{key}.json"
+
+    @classmethod
+    def load(cls, cache: Location, key: str) -> Self:
+        stored = cls.place(cache, key).read_versioned(FORMAT_VERSION)
+        return cls(
+            key=key,
+            shards=[
+                ShardFiles(cache / row["captions"], cache / row["features"])
+                for row in stored["shards"]
+            ],
+            counts=stored["counts"],
+            rule=SplitRule(**stored["rule"]),
+            group=stored["group"],
+            encoder=cache / stored["encoder"],
+            shape=tuple(stored["shape"]),
+            word_counts=stored["word_counts"],
+            problems=[Problem(**row) for row in stored["problems"]],
+        )
+
+
+def first_images(blocks: list[Block], limit: int) -> list[Block]:
+    """Cut `blocks` down to `limit` images."""
+    kept = []
+    for block in blocks:
+        if limit > 0:
+            kept.append(Block(**vars(block) | {"count": min(block.count, limit)}))
+        limit -= block.count
+    return kept
+
+
+def split_hashes(files: ShardFiles, group: str | None) -> tuple[np.ndarray, set[str | None]]:
+    """The hashes of the images that validation and test may be carved from, and stated splits."""
+    pool, stated = [], set()
+    for row in (row for block in _usable(files) for row in block):
+        stated.add(row.entry.split)
+        if row.entry.split in (None, "train") and _split_of(row, SplitRule(), group):
+            pool.append(row.entry.split_hash(group))
+    return np.array(pool, dtype=np.int64), stated
+
+
+def tally(files: ShardFiles, rule: SplitRule, group: str | None) -> Tally:
+    result = Tally(problems=files.problems())
+    for block in _usable(files):
+        counts: Counter[str] = Counter()
+        for row in block:
+            if (split := _split_of(row, rule, group)) is None:
+                result.problems.append(Problem(row.key, f"has no field '{group}' (data.group)"))
+                continue
+            counts[split] += 1
+            for parse in row.parses if split == "train" else ():
+                result.skeleton.update(parse.skeleton)
+                result.attributes.update(word for words in parse.attributes for word in words)
+        result.blocks.append(dict(counts))
+    return result
+
+
+def _usable(files: ShardFiles) -> Iterator[list[Parsed]]:
+    return map(files.read_parsed, files.block_keys())
+
+
+def _split_of(row: Parsed, rule: SplitRule, group: str | None) -> str | None:
+    try:
+        return rule.split_of(row.entry.split, row.entry.split_hash(group))
+    except BadSample:
+        return None

@@ -1,0 +1,131 @@
+"""What `prepare` caches for a shard: a captions file and a features file, matched by key.
+
+A row group of the features file is a block, the unit in which later stages read.
+"""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raycap.data.samples import Entry, Problem
+from raycap.errors import RaycapError
+from raycap.storage import Location
+from raycap.text.decompose import Decomposition
+
+FORMAT_VERSION = 1
+BLOCK_ROWS = 256
+
+_WORDS = pa.list_(pa.string())
+_CAPTIONS_SCHEMA = pa.schema(
+    {
+        "key": pa.string(),
+        "image_id": pa.string(),  # JSON, since an id may be a number or text.
+        "file_name": pa.string(),
+        "split": pa.string(),
+        "fields": pa.string(),
+        "captions": _WORDS,
+        "skeletons": pa.list_(_WORDS),
+        "attributes": pa.list_(pa.list_(_WORDS)),
+    }
+)
+
+
+@dataclass
+class Parsed:
+    key: str
+    entry: Entry
+    parses: list[Decomposition]
+
+
+@dataclass(frozen=True)
+class ShardFiles:
+    captions: Location
+    features: Location
+
+    def problems(self) -> list[Problem]:
+        """Places are keys within the shard, as the same shard may later lie elsewhere."""
+        notes = (_notes(_open(file)) for file in (self.captions, self.features))
+        return [Problem(**problem) for note in notes for problem in note["problems"]]
+
+    def block_keys(self) -> Iterator[list[str]]:
+        file = _open(self.features)
+        for block in range(file.num_row_groups):
+            yield file.read_row_group(block, columns=["key"])["key"].to_pylist()
+
+    def read_features(self, block: int) -> tuple[list[str], np.ndarray]:
+        file = _open(self.features)
+        table = file.read_row_group(block, use_threads=False)
+        flat = np.frombuffer(table["features"].combine_chunks().buffers()[1], np.float16)
+        shape = (table.num_rows, *_notes(file)["shape"])
+        return table["key"].to_pylist(), flat[: np.prod(shape)].reshape(shape)
+
+    def read_parsed(self, keys: list[str]) -> list[Parsed]:
+        table = _open(self.captions).read(use_threads=False)
+        rows = {key: row for row, key in enumerate(table["key"].to_pylist())}
+        wanted = pa.array([rows[key] for key in keys], pa.int64())
+        return [_parsed(row) for row in table.take(wanted).to_pylist()]
+
+
+def write_captions(target: Location, rows: list[Parsed], problems: list[Problem]) -> None:
+    table = pa.Table.from_pylist([_row(parsed) for parsed in rows], _CAPTIONS_SCHEMA)
+    with target.writing() as file, pq.ParquetWriter(file, table.schema) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata(_metadata(problems))
+
+
+def write_features(
+    target: Location,
+    rows: Iterable[tuple[str, np.ndarray]],
+    shape: tuple[int, int],
+    problems: list[Problem],
+) -> None:
+    """Stream `rows` to `target`. `problems` is read last, so making the rows may add to it."""
+    schema = pa.schema({"key": pa.string(), "features": pa.binary(2 * shape[0] * shape[1])})
+    # fp16 activations barely compress, and plain pages read at the speed of the disk.
+    plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    remaining = iter(rows)
+    with target.writing() as file, pq.ParquetWriter(file, schema, **plain) as writer:
+        while block := list(itertools.islice(remaining, BLOCK_ROWS)):
+            columns = [[key for key, _ in block], [features.tobytes() for _, features in block]]
+            writer.write_table(pa.table(columns, schema=schema))
+        writer.add_key_value_metadata(_metadata(problems, shape=shape))
+
+
+def _metadata(problems: list[Problem], **more: Any) -> dict[str, str]:
+    notes = {"format_version": FORMAT_VERSION, "problems": list(map(asdict, problems))}
+    return {"raycap": json.dumps(notes | more)}
+
+
+def _notes(file: pq.ParquetFile) -> dict[str, Any]:
+    return dict(json.loads(file.metadata.metadata[b"raycap"]))
+
+
+def _open(place: Location) -> pq.ParquetFile:
+    try:
+        return pq.ParquetFile(place.open())
+    except pa.ArrowInvalid as error:
+        raise RaycapError(
+            f"{place}: this cache file is damaged. Delete it, and `raycap run` makes it again."
+        ) from error
+
+
+def _row(parsed: Parsed) -> dict[str, Any]:
+    return vars(parsed.entry) | {
+        "key": parsed.key,
+        "image_id": json.dumps(parsed.entry.image_id),
+        "fields": json.dumps(parsed.entry.fields),
+        "skeletons": [parse.skeleton for parse in parsed.parses],
+        "attributes": [parse.attributes for parse in parsed.parses],
+    }
+
+
+def _parsed(row: dict[str, Any]) -> Parsed:
+    image_id, fields = json.loads(row["image_id"]), json.loads(row["fields"])
+    entry = Entry(image_id, row["file_name"], row["captions"], row["split"], fields)
+    return Parsed(row["key"], entry, list(map(Decomposition, row["skeletons"], row["attributes"])))

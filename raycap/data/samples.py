@@ -1,0 +1,107 @@
+"""What the readers yield: one image with all its captions, or the reason there is none."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from raycap.progress import say
+from raycap.storage import Location, stable_hash
+from raycap.text.tokens import normalise
+
+SPLITS = ("train", "val", "test")
+_SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "restval": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+class BadSample(Exception):
+    """One sample is unusable. The reader that catches this knows its place."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    where: str
+    cause: str
+
+
+@dataclass
+class Entry:
+    """What is known of an image besides its pixels."""
+
+    image_id: int | str
+    file_name: str
+    captions: list[str]
+    split: str | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
+
+    def split_hash(self, group: str | None) -> int:
+        """Images of one group share a hash, and so a split."""
+        if group is None:
+            return stable_hash(self.file_name)
+        if self.fields.get(group) is None:
+            raise BadSample(f"has no field '{group}', which data.group names")
+        return stable_hash(str(self.fields[group]))
+
+
+@dataclass
+class Record:
+    """An entry of a caption file. `image` is set once its file is found."""
+
+    entry: Entry
+    where: str
+    image: Location | None = None
+
+
+@dataclass
+class Sample:
+    """An entry of a shard, with its image's bytes."""
+
+    key: str
+    entry: Entry
+    image: bytes
+
+
+def warn_of(problems: list[Problem], warnings: Iterable[str] = ()) -> None:
+    for warning in warnings:
+        say(f"Warning: {warning}")
+    if problems:
+        lines = [f"  {problem.where}: {problem.cause}" for problem in problems[:3]]
+        more = [f"  and {len(problems) - 3:,} more, which `raycap inspect --json` lists"]
+        head = f"Warning: {len(problems):,} unusable item{'s' * (len(problems) > 1)} left out:"
+        say("\n".join([head, *lines, *more * (len(problems) > 3)]))
+
+
+def split_named(name: object) -> str | None:
+    return _SPLIT_NAMES.get(str(name).strip().lower())
+
+
+def split_field(value: object) -> str | None:
+    if value is None or value == "":
+        return None
+    if (split := split_named(value)) is None:
+        raise BadSample(f"its split is {value!r}, not train, val or test")
+    return split
+
+
+def caption_list(value: object) -> list[str]:
+    captions = [value] if isinstance(value, str) else value
+    if not isinstance(captions, list) or not all(isinstance(text, str) for text in captions):
+        raise BadSample("its caption is neither text nor a list of texts")
+    try:
+        "".join(captions).encode()
+    except UnicodeEncodeError:
+        raise BadSample("its caption holds half of a Unicode surrogate pair") from None
+    return list(captions)
+
+
+def with_words(captions: Iterable[str]) -> list[str]:
+    # Most captions open with a plain letter, which spares tokenising them here.
+    return [text for text in captions if "a" <= text[:1].lower() <= "z" or normalise(text)]

@@ -1,0 +1,61 @@
+"""Splits: the source's own where it has them, and otherwise cuts in a stable hash."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raycap.config import DataConfig
+from raycap.data.samples import Entry
+from raycap.errors import RaycapError
+
+DEFAULT_FRACTION = 0.1
+DEFAULT_LIMIT = 5000
+_BEYOND_ANY_HASH = 2**63
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    """Test takes the lowest hashes and validation the highest, so resizing one spares the other."""
+
+    test_below: int = 0
+    val_from: int = _BEYOND_ANY_HASH
+
+    def split_of(self, stated: str | None, split_hash: int) -> str:
+        if stated in ("val", "test"):
+            return stated
+        if split_hash < self.test_below:
+            return "test"
+        return "val" if split_hash >= self.val_from else "train"
+
+
+def make_rule(pool: np.ndarray, stated: set[str | None], config: DataConfig) -> SplitRule:
+    """Carve the splits that are not `stated` out of `pool`, the other images' hashes."""
+    hashes = np.sort(pool)
+    tests = 0 if "test" in stated else _count(config.test, len(hashes))
+    vals = 0 if "val" in stated else _count(config.val, len(hashes))
+    if tests + vals >= len(hashes):
+        if config.test is None and config.val is None:
+            return SplitRule()  # Too few to train on, which training reports; reading is fine.
+        raise RaycapError(
+            f"data.val and data.test ask for {vals:,} and {tests:,} of {len(hashes):,} images, "
+            "which leaves none to train on. Lower them."
+        )
+    return SplitRule(
+        test_below=int(hashes[tests - 1]) + 1 if tests else 0,
+        val_from=int(hashes[-vals]) if vals else _BEYOND_ANY_HASH,
+    )
+
+
+def assign_splits(entries: list[Entry], config: DataConfig) -> None:
+    """Replace each entry's stated split by its final one."""
+    hashed = [(entry, entry.split_hash(config.group)) for entry in entries]
+    pool = [value for entry, value in hashed if entry.split in (None, "train")]
+    rule = make_rule(np.array(pool, np.int64), {entry.split for entry in entries}, config)
+    for entry, value in hashed:
+        entry.split = rule.split_of(entry.split, value)
+
+
+def _count(share: float | None, images: int) -> int:
+    if share is None:
+        return min(max(round(images * DEFAULT_FRACTION), 1), DEFAULT_LIMIT)
+    return int(share) if share >= 1 else max(round(images * share), 1)

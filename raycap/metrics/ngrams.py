@@ -1,0 +1,125 @@
+"""BLEU and CIDEr-D as pycocoevalcap computes them, on references that are indexed once.
+
+Our own, because training and tuning score the same references hundreds of times. N-grams are
+integer ids, and candidates meet references in joins of sorted arrays.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+ORDERS = 4
+_SIGMA = 6.0  # CIDEr-D's length penalty.
+_TINY, _SMALL = 1e-15, 1e-9  # pycocoevalcap's guards against zero counts, kept for equal results.
+_STRIDE = 1 << 31  # Packs two ids into one sortable integer.
+
+Words = Sequence[str]
+
+
+@dataclass(frozen=True)
+class _Counts:
+    """How often each n-gram of one length occurs in each sentence."""
+
+    codes: np.ndarray  # Sorted. A gram's id is its place here; later ids are of unseen grams.
+    sentence: np.ndarray
+    gram: np.ndarray
+    count: np.ndarray
+
+
+class _ReferenceGrams:
+    """The references' n-grams of one length, sorted by image and gram."""
+
+    def __init__(self, counts: _Counts, image: np.ndarray, images: int) -> None:
+        keys = image[counts.sentence] * _STRIDE + counts.gram
+        by_key = np.argsort(keys)
+        self.codes, self.image = counts.codes, image
+        self.keys, self.sentence = keys[by_key], counts.sentence[by_key]
+        self.count = counts.count[by_key]
+        documents = np.bincount(np.unique(keys) % _STRIDE, minlength=len(self.codes))
+        # The last entry serves every gram that no reference has.
+        self.idf = np.log(images) - np.log(np.append(documents, 1))
+        self.norms = _norms(counts.sentence, counts.count * self.idf[counts.gram], len(image))
+
+    def compare(self, candidates: _Counts, images: int) -> tuple[int, np.ndarray]:
+        """BLEU's clipped matches, and CIDEr-D's clipped cosine with each reference."""
+        keys = candidates.sentence * _STRIDE + candidates.gram
+        first, last = (np.searchsorted(self.keys, keys, side) for side in ("left", "right"))
+        mine = np.repeat(np.arange(len(keys)), last - first)
+        theirs = np.arange(len(mine)) + (last - np.cumsum(last - first))[mine]
+        shared = np.minimum(candidates.count[mine], self.count[theirs])
+        matches = np.zeros(len(keys), np.int64)
+        np.maximum.at(matches, mine, shared)
+
+        idf = self.idf[np.minimum(candidates.gram, len(self.codes))]
+        products = shared * self.count[theirs] * idf[mine] ** 2
+        dots = np.bincount(self.sentence[theirs], products, len(self.image))
+        norms = _norms(candidates.sentence, candidates.count * idf, images)[self.image] * self.norms
+        return int(matches.sum()), dots / np.where(norms > 0, norms, 1)
+
+
+class NgramIndex:
+    def __init__(self, references: Sequence[Sequence[Words]]) -> None:
+        sentences = [words for group in references for words in group]
+        self.per_image = np.array([len(group) for group in references])
+        self.image = np.repeat(np.arange(len(references)), self.per_image)
+        self.lengths = np.array([len(words) for words in sentences])
+        self.word_ids: dict[str, int] = {}
+        counted = _count(sentences, self.word_ids, known=None)
+        self.grams = [_ReferenceGrams(counts, self.image, len(references)) for counts in counted]
+
+    def score(self, candidates: Sequence[Words]) -> tuple[list[float], np.ndarray]:
+        """Corpus BLEU-1 to 4, and each image's CIDEr-D, for one candidate an image."""
+        images = len(self.per_image)
+        if len(candidates) != images:
+            raise ValueError(f"{len(candidates)} candidates for {images} images")
+        counted = _count(candidates, dict(self.word_ids), [grams.codes for grams in self.grams])
+        compared = [g.compare(c, images) for g, c in zip(self.grams, counted, strict=True)]
+        lengths = np.array([len(words) for words in candidates])
+        # pycocoevalcap takes a sentence's length from its bigrams.
+        gap = np.maximum(lengths - 1, 0)[self.image] - np.maximum(self.lengths - 1, 0)
+        similarity = np.mean([cosines for _, cosines in compared], axis=0)
+        similarity *= np.exp(-(gap**2) / (2 * _SIGMA**2))
+        cider = 10 * np.bincount(self.image, similarity, images) / self.per_image
+        return self._bleu([matches for matches, _ in compared], lengths), cider
+
+    def _bleu(self, matches: list[int], lengths: np.ndarray) -> list[float]:
+        guesses = np.array([np.maximum(lengths - n, 0).sum() for n in range(ORDERS)])
+        precisions = (np.array(matches) + _TINY) / (guesses + _SMALL)
+        means = np.cumprod(precisions) ** (1 / np.arange(1, ORDERS + 1))
+        # The reference closest in length, and the shorter of two that are equally close.
+        ranks = np.abs(self.lengths - lengths[self.image]) * _STRIDE + self.lengths
+        closest = np.minimum.reduceat(ranks, np.cumsum(self.per_image) - self.per_image) % _STRIDE
+        ratio = (lengths.sum() + _TINY) / (closest.sum() + _SMALL)
+        return list(map(float, means * np.exp(min(1 - 1 / ratio, 0))))
+
+
+def _count(
+    sentences: Sequence[Words], word_ids: dict[str, int], known: list[np.ndarray] | None
+) -> list[_Counts]:
+    """Count the n-grams of each length. A gram's code joins its prefix's id and its last word."""
+    ids = [word_ids.setdefault(word, len(word_ids)) for words in sentences for word in words]
+    word = np.array(ids, np.int64)
+    lengths = np.array([len(words) for words in sentences], np.int64)
+    sentence = np.repeat(np.arange(len(sentences)), lengths)
+    ends = np.cumsum(lengths)[sentence]
+    starts, gram, counted = np.arange(len(word)), np.zeros(len(word), np.int64), []
+    for n in range(ORDERS):
+        fits = starts + n < ends[starts]
+        starts = starts[fits]
+        codes, gram = np.unique(gram[fits] * _STRIDE + word[starts + n], return_inverse=True)
+        if known is not None:
+            codes, gram = known[n], _ids_among(known[n], codes)[gram]
+        pairs, count = np.unique(sentence[starts] * _STRIDE + gram, return_counts=True)
+        counted.append(_Counts(codes, pairs // _STRIDE, pairs % _STRIDE, count))
+    return counted
+
+
+def _ids_among(known: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    places = np.searchsorted(known, codes)
+    found = np.append(known, -1)[places] == codes
+    return np.where(found, places, len(known) + np.arange(len(codes)))
+
+
+def _norms(sentence: np.ndarray, weights: np.ndarray, sentences: int) -> np.ndarray:
+    return np.sqrt(np.bincount(sentence, weights**2, sentences))

@@ -1,0 +1,32 @@
+"""The metrics that need no Java, for any number of candidate sets against fixed references."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Self
+
+from raycap.metrics.ngrams import NgramIndex, Words
+from raycap.metrics.rouge import rouge_l
+from raycap.text.tokens import normalise
+
+METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr")
+ONE_IMAGE_WARNING = (
+    "CIDEr is 0 for a single image: it weighs each phrase by how few of the images' references "
+    "hold it."
+)
+
+
+class Scorer:
+    """CIDEr's weights come from the whole set of references, so never average it over parts."""
+
+    def __init__(self, references: Sequence[Sequence[Words]]) -> None:
+        self.references = references
+        self.index = NgramIndex(references)
+
+    @classmethod
+    def of_texts(cls, references: Sequence[Sequence[str]]) -> Self:
+        return cls([[normalise(text) for text in texts] for texts in references])
+
+    def score(self, candidates: Sequence[Words]) -> dict[str, float]:
+        bleu, cider = self.index.score(candidates)
+        rouge = fmean(map(rouge_l, candidates, self.references))
+        return dict(zip(METRICS, [*bleu, rouge, float(cider.mean())], strict=True))

@@ -1,0 +1,160 @@
+"""Image networks from timm, torchvision and transformers, each giving a grid [B, D, H, W].
+
+Every library is imported when first needed, since each takes seconds to load.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, ClassVar
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from raycap.config import EncoderConfig
+from raycap.errors import RaycapError
+
+_IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+WEIGHTS = "model.safetensors"
+
+
+def hub_file(repository: str, name: str) -> Path:
+    """A file of a Hugging Face model. The hub is asked only for what is not on this machine."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if Path(repository).is_dir():
+        return Path(repository, name)
+    cached = try_to_load_from_cache(repository, name)
+    if isinstance(cached, str):
+        return Path(cached)
+    if cached is not None:  # The cache remembers that the repository lacks this file.
+        raise FileNotFoundError(f"{repository} has no {name}")
+    return Path(hf_hub_download(repository, name))
+
+
+class Backbone(nn.Module):
+    """`saved` is a folder that `save` wrote; without it, weights come from their publisher."""
+
+    prefix: ClassVar[str]
+    network: Any
+    statistics: tuple[list[float], list[float]] = _IMAGENET
+
+    def __init__(self, config: EncoderConfig, saved: Path | None) -> None:
+        super().__init__()
+        self.config = config
+        self.build(config.name.removeprefix(self.prefix), config.pretrained and not saved, saved)
+
+    def build(self, name: str, download: bool, saved: Path | None) -> None:
+        raise NotImplementedError
+
+    def save(self, folder: Path) -> None:
+        safetensors.torch.save_model(self.network, str(folder / WEIGHTS))
+
+
+class TimmBackbone(Backbone):
+    prefix = "timm/"
+
+    def build(self, name: str, download: bool, saved: Path | None) -> None:
+        import timm
+
+        options: dict[str, Any] = {"num_classes": 0}
+        published = timm.models.get_pretrained_cfg(name)
+        if download and published and published.hf_hub_id:
+            file = hub_file(published.hf_hub_id, WEIGHTS)
+            options["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": False}
+        try:
+            self.network = timm.create_model(name, download, img_size=self.config.size, **options)
+        except TypeError:  # Convolutional networks take any size, and no such argument.
+            self.network = timm.create_model(name, download, **options)
+        if saved:
+            safetensors.torch.load_model(self.network, saved / WEIGHTS)
+        settings = self.network.pretrained_cfg
+        self.statistics = (list(settings["mean"]), list(settings["std"]))
+
+    def forward(self, images: Tensor) -> Tensor:
+        stage = -1 if self.config.stage is None else self.config.stage
+        return self.network.forward_intermediates(
+            images, indices=[stage], norm=True, stop_early=True, intermediates_only=True
+        )[0]
+
+
+class TorchvisionBackbone(Backbone):
+    prefix = "torchvision/"
+
+    def build(self, name: str, download: bool, saved: Path | None) -> None:
+        from torchvision import models
+        from torchvision.models.feature_extraction import (
+            create_feature_extractor,
+            get_graph_node_names,
+        )
+
+        whole = models.get_model(name, weights="DEFAULT" if download else None).eval()
+        if hasattr(whole, "transform_input"):
+            # GoogLeNet and Inception rescale their input only when built with published weights.
+            whole.transform_input = self.config.pretrained
+        nodes = get_graph_node_names(whole)[1]
+        pools = [i for i, node in enumerate(nodes) if node in ("avgpool", "adaptive_avg_pool2d")]
+        if not pools:
+            raise RaycapError(
+                f"encoder.name: {self.config.name} has no final pooling layer to cut at. "
+                "Take this architecture from timm or transformers."
+            )
+        self.network = create_feature_extractor(whole, {nodes[pools[-1] - 1]: "grid"})
+        if saved:
+            safetensors.torch.load_model(self.network, saved / WEIGHTS)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)["grid"]
+
+
+class TransformersBackbone(Backbone):
+    prefix = ""
+
+    def build(self, name: str, download: bool, saved: Path | None) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        folder = saved or hub_file(name, "config.json").parent
+        if download:
+            hub_file(name, WEIGHTS)
+        if download or saved:
+            network = transformers.AutoModel.from_pretrained(
+                folder, use_safetensors=True, trust_remote_code=False, dtype=torch.float32
+            )
+        else:
+            settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            network = transformers.AutoModel.from_config(settings, trust_remote_code=False)
+        self.network = network
+        if not saved:
+            self.statistics = _published_statistics(name)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Image-text models such as CLIP hold the image network as one of their parts.
+        network = getattr(self.network, "vision_model", self.network)
+        states = network(pixel_values=images).last_hidden_state
+        if states.ndim == 4:
+            return states
+        # Class and register tokens come first, and are too few to make another row of patches.
+        side = int(states.shape[1] ** 0.5)
+        return states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+
+    def save(self, folder: Path) -> None:
+        # Its own format, which later transformers releases convert when they rename weights.
+        self.network.save_pretrained(folder)
+
+
+def _published_statistics(name: str) -> tuple[list[float], list[float]]:
+    try:
+        settings = json.loads(hub_file(name, "preprocessor_config.json").read_bytes())
+        return settings["image_mean"], settings["image_std"]
+    except (FileNotFoundError, KeyError):
+        return _IMAGENET
+
+
+def build_backbone(config: EncoderConfig, saved: Path | None = None) -> Backbone:
+    kinds = (TimmBackbone, TorchvisionBackbone, TransformersBackbone)
+    kind = next(kind for kind in kinds if config.name.startswith(kind.prefix))
+    if config.stage is not None and kind is not TimmBackbone:
+        raise RaycapError("encoder.stage: only timm encoders have stages. Set it to null.")
+    return kind(config, saved)

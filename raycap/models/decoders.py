@@ -1,0 +1,200 @@
+"""The flat and skeleton decoders: sequence models composed into a loss and a decode."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from raycap.config import DecodeConfig, ModelConfig
+from raycap.data.batches import Batch
+from raycap.errors import RaycapError
+from raycap.models.attention import Slots, weighted_sum
+from raycap.models.attr_lstm import AttrLSTM
+from raycap.models.devices import autocast
+from raycap.models.search import Found, beam_search
+from raycap.models.sequence import Packing
+from raycap.models.skel_lstm import SkelLSTM, Trace
+from raycap.text.decompose import Decomposition
+from raycap.text.vocabulary import END, Vocabularies
+
+_DECODE_BATCH = 64
+
+# Gives Eq. 6 for some tokens of a trace, as SkelLSTM.post_word_alpha does.
+Refine = Callable[[Trace, Tensor], Tensor]
+# By part: the summed negative log-likelihood, and the number of tokens in the sum.
+Losses = dict[str, tuple[Tensor, int]]
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """One image's caption."""
+
+    parts: Decomposition
+    score: float  # Eq. 7, summed over the skeleton and its attributes.
+    attention: np.ndarray  # [skeleton words, L] Post-word α if the model uses it, else pre-word.
+
+
+@dataclass(frozen=True)
+class Skeletons:
+    """The skeleton pass over some images. Any number of attribute passes can follow it."""
+
+    decoded: list[Decoded]
+    first_inputs: Tensor | None  # Eq. 5 for every word, image after image.
+
+
+class Decoder(nn.Module):
+    """What both decoders share: a Skel-LSTM, and the search for its sentence."""
+
+    def __init__(self, vocabularies: Vocabularies, shape: tuple[int, int], config: ModelConfig):
+        super().__init__()
+        self.vocabularies, self.shape, self.config = vocabularies, shape, config
+        self.skeleton = SkelLSTM(len(vocabularies["skeleton"]), shape, config)
+        self.post_word = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.skeleton.output.weight.device
+
+    def forward(self, batch: Batch, parts: Collection[str], refine: Refine | None = None) -> Losses:
+        """The teacher-forced loss of each of `parts`."""
+        raise NotImplementedError
+
+    def decode_skeletons(self, features: np.ndarray, settings: DecodeConfig) -> Skeletons:
+        raise NotImplementedError
+
+    def decode_attributes(self, skeletons: Skeletons, settings: DecodeConfig) -> list[Decoded]:
+        raise NotImplementedError
+
+    def decode(self, features: np.ndarray, settings: DecodeConfig) -> list[Decoded]:
+        passes = (self.decode_skeletons(batch, settings) for batch in in_batches(features))
+        return [caption for done in passes for caption in self.decode_attributes(done, settings)]
+
+    def _teacher_forced(self, features: Tensor, batch: Batch) -> Trace:
+        return self.skeleton(features, self._tensor(batch.image), self._tensor(batch.skeleton))
+
+    def _search(self, features: Tensor, settings: DecodeConfig) -> tuple[Found, Trace, Tensor]:
+        """The best sentences, their trace, and its tokens in reading order."""
+        beam, gamma = settings.skeleton_beam, settings.skeleton_gamma
+        found = beam_search(self.skeleton, features, beam, gamma, settings.skeleton_words, 1)
+        if not found.scores.isfinite().all():
+            raise RaycapError(
+                "The model's scores are not finite (NaN): its training diverged. "
+                "Train again with a lower learning_rate."
+            )
+        # Replaying the winners costs less than carrying each beam's history through the search.
+        image = torch.arange(len(features), device=self.device)
+        trace = self.skeleton(features, image, found.words)
+        return found, trace, trace.packing.row.argsort(stable=True)
+
+    def _without_attributes(self, found: Found, alpha: Tensor) -> list[Decoded]:
+        sentences = list(map(self.vocabularies["skeleton"].decode, found.words.tolist()))
+        maps = np.split(alpha.float().cpu().numpy(), np.cumsum(list(map(len, sentences)))[:-1])
+        return [
+            Decoded(Decomposition(words, [[] for _ in words]), score, attention)
+            for words, score, attention in zip(sentences, found.scores.tolist(), maps, strict=True)
+        ]
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=self.device)
+
+    def _normalised(self, features: np.ndarray) -> Tensor:
+        # Encoders differ widely in scale; this lets one learning rate serve them all.
+        values = self._tensor(features).to(self.skeleton.output.weight.dtype)
+        return F.layer_norm(values, values.shape[-1:])
+
+
+class FlatDecoder(Decoder):
+    """The baseline: every word is a skeleton word."""
+
+    def forward(self, batch: Batch, parts: Collection[str], refine: Refine | None = None) -> Losses:
+        trace = self._teacher_forced(self._normalised(batch.features), batch)
+        return {"skeleton": _loss(self.skeleton.logits(trace.hidden), trace.packing)}
+
+    @torch.no_grad()
+    def decode_skeletons(self, features: np.ndarray, settings: DecodeConfig) -> Skeletons:
+        with autocast(self.device):
+            found, trace, tokens = self._search(self._normalised(features), settings)
+        return Skeletons(self._without_attributes(found, trace.alpha[tokens]), None)
+
+    def decode_attributes(self, skeletons: Skeletons, settings: DecodeConfig) -> list[Decoded]:
+        return skeletons.decoded
+
+
+class SkeletonDecoder(Decoder):
+    """Skeleton Key: a Skel-LSTM names things, and an Attr-LSTM describes each of its words."""
+
+    def __init__(self, vocabularies: Vocabularies, shape: tuple[int, int], config: ModelConfig):
+        super().__init__(vocabularies, shape, config)
+        self.attributes = AttrLSTM(len(vocabularies["attributes"]), shape[1], config)
+
+    def forward(self, batch: Batch, parts: Collection[str], refine: Refine | None = None) -> Losses:
+        features = self._normalised(batch.features)
+        trace = self._teacher_forced(features, batch)
+        words, losses = trace.packing, {}
+        if "skeleton" in parts:
+            losses["skeleton"] = _loss(self.skeleton.logits(trace.hidden), words)
+        if "attributes" in parts:
+            tokens = (words.targets != END).nonzero().squeeze(1)
+            first = self._first_inputs(features, trace, tokens, self._alpha(trace, tokens, refine))
+            targets = self._tensor(batch.attributes)[words.row[tokens], words.time[tokens]]
+            packing = Packing.of(targets)
+            losses["attributes"] = _loss(self.attributes(first, packing), packing)
+        return losses
+
+    @torch.no_grad()
+    def decode_skeletons(self, features: np.ndarray, settings: DecodeConfig) -> Skeletons:
+        with autocast(self.device):
+            grid = self._normalised(features)
+            found, trace, tokens = self._search(grid, settings)
+            alpha = self._alpha(trace, tokens)
+            first_inputs = self._first_inputs(grid, trace, tokens, alpha)
+        return Skeletons(self._without_attributes(found, alpha), first_inputs)
+
+    @torch.no_grad()
+    def decode_attributes(self, skeletons: Skeletons, settings: DecodeConfig) -> list[Decoded]:
+        assert skeletons.first_inputs is not None
+        beam, gamma = settings.attribute_beam, settings.attribute_gamma
+        with autocast(self.device):
+            found = beam_search(
+                self.attributes, skeletons.first_inputs, beam, gamma, settings.attribute_words
+            )
+        phrases = list(map(self.vocabularies["attributes"].decode, found.words.tolist()))
+        scores, end, merged = found.scores.tolist(), 0, []
+        for bare in skeletons.decoded:
+            start, end = end, end + len(bare.parts.skeleton)
+            parts = Decomposition(bare.parts.skeleton, phrases[start:end])
+            merged.append(replace(bare, parts=parts, score=bare.score + sum(scores[start:end])))
+        return merged
+
+    def _alpha(self, trace: Trace, tokens: Tensor, refine: Refine | None = None) -> Tensor:
+        if not self.post_word:
+            return trace.alpha[tokens]
+        return (refine or self.skeleton.post_word_alpha)(trace, tokens)
+
+    def _first_inputs(
+        self, features: Tensor, trace: Trace, tokens: Tensor, alpha: Tensor
+    ) -> Tensor:
+        # z_T is over the encoder's own features: the Skel-LSTM's projection may have shed colour.
+        context = weighted_sum(alpha, features, Slots.of(trace.image[tokens]))
+        word = self.skeleton.word_gates.embedding(trace.packing.targets[tokens])
+        return self.attributes.first_input(context, word, trace.hidden[tokens])
+
+
+def in_batches(features: np.ndarray) -> list[np.ndarray]:
+    """Pieces that make large products, while a beam's attention still fits a CPU's cache."""
+    return [features[i : i + _DECODE_BATCH] for i in range(0, len(features), _DECODE_BATCH)]
+
+
+def build_decoder(
+    vocabularies: Vocabularies, shape: tuple[int, int], config: ModelConfig
+) -> Decoder:
+    kind = FlatDecoder if config.decoder == "flat" else SkeletonDecoder
+    return kind(vocabularies, shape, config)
+
+
+def _loss(logits: Tensor, packing: Packing) -> tuple[Tensor, int]:
+    total = F.cross_entropy(logits, packing.targets, reduction="sum")
+    return total, len(packing.targets)

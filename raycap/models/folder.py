@@ -1,0 +1,98 @@
+"""The `model/` folder, which stands alone: JSON and safetensors, so loading never unpickles."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+import raycap
+from raycap.config import DecodeConfig, ModelConfig
+from raycap.errors import RaycapError
+from raycap.models.decoders import Decoder, build_decoder
+from raycap.storage import Location
+from raycap.text.vocabulary import Vocabulary
+
+FORMAT_VERSION = 1
+
+
+def write_tensors(target: Location, tensors: dict[str, Tensor]) -> None:
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    target.write_bytes(safetensors.torch.save(on_cpu))
+
+
+def read_tensors(file: Location) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(file.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise RaycapError(f"{file}: damaged weights ({error}). Copy the file again.") from error
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    place: Location
+
+    @classmethod
+    def find(cls, model: Location) -> Self:
+        """`model` is a run or its model folder."""
+        for folder in (cls(model / "model"), cls(model)):
+            if folder.description.is_file():
+                return folder
+        raise RaycapError(
+            f"{model}: holds no trained model. Name a run that has finished training, "
+            "or its model/ folder."
+        )
+
+    @property
+    def description(self) -> Location:
+        """Written last: the folder is complete when it exists."""
+        return self.place / "model.json"
+
+    @property
+    def encoder(self) -> Location:
+        return self.place / "encoder"
+
+    def save(self, decoder: Decoder, encoder: Location, decoding: DecodeConfig) -> None:
+        encoder.copy_folder(self.encoder)
+        write_tensors(self.place / "decoder.safetensors", decoder.state_dict())
+        words = {part: vocabulary.words for part, vocabulary in decoder.vocabularies.items()}
+        self._write("vocabularies.json", words)
+        self.save_decoding(decoding)
+        description = {
+            "raycap": raycap.__version__,
+            "model": decoder.config.model_dump(),
+            "shape": decoder.shape,
+            "post_word": decoder.post_word,
+        }
+        self._write(self.description.name, description)
+
+    def save_decoding(self, settings: DecodeConfig) -> None:
+        self._write("decoding.json", settings.model_dump())
+
+    def decoding(self) -> DecodeConfig:
+        return DecodeConfig.checked(self._read("decoding.json"), f"{self.place}/decoding.json")
+
+    def decoder(self) -> Decoder:
+        description, words = self._read(self.description.name), self._read("vocabularies.json")
+        weights = read_tensors(self.place / "decoder.safetensors")
+        try:
+            config = ModelConfig.checked(description["model"], str(self.description))
+            vocabularies = {part: Vocabulary(listed) for part, listed in words.items()}
+            decoder = build_decoder(vocabularies, tuple(description["shape"]), config)
+            decoder.post_word = description["post_word"]
+            decoder.load_state_dict(weights)
+        except (KeyError, TypeError, RuntimeError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise RaycapError(
+                f"{self.place}: its files do not belong together ({cause}). Copy the folder again."
+            ) from error
+        return decoder.eval()
+
+    def _write(self, name: str, content: dict) -> None:
+        (self.place / name).write_json({"format_version": FORMAT_VERSION} | content)
+
+    def _read(self, name: str) -> dict:
+        content = (self.place / name).read_versioned(FORMAT_VERSION)
+        del content["format_version"]
+        return content

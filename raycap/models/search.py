@@ -1,0 +1,89 @@
+"""Batched beam search with the length factor γ (Eq. 7), for any sequence model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raycap.models.sequence import SequenceModel
+from raycap.text.vocabulary import END, PAD, START, UNKNOWN
+
+_NEVER = -torch.inf
+
+
+@dataclass(frozen=True)
+class Found:
+    words: Tensor  # [sequences, max_words], padded with PAD, without the end token.
+    scores: Tensor  # [sequences] log P + γ · length
+
+
+@torch.no_grad()
+def beam_search(
+    model: SequenceModel[Any],
+    condition: Tensor,
+    beam: int,
+    gamma: float,
+    max_words: int,
+    min_words: int = 0,
+) -> Found:
+    """The best sequence for each row of `condition`, or the best unfinished one if none ends.
+
+    A hypothesis ends when its end token is among the `beam` best continuations of its group.
+    `beam` others stay live, until none of them can overtake the best ended one.
+    """
+    count, device = len(condition), condition.device
+    best = Found(
+        torch.full((count, max_words), PAD, device=device),
+        torch.full((count,), _NEVER, device=device),
+    )
+    state = model.start(condition)
+    active = torch.arange(count, device=device)
+    words = torch.empty(count, 1, 0, dtype=torch.long, device=device)  # [active, width, length]
+    scores = torch.zeros(count, 1, device=device)  # [active, width]
+    last = torch.full((count,), START, device=device)
+
+    for length in range(max_words + 1):
+        logits, state = model.step(state, last)
+        log_p = logits.float().log_softmax(-1).view(*scores.shape, -1)
+        ending = scores + log_p[:, :, END]
+        log_p[:, :, [END, START, UNKNOWN]] = _NEVER
+        longer, parents, next_words = _best_continuations(log_p, scores + gamma, beam)
+
+        if length >= min_words:
+            rivals = torch.cat([longer, ending], dim=1)
+            bar = rivals.topk(min(beam, rivals.shape[1])).values[:, -1:]
+            _keep_better(best, active, words, ending.masked_fill(ending < bar, _NEVER))
+        if length == max_words:
+            unended = best.scores[active, None] == _NEVER
+            _keep_better(best, active, words, scores.masked_fill(~unended, _NEVER))
+            break
+
+        # Each further word adds at most γ.
+        reach = longer[:, 0] + max(gamma, 0) * (max_words - length - 1)
+        groups = (reach > best.scores[active]).nonzero().squeeze(1)
+        if not len(groups):
+            break
+        parents, next_words = parents[groups], next_words[groups]
+        words = torch.cat([words[groups[:, None], parents], next_words[:, :, None]], dim=2)
+        active, scores, last = active[groups], longer[groups], next_words.flatten()
+        state = model.reorder(state, groups, parents)
+    return best
+
+
+def _best_continuations(log_p: Tensor, scores: Tensor, beam: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Scores, parent rows and words of the `beam` best in each group, best first."""
+    each = min(beam, log_p.shape[2])
+    # Each row's best first, so that the scores are added to a few words rather than to all.
+    row_best, row_words = log_p.topk(each)
+    candidates = (row_best + scores[:, :, None]).flatten(1)
+    top, places = candidates.topk(min(beam, candidates.shape[1]))
+    return top, places // each, row_words.flatten(1).gather(1, places)
+
+
+def _keep_better(best: Found, active: Tensor, words: Tensor, scores: Tensor) -> None:
+    score, row = scores.max(1)
+    better = (score > best.scores[active]).nonzero().squeeze(1)
+    best.scores[active[better]] = score[better]
+    # Later hypotheses are longer, so they cover the words of earlier ones.
+    best.words[active[better], : words.shape[2]] = words[better, row[better]]

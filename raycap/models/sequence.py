@@ -1,0 +1,91 @@
+"""What search needs of a sequence model, and the packed layout of teacher-forced passes."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from raycap.text.vocabulary import PAD, START
+
+State = TypeVar("State")
+
+
+class SequenceModel(Protocol[State]):
+    """A state has rows in groups of equal width: one group a sequence, one row a hypothesis."""
+
+    def start(self, condition: Any) -> State:
+        """The state before the first word, with one row in each group."""
+
+    def step(self, state: State, words: Tensor) -> tuple[Tensor, State]:
+        """Feed each row its last word [rows]; return logits [rows, V] for the next."""
+
+    def reorder(self, state: State, groups: Tensor, parents: Tensor) -> State:
+        """Keep `groups` [G], with new rows copied from their rows `parents` [G, width]."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The real tokens of padded sequences, time-major with the longest sequences first.
+
+    At each step the live sequences are a prefix of the last step's, so padding costs nothing.
+    """
+
+    row: Tensor  # [tokens] The sequence that each token belongs to.
+    time: Tensor  # [tokens]
+    sizes: list[int]  # Live sequences at each step.
+    inputs: Tensor  # [tokens] The word before, or START.
+    targets: Tensor  # [tokens]
+
+    @classmethod
+    def of(cls, targets: Tensor) -> Self:
+        """`targets` is [sequences, steps], padded on the right with PAD."""
+        real = targets != PAD
+        order = real.sum(1).argsort(descending=True, stable=True)
+        time, rank = real[order].T.nonzero(as_tuple=True)
+        row = order[rank]
+        inputs = torch.where(time > 0, targets[row, time - 1], START)
+        return cls(row, time, time.bincount().tolist(), inputs, targets[row, time])
+
+
+def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """The LSTM's non-linear half. Callers sum the gates, so that they can share their terms."""
+    inward, forget, candidate, outward = gates.chunk(4, dim=-1)
+    cell = forget.sigmoid() * cell + inward.sigmoid() * candidate.tanh()
+    return outward.sigmoid() * cell.tanh(), cell
+
+
+def select_rows(rows: Tensor, width: int, groups: Tensor, parents: Tensor) -> Tensor:
+    """`reorder` for one tensor of a state whose groups are `width` rows wide."""
+    return rows.index_select(0, (groups[:, None] * width + parents).flatten())
+
+
+class WordGates(nn.Module):
+    """A word's term in the gates. Decoding looks it up in a table rather than multiplying."""
+
+    def __init__(self, words: int, embedding: int, hidden: int, dropout: float) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(words, embedding)
+        self.dropout = nn.Dropout(dropout)
+        self.gates = nn.Linear(embedding, 4 * hidden)
+        nn.init.normal_(self.embedding.weight, std=0.3)
+        self._table: Tensor | None = None
+        self.register_load_state_dict_post_hook(WordGates._forget_table)
+
+    def forward(self, words: Tensor) -> Tensor:
+        return self.gates(self.dropout(self.embedding(words)))
+
+    @torch.no_grad()
+    def look_up(self, words: Tensor) -> Tensor:
+        if self.training:
+            return self(words)
+        if self._table is None or self._table.device != words.device:
+            self._table = self.gates(self.embedding.weight)
+        return self._table.index_select(0, words)
+
+    def train(self, mode: bool = True) -> Self:
+        self._forget_table()
+        return super().train(mode)
+
+    def _forget_table(self, *_: object) -> None:
+        self._table = None

@@ -1,0 +1,82 @@
+"""Progress on standard error: a bar in a terminal, and plain lines in a job's log."""
+
+import sys
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+SECONDS_BETWEEN_LINES = 20.0
+_SECONDS_WORTH_A_LINE = 2.0
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+class Progress:
+    """Counts work, and shows its rate and the time left."""
+
+    def __init__(
+        self, title: str, total: int | None, unit: str, done: int = 0, bar: bool = True
+    ) -> None:
+        """Work that prints results as it goes can have no `bar`."""
+        self._wants_bar = bar
+        self.title, self.total, self.unit = title, total, unit
+        self.done = self._done_before = done
+        self._started = self._updated = self._printed = time.monotonic()
+        self._live: Live | None = None
+
+    def __enter__(self) -> Self:
+        if self._wants_bar and sys.stderr.isatty():
+            self._live = Live(
+                console=Console(stderr=True),
+                get_renderable=self._bar,
+                refresh_per_second=2,
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._live.start()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+        count, seconds = self.done - self._done_before, time.monotonic() - self._started
+        if error_type is None and count and seconds >= _SECONDS_WORTH_A_LINE:
+            took = duration(seconds)
+            say(f"{self.title}: {count:,} {self.unit} in {took}, {self._rate():,.1f}/s")
+
+    def advance(self, count: int = 1) -> None:
+        self.done += count
+        self._updated = time.monotonic()
+        if not self._live and self._updated - self._printed >= SECONDS_BETWEEN_LINES:
+            self._printed = self._updated
+            say(f"{self.title}: {self._status()}")
+
+    def _rate(self) -> float:
+        return (self.done - self._done_before) / max(self._updated - self._started, 1e-6)
+
+    def _status(self) -> str:
+        if self.total is None:
+            return f"{self.done:,} {self.unit}, {self._rate():,.1f}/s"
+        count, rate = f"{self.done:,}/{self.total:,} {self.unit}", self._rate()
+        if rate <= 0:
+            return count
+        return f"{count}, {rate:,.1f}/s, {duration(max(self.total - self.done, 0) / rate)} left"
+
+    def _bar(self) -> Table:
+        row = Table.grid(padding=(0, 1))
+        bar = ProgressBar(total=self.total, completed=self.done, width=24)
+        row.add_row(Text(self.title, style="bold"), bar, Text(self._status()))
+        return row

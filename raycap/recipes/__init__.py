@@ -1,0 +1,86 @@
+"""Named YAML configs, and turning a recipe and `--set` values into a Config."""
+
+import difflib
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+from raycap.config import Config
+from raycap.errors import RaycapError
+from raycap.storage import Location
+
+
+def recipe_names() -> list[str]:
+    files = (file.name for file in resources.files(__name__).iterdir())
+    return sorted(name.removesuffix(".yaml") for name in files if name.endswith(".yaml"))
+
+
+def run_name(recipe: str) -> str:
+    return PurePath(recipe).stem
+
+
+def load_config(recipe: str = "default", overrides: Mapping[str, Any] | None = None) -> Config:
+    """The recipe of that name or in that file, with dotted `overrides` applied."""
+    values = _parse_yaml(_recipe_bytes(recipe), recipe) or {}
+    if isinstance(values, dict):
+        values.pop("format_version", None)  # A run's config.yaml serves as a recipe.
+    config = Config.checked(values, recipe)
+    if not overrides:
+        return config
+    values = config.model_dump()
+    for key, value in overrides.items():
+        _assign(values, key, value)
+    return Config.checked(values, "--set")
+
+
+def parse_overrides(assignments: list[str]) -> dict[str, Any]:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise RaycapError(f"--set {assignment}: expected key=value, such as seed=1.")
+        overrides[key.strip()] = _parse_yaml(value, f"--set {assignment}")
+    return overrides
+
+
+def _recipe_bytes(recipe: str) -> bytes:
+    names = recipe_names()
+    if recipe in names:
+        return resources.files(__name__).joinpath(f"{recipe}.yaml").read_bytes()
+    if (file := Location.of(recipe)).is_file():
+        return file.read_bytes()
+    nearest = difflib.get_close_matches(recipe, names, n=1)
+    hint = f"Did you mean '{nearest[0]}'?" if nearest else f"The recipes are: {', '.join(names)}."
+    raise RaycapError(f"{recipe}: neither a recipe's name nor a file. {hint}")
+
+
+def _parse_yaml(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise RaycapError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def _assign(node: Any, key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for step in parents:
+        index = _index(node, step, key)
+        # An unknown name is left for validation, which knows the nearest valid one.
+        node = node[index] if isinstance(node, list) else node.setdefault(index, {})
+    index = _index(node, last, key)
+    if isinstance(value, dict) and isinstance(node, dict) and isinstance(node.get(index), dict):
+        value = node[index] | value
+    node[index] = value
+
+
+def _index(node: Any, step: str, key: str) -> Any:
+    if isinstance(node, dict):
+        return step
+    if not isinstance(node, list):
+        raise RaycapError(f"--set {key}: there is no '{step}' inside a plain value.")
+    if not step.isdecimal() or int(step) >= len(node):
+        raise RaycapError(f"--set {key}: '{step}' must be a position from 0 to {len(node) - 1}.")
+    return int(step)

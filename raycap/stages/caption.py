@@ -1,0 +1,84 @@
+"""`raycap caption`: finding the images that its arguments name, and captioning them in turn."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from raycap.captioner import Captioner
+from raycap.data import images
+from raycap.data.samples import BadSample, Problem
+from raycap.data.shards import Shard, read_shard
+from raycap.data.shardset import find_shards
+from raycap.errors import RaycapError
+from raycap.progress import Progress
+from raycap.storage import Location
+
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class _Image:
+    name: str
+    image_id: int | str
+    content: bytes
+
+
+@dataclass(frozen=True)
+class CaptionedImage:
+    image_id: int | str
+    line: dict[str, Any]  # image, caption, skeleton and attributes
+
+
+def caption_all(
+    model: str, arguments: list[str], settings: dict[str, float | None]
+) -> Iterator[CaptionedImage | Problem]:
+    """An unreadable image is reported, and costs the others nothing."""
+    sources = [source for argument in arguments for source in _sources(argument)]
+    captioner = Captioner.load(model)
+    captioner.caption([], **settings)  # Checks the settings.
+    stream = (item for source in sources for item in _images(source))
+    counts = [source.samples if isinstance(source, Shard) else 1 for source in sources]
+    total = None if None in counts else sum(filter(None, counts))
+    with Progress("caption", total, "images", bar=False) as progress:
+        while batch := list(itertools.islice(stream, _BATCH)):
+            yield from (item for item in batch if isinstance(item, Problem))
+            usable = [item for item in batch if isinstance(item, _Image)]
+            captions = captioner.caption([image.content for image in usable], **settings)
+            for image, caption in zip(usable, captions, strict=True):
+                yield CaptionedImage(image.image_id, {"image": image.name} | asdict(caption))
+            progress.advance(len(batch))
+
+
+def _sources(argument: str) -> list[Shard | str]:
+    if found := find_shards(argument):
+        return list(found.shards)
+    place = Location.of(argument)
+    if place.is_file():
+        return [argument]
+    files = [file for file in place.files() if images.has_image_extension(file.name)]
+    names = [file.relative_to(place) for file in files if not file.name.startswith(".")]
+    if not names:
+        raise RaycapError(f"{argument}: holds no images and no shards.")
+    return [f"{argument.rstrip('/')}/{name}" for name in names]
+
+
+def _images(source: Shard | str) -> Iterator[_Image | Problem]:
+    if isinstance(source, str):
+        file = Location.of(source)
+        yield _checked(_Image(source, file.name, file.read_bytes()), source)
+        return
+    for item in read_shard(source, need_captions=False):
+        if isinstance(item, Problem):
+            yield item
+        else:
+            image = _Image(item.entry.file_name, item.entry.image_id, item.image)
+            yield _checked(image, f"{source.location}: {item.key}")
+
+
+def _checked(image: _Image, where: str) -> _Image | Problem:
+    try:
+        images.check(image.content)
+    except BadSample as error:
+        return Problem(where, str(error))
+    return image

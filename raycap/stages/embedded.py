@@ -1,0 +1,122 @@
+"""raycap's own Ray: on loopback, silent towards the outside, and gone when the work ends."""
+
+import contextlib
+import os
+import secrets
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
+
+_OBJECT_STORE_SHARE = 0.1
+_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this binds Ray to loopback.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Ray posts one report to say that reports are off.
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+@contextlib.contextmanager
+def environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def embedded_ray(worker_environment: dict[str, str]) -> Iterator[None]:
+    # A token of its own keeps other users of the machine out, and writes nothing into ~/.ray.
+    values = _ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    others = set(psutil.Process().children())
+    daemons: set[psutil.Process] | None = None
+    with environment(values), _settings_read_at_import(), _private_home() as home:
+        # Workers get the real home back, with its credentials and model caches.
+        for_workers = worker_environment | {"HOME": str(Path.home())}
+        try:
+            with environment({"HOME": home}):
+                _start(for_workers)
+            daemons = set(psutil.Process().children()) - others
+            yield
+        finally:
+            with _uninterrupted():
+                _stop(set(psutil.Process().children()) - others if daemons is None else daemons)
+
+
+def _start(worker_environment: dict[str, str]) -> None:
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        log_to_driver=False,
+        configure_logging=False,
+        object_store_memory=int(psutil.virtual_memory().total * _OBJECT_STORE_SHARE),
+        runtime_env={"env_vars": worker_environment},
+    )
+
+
+def _stop(daemons: set[psutil.Process]) -> None:
+    family = list(daemons)
+    for daemon in daemons:
+        with contextlib.suppress(psutil.Error):
+            family += daemon.children(recursive=True)
+    try:
+        ray.shutdown()
+    finally:
+        # Workers and agents outlive their raylet by seconds, or for good when they are busy.
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(family, timeout=2)
+
+
+@contextlib.contextmanager
+def _private_home() -> Iterator[str]:
+    """Ray asks cloud metadata services who hosts it, unless its home holds this file."""
+    with tempfile.TemporaryDirectory(prefix="raycap-home-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        # Packages installed with `pip install --user` are found by way of the home.
+        user_base = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))
+        with environment({"PYTHONUSERBASE": user_base}):
+            yield home
+
+
+@contextlib.contextmanager
+def _settings_read_at_import() -> Iterator[None]:
+    """The caller may have imported Ray long ago, too early for environment variables."""
+    before = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = before
+        AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A second Ctrl-C must not cut the clean-up short."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -1,0 +1,116 @@
+"""Ingest: a caption table and its image files become WebDataset shards and a manifest."""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+from raycap.config import DataConfig
+from raycap.data.formats.table import CaptionTable
+from raycap.data.samples import SPLITS, Record, Sample
+from raycap.data.shards import write_shard
+from raycap.data.shardset import (
+    MANIFEST,
+    MANIFEST_VERSION,
+    UNFINISHED,
+    ShardSet,
+    check_size,
+    has_manifest,
+    read_manifest,
+    write_manifest,
+)
+from raycap.data.sources import open_source, usable_records
+from raycap.errors import RaycapError
+from raycap.progress import Progress
+from raycap.storage import Location, fingerprint, stable_hash
+
+_OWN_SHARD = re.compile(r"(train|val|test)/\d{6}\.tar")
+
+
+def ingest(data: str, out: Location, config: DataConfig, overwrite: bool = False) -> ShardSet:
+    source = open_source(data, config)
+    if isinstance(source, ShardSet):
+        raise RaycapError(f"{data}: these are shards already. Other commands read them in place.")
+    return _ingest_table(source, out, config, _fingerprint(source, config), overwrite)
+
+
+def shards_for(source: ShardSet | CaptionTable, cache: Location, config: DataConfig) -> ShardSet:
+    """Existing shards in place; anything else by way of the cache."""
+    if isinstance(source, CaptionTable):
+        key = _fingerprint(source, config)
+        source = _ingest_table(source, cache / "shards" / key, config, key, overwrite=False)
+    for shard in source.shards:
+        check_size(shard)
+    return source
+
+
+def _fingerprint(table: CaptionTable, config: DataConfig) -> str:
+    key = fingerprint(MANIFEST_VERSION, config.model_dump(exclude={"images"}))
+    for record in table.records.values():
+        assert record.image
+        info = record.image.info()
+        key = fingerprint(key, vars(record.entry), info.size, info.mtime_ns)
+    return key
+
+
+def _ingest_table(
+    table: CaptionTable, out: Location, config: DataConfig, key: str, overwrite: bool
+) -> ShardSet:
+    if has_manifest(out) and not overwrite:
+        if (out / MANIFEST).read_json().get("source") != key:
+            raise RaycapError(
+                f"{out}: holds shards of other data or settings. "
+                "Choose another --out, or replace them with --overwrite."
+            )
+        return read_manifest(out)
+    _refuse_foreign_folder(out)
+    records = usable_records(table, config)
+    if not records:
+        last = table.problems[-1]
+        raise RaycapError(f"{table.file}: no usable image. {last.where}: {last.cause}.")
+    _clear(out)
+    # Small shards keep small sets parallel; large ones keep listings of large sets short.
+    size = config.shard_size or min(max(len(records) // 1000, 128), 2048)
+    written = ShardSet([], table.problems, table.warnings)
+    with Progress("ingest", len(records), "images") as progress:
+        for split, number, batch in _deal(records, size):
+            name = f"{split}/{number:06}.tar"
+            written.shards.append(write_shard(out / name, split, map(_sample, batch)))
+            progress.advance(len(batch))
+    write_manifest(out, written, source=key)
+    (out / UNFINISHED).remove()
+    return written
+
+
+def _refuse_foreign_folder(out: Location) -> None:
+    ours = has_manifest(out) or (out / UNFINISHED).exists()
+    if out.is_file() or (out.children() and not ours):
+        raise RaycapError(f"{out}: is not empty, and raycap did not fill it. Choose another --out.")
+
+
+def _clear(out: Location) -> None:
+    (out / UNFINISHED).write_bytes(b"")
+    (out / MANIFEST).remove()
+    for file in out.files():
+        if _OWN_SHARD.fullmatch(file.relative_to(out)):
+            file.remove()
+
+
+def _deal(records: list[Record], size: int) -> Iterator[tuple[str, int, list[Record]]]:
+    # In hash order, each shard is a fair sample even where the source is sorted by subject.
+    mixed = sorted(records, key=_key)
+    for split in SPLITS:
+        members = (record for record in mixed if record.entry.split == split)
+        for number in itertools.count():
+            if not (batch := list(itertools.islice(members, size))):
+                break
+            yield split, number, batch
+
+
+def _key(record: Record) -> str:
+    # File names may hold dots, at which WebDataset readers would cut the key.
+    return f"{stable_hash('key:' + record.entry.file_name):016x}"
+
+
+def _sample(record: Record) -> Sample:
+    assert record.image
+    return Sample(_key(record), record.entry, record.image.read_bytes())

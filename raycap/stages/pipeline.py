@@ -1,0 +1,136 @@
+"""The stages in order, and single later stages again."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any, Literal
+
+from raycap.config import Config, DataConfig, TextConfig
+from raycap.data.index import DatasetIndex
+from raycap.data.samples import SPLITS, warn_of
+from raycap.data.shardset import ShardSet
+from raycap.data.sources import open_source
+from raycap.errors import RaycapError
+from raycap.models.encoder import Encoder
+from raycap.models.folder import ModelFolder
+from raycap.progress import say
+from raycap.stages import evaluate, ingest, prepare, train, tune
+from raycap.stages.cluster import Cluster
+from raycap.stages.run_folder import RunFolder
+from raycap.stages.usage import Usage
+from raycap.text.language import english_warning
+from raycap.training.loop import Training
+
+LastStage = Literal["prepare", "train", "evaluate"]
+
+
+def run_stages(
+    data: str,
+    config: Config,
+    run: RunFolder,
+    last: LastStage = "evaluate",
+    overwrite: bool = False,
+    address: str | None = None,
+) -> dict[str, Any] | None:
+    """Do what is missing, up to `last`. Returns the scores if that is the evaluation."""
+    source = open_source(data, config.data)
+    prepare.check_parser(config.text)
+    with _working_on(run, address) as (cluster, usage):
+        if not overwrite:
+            run.refuse_other_settings(config)
+        with usage.of("ingest"):
+            found = ingest.shards_for(source, run.cache, config.data)
+            del source  # The caption table of a large set is worth freeing.
+        with usage.of("prepare"):
+            encoder = prepare.publish_encoder(Encoder.by_name(config.encoder), run.cache)
+            work = prepare.plan(found.shards, encoder, config, run.cache)
+            if not overwrite:
+                run.refuse_other_data(work.key)
+            index = prepare.prepare(work, config, cluster)
+        _summarise(found, index, config)
+        # Only now is an old run replaced: a mistake in the data or settings must not cost it.
+        _require_trainable(data, index, config)
+        run.claim(config, work.key, overwrite)
+        run.problems.write_json(list(map(asdict, found.problems + index.problems)))
+        if last == "prepare":
+            return None
+        with usage.of("train"):
+            train.train(run, Training(config, index, run.checkpoints), cluster)
+        if last == "train":
+            return None
+        with usage.of("tune"):
+            tune.tune(run, config, index, cluster)
+        with usage.of("evaluate"):
+            return evaluate.evaluate(run, index, config.resources, cluster)
+
+
+def tune_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
+    config, index = _trained(run)
+    with _working_on(run, address) as (cluster, usage), usage.of("tune"):
+        before = ModelFolder(run.model).decoding()
+        winner = tune.tune(run, config, index, cluster, again=True)
+    if winner != before and run.scores.exists():
+        say(f"scores.json is of the earlier settings. Renew it: raycap evaluate {run.place}")
+    return winner.model_dump()
+
+
+def evaluate_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
+    config, index = _trained(run)
+    with _working_on(run, address) as (cluster, usage), usage.of("evaluate"):
+        return evaluate.evaluate(run, index, config.resources, cluster, again=True)
+
+
+def evaluate_on(
+    run: RunFolder, data: str, images: str | None = None, address: str | None = None
+) -> dict[str, Any]:
+    """Score every image of another dataset. Only the cache and the log are written to."""
+    model = ModelFolder.find(run.place)
+    # Scoring needs words but no parse, so the quick parser serves whichever one trained the model.
+    other = {"data": DataConfig(images=images), "text": TextConfig()}
+    config = run.load_config().model_copy(update=other)
+    found = ingest.shards_for(open_source(data, config.data), run.cache, config.data)
+    encoder = prepare.adopt_encoder(model.encoder, run.cache)
+    with Cluster(address, run.ray_log) as cluster:
+        work = prepare.plan(found.shards, encoder, config, run.cache)
+        index = prepare.prepare(work, config, cluster)
+        warn_of(found.problems + index.problems, found.warnings)
+        captioned = evaluate.caption_blocks(model, index.blocks(None), config.resources, cluster)
+    return evaluate.describe("test", captioned, model.decoding()) | {"data": data}
+
+
+@contextlib.contextmanager
+def _working_on(run: RunFolder, address: str | None) -> Iterator[tuple[Cluster, Usage]]:
+    usage = Usage()
+    with run.locked(), Cluster(address, run.ray_log) as cluster:
+        try:
+            yield cluster, usage
+        finally:
+            if cluster.started and run.record.exists():
+                usage.add_to(run.stages)
+
+
+def _trained(run: RunFolder) -> tuple[Config, DatasetIndex]:
+    ModelFolder.find(run.place)
+    if not DatasetIndex.place(run.cache, run.dataset_key()).exists():
+        raise RaycapError(
+            f"{run.cache}: no longer holds this run's prepared data. "
+            "Repeat the `raycap run` command, which rebuilds it and keeps the model."
+        )
+    return run.load_config(), DatasetIndex.load(run.cache, run.dataset_key())
+
+
+def _summarise(found: ShardSet, index: DatasetIndex, config: Config) -> None:
+    say("data: " + ", ".join(f"{index.size(split):,} {split}" for split in SPLITS) + " images")
+    parsed = config.model.decoder == "skeleton"
+    language = english_warning(index.all_words()) if parsed else None
+    warn_of(found.problems + index.problems, [*found.warnings, *filter(None, [language])])
+
+
+def _require_trainable(data: str, index: DatasetIndex, config: Config) -> None:
+    for split in SPLITS:
+        if not index.size(split):
+            raise RaycapError(
+                f"{data}: no image is in the {split} split. A run needs train, val and test "
+                "images: add data, or check the splits that the source states."
+            )
+    index.vocabularies(config)

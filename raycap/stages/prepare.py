@@ -1,0 +1,144 @@
+"""Prepare: shards stream through parser actors and encoder actors into the cache."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from raycap.config import Config, TextConfig
+from raycap.data import index, prepared
+from raycap.data.index import DatasetIndex, Tally
+from raycap.data.prepared import ShardFiles
+from raycap.data.samples import Problem
+from raycap.data.shards import Shard
+from raycap.data.splits import SplitRule, make_rule
+from raycap.errors import RaycapError
+from raycap.models.encoder import DESCRIPTION, Encoder
+from raycap.progress import Progress, say
+from raycap.stages.cluster import Cluster
+from raycap.stages.prepare_actors import EncodeImages, Job, ParseCaptions
+from raycap.stages.streaming import Actors, through_actors, through_tasks
+from raycap.storage import Location, fingerprint
+from raycap.text.parsers import parser_identity
+
+# The chunker reads a shard in a blink, so more than a few of its actors would only idle.
+_MOST_CHUNKERS = 8
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The files that a dataset needs in the cache, whether or not they are there yet."""
+
+    key: str
+    jobs: list[Job]
+    encoder: Location
+    cache: Location
+
+
+def publish_encoder(encoder: Encoder, cache: Location) -> Location:
+    """Put the weights where every node reads them, so that only the driver needs the hub."""
+    folder = cache / "encoders" / encoder.identity()
+    if not (folder / DESCRIPTION).exists():
+        encoder.save(folder)
+    return folder
+
+
+def adopt_encoder(saved: Location, cache: Location) -> Location:
+    """The same for a model's own encoder, which finds the features of its training run."""
+    folder = cache / "encoders" / (saved / DESCRIPTION).read_json()["identity"]
+    if not (folder / DESCRIPTION).exists():
+        saved.copy_folder(folder, last=DESCRIPTION)
+    return folder
+
+
+def check_parser(text: TextConfig) -> None:
+    """Fail on a missing parser model before any long work."""
+    parser_identity(text.parser, text.parser_model)
+
+
+def plan(shards: list[Shard], encoder: Location, config: Config, cache: Location) -> Preparation:
+    parser = fingerprint(parser_identity(config.text.parser, config.text.parser_model))
+    names = [shard.identity() for shard in shards]
+    version = f"v{prepared.FORMAT_VERSION}"
+    captions = cache / "captions" / f"{version}-{parser}"
+    features = cache / "features" / f"{version}-{encoder.name}"
+    jobs = [
+        Job(shard, ShardFiles(captions / f"{name}.parquet", features / f"{name}.parquet"))
+        for shard, name in zip(shards, names, strict=True)
+    ]
+    splitting = config.data.model_dump(include={"val", "test", "group"})
+    key = fingerprint(index.FORMAT_VERSION, names, captions.name, features.name, splitting)
+    return Preparation(key, jobs, encoder, cache)
+
+
+def prepare(work: Preparation, config: Config, cluster: Cluster) -> DatasetIndex:
+    unparsed = [not job.files.captions.exists() for job in work.jobs]
+    unencoded = [not job.files.features.exists() for job in work.jobs]
+    pending = [job for job, *gaps in zip(work.jobs, unparsed, unencoded, strict=True) if any(gaps)]
+    if pending:
+        steps = _steps(work, config, cluster, sum(unparsed), sum(unencoded))
+        cluster.require_shared(pending[0].shard.location)
+        _stream(pending, steps)
+    if not DatasetIndex.place(work.cache, work.key).exists():
+        _build_index(work, config, cluster.start().cpus).save(work.cache)
+    return DatasetIndex.load(work.cache, work.key)
+
+
+def _steps(
+    work: Preparation, config: Config, cluster: Cluster, unparsed: int, unencoded: int
+) -> list[Actors]:
+    capacity, resources, text = cluster.start(), config.resources, config.text
+    steps = []
+    if unparsed:
+        most = min(unparsed, _MOST_CHUNKERS) if text.parser == "chunker" else unparsed
+        pool = capacity.pool(resources.parsers, most)
+        model = text.parser_model and Location.of(text.parser_model).path
+        steps.append(Actors(partial(ParseCaptions, text.parser, model), pool))
+        say(f"prepare: parsing {unparsed:,} shards with {text.parser} on {pool}")
+    if unencoded:
+        pool = capacity.pool(resources.encoders, unencoded, resources.gpu)
+        steps.append(Actors(partial(EncodeImages, work.encoder, pool), pool))
+        say(f"prepare: encoding {unencoded:,} shards on {pool}")
+    return steps
+
+
+def _stream(jobs: list[Job], steps: list[Actors]) -> None:
+    counted = all(job.shard.samples for job in jobs)
+
+    def weight(job: Job) -> int:
+        return (counted and job.shard.samples) or 1
+
+    with Progress("prepare", sum(map(weight, jobs)), "images" if counted else "shards") as progress:
+        for job in through_actors(jobs, *steps):
+            progress.advance(weight(job))
+
+
+def _build_index(work: Preparation, config: Config, cpus: int) -> DatasetIndex:
+    files = [job.files for job in work.jobs]
+    group, rule = config.data.group, _split_rule(work.jobs, config, cpus)
+    counts, problems = [], []
+    skeleton: Counter[str] = Counter()
+    attributes: Counter[str] = Counter()
+    tallies = through_tasks(files, lambda shard: [index.tally(shard, rule, group)], cpus)
+    tally: Tally
+    for job, tally in zip(work.jobs, tallies, strict=True):
+        counts.append(tally.blocks)
+        skeleton.update(tally.skeleton)
+        attributes.update(tally.attributes)
+        problems += [Problem(f"{job.shard.location}: {p.where}", p.cause) for p in tally.problems]
+    if not any(block for shard in counts for block in shard):
+        example = f" {problems[0].where}: {problems[0].cause}." if problems else ""
+        raise RaycapError(f"{work.jobs[0].shard.location.parent}: no usable sample.{example}")
+    shape = (work.encoder / DESCRIPTION).read_json()["shape"]
+    words = {"skeleton": dict(skeleton), "attributes": dict(attributes)}
+    return DatasetIndex(work.key, files, counts, rule, group, work.encoder, shape, words, problems)
+
+
+def _split_rule(jobs: list[Job], config: Config, cpus: int) -> SplitRule:
+    if {"val", "test"} <= {job.shard.split for job in jobs}:
+        return SplitRule()
+    files, group = [job.files for job in jobs], config.data.group
+    found = list(through_tasks(files, lambda shard: [index.split_hashes(shard, group)], cpus))
+    stated = {split for _, splits in found for split in splits}
+    return make_rule(np.concatenate([hashes for hashes, _ in found]), stated, config.data)

@@ -1,0 +1,81 @@
+"""The two actors of `prepare`. Each takes a shard, and commits one file for it."""
+
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from raycap.data.images import pixels
+from raycap.data.prepared import Parsed, ShardFiles, write_captions, write_features
+from raycap.data.samples import BadSample, Problem, Sample
+from raycap.data.shards import Shard, read_shard
+from raycap.stages.cluster import Pool
+from raycap.storage import Location
+from raycap.text.parsers import load_parser
+
+
+@dataclass(frozen=True)
+class Job:
+    shard: Shard
+    files: ShardFiles
+
+
+class ParseCaptions:
+    def __init__(self, name: str, model: str | None) -> None:
+        self.parser = load_parser(name, model)
+
+    def __call__(self, job: Job) -> Job:
+        if job.files.captions.exists():
+            return job
+        rows, problems = [], []
+        for item in read_shard(job.shard):
+            if isinstance(item, Problem):
+                problems.append(Problem(item.where.split(f"{job.shard.location}: ")[1], item.cause))
+            else:
+                rows.append(Parsed(item.key, item.entry, []))
+        parses = iter(self.parser.parse([text for row in rows for text in row.entry.captions]))
+        for row in rows:
+            row.parses += itertools.islice(parses, len(row.entry.captions))
+        write_captions(job.files.captions, rows, problems)
+        return job
+
+
+class EncodeImages:
+    def __init__(self, encoder: Location, pool: Pool) -> None:
+        # Imported here, so that parser actors start without torch.
+        from raycap.models.devices import claim_device
+        from raycap.models.encoder import Encoder
+
+        self.encoder = Encoder.load(encoder).to(claim_device(pool.gpus > 0, pool.threads))
+        self.shape = self.encoder.shape()
+        # On a CPU, small batches keep the activations in its caches.
+        self.batch_size = 128 if pool.gpus else 4 * pool.threads
+        self.decoders = ThreadPoolExecutor(pool.threads)
+
+    def __call__(self, job: Job) -> Job:
+        if not job.files.features.exists():
+            problems: list[Problem] = []
+            rows = self._encode(job.shard, problems)
+            write_features(job.files.features, rows, self.shape, problems)
+        return job
+
+    def _encode(self, shard: Shard, problems: list[Problem]) -> Iterator[tuple[str, np.ndarray]]:
+        samples = (item for item in read_shard(shard) if isinstance(item, Sample))
+        while batch := list(itertools.islice(samples, self.batch_size)):
+            usable = {}
+            for sample, result in zip(batch, self.decoders.map(self._pixels, batch), strict=True):
+                if isinstance(result, Problem):
+                    problems.append(result)
+                else:
+                    usable[sample.key] = result
+            if usable:
+                features = self.encoder.encode(np.stack(list(usable.values())))
+                yield from zip(usable, features, strict=True)
+
+    def _pixels(self, sample: Sample) -> np.ndarray | Problem:
+        try:
+            return pixels(sample.image, self.encoder.config.size)
+        except BadSample as error:
+            return Problem(sample.key, str(error))

@@ -1,0 +1,139 @@
+"""A run's folder: what it holds, whose it is, and the lock that keeps it to one process."""
+
+import contextlib
+import fcntl
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from raycap.config import Config
+from raycap.errors import RaycapError
+from raycap.recipes import load_config
+from raycap.storage import Location
+
+FORMAT_VERSION = 1
+_MEND = "Choose another --name, or replace that run with --overwrite."
+
+
+@dataclass
+class RunFolder:
+    place: Location
+
+    def __post_init__(self) -> None:
+        self.cache = self.place.parent / "cache"
+        self.record = self.place / "run.json"
+        self.config = self.place / "config.yaml"
+        self.checkpoints = self.place / "checkpoints"
+        self.tensorboard = self.place / "tensorboard"
+        self.model = self.place / "model"
+        self.tune = self.place / "tune"
+        self.scores = self.place / "scores.json"
+        self.test_captions = self.place / "captions-test.json"
+        self.stages = self.place / "stages.json"
+        self.problems = self.place / "problems.json"
+        self.logs = self.place / "logs"
+        self.ray_log = self.logs / "ray.log"
+        self.status = self.logs / "train-status.json"
+        self.failure = self.logs / "train-failure.txt"
+
+    @classmethod
+    def named(cls, storage: Location, name: str) -> Self:
+        if name in ("", ".", "..", "cache") or "/" in name:
+            raise RaycapError(f"--name {name!r}: needs a plain folder name other than 'cache'.")
+        run = cls(storage / name)
+        strangers = {child.name for child in run.place.children()} if run.place.is_dir() else set()
+        if run.place.is_file() or (strangers and not {"run.json", ".lock"} & strangers):
+            raise RaycapError(
+                f"{run.place}: exists and is not a raycap run. Choose another --name."
+            )
+        return run
+
+    @classmethod
+    def existing(cls, place: str) -> Self:
+        run = cls(Location.of(place))
+        if not run.record.is_file():
+            raise RaycapError(f"{place}: not a raycap run. Name the folder <storage>/<name>.")
+        return run
+
+    def load_config(self) -> Config:
+        return load_config(str(self.config))
+
+    def dataset_key(self) -> str:
+        return str(self.record.read_versioned(FORMAT_VERSION)["dataset"])
+
+    def refuse_other_settings(self, config: Config) -> None:
+        if not self.record.exists():
+            return
+        before, now = _settings(self.load_config()), _settings(config)
+        changed = [name for name in now | before if before.get(name) != now.get(name)]
+        if changed:
+            listed = "; ".join(f"{n} was {before.get(n)}, now {now.get(n)}" for n in changed[:3])
+            raise RaycapError(f"{self.place}: holds a run with other settings ({listed}). {_MEND}")
+
+    def refuse_other_data(self, dataset: str) -> None:
+        if self.record.exists() and self.dataset_key() != dataset:
+            raise RaycapError(
+                f"{self.place}: holds a run on other data (the images, captions, parser model or "
+                f"encoder weights differ). {_MEND}"
+            )
+
+    def claim(self, config: Config, dataset: str, overwrite: bool) -> None:
+        """Record that this is the run of `config` on `dataset`."""
+        if overwrite:
+            self._clear()
+        values = {"format_version": FORMAT_VERSION} | config.model_dump()
+        self.config.write_bytes(yaml.safe_dump(values, sort_keys=False).encode())
+        self.record.write_json({"format_version": FORMAT_VERSION, "dataset": dataset})
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its holder dies, so a dead run is simply taken over."""
+        marker = self.place / ".lock"
+        if not marker.exists():
+            marker.write_bytes(b"")
+        if not self.place.is_local:
+            yield
+            return
+        with Path(marker.path).open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RaycapError(
+                    f"{self.place}: another raycap process is working on this run. "
+                    "Wait for it, or choose another --name."
+                ) from None
+            yield
+
+    def _clear(self) -> None:
+        # Later stages go first, so that an interruption leaves an earlier state of the old run.
+        for output in (
+            self.scores,
+            self.test_captions,
+            self.tune,
+            self.model / "model.json",
+            self.model,
+            self.checkpoints,
+            self.tensorboard,
+            self.stages,
+            self.problems,
+        ):
+            output.remove()
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """Dotted names and values, without those that only say where things are or run."""
+    places = {"resources": True, "data": {"images"}, "text": {"parser_model"}}
+    return dict(_flattened("", config.model_dump(exclude=places)))  # type: ignore[arg-type]
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and isinstance(value[0], dict):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        yield name, value
+        return
+    for key, inner in value.items():
+        yield from _flattened(f"{name}.{key}".lstrip("."), inner)

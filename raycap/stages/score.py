@@ -1,0 +1,104 @@
+"""`raycap score`: any system's COCO results against any caption file."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from raycap.data.formats import read_captions
+from raycap.data.samples import Entry, Sample, warn_of
+from raycap.data.shards import read_shard
+from raycap.data.shardset import find_shards
+from raycap.errors import RaycapError
+from raycap.metrics import java
+from raycap.metrics.scorer import METRICS, ONE_IMAGE_WARNING, Scorer
+from raycap.progress import say
+from raycap.storage import Location
+from raycap.text.tokens import normalise
+
+_ALL = (*METRICS[:4], "METEOR", *METRICS[4:])
+
+
+def score(results: str, references: str, metrics: list[str]) -> dict[str, float]:
+    """Without `metrics`, every one that can run. Words are PTB tokens where Java is present."""
+    has_java = java.has_java()
+    wanted = _chosen(metrics) or list(_ALL if has_java else METRICS)
+    if "METEOR" in wanted and not has_java:
+        raise RaycapError(
+            "METEOR needs Java. Install a Java runtime, or leave it out of --metrics."
+        )
+    candidates, groups = _paired(_read_results(Location.of(results)), results, references)
+    say(f"score: {len(candidates):,} images, on {'PTB' if has_java else 'raycap'} tokens")
+    if len(candidates) == 1 and "CIDEr" in wanted:
+        say(f"Warning: {ONE_IMAGE_WARNING}")
+    texts = [*candidates, *itertools.chain.from_iterable(groups)]
+    words = iter(java.ptb_tokenize(texts) if has_java else map(normalise, texts))
+    guesses, *truths = (list(itertools.islice(words, len(part))) for part in [candidates, *groups])
+    scores = Scorer(truths).score(guesses)
+    if "METEOR" in wanted:
+        try:
+            scores["METEOR"] = java.meteor(guesses, truths)
+        except RaycapError as error:
+            if metrics:
+                raise
+            say(f"Warning: {error}")
+    return {name: scores[name] for name in _ALL if name in wanted and name in scores}
+
+
+def _chosen(metrics: list[str]) -> list[str]:
+    names = {name.lower(): [name] for name in _ALL}
+    names |= {"bleu": list(METRICS[:4]), "rouge": ["ROUGE_L"]}
+    chosen = []
+    for name in ",".join(metrics).replace(",", " ").split():
+        if (key := name.lower().replace("-", "_")) not in names:
+            raise RaycapError(f"--metrics: no metric '{name}'. Choose from {', '.join(_ALL)}.")
+        chosen += names[key]
+    return chosen
+
+
+def _read_results(file: Location) -> dict[str, str]:
+    rows = file.read_json()
+    expected = 'COCO results are a list of {"image_id": …, "caption": "…"}.'
+    if not isinstance(rows, list) or not rows:
+        raise RaycapError(f"{file}: holds no results. {expected}")
+    results: dict[str, str] = {}
+    for index, row in enumerate(rows):
+        if not (
+            isinstance(row, dict) and "image_id" in row and isinstance(row.get("caption"), str)
+        ):
+            raise RaycapError(f"{file}: entry {index} lacks an image_id or a caption. {expected}")
+        if (image := str(row["image_id"])) in results:
+            raise RaycapError(f"{file}: image {image} has two captions. Keep one for each image.")
+        results[image] = row["caption"]
+    return results
+
+
+def _paired(
+    results: dict[str, str], results_file: str, references: str
+) -> tuple[list[str], list[list[str]]]:
+    """Results may name an image by its id, its file name, or that name without its folders."""
+    by_id: dict[str, list[Entry]] = {}
+    by_name: dict[str, list[Entry]] = {}
+    for entry in _reference_entries(references):
+        by_id.setdefault(str(entry.image_id), []).append(entry)
+        for name in {entry.file_name, PurePosixPath(entry.file_name).name}:
+            by_name.setdefault(name, []).append(entry)
+    matches = {image: by_id.get(image) or by_name.get(image, []) for image in results}
+    if unknown := [image for image, entries in matches.items() if not entries]:
+        raise RaycapError(
+            f"{results_file}: {len(unknown):,} of its {len(results):,} images, such as "
+            f"{unknown[0]}, have no caption in {references}. Check that the two belong together."
+        )
+    if doubtful := [image for image, entries in matches.items() if len(entries) > 1]:
+        raise RaycapError(
+            f"{references}: several images answer to {doubtful[0]}. Give each an id of its own."
+        )
+    return list(results.values()), [entries[0].captions for entries in matches.values()]
+
+
+def _reference_entries(references: str) -> Iterator[Entry]:
+    if found := find_shards(references):
+        items = (item for shard in found.shards for item in read_shard(shard))
+        return (item.entry for item in items if isinstance(item, Sample))
+    table = read_captions(Location.of(references))
+    warn_of(table.problems)
+    return (record.entry for record in table.records.values())

@@ -1,0 +1,110 @@
+"""Python objects streamed through Ray Data, one to a block, so that each is a unit of retry."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from raycap.errors import RaycapError
+from raycap.stages.cluster import TASK_CPUS, Pool
+
+# Ray Data would read ahead until the object store is full.
+_READ_AHEAD_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Actors:
+    """A step for a pool of actors. Each calls `build` once, and the result on each item."""
+
+    build: Callable[[], Callable[[Any], Any]]
+    pool: Pool
+
+
+def through_actors(items: Sequence[Any], *steps: Actors) -> Iterator[Any]:
+    """Each item after all the steps, in the order in which they finish."""
+    from ray.data import ActorPoolStrategy
+
+    dataset = _dataset(items)
+    for step in steps:
+        # Ray's dashboard shows the class's name.
+        name = getattr(step.build, "func", step.build).__name__
+        dataset = dataset.map_batches(
+            type(name, (_Actor,), {}),
+            fn_constructor_args=(step.build,),
+            compute=ActorPoolStrategy(size=step.pool.size, max_tasks_in_flight_per_actor=1),
+            num_cpus=step.pool.cpus,
+            num_gpus=step.pool.gpus,
+            batch_size=None,
+            batch_format="pyarrow",
+        )
+    return _results(dataset)
+
+
+def through_tasks(
+    items: Sequence[Any], work: Callable[[Any], Iterable[Any]], concurrency: int
+) -> Iterator[Any]:
+    """Everything that `work` yields for each item, in order."""
+    from ray.data import ExecutionResources, TaskPoolStrategy
+
+    dataset = _dataset(items)
+    options = dataset.context.execution_options
+    options.preserve_order = True
+    options.resource_limits = ExecutionResources.for_limits(object_store_memory=_READ_AHEAD_BYTES)
+    dataset = dataset.map_batches(
+        _apply,
+        fn_args=(work,),
+        compute=TaskPoolStrategy(size=concurrency),
+        num_cpus=TASK_CPUS,
+        batch_size=None,
+        batch_format="pyarrow",
+    )
+    return _results(dataset)
+
+
+class _Actor:
+    def __init__(self, build: Callable[[], Callable[[Any], Any]]) -> None:
+        self.build = build
+        self.work: Callable[[Any], Any] | None = None
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        return _apply(table, self._process)
+
+    def _process(self, item: Any) -> list[Any]:
+        # Built here, where a user's mistake can travel back as a result.
+        self.work = self.work or self.build()
+        return [self.work(item)]
+
+
+def _apply(table: pa.Table, work: Callable[[Any], Iterable[Any]]) -> pa.Table:
+    try:
+        return _pack([result for item in _unpack(table) for result in work(item)])
+    except RaycapError as error:  # Raised, it would reach the user inside Ray's tracebacks.
+        return _pack([error])
+
+
+def _pack(items: Iterable[Any]) -> pa.Table:
+    return pa.table({"item": pa.array(map(pickle.dumps, items), pa.large_binary())})
+
+
+def _unpack(table: pa.Table) -> Iterator[Any]:
+    for cell in table["item"]:
+        item = pickle.loads(cell.as_buffer())
+        if isinstance(item, RaycapError):
+            raise item
+        yield item
+
+
+def _dataset(items: Sequence[Any]) -> Any:
+    import ray.data
+
+    dataset = ray.data.from_arrow([_pack([item]) for item in items])
+    dataset.context.enable_progress_bars = False
+    dataset.context.print_on_execution_start = False
+    return dataset
+
+
+def _results(dataset: Any) -> Iterator[Any]:
+    for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+        yield from _unpack(table)

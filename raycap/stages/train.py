@@ -1,0 +1,88 @@
+"""Train: the loop under DDP on Ray Train, fed by an ordered Ray Dataset for each worker."""
+
+import uuid
+from functools import partial
+
+from raycap.errors import RaycapError
+from raycap.models.devices import claim_device
+from raycap.models.folder import ModelFolder
+from raycap.progress import say
+from raycap.stages.cluster import Cluster, Pool
+from raycap.stages.run_folder import RunFolder
+from raycap.stages.streaming import through_tasks
+from raycap.stages.train_status import StatusWriter, showing_status
+from raycap.training import loop
+from raycap.training.loop import Training
+
+# With fewer images each, more workers only add to the cost of exchanging gradients.
+_IMAGES_PER_WORKER = {"cpu": 2, "gpu": 16}
+_MOST_CPU_WORKERS = 4
+
+
+def train(run: RunFolder, training: Training, cluster: Cluster) -> None:
+    """Finish training, and export the best checkpoint to `model/`."""
+    model = ModelFolder(run.model)
+    if model.description.exists():
+        return
+    if not training.finished():
+        _fit(run, training, cluster)
+    model.save(training.best_decoder(), training.data.encoder, training.config.decode)
+
+
+def _pool(training: Training, cluster: Cluster) -> Pool:
+    resources, capacity = training.config.resources, cluster.start()
+    batch = training.config.train.images_per_step(training.data.size("train"))
+    if capacity.uses_gpus(resources.gpu):
+        most = batch // _IMAGES_PER_WORKER["gpu"]
+    else:
+        most = min(batch // _IMAGES_PER_WORKER["cpu"], _MOST_CPU_WORKERS)
+    return capacity.pool(resources.workers, most, resources.gpu)
+
+
+def _fit(run: RunFolder, training: Training, cluster: Cluster) -> None:
+    weights = sum(tensor.numel() for tensor in training.new_decoder().parameters())
+    pool = _pool(training, cluster)
+    say(f"train: {training.data.size('train'):,} images, {weights:,} parameters, on {pool}")
+
+    from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    from raycap.stages.rendezvous import OneMachineConfig
+
+    backend = "nccl" if pool.gpus else "gloo"
+    # Ray Train would hand a name that it knows its old state; ours is in the checkpoints.
+    attempt = f"{run.place.name}-{uuid.uuid4().hex[:8]}"
+    trainer = TorchTrainer(
+        partial(_work, run, training, pool),
+        torch_config=(OneMachineConfig if cluster.embedded else TorchConfig)(backend=backend),
+        scaling_config=ScalingConfig(
+            num_workers=pool.size,
+            use_gpu=pool.gpus > 0,
+            resources_per_worker={"CPU": pool.cpus} | ({"GPU": pool.gpus} if pool.gpus else {}),
+        ),
+        run_config=RunConfig(name=attempt, storage_path=str(run.logs / "train")),
+    )
+    run.failure.remove()
+    try:
+        with showing_status(run, training):
+            trainer.fit()
+    except TrainingFailedError as error:
+        if run.failure.exists():
+            raise RaycapError(run.failure.read_bytes().decode()) from error
+        raise RaycapError(
+            f"Training failed: {str(error).strip().splitlines()[-1]}\n"
+            f"The details are in {cluster.log}. The same command resumes from the last checkpoint."
+        ) from error
+
+
+def _work(run: RunFolder, training: Training, pool: Pool) -> None:
+    device = claim_device(pool.gpus > 0, pool.threads)
+    monitor = StatusWriter(run)
+    try:
+        loop.train(training, device, partial(through_tasks, concurrency=2 * pool.threads), monitor)
+    except RaycapError as error:
+        # Ray Train reports whichever worker fails first, which may be one that lost its peer.
+        run.failure.write_bytes(str(error).encode())
+        raise
+    finally:
+        monitor.close()

@@ -1,0 +1,113 @@
+"""Training's progress, from the first worker to the terminal by way of a small file in the run."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from raycap.config import Phase
+from raycap.errors import RaycapError
+from raycap.progress import Progress, say
+from raycap.stages.run_folder import RunFolder
+from raycap.training import ranks
+from raycap.training.checkpoints import Position
+from raycap.training.curves import Curves
+from raycap.training.loop import Training
+
+_SECONDS_BETWEEN_UPDATES = 2.0
+
+
+class StatusWriter:
+    """The workers' side: curves and the status file from rank 0, and a report to Ray from all."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.file = run.status
+        self.curves = Curves(run.tensorboard) if ranks.rank() == 0 else None
+        self.written_at = 0.0
+        self.histories: dict[str, list[dict[str, float]]] = {}
+
+    def stepped(self, phase: Phase, position: Position, values: dict[str, float]) -> None:
+        if self.curves:
+            self.curves.stepped(phase, position, values)
+            if time.monotonic() - self.written_at >= _SECONDS_BETWEEN_UPDATES:
+                self._write(phase, position)
+
+    def validated(self, phase: Phase, position: Position) -> None:
+        import ray.train
+
+        if self.curves:
+            self.curves.validated(phase, position)
+            self._write(phase, position)
+        ray.train.report({"phase": phase.name, "epoch": position.epoch} | position.history[-1])
+
+    def close(self) -> None:
+        if self.curves:
+            self.curves.close()
+
+    def _write(self, phase: Phase, position: Position) -> None:
+        self.histories[phase.name] = position.history
+        place = {"phase": phase.name, "epoch": position.epoch, "step": position.step}
+        self.file.write_json(place | {"histories": self.histories})
+        self.written_at = time.monotonic()
+
+
+@contextlib.contextmanager
+def showing_status(run: RunFolder, training: Training) -> Iterator[None]:
+    """The driver's side. It needs a thread, as `fit` blocks the main one."""
+    run.status.remove()
+    stop = threading.Event()
+    thread = threading.Thread(target=_Display(run, training).follow, args=(stop,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+class _Display:
+    def __init__(self, run: RunFolder, training: Training) -> None:
+        self.file, self.phases = run.status, {p.name: p for p in training.config.train.phases}
+        self.images = training.data.size("train")
+        self.batch = training.config.train.images_per_step(self.images)
+        self.shown: dict[str, int] = {}
+        self.progress: Progress | None = None
+        self.open_bar = contextlib.ExitStack()
+        for name, phase in self.phases.items():
+            position = training.of_phase(phase).position()
+            self.shown[name] = position.epoch
+            if position.total_steps and not position.finished:
+                say(f"train {name}: resuming epoch {position.epoch + 1} after step {position.step}")
+
+    def follow(self, stop: threading.Event) -> None:
+        with self.open_bar:
+            stopped = False
+            while not stopped:
+                stopped = stop.wait(_SECONDS_BETWEEN_UPDATES / 2)
+                with contextlib.suppress(RaycapError):  # No step has been taken yet.
+                    self._show(self.file.read_json())
+
+    def _show(self, status: dict[str, Any]) -> None:
+        for name, history in status["histories"].items():
+            for epoch in range(self.shown[name], len(history)):
+                say(_epoch_line(self.phases[name], epoch, history))
+            self.shown[name] = len(history)
+        phase = self.phases[status["phase"]]
+        done = status["epoch"] * self.images + min(status["step"] * self.batch, self.images)
+        if not self.progress or self.progress.title != f"train {phase.name}":
+            self.open_bar.close()
+            bar = Progress(f"train {phase.name}", phase.epochs * self.images, "images", done)
+            self.progress = self.open_bar.enter_context(bar)
+        if done > self.progress.done:
+            self.progress.advance(done - self.progress.done)
+
+
+def _epoch_line(phase: Phase, epoch: int, history: list[dict[str, float]]) -> str:
+    row = history[epoch]
+    losses = ", ".join(f"{k.replace('_', ' ')} {v:.3f}" for k, v in row.items() if "_loss" in k)
+    best = all(row["CIDEr"] > earlier["CIDEr"] for earlier in history[:epoch])
+    return (
+        f"train {phase.name}: epoch {epoch + 1}/{phase.epochs}, {losses}, "
+        f"validation CIDEr {row['CIDEr']:.3f}{' (best)' * best}"
+    )

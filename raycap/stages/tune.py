@@ -1,0 +1,72 @@
+"""Tune: beam sizes and γ, searched on the validation set with Ray Tune.
+
+A trial is one skeleton setting, and its iterations are the attribute settings. So each skeleton is
+decoded once, which is most of the cost.
+"""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from raycap.config import Config, DecodeConfig
+from raycap.data.index import DatasetIndex, first_images
+from raycap.models.folder import ModelFolder
+from raycap.progress import Progress, say
+from raycap.stages.cluster import Cluster
+from raycap.stages.run_folder import RunFolder
+from raycap.storage import fingerprint
+
+FORMAT_VERSION = 1
+_SEARCHED = ("skeleton_beam", "skeleton_gamma", "attribute_beam", "attribute_gamma")
+
+
+def tune(
+    run: RunFolder, config: Config, data: DatasetIndex, cluster: Cluster, again: bool = False
+) -> DecodeConfig:
+    """Store the settings with the best CIDEr in `model/`. Of equals, the narrowest beams win."""
+    model, results = ModelFolder(run.model), run.tune / "results.json"
+    inputs = [config.tune.model_dump(), config.decode.model_dump(), config.train.validation_images]
+    key = fingerprint(data.key, inputs)
+    if not again and results.exists() and results.read_versioned(FORMAT_VERSION)["key"] == key:
+        return model.decoding()
+    run.tune.remove()
+    trials = _search(run, config, data, cluster)
+    trials.sort(key=lambda row: [row.get(name, 0) for name in _SEARCHED])
+    best = max(trials, key=lambda row: row["CIDEr"])
+    chosen = {name: best[name] for name in _SEARCHED if name in best}
+    winner = config.decode.updated(**chosen)
+    model.save_decoding(winner)
+    results.write_json({"format_version": FORMAT_VERSION, "key": key, "best": best, "all": trials})
+    described = ", ".join(f"{name} {value}" for name, value in chosen.items())
+    say(f"tune: validation CIDEr {best['CIDEr']:.3f} with {described}")
+    return winner
+
+
+def _grid(config: Config, part: str) -> list[dict[str, float]]:
+    names = [name for name in _SEARCHED if name.startswith(part)]
+    values = (sorted(set(getattr(config.tune, name)), reverse=True) for name in names)
+    # Widest beams first: the slow trials should not be the last to start.
+    return [dict(zip(names, chosen, strict=True)) for chosen in itertools.product(*values)]
+
+
+def _search(
+    run: RunFolder, config: Config, data: DatasetIndex, cluster: Cluster
+) -> list[dict[str, Any]]:
+    skeletons = _grid(config, "skeleton")
+    attributes = _grid(config, "attribute") if config.model.decoder == "skeleton" else [{}]
+    pool = cluster.start().pool(None, len(skeletons), config.resources.gpu)
+
+    from raycap.stages.tune_trials import Shared, run_trials
+
+    blocks = first_images(data.blocks("val"), config.train.validation_images)
+    features = np.empty((sum(block.count for block in blocks), *data.shape), np.float16)
+    references: list[list[str]] = []
+    for rows in (block.read() for block in blocks):
+        features[len(references) : len(references) + len(rows.parsed)] = rows.features
+        references += [row.entry.captions for row in rows.parsed]
+    shared = Shared(ModelFolder(run.model), features, references, config.decode, attributes, pool)
+    total = len(skeletons) * len(attributes)
+    say(f"tune: {total} settings on {len(features):,} validation images, on {pool}")
+    with Progress("tune", total, "settings") as progress:
+        return run_trials(shared, skeletons, run.tune, progress, cluster.log)

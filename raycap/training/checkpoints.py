@@ -1,0 +1,76 @@
+"""One phase's checkpoints. `state.json` is replaced last and names the files that belong to it."""
+
+from dataclasses import asdict, dataclass, field
+
+import torch
+from torch import nn
+
+from raycap.models.folder import read_tensors, write_tensors
+from raycap.storage import Location
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Position:
+    """How far a phase has come. With the seed, this also fixes the order and the random state."""
+
+    epoch: int = 0
+    step: int = 0  # Within the epoch.
+    total_steps: int = 0
+    loss_sums: list[list[float]] = field(default_factory=list)  # This epoch's losses and tokens.
+    history: list[dict[str, float]] = field(default_factory=list)  # A row for each epoch.
+    finished: bool = False
+
+    @property
+    def best_epoch(self) -> int | None:
+        """The first with the highest decoded validation CIDEr."""
+        return max(range(len(self.history)), key=lambda i: self.history[i]["CIDEr"], default=None)
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Location
+
+    def position(self) -> Position:
+        if not (self.folder / "state.json").exists():
+            return Position()
+        return Position(**(self.folder / "state.json").read_versioned(FORMAT_VERSION)["position"])
+
+    def save(self, position: Position, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        best, latest = self._best(position), self._latest(position)
+        if position.step == 0 and position.best_epoch == position.epoch - 1:
+            write_tensors(best, model.state_dict())
+        if not position.finished:
+            tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+            for index, moments in optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer/{index}/{name}": value for name, value in moments.items()}
+            write_tensors(latest, tensors)
+        state = self.folder / "state.json"
+        state.write_json({"format_version": FORMAT_VERSION, "position": asdict(position)})
+        needed = (state, best) if position.finished else (state, best, latest)
+        for file in self.folder.files():
+            if file not in needed:
+                file.remove()
+
+    def restore(
+        self, position: Position, model: nn.Module, optimizer: torch.optim.Optimizer
+    ) -> None:
+        weights, state = {}, optimizer.state_dict() | {"state": {}}
+        for key, tensor in read_tensors(self._latest(position)).items():
+            match key.split("/"):
+                case ["model", name]:
+                    weights[name] = tensor
+                case ["optimizer", index, name]:
+                    state["state"].setdefault(int(index), {})[name] = tensor
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+
+    def load_best(self, model: nn.Module) -> None:
+        model.load_state_dict(read_tensors(self._best(self.position())))
+
+    def _best(self, position: Position) -> Location:
+        return self.folder / f"best-epoch-{(position.best_epoch or 0) + 1}.safetensors"
+
+    def _latest(self, position: Position) -> Location:
+        return self.folder / f"epoch-{position.epoch + 1}-step-{position.step}.safetensors"
