@@ -67,6 +67,8 @@ def _start(worker_environment: dict[str, str]) -> None:
         configure_logging=False,
         object_store_memory=int(psutil.virtual_memory().total * _OBJECT_STORE_SHARE),
         runtime_env={"env_vars": worker_environment},
+        # Ray would end the readers between epochs, and each takes seconds of CPU to start again.
+        _system_config={"idle_worker_killing_time_threshold_ms": 600_000},
     )
 
 

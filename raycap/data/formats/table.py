@@ -54,7 +54,9 @@ class CaptionTable:
         wordless = Problem(where, f"a caption of {entry.file_name} has no words")
         self.problems += [wordless] * (len(entry.captions) - len(kept))
         entry.captions = kept
-        entry.file_name = entry.file_name.strip().replace("\\", "/").removeprefix("./")
+        name = entry.file_name.strip().replace("\\", "/").removeprefix("./")
+        entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
+        entry.file_name = name
         first = self.records.setdefault(entry.file_name, Record(entry, where)).entry
         if first is entry:
             return

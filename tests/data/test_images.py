@@ -1,0 +1,45 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from raycap.data.images import pixels
+from raycap.data.samples import BadSample
+from tests.datasets import image_bytes
+
+
+def saved(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "colour"),
+    [
+        (Image.new("L", (9, 5), 100), "PNG", (100, 100, 100)),
+        (Image.new("1", (9, 5), 1), "PNG", (255, 255, 255)),
+        (Image.new("I;16", (9, 5), 100 * 257), "PNG", (100, 100, 100)),
+        (Image.new("RGBA", (9, 5), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
+        (Image.new("CMYK", (9, 5), (0, 255, 255, 0)), "TIFF", (255, 0, 0)),
+        (Image.new("RGB", (9, 5), "blue").convert("P"), "GIF", (0, 0, 255)),
+    ],
+)
+def test_modes_become_rgb_on_white(image, kind, colour):
+    result = pixels(saved(image, kind), 16)
+    np.testing.assert_array_equal(result, np.full((16, 16, 3), colour, np.uint8))
+
+
+def test_exif_rotation_is_applied():
+    image, exif = Image.new("RGB", (32, 32), "black"), Image.Exif()
+    image.paste("white", (0, 0, 32, 16))
+    exif[0x0112] = 3  # Upside down.
+    result = pixels(saved(image, "JPEG", exif=exif), 16)
+    assert result[0].max() < 20 and result[-1].min() > 235
+
+
+@pytest.mark.parametrize("content", [b"", b"<html>", image_bytes(kind="JPEG", size=(99, 99))[:-60]])
+def test_junk_and_cut_files_are_bad_samples(content):
+    with pytest.raises(BadSample):
+        pixels(content, 16)

@@ -1,0 +1,46 @@
+import shutil
+
+import pytest
+
+from raycap.data.batches import collate
+from raycap.data.index import DatasetIndex, first_images
+from raycap.errors import RaycapError
+from raycap.storage import Location
+from raycap.text.decompose import Decomposition
+from raycap.text.vocabulary import END, PAD, UNKNOWN
+from tests.datasets import prepared_index, small_config
+
+
+def test_vocabularies_come_from_the_training_split_alone(tmp_path):
+    index = prepared_index(tmp_path, held_out=30)
+    assert "testword" in str([row.entry for row in index.blocks("test")[0].read().parsed])
+    for decoder, part in [("skeleton", "attributes"), ("flat", "skeleton")]:
+        words = index.vocabularies(small_config(**{"model.decoder": decoder}))[part].words
+        assert [word for word in words if word.endswith("word")] == ["trainword"]
+
+
+def test_a_threshold_that_leaves_no_word_is_refused(tmp_path):
+    with pytest.raises(RaycapError, match="skeleton_threshold"):
+        prepared_index(tmp_path).vocabularies(small_config(**{"text.skeleton_threshold": 999}))
+
+
+def test_an_index_reads_after_its_cache_has_moved(tmp_path):
+    prepared_index(tmp_path / "a", sizes=[300]).save(Location.of(tmp_path / "a"))
+    shutil.move(tmp_path / "a", tmp_path / "b")
+    blocks = DatasetIndex.load(Location.of(tmp_path / "b"), "key").blocks("train")
+    assert [len(block.read().parsed) for block in blocks] == [256, 44]
+    assert [len(block.read().features) for block in first_images(blocks, 260)] == [256, 4]
+
+
+def test_a_cut_caption_gets_no_end_token(tmp_path):
+    index = prepared_index(tmp_path)
+    vocabularies, rows = index.vocabularies(small_config()), index.blocks("val")[0].read()
+    rows.parsed = rows.parsed[:1]
+    rows.parsed[0].parses = [
+        Decomposition(["dog", "new", "here"], [["a"], [], []]),
+        Decomposition(["dog"], [[]]),
+    ]
+    batch = collate(rows, vocabularies, max_words=2)
+    (dog,), (a,) = vocabularies["skeleton"].encode(["dog"]), vocabularies["attributes"].encode("a")
+    assert batch.skeleton.tolist() == [[dog, UNKNOWN], [dog, END]]
+    assert batch.attributes.tolist() == [[[a, END], [END, PAD]], [[END, PAD], [PAD, PAD]]]

@@ -1,0 +1,72 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from raycap.data.order import LANES, Order
+from tests.datasets import prepared_index
+
+SIZES = (300, 7, 40, 1, 64, 33, 90, 20, 55, 18)
+
+
+@pytest.fixture(scope="module")
+def blocks(tmp_path_factory):
+    return prepared_index(tmp_path_factory.mktemp("cache"), SIZES).blocks("train")
+
+
+def batches(order, workers=1, first_step=0):
+    """The keys of each global batch."""
+    by_rank = [
+        [
+            [row.key for row in rows.parsed] if rows else []
+            for stretch in order.stretches(rank, workers, first_step)
+            for rows in stretch.read()
+        ]
+        for rank in range(workers)
+    ]
+    return [list(itertools.chain(*shares)) for shares in zip(*by_rank, strict=True)]
+
+
+@pytest.mark.parametrize("size", [3, 8, 13, 157, 1000])
+def test_an_epoch_is_every_image_once_in_the_same_batches_for_any_workers(blocks, size):
+    order = Order.of(blocks, size, seed=1, epoch=2)
+    alone = batches(order)
+    everything = [f"{shard}-{i}" for shard, count in enumerate(SIZES) for i in range(count)]
+    assert sorted(itertools.chain(*alone)) == sorted(everything)
+    assert len(alone) == order.steps
+    assert {len(batch) for batch in alone[:-1]} <= {size}
+    assert batches(order, workers=2) == batches(order, workers=5) == alone
+
+
+def test_resuming_continues_the_same_order(blocks):
+    order = Order.of(blocks, 16, seed=0, epoch=0)
+    assert batches(order, workers=2, first_step=11) == batches(order)[11:]
+    assert order.stretches(0, 1, order.steps) == []
+
+
+def test_the_order_depends_on_seed_and_epoch_alone(blocks):
+    first, again, *others = (
+        batches(Order.of(blocks, 16, *pair)) for pair in [(0, 0), (0, 0), (0, 1), (1, 0)]
+    )
+    assert first == again
+    assert all(set(other[0]) != set(first[0]) for other in others)
+
+
+def test_batches_mix_shards_and_a_reader_holds_few_blocks(tmp_path):
+    blocks = prepared_index(tmp_path, [256] * 24).blocks("train")
+    order = Order.of(blocks, 32, seed=0, epoch=0)
+    stretches = order.stretches(0, 1)
+    assert max(len(stretch.blocks) for stretch in stretches) <= 2 * LANES
+    first = next(stretches[0].read())
+    assert len({row.key.split("-")[0] for row in first.parsed}) == LANES
+    # Two workers read no block twice.
+    halves = [{n for s in order.stretches(rank, 2) for n in s.blocks} for rank in range(2)]
+    assert not halves[0] & halves[1]
+
+
+def test_features_travel_with_their_captions(blocks):
+    stored = {}
+    for rows in (block.read() for block in blocks):
+        stored |= {row.key: grid for row, grid in zip(rows.parsed, rows.features, strict=True)}
+    for rows in Order.of(blocks, 64, 0, 0).stretches(0, 1)[0].read():
+        np.testing.assert_array_equal(rows.features, [stored[row.key] for row in rows.parsed])

@@ -1,0 +1,118 @@
+"""Small generated datasets, and a prepared one that needs neither Ray nor an encoder."""
+
+import io
+import json
+import tarfile
+
+import numpy as np
+from PIL import Image
+
+from raycap.data.index import DatasetIndex, tally
+from raycap.data.prepared import Parsed, ShardFiles, write_captions, write_features
+from raycap.data.samples import Entry
+from raycap.data.splits import SplitRule
+from raycap.recipes import load_config
+from raycap.storage import Location
+from raycap.text.decompose import Decomposition
+
+SHAPE = (4, 12)
+NOUNS = ["dog", "cat", "boat", "tree"]
+COLOURS = ["red", "blue", "green"]
+SMALL_MODEL = {
+    "model": {
+        "projection": 16,
+        "embedding": 16,
+        "hidden": 24,
+        "attention": 8,
+        "attribute_hidden": 16,
+        "dropout": 0.0,
+    },
+    "text": {"skeleton_threshold": 1, "attribute_threshold": 1},
+}
+TINY_RUN = SMALL_MODEL | {
+    "encoder": {"name": "timm/test_resnet", "pretrained": False, "size": 32, "stage": 2, "grid": 2},
+    "data.shard_size": 16,
+    "train": {"batch_size": 8, "phases": [{"epochs": 3, "learning_rate": 0.02}]},
+    "tune": {"skeleton_beam": [1, 2], "skeleton_gamma": [0, 1], "attribute_gamma": [0, 1]},
+}
+
+
+def as_flags(settings):
+    return [
+        part for key, value in settings.items() for part in ("--set", f"{key}={json.dumps(value)}")
+    ]
+
+
+def small_config(**overrides):
+    return load_config("default", SMALL_MODEL | overrides)
+
+
+def image_bytes(colour="red", kind="PNG", size=(24, 16)):
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, kind)
+    return file.getvalue()
+
+
+def write_images(folder, names):
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(image_bytes((number % 256, 40, 90)))
+
+
+def write_table(folder, count, **fields):
+    rows = [
+        {"file_name": f"images/{i}.png", "captions": [f"A dog number {i}.", "a red boat"]}
+        | {name: make(i) for name, make in fields.items()}
+        for i in range(count)
+    ]
+    write_images(folder, [row["file_name"] for row in rows])
+    (folder / "captions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+def write_tar(path, members, mode="w"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode, format=tarfile.USTAR_FORMAT) as archive:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+def plain_samples(keys):
+    """Members as img2dataset writes them."""
+    for key in keys:
+        yield f"{key}.png", image_bytes()
+        yield f"{key}.txt", f"a picture of {key}".encode()
+
+
+def prepared_index(folder, sizes=(9, 14, 6, 11), held_out=8):
+    """Training shards of those sizes. The features say which noun and colour an image shows."""
+    rng, cache, files = np.random.default_rng(0), Location.of(folder), []
+    splits = [("train", size) for size in sizes] + [("val", held_out), ("test", held_out)]
+    for shard, (split, size) in enumerate(splits):
+        made = [_image(rng, f"{shard}-{i}", split) for i in range(size)]
+        files.append(ShardFiles(cache / f"c{shard}.parquet", cache / f"f{shard}.parquet"))
+        write_captions(files[-1].captions, [row for row, _ in made], [])
+        write_features(files[-1].features, [(row.key, grid) for row, grid in made], SHAPE, [])
+    tallies = [tally(shard, SplitRule(), None) for shard in files]
+    words = {
+        part: dict(sum((getattr(t, part) for t in tallies[1:]), getattr(tallies[0], part)))
+        for part in ("skeleton", "attributes")
+    }
+    counts = [t.blocks for t in tallies]
+    return DatasetIndex("key", files, counts, SplitRule(), None, cache / "enc", SHAPE, words, [])
+
+
+def _image(rng, key, split):
+    noun, colour = rng.integers(len(NOUNS)), rng.integers(len(COLOURS))
+    features = rng.normal(0, 0.1, SHAPE)
+    features[:, [noun, len(NOUNS) + colour]] += 2
+    parses = [
+        Decomposition([NOUNS[noun], "is", "here"], [["a", COLOURS[colour]], [], []]),
+        Decomposition([NOUNS[noun], "is", "here", "today"], [["a", COLOURS[colour]], [], [], []]),
+        Decomposition([NOUNS[noun]], [[f"{split}word"]]),
+    ][: rng.integers(1, 4)]
+    entry = Entry(key, f"{key}.png", [" ".join(parse.words()) for parse in parses], split)
+    return Parsed(key, entry, parses), features.astype(np.float16)

@@ -1,0 +1,139 @@
+import numpy as np
+import pytest
+import torch
+
+from raycap.config import DecodeConfig
+from raycap.data.batches import collate
+from raycap.data.index import first_images
+from raycap.errors import RaycapError
+from raycap.models.decoders import build_decoder
+from raycap.text.vocabulary import END
+from tests.datasets import SHAPE, prepared_index, small_config
+from tests.models import reference
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    return prepared_index(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module")
+def rows(index):
+    return first_images(index.blocks("train"), 5)[0].read()
+
+
+def make(index, post_word=False, **model):
+    config = small_config(**{f"model.{name}": value for name, value in model.items()})
+    torch.manual_seed(0)
+    decoder = build_decoder(index.vocabularies(config), SHAPE, config.model).double()
+    # Fresh weights give nearly uniform outputs, which would hide mistakes.
+    for weights in decoder.parameters():
+        torch.nn.init.normal_(weights, std=0.4)
+    decoder.post_word = post_word
+    return decoder.eval()
+
+
+VARIANTS = [
+    {},
+    {"post_word": True},
+    {"decoder": "flat"},
+    {"projection": None, "positions": True},
+]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_packed_loss_and_gradients_equal_the_plain_equations(index, rows, variant):
+    decoder = make(index, **variant)
+    losses = decoder(collate(rows, decoder.vocabularies, 30), decoder.vocabularies)
+    plain = [
+        reference.log_probability(decoder, features, parse)
+        for row, features in zip(rows.parsed, rows.features, strict=True)
+        for parse in row.parses
+    ]
+    for part, (loss, _) in losses.items():
+        torch.testing.assert_close(loss, -sum(totals[part] for totals in plain))
+    weights = list(decoder.parameters())
+    fast = torch.autograd.grad(sum(loss for loss, _ in losses.values()), weights)
+    slow = torch.autograd.grad(-sum(sum(totals.values()) for totals in plain), weights)
+    torch.testing.assert_close(fast, slow)
+
+
+def test_token_counts_are_of_real_words_and_their_ends(index, rows):
+    decoder = make(index)
+    losses = decoder(collate(rows, decoder.vocabularies, 30), decoder.vocabularies)
+    parses = [parse for row in rows.parsed for parse in row.parses]
+    assert losses["skeleton"][1] == sum(len(parse.skeleton) + 1 for parse in parses)
+    assert losses["attributes"][1] == sum(len(parse.words()) for parse in parses)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_decoded_score_is_eq_7_of_its_caption(index, rows, variant):
+    decoder = make(index, **variant)
+    for lstm in decoder.children():
+        lstm.output.bias.data[END] += 2  # So that every sequence ends within its limit.
+    settings = DecodeConfig(skeleton_beam=8, attribute_beam=8, attribute_gamma=0.3)
+    for features, found in zip(rows.features, decoder.decode(rows.features, settings), strict=True):
+        skeleton, words = len(found.parts.skeleton), len(found.parts.words())
+        log_p = sum(reference.log_probability(decoder, features, found.parts).values()).item()
+        assert found.score == pytest.approx(log_p + 0.1 * skeleton + 0.3 * (words - skeleton), 1e-5)
+        assert found.attention.shape == (skeleton, SHAPE[0])
+        np.testing.assert_allclose(found.attention.sum(1), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_an_image_gets_the_same_caption_alone_and_in_a_batch(index, rows, variant):
+    decoder, settings = make(index, **variant), DecodeConfig(skeleton_gamma=1.0)
+    together = [found.parts for found in decoder.decode(rows.features, settings)]
+    assert together == [decoder.decode(one[None], settings)[0].parts for one in rows.features]
+    assert len({tuple(parts.words()) for parts in together}) > 1
+
+
+def test_each_gamma_moves_its_own_part(index, rows):
+    decoder = make(index)
+
+    def decode(**gammas):
+        return [found.parts for found in decoder.decode(rows.features, DecodeConfig(**gammas))]
+
+    bare, rich = decode(attribute_gamma=-30), decode(attribute_gamma=30)
+    assert [parts.skeleton for parts in bare] == [parts.skeleton for parts in rich]
+    assert {len(words) for parts in bare for words in parts.attributes} == {0}
+    assert {len(words) for parts in rich for words in parts.attributes} == {5}
+    assert {len(parts.skeleton) for parts in decode(skeleton_gamma=-30)} == {1}
+    assert {len(parts.skeleton) for parts in decode(skeleton_gamma=30)} == {16}
+
+
+def test_the_word_table_follows_the_weights(index, rows):
+    decoder, other, settings = make(index), make(index), DecodeConfig()
+    decoder.decode(rows.features, settings)
+    other.skeleton.word_gates.embedding.weight.data.neg_()
+    decoder.load_state_dict(other.state_dict())
+    scores = [
+        [f.score for f in model.decode(rows.features, settings)] for model in (decoder, other)
+    ]
+    assert scores[0] == scores[1]
+
+
+def test_a_diverged_model_says_so(index, rows):
+    decoder = make(index)
+    decoder.skeleton.output.weight.data.fill_(torch.nan)
+    with pytest.raises(RaycapError, match="not finite"):
+        decoder.decode(rows.features, DecodeConfig())
+
+
+@pytest.mark.parametrize("variant", VARIANTS[:3])
+def test_bf16_autocast_stays_close_to_fp32(index, rows, variant, monkeypatch):
+    """GPUs run under this autocast; on a CPU it at least shows that the dtypes agree."""
+
+    def bf16(_device=None):
+        return torch.autocast("cpu", torch.bfloat16)
+
+    decoder = make(index, **variant).float()
+    batch = collate(rows, decoder.vocabularies, 30)
+    exact = decoder(batch, decoder.vocabularies)
+    with bf16():
+        rough = decoder(batch, decoder.vocabularies)
+    sum(loss for loss, _ in rough.values()).backward()
+    for part in exact:
+        assert rough[part][0].item() == pytest.approx(exact[part][0].item(), rel=0.03)
+    monkeypatch.setattr("raycap.models.decoders.autocast", bf16)
+    assert all(found.parts.skeleton for found in decoder.decode(rows.features, DecodeConfig()))

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import torch
+
+from raycap.config import EncoderConfig
+from raycap.errors import RaycapError
+from raycap.models.encoder import Encoder
+from raycap.storage import Location
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (3, 64, 64, 3), dtype=np.uint8)
+
+
+@pytest.fixture(scope="module")
+def tiny_dinov2(tmp_path_factory):
+    from transformers import Dinov2Config, Dinov2Model
+
+    folder = tmp_path_factory.mktemp("dinov2")
+    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=8)
+    Dinov2Model(config).save_pretrained(folder)
+    return str(folder)
+
+
+def build(name, **settings):
+    defaults = {"pretrained": False, "size": 64, "grid": 2}
+    return Encoder.by_name(EncoderConfig(name=name, **defaults | settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "shape"),
+    [
+        ("timm/test_resnet", {"stage": 2, "grid": 7}, (49, 48)),
+        ("timm/test_vit", {}, (4, 64)),
+        ("torchvision/resnet18", {"grid": 7}, (4, 512)),
+        (None, {"pretrained": True, "grid": 4}, (16, 16)),
+    ],
+)
+def test_a_saved_encoder_gives_the_same_features(name, settings, shape, tiny_dinov2, tmp_path):
+    encoder = build(name or tiny_dinov2, **settings)
+    identity = encoder.identity()
+    for weights in encoder.parameters():
+        weights.add_(0.01)  # As fine-tuning would: loading must not go back to the name.
+    features = encoder.encode(PIXELS)
+    assert (features.shape, features.dtype) == ((3, *shape), np.float16)
+    encoder.save(Location.of(tmp_path))
+    loaded = Encoder.load(Location.of(tmp_path))
+    np.testing.assert_array_equal(loaded.encode(PIXELS), features)
+    assert loaded.identity() == encoder.identity() != identity
+    assert {file.suffix for file in tmp_path.iterdir()} == {".json", ".safetensors"}
+
+
+def test_a_transformers_grid_is_its_patch_tokens_pooled_in_place(tiny_dinov2):
+    encoder = build(tiny_dinov2, pretrained=True, grid=2)
+    images = torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255
+    mean, std = (torch.tensor(values).view(3, 1, 1) for values in encoder.backbone.statistics)
+    patches = encoder.backbone.network((images - mean) / std).last_hidden_state[:, 1:]
+    top_right = patches.view(3, 8, 8, 16)[:, :4, 4:].mean((1, 2))
+    np.testing.assert_allclose(encoder.encode(PIXELS)[:, 1], top_right, atol=2e-3)
+
+
+def test_the_cache_key_is_stable_and_follows_the_settings():
+    identity = build("timm/test_resnet").identity()
+    torch.manual_seed(123)
+    assert build("timm/test_resnet").identity() == identity
+    assert build("timm/test_resnet", size=96).identity() != identity
+
+
+@pytest.mark.parametrize("name", ["timm/nothing", "torchvision/nothing", "nobody/nothing"])
+def test_an_unknown_name_is_explained(name):
+    with pytest.raises(RaycapError, match=f"(?s)encoder.name: {name}.*raycap fetch"):
+        build(name)

@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from raycap.config import DecodeConfig
+from raycap.errors import RaycapError
+from raycap.models.decoders import build_decoder
+from raycap.models.folder import ModelFolder
+from raycap.storage import Location
+from tests.datasets import SHAPE, prepared_index, small_config
+
+
+@pytest.fixture
+def saved(tmp_path):
+    index, config = prepared_index(tmp_path / "cache"), small_config()
+    decoder = build_decoder(index.vocabularies(config), SHAPE, config.model).eval()
+    decoder.post_word = True
+    folder = ModelFolder(Location.of(tmp_path / "model"))
+    folder.save(decoder, index.encoder, DecodeConfig(skeleton_gamma=0.7))
+    return folder, decoder, index.blocks("test")[0].read().features
+
+
+def test_a_loaded_model_decodes_as_the_saved_one(saved, tmp_path):
+    _, decoder, features = saved
+    folder = ModelFolder.find(Location.of(tmp_path))
+    assert folder.decoding().skeleton_gamma == 0.7
+    both = (model.decode(features, folder.decoding()) for model in (decoder, folder.decoder()))
+    before, after = ([(found.parts, found.score) for found in captions] for captions in both)
+    assert before == after
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("model.json", {"format_version": 99}, "model.json: has format version 99.*Upgrade"),
+        ("vocabularies.json", {"skeleton": ["dog"]}, "do not belong together"),
+        ("decoding.json", {"skeleton_beam": 0}, "decoding.json: skeleton_beam"),
+    ],
+)
+def test_altered_files_are_named(saved, tmp_path, name, change, message):
+    file = tmp_path / "model" / name
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(RaycapError, match=message):
+        saved[0].decoder(), saved[0].decoding()
+
+
+def test_cut_weights_are_named(saved, tmp_path):
+    file = tmp_path / "model" / "decoder.safetensors"
+    file.write_bytes(file.read_bytes()[:-10])
+    with pytest.raises(RaycapError, match=r"decoder\.safetensors: damaged"):
+        saved[0].decoder()

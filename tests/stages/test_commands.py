@@ -1,0 +1,115 @@
+"""The commands that need no trained model."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from raycap.metrics import java
+from raycap.stages.cluster import TASK_CPUS, Capacity
+from tests.datasets import write_table
+
+
+def test_help_and_parsing_load_neither_torch_nor_ray():
+    for arguments in (["--help"], ["parse"]):
+        command = [sys.executable, "-X", "importtime", "-m", "raycap", *arguments]
+        done = subprocess.run(command, input="", capture_output=True, text=True, check=True)
+        imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+        assert "raycap.cli" in imported and not {"torch", "ray", "numpy"} & imported
+
+
+def test_parse_answers_each_line_of_standard_input():
+    command = [sys.executable, "-m", "raycap", "parse"]
+    done = subprocess.run(
+        command, input=b"A red car.\r\n\nthe dog", capture_output=True, check=True
+    )
+    assert list(map(json.loads, done.stdout.splitlines())) == [
+        {"skeleton": ["car"], "attributes": [["a", "red"]]},
+        {"skeleton": [], "attributes": []},
+        {"skeleton": ["dog"], "attributes": [["the"]]},
+    ]
+
+
+@pytest.fixture
+def results(tmp_path):
+    write_table(tmp_path / "data", 5)
+    rows = [{"image_id": f"{i}.png", "caption": f"a DOG, number {i}"} for i in range(4)]
+    (tmp_path / "results.json").write_text(json.dumps(rows))
+    return tmp_path / "results.json"
+
+
+def test_score_works_without_java(results, cli, monkeypatch):
+    monkeypatch.setattr(java, "has_java", lambda: False)
+    scores = json.loads(cli("score", results, results.parent / "data", "--json")[1])
+    assert list(scores) == ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr"]
+    assert [scores["Bleu_4"], scores["ROUGE_L"], scores["CIDEr"]] == pytest.approx([1, 1, 5])
+    status, _, message = cli("score", results, results.parent / "data", "--metrics", "meteor")
+    assert status == 1 and "METEOR needs Java" in message
+
+
+@pytest.mark.jars
+def test_score_uses_ptb_tokens_with_java(results, cli):
+    flags = ["--json", "--metrics", "cider,Bleu_4"]
+    _, printed, messages = cli("score", results, results.parent / "data", *flags)
+    assert "PTB" in messages and json.loads(printed) == pytest.approx({"Bleu_4": 1, "CIDEr": 5})
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"image_id": "9.png", "caption": "x"}], "such as 9.png, have no caption"),
+        ([{"image_id": "1.png", "caption": "x"}] * 2, "two captions"),
+        ([{"id": 1}], "entry 0 lacks"),
+        ({}, "holds no results"),
+    ],
+)
+def test_score_refuses_results_that_it_cannot_pair(results, cli, rows, message):
+    results.write_text(json.dumps(rows))
+    status, printed, messages = cli("score", results, results.parent / "data")
+    assert (status, printed) == (1, "") and message in messages
+
+
+def test_inspect_warns_of_captions_that_are_not_english(tmp_path, cli):
+    german = "Ein kleiner Hund läuft mit einem Ball über die Wiese und der Mann schaut zu"
+    assert not json.loads(cli("inspect", write_table(tmp_path, 20), "--json")[1])["warnings"]
+    write_table(tmp_path, 20, captions=lambda _: [german])
+    assert "English" in json.loads(cli("inspect", tmp_path, "--json")[1])["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "text"),
+    [
+        (["--dry-run"], 0, "JSON Lines, 5 images"),
+        (["--recipe", "demmo"], 1, "Did you mean 'demo'"),
+        (["--set", "model.hiden=3"], 1, "Did you mean 'hidden'"),
+        (["--set", "text.parser=stanza", "--set", "text.parser_model=none"], 1, "fetch stanza"),
+        (["--name", "cache"], 1, "other than 'cache'"),
+    ],
+)
+def test_dry_runs_and_mistakes_write_nothing(tmp_path, cli, flags, status, text):
+    data = write_table(tmp_path / "data", 5)
+    result = cli("run", data, "--storage", tmp_path / "runs", *flags)
+    assert result[0] == status and text in result[1] + result[2]
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_folder_that_is_no_run_is_never_overwritten(tmp_path, cli):
+    data = write_table(tmp_path / "data", 5)
+    status, _, message = cli("run", data, "--storage", tmp_path, "--name", "data", "--overwrite")
+    assert status == 1 and "is not a raycap run" in message
+
+
+@pytest.mark.parametrize("cpus", [1, 2, 3, 8, 96])
+@pytest.mark.parametrize("wanted", [None, 1, 2, 7])
+def test_two_pools_always_leave_room_for_tasks(cpus, wanted):
+    pool = Capacity(cpus, 0, cpus).pool(wanted, most=4)
+    assert 2 * pool.size * pool.cpus + TASK_CPUS <= cpus
+    assert pool.cpus > 0 and (pool.cpus < 1 or pool.cpus == int(pool.cpus))
+
+
+def test_pools_go_to_gpus_where_there_are_some():
+    capacity = Capacity(cpus=32, gpus=4, cpus_per_node=16)
+    on_gpus, on_cpus = capacity.pool(None, 99, gpu=None), capacity.pool(None, 99)
+    assert (on_gpus.size, on_gpus.gpus, on_gpus.threads) == (4, 1, 8)
+    assert (on_cpus.size, on_cpus.gpus, on_cpus.threads) == (32, 0, 1)

@@ -1,0 +1,62 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from raycap.data.images import pixels
+from raycap.data.samples import SPLITS
+from raycap.data.shardset import find_shards
+from raycap.errors import RaycapError
+from raycap.models.encoder import Encoder
+from raycap.recipes import load_config
+from raycap.stages.inspect import inspect
+from raycap.stages.prepare import plan, prepare, publish_encoder
+from raycap.storage import Location
+from tests.datasets import TINY_RUN, image_bytes, plain_samples, write_tar
+from tests.text.tiny_stanza import build_tiny_stanza
+
+
+def prepared(folder, cluster, **settings):
+    config, cache = load_config("default", TINY_RUN | settings), Location.of(folder / "cache")
+    encoder = publish_encoder(Encoder.by_name(config.encoder), cache)
+    shards = find_shards(str(folder / "shards")).shards
+    return prepare(plan(shards, encoder, config, cache), config, cluster)
+
+
+def rows_of(index, split):
+    blocks = [block.read() for block in index.blocks(split)]
+    return [pair for rows in blocks for pair in zip(rows.parsed, rows.features, strict=True)]
+
+
+def test_foreign_shards_are_prepared_in_place_and_a_new_parser_encodes_nothing(tmp_path, cluster):
+    blue = image_bytes("blue")
+    odd = [("bad.png", b"junk"), ("bad.txt", b"lost"), ("blue.png", blue), ("blue.txt", b"A dog.")]
+    write_tar(tmp_path / "shards/0.tar", [*odd, *plain_samples(f"a{i}" for i in range(9))])
+    write_tar(tmp_path / "shards/1.tar", plain_samples(f"b{i}" for i in range(10)))
+    index = prepared(tmp_path, cluster)
+
+    assert [problem.where for problem in index.problems] == [f"{tmp_path}/shards/0.tar: bad"]
+    splits = {row.entry.file_name: split for split in SPLITS for row, _ in rows_of(index, split)}
+    assert Counter(splits.values()) == {"train": 16, "val": 2, "test": 2}
+    inspected = inspect(str(tmp_path / "shards"), load_config().data).entries
+    assert splits == {entry.file_name: entry.split for entry in inspected}
+    [(row, features)] = [pair for pair in rows_of(index, None) if pair[0].key == "blue"]
+    assert (row.parses[0].skeleton, row.parses[0].attributes) == (["dog"], [["a"]])
+    direct = Encoder.load(index.encoder).encode(np.stack([pixels(blue, 32)]))[0]
+    np.testing.assert_allclose(features, direct, rtol=2e-3, atol=1e-4)
+
+    stamps = [files.features.info().mtime_ns for files in index.shards]
+    build_tiny_stanza(tmp_path / "stanza")
+    parser = {"text.parser": "stanza", "text.parser_model": str(tmp_path / "stanza")}
+    again = prepared(tmp_path, cluster, **parser, **{"resources.parsers": 1})
+    assert [files.features.info().mtime_ns for files in again.shards] == stamps
+    assert again.shards[0].captions != index.shards[0].captions
+    assert again.all_words() == index.all_words()
+
+
+def test_a_damaged_shard_stops_the_stage_by_name_and_commits_nothing_of_it(tmp_path, cluster):
+    tar = write_tar(tmp_path / "shards/cut.tar", plain_samples("abcd"))
+    tar.write_bytes(tar.read_bytes()[:4096])
+    with pytest.raises(RaycapError, match=r"\A\S*cut\.tar: damaged shard"):
+        prepared(tmp_path, cluster)
+    assert not list((tmp_path / "cache").rglob("*.parquet"))

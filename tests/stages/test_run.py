@@ -1,0 +1,160 @@
+"""The whole job on Ray with a tiny model, and what can be done with its result."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import raycap
+from raycap.metrics.scorer import Scorer
+from raycap.stages.cluster import Cluster
+from raycap.stages.run_folder import RunFolder
+from raycap.text.tokens import normalise
+from tests.datasets import TINY_RUN, as_flags, write_table
+
+
+def load(result, name):
+    return json.loads(Path(result.path, name).read_text())
+
+
+def references(scenes, split):
+    rows = map(json.loads, (scenes / "captions.jsonl").read_text().splitlines())
+    return {row["file_name"]: row["captions"] for row in rows if row["split"] == split}
+
+
+def modified(folder, pattern):
+    return {file: file.stat().st_mtime_ns for file in Path(folder).rglob(pattern)}
+
+
+@pytest.fixture
+def no_ray(monkeypatch):
+    monkeypatch.setattr(Cluster, "start", lambda _: pytest.fail("this needs no Ray"))
+
+
+def test_the_scores_are_of_the_stored_captions_of_every_test_image(finished, scenes):
+    results, truths = load(finished, "captions-test.json"), references(scenes, "test")
+    assert sorted(row["image_id"] for row in results) == sorted(truths)
+    scorer = Scorer.of_texts([truths[row["image_id"]] for row in results])
+    expected = scorer.score([normalise(row["caption"]) for row in results])
+    assert load(finished, "scores.json")["test"] == finished.scores["test"] == expected
+
+
+def test_tune_tries_every_setting_on_validation_and_stores_the_best(finished, scenes):
+    trials, stored = (
+        load(finished, "tune/results.json")["all"],
+        load(finished, "model/decoding.json"),
+    )
+    names = ["skeleton_beam", "skeleton_gamma", "attribute_beam", "attribute_gamma"]
+    by_setting = {tuple(row[name] for name in names): row["CIDEr"] for row in trials}
+    assert len(by_setting) == len(trials) == 16
+    assert by_setting[tuple(stored[name] for name in names)] == max(by_setting.values())
+    captioner, truths = raycap.Captioner.load(finished.model), references(scenes, "val")
+    for setting, cider in by_setting.items():
+        chosen = dict(zip(names, setting, strict=True))
+        captions = captioner.caption([scenes / name for name in truths], **chosen)
+        scores = Scorer.of_texts(list(truths.values())).score([c.caption.split() for c in captions])
+        assert scores["CIDEr"] == pytest.approx(cider)
+
+
+def test_curves_hold_each_epochs_validation_score(finished):
+    events = EventAccumulator(f"{finished.path}/tensorboard/joint").Reload()
+    history = load(finished, "checkpoints/joint/state.json")["position"]["history"]
+    drawn = [event.value for event in events.Scalars("val/CIDEr")]
+    assert drawn == pytest.approx([row["CIDEr"] for row in history]) and len(drawn) == 3
+    assert events.Scalars("train/skeleton_loss")
+
+
+def test_the_model_stands_alone_and_captions_as_evaluation_did(finished, scenes, tmp_path, no_ray):
+    shutil.copytree(finished.model, tmp_path / "moved")
+    assert {file.suffix for file in tmp_path.rglob("*.*")} == {".json", ".safetensors"}
+    captioner, results = (
+        raycap.Captioner.load(tmp_path / "moved"),
+        load(finished, "captions-test.json"),
+    )
+    files = [scenes / row["image_id"] for row in results]
+    captions = captioner.caption(files)
+    assert [c.caption for c in captions] == [row["caption"] for row in results]
+    content = files[0].read_bytes()
+    assert captioner.caption([content, Image.open(io.BytesIO(content))]) == captions[:1] * 2
+    assert captioner.caption(str(files[0])) == captions[:1]
+    with pytest.raises(raycap.RaycapError, match="Did you mean 'skeleton_gamma'"):
+        captioner.caption(files, skeleton_gama=1)
+
+
+def test_the_caption_command_goes_on_past_a_bad_image(finished, scenes, tmp_path, cli, no_ray):
+    photos, out = tmp_path / "photos", tmp_path / "results.json"
+    photos.mkdir()
+    shutil.copy(scenes / "images/000000.png", photos / "good.png")
+    (photos / "broken.jpg").write_text("no image")
+    flags = ["--json", "--out", out, "--skeleton-gamma", "-50", "--attribute-gamma", "50"]
+    status, printed, messages = cli("caption", finished.path, photos, *flags)
+    assert status == 1 and "broken.jpg: not an image" in messages
+    line = json.loads(printed)
+    assert line["image"] == f"{photos}/good.png"
+    assert line["caption"].split() == [*line["attributes"][0], *line["skeleton"]]
+    assert len(line["attributes"][0]) == 5
+    assert json.loads(out.read_text()) == [{"image_id": "good.png", "caption": line["caption"]}]
+
+
+def test_the_caption_command_reads_shards(finished, cli, no_ray):
+    shards = Path(finished.path).parent / "cache/shards/*/test/*.tar"
+    lines = cli("caption", finished.path, shards)[1].splitlines()
+    expected = {f"{r['image_id']}\t{r['caption']}" for r in load(finished, "captions-test.json")}
+    assert expected <= set(lines)
+
+
+def test_the_same_command_again_does_no_work(finished, scenes, cli, no_ray):
+    storage = Path(finished.path).parent
+    before = modified(storage, "*.safetensors")
+    flags = as_flags(TINY_RUN | {"resources.workers": 1})
+    status, printed, _ = cli("run", scenes, "--storage", storage, *flags)
+    assert status == 0 and f"{finished.scores['test']['CIDEr']:.3f}" in printed
+    assert modified(storage, "*.safetensors") == before
+
+
+def test_other_settings_or_data_under_its_name_are_refused(finished, scenes, tmp_path, no_ray):
+    storage = Path(finished.path).parent
+    with pytest.raises(raycap.RaycapError, match=r"seed was 0, now 1.*--overwrite"):
+        raycap.run(scenes, storage=storage, settings=TINY_RUN | {"seed": 1})
+    with pytest.raises(raycap.RaycapError, match=r"other data.*--overwrite"):
+        raycap.run(write_table(tmp_path, 12), storage=storage, settings=TINY_RUN)
+
+
+def test_a_live_run_is_not_entered_twice(finished, scenes, no_ray):
+    with RunFolder.existing(finished.path).locked():
+        with pytest.raises(raycap.RaycapError, match="another raycap process"):
+            raycap.run(scenes, storage=Path(finished.path).parent, settings=TINY_RUN)
+
+
+def test_overwrite_replaces_a_run_and_a_new_model_reuses_the_features(finished, scenes):
+    storage = Path(finished.path).parent
+    shutil.copytree(finished.path, storage / "copy")
+    before = modified(storage / "cache/features", "*.parquet")
+    where = {"storage": storage, "name": "copy", "overwrite": True}
+    with pytest.raises(raycap.RaycapError, match="skeleton_threshold"):
+        raycap.run(scenes, settings=TINY_RUN | {"text.skeleton_threshold": 9999}, **where)
+    assert (storage / "copy/scores.json").exists(), "a mistake must not cost the old run"
+
+    flat = raycap.run(scenes, recipe="flat", settings=TINY_RUN | {"seed": 1}, **where)
+    assert modified(storage / "cache/features", "*.parquet") == before
+    assert len(load(flat, "tune/results.json")["all"]) == 4
+    [caption] = raycap.Captioner.load(flat.path).caption(scenes / "images/000000.png")
+    assert caption.skeleton == caption.caption.split() and not any(caption.attributes)
+
+
+def test_evaluating_other_data_scores_every_image_and_leaves_the_run(finished, tmp_path, cli):
+    before = modified(finished.path, "*.json")
+    status, printed, _ = cli(
+        "evaluate", finished.path, "--data", write_table(tmp_path, 7), "--json"
+    )
+    assert status == 0 and json.loads(printed)["images"] == 7
+    assert modified(finished.path, "*.json") == before
+
+
+def test_single_stages_again_give_the_same_results(finished, cli):
+    assert json.loads(cli("tune", finished.path)[1]) == finished.scores["decoding"]
+    assert json.loads(cli("evaluate", finished.path, "--json")[1]) == finished.scores

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from raycap.errors import RaycapError
+from raycap.stages.run_folder import RunFolder
+from raycap.stages.train import train
+from raycap.storage import Location
+from raycap.training.loop import Training
+from tests.datasets import prepared_index, small_config
+
+# SGD without clipping, since Adam would hide a wrong scale of the gradient.
+PLAIN = {"optimizer": "sgd", "learning_rate": 0.3, "clip": 1e9, "epochs": 2}
+
+
+def trained(tmp_path, cluster, name, settings):
+    # 41 images: the last batch has one, and so nothing for the second worker.
+    index = prepared_index(tmp_path / name / "cache", sizes=(9, 14, 7, 11))
+    run = RunFolder(Location.of(tmp_path / name / "run"))
+    training = Training(small_config(**{"train.batch_size": 8} | settings), index, run.checkpoints)
+    train(run, training, cluster)
+    return training
+
+
+def test_one_worker_and_two_give_the_same_update(tmp_path, cluster):
+    refined = PLAIN | {"name": "refined", "trains": ["attributes"], "post_word": True}
+    one, two = (
+        trained(
+            tmp_path, cluster, str(n), {"resources.workers": n, "train.phases": [PLAIN, refined]}
+        )
+        for n in (1, 2)
+    )
+    weights = one.best_decoder().state_dict()
+    torch.testing.assert_close(two.best_decoder().state_dict(), weights, rtol=1e-4, atol=1e-5)
+    for name, initial in one.new_decoder().state_dict().items():
+        assert not torch.equal(initial, weights[name]), name
+    for phase in one.config.train.phases:
+        alone, shared = (side.of_phase(phase).position().history for side in (one, two))
+        assert shared == [pytest.approx(row, rel=1e-4) for row in alone]
+
+
+def test_nan_on_the_workers_reaches_the_user_as_one_message(tmp_path, cluster):
+    with pytest.raises(RaycapError, match=r"\ATraining stopped at step \d.*NaN.*learning_rate\.\Z"):
+        trained(tmp_path, cluster, "nan", {"train.phases.0.learning_rate": 1e30})

@@ -1,0 +1,69 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from raycap.config import Config, Phase, Section
+from raycap.errors import RaycapError
+from raycap.recipes import load_config, parse_overrides, recipe_names
+
+
+def with_flags(*assignments, recipe="default"):
+    return load_config(recipe, parse_overrides(list(assignments)))
+
+
+def test_each_recipe_is_valid_and_differs_from_the_others():
+    configs = {load_config(name).model_dump_json() for name in recipe_names()}
+    assert len(configs) == len(recipe_names()) >= 4
+    assert load_config("default") == Config()
+
+
+def test_overrides_reach_into_lists_and_keep_the_rest():
+    config = with_flags(
+        "train.phases.1.learning_rate=1e-4", "tune.skeleton_beam=[2, 4]", recipe="post-word"
+    )
+    assert config.train.phases[1].learning_rate == 1e-4 and config.train.phases[1].post_word
+    assert config.tune.skeleton_beam == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("modle.hidden=3", "unknown setting 'modle'. Did you mean 'model'"),
+        (
+            "train.phases.0.epoch=3",
+            "train.phases.0: unknown setting 'epoch'. Did you mean 'epochs'",
+        ),
+        ("model.hidden=big", "model.hidden: .*integer.*'big'"),
+        ("decode.skeleton_gamma=.nan", "finite"),
+        ("train.phases.3.epochs=1", "position from 0 to 0"),
+        ("seed.x=1", "plain value"),
+        ("seed", "expected key=value"),
+        ("train.phases.0.post_word=true", "Skel-LSTM frozen"),
+        ("train.phases.0.trains=[skeleton]", "no phase trains the attributes"),
+        ("train.phases=[{}, {}]", "a name of its own"),
+    ],
+)
+def test_mistakes_are_explained(assignment, message):
+    with pytest.raises(RaycapError, match=message):
+        with_flags(assignment)
+
+
+@pytest.mark.parametrize("text", ["model: {hiden: 3}", "model: [", "- a list"])
+def test_a_bad_recipe_file_is_named(tmp_path, text):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(RaycapError, match=r"mine\.yaml: "):
+        load_config(str(tmp_path / "mine.yaml"))
+
+
+def test_the_manual_lists_every_setting():
+    def names(section, prefix):
+        for name, field in section.model_fields.items():
+            if isinstance(field.default, Section):
+                yield from names(type(field.default), f"{name}.")
+            else:
+                yield prefix + name
+
+    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    listed = set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE))
+    assert {*names(Config, ""), *names(Phase, "")} <= listed

@@ -1,0 +1,155 @@
+import pytest
+import torch
+
+from raycap.errors import RaycapError
+from raycap.models.skel_lstm import SkelLSTM
+from raycap.storage import Location
+from raycap.training import loop
+from raycap.training.loop import Training
+from raycap.training.refinement import RefinementCache
+from raycap.training.validation import validate
+from tests.datasets import prepared_index, small_config
+
+STEPS = 5  # An epoch of 40 images in batches of 8.
+TWO_PHASES = [
+    {"name": "joint", "epochs": 2},
+    {"name": "refined", "epochs": 2, "trains": ["attributes"], "post_word": True},
+]
+
+
+class Killed(Exception):
+    pass
+
+
+class Watcher:
+    def __init__(self, kill_after=None):
+        self.steps, self.kill_after = 0, kill_after
+
+    def stepped(self, phase, position, values):
+        self.steps += 1
+        if self.steps == self.kill_after:
+            raise Killed
+
+    def validated(self, phase, position):
+        pass
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    return prepared_index(tmp_path_factory.mktemp("cache"))
+
+
+def setup(index, folder, phases, **more):
+    settings = {"train.batch_size": 8, "train.phases": phases, "resources.checkpoint_seconds": 0}
+    return Training(small_config(**settings | more), index, Location.of(folder))
+
+
+def run(training, kill_after=None):
+    def feed(stretches, read):
+        return (batch for stretch in stretches for batch in read(stretch))
+
+    watcher = Watcher(kill_after)
+    loop.train(training, torch.device("cpu"), feed, watcher)
+    return watcher.steps
+
+
+def histories(training):
+    return [training.of_phase(phase).position().history for phase in training.config.train.phases]
+
+
+def scripted_scores(monkeypatch, scores):
+    remaining, seen = iter(scores), []
+
+    def fake(decoder, *_, **__):
+        seen.append({name: tensor.clone() for name, tensor in decoder.state_dict().items()})
+        return {"CIDEr": next(remaining)}
+
+    monkeypatch.setattr(loop, "validate", fake)
+    return seen
+
+
+@pytest.mark.parametrize("decoder", ["skeleton", "flat"])
+def test_it_learns_to_name_the_object_and_its_colour(index, tmp_path, decoder):
+    phase = {"epochs": 30, "patience": 30, "learning_rate": 0.02, "decay": 0.97}
+    more = {"model.decoder": decoder, "resources.checkpoint_seconds": 60}
+    training = setup(index, tmp_path, [phase], **more)
+    run(training)
+    rows = index.blocks("test")[0].read()
+    captions = training.best_decoder().decode(rows.features, training.config.decode)
+    assert [found.parts.words()[:3] for found in captions] == [
+        row.parses[0].words()[:3] for row in rows.parsed
+    ]
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adagrad"])
+@pytest.mark.parametrize("kill_after", [3, STEPS, STEPS + 1, 2 * STEPS + 2])
+def test_a_resumed_run_equals_an_unbroken_one(index, tmp_path, kill_after, optimizer):
+    phases = [phase | {"optimizer": optimizer} for phase in TWO_PHASES]
+    whole, broken = (setup(index, tmp_path / n, phases, **{"model.dropout": 0.3}) for n in "ab")
+    assert run(whole) == 4 * STEPS
+    with pytest.raises(Killed):
+        run(broken, kill_after)
+    assert run(broken) == 4 * STEPS - kill_after
+    assert run(broken) == 0
+    torch.testing.assert_close(
+        broken.best_decoder().state_dict(), whole.best_decoder().state_dict()
+    )
+    for resumed, unbroken in zip(histories(broken), histories(whole), strict=True):
+        assert resumed == [pytest.approx(row, rel=1e-6) for row in unbroken]
+
+
+def test_it_stops_early_and_keeps_the_best_epoch(index, tmp_path, monkeypatch):
+    seen = scripted_scores(monkeypatch, [0.1, 0.3, 0.2, 0.3, 0.9])
+    training = setup(index, tmp_path, [{"epochs": 9, "patience": 2}])
+    assert run(training) == 4 * STEPS
+    torch.testing.assert_close(training.best_decoder().state_dict(), seen[1], rtol=0, atol=0)
+    names = {file.name for file in (tmp_path / "joint").iterdir()}
+    assert names == {"state.json", "best-epoch-2.safetensors"}
+
+
+def test_a_phase_starts_from_the_best_and_changes_only_its_part(index, tmp_path, monkeypatch):
+    seen = scripted_scores(monkeypatch, [0.5, 0.1, 0.2, 0.3])
+    training = setup(index, tmp_path, TWO_PHASES)
+    run(training)
+    final = training.best_decoder()
+    assert final.post_word
+    for name, tensor in final.state_dict().items():
+        assert torch.equal(tensor, seen[0][name]) == name.startswith("skeleton."), name
+
+
+def test_a_skeleton_phase_is_judged_on_skeletons(index, tmp_path):
+    phases = [
+        {"name": "first", "trains": ["skeleton"], "epochs": 3, "learning_rate": 0.03},
+        {"name": "second", "trains": ["attributes"], "epochs": 1},
+    ]
+    training = setup(index, tmp_path, phases)
+    run(training)
+    alone = validate(training.best_decoder(), index.blocks("val"), training.config.decode, True)
+    assert 0 < alone["CIDEr"] == max(row["CIDEr"] for row in histories(training)[0])
+
+
+def test_nan_stops_training_before_it_reaches_a_checkpoint(index, tmp_path):
+    training = setup(index, tmp_path, [{"learning_rate": 1e30}])
+    with pytest.raises(RaycapError, match=r"NaN.*train\.phases\.0\.learning_rate"):
+        run(training)
+    assert not training.finished()
+
+
+def test_cached_refinement_equals_fresh_and_is_computed_once(index, tmp_path, monkeypatch):
+    cached, fresh = (setup(index, tmp_path / name, TWO_PHASES) for name in "ab")
+    refined, original = [], SkelLSTM.post_word_alpha
+
+    def counting(self, trace, tokens):
+        refined.append(len(tokens))
+        return original(self, trace, tokens)
+
+    scripted_scores(monkeypatch, [1, 2, 3, 4] * 2)
+    monkeypatch.setattr(SkelLSTM, "post_word_alpha", counting)
+    run(cached)
+    assert sum(refined) == sum(index.word_counts["skeleton"].values())
+    monkeypatch.setattr(loop, "RefinementCache", lambda lstm: RefinementCache(lstm, limit_bytes=0))
+    run(fresh)
+    assert sum(refined) == 3 * sum(index.word_counts["skeleton"].values())
+    torch.testing.assert_close(
+        cached.best_decoder().state_dict(), fresh.best_decoder().state_dict()
+    )
