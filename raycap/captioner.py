@@ -41,7 +41,10 @@ class Captioner:
     def load(cls, model: str | os.PathLike[str], *, device: str | None = None) -> Self:
         """Load a run or its `model/` folder, by default onto a GPU if there is one."""
         folder = ModelFolder.find(Location.of(model))
-        target = torch.device(device) if device else best_device()
+        try:
+            target = torch.empty(0, device=device or best_device()).device
+        except (RuntimeError, AssertionError) as error:
+            raise RaycapError(f"device {device!r}: torch cannot use it here: {error}") from error
         decoder, tuned = folder.decoder().to(target), folder.decoding()
         return cls(Encoder.load(folder.encoder).to(target), decoder, tuned)
 
@@ -56,7 +59,7 @@ class Captioner:
         """
         chosen = self._tuned.updated(**settings)
         alone = isinstance(images, str | os.PathLike | bytes | Image.Image)
-        numbered = enumerate([images] if alone else images)  # type: ignore[arg-type, list-item]
+        numbered = enumerate([images] if alone else images)  # type: ignore[arg-type]
         captions = []
         while batch := list(itertools.islice(numbered, _BATCH)):
             features = self._encoder.encode(np.stack([self._pixels(*item) for item in batch]))

@@ -3,16 +3,23 @@
 import difflib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from raycap.errors import RaycapError
 
 Count = Annotated[int, Field(ge=1)]
 Beam = Annotated[int, Field(ge=1, le=100)]
 Positive = Annotated[float, Field(gt=0)]
-# Below 1, a fraction of the images; from 1, their number.
-Share = Annotated[float, Field(gt=0)]
 Part = Literal["skeleton", "attributes"]
+
+
+def _fraction_or_count(value: float) -> float:
+    if value >= 1 and not value.is_integer():
+        raise ValueError(f"{value} is neither a fraction below 1 nor a whole number of images.")
+    return value
+
+
+Share = Annotated[float, Field(gt=0), AfterValidator(_fraction_or_count)]
 
 
 class Section(BaseModel):

@@ -46,11 +46,12 @@ class Location:
 
     @classmethod
     def of(cls, place: "str | os.PathLike[str] | Location") -> Self:
-        # Absolute, because Ray's workers have working folders of their own.
+        # Absolute, because Ray's workers have working folders of their own. pathlib would follow
+        # symlinks, and fail on a name such as ~tmp.jpg.
         text = str(place).removeprefix("file://")
         if "://" in text:
             return cls(text.rstrip("/"))
-        return cls(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100 (keeps symlinks)
+        return cls(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
 
     def __str__(self) -> str:
         return self.uri
@@ -106,7 +107,11 @@ class Location:
 
     def _list(self, recursive: bool) -> list[tuple["Location", fs.FileInfo]]:
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        found = sorted(self.filesystem.get_file_info(selector), key=lambda info: info.path)
+        try:
+            found = sorted(self.filesystem.get_file_info(selector), key=lambda info: info.path)
+        except UnicodeDecodeError as error:
+            name = error.object.decode(errors="backslashreplace")
+            raise RaycapError(f"{name}: this file's name is not UTF-8. Rename it.") from error
         return [(Location(self._scheme + info.path), info) for info in found]
 
     def relative_to(self, folder: "Location") -> str:

@@ -37,6 +37,7 @@ def test_overrides_reach_into_lists_and_keep_the_rest():
         ("model.hidden=big", "model.hidden: .*integer.*'big'"),
         ("decode.skeleton_gamma=.nan", "finite"),
         ("train.phases.3.epochs=1", "position from 0 to 0"),
+        ("data.val=1.5", "neither a fraction"),
         ("seed.x=1", "plain value"),
         ("seed", "expected key=value"),
         ("train.phases.0.post_word=true", "Skel-LSTM frozen"),
@@ -49,7 +50,9 @@ def test_mistakes_are_explained(assignment, message):
         with_flags(assignment)
 
 
-@pytest.mark.parametrize("text", ["model: {hiden: 3}", "model: [", "- a list"])
+@pytest.mark.parametrize(
+    "text", ["model: {hiden: 3}", "model: [", "- a list", "seed: 1\nseed: 2", "format_version: 2"]
+)
 def test_a_bad_recipe_file_is_named(tmp_path, text):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(RaycapError, match=r"mine\.yaml: "):

@@ -107,8 +107,7 @@ def caption(
     """Caption images, a line each. Settings default to the tuned ones."""
     from raycap.data.samples import Problem
     from raycap.progress import say
-    from raycap.stages.caption import caption_all
-    from raycap.storage import Location
+    from raycap.stages.caption import caption_all, check_results_file
 
     settings: dict[str, float | None] = {
         "skeleton_gamma": skeleton_gamma,
@@ -118,6 +117,7 @@ def caption(
         "skeleton_words": skeleton_words,
         "attribute_words": attribute_words,
     }
+    results_file = check_results_file(out) if out else None
     results, failed = [], False
     for item in caption_all(model, images, settings):
         if isinstance(item, Problem):
@@ -128,8 +128,8 @@ def caption(
             print_json(item.line)
         else:
             print(f"{plain(item.line['image'])}\t{item.line['caption']}", flush=True)
-        if out:
+        if results_file:
             results.append({"image_id": item.image_id, "caption": item.line["caption"]})
-    if out and results:
-        Location.of(out).write_json(results)
+    if results_file and results:
+        results_file.write_json(results)
     raise typer.Exit(int(failed))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -147,7 +147,7 @@ def first_images(blocks: list[Block], limit: int) -> list[Block]:
     kept = []
     for block in blocks:
         if limit > 0:
-            kept.append(Block(**vars(block) | {"count": min(block.count, limit)}))
+            kept.append(replace(block, count=min(block.count, limit)))
         limit -= block.count
     return kept
 

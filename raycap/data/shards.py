@@ -21,6 +21,7 @@ from raycap.data.samples import (
 from raycap.data.tars import DamagedShard, read_members
 from raycap.storage import Location, fingerprint
 
+_HEAD_BYTES = 1 << 16
 _CAPTION_FIELDS = ("captions", "caption")
 _OWN_FIELDS = ("image_id", "file_name", "split", *_CAPTION_FIELDS)
 
@@ -39,8 +40,12 @@ class Shard:
         """Changes whenever the content may have."""
         if self.sha256:
             return fingerprint(self.sha256, self.split)
+        # Hashing all of it would read the dataset on every resume. Its path is left out, so that
+        # it can move; its first bytes tell it from another shard of the same size and age.
+        with self.location.open() as file:
+            head = hashlib.sha256(file.read(_HEAD_BYTES)).hexdigest()
         info = self.location.info()
-        return fingerprint(self.location.uri, info.size, info.mtime_ns)
+        return fingerprint(head, info.size, info.mtime_ns, self.split)
 
 
 def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Problem]:

@@ -4,7 +4,7 @@ import fnmatch
 import re
 from dataclasses import asdict, dataclass, field
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from raycap.data.samples import Problem, split_named
 from raycap.data.shards import Shard
@@ -38,46 +38,52 @@ def find_shards(data: str) -> ShardSet | None:
             return read_manifest(place)
         if (place / UNFINISHED).exists():
             raise RaycapError(f"{place}: its ingest did not finish. Run `raycap ingest` again.")
-        files = [file for file in place.files() if _is_shard(file) and not _cached(file, place)]
-        return ShardSet([_in_folder(file, place) for file in files]) if files else None
-    if place.is_file():
-        return ShardSet([_in_folder(place, place.parent)]) if _is_shard(place) else None
-    if "{" not in place.uri and not _GLOB.search(place.uri):
+    root, files = expand(place)
+    tars = [file for file in files if _is_shard(file)]
+    if not tars and not place.exists():
+        raise RaycapError(f"{place}: matches no shard ({', '.join(_ENDINGS)}).")
+    return ShardSet(_with_splits(tars, root)) if tars else None
+
+
+def expand(place: Location) -> tuple[Location, list[Location]]:
+    """The files that a file, folder, glob or brace pattern names, and the folder above them."""
+    if place.exists():
+        return (place, place.files()) if place.is_dir() else (place.parent, [place])
+    if not (first := re.search(r"[{*?\[]", place.uri)):
         raise RaycapError(f"{place}: no such file or folder.")
-    return ShardSet([_in_folder(file, file.parent) for file in _expand(place.uri)])
+    try:
+        names = list(braceexpand(place.uri))
+    except ValueError:
+        raise RaycapError(f"{place}: its braces do not pair up.") from None
+    found: set[Location] = set()
+    for name in names:
+        if wildcard := _GLOB.search(name):
+            below = Location(name[: wildcard.start()]).parent.files()
+            matches = [file for file in below if _matches(file.uri, name)]
+        else:
+            matches = [file for file in [Location(name)] if file.is_file()]
+        if not matches:
+            raise RaycapError(f"{name}: no file has this name.")
+        found.update(matches)
+    return Location(place.uri[: first.start()]).parent, sorted(found)
 
 
 def _is_shard(file: Location) -> bool:
     return file.name.lower().endswith(_ENDINGS) and not file.name.startswith(".")
 
 
-def _cached(file: Location, root: Location) -> bool:
-    """A run that is stored inside the dataset's folder must not turn it into a folder of shards."""
-    return "/cache/shards/" in f"/{file.relative_to(root)}"
+def _with_splits(files: list[Location], root: Location) -> list[Shard]:
+    """The nearest folder with a split's name, up to `root`, gives the split; or else the name."""
+    folders = [_last_split(file.parent.relative_to(root.parent).split("/")) for file in files]
+    names = [_last_split(re.split(r"[\W\d_]+", file.name)) for file in files]
+    # A lone test.tar is somebody's trial. Names state splits only where they tell several apart.
+    if len(set(names) - {None}) < 2:
+        names = [None] * len(files)
+    return [Shard(f, folder or name) for f, folder, name in zip(files, folders, names, strict=True)]
 
 
-def _in_folder(file: Location, root: Location) -> Shard:
-    """The nearest folder with a split's name, up to `root`, gives the split."""
-    folders = reversed(file.parent.relative_to(root.parent).split("/"))
-    return Shard(file, next(filter(None, map(split_named, folders)), None))
-
-
-def _expand(pattern: str) -> list[Location]:
-    try:
-        names = list(braceexpand(pattern))
-    except UnbalancedBracesError:
-        raise RaycapError(f"{pattern}: its braces do not pair up.") from None
-    found: set[Location] = set()
-    for name in names:
-        if wildcard := _GLOB.search(name):
-            root = Location(name[: wildcard.start()]).parent
-            matches = [file for file in root.files() if _matches(file.uri, name)]
-        else:
-            matches = [file for file in [Location(name)] if file.is_file()]
-        if not any(map(_is_shard, matches)):
-            raise RaycapError(f"{name}: no shard ({', '.join(_ENDINGS)}) has this name.")
-        found.update(filter(_is_shard, matches))
-    return sorted(found)
+def _last_split(words: list[str]) -> str | None:
+    return next(filter(None, map(split_named, reversed(words))), None)
 
 
 def _matches(uri: str, pattern: str) -> bool:

@@ -1,15 +1,16 @@
 """A user's dataset: shards as they are, or a caption table joined to its image files."""
 
+import posixpath
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 
 from raycap.config import DataConfig
 from raycap.data import images
-from raycap.data.formats import read_captions
+from raycap.data.formats import read_captions, tables_in
 from raycap.data.formats.table import CaptionTable
 from raycap.data.samples import BadSample, Problem, Record
-from raycap.data.shardset import ShardSet, find_shards
+from raycap.data.shardset import ShardSet, find_shards, has_manifest
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
 from raycap.progress import Progress
@@ -20,14 +21,52 @@ _CHECK_BATCH = 1024
 
 def open_source(data: str, config: DataConfig) -> ShardSet | CaptionTable:
     """Recognise `data`. A table comes back with only the records whose image files exist."""
-    if found := find_shards(data):
+    source = recognise(data)
+    if isinstance(source, ShardSet):
+        stated = {shard.split for shard in source.shards}
+    else:
+        place = Location.of(data)
+        root = place if place.is_dir() else place.parent
+        _require_records(source, "has no usable row", "")
+        _locate_images(source, Location.of(config.images) if config.images else root)
+        _require_records(
+            source, "none of its images was found", " Name their folder with --images."
+        )
+        _leave_out_unlisted(source)
+        stated = {record.entry.split for record in source.records.values()}
+    source.warnings += [
+        f"data.{split} is not used, as the source has a {split} split of its own."
+        for split in ("val", "test")
+        if split in stated and getattr(config, split) is not None
+    ]
+    return source
+
+
+def recognise(data: str) -> ShardSet | CaptionTable:
+    place, found = Location.of(data), find_shards(data)
+    if found and not _has_captioned_images(place):
         return found
-    place = Location.of(data)
     table = read_captions(place)
-    root = place if place.is_dir() else place.parent
-    _locate_images(table, Location.of(config.images) if config.images else root)
-    _leave_out_unlisted(table)
+    if found:
+        table.warnings.append(
+            f"Read {table.file.name} and its images, and not the tar files in the same folder, "
+            f"such as {found.shards[0].location}. To use those, name them."
+        )
     return table
+
+
+def _has_captioned_images(place: Location) -> bool:
+    """Then tars beside them are their download or their old shards, and would be stale."""
+    if not place.is_dir() or has_manifest(place):
+        return False
+    loose = any(images.has_image_extension(file.name) for file in place.files())
+    return loose and bool(tables_in(place))
+
+
+def _require_records(table: CaptionTable, cause: str, mend: str) -> None:
+    if not table.records:
+        example = "".join(f" {last.where}: {last.cause}." for last in table.problems[-1:])
+        raise RaycapError(f"{table.file}: {cause}.{example}{mend}")
 
 
 def _locate_images(table: CaptionTable, root: Location) -> None:
@@ -37,27 +76,29 @@ def _locate_images(table: CaptionTable, root: Location) -> None:
     by_name: dict[str, list[Location]] = {}
     for file in root.files():
         by_name.setdefault(file.name, []).append(file)
-    for name, record in list(table.records.items()):
-        try:
-            record.image = _best_match(name, by_name, root, table.file.parent)
-        except BadSample as error:
-            table.problems.append(Problem(record.where, str(error)))
-            del table.records[name]
-    if not table.records:
-        example = f" {table.problems[-1].where}: {table.problems[-1].cause}." * bool(table.problems)
-        raise RaycapError(
-            f"{table.file}: none of its images was found.{example} "
-            "Name the folder that holds them with --images."
-        )
+    claims: dict[Location, list[str]] = {}
+    for name, record in table.records.items():
+        with table.row(record.where):
+            claims.setdefault(_best_match(name, by_name, root, table.file.parent), []).append(name)
+    for file, names in claims.items():
+        # train/0.jpg and test/0.jpg are two pictures, and this file is only one of them.
+        owner = next((n for n in names if file.uri.endswith(f"/{n}") or len(names) == 1), None)
+        for name in names:
+            if name == owner:
+                table.records[name].image = file
+            else:
+                cause = f"{names[0]} and {names[1]} would both be the file {file}"
+                table.problems.append(Problem(table.records[name].where, cause))
+    table.records = {name: record for name, record in table.records.items() if record.image}
 
 
 def _best_match(
     name: str, by_name: dict[str, list[Location]], root: Location, beside: Location
 ) -> Location:
     files = by_name.get(PurePosixPath(name).name, [])
-    exact = (Location.of(name), Location.of(beside / name), Location.of(root / name))
+    exact = (Location(posixpath.normpath(posixpath.join(f.uri, name))) for f in (beside, root))
     matches = (
-        [file for file in exact[not name.startswith("/") :] if file in files][:1]
+        [file for file in exact if file in files][:1]
         or [file for file in files if file.uri.endswith(f"/{name}")]
         # With --images naming the very folder, the folders in the name are not below it.
         or [file for file in files if name.endswith(f"/{file.relative_to(root)}")]

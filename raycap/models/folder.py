@@ -12,6 +12,7 @@ from raycap.config import DecodeConfig, ModelConfig
 from raycap.errors import RaycapError
 from raycap.models.decoders import Decoder, build_decoder
 from raycap.storage import Location
+from raycap.text.tokens import NORMALISER_VERSION
 from raycap.text.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
@@ -57,7 +58,7 @@ class ModelFolder:
         encoder.copy_folder(self.encoder)
         write_tensors(self.place / "decoder.safetensors", decoder.state_dict())
         words = {part: vocabulary.words for part, vocabulary in decoder.vocabularies.items()}
-        self._write("vocabularies.json", words)
+        self._write("vocabularies.json", {"normaliser": NORMALISER_VERSION, "words": words})
         self.save_decoding(decoding)
         description = {
             "raycap": raycap.__version__,
@@ -78,7 +79,7 @@ class ModelFolder:
         weights = read_tensors(self.place / "decoder.safetensors")
         try:
             config = ModelConfig.checked(description["model"], str(self.description))
-            vocabularies = {part: Vocabulary(listed) for part, listed in words.items()}
+            vocabularies = {part: Vocabulary(listed) for part, listed in words["words"].items()}
             decoder = build_decoder(vocabularies, tuple(description["shape"]), config)
             decoder.post_word = description["post_word"]
             decoder.load_state_dict(weights)

@@ -12,6 +12,20 @@ from raycap.config import Config
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
+CONFIG_VERSION = 1
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, which would drop a whole section unseen."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats '{key.value}'")
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
 
 def recipe_names() -> list[str]:
     files = (file.name for file in resources.files(__name__).iterdir())
@@ -25,8 +39,9 @@ def run_name(recipe: str) -> str:
 def load_config(recipe: str = "default", overrides: Mapping[str, Any] | None = None) -> Config:
     """The recipe of that name or in that file, with dotted `overrides` applied."""
     values = _parse_yaml(_recipe_bytes(recipe), recipe) or {}
-    if isinstance(values, dict):
-        values.pop("format_version", None)  # A run's config.yaml serves as a recipe.
+    # A run's config.yaml serves as a recipe.
+    if isinstance(values, dict) and values.pop("format_version", CONFIG_VERSION) != CONFIG_VERSION:
+        raise RaycapError(f"{recipe}: its format_version is of a later release. Upgrade raycap.")
     config = Config.checked(values, recipe)
     if not overrides:
         return config
@@ -59,7 +74,7 @@ def _recipe_bytes(recipe: str) -> bytes:
 
 def _parse_yaml(text: str | bytes, source: str) -> Any:
     try:
-        return yaml.safe_load(text)
+        return yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         raise RaycapError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from error
 

@@ -16,8 +16,9 @@ train:
   batch_size: 16
   phases:
     - learning_rate: 4.0e-3
-      decay: 0.85
-      epochs: 10
+      decay: 0.92
+      epochs: 20
+      patience: 5
 tune:
   skeleton_beam: [1, 3]
   skeleton_gamma: [0.1, 0.5, 1.0]

@@ -9,12 +9,18 @@ from raycap.captioner import Captioner
 from raycap.data import images
 from raycap.data.samples import BadSample, Problem
 from raycap.data.shards import Shard, read_shard
-from raycap.data.shardset import find_shards
+from raycap.data.shardset import expand, find_shards
 from raycap.errors import RaycapError
 from raycap.progress import Progress
 from raycap.storage import Location
 
 _BATCH = 32
+
+
+@dataclass(frozen=True)
+class _File:
+    path: str
+    image_id: str
 
 
 @dataclass(frozen=True)
@@ -50,23 +56,41 @@ def caption_all(
             progress.advance(len(batch))
 
 
-def _sources(argument: str) -> list[Shard | str]:
-    if found := find_shards(argument):
-        return list(found.shards)
+def check_results_file(out: str) -> Location:
+    """Before the work, and because `--out *.jpg` would otherwise write over a photo."""
+    file = Location.of(out)
+    if file.is_dir():
+        raise RaycapError(f"--out {out}: is a folder. Name a .json file.")
+    if file.exists() and file.info().size and not _holds_results(file):
+        raise RaycapError(f"--out {out}: exists and is no results file. Choose another name.")
+    return file
+
+
+def _holds_results(file: Location) -> bool:
+    try:
+        return all(row.keys() == {"image_id", "caption"} for row in file.read_json())
+    except (RaycapError, AttributeError, TypeError):
+        return False
+
+
+def _sources(argument: str) -> list[Shard | _File]:
     place = Location.of(argument)
+    root, files = expand(place)
+    loose = [f for f in files if images.has_image_extension(f.name) and not f.name.startswith(".")]
+    if not loose and (found := find_shards(argument)):
+        return list(found.shards)
     if place.is_file():
-        return [argument]
-    files = [file for file in place.files() if images.has_image_extension(file.name)]
-    names = [file.relative_to(place) for file in files if not file.name.startswith(".")]
-    if not names:
+        return [_File(argument, place.name)]
+    if not loose:
         raise RaycapError(f"{argument}: holds no images and no shards.")
-    return [f"{argument.rstrip('/')}/{name}" for name in names]
+    folder = argument.rstrip("/") if place.is_dir() else root.uri
+    return [_File(f"{folder}/{name}", name) for name in (f.relative_to(root) for f in loose)]
 
 
-def _images(source: Shard | str) -> Iterator[_Image | Problem]:
-    if isinstance(source, str):
-        file = Location.of(source)
-        yield _checked(_Image(source, file.name, file.read_bytes()), source)
+def _images(source: Shard | _File) -> Iterator[_Image | Problem]:
+    if isinstance(source, _File):
+        content = Location.of(source.path).read_bytes()
+        yield _checked(_Image(source.path, source.image_id, content), source.path)
         return
     for item in read_shard(source, need_captions=False):
         if isinstance(item, Problem):

@@ -104,8 +104,8 @@ class Cluster(contextlib.ExitStack):
             except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
                 raise RaycapError(f"{self.address}: cannot join Ray there: {error}") from error
             self.callback(ray.shutdown)
-        folder = ray._private.worker._global_node.get_logs_dir_path()
-        logging.getLogger("ray").info("The logs of Ray's own processes are in %s", folder)
+        if node := ray._private.worker._global_node:
+            logging.getLogger("ray").info("Workers' logs are in %s", node.get_logs_dir_path())
 
     def require_shared(self, *places: Location) -> None:
         """Refuse local paths that another node of the cluster cannot see."""

@@ -4,8 +4,10 @@ from typing import Any
 
 from raycap.config import Config
 from raycap.data.formats.table import CaptionTable
+from raycap.data.samples import BadSample
 from raycap.data.shardset import check_size
 from raycap.data.sources import open_source
+from raycap.data.splits import assign_splits
 from raycap.stages.run_folder import RunFolder
 from raycap.text.parsers import parser_identity
 
@@ -16,6 +18,11 @@ def describe_run(data: str, config: Config, run: RunFolder, overwrite: bool) -> 
     if not overwrite:
         run.refuse_other_settings(config)
     if isinstance(source, CaptionTable):
+        entries = [record.entry for record in source.records.values()]
+        try:
+            assign_splits(entries, config.data)
+        except BadSample as error:
+            source.warnings.append(f"An image {error}.")
         found = f"{source.format}, {len(source.records):,} images, to be written as shards"
     else:
         for shard in source.shards:

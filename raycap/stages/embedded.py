@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 _OBJECT_STORE_SHARE = 0.1
 _ENVIRONMENT = {

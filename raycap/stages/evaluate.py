@@ -58,6 +58,10 @@ def evaluate(
     ):
         return dict(run.scores.read_json())
     captioned = caption_blocks(model, data.blocks("test"), resources, cluster)
+    if len({row.entry.image_id for row in captioned}) < len(captioned):
+        say(
+            f"Warning: test images share ids, so other tools cannot score {run.test_captions.name}."
+        )
     run.scores.remove()
     run.test_captions.write_json(
         [{"image_id": row.entry.image_id, "caption": " ".join(row.words)} for row in captioned]

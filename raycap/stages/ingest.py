@@ -1,5 +1,6 @@
 """Ingest: a caption table and its image files become WebDataset shards and a manifest."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from raycap.data.shardset import (
     write_manifest,
 )
 from raycap.data.sources import open_source, usable_records
+from raycap.data.tars import DamagedShard
 from raycap.errors import RaycapError
 from raycap.progress import Progress
 from raycap.storage import Location, fingerprint, stable_hash
@@ -38,13 +40,18 @@ def shards_for(source: ShardSet | CaptionTable, cache: Location, config: DataCon
     if isinstance(source, CaptionTable):
         key = _fingerprint(source, config)
         source = _ingest_table(source, cache / "shards" / key, config, key, overwrite=False)
-    for shard in source.shards:
+    return _with_sizes_checked(source)
+
+
+def _with_sizes_checked(found: ShardSet) -> ShardSet:
+    for shard in found.shards:
         check_size(shard)
-    return source
+    return found
 
 
 def _fingerprint(table: CaptionTable, config: DataConfig) -> str:
-    key = fingerprint(MANIFEST_VERSION, config.model_dump(exclude={"images"}))
+    remarks = list(map(vars, table.problems))
+    key = fingerprint(MANIFEST_VERSION, config.model_dump(exclude={"images"}), remarks)
     for record in table.records.values():
         assert record.image
         info = record.image.info()
@@ -61,7 +68,8 @@ def _ingest_table(
                 f"{out}: holds shards of other data or settings. "
                 "Choose another --out, or replace them with --overwrite."
             )
-        return read_manifest(out)
+        with contextlib.suppress(DamagedShard):  # The source is at hand, so write them again.
+            return _with_sizes_checked(read_manifest(out))
     _refuse_foreign_folder(out)
     records = usable_records(table, config)
     if not records:

@@ -18,6 +18,7 @@ from raycap.stages import evaluate, ingest, prepare, train, tune
 from raycap.stages.cluster import Cluster
 from raycap.stages.run_folder import RunFolder
 from raycap.stages.usage import Usage
+from raycap.storage import Location
 from raycap.text.language import english_warning
 from raycap.training.loop import Training
 
@@ -38,11 +39,12 @@ def run_stages(
     with _working_on(run, address) as (cluster, usage):
         if not overwrite:
             run.refuse_other_settings(config)
+        with usage.of("prepare"):  # Before ingest, so that a wrong name fails in seconds.
+            encoder = prepare.publish_encoder(Encoder.by_name(config.encoder), run.cache)
         with usage.of("ingest"):
             found = ingest.shards_for(source, run.cache, config.data)
             del source  # The caption table of a large set is worth freeing.
         with usage.of("prepare"):
-            encoder = prepare.publish_encoder(Encoder.by_name(config.encoder), run.cache)
             work = prepare.plan(found.shards, encoder, config, run.cache)
             if not overwrite:
                 run.refuse_other_data(work.key)
@@ -50,7 +52,7 @@ def run_stages(
         _summarise(found, index, config)
         # Only now is an old run replaced: a mistake in the data or settings must not cost it.
         _require_trainable(data, index, config)
-        run.claim(config, work.key, overwrite)
+        run.claim(config, str(Location.of(data)), work.key, overwrite)
         run.problems.write_json(list(map(asdict, found.problems + index.problems)))
         if last == "prepare":
             return None
@@ -104,6 +106,9 @@ def _working_on(run: RunFolder, address: str | None) -> Iterator[tuple[Cluster, 
     with run.locked(), Cluster(address, run.ray_log) as cluster:
         try:
             yield cluster, usage
+        except KeyboardInterrupt:
+            say("Interrupted. The same command resumes.")
+            raise
         finally:
             if cluster.started and run.record.exists():
                 usage.add_to(run.stages)

@@ -28,6 +28,8 @@ def logs_to(target: Location) -> Iterator[None]:
         before = {name: logging.getLogger(name).handlers for name in _LOGGERS}
         for name in _LOGGERS:
             logging.getLogger(name).handlers = [handler]
+        levels = {name: logging.getLogger(name).level for name in _LOGGERS}
+        logging.getLogger("ray").setLevel(logging.INFO)
         logging.captureWarnings(True)
         try:
             yield
@@ -35,6 +37,7 @@ def logs_to(target: Location) -> Iterator[None]:
             logging.captureWarnings(False)
             for name, handlers in before.items():
                 logging.getLogger(name).handlers = handlers
+                logging.getLogger(name).setLevel(levels[name])
 
 
 @contextlib.contextmanager

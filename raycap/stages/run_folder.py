@@ -11,7 +11,7 @@ import yaml
 
 from raycap.config import Config
 from raycap.errors import RaycapError
-from raycap.recipes import load_config
+from raycap.recipes import CONFIG_VERSION, load_config
 from raycap.storage import Location
 
 FORMAT_VERSION = 1
@@ -71,7 +71,10 @@ class RunFolder:
         changed = [name for name in now | before if before.get(name) != now.get(name)]
         if changed:
             listed = "; ".join(f"{n} was {before.get(n)}, now {now.get(n)}" for n in changed[:3])
-            raise RaycapError(f"{self.place}: holds a run with other settings ({listed}). {_MEND}")
+            mend = _MEND
+            if all(name.startswith("tune.") for name in changed):
+                mend = f"To keep its model, edit its config.yaml and run `raycap tune`. {mend}"
+            raise RaycapError(f"{self.place}: holds a run with other settings ({listed}). {mend}")
 
     def refuse_other_data(self, dataset: str) -> None:
         if self.record.exists() and self.dataset_key() != dataset:
@@ -80,13 +83,13 @@ class RunFolder:
                 f"encoder weights differ). {_MEND}"
             )
 
-    def claim(self, config: Config, dataset: str, overwrite: bool) -> None:
-        """Record that this is the run of `config` on `dataset`."""
+    def claim(self, config: Config, data: str, dataset: str, overwrite: bool) -> None:
+        """Record that this is the run of `config` on `data`, whose fingerprint is `dataset`."""
         if overwrite:
             self._clear()
-        values = {"format_version": FORMAT_VERSION} | config.model_dump()
+        values = {"format_version": CONFIG_VERSION} | config.model_dump()
         self.config.write_bytes(yaml.safe_dump(values, sort_keys=False).encode())
-        self.record.write_json({"format_version": FORMAT_VERSION, "dataset": dataset})
+        self.record.write_json({"format_version": FORMAT_VERSION, "data": data, "dataset": dataset})
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

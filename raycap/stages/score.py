@@ -1,13 +1,12 @@
 """`raycap score`: any system's COCO results against any caption file."""
 
 import itertools
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from raycap.data.formats import read_captions
+from raycap.data.formats.table import CaptionTable
 from raycap.data.samples import Entry, Sample, warn_of
 from raycap.data.shards import read_shard
-from raycap.data.shardset import find_shards
+from raycap.data.sources import recognise
 from raycap.errors import RaycapError
 from raycap.metrics import java
 from raycap.metrics.scorer import METRICS, ONE_IMAGE_WARNING, Scorer
@@ -95,10 +94,10 @@ def _paired(
     return list(results.values()), [entries[0].captions for entries in matches.values()]
 
 
-def _reference_entries(references: str) -> Iterator[Entry]:
-    if found := find_shards(references):
-        items = (item for shard in found.shards for item in read_shard(shard))
-        return (item.entry for item in items if isinstance(item, Sample))
-    table = read_captions(Location.of(references))
-    warn_of(table.problems)
-    return (record.entry for record in table.records.values())
+def _reference_entries(references: str) -> list[Entry]:
+    source = recognise(references)
+    if isinstance(source, CaptionTable):
+        warn_of(source.problems)
+        return [record.entry for record in source.records.values()]
+    items = (item for shard in source.shards for item in read_shard(shard))
+    return [item.entry for item in items if isinstance(item, Sample)]

@@ -68,8 +68,8 @@ class _Actor:
         self.build = build
         self.work: Callable[[Any], Any] | None = None
 
-    def __call__(self, table: pa.Table) -> pa.Table:
-        return _apply(table, self._process)
+    def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
+        yield from _apply(table, self._process)
 
     def _process(self, item: Any) -> list[Any]:
         # Built here, where a user's mistake can travel back as a result.
@@ -77,15 +77,17 @@ class _Actor:
         return [self.work(item)]
 
 
-def _apply(table: pa.Table, work: Callable[[Any], Iterable[Any]]) -> pa.Table:
+def _apply(table: pa.Table, work: Callable[[Any], Iterable[Any]]) -> Iterator[pa.Table]:
     try:
-        return _pack([result for item in _unpack(table) for result in work(item)])
+        for item in _unpack(table):
+            # One by one, so that Ray Data can bound its blocks and hold the task back.
+            yield from map(_pack, work(item))
     except RaycapError as error:  # Raised, it would reach the user inside Ray's tracebacks.
-        return _pack([error])
+        yield _pack(error)
 
 
-def _pack(items: Iterable[Any]) -> pa.Table:
-    return pa.table({"item": pa.array(map(pickle.dumps, items), pa.large_binary())})
+def _pack(item: Any) -> pa.Table:
+    return pa.table({"item": pa.array([pickle.dumps(item)], pa.large_binary())})
 
 
 def _unpack(table: pa.Table) -> Iterator[Any]:
@@ -99,7 +101,7 @@ def _unpack(table: pa.Table) -> Iterator[Any]:
 def _dataset(items: Sequence[Any]) -> Any:
     import ray.data
 
-    dataset = ray.data.from_arrow([_pack([item]) for item in items])
+    dataset = ray.data.from_arrow(list(map(_pack, items)))
     dataset.context.enable_progress_bars = False
     dataset.context.print_on_execution_start = False
     return dataset

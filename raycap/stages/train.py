@@ -26,7 +26,22 @@ def train(run: RunFolder, training: Training, cluster: Cluster) -> None:
         return
     if not training.finished():
         _fit(run, training, cluster)
+    _warn_of_a_worse_last_phase(training)
     model.save(training.best_decoder(), training.data.encoder, training.config.decode)
+
+
+def _warn_of_a_worse_last_phase(training: Training) -> None:
+    best = {
+        phase.name: max(row["CIDEr"] for row in training.of_phase(phase).position().history)
+        for phase in training.config.train.phases
+        if "attributes" in phase.trains
+    }
+    last = training.config.train.phases[-1].name
+    if last in best and best[last] < best[winner := max(best, key=best.__getitem__)]:
+        say(
+            f"Warning: the model is that of the last phase, '{last}', with validation CIDEr "
+            f"{best[last]:.3f}. Phase '{winner}' reached {best[winner]:.3f}."
+        )
 
 
 def _pool(training: Training, cluster: Cluster) -> Pool:
@@ -45,19 +60,21 @@ def _fit(run: RunFolder, training: Training, cluster: Cluster) -> None:
     say(f"train: {training.data.size('train'):,} images, {weights:,} parameters, on {pool}")
 
     from ray.train import RunConfig, ScalingConfig, TrainingFailedError
-    from ray.train.torch import TorchConfig, TorchTrainer
+    from ray.train.torch import TorchConfig
 
-    from raycap.stages.rendezvous import OneMachineConfig
+    from raycap.stages.torch_trainer import InterruptibleTrainer, OneMachineConfig
 
     backend = "nccl" if pool.gpus else "gloo"
     # Ray Train would hand a name that it knows its old state; ours is in the checkpoints.
     attempt = f"{run.place.name}-{uuid.uuid4().hex[:8]}"
-    trainer = TorchTrainer(
+    trainer = InterruptibleTrainer(
         partial(_work, run, training, pool),
         torch_config=(OneMachineConfig if cluster.embedded else TorchConfig)(backend=backend),
         scaling_config=ScalingConfig(
             num_workers=pool.size,
             use_gpu=pool.gpus > 0,
+            # CPU workers use more threads than they reserve, so they should not share a node.
+            placement_strategy="PACK" if pool.gpus else "SPREAD",
             resources_per_worker={"CPU": pool.cpus} | ({"GPU": pool.gpus} if pool.gpus else {}),
         ),
         run_config=RunConfig(name=attempt, storage_path=str(run.logs / "train")),

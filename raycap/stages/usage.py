@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_SAMPLES = 1.0
 
 class Usage:
     def __init__(self) -> None:
-        self.stages: dict[str, dict[str, float]] = {}
+        self.spans: list[tuple[str, float, int]] = []
 
     @contextlib.contextmanager
     def of(self, stage: str) -> Iterator[None]:
@@ -30,17 +30,16 @@ class Usage:
             yield
         finally:
             stop.set()
-            seconds = time.monotonic() - started
-            self.stages[stage] = {"seconds": seconds, "peak_rss_mb": peak[0] / 1e6}
+            self.spans.append((stage, time.monotonic() - started, peak[0]))
 
     def add_to(self, file: Location) -> None:
         """Times add up over the commands that worked on a run."""
         stages = file.read_versioned(FORMAT_VERSION)["stages"] if file.exists() else {}
-        for stage, now in self.stages.items():
+        for stage, seconds, peak in self.spans:
             before = stages.get(stage, {"seconds": 0, "peak_rss_mb": 0})
             stages[stage] = {
-                "seconds": round(before["seconds"] + now["seconds"], 1),
-                "peak_rss_mb": round(max(before["peak_rss_mb"], now["peak_rss_mb"])),
+                "seconds": round(before["seconds"] + seconds, 1),
+                "peak_rss_mb": round(max(before["peak_rss_mb"], peak / 1e6)),
             }
         file.write_json({"format_version": FORMAT_VERSION, "stages": stages})
 

@@ -56,7 +56,8 @@ class Checkpoints:
     def restore(
         self, position: Position, model: nn.Module, optimizer: torch.optim.Optimizer
     ) -> None:
-        weights, state = {}, optimizer.state_dict() | {"state": {}}
+        weights, state = {}, optimizer.state_dict()
+        state["state"] = {}
         for key, tensor in read_tensors(self._latest(position)).items():
             match key.split("/"):
                 case ["model", name]:

@@ -5,7 +5,7 @@ import pytest
 from raycap.config import DataConfig
 from raycap.data.sources import open_source
 from raycap.errors import RaycapError
-from tests.datasets import write_images
+from tests.datasets import plain_samples, write_images, write_table, write_tar
 
 
 def entries(place, **config):
@@ -99,4 +99,33 @@ def test_unreadable_folders_are_explained(tmp_path, files, message):
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     with pytest.raises(RaycapError, match=message):
+        entries(tmp_path)
+
+
+def test_tars_in_the_folder_do_not_hide_its_caption_file(tmp_path):
+    write_tar(write_table(tmp_path, 4) / "old/0.tar", plain_samples("a"))
+    found, table = entries(tmp_path)
+    assert len(found) == 4 and "old/0.tar" in table.warnings[0]
+
+
+def test_two_names_never_share_one_file(tmp_path):
+    write_images(tmp_path, ["train/0.jpg", "test/0.jpg"])
+    rows = (json.dumps({"image": f"{name}/0.jpg", "text": name}) for name in ("test", "train"))
+    (tmp_path / "c.jsonl").write_text("\n".join(rows))
+    found, table = entries(tmp_path, images=str(tmp_path / "train"))
+    assert found == [("train/0.jpg", ["train"], None)] and len(table.problems) == 1
+
+
+def test_a_coco_id_with_two_images_is_a_problem(tmp_path):
+    write_images(tmp_path, ["a.jpg", "b.jpg", "c.jpg"])
+    images = [{"id": i, "file_name": f"{name}.jpg"} for i, name in [(1, "a"), (1, "b"), (2, "c")]]
+    notes = [{"image_id": i, "caption": "words"} for i in (1, 2)]
+    (tmp_path / "c.json").write_text(json.dumps({"images": images, "annotations": notes}))
+    found, table = entries(tmp_path)
+    assert found == [(2, ["words"], None)] and "both have id 1" in table.problems[0].cause
+
+
+def test_a_table_with_no_usable_row_quotes_the_cause(tmp_path):
+    write_table(tmp_path, 2, split=lambda _: "holdout")
+    with pytest.raises(RaycapError, match=r"no usable row.*'holdout'"):
         entries(tmp_path)

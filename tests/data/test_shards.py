@@ -92,7 +92,30 @@ def test_shards_are_found_by_folder_glob_and_braces(tmp_path):
 
     assert splits("") == splits("*/*.tar") == splits("**/*.tar") == ["train", "train", "val"]
     assert splits("train/{00..01}.tar") == splits("train/*") == ["train", "train"]
-    with pytest.raises(RaycapError, match=r"train/02\.tar: no shard"):
+    with pytest.raises(RaycapError, match=r"train/02\.tar: no file"):
         splits("train/{00..02}.tar")
     with pytest.raises(RaycapError, match="no such file or folder"):
         splits("nothing")
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern", "expected"),
+    [
+        (["test/p/0.tar", "train/p/0.tar"], "**/*.tar", ["test", "train"]),
+        (["cc-train-0.tar", "cc-validation-0.tar"], "", ["train", "val"]),
+        (["test.tar"], "", [None]),
+    ],
+)
+def test_splits_by_deeper_folders_and_by_names(tmp_path, names, pattern, expected):
+    for name in names:
+        write_tar(tmp_path / name, plain_samples("a"))
+    assert [shard.split for shard in find_shards(f"{tmp_path}/{pattern}").shards] == expected
+
+
+def test_a_shard_keeps_its_identity_when_moved_but_not_when_changed(tar):
+    identity = Shard(Location.of(tar)).identity()
+    moved = tar.rename(tar.with_name("moved.tar"))
+    assert Shard(Location.of(moved)).identity() == identity
+    assert Shard(Location.of(moved), "test").identity() != identity
+    write_tar(moved, plain_samples("abd"))
+    assert Shard(Location.of(moved)).identity() != identity

@@ -33,7 +33,7 @@ def test_a_loaded_model_decodes_as_the_saved_one(saved, tmp_path):
     ("name", "change", "message"),
     [
         ("model.json", {"format_version": 99}, "model.json: has format version 99.*Upgrade"),
-        ("vocabularies.json", {"skeleton": ["dog"]}, "do not belong together"),
+        ("vocabularies.json", {"words": {"skeleton": ["dog"]}}, "do not belong together"),
         ("decoding.json", {"skeleton_beam": 0}, "decoding.json: skeleton_beam"),
     ],
 )

@@ -113,3 +113,10 @@ def test_pools_go_to_gpus_where_there_are_some():
     on_gpus, on_cpus = capacity.pool(None, 99, gpu=None), capacity.pool(None, 99)
     assert (on_gpus.size, on_gpus.gpus, on_gpus.threads) == (4, 1, 8)
     assert (on_cpus.size, on_cpus.gpus, on_cpus.threads) == (32, 0, 1)
+
+
+def test_caption_results_never_replace_another_kind_of_file(tmp_path, cli):
+    photo = write_table(tmp_path, 2) / "images/0.png"
+    before = photo.read_bytes()
+    status, _, message = cli("caption", "model", "--out", *sorted(photo.parent.iterdir()))
+    assert status == 1 and "is no results file" in message and photo.read_bytes() == before

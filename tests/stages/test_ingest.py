@@ -6,6 +6,7 @@ import webdataset
 
 from raycap.config import DataConfig
 from raycap.data.shardset import find_shards
+from raycap.data.sources import open_source
 from raycap.errors import RaycapError
 from raycap.stages import ingest as stage
 from raycap.storage import Location
@@ -88,3 +89,16 @@ def test_an_interrupted_ingest_is_no_dataset_and_can_be_repeated(data, tmp_path,
     with pytest.raises(RaycapError, match="did not finish"):
         find_shards(str(tmp_path / "out"))
     assert ingest(data, tmp_path / "out") == find_shards(str(tmp_path / "out"))
+
+
+def test_cached_shards_are_rewritten_when_lost_and_when_a_bad_row_is_added(data, tmp_path):
+    def cached():
+        source = open_source(str(data), DataConfig())
+        return stage.shards_for(source, Location.of(tmp_path / "cache"), DataConfig())
+
+    first = cached()
+    first.shards[0].location.remove()
+    assert cached() == first and first.shards[0].location.exists()
+    with (data / "captions.jsonl").open("a") as file:
+        file.write("{broken")
+    assert [problem.where[-3:] for problem in cached().problems] == [":31"]

@@ -125,9 +125,9 @@ def test_other_settings_or_data_under_its_name_are_refused(finished, scenes, tmp
 
 
 def test_a_live_run_is_not_entered_twice(finished, scenes, no_ray):
-    with RunFolder.existing(finished.path).locked():
-        with pytest.raises(raycap.RaycapError, match="another raycap process"):
-            raycap.run(scenes, storage=Path(finished.path).parent, settings=TINY_RUN)
+    held = RunFolder.existing(finished.path).locked()
+    with held, pytest.raises(raycap.RaycapError, match="another raycap process"):
+        raycap.run(scenes, storage=Path(finished.path).parent, settings=TINY_RUN)
 
 
 def test_overwrite_replaces_a_run_and_a_new_model_reuses_the_features(finished, scenes):

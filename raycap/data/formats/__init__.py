@@ -20,16 +20,21 @@ def read_captions(place: Location) -> CaptionTable:
         if table := _read(place):
             return table
         raise RaycapError(f"{place}: not a caption file of a known format. {_KNOWN}")
-    files = _candidates(place) or [
-        file for child in place.children() if child.is_dir() for file in _candidates(child)
-    ]
-    tables = list(filter(None, map(_read, files)))
+    tables = tables_in(place)
     if not tables:
         raise RaycapError(f"{place}: holds no caption file and no shards. {_KNOWN}")
     if len(tables) > 1:
         names = ", ".join(table.file.relative_to(place) for table in tables[:5])
         raise RaycapError(f"{place}: holds several caption files ({names}). Name one of them.")
     return tables[0]
+
+
+def tables_in(folder: Location) -> list[CaptionTable]:
+    """The caption files in a folder, or failing that, in the folders just below it."""
+    below = (file for child in folder.children() if child.is_dir() for file in _candidates(child))
+    return list(filter(None, map(_read, _candidates(folder)))) or list(
+        filter(None, map(_read, below))
+    )
 
 
 def _candidates(folder: Location) -> list[Location]:

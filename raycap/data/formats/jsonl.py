@@ -15,7 +15,8 @@ def matches(text: str) -> bool:
     """Whether one of the first lines is a whole object with an image and a caption."""
     for line in text.lstrip().split("\n", 10)[:10]:
         try:
-            _entry(line)
+            row = _object(line)
+            _take(row, _IMAGE_COLUMNS), _take(row, _CAPTION_COLUMNS)
         except BadSample:
             continue
         return True
@@ -30,13 +31,18 @@ def read(file: Location, text: str) -> CaptionTable:
     return table
 
 
-def _entry(line: str) -> Entry:
+def _object(line: str) -> dict[str, Any]:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise BadSample(f"not valid JSON: {error}") from error
     if not isinstance(row, dict):
         raise BadSample("not a JSON object")
+    return row
+
+
+def _entry(line: str) -> Entry:
+    row = _object(line)
     name = _take(row, _IMAGE_COLUMNS)
     if not isinstance(name, str):
         raise BadSample("its image is not a file name")
