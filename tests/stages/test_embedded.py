@@ -95,6 +95,6 @@ def test_own_ray_keeps_to_loopback_ends_with_the_command_and_resumes(start, tmp_
     second.wait_for_step(position["total_steps"] + 30)
     resumed = f"resuming epoch {position['epoch'] + 1} after step {position['step']}"
     assert resumed in second.log.read_text() and "prepare:" not in second.log.read_text()
-    second.process.kill()
-    psutil.wait_procs(second.survivors(), timeout=30)
+    second.process.terminate()  # As a job scheduler does.
+    assert second.process.wait(120) != 0
     assert second.survivors() == []
