@@ -72,11 +72,13 @@ class _Display:
         self.images = training.data.size("train")
         self.batch = training.config.train.images_per_step(self.images)
         self.shown: dict[str, int] = {}
+        self.done_before: dict[str, int] = {}
         self.progress: Progress | None = None
         self.open_bar = contextlib.ExitStack()
         for name, phase in self.phases.items():
             position = training.of_phase(phase).position()
             self.shown[name] = position.epoch
+            self.done_before[name] = self._images_at(position.epoch, position.step)
             if position.total_steps and not position.finished:
                 say(f"train {name}: resuming epoch {position.epoch + 1} after step {position.step}")
 
@@ -94,20 +96,26 @@ class _Display:
                 say(_epoch_line(self.phases[name], epoch, history))
             self.shown[name] = len(history)
         phase = self.phases[status["phase"]]
-        done = status["epoch"] * self.images + min(status["step"] * self.batch, self.images)
+        done = self._images_at(status["epoch"], status["step"])
         if not self.progress or self.progress.title != f"train {phase.name}":
             self.open_bar.close()
-            bar = Progress(f"train {phase.name}", phase.epochs * self.images, "images", done)
+            total = phase.epochs * self.images
+            bar = Progress(f"train {phase.name}", total, "images", self.done_before[phase.name])
             self.progress = self.open_bar.enter_context(bar)
         if done > self.progress.done:
             self.progress.advance(done - self.progress.done)
 
+    def _images_at(self, epoch: int, step: int) -> int:
+        return epoch * self.images + min(step * self.batch, self.images)
+
 
 def _epoch_line(phase: Phase, epoch: int, history: list[dict[str, float]]) -> str:
-    row = history[epoch]
+    row, best = history[epoch], Position(history=history[: epoch + 1]).best_epoch or 0
     losses = ", ".join(f"{k.replace('_', ' ')} {v:.3f}" for k, v in row.items() if "_loss" in k)
-    best = all(row["CIDEr"] > earlier["CIDEr"] for earlier in history[:epoch])
+    remark = " (best)" if best == epoch else ""
+    if epoch - best >= phase.patience:
+        remark = f", stopping: epoch {best + 1} is still the best"
     return (
         f"train {phase.name}: epoch {epoch + 1}/{phase.epochs}, {losses}, "
-        f"validation CIDEr {row['CIDEr']:.3f}{' (best)' * best}"
+        f"validation CIDEr {row['CIDEr']:.3f}{remark}"
     )
