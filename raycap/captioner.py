@@ -74,6 +74,6 @@ class Captioner:
         if not isinstance(image, bytes | Image.Image):
             raise RaycapError(f"{name}: a {type(image).__name__} is no path, bytes or PIL image.")
         try:
-            return pixels(image, self._encoder.config.size)
+            return pixels(image, self._encoder.config.size, self._encoder.config.resize)
         except BadSample as error:
             raise RaycapError(f"{name}: {error}.") from error

@@ -10,7 +10,9 @@ from raycap.errors import RaycapError
 Count = Annotated[int, Field(ge=1)]
 Beam = Annotated[int, Field(ge=1, le=100)]
 Positive = Annotated[float, Field(gt=0)]
-Part = Literal["skeleton", "attributes"]
+Part = Literal["skeleton", "attributes", "scaffold", "encoder"]
+ParserName = Literal["chunker", "stanza", "corenlp", "corenlp-sr"]
+Pixels = Annotated[int, Field(ge=16, le=2048)]
 
 
 def _fraction_or_count(value: float) -> float:
@@ -59,18 +61,32 @@ class DataConfig(Section):
 
 
 class TextConfig(Section):
-    parser: Literal["chunker", "stanza"] = "chunker"
+    parser: ParserName = "chunker"
     parser_model: str | None = None
+    distill: Annotated[int, Field(ge=100)] | None = None
     skeleton_threshold: Count = 5
     attribute_threshold: Count = 3
+
+    @model_validator(mode="after")
+    def _distilling_needs_a_teacher(self) -> Self:
+        if self.distill and self.parser == "chunker":
+            raise ValueError("distill needs a parser other than chunker. Set it to null.")
+        return self
 
 
 class EncoderConfig(Section):
     name: str = "facebook/dinov2-small"
     pretrained: bool = True
-    size: Annotated[int, Field(ge=16, le=2048)] = 224
+    size: Pixels = 224
+    resize: Pixels | None = None
     grid: Count = 7
     stage: int | None = None
+
+    @model_validator(mode="after")
+    def _the_crop_fits(self) -> Self:
+        if self.resize and self.resize < self.size:
+            raise ValueError(f"a crop of size {self.size} does not fit in resize {self.resize}.")
+        return self
 
 
 class ModelConfig(Section):
@@ -79,8 +95,9 @@ class ModelConfig(Section):
     positions: bool = False
     embedding: Count = 256
     hidden: Count = 512
-    attention: Count = 256
+    attention: Count | None = 256
     attribute_hidden: Count = 256
+    attribute_state: Literal["previous", "current", "final"] = "current"
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.4
 
 
@@ -88,22 +105,43 @@ class Phase(Section):
     name: Annotated[str, Field(pattern=r"^[\w-]+$")] = "joint"
     trains: Annotated[list[Part], Field(min_length=1)] = ["skeleton", "attributes"]
     objective: Literal["cross_entropy"] = "cross_entropy"
-    features: Literal["cached"] = "cached"
+    features: Literal["cached", "live"] = "cached"
     post_word: bool = False
     optimizer: Literal["adam", "adagrad", "sgd"] = "adam"
     learning_rate: Positive = 2e-3
+    encoder_learning_rate: Positive = 1e-5
     decay: Annotated[float, Field(gt=0, le=1)] = 0.8
+    halve_on_plateau: bool = False
     clip: Positive = 1.0
     epochs: Count = 12
     patience: Count = 3
 
+    @property
+    def is_scaffold(self) -> bool:
+        """It trains a flat LSTM that serves to fine-tune the encoder, and is then dropped."""
+        return "scaffold" in self.trains
+
+    @property
+    def tunes_encoder(self) -> bool:
+        return "encoder" in self.trains
+
+    @property
+    def trains_attributes_alone(self) -> bool:
+        return set(self.trains) == {"attributes"}
+
     @model_validator(mode="after")
-    def _post_word_needs_a_frozen_skeleton(self) -> Self:
-        if self.post_word and "skeleton" in self.trains:
+    def _its_parts_go_together(self) -> Self:
+        if self.post_word and not self.trains_attributes_alone:
             raise ValueError(
                 "post_word is affordable only with the Skel-LSTM frozen. "
                 "Put it in a later phase with `trains: [attributes]`."
             )
+        if self.is_scaffold and {"skeleton", "attributes"} & set(self.trains):
+            raise ValueError("the scaffold trains alone or with the encoder.")
+        if self.tunes_encoder and not {"scaffold", "skeleton"} & set(self.trains):
+            raise ValueError("the encoder trains together with the scaffold or the skeleton.")
+        if self.tunes_encoder and self.features != "live":
+            raise ValueError("training the encoder needs `features: live`.")
         return self
 
 
@@ -111,6 +149,7 @@ class TrainConfig(Section):
     batch_size: Count | None = None
     max_words: Count = 30
     validation_images: Count = 5000
+    start_from: str | None = None
     phases: Annotated[list[Phase], Field(min_length=1)] = [Phase()]
 
     def images_per_step(self, images: int) -> int:
@@ -140,6 +179,13 @@ class TuneConfig(Section):
     attribute_gamma: Annotated[list[float], Field(min_length=1)] = [0.0, 0.5, 0.9, 1.3]
 
 
+class EvaluateConfig(Section):
+    """These may change when a run resumes, which then scores again."""
+
+    java: bool = True
+    time_limit: Positive | None = None
+
+
 class ResourceConfig(Section):
     """How the work is spread. These may change when a run resumes; null picks by the cluster."""
 
@@ -159,18 +205,31 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     decode: DecodeConfig = DecodeConfig()
     tune: TuneConfig = TuneConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
     resources: ResourceConfig = ResourceConfig()
+
+    @property
+    def phases(self) -> list[Phase]:
+        """Those that run. A flat model has no attributes, so one list serves it and its rival."""
+        flat = self.model.decoder == "flat"
+        return [p for p in self.train.phases if not (flat and p.trains_attributes_alone)]
 
     @model_validator(mode="after")
     def _phases_fit_the_model(self) -> Self:
         phases = self.train.phases
+        kept = [phase for phase in phases if not phase.is_scaffold]
         if len({phase.name for phase in phases}) < len(phases):
             raise ValueError("train.phases: each phase needs a name of its own.")
-        if "skeleton" not in phases[0].trains:
-            raise ValueError("train.phases: the first phase must train the skeleton.")
-        if self.model.decoder == "flat":
-            if any("skeleton" not in phase.trains for phase in phases):
-                raise ValueError("train.phases: a flat model has no attributes to train alone.")
-        elif not any("attributes" in phase.trains for phase in phases):
-            raise ValueError("train.phases: no phase trains the attributes.")
+        if not kept or "skeleton" not in kept[0].trains:
+            raise ValueError(
+                "train.phases: the first phase, after any scaffold, must train the skeleton."
+            )
+        if phases[-len(kept) :] != kept:
+            raise ValueError("train.phases: the scaffold's phases must come first.")
+        if self.model.decoder == "skeleton" and "attributes" not in phases[-1].trains:
+            raise ValueError(
+                "train.phases: the last phase must train the attributes, which depend on the rest."
+            )
+        if self.model.attention is None and any(phase.post_word for phase in self.phases):
+            raise ValueError("train.phases: post_word refines attention, which is set to null.")
         return self

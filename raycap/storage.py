@@ -173,8 +173,8 @@ class Location:
         with self.writing() as file:
             file.write(content)
 
-    def write_json(self, content: Any) -> None:
-        self.write_bytes(json.dumps(content, indent=1).encode() + b"\n")
+    def write_json(self, content: Any, indent: int | None = 1) -> None:
+        self.write_bytes(json.dumps(content, indent=indent).encode() + b"\n")
 
     def copy_folder(self, target: "Location", last: str = "") -> None:
         """Copy every file; the marker named `last` goes after the others."""

@@ -10,10 +10,17 @@ from PIL import Image
 from raycap.data.index import DatasetIndex, tally
 from raycap.data.prepared import Parsed, ShardFiles, write_captions, write_features
 from raycap.data.samples import Entry
+from raycap.data.shards import Shard
 from raycap.data.splits import SplitRule
+from raycap.models.encoder import Encoder
 from raycap.recipes import load_config
+from raycap.stages.cluster import Pool
+from raycap.stages.prepare import publish_encoder
+from raycap.stages.prepare_actors import EncodeImages, Job, ParseCaptions
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
+from raycap.text.parsers import load_parser
+from raycap.training.plan import Training
 
 SHAPE = (4, 12)
 NOUNS = ["dog", "cat", "boat", "tree"]
@@ -34,6 +41,7 @@ TINY_RUN = SMALL_MODEL | {
     "data.shard_size": 16,
     "train": {"batch_size": 8, "phases": [{"epochs": 3, "learning_rate": 0.02}]},
     "tune": {"skeleton_beam": [1, 2], "skeleton_gamma": [0, 1], "attribute_gamma": [0, 1]},
+    "evaluate.java": False,
 }
 
 
@@ -50,6 +58,13 @@ def small_config(**overrides):
 def image_bytes(colour="red", kind="PNG", size=(24, 16)):
     file = io.BytesIO()
     Image.new("RGB", size, colour).save(file, kind)
+    return file.getvalue()
+
+
+def noise_bytes(seed):
+    file = io.BytesIO()
+    noise = np.random.default_rng(seed).integers(256, size=(30, 50, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(file, "PNG")
     return file.getvalue()
 
 
@@ -96,13 +111,39 @@ def prepared_index(folder, sizes=(9, 14, 6, 11), held_out=8):
         files.append(ShardFiles(cache / f"c{shard}.parquet", cache / f"f{shard}.parquet"))
         write_captions(files[-1].captions, [row for row, _ in made], [])
         write_features(files[-1].features, [(row.key, grid) for row, grid in made], SHAPE, [])
+    return _index(files, cache / "enc", SHAPE)
+
+
+def photo_training(folder, settings):
+    """A plain and a compressed training shard of 12 photos in all, prepared in this process."""
+    more = {"encoder.resize": 40, "train.batch_size": 4, "resources.checkpoint_seconds": 0}
+    config, cache = load_config("default", TINY_RUN | more | settings), Location.of(folder)
+    encoder = publish_encoder(Encoder.by_name(config.encoder), cache)
+    steps = ParseCaptions(lambda: load_parser("chunker")), EncodeImages(encoder, Pool(1, 1, 0, 1))
+    jobs = []
+    for shard, (split, mode) in enumerate([("train", "w"), ("train", "w:gz"), ("val", "w")]):
+        members = [
+            member
+            for n in range(6 * shard, 6 * shard + 6)
+            for member in [(f"{n}.png", noise_bytes(n)), (f"{n}.txt", f"a {NOUNS[n % 4]}".encode())]
+        ]
+        tar = Location.of(write_tar(folder / f"{shard}.tar", members, mode))
+        jobs.append(Job(Shard(tar, split), ShardFiles(cache / f"c{shard}", cache / f"f{shard}")))
+        for step in steps:
+            step(jobs[-1])
+    index = _index([job.files for job in jobs], encoder, steps[1].shape)
+    shards = {job.files.captions: job.shard for job in jobs}
+    return Training(config, index, cache / "checkpoints", shards)
+
+
+def _index(files, encoder, shape):
     tallies = [tally(shard, SplitRule(), None) for shard in files]
     words = {
         part: dict(sum((getattr(t, part) for t in tallies[1:]), getattr(tallies[0], part)))
         for part in ("skeleton", "attributes")
     }
     counts = [t.blocks for t in tallies]
-    return DatasetIndex("key", files, counts, SplitRule(), None, cache / "enc", SHAPE, words, [])
+    return DatasetIndex("key", files, counts, SplitRule(), None, encoder, shape, words, [])
 
 
 def _image(rng, key, split):

@@ -41,7 +41,13 @@ def test_overrides_reach_into_lists_and_keep_the_rest():
         ("seed.x=1", "plain value"),
         ("seed", "expected key=value"),
         ("train.phases.0.post_word=true", "Skel-LSTM frozen"),
-        ("train.phases.0.trains=[skeleton]", "no phase trains the attributes"),
+        ("train.phases.0.trains=[skeleton]", "last phase must train the attributes"),
+        ("train.phases.0.trains=[skeleton, encoder]", "needs `features: live`"),
+        ("train.phases.0.trains=[attributes, encoder]", "together with the scaffold or"),
+        ("train.phases.0.trains=[scaffold, skeleton]", "alone or with the encoder"),
+        ("train.phases=[{}, {name: b, trains: [scaffold]}]", "must come first"),
+        ("encoder.resize=100", "crop of size 224 does not fit"),
+        ("text.distill=1000", "other than chunker"),
         ("train.phases=[{}, {}]", "a name of its own"),
     ],
 )
@@ -51,12 +57,35 @@ def test_mistakes_are_explained(assignment, message):
 
 
 @pytest.mark.parametrize(
-    "text", ["model: {hiden: 3}", "model: [", "- a list", "seed: 1\nseed: 2", "format_version: 2"]
+    "text",
+    [
+        "model: {hiden: 3}",
+        "model: [",
+        "- a list",
+        "seed: 1\nseed: 2",
+        "format_version: 2",
+        "extends: mine.yaml",
+    ],
 )
 def test_a_bad_recipe_file_is_named(tmp_path, text):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(RaycapError, match=r"mine\.yaml: "):
         load_config(str(tmp_path / "mine.yaml"))
+
+
+def test_a_recipe_extends_a_file_beside_it_or_a_named_one(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: coco\nseed: 3\nmodel: {hidden: 9}")
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml\ntrain.phases.2.epochs: 4")
+    flags = ["seed=3", "model.hidden=9", "train.phases.2.epochs=4"]
+    assert load_config(str(tmp_path / "mine.yaml")) == with_flags(*flags, recipe="coco")
+
+
+@pytest.mark.parametrize("recipe", ["coco", "stock3m"])
+def test_a_baseline_has_its_rivals_settings_and_no_attribute_phase(recipe):
+    rival, flat = load_config(recipe), load_config(f"{recipe}-flat")
+    assert flat.phases == rival.phases[:3]
+    assert flat.model == rival.model.model_copy(update={"decoder": "flat"})
+    assert (flat.encoder, flat.text, flat.data) == (rival.encoder, rival.text, rival.data)
 
 
 def test_the_manual_lists_every_setting():

@@ -1,6 +1,7 @@
 """Results on standard output."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 _CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], "�")
@@ -15,14 +16,22 @@ def plain(text: object) -> str:
     return " ".join(str(text).split()).translate(_CONTROLS).encode(errors="replace").decode()
 
 
-def print_scores(scores: dict[str, float]) -> None:
-    print("  ".join(f"{name:>7}" for name in scores))
-    print("  ".join(f"{value:7.3f}" for value in scores.values()))
+def print_scores(scores: Mapping[str, float | None]) -> None:
+    shown = {name: "-" if value is None else f"{value:.3f}" for name, value in scores.items()}
+    print("  ".join(name.rjust(7) for name in shown))
+    print("  ".join(value.rjust(max(len(name), 7)) for name, value in shown.items()))
 
 
 def print_evaluation(scores: dict[str, Any]) -> None:
-    print(f"\nScores on {scores['images']:,} {'' if 'data' in scores else 'test '}images")
+    images = f"{scores['images']:,} {'' if 'data' in scores else 'test '}images"
+    print(f"\nScores on {images}, with the {scores['tokenizer']} tokenizer")
     print_scores(scores["test"])
+    for section in filter(None, [scores["spice"], scores["captions"]]):
+        print()
+        print_scores(section)
+    for cause in dict.fromkeys(scores["missing"].values()):
+        tools = ", ".join(tool for tool, why in scores["missing"].items() if why == cause)
+        print(f"\nScored without {tools}. {plain(cause)}")
     for sample in scores["samples"]:
         print(f"\n{plain(sample['image'])}")
         print(f"  model:     {plain(sample['caption'])}")

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from raycap.cli.comparison import print_comparison
 from raycap.cli.options import Address, Data, Images, Json, Recipe, Run, Settings, config_of
 from raycap.cli.output import plain, print_evaluation, print_json
 
@@ -89,6 +90,21 @@ def evaluate(
         print_json(scores, indent=1)
     else:
         print_evaluation(scores)
+
+
+@commands.command()
+def compare(
+    runs: Annotated[list[str], Argument(help="Scored runs. The first is the baseline.")],
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown tables.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Print scores side by side, with paired bootstrap intervals."""
+    from raycap.stages.compare import compare
+
+    if as_json:
+        print_json(compare(runs), indent=1)
+    else:
+        print_comparison(compare(runs), markdown)
 
 
 @commands.command()

@@ -19,7 +19,7 @@ _LINES_AT_ONCE = 512
 @commands.command()
 def parse(
     file: Annotated[Path | None, Argument(help="A caption a line. By default, stdin.")] = None,
-    parser: Annotated[str, Option(metavar="chunker|stanza", help="The parser.")] = "chunker",
+    parser: Annotated[str, Option(help="chunker, stanza, corenlp or corenlp-sr.")] = "chunker",
     parser_model: Annotated[
         str | None, Option(help="A chunker file or a stanza folder.", metavar="PATH")
     ] = None,
@@ -45,12 +45,15 @@ def score(
         list[str] | None,
         Option(help="For instance Bleu_4,CIDEr. By default, all that can run.", metavar="NAMES"),
     ] = None,
+    time_limit: Annotated[
+        float | None, Option(min=0.1, help="For each Java scorer.", metavar="SECONDS")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Score any system's captions."""
     from raycap.stages.score import score
 
-    scores = score(results, references, metrics or [])
+    scores = score(results, references, metrics or [], time_limit)
     if as_json:
         print_json(scores, indent=1)
     else:
@@ -71,9 +74,9 @@ def distill(
 
 @commands.command()
 def fetch(
-    names: Annotated[list[str], Argument(help="Recipes, or stanza.", metavar="RECIPE|stanza...")],
+    names: Annotated[list[str], Argument(help="Recipes, stanza, corenlp, corenlp-sr or spice.")],
 ) -> None:
-    """Download encoder weights or parser models, for offline use."""
+    """Download encoder weights, parser models or jars, for offline use."""
     from raycap.stages.fetch import fetch
 
     for name in names:

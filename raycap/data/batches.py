@@ -7,13 +7,14 @@ import numpy as np
 
 from raycap.data.index import Rows
 from raycap.data.order import Stretch
+from raycap.data.photos import Photos
 from raycap.text.decompose import Decomposition
 from raycap.text.vocabulary import END, PAD, UNKNOWN, Vocabularies
 
 
 @dataclass(frozen=True)
 class Batch:
-    features: np.ndarray  # fp16 [images, L, D]
+    features: np.ndarray  # fp16 [images, L, D], or in a live phase uint8 [images, S, S, 3].
     image: np.ndarray  # [captions] The image that each caption describes.
     skeleton: np.ndarray  # [captions, T] Ids, then END, then PAD.
     attributes: np.ndarray  # [captions, T, A] Likewise for each skeleton word; empty if flat.
@@ -21,10 +22,15 @@ class Batch:
 
 
 def read_batches(
-    vocabularies: Vocabularies, shape: tuple[int, int], max_words: int, stretch: Stretch
+    vocabularies: Vocabularies,
+    shape: tuple[int, int],
+    max_words: int,
+    stretch: Stretch,
+    photos: Photos | None = None,
 ) -> Iterator[Batch]:
-    for rows in stretch.read():
-        yield collate(rows, vocabularies, max_words) if rows else _placeholder(shape)
+    blank = photos.blank() if photos else np.zeros((1, *shape), np.float16)
+    for rows in stretch.read(photos):
+        yield collate(rows, vocabularies, max_words) if rows else _placeholder(blank)
 
 
 def collate(rows: Rows, vocabularies: Vocabularies, max_words: int) -> Batch:
@@ -40,10 +46,10 @@ def collate(rows: Rows, vocabularies: Vocabularies, max_words: int) -> Batch:
     return Batch(rows.features, image, skeleton, attributes)
 
 
-def _placeholder(shape: tuple[int, int]) -> Batch:
+def _placeholder(blank: np.ndarray) -> Batch:
     """For a worker with no share of a short batch: it must still take the step with the others."""
     return Batch(
-        features=np.zeros((1, *shape), np.float16),
+        features=blank,
         image=np.array([0]),
         skeleton=np.array([[UNKNOWN, END]]),
         attributes=np.array([[[END], [PAD]]]),

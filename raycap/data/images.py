@@ -37,11 +37,22 @@ def check(content: bytes) -> str:
     return "jpg" if kind in ("jpeg", "mpo") else kind
 
 
-def pixels(image: bytes | Image.Image, size: int) -> np.ndarray:
-    """Upright RGB, uint8 [size, size, 3]. Squashed, since a crop could make a caption false."""
-    opened = decode(image, size) if isinstance(image, bytes) else image
-    rgb = _on_white(_upright(opened))
-    return np.asarray(rgb.resize((size, size), Image.Resampling.BICUBIC))
+def pixels(
+    image: bytes | Image.Image,
+    size: int,
+    resize: int | None = None,
+    random: np.random.Generator | None = None,
+) -> np.ndarray:
+    """Upright RGB, uint8 [size, size, 3]. Squashed, since a crop could make a caption false.
+
+    With `resize` it is squashed to that and cropped, at random or else in the centre. It is never
+    mirrored: captions say "left" and "right".
+    """
+    side = resize or size
+    opened = decode(image, side) if isinstance(image, bytes) else image
+    square = _on_white(_upright(opened)).resize((side, side), Image.Resampling.BICUBIC)
+    top, left = random.integers(side - size + 1, size=2) if random else [(side - size) // 2] * 2
+    return np.asarray(square)[top : top + size, left : left + size]
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -23,7 +23,11 @@ class Rows:
     """Images with all their captions."""
 
     parsed: list[Parsed]
-    features: np.ndarray  # fp16 [images, locations, channels]
+    features: np.ndarray  # fp16 [images, locations, channels], or uint8 pixels yet to be encoded.
+
+    def in_batches(self, size: int) -> Iterator["Rows"]:
+        for start in range(0, len(self.parsed), size):
+            yield Rows(self.parsed[start : start + size], self.features[start : start + size])
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,19 @@ class Block:
         """The first `count` of them."""
         keys, features = self.files.read_features(self.number)
         parsed = self.files.read_parsed(keys)
+        chosen = self._chosen(parsed)
+        return Rows([parsed[i] for i in chosen], features[chosen])
+
+    def read_parsed(self) -> list[Parsed]:
+        """The same without their features."""
+        parsed = self.files.read_parsed(self.files.read_keys(self.number))
+        return [parsed[i] for i in self._chosen(parsed)]
+
+    def _chosen(self, parsed: list[Parsed]) -> list[int]:
         chosen = [i for i, row in enumerate(parsed) if self._holds(row)][: self.count]
         if len(chosen) < self.count:
             raise RaycapError(f"{self.files.features}: holds fewer images than when indexed.")
-        return Rows([parsed[i] for i in chosen], features[chosen])
+        return chosen
 
     def _holds(self, row: Parsed) -> bool:
         return self.split is None or self.split == _split_of(row, self.rule, self.group)

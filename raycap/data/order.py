@@ -13,6 +13,7 @@ from typing import Self
 import numpy as np
 
 from raycap.data.index import Block, Rows
+from raycap.data.photos import Photos
 from raycap.data.prepared import BLOCK_ROWS
 
 LANES = 8
@@ -26,13 +27,17 @@ class Stretch:
     picks: np.ndarray  # [images, 2] The block and row of each.
     sizes: list[int]  # Images in each step.
 
-    def read(self) -> Iterator[Rows | None]:
+    def read(self, photos: Photos | None = None) -> Iterator[Rows | None]:
         """The images of each step, or None where this worker has none."""
-        loaded = {number: block.read() for number, block in self.blocks.items()}
+        loaded = {}
+        for number, block in self.blocks.items():
+            wanted = self.picks[self.picks[:, 0] == number, 1].tolist()
+            rows = photos.read(block, wanted) if photos else block.read()
+            for place, row in enumerate(wanted if photos else range(block.count)):
+                loaded[number, row] = rows.parsed[place], rows.features[place]
         for picks in np.split(self.picks, np.cumsum(self.sizes)[:-1]):
-            parsed = [loaded[block].parsed[row] for block, row in picks]
-            features = [loaded[block].features[row] for block, row in picks]
-            yield Rows(parsed, np.stack(features)) if parsed else None
+            step = [loaded[block, row] for block, row in picks.tolist()]
+            yield Rows([x for x, _ in step], np.stack([x for _, x in step])) if step else None
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,14 @@ class Order:
     def steps(self) -> int:
         return -(-int(self.starts[-1]) // self.batch_size)
 
-    def stretches(self, rank: int, workers: int, first_step: int = 0) -> list[Stretch]:
+    def stretches(
+        self, rank: int, workers: int, first_step: int = 0, live: bool = False
+    ) -> list[Stretch]:
         """This worker's share of the steps from `first_step`, in pieces of about a block a lane."""
         slots = np.array_split(np.arange(self.batch_size), workers)[rank]
-        length = max(BLOCK_ROWS * min(LANES, self.batch_size) // self.batch_size, 1)
+        # Photos are read one by one and are slow to decode, so short pieces spread them better.
+        lanes = workers if live else min(LANES, self.batch_size)
+        length = max(BLOCK_ROWS * lanes // self.batch_size, 1)
         firsts = range(first_step, self.steps, length)
         return [self._stretch(range(s, min(s + length, self.steps)), slots) for s in firsts]
 

@@ -32,6 +32,7 @@ _CAPTIONS_SCHEMA = pa.schema(
         "captions": _WORDS,
         "skeletons": pa.list_(_WORDS),
         "attributes": pa.list_(pa.list_(_WORDS)),
+        "extent": pa.list_(pa.int64()),
     }
 )
 
@@ -41,6 +42,7 @@ class Parsed:
     key: str
     entry: Entry
     parses: list[Decomposition]
+    extent: tuple[int, int] | None = None  # As in Sample.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class ShardFiles:
         file = _open(self.features)
         for block in range(file.num_row_groups):
             yield file.read_row_group(block, columns=["key"])["key"].to_pylist()
+
+    def read_keys(self, block: int) -> list[str]:
+        return _open(self.features).read_row_group(block, columns=["key"])["key"].to_pylist()
 
     def read_features(self, block: int) -> tuple[list[str], np.ndarray]:
         file = _open(self.features)
@@ -118,6 +123,7 @@ def _open(place: Location) -> pq.ParquetFile:
 def _row(parsed: Parsed) -> dict[str, Any]:
     return vars(parsed.entry) | {
         "key": parsed.key,
+        "extent": parsed.extent,
         "image_id": json.dumps(parsed.entry.image_id),
         "fields": json.dumps(parsed.entry.fields),
         "skeletons": [parse.skeleton for parse in parsed.parses],
@@ -128,4 +134,5 @@ def _row(parsed: Parsed) -> dict[str, Any]:
 def _parsed(row: dict[str, Any]) -> Parsed:
     image_id, fields = json.loads(row["image_id"]), json.loads(row["fields"])
     entry = Entry(image_id, row["file_name"], row["captions"], row["split"], fields)
-    return Parsed(row["key"], entry, list(map(Decomposition, row["skeletons"], row["attributes"])))
+    parses = list(map(Decomposition, row["skeletons"], row["attributes"]))
+    return Parsed(row["key"], entry, parses, row["extent"] and tuple(row["extent"]))

@@ -67,6 +67,7 @@ class Sample:
     key: str
     entry: Entry
     image: bytes
+    extent: tuple[int, int] | None = None  # The image's offset and size in an uncompressed shard.
 
 
 def warn_of(problems: list[Problem], warnings: Iterable[str] = ()) -> None:

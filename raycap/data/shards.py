@@ -18,7 +18,7 @@ from raycap.data.samples import (
     split_field,
     with_words,
 )
-from raycap.data.tars import DamagedShard, read_members
+from raycap.data.tars import DamagedShard, Member, read_members
 from raycap.storage import Location, fingerprint
 
 _HEAD_BYTES = 1 << 16
@@ -54,7 +54,7 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
     count = 0
     members = _named_parts(read_members(shard.location, shard.sha256))
     for key, group in itertools.groupby(members, key=lambda member: member[0]):
-        parts = {extension: content for _, extension, content in group}
+        parts = {extension: member for _, extension, member in group}
         count += 1
         where = f"{shard.location}: {key}"
         try:
@@ -72,22 +72,22 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
         raise DamagedShard(shard.location, cause)
 
 
-def _named_parts(members: Iterable[tuple[str, bytes]]) -> Iterator[tuple[str, str, bytes]]:
-    for name, content in members:
+def _named_parts(members: Iterable[Member]) -> Iterator[tuple[str, str, Member]]:
+    for member in members:
         # The last dot, not the first: img.v1.jpg and img.v2.jpg are two samples.
-        key, _, extension = name.removeprefix("./").rpartition(".")
+        key, _, extension = member.name.removeprefix("./").rpartition(".")
         extension = extension.lower()
-        hidden = name.rpartition("/")[2].startswith(".")
+        hidden = member.name.rpartition("/")[2].startswith(".")
         if key and not hidden and (extension in images.EXTENSIONS or extension in ("json", "txt")):
-            yield key.encode(errors="replace").decode(), extension, content
+            yield key.encode(errors="replace").decode(), extension, member
 
 
-def _sample(key: str, parts: dict[str, bytes], folder_split: str | None) -> Sample:
+def _sample(key: str, parts: dict[str, Member], folder_split: str | None) -> Sample:
     extension = next((name for name in parts if name in images.EXTENSIONS), None)
     if extension is None:
         raise BadSample("has no image")
     try:
-        meta = json.loads(parts.get("json", b"{}"))
+        meta = json.loads(parts["json"].content) if "json" in parts else {}
     except (ValueError, RecursionError) as error:
         raise BadSample(f"its .json is not valid JSON: {error}") from error
     meta = meta if isinstance(meta, dict) else {}
@@ -96,11 +96,12 @@ def _sample(key: str, parts: dict[str, bytes], folder_split: str | None) -> Samp
     entry = Entry(
         image_id=image_id if isinstance(image_id, int | str) else file_name,
         file_name=file_name,
-        captions=_captions(meta, parts.get("txt", b"")),
+        captions=_captions(meta, parts["txt"].content if "txt" in parts else b""),
         split=folder_split or split_field(meta.get("split")),
         fields={name: value for name, value in meta.items() if name not in _OWN_FIELDS},
     )
-    return Sample(key, entry, parts[extension])
+    _, image, offset = parts[extension]
+    return Sample(key, entry, image, None if offset is None else (offset, len(image)))
 
 
 def _captions(meta: dict[str, Any], text_file: bytes) -> list[str]:

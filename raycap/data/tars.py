@@ -9,7 +9,7 @@ import hashlib
 import tarfile
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -26,6 +26,12 @@ class DamagedShard(RaycapError):
 
     def __str__(self) -> str:
         return f"{self.shard}: damaged shard: {self.cause}. Copy it or write it again."
+
+
+class Member(NamedTuple):
+    name: str
+    content: bytes
+    offset: int | None  # Of the content in the file, if it lies there as it is.
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -51,30 +57,32 @@ class _Digesting:
         return content
 
 
-def read_members(shard: Location, sha256: str | None = None) -> Iterator[tuple[str, bytes]]:
-    """Stream the name and content of each file. Only reaching the end proves the tar whole."""
+def read_members(shard: Location, sha256: str | None = None) -> Iterator[Member]:
+    """Stream each file. Only reaching the end proves the tar whole."""
     with shard.open() as file:
         compressed = file.read(2) == _GZIP_MAGIC
         file.seek(0)
         raw: Any = _Digesting(file) if sha256 else file
         try:
-            yield from _members(gzip.GzipFile(fileobj=raw, mode="rb") if compressed else raw)
+            for member in _members(gzip.GzipFile(fileobj=raw, mode="rb") if compressed else raw):
+                yield member._replace(offset=None) if compressed else member
         except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise DamagedShard(shard, str(error)) from error
         if sha256 and raw.digest.hexdigest() != sha256:
             raise DamagedShard(shard, "its checksum differs from the manifest's")
 
 
-def _members(stream: Any) -> Iterator[tuple[str, bytes]]:
+def _members(stream: Any) -> Iterator[Member]:
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader, bufsize=_CHUNK) as archive:
         while member := archive.next():
             if member.size > MAX_MEMBER_BYTES:
                 raise tarfile.ReadError(f"{member.name} is over {MAX_MEMBER_BYTES >> 20} MiB")
             if member.islnk() or member.issym():
                 # An empty member makes its sample a reported problem rather than a silent gap.
-                yield member.name, b""
+                yield Member(member.name, b"", None)
             elif content := archive.extractfile(member):
-                yield member.name, content.read()
+                offset = None if member.issparse() else member.offset_data
+                yield Member(member.name, content.read(), offset)
         # A header that was wiped to zeros looks like the end mark.
         while rest := archive.fileobj.read(_CHUNK):
             if rest.strip(b"\0"):

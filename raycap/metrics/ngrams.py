@@ -41,8 +41,8 @@ class _ReferenceGrams:
         self.idf = np.log(images) - np.log(np.append(documents, 1))
         self.norms = _norms(counts.sentence, counts.count * self.idf[counts.gram], len(image))
 
-    def compare(self, candidates: _Counts, images: int) -> tuple[int, np.ndarray]:
-        """BLEU's clipped matches, and CIDEr-D's clipped cosine with each reference."""
+    def compare(self, candidates: _Counts, images: int) -> tuple[np.ndarray, np.ndarray]:
+        """BLEU's clipped matches by image, and CIDEr-D's clipped cosine with each reference."""
         keys = candidates.sentence * _STRIDE + candidates.gram
         first, last = (np.searchsorted(self.keys, keys, side) for side in ("left", "right"))
         mine = np.repeat(np.arange(len(keys)), last - first)
@@ -55,7 +55,9 @@ class _ReferenceGrams:
         products = shared * self.count[theirs] * idf[mine] ** 2
         dots = np.bincount(self.sentence[theirs], products, len(self.image))
         norms = _norms(candidates.sentence, candidates.count * idf, images)[self.image] * self.norms
-        return int(matches.sum()), dots / np.where(norms > 0, norms, 1)
+        return np.bincount(candidates.sentence, matches, images), dots / np.where(
+            norms > 0, norms, 1
+        )
 
 
 class NgramIndex:
@@ -70,6 +72,11 @@ class NgramIndex:
 
     def score(self, candidates: Sequence[Words]) -> tuple[list[float], np.ndarray]:
         """Corpus BLEU-1 to 4, and each image's CIDEr-D, for one candidate an image."""
+        counts, cider = self.compare(candidates)
+        return bleu_of(counts.sum(0)).tolist(), cider
+
+    def compare(self, candidates: Sequence[Words]) -> tuple[np.ndarray, np.ndarray]:
+        """For each image, the counts that `bleu_of` takes sums of, and its CIDEr-D."""
         images = len(self.per_image)
         if len(candidates) != images:
             raise ValueError(f"{len(candidates)} candidates for {images} images")
@@ -81,17 +88,23 @@ class NgramIndex:
         similarity = np.mean([cosines for _, cosines in compared], axis=0)
         similarity *= np.exp(-(gap**2) / (2 * _SIGMA**2))
         cider = 10 * np.bincount(self.image, similarity, images) / self.per_image
-        return self._bleu([matches for matches, _ in compared], lengths), cider
+        return self._bleu_counts([matches for matches, _ in compared], lengths), cider
 
-    def _bleu(self, matches: list[int], lengths: np.ndarray) -> list[float]:
-        guesses = np.array([np.maximum(lengths - n, 0).sum() for n in range(ORDERS)])
-        precisions = (np.array(matches) + _TINY) / (guesses + _SMALL)
-        means = np.cumprod(precisions) ** (1 / np.arange(1, ORDERS + 1))
+    def _bleu_counts(self, matches: list[np.ndarray], lengths: np.ndarray) -> np.ndarray:
+        guesses = [np.maximum(lengths - n, 0) for n in range(ORDERS)]
         # The reference closest in length, and the shorter of two that are equally close.
         ranks = np.abs(self.lengths - lengths[self.image]) * _STRIDE + self.lengths
         closest = np.minimum.reduceat(ranks, np.cumsum(self.per_image) - self.per_image) % _STRIDE
-        ratio = (lengths.sum() + _TINY) / (closest.sum() + _SMALL)
-        return list(map(float, means * np.exp(min(1 - 1 / ratio, 0))))
+        return np.stack([*matches, *guesses, closest], axis=1)
+
+
+def bleu_of(sums: np.ndarray) -> np.ndarray:
+    """[..., matches and n-grams of each order, and the references' length] -> [..., 4]."""
+    matches, guesses, closest = np.split(sums, [ORDERS, 2 * ORDERS], axis=-1)
+    precisions = (matches + _TINY) / (guesses + _SMALL)
+    means = np.cumprod(precisions, axis=-1) ** (1 / np.arange(1, ORDERS + 1))
+    ratio = (guesses[..., :1] + _TINY) / (closest + _SMALL)
+    return np.asarray(means * np.exp(np.minimum(1 - 1 / ratio, 0)))
 
 
 def _count(

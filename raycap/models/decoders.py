@@ -14,11 +14,12 @@ from raycap.errors import RaycapError
 from raycap.models.attention import Slots, weighted_sum
 from raycap.models.attr_lstm import AttrLSTM
 from raycap.models.devices import autocast
+from raycap.models.primed_lstm import PlainLSTM
 from raycap.models.search import Found, beam_search
-from raycap.models.sequence import Packing
-from raycap.models.skel_lstm import SkelLSTM, Trace
+from raycap.models.sequence import Packing, Trace
+from raycap.models.skel_lstm import SkelLSTM
 from raycap.text.decompose import Decomposition
-from raycap.text.vocabulary import END, Vocabularies
+from raycap.text.vocabulary import END, PAD, Vocabularies
 
 _DECODE_BATCH = 64
 
@@ -51,16 +52,34 @@ class Decoder(nn.Module):
     def __init__(self, vocabularies: Vocabularies, shape: tuple[int, int], config: ModelConfig):
         super().__init__()
         self.vocabularies, self.shape, self.config = vocabularies, shape, config
-        self.skeleton = SkelLSTM(len(vocabularies["skeleton"]), shape, config)
+        words = len(vocabularies["skeleton"])
+        self.skeleton = (
+            SkelLSTM(words, shape, config)
+            if config.attention
+            else PlainLSTM(words, shape[1], config)
+        )
         self.post_word = False
 
     @property
     def device(self) -> torch.device:
         return self.skeleton.output.weight.device
 
-    def forward(self, batch: Batch, parts: Collection[str], refine: Refine | None = None) -> Losses:
-        """The teacher-forced loss of each of `parts`."""
-        raise NotImplementedError
+    def forward(
+        self,
+        batch: Batch,
+        parts: Collection[str],
+        refine: Refine | None = None,
+        features: Tensor | None = None,
+    ) -> Losses:
+        """The teacher-forced loss of each of `parts`. `features` replace those of the batch."""
+        grid = self._normalised(batch.features if features is None else features)
+        trace = self.skeleton(grid, self._tensor(batch.image), self._tensor(batch.skeleton))
+        losses = {}
+        if "skeleton" in parts:
+            losses["skeleton"] = _loss(self.skeleton.logits(trace.hidden), trace.packing)
+        if "attributes" in parts:
+            losses["attributes"] = self._attribute_loss(batch, grid, trace, refine)
+        return losses
 
     def decode_skeletons(self, features: np.ndarray, settings: DecodeConfig) -> Skeletons:
         raise NotImplementedError
@@ -72,8 +91,10 @@ class Decoder(nn.Module):
         passes = (self.decode_skeletons(batch, settings) for batch in in_batches(features))
         return [caption for done in passes for caption in self.decode_attributes(done, settings)]
 
-    def _teacher_forced(self, features: Tensor, batch: Batch) -> Trace:
-        return self.skeleton(features, self._tensor(batch.image), self._tensor(batch.skeleton))
+    def _attribute_loss(
+        self, batch: Batch, features: Tensor, trace: Trace, refine: Refine | None
+    ) -> tuple[Tensor, int]:
+        raise NotImplementedError
 
     def _search(self, features: Tensor, settings: DecodeConfig) -> tuple[Found, Trace, Tensor]:
         """The best sentences, their trace, and its tokens in reading order."""
@@ -86,8 +107,11 @@ class Decoder(nn.Module):
             )
         # Replaying the winners costs less than carrying each beam's history through the search.
         image = torch.arange(len(features), device=self.device)
-        trace = self.skeleton(features, image, found.words)
-        return found, trace, trace.packing.row.argsort(stable=True)
+        ended = F.pad(found.words, (0, 1), value=PAD)
+        ended[image, (found.words != PAD).sum(1)] = END
+        trace = self.skeleton(features, image, ended)
+        tokens = trace.packing.row.argsort(stable=True)
+        return found, trace, tokens[trace.packing.targets[tokens] != END]
 
     def _without_attributes(self, found: Found, alpha: Tensor) -> list[Decoded]:
         sentences = list(map(self.vocabularies["skeleton"].decode, found.words.tolist()))
@@ -100,18 +124,15 @@ class Decoder(nn.Module):
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self.device)
 
-    def _normalised(self, features: np.ndarray) -> Tensor:
+    def _normalised(self, features: np.ndarray | Tensor) -> Tensor:
         # Encoders differ widely in scale; this lets one learning rate serve them all.
-        values = self._tensor(features).to(self.skeleton.output.weight.dtype)
+        values = features if isinstance(features, Tensor) else self._tensor(features)
+        values = values.to(self.skeleton.output.weight.dtype)
         return F.layer_norm(values, values.shape[-1:])
 
 
 class FlatDecoder(Decoder):
     """The baseline: every word is a skeleton word."""
-
-    def forward(self, batch: Batch, parts: Collection[str], refine: Refine | None = None) -> Losses:
-        trace = self._teacher_forced(self._normalised(batch.features), batch)
-        return {"skeleton": _loss(self.skeleton.logits(trace.hidden), trace.packing)}
 
     @torch.no_grad()
     def decode_skeletons(self, features: np.ndarray, settings: DecodeConfig) -> Skeletons:
@@ -129,20 +150,6 @@ class SkeletonDecoder(Decoder):
     def __init__(self, vocabularies: Vocabularies, shape: tuple[int, int], config: ModelConfig):
         super().__init__(vocabularies, shape, config)
         self.attributes = AttrLSTM(len(vocabularies["attributes"]), shape[1], config)
-
-    def forward(self, batch: Batch, parts: Collection[str], refine: Refine | None = None) -> Losses:
-        features = self._normalised(batch.features)
-        trace = self._teacher_forced(features, batch)
-        words, losses = trace.packing, {}
-        if "skeleton" in parts:
-            losses["skeleton"] = _loss(self.skeleton.logits(trace.hidden), words)
-        if "attributes" in parts:
-            tokens = (words.targets != END).nonzero().squeeze(1)
-            first = self._first_inputs(features, trace, tokens, self._alpha(trace, tokens, refine))
-            targets = self._tensor(batch.attributes)[words.row[tokens], words.time[tokens]]
-            packing = Packing.of(targets)
-            losses["attributes"] = _loss(self.attributes(first, packing), packing)
-        return losses
 
     @torch.no_grad()
     def decode_skeletons(self, features: np.ndarray, settings: DecodeConfig) -> Skeletons:
@@ -169,18 +176,31 @@ class SkeletonDecoder(Decoder):
             merged.append(replace(bare, parts=parts, score=bare.score + sum(scores[start:end])))
         return merged
 
+    def _attribute_loss(
+        self, batch: Batch, features: Tensor, trace: Trace, refine: Refine | None
+    ) -> tuple[Tensor, int]:
+        words = trace.packing
+        tokens = (words.targets != END).nonzero().squeeze(1)
+        first = self._first_inputs(features, trace, tokens, self._alpha(trace, tokens, refine))
+        packing = Packing.of(self._tensor(batch.attributes)[words.row[tokens], words.time[tokens]])
+        return _loss(self.attributes(first, packing), packing)
+
     def _alpha(self, trace: Trace, tokens: Tensor, refine: Refine | None = None) -> Tensor:
         if not self.post_word:
             return trace.alpha[tokens]
+        assert isinstance(self.skeleton, SkelLSTM)
         return (refine or self.skeleton.post_word_alpha)(trace, tokens)
 
     def _first_inputs(
         self, features: Tensor, trace: Trace, tokens: Tensor, alpha: Tensor
     ) -> Tensor:
-        # z_T is over the encoder's own features: the Skel-LSTM's projection may have shed colour.
-        context = weighted_sum(alpha, features, Slots.of(trace.image[tokens]))
+        context = None
+        if self.config.attention:
+            # z_T is over the encoder's own features: the projection may have shed colour.
+            context = weighted_sum(alpha, features, Slots.of(trace.image[tokens]))
         word = self.skeleton.word_gates.embedding(trace.packing.targets[tokens])
-        return self.attributes.first_input(context, word, trace.hidden[tokens])
+        hidden = trace.hidden_at(tokens, self.config.attribute_state)
+        return self.attributes.first_input(context, word, hidden)
 
 
 def in_batches(features: np.ndarray) -> list[np.ndarray]:

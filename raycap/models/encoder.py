@@ -21,6 +21,11 @@ DESCRIPTION = "encoder.json"
 FORMAT_VERSION = 1
 
 
+def stored_config(folder: Location) -> EncoderConfig:
+    description = (folder / DESCRIPTION).read_versioned(FORMAT_VERSION)
+    return EncoderConfig.checked(description["config"], str(folder / DESCRIPTION))
+
+
 class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
@@ -55,7 +60,7 @@ class Encoder(nn.Module):
     @classmethod
     def load(cls, folder: Location) -> Self:
         description = (folder / DESCRIPTION).read_versioned(FORMAT_VERSION)
-        config = EncoderConfig.checked(description["config"], str(folder / DESCRIPTION))
+        config = stored_config(folder)
         try:
             with folder.local_folder() as saved:
                 backbone = build_backbone(config, saved)
@@ -85,6 +90,8 @@ class Encoder(nn.Module):
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         settings = self.config.model_dump(include={"size", "grid", "stage"})
+        if self.config.resize:
+            settings["resize"] = self.config.resize
         return fingerprint(digest.hexdigest(), settings, PIXELS_VERSION)
 
     def shape(self) -> tuple[int, int]:
@@ -92,6 +99,14 @@ class Encoder(nn.Module):
         size = self.config.size
         _, locations, channels = self.encode(np.zeros((1, size, size, 3), np.uint8)).shape
         return locations, channels
+
+    def unfreeze(self) -> None:
+        """Let the weights that make the grid learn. DDP would wait for the others' gradients."""
+        weights, size = list(self.requires_grad_().parameters()), self.config.size
+        blank = torch.zeros(1, size, size, 3, dtype=torch.uint8, device=self.mean.device)
+        gradients = torch.autograd.grad(self(blank).sum(), weights, allow_unused=True)
+        for tensor, gradient in zip(weights, gradients, strict=True):
+            tensor.requires_grad_(gradient is not None)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """uint8 [B, S, S, 3] -> [B, L, D]. The permutation leaves the images channels-last."""

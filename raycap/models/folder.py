@@ -54,9 +54,13 @@ class ModelFolder:
     def encoder(self) -> Location:
         return self.place / "encoder"
 
+    @property
+    def weights(self) -> Location:
+        return self.place / "decoder.safetensors"
+
     def save(self, decoder: Decoder, encoder: Location, decoding: DecodeConfig) -> None:
         encoder.copy_folder(self.encoder)
-        write_tensors(self.place / "decoder.safetensors", decoder.state_dict())
+        write_tensors(self.weights, decoder.state_dict())
         words = {part: vocabulary.words for part, vocabulary in decoder.vocabularies.items()}
         self._write("vocabularies.json", {"normaliser": NORMALISER_VERSION, "words": words})
         self.save_decoding(decoding)
@@ -74,13 +78,16 @@ class ModelFolder:
     def decoding(self) -> DecodeConfig:
         return DecodeConfig.checked(self._read("decoding.json"), f"{self.place}/decoding.json")
 
+    def config(self) -> ModelConfig:
+        settings = self._read(self.description.name).get("model")
+        return ModelConfig.checked(settings, str(self.description))
+
     def decoder(self) -> Decoder:
         description, words = self._read(self.description.name), self._read("vocabularies.json")
-        weights = read_tensors(self.place / "decoder.safetensors")
+        weights = read_tensors(self.weights)
         try:
-            config = ModelConfig.checked(description["model"], str(self.description))
             vocabularies = {part: Vocabulary(listed) for part, listed in words["words"].items()}
-            decoder = build_decoder(vocabularies, tuple(description["shape"]), config)
+            decoder = build_decoder(vocabularies, tuple(description["shape"]), self.config())
             decoder.post_word = description["post_word"]
             decoder.load_state_dict(weights)
         except (KeyError, TypeError, RuntimeError) as error:

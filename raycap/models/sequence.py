@@ -48,6 +48,29 @@ class Packing:
         return cls(row, time, time.bincount().tolist(), inputs, targets[row, time])
 
 
+@dataclass(frozen=True)
+class Trace:
+    """A teacher-forced pass over images, a row for each token of `packing`."""
+
+    packing: Packing
+    values: Tensor  # [images, L, D] v_ij
+    image: Tensor  # [tokens]
+    hidden: Tensor  # [tokens, H] h_t, which emits the target.
+    alpha: Tensor  # [tokens, L] The pre-word α.
+    states_before: list[tuple[Tensor, Tensor]]  # h_{t-1} and c_{t-1}, by step.
+
+    def hidden_at(self, tokens: Tensor, moment: str) -> Tensor:
+        """The state before those tokens, the one that emits them, or their sentence's last."""
+        if moment == "previous":
+            return torch.cat([hidden for hidden, _ in self.states_before])[tokens]
+        if moment == "final":
+            row = self.packing.row
+            places = torch.arange(len(row), device=row.device)
+            last = row.new_zeros(self.packing.sizes[0]).scatter_reduce(0, row, places, "amax")
+            return self.hidden[last[row[tokens]]]
+        return self.hidden[tokens]
+
+
 def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     """The LSTM's non-linear half. Callers sum the gates, so that they can share their terms."""
     inward, forget, candidate, outward = gates.chunk(4, dim=-1)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from raycap.config import ModelConfig
 from raycap.models.attention import Slots, SoftAttention, weighted_sum
-from raycap.models.sequence import Packing, WordGates, lstm_cell, select_rows
+from raycap.models.sequence import Packing, Trace, WordGates, lstm_cell, select_rows
 
 # Eq. 6 holds a distribution over words for each location; this bounds it to 16 MB at a time.
 _REFINED_LOGITS = 4 << 20
@@ -30,21 +30,10 @@ class SkelState:
     cell: Tensor  # [rows, H]
 
 
-@dataclass(frozen=True)
-class Trace:
-    """A teacher-forced pass, a row for each token of `packing`."""
-
-    packing: Packing
-    memory: Memory
-    image: Tensor  # [tokens]
-    hidden: Tensor  # [tokens, H] h_t, which emits the target.
-    alpha: Tensor  # [tokens, L] The pre-word α.
-    states_before: list[tuple[Tensor, Tensor]]  # h_{t-1} and c_{t-1}, by step.
-
-
 class SkelLSTM(nn.Module):
     def __init__(self, words: int, shape: tuple[int, int], config: ModelConfig) -> None:
         super().__init__()
+        assert config.attention
         locations, channels = shape
         size = config.projection or channels
         self.project: nn.Module = nn.Identity()
@@ -98,7 +87,8 @@ class SkelLSTM(nn.Module):
             hidden, cell = self._cell(word_gates, context, hidden, cell)
             hiddens.append(hidden)
             alphas.append(alpha)
-        return Trace(packing, memory, token_image, torch.cat(hiddens), torch.cat(alphas), before)
+        hidden, alpha = torch.cat(hiddens), torch.cat(alphas)
+        return Trace(packing, memory.values, token_image, hidden, alpha, before)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.output(self.dropout(hidden))
@@ -112,7 +102,7 @@ class SkelLSTM(nn.Module):
         """
         hidden, cell = (torch.cat(x)[tokens] for x in zip(*trace.states_before, strict=True))
         by_token = self.word_gates.look_up(trace.packing.inputs[tokens]) + self.hidden_gates(hidden)
-        by_location = self.context_gates(trace.memory.values)  # [images, L, 4H]
+        by_location = self.context_gates(trace.values)  # [images, L, 4H]
         locations, words = by_location.shape[1], self.output.out_features
         refined = trace.alpha.new_empty(len(tokens), locations)
         size = max(_REFINED_LOGITS // (locations * words), 1)

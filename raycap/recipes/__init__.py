@@ -38,17 +38,33 @@ def run_name(recipe: str) -> str:
 
 def load_config(recipe: str = "default", overrides: Mapping[str, Any] | None = None) -> Config:
     """The recipe of that name or in that file, with dotted `overrides` applied."""
+    config = _load(recipe, extending=[])
+    return _changed(config, overrides, "--set") if overrides else config
+
+
+def _load(recipe: str, extending: list[str]) -> Config:
     values = _parse_yaml(_recipe_bytes(recipe), recipe) or {}
+    if not isinstance(values, dict):
+        raise RaycapError(f"{recipe}: a recipe is a mapping of settings, such as `seed: 1`.")
     # A run's config.yaml serves as a recipe.
-    if isinstance(values, dict) and values.pop("format_version", CONFIG_VERSION) != CONFIG_VERSION:
+    if values.pop("format_version", CONFIG_VERSION) != CONFIG_VERSION:
         raise RaycapError(f"{recipe}: its format_version is of a later release. Upgrade raycap.")
-    config = Config.checked(values, recipe)
-    if not overrides:
-        return config
+    if "extends" not in values:
+        return _changed(Config(), values, recipe)
+    base = str(values.pop("extends"))
+    if base not in recipe_names():
+        is_absolute = "://" in base or base.startswith(("/", "~"))
+        base = str(Location.of(base if is_absolute else Location.of(recipe).parent / base))
+    if base in extending:
+        raise RaycapError(f"{recipe}: extends {base}, which leads back to it.")
+    return _changed(_load(base, [*extending, base]), values, recipe)
+
+
+def _changed(config: Config, changes: Mapping[str, Any], source: str) -> Config:
     values = config.model_dump()
-    for key, value in overrides.items():
-        _assign(values, key, value)
-    return Config.checked(values, "--set")
+    for key, value in changes.items():
+        _assign(values, str(key), value, f"{source} {key}")
+    return Config.checked(values, source)
 
 
 def parse_overrides(assignments: list[str]) -> dict[str, Any]:
@@ -79,23 +95,23 @@ def _parse_yaml(text: str | bytes, source: str) -> Any:
         raise RaycapError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from error
 
 
-def _assign(node: Any, key: str, value: Any) -> None:
+def _assign(node: Any, key: str, value: Any, place: str) -> None:
     *parents, last = key.split(".")
     for step in parents:
-        index = _index(node, step, key)
+        index = _index(node, step, place)
         # An unknown name is left for validation, which knows the nearest valid one.
         node = node[index] if isinstance(node, list) else node.setdefault(index, {})
-    index = _index(node, last, key)
+    index = _index(node, last, place)
     if isinstance(value, dict) and isinstance(node, dict) and isinstance(node.get(index), dict):
         value = node[index] | value
     node[index] = value
 
 
-def _index(node: Any, step: str, key: str) -> Any:
+def _index(node: Any, step: str, place: str) -> Any:
     if isinstance(node, dict):
         return step
     if not isinstance(node, list):
-        raise RaycapError(f"--set {key}: there is no '{step}' inside a plain value.")
+        raise RaycapError(f"{place}: there is no '{step}' inside a plain value.")
     if not step.isdecimal() or int(step) >= len(node):
-        raise RaycapError(f"--set {key}: '{step}' must be a position from 0 to {len(node) - 1}.")
+        raise RaycapError(f"{place}: '{step}' must be a position from 0 to {len(node) - 1}.")
     return int(step)

@@ -23,3 +23,5 @@ tune:
   skeleton_beam: [1, 3]
   skeleton_gamma: [0.1, 0.5, 1.0]
   attribute_gamma: [0.0, 0.5, 0.9]
+evaluate:
+  java: false  # METEOR alone takes half a minute to start.

@@ -8,6 +8,7 @@ from raycap.data.samples import BadSample
 from raycap.data.shardset import check_size
 from raycap.data.sources import open_source
 from raycap.data.splits import assign_splits
+from raycap.stages.pipeline import starting_model
 from raycap.stages.run_folder import RunFolder
 from raycap.text.parsers import parser_identity
 
@@ -15,6 +16,7 @@ from raycap.text.parsers import parser_identity
 def describe_run(data: str, config: Config, run: RunFolder, overwrite: bool) -> dict[str, Any]:
     source = open_source(data, config.data)
     parser_identity(config.text.parser, config.text.parser_model)
+    starting_model(config, run)
     if not overwrite:
         run.refuse_other_settings(config)
     if isinstance(source, CaptionTable):

@@ -5,27 +5,31 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
+
 import raycap
-from raycap.config import DecodeConfig, ResourceConfig
+from raycap.config import Config, DecodeConfig, EvaluateConfig, ResourceConfig
 from raycap.data.index import Block, DatasetIndex
 from raycap.data.samples import Entry
-from raycap.metrics.scorer import ONE_IMAGE_WARNING, Scorer
+from raycap.metrics.bootstrap import Counts, averaged
+from raycap.metrics.published import JAVA_TOOLS, measure
+from raycap.metrics.scorer import ONE_IMAGE_WARNING
 from raycap.models.devices import claim_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
 from raycap.stages.cluster import Cluster, Pool
 from raycap.stages.run_folder import RunFolder
-from raycap.stages.streaming import Actors, through_actors
+from raycap.stages.scores_files import FORMAT_VERSION, SECTIONS, read_scores, write_counts
+from raycap.stages.streaming import Actors, through_actors, through_tasks
 from raycap.storage import fingerprint
-from raycap.text.tokens import NORMALISER_VERSION
 
-FORMAT_VERSION = 1
+_BLOCKS_A_TASK = 32
 
 
 @dataclass(frozen=True)
 class Captioned:
     entry: Entry
-    words: list[str]
+    caption: str
 
 
 class CaptionBlocks:
@@ -37,37 +41,31 @@ class CaptionBlocks:
         number, block = numbered
         rows = block.read()
         pairs = zip(rows.parsed, self.decoder.decode(rows.features, self.settings), strict=True)
-        return number, [Captioned(row.entry, caption.parts.words()) for row, caption in pairs]
+        return number, [Captioned(row.entry, " ".join(said.parts.words())) for row, said in pairs]
 
 
 def evaluate(
-    run: RunFolder,
-    data: DatasetIndex,
-    resources: ResourceConfig,
-    cluster: Cluster,
-    again: bool = False,
+    run: RunFolder, data: DatasetIndex, config: Config, cluster: Cluster, again: bool = False
 ) -> dict[str, Any]:
     """Write `captions-test.json` and `scores.json`, and return the latter."""
     model = ModelFolder(run.model)
     settings = model.decoding()
-    key = fingerprint(data.key, settings.model_dump())
-    if (
-        not again
-        and run.scores.exists()
-        and run.scores.read_versioned(FORMAT_VERSION)["key"] == key
-    ):
-        return dict(run.scores.read_json())
-    captioned = caption_blocks(model, data.blocks("test"), resources, cluster)
+    key = fingerprint(data.key, settings.model_dump(), config.evaluate.model_dump())
+    if not again and run.scores.exists() and (scores := read_scores(run))["key"] == key:
+        return scores
+    captioned = caption_blocks(model, data.blocks("test"), config.resources, cluster)
     if len({row.entry.image_id for row in captioned}) < len(captioned):
         say(
             f"Warning: test images share ids, so other tools cannot score {run.test_captions.name}."
         )
+    seen = seen_in_training(captioned, data, cluster)
+    scores, counts = describe(captioned, seen, settings, config.evaluate)
     run.scores.remove()
     run.test_captions.write_json(
-        [{"image_id": row.entry.image_id, "caption": " ".join(row.words)} for row in captioned]
+        [{"image_id": row.entry.image_id, "caption": row.caption} for row in captioned]
     )
-    scores = describe("test", captioned, settings) | {"key": key}
-    run.scores.write_json(scores)
+    write_counts(run, [row.entry for row in captioned], counts)
+    run.scores.write_json(scores := scores | {"key": key})
     return scores
 
 
@@ -84,24 +82,45 @@ def caption_blocks(
     return [row for number in range(len(blocks)) for row in done[number]]
 
 
-def describe(split: str, captioned: list[Captioned], settings: DecodeConfig) -> dict[str, Any]:
+def seen_in_training(captioned: list[Captioned], data: DatasetIndex, cluster: Cluster) -> set[str]:
+    """The captions that are, word for word, a training caption."""
+    wanted, blocks = {row.caption for row in captioned}, data.blocks("train")
+
+    def search(some: list[Block]) -> list[set[str]]:
+        parses = (parse for block in some for row in block.read_parsed() for parse in row.parses)
+        return [wanted.intersection(" ".join(parse.words()) for parse in parses)]
+
+    groups = [blocks[i : i + _BLOCKS_A_TASK] for i in range(0, len(blocks), _BLOCKS_A_TASK)]
+    return set().union(*through_tasks(groups, search, cluster.start().cpus))
+
+
+def describe(
+    captioned: list[Captioned],
+    seen: set[str] | None,
+    decoding: DecodeConfig,
+    config: EvaluateConfig,
+) -> tuple[dict[str, Any], Counts]:
     if len(captioned) == 1:
         say(f"Warning: {ONE_IMAGE_WARNING}")
-    scorer = Scorer.of_texts([row.entry.captions for row in captioned])
+    captions = [row.caption for row in captioned]
+    references = [row.entry.captions for row in captioned]
+    measures = measure(captions, references, JAVA_TOOLS if config.java else (), config.time_limit)
+    if not config.java:
+        measures.missing = dict.fromkeys(JAVA_TOOLS, "Set evaluate.java to true.")
+    if seen is not None:
+        known = np.array([caption in seen for caption in captions])
+        measures.add("captions.seen_in_training", averaged(known))
     spread = captioned[:: max(len(captioned) // 4, 1)][:4]
     return {
         "format_version": FORMAT_VERSION,
-        split: scorer.score([row.words for row in captioned]),
+        **{section: measures.section(section) for section in SECTIONS},
+        "missing": measures.missing,
         "images": len(captioned),
-        "decoding": settings.model_dump(),
-        "tokenizer": f"raycap-{NORMALISER_VERSION}",
+        "decoding": decoding.model_dump(),
+        "tokenizer": measures.tokenizer,
         "versions": {"raycap": raycap.__version__, **{p: version(p) for p in ("ray", "torch")}},
         "samples": [
-            {
-                "image": row.entry.file_name,
-                "caption": " ".join(row.words),
-                "reference": row.entry.captions[0],
-            }
-            for row in spread
+            {"image": r.entry.file_name, "caption": r.caption, "reference": r.entry.captions[0]}
+            for r in spread
         ],
-    }
+    }, measures.counts

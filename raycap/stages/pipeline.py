@@ -13,6 +13,7 @@ from raycap.data.sources import open_source
 from raycap.errors import RaycapError
 from raycap.models.encoder import Encoder
 from raycap.models.folder import ModelFolder
+from raycap.models.transfer import check_fit
 from raycap.progress import say
 from raycap.stages import evaluate, ingest, prepare, train, tune
 from raycap.stages.cluster import Cluster
@@ -20,7 +21,7 @@ from raycap.stages.run_folder import RunFolder
 from raycap.stages.usage import Usage
 from raycap.storage import Location
 from raycap.text.language import english_warning
-from raycap.training.loop import Training
+from raycap.training.plan import Training
 
 LastStage = Literal["prepare", "train", "evaluate"]
 
@@ -36,11 +37,15 @@ def run_stages(
     """Do what is missing, up to `last`. Returns the scores if that is the evaluation."""
     source = open_source(data, config.data)
     prepare.check_parser(config.text)
+    start = starting_model(config, run)
     with _working_on(run, address) as (cluster, usage):
         if not overwrite:
             run.refuse_other_settings(config)
         with usage.of("prepare"):  # Before ingest, so that a wrong name fails in seconds.
-            encoder = prepare.publish_encoder(Encoder.by_name(config.encoder), run.cache)
+            if start:
+                encoder = prepare.adopt_encoder(start.encoder, run.cache)
+            else:
+                encoder = prepare.publish_encoder(Encoder.by_name(config.encoder), run.cache)
         with usage.of("ingest"):
             found = ingest.shards_for(source, run.cache, config.data)
             del source  # The caption table of a large set is worth freeing.
@@ -54,16 +59,36 @@ def run_stages(
         _require_trainable(data, index, config)
         run.claim(config, str(Location.of(data)), work.key, overwrite)
         run.problems.write_json(list(map(asdict, found.problems + index.problems)))
+        if work.distilling and work.distilling.agreement.exists():
+            run.agreement.write_bytes(work.distilling.agreement.read_bytes())
         if last == "prepare":
             return None
+
+        def prepare_with(tuned: Location) -> DatasetIndex:
+            again = prepare.plan(found.shards, tuned, config, run.cache)
+            return prepare.prepare(again, config, cluster)
+
         with usage.of("train"):
-            train.train(run, Training(config, index, run.checkpoints), cluster)
+            shards = {job.files.captions: job.shard for job in work.jobs}
+            training = Training(config, index, run.checkpoints, shards, start)
+            index = train.train(run, training, cluster, prepare_with, may_borrow=not overwrite)
+            run.record_final_dataset(index.key)
         if last == "train":
             return None
         with usage.of("tune"):
             tune.tune(run, config, index, cluster)
         with usage.of("evaluate"):
-            return evaluate.evaluate(run, index, config.resources, cluster)
+            return evaluate.evaluate(run, index, config, cluster)
+
+
+def starting_model(config: Config, run: RunFolder) -> ModelFolder | None:
+    if not config.train.start_from:
+        return None
+    start = ModelFolder.find(Location.of(config.train.start_from))
+    if start.place == run.model:
+        raise RaycapError(f"train.start_from: {start.place} is this run's own. Use another --name.")
+    check_fit(start, config)
+    return start
 
 
 def tune_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
@@ -79,7 +104,7 @@ def tune_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
 def evaluate_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
     config, index = _trained(run)
     with _working_on(run, address) as (cluster, usage), usage.of("evaluate"):
-        return evaluate.evaluate(run, index, config.resources, cluster, again=True)
+        return evaluate.evaluate(run, index, config, cluster, again=True)
 
 
 def evaluate_on(
@@ -97,7 +122,12 @@ def evaluate_on(
         index = prepare.prepare(work, config, cluster)
         warn_of(found.problems + index.problems, found.warnings)
         captioned = evaluate.caption_blocks(model, index.blocks(None), config.resources, cluster)
-    return evaluate.describe("test", captioned, model.decoding()) | {"data": data}
+        key = run.final_dataset_key()
+        has_data = DatasetIndex.place(run.cache, key).exists()
+        trained_on = DatasetIndex.load(run.cache, key) if has_data else None
+        seen = evaluate.seen_in_training(captioned, trained_on, cluster) if trained_on else None
+    scores, _ = evaluate.describe(captioned, seen, model.decoding(), config.evaluate)
+    return scores | {"data": data}
 
 
 @contextlib.contextmanager
@@ -116,12 +146,12 @@ def _working_on(run: RunFolder, address: str | None) -> Iterator[tuple[Cluster, 
 
 def _trained(run: RunFolder) -> tuple[Config, DatasetIndex]:
     ModelFolder.find(run.place)
-    if not DatasetIndex.place(run.cache, run.dataset_key()).exists():
+    if not DatasetIndex.place(run.cache, run.final_dataset_key()).exists():
         raise RaycapError(
             f"{run.cache}: no longer holds this run's prepared data. "
             "Repeat the `raycap run` command, which rebuilds it and keeps the model."
         )
-    return run.load_config(), DatasetIndex.load(run.cache, run.dataset_key())
+    return run.load_config(), DatasetIndex.load(run.cache, run.final_dataset_key())
 
 
 def _summarise(found: ShardSet, index: DatasetIndex, config: Config) -> None:

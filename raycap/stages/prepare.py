@@ -17,10 +17,11 @@ from raycap.errors import RaycapError
 from raycap.models.encoder import DESCRIPTION, Encoder
 from raycap.progress import Progress, say
 from raycap.stages.cluster import Cluster
+from raycap.stages.distill import Distilling, load_distilled, parser_arguments
 from raycap.stages.prepare_actors import EncodeImages, Job, ParseCaptions
 from raycap.stages.streaming import Actors, through_actors, through_tasks
 from raycap.storage import Location, fingerprint
-from raycap.text.parsers import parser_identity
+from raycap.text.parsers import load_parser, parser_identity
 
 # The chunker reads a shard in a blink, so more than a few of its actors would only idle.
 _MOST_CHUNKERS = 8
@@ -34,6 +35,7 @@ class Preparation:
     jobs: list[Job]
     encoder: Location
     cache: Location
+    distilling: Distilling | None
 
 
 def publish_encoder(encoder: Encoder, cache: Location) -> Location:
@@ -58,24 +60,30 @@ def check_parser(text: TextConfig) -> None:
 
 
 def plan(shards: list[Shard], encoder: Location, config: Config, cache: Location) -> Preparation:
-    parser = fingerprint(parser_identity(config.text.parser, config.text.parser_model))
+    text = config.text
+    distilling = Distilling.plan(shards, text, cache) if text.distill else None
+    lessons = {lesson.shard: lesson.file for lesson in distilling.lessons} if distilling else {}
+    parser = fingerprint(
+        distilling.folder.name if distilling else parser_identity(text.parser, text.parser_model)
+    )
     names = [shard.identity() for shard in shards]
     version = f"v{prepared.FORMAT_VERSION}"
     captions = cache / "captions" / f"{version}-{parser}"
     features = cache / "features" / f"{version}-{encoder.name}"
-    jobs = [
-        Job(shard, ShardFiles(captions / f"{name}.parquet", features / f"{name}.parquet"))
-        for shard, name in zip(shards, names, strict=True)
-    ]
+    files = [ShardFiles(captions / f"{n}.parquet", features / f"{n}.parquet") for n in names]
+    jobs = list(map(Job, shards, files, map(lessons.get, shards)))
     splitting = config.data.model_dump(include={"val", "test", "group"})
     key = fingerprint(index.FORMAT_VERSION, names, captions.name, features.name, splitting)
-    return Preparation(key, jobs, encoder, cache)
+    return Preparation(key, jobs, encoder, cache, distilling)
 
 
 def prepare(work: Preparation, config: Config, cluster: Cluster) -> DatasetIndex:
     unparsed = [not job.files.captions.exists() for job in work.jobs]
     unencoded = [not job.files.features.exists() for job in work.jobs]
     pending = [job for job, *gaps in zip(work.jobs, unparsed, unencoded, strict=True) if any(gaps)]
+    if work.distilling and any(unparsed):
+        work.distilling.run(config, cluster)
+        say(work.distilling.report())
     if pending:
         steps = _steps(work, config, cluster, sum(unparsed), sum(unencoded))
         cluster.require_shared(pending[0].shard.location)
@@ -91,11 +99,13 @@ def _steps(
     capacity, resources, text = cluster.start(), config.resources, config.text
     steps = []
     if unparsed:
-        most = min(unparsed, _MOST_CHUNKERS) if text.parser == "chunker" else unparsed
+        name, load = str(text.parser), partial(load_parser, *parser_arguments(text))
+        if work.distilling:
+            name, load = "chunker", partial(load_distilled, work.distilling.chunker)
+        most = min(unparsed, _MOST_CHUNKERS) if name == "chunker" else unparsed
         pool = capacity.pool(resources.parsers, most)
-        model = text.parser_model and Location.of(text.parser_model).path
-        steps.append(Actors(partial(ParseCaptions, text.parser, model), pool))
-        say(f"prepare: parsing {unparsed:,} shards with {text.parser} on {pool}")
+        steps.append(Actors(partial(ParseCaptions, load), pool))
+        say(f"prepare: parsing {unparsed:,} shards with {name} on {pool}")
     if unencoded:
         pool = capacity.pool(resources.encoders, unencoded, resources.gpu)
         steps.append(Actors(partial(EncodeImages, work.encoder, pool), pool))

@@ -1,7 +1,7 @@
 """The two actors of `prepare`. Each takes a shard, and commits one file for it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,19 +12,22 @@ from raycap.data.prepared import Parsed, ShardFiles, write_captions, write_featu
 from raycap.data.samples import BadSample, Problem, Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.stages.cluster import Pool
+from raycap.stages.distill import read_lesson
 from raycap.storage import Location
-from raycap.text.parsers import load_parser
+from raycap.text.decompose import decompose
+from raycap.text.parsers import Parser
 
 
 @dataclass(frozen=True)
 class Job:
     shard: Shard
     files: ShardFiles
+    lesson: Location | None = None  # A teacher's parses of the shard's first captions.
 
 
 class ParseCaptions:
-    def __init__(self, name: str, model: str | None) -> None:
-        self.parser = load_parser(name, model)
+    def __init__(self, load: Callable[[], Parser]) -> None:
+        self.parser = load()
 
     def __call__(self, job: Job) -> Job:
         if job.files.captions.exists():
@@ -34,8 +37,11 @@ class ParseCaptions:
             if isinstance(item, Problem):
                 problems.append(Problem(item.where.split(f"{job.shard.location}: ")[1], item.cause))
             else:
-                rows.append(Parsed(item.key, item.entry, []))
-        parses = iter(self.parser.parse([text for row in rows for text in row.entry.captions]))
+                rows.append(Parsed(item.key, item.entry, [], item.extent))
+        texts = [text for row in rows for text in row.entry.captions]
+        examples = read_lesson(job.lesson) if job.lesson else []
+        taught = [decompose(example.words, example.phrases) for example in examples]
+        parses = iter(taught + self.parser.parse(texts[len(taught) :]))
         for row in rows:
             row.parses += itertools.islice(parses, len(row.entry.captions))
         write_captions(job.files.captions, rows, problems)
@@ -76,6 +82,6 @@ class EncodeImages:
 
     def _pixels(self, sample: Sample) -> np.ndarray | Problem:
         try:
-            return pixels(sample.image, self.encoder.config.size)
+            return pixels(sample.image, self.encoder.config.size, self.encoder.config.resize)
         except BadSample as error:
             return Problem(sample.key, str(error))

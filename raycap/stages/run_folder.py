@@ -32,6 +32,8 @@ class RunFolder:
         self.tune = self.place / "tune"
         self.scores = self.place / "scores.json"
         self.test_captions = self.place / "captions-test.json"
+        self.image_scores = self.place / "scores-by-image.json"
+        self.agreement = self.place / "parser-agreement.json"
         self.stages = self.place / "stages.json"
         self.problems = self.place / "problems.json"
         self.logs = self.place / "logs"
@@ -64,6 +66,13 @@ class RunFolder:
     def dataset_key(self) -> str:
         return str(self.record.read_versioned(FORMAT_VERSION)["dataset"])
 
+    def final_dataset_key(self) -> str:
+        """Of the features that the model reads, which fine-tuning changes."""
+        return str(self.record.read_versioned(FORMAT_VERSION).get("final", self.dataset_key()))
+
+    def record_final_dataset(self, key: str) -> None:
+        self.record.write_json(self.record.read_versioned(FORMAT_VERSION) | {"final": key})
+
     def refuse_other_settings(self, config: Config) -> None:
         if not self.record.exists():
             return
@@ -89,7 +98,9 @@ class RunFolder:
             self._clear()
         values = {"format_version": CONFIG_VERSION} | config.model_dump()
         self.config.write_bytes(yaml.safe_dump(values, sort_keys=False).encode())
-        self.record.write_json({"format_version": FORMAT_VERSION, "data": data, "dataset": dataset})
+        record = {"format_version": FORMAT_VERSION, "data": data, "dataset": dataset}
+        kept = self.record.read_json() if self.record.exists() and not overwrite else {}
+        self.record.write_json(kept | record)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -115,6 +126,7 @@ class RunFolder:
         for output in (
             self.scores,
             self.test_captions,
+            self.image_scores,
             self.tune,
             self.model / "model.json",
             self.model,
@@ -122,13 +134,14 @@ class RunFolder:
             self.tensorboard,
             self.stages,
             self.problems,
+            self.agreement,
         ):
             output.remove()
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    """Dotted names and values, without those that only say where things are or run."""
-    places = {"resources": True, "data": {"images"}, "text": {"parser_model"}}
+    """Dotted names and values, without those that leave the model as it is."""
+    places = {"resources": True, "evaluate": True, "data": {"images"}, "text": {"parser_model"}}
     return dict(_flattened("", config.model_dump(exclude=places)))  # type: ignore[arg-type]
 
 

@@ -1,6 +1,5 @@
 """`raycap score`: any system's COCO results against any caption file."""
 
-import itertools
 from pathlib import PurePosixPath
 
 from raycap.data.formats.table import CaptionTable
@@ -8,48 +7,37 @@ from raycap.data.samples import Entry, Sample, warn_of
 from raycap.data.shards import read_shard
 from raycap.data.sources import recognise
 from raycap.errors import RaycapError
-from raycap.metrics import java
-from raycap.metrics.scorer import METRICS, ONE_IMAGE_WARNING, Scorer
+from raycap.metrics.published import JAVA_TOOLS, METRICS, measure
+from raycap.metrics.scorer import ONE_IMAGE_WARNING
 from raycap.progress import say
 from raycap.storage import Location
-from raycap.text.tokens import normalise
-
-_ALL = (*METRICS[:4], "METEOR", *METRICS[4:])
 
 
-def score(results: str, references: str, metrics: list[str]) -> dict[str, float]:
+def score(
+    results: str, references: str, metrics: list[str], time_limit: float | None = None
+) -> dict[str, float | None]:
     """Without `metrics`, every one that can run. Words are PTB tokens where Java is present."""
-    has_java = java.has_java()
-    wanted = _chosen(metrics) or list(_ALL if has_java else METRICS)
-    if "METEOR" in wanted and not has_java:
-        raise RaycapError(
-            "METEOR needs Java. Install a Java runtime, or leave it out of --metrics."
-        )
+    wanted = _chosen(metrics) or list(METRICS)
     candidates, groups = _paired(_read_results(Location.of(results)), results, references)
-    say(f"score: {len(candidates):,} images, on {'PTB' if has_java else 'raycap'} tokens")
     if len(candidates) == 1 and "CIDEr" in wanted:
         say(f"Warning: {ONE_IMAGE_WARNING}")
-    texts = [*candidates, *itertools.chain.from_iterable(groups)]
-    words = iter(java.ptb_tokenize(texts) if has_java else map(normalise, texts))
-    guesses, *truths = (list(itertools.islice(words, len(part))) for part in [candidates, *groups])
-    scores = Scorer(truths).score(guesses)
-    if "METEOR" in wanted:
-        try:
-            scores["METEOR"] = java.meteor(guesses, truths)
-        except RaycapError as error:
-            if metrics:
-                raise
-            say(f"Warning: {error}")
-    return {name: scores[name] for name in _ALL if name in wanted and name in scores}
+    tools = [tool for tool in JAVA_TOOLS if tool in ("PTB", *wanted)]
+    measures = measure(candidates, groups, tools, time_limit, without_a=False)
+    for tool, cause in measures.missing.items():
+        if metrics and tool in wanted:
+            raise RaycapError(f"{cause} Or leave {tool} out of --metrics.")
+        say(f"Warning: scored without {tool}. {cause}")
+    say(f"score: {len(candidates):,} images, on {measures.tokenizer} tokens")
+    return {name: value for name, value in measures.section("test").items() if name in wanted}
 
 
 def _chosen(metrics: list[str]) -> list[str]:
-    names = {name.lower(): [name] for name in _ALL}
+    names = {name.lower(): [name] for name in METRICS}
     names |= {"bleu": list(METRICS[:4]), "rouge": ["ROUGE_L"]}
     chosen = []
     for name in ",".join(metrics).replace(",", " ").split():
         if (key := name.lower().replace("-", "_")) not in names:
-            raise RaycapError(f"--metrics: no metric '{name}'. Choose from {', '.join(_ALL)}.")
+            raise RaycapError(f"--metrics: no metric '{name}'. Choose from {', '.join(METRICS)}.")
         chosen += names[key]
     return chosen
 

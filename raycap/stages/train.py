@@ -1,42 +1,66 @@
 """Train: the loop under DDP on Ray Train, fed by an ordered Ray Dataset for each worker."""
 
 import uuid
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from raycap.data.index import DatasetIndex
 from raycap.errors import RaycapError
 from raycap.models.devices import claim_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import say
+from raycap.stages.borrow import borrow_phases
 from raycap.stages.cluster import Cluster, Pool
+from raycap.stages.prepare import adopt_encoder, publish_encoder
 from raycap.stages.run_folder import RunFolder
 from raycap.stages.streaming import through_tasks
 from raycap.stages.train_status import StatusWriter, showing_status
+from raycap.storage import Location
 from raycap.training import loop
-from raycap.training.loop import Training
+from raycap.training.plan import Training
 
 # With fewer images each, more workers only add to the cost of exchanging gradients.
 _IMAGES_PER_WORKER = {"cpu": 2, "gpu": 16}
 _MOST_CPU_WORKERS = 4
 
 
-def train(run: RunFolder, training: Training, cluster: Cluster) -> None:
-    """Finish training, and export the best checkpoint to `model/`."""
-    model = ModelFolder(run.model)
+def train(
+    run: RunFolder,
+    training: Training,
+    cluster: Cluster,
+    prepare_with: Callable[[Location], DatasetIndex],
+    may_borrow: bool = True,
+) -> DatasetIndex:
+    """Finish training, and export the best checkpoint to `model/`.
+
+    `prepare_with` caches the features of a fine-tuned encoder. Returns the data as the model's
+    own encoder sees it.
+    """
+    model, phases = ModelFolder(run.model), training.config.phases
     if model.description.exists():
-        return
-    if not training.finished():
-        _fit(run, training, cluster)
+        tuned = any(phase.tunes_encoder for phase in phases)
+        return prepare_with(adopt_encoder(model.encoder, run.cache)) if tuned else training.data
+    for numbers in training.rounds():
+        if may_borrow:
+            borrow_phases(run, training, numbers)
+        if not training.of_phase(phases[numbers[-1]]).position().finished:
+            _fit(run, training, numbers, cluster)
+        if phases[numbers[-1]].tunes_encoder:
+            encoder = publish_encoder(training.encoder_before(numbers.stop), run.cache)
+            training = replace(training, data=prepare_with(encoder))
     _warn_of_a_worse_last_phase(training)
     model.save(training.best_decoder(), training.data.encoder, training.config.decode)
+    return training.data
 
 
 def _warn_of_a_worse_last_phase(training: Training) -> None:
     best = {
         phase.name: max(row["CIDEr"] for row in training.of_phase(phase).position().history)
-        for phase in training.config.train.phases
+        for phase in training.config.phases
         if "attributes" in phase.trains
     }
-    last = training.config.train.phases[-1].name
+    last = training.config.phases[-1].name
     if last in best and best[last] < best[winner := max(best, key=best.__getitem__)]:
         say(
             f"Warning: the model is that of the last phase, '{last}', with validation CIDEr "
@@ -54,10 +78,12 @@ def _pool(training: Training, cluster: Cluster) -> Pool:
     return capacity.pool(resources.workers, most, resources.gpu)
 
 
-def _fit(run: RunFolder, training: Training, cluster: Cluster) -> None:
-    weights = sum(tensor.numel() for tensor in training.new_decoder().parameters())
+def _fit(run: RunFolder, training: Training, numbers: range, cluster: Cluster) -> None:
+    decoder = training.new_decoder(training.config.phases[numbers[-1]])
+    weights = sum(tensor.numel() for tensor in decoder.parameters())
+    del decoder
     pool = _pool(training, cluster)
-    say(f"train: {training.data.size('train'):,} images, {weights:,} parameters, on {pool}")
+    say(f"train: {training.data.size('train'):,} images, {weights:,} decoder weights, on {pool}")
 
     from ray.train import RunConfig, ScalingConfig, TrainingFailedError
     from ray.train.torch import TorchConfig
@@ -68,7 +94,7 @@ def _fit(run: RunFolder, training: Training, cluster: Cluster) -> None:
     # Ray Train would hand a name that it knows its old state; ours is in the checkpoints.
     attempt = f"{run.place.name}-{uuid.uuid4().hex[:8]}"
     trainer = InterruptibleTrainer(
-        partial(_work, run, training, pool),
+        partial(_work, run, training, numbers, pool),
         torch_config=(OneMachineConfig if cluster.embedded else TorchConfig)(backend=backend),
         scaling_config=ScalingConfig(
             num_workers=pool.size,
@@ -92,11 +118,12 @@ def _fit(run: RunFolder, training: Training, cluster: Cluster) -> None:
         ) from error
 
 
-def _work(run: RunFolder, training: Training, pool: Pool) -> None:
+def _work(run: RunFolder, training: Training, numbers: range, pool: Pool) -> None:
     device = claim_device(pool.gpus > 0, pool.threads)
     monitor = StatusWriter(run)
+    feed = partial(through_tasks, concurrency=2 * pool.threads)
     try:
-        loop.train(training, device, partial(through_tasks, concurrency=2 * pool.threads), monitor)
+        loop.train(training, numbers, device, feed, monitor)
     except RaycapError as error:
         # Ray Train reports whichever worker fails first, which may be one that lost its peer.
         run.failure.write_bytes(str(error).encode())

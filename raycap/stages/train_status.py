@@ -13,7 +13,7 @@ from raycap.stages.run_folder import RunFolder
 from raycap.training import ranks
 from raycap.training.checkpoints import Position
 from raycap.training.curves import Curves
-from raycap.training.loop import Training
+from raycap.training.plan import Training
 
 _SECONDS_BETWEEN_UPDATES = 2.0
 
@@ -68,7 +68,7 @@ def showing_status(run: RunFolder, training: Training) -> Iterator[None]:
 
 class _Display:
     def __init__(self, run: RunFolder, training: Training) -> None:
-        self.file, self.phases = run.status, {p.name: p for p in training.config.train.phases}
+        self.file, self.phases = run.status, {p.name: p for p in training.config.phases}
         self.images = training.data.size("train")
         self.batch = training.config.train.images_per_step(self.images)
         self.shown: dict[str, int] = {}

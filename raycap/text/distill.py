@@ -1,16 +1,17 @@
 """Train a chunker to imitate a slower parser, and measure how well it does."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from raycap.errors import RaycapError
+from raycap.progress import Progress
 from raycap.text.chunker import Chunker, train_chunker
-from raycap.text.chunker_file import write_model
+from raycap.text.chunker_file import ChunkerModel, write_model
 from raycap.text.decompose import Span, decompose
-from raycap.text.parsers import load_parser
+from raycap.text.parsers import Parser, load_parser
 from raycap.text.repairs import repaired_phrases
 from raycap.text.tokens import tokenize
 from raycap.text.trees import read_tree
@@ -19,7 +20,7 @@ _HELD_OUT_SHARE = 0.1
 _TEACHER_BATCH = 512
 
 
-class _Example(NamedTuple):
+class Example(NamedTuple):
     image: str
     tokens: list[str]
     words: list[str]
@@ -31,10 +32,26 @@ def distill(source: Path, out: Path, parser: str | None = None) -> dict[str, flo
     files = _files(source)
     _check_out(out, files)
     examples = _from_captions(files, parser) if parser else _from_trees(files)
+    model, figures = train_and_measure(examples, str(source))
+    write_model(model, out)
+    return figures
+
+
+def taught_by(teacher: Parser, captions: Iterable[tuple[str, list[str]]]) -> Iterator[Example]:
+    """The teacher's parses of pairs of image id and tokens."""
+    remaining = iter(captions)
+    while batch := list(islice(remaining, _TEACHER_BATCH)):
+        parses = teacher.chunk_all([tokens for _, tokens in batch])
+        for (image, tokens), (words, phrases) in zip(batch, parses, strict=True):
+            yield _example(image, tokens, words, phrases)
+
+
+def train_and_measure(
+    examples: Iterable[Example], source: str
+) -> tuple[ChunkerModel, dict[str, float | int]]:
     train, held_out = _split([example for example in examples if example.words], source)
     model = train_chunker((example.tokens, example.phrases) for example in train)
-    write_model(model, out)
-    return {
+    return model, {
         "train_captions": len(train),
         "held_out_captions": len(held_out),
         "held_out_images": len({example.image for example in held_out}),
@@ -77,7 +94,7 @@ def _lines(files: list[Path]) -> Iterator[tuple[str, str, str]]:
                 yield place, image.partition("#")[0], text
 
 
-def _from_trees(files: list[Path]) -> Iterator[_Example]:
+def _from_trees(files: list[Path]) -> Iterator[Example]:
     for place, image, text in _lines(files):
         try:
             tree = read_tree(text)
@@ -89,26 +106,24 @@ def _from_trees(files: list[Path]) -> Iterator[_Example]:
         yield _example(image, tree.tokens, *repaired_phrases(tree))
 
 
-def _from_captions(files: list[Path], parser: str) -> Iterator[_Example]:
+def _from_captions(files: list[Path], parser: str) -> Iterator[Example]:
     captions = []
     for place, image, text in _lines(files):
         if text.startswith(("(ROOT ", "(S (", "(TOP ")):
             raise RaycapError(f"{place}: this is a tree, not a caption. Leave out --parser.")
         captions.append((image, tokenize(text)))
-    teacher = load_parser(parser)
-    remaining = iter(captions)
-    while batch := list(islice(remaining, _TEACHER_BATCH)):
-        parses = teacher.chunk_all([tokens for _, tokens in batch])
-        for (image, tokens), (words, phrases) in zip(batch, parses, strict=True):
-            yield _example(image, tokens, words, phrases)
+    with Progress("distill", len(captions), "captions") as progress:
+        for example in taught_by(load_parser(parser), captions):
+            progress.advance()
+            yield example
 
 
-def _example(image: str, tokens: list[str], words: list[str], phrases: list[Span]) -> _Example:
+def _example(image: str, tokens: list[str], words: list[str], phrases: list[Span]) -> Example:
     # Without an id the words serve as one, so that repeats cannot straddle the split.
-    return _Example(image or " ".join(words), tokens, words, phrases)
+    return Example(image or " ".join(words), tokens, words, phrases)
 
 
-def _split(examples: list[_Example], source: Path) -> tuple[list[_Example], list[_Example]]:
+def _split(examples: list[Example], source: str) -> tuple[list[Example], list[Example]]:
     images = sorted({e.image for e in examples}, key=lambda name: (zlib.crc32(name.encode()), name))
     if len(images) < 2:
         raise RaycapError(
@@ -122,7 +137,7 @@ def _split(examples: list[_Example], source: Path) -> tuple[list[_Example], list
     return train, [example for example in examples if example.image in held_out]
 
 
-def _agreement(chunker: Chunker, examples: list[_Example]) -> dict[str, float]:
+def _agreement(chunker: Chunker, examples: list[Example]) -> dict[str, float]:
     exact = shared = total = 0
     parses = chunker.chunk_all([example.tokens for example in examples])
     for example, (words, phrases) in zip(examples, parses, strict=True):

@@ -1,18 +1,22 @@
 """Choose a parser by name. Importing this, or using the chunker, loads neither torch nor numpy."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 from raycap.errors import RaycapError
+from raycap.jvm.jars import BUNDLES, fetch_jars, jars_of
+from raycap.jvm.runtime import require_java
 from raycap.text.chunker import Chunker
 from raycap.text.chunker_file import SHIPPED_MODEL, model_checksum, read_model
+from raycap.text.corenlp_parser import CoreNLPParser
 from raycap.text.decompose import RULES_VERSION, Decomposition, Span
 from raycap.text.stanza_models import fetch_stanza, models_fingerprint, models_folder
 from raycap.text.stanza_parser import StanzaParser
 from raycap.text.tokens import NORMALISER_VERSION
 
-__all__ = ["Parser", "fetch_stanza", "load_parser", "parser_identity"]
+PARSERS = ("chunker", "stanza", "corenlp", "corenlp-sr")
 
 
 class Parser(Protocol):
@@ -27,25 +31,43 @@ class Parser(Protocol):
 
 def load_parser(name: str, model: str | None = None) -> Parser:
     """Load a parser. `model` is a chunker file or a stanza resources folder."""
-    _check_name(name)
+    _check(name, model)
     if name == "chunker":
         return Chunker(read_model(_chunker_path(model)))
-    return StanzaParser(models_folder(model))
+    if name == "stanza":
+        return StanzaParser(models_folder(model))
+    return CoreNLPParser(name)
 
 
 def parser_identity(name: str, model: str | None = None) -> str:
-    """A cache key that changes whenever the parser's output may, and not when its files move."""
-    _check_name(name)
+    """A cache key that changes whenever the parser's output may, and not when its files move.
+
+    Raises if the parser cannot run here.
+    """
+    _check(name, model)
     if name == "chunker":
         digest = model_checksum(_chunker_path(model))
-    else:
+    elif name == "stanza":
         digest = models_fingerprint(models_folder(model))
+    else:
+        require_java("CoreNLP")
+        jars_of(name)
+        digest = hashlib.sha256(" ".join(BUNDLES[name]).encode()).hexdigest()
     return f"{name}-{digest[:16]}-n{NORMALISER_VERSION}-r{RULES_VERSION}"
 
 
-def _check_name(name: str) -> None:
-    if name not in ("chunker", "stanza"):
-        raise RaycapError(f"There is no parser called {name!r}. Choose chunker or stanza.")
+def fetch_parser(name: str) -> None:
+    if name == "stanza":
+        fetch_stanza()
+    elif name != "chunker":
+        fetch_jars(name)
+
+
+def _check(name: str, model: str | None) -> None:
+    if name not in PARSERS:
+        raise RaycapError(f"There is no parser called {name!r}. Choose {', '.join(PARSERS)}.")
+    if model and name in BUNDLES:
+        raise RaycapError(f"{model}: the parser {name} takes no model of yours. Leave it out.")
 
 
 def _chunker_path(model: str | None) -> Path:

@@ -1,22 +1,17 @@
 """Decomposition by stanza's neural constituency parser."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from raycap.errors import RaycapError
-from raycap.text.decompose import Decomposition, Span, decompose
-from raycap.text.repairs import repaired_phrases
 from raycap.text.stanza_models import PROCESSORS, model_files, unusable
-from raycap.text.tokens import tokenize
+from raycap.text.tree_parser import TreeParser
 from raycap.text.trees import Tree
 
-# Longer text is parsed in pieces: stanza's trees are recursive, and its batches padded.
-_MAX_TOKENS = 100
 
-
-class StanzaParser:
+class StanzaParser(TreeParser):
     def __init__(self, folder: Path) -> None:
+        super().__init__()
         model_files(folder)
         import stanza
 
@@ -34,20 +29,11 @@ class StanzaParser:
         except Exception as error:  # a damaged checkpoint fails in many ways
             raise _load_error(folder, error) from error
 
-    def parse(self, captions: Sequence[str]) -> list[Decomposition]:
-        return [decompose(*chunks) for chunks in self.chunk_all(list(map(tokenize, captions)))]
-
-    def chunk_all(self, captions: Sequence[list[str]]) -> list[tuple[list[str], list[Span]]]:
-        # An empty caption has no pieces, which matters: one empty list fails the whole batch.
-        pieces = [(n, piece) for n, tokens in enumerate(captions) for piece in _pieces(tokens)]
-        sentences = self._pipeline([piece for _, piece in pieces]).sentences if pieces else []
-        trees = [Tree() for _ in captions]
-        for (number, piece), sentence in zip(pieces, sentences, strict=True):
-            tree = trees[number]
-            _add_phrases(sentence.constituency, tree)
-            # Only the shape is stanza's: the tokens stay exactly as they went in.
-            tree.tokens[-len(piece) :] = piece
-        return [repaired_phrases(tree) for tree in trees]
+    def trees(self, sentences: list[list[str]]) -> list[Tree]:
+        trees = [Tree() for _ in sentences]
+        for tree, parsed in zip(trees, self._pipeline(sentences).sentences, strict=True):
+            _add_phrases(parsed.constituency, tree)
+        return trees
 
 
 def _load_error(folder: Path, error: Exception) -> RaycapError:
@@ -59,18 +45,6 @@ def _load_error(folder: Path, error: Exception) -> RaycapError:
             "and write it back with torch.save. Otherwise use the chunker."
         )
     return unusable(folder, f"they do not load ({type(error).__name__})")
-
-
-def _pieces(tokens: list[str]) -> list[list[str]]:
-    """Cut text that is too long, after a full stop where there is one."""
-    pieces, start = [], 0
-    while start < len(tokens):
-        end = start + _MAX_TOKENS
-        if end < len(tokens):
-            end = next((i for i in range(end, start, -1) if tokens[i - 1] == "."), end)
-        pieces.append(tokens[start:end])
-        start = end
-    return pieces
 
 
 def _add_phrases(node: Any, tree: Tree) -> None:

@@ -1,9 +1,10 @@
 """One phase's checkpoints. `state.json` is replaced last and names the files that belong to it."""
 
+import itertools
 from dataclasses import asdict, dataclass, field
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raycap.models.folder import read_tensors, write_tensors
 from raycap.storage import Location
@@ -15,6 +16,7 @@ FORMAT_VERSION = 1
 class Position:
     """How far a phase has come. With the seed, this also fixes the order and the random state."""
 
+    key: str = ""  # Of the phase's data and settings.
     epoch: int = 0
     step: int = 0  # Within the epoch.
     total_steps: int = 0
@@ -27,15 +29,25 @@ class Position:
         """The first with the highest decoded validation CIDEr."""
         return max(range(len(self.history)), key=lambda i: self.history[i]["CIDEr"], default=None)
 
+    @property
+    def has_plateaued(self) -> bool:
+        """Whether the validation loss has ever failed to fall from one epoch to the next."""
+        losses = [row["validation_loss"] for row in self.history]
+        return any(later >= earlier for earlier, later in itertools.pairwise(losses))
+
 
 @dataclass(frozen=True)
 class Checkpoints:
     folder: Location
 
+    @property
+    def state(self) -> Location:
+        return self.folder / "state.json"
+
     def position(self) -> Position:
-        if not (self.folder / "state.json").exists():
+        if not self.state.exists():
             return Position()
-        return Position(**(self.folder / "state.json").read_versioned(FORMAT_VERSION)["position"])
+        return Position(**self.state.read_versioned(FORMAT_VERSION)["position"])
 
     def save(self, position: Position, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         best, latest = self._best(position), self._latest(position)
@@ -46,9 +58,8 @@ class Checkpoints:
             for index, moments in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer/{index}/{name}": value for name, value in moments.items()}
             write_tensors(latest, tensors)
-        state = self.folder / "state.json"
-        state.write_json({"format_version": FORMAT_VERSION, "position": asdict(position)})
-        needed = (state, best) if position.finished else (state, best, latest)
+        self.state.write_json({"format_version": FORMAT_VERSION, "position": asdict(position)})
+        needed = (self.state, best) if position.finished else (self.state, best, latest)
         for file in self.folder.files():
             if file not in needed:
                 file.remove()
@@ -67,8 +78,11 @@ class Checkpoints:
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
 
-    def load_best(self, model: nn.Module) -> None:
-        model.load_state_dict(read_tensors(self._best(self.position())))
+    def best_weights(self, child: str) -> dict[str, Tensor]:
+        """Those of the "decoder" or the "encoder"."""
+        named = read_tensors(self._best(self.position())).items()
+        prefix = f"{child}."
+        return {k.removeprefix(prefix): weights for k, weights in named if k.startswith(prefix)}
 
     def _best(self, position: Position) -> Location:
         return self.folder / f"best-epoch-{(position.best_epoch or 0) + 1}.safetensors"

@@ -29,7 +29,7 @@ class Curves:
     def validated(self, phase: Phase, position: Position) -> None:
         writer = self._writer(phase, position)
         for name, value in position.history[-1].items():
-            section = "val" if name in METRICS else "epoch"
+            section = "val" if name in (*METRICS, "validation_loss") else "epoch"
             writer.add_scalar(f"{section}/{name}", value, position.total_steps)
         writer.flush()
         self._upload()

@@ -2,24 +2,25 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from raycap.config import Config, Phase
+from raycap.config import Phase
 from raycap.data.batches import Batch, read_batches
-from raycap.data.index import DatasetIndex, first_images
+from raycap.data.index import Block, Rows, first_images
 from raycap.data.order import Order, Stretch
+from raycap.data.photos import Photos
 from raycap.errors import RaycapError
-from raycap.models.decoders import Decoder, build_decoder
 from raycap.models.devices import autocast
-from raycap.storage import Location
 from raycap.training import ranks
-from raycap.training.checkpoints import Checkpoints, Position
+from raycap.training.checkpoints import Position
+from raycap.training.plan import Training
 from raycap.training.refinement import RefinementCache
+from raycap.training.trainee import Trainee
 from raycap.training.validation import validate
 
 _OPTIMIZERS: dict[str, Any] = {
@@ -40,42 +41,16 @@ class Monitor(Protocol):
     def validated(self, phase: Phase, position: Position) -> None: ...
 
 
-@dataclass(frozen=True)
-class Training:
-    config: Config
-    data: DatasetIndex
-    checkpoints: Location
-
-    def of_phase(self, phase: Phase) -> Checkpoints:
-        return Checkpoints(self.checkpoints / phase.name)
-
-    def finished(self) -> bool:
-        return self.of_phase(self.config.train.phases[-1]).position().finished
-
-    def new_decoder(self) -> Decoder:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(self.config.seed)
-            vocabularies = self.data.vocabularies(self.config)
-            return build_decoder(vocabularies, self.data.shape, self.config.model)
-
-    def best_decoder(self) -> Decoder:
-        """The result: the best epoch of the last phase."""
-        decoder, phases = self.new_decoder(), self.config.train.phases
-        self.of_phase(phases[-1]).load_best(decoder)
-        decoder.post_word = _post_word(phases)
-        return decoder.eval()
-
-
-def train(training: Training, device: torch.device, feed: Feed, monitor: Monitor) -> None:
-    """Run what is left of each phase. A phase starts from the best epoch of the one before."""
-    decoder = training.new_decoder().to(device)
-    for number, phase in enumerate(training.config.train.phases):
-        checkpoints = training.of_phase(phase)
-        position = checkpoints.position()
+def train(
+    training: Training, numbers: range, device: torch.device, feed: Feed, monitor: Monitor
+) -> None:
+    """Run what is left of one of `training.rounds()`."""
+    for number in numbers:
+        position = training.of_phase(training.config.phases[number]).position()
         if not position.finished:
-            _PhaseRun(training, number, decoder, position, monitor).run(feed)
+            position.key = training.key(number)
+            _PhaseRun(training, number, device, position, monitor).run(feed)
         ranks.wait_for_all()
-        checkpoints.load_best(decoder)
 
 
 class _PhaseRun:
@@ -83,28 +58,35 @@ class _PhaseRun:
         self,
         training: Training,
         number: int,
-        decoder: Decoder,
+        device: torch.device,
         position: Position,
         monitor: Monitor,
     ) -> None:
-        self.config, self.data = training.config, training.data
-        self.number, self.decoder, self.position, self.monitor = number, decoder, position, monitor
-        self.phases_so_far = self.config.train.phases[: number + 1]
-        self.phase = self.phases_so_far[-1]
-        self.parts = [part for part in decoder.vocabularies if part in self.phase.trains]
-        self.checkpoints = training.of_phase(self.phase)
+        self.number, self.position, self.monitor = number, position, monitor
+        self.phases_so_far = training.config.phases[: number + 1]
+        self.phase = phase = self.phases_so_far[-1]
+        self.config, self.data = training.settings_of(phase), training.data
+        self.checkpoints = training.of_phase(phase)
+        self.photos = Photos(training.shards, self.config.encoder)
 
-        decoder.post_word = _post_word(self.phases_so_far)
-        for part, module in decoder.named_children():
-            module.requires_grad_(part in self.parts)
-        self.parameters = [weights for weights in decoder.parameters() if weights.requires_grad]
-        self.optimizer = _OPTIMIZERS[self.phase.optimizer](
-            self.parameters, self.phase.learning_rate, fused=_can_fuse(self.phase, decoder)
+        self.decoder = training.decoder_before(number).to(device)
+        live = phase.features == "live"
+        self.encoder = training.encoder_before(number).to(device) if live else None
+        parts = self.decoder.vocabularies
+        self.parts = [part for part in parts if phase.is_scaffold or part in phase.trains]
+        tuned = self.encoder if phase.tunes_encoder else None
+        self.trainee = Trainee(self.decoder, self.parts, tuned)
+        groups = self.trainee.learning()
+        self.parameters = [weights for group in groups for weights in group]
+        # Fused Adagrad has no CUDA kernel in the older torch releases that raycap supports.
+        fused = phase.optimizer != "adagrad" or device.type == "cpu"
+        self.optimizer = _OPTIMIZERS[phase.optimizer](
+            [{"params": group} for group in groups], phase.learning_rate, fused=fused
         )
         if position.total_steps:
-            self.checkpoints.restore(position, decoder, self.optimizer)
-        self.model = ranks.replicated(decoder)
-        self.refinements = RefinementCache(decoder.skeleton)
+            self.checkpoints.restore(position, self.trainee, self.optimizer)
+        self.model = ranks.replicated(self.trainee)
+        self.refinements = RefinementCache(self.decoder)
         self.saved_at = time.monotonic()
 
     def run(self, feed: Feed) -> None:
@@ -113,24 +95,36 @@ class _PhaseRun:
             self._close_epoch()
 
     def _train_epoch(self, feed: Feed) -> None:
-        config, position = self.config, self.position
-        self.optimizer.param_groups[0]["lr"] = self._learning_rate()
-        for part, module in self.decoder.named_children():
-            module.train(part in self.parts)
+        position, rates = (
+            self.position,
+            (self.phase.learning_rate, self.phase.encoder_learning_rate),
+        )
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate * self._schedule()
+        self.trainee.begin_epoch()
+        for batch in self._batches(feed):
+            values = self._step(batch)
+            position.step += 1
+            position.total_steps += 1
+            if time.monotonic() - self.saved_at >= self.config.resources.checkpoint_seconds:
+                self._save()
+            self.monitor.stepped(self.phase, position, values)
+
+    def _batches(self, feed: Feed) -> Iterator[Batch]:
+        """What is left of this epoch."""
+        config, position, live = self.config, self.position, self.encoder is not None
         size = config.train.images_per_step(self.data.size("train"))
         # A phase that began with the order of the one before would fit those batches twice over.
         epoch = position.epoch + sum(phase.epochs for phase in self.phases_so_far[:-1])
         order = Order.of(self.data.blocks("train"), size, config.seed, epoch)
-        stretches = order.stretches(ranks.rank(), ranks.workers(), position.step)
-        vocabularies = self.decoder.vocabularies
-        read = partial(read_batches, vocabularies, self.data.shape, config.train.max_words)
+        stretches = order.stretches(ranks.rank(), ranks.workers(), position.step, live)
+        photos = replace(self.photos, crop_seed=(config.seed, epoch)) if live else None
+        layout = (self.decoder.vocabularies, self.data.shape, config.train.max_words)
+        read = partial(read_batches, *layout, photos=photos)
         for batch in feed(stretches, read) if stretches else ():
-            values = self._step(batch)
-            position.step += 1
-            position.total_steps += 1
-            if time.monotonic() - self.saved_at >= config.resources.checkpoint_seconds:
-                self._save()
-            self.monitor.stepped(self.phase, position, values)
+            if self.encoder and not self.phase.tunes_encoder:
+                batch = replace(batch, features=self.encoder.encode(batch.features))
+            yield batch
         assert position.step == order.steps
 
     def _step(self, batch: Batch) -> dict[str, float]:
@@ -139,7 +133,7 @@ class _PhaseRun:
         where = [self.config.seed, self.number, position.total_steps, ranks.rank()]
         torch.manual_seed(int(np.random.SeedSequence(where).generate_state(1)[0]))
         with autocast(device):
-            losses = self.model(batch, self.parts, partial(self.refinements.refine, batch))
+            losses = self.model(batch, partial(self.refinements.refine, batch))
         summed = batch.weight * torch.stack([losses[part][0] for part in self.parts])
         tokens = batch.weight * summed.new_tensor([losses[part][1] for part in self.parts])
         totals = ranks.total(torch.stack([summed.detach(), tokens]))
@@ -150,7 +144,7 @@ class _PhaseRun:
             raise RaycapError(
                 f"Training stopped at step {position.step + 1} of epoch {position.epoch + 1} in "
                 f"phase '{self.phase.name}': the loss or its gradient is not finite (NaN). "
-                f"Lower train.phases.{self.number}.learning_rate."
+                f"Lower train.phases.{self.config.train.phases.index(self.phase)}.learning_rate."
             )
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -160,20 +154,31 @@ class _PhaseRun:
 
     def _close_epoch(self) -> None:
         config, position = self.config, self.position
-        self.refinements.share()
         blocks = first_images(self.data.blocks("val"), config.train.validation_images)
+        mine = map(self._validation_rows, blocks[ranks.rank() :: ranks.workers()])
         described = any("attributes" in phase.trains for phase in self.phases_so_far)
-        scores = validate(self.decoder, blocks, config.decode, skeletons_only=not described)
-        losses = self._mean_losses(np.array(position.loss_sums))
-        position.history.append(losses | {"learning_rate": self._learning_rate()} | scores)
+        bare = config.model.decoder == "skeleton" and not described
+        scores = validate(self.decoder, mine, config, self.parts, self.refinements, bare)
+        self.refinements.share()
+        rate = {"learning_rate": self.phase.learning_rate * self._schedule()}
+        position.history.append(self._mean_losses(np.array(position.loss_sums)) | rate | scores)
         position.epoch, position.step, position.loss_sums = position.epoch + 1, 0, []
         since_best = position.epoch - 1 - (position.best_epoch or 0)
         position.finished = position.epoch >= self.phase.epochs or since_best >= self.phase.patience
         self._save()
         self.monitor.validated(self.phase, position)
 
-    def _learning_rate(self) -> float:
-        return self.phase.learning_rate * self.phase.decay**self.position.epoch
+    def _validation_rows(self, block: Block) -> Rows:
+        if not self.trainee.encoder:
+            return block.read()
+        rows = self.photos.read(block, range(block.count))
+        pieces = rows.in_batches(self.config.train.images_per_step(self.data.size("train")))
+        encoded = [self.trainee.encoder.encode(piece.features) for piece in pieces]
+        return Rows(rows.parsed, np.concatenate(encoded))
+
+    def _schedule(self) -> float:
+        halved = self.phase.halve_on_plateau and self.position.has_plateaued
+        return self.phase.decay**self.position.epoch / (2 if halved else 1)
 
     def _mean_losses(self, sums: np.ndarray) -> dict[str, float]:
         means = zip(self.parts, (sums[0] / sums[1]).tolist(), strict=True)
@@ -181,15 +186,5 @@ class _PhaseRun:
 
     def _save(self) -> None:
         if ranks.rank() == 0:
-            self.checkpoints.save(self.position, self.decoder, self.optimizer)
+            self.checkpoints.save(self.position, self.trainee, self.optimizer)
         self.saved_at = time.monotonic()
-
-
-def _post_word(phases: list[Phase]) -> bool:
-    """The Attr-LSTM must be fed the kind of attention that it last trained on."""
-    return next((phase.post_word for phase in phases[::-1] if "attributes" in phase.trains), False)
-
-
-def _can_fuse(phase: Phase, decoder: Decoder) -> bool:
-    # Fused Adagrad has no CUDA kernel in the older torch releases that raycap supports.
-    return phase.optimizer != "adagrad" or decoder.device.type == "cpu"

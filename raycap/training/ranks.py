@@ -20,7 +20,8 @@ def workers() -> int:
 def replicated(model: nn.Module) -> nn.Module:
     if workers() == 1:
         return model
-    return DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # No buffer changes in training.
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
 
 
 def total(values: Tensor) -> Tensor:

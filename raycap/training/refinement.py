@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from raycap.data.batches import Batch
-from raycap.models.skel_lstm import SkelLSTM, Trace
+from raycap.models.decoders import Decoder
+from raycap.models.sequence import Trace
+from raycap.models.skel_lstm import SkelLSTM
 from raycap.text.vocabulary import PAD
 from raycap.training import ranks
 
@@ -17,13 +19,14 @@ _LIMIT_BYTES = 256 << 20
 class RefinementCache:
     """It stops growing when full. Every epoch visits every caption, so evicting gains nothing."""
 
-    def __init__(self, skeleton: SkelLSTM, limit_bytes: int = _LIMIT_BYTES) -> None:
-        self.skeleton, self.room = skeleton, limit_bytes
+    def __init__(self, decoder: Decoder, limit_bytes: int = _LIMIT_BYTES) -> None:
+        self.skeleton, self.room = decoder.skeleton, limit_bytes
         self.maps: dict[bytes, np.ndarray] = {}
         self._unshared: list[bytes] = []
 
     def refine(self, batch: Batch, trace: Trace, tokens: Tensor) -> Tensor:
         """What SkelLSTM.post_word_alpha gives for the tokens of all of the batch's words."""
+        assert isinstance(self.skeleton, SkelLSTM)
         keys = _caption_keys(batch)
         caption = trace.packing.row[tokens].cpu().numpy()
         maps = np.empty((len(tokens), trace.alpha.shape[1]), np.float32)

@@ -1,28 +1,49 @@
-"""Decoded validation scores. Workers share the decoding, and each scores the whole set."""
+"""Validation loss and decoded scores. Workers share the images, and each scores the whole set."""
 
-from raycap.config import DecodeConfig
-from raycap.data.index import Block
+from collections.abc import Collection, Iterable
+from functools import partial
+
+import numpy as np
+import torch
+
+from raycap.config import Config
+from raycap.data.batches import collate
+from raycap.data.index import Rows
 from raycap.metrics.scorer import Scorer
 from raycap.models.decoders import Decoder
+from raycap.models.devices import autocast
 from raycap.text.decompose import Decomposition
 from raycap.training import ranks
+from raycap.training.refinement import RefinementCache
+
+_LOSS_BATCH = 32
 
 
+@torch.no_grad()
 def validate(
-    decoder: Decoder, blocks: list[Block], settings: DecodeConfig, skeletons_only: bool
+    decoder: Decoder,
+    mine: Iterable[Rows],
+    config: Config,
+    parts: Collection[str],
+    refinements: RefinementCache,
+    skeletons_only: bool,
 ) -> dict[str, float]:
     """Before the Attr-LSTM has trained, only skeletons can be compared: `skeletons_only`."""
 
-    def words(parts: Decomposition) -> list[str]:
-        return parts.skeleton if skeletons_only else parts.words()
+    def words(parse: Decomposition) -> list[str]:
+        return parse.skeleton if skeletons_only else parse.words()
 
     decoder.eval()
-    if skeletons_only:
-        settings = settings.updated(attribute_words=0)
-    pairs = []
-    for block in blocks[ranks.rank() :: ranks.workers()]:
-        rows = block.read()
+    settings = config.decode.updated(attribute_words=0 if skeletons_only else None)
+    pairs, losses = [], []
+    for rows in mine:
         for row, caption in zip(rows.parsed, decoder.decode(rows.features, settings), strict=True):
             pairs.append((words(caption.parts), list(map(words, row.parses))))
+        for some in rows.in_batches(_LOSS_BATCH):
+            batch = collate(some, decoder.vocabularies, config.train.max_words)
+            with autocast(decoder.device):
+                found = decoder(batch, parts, partial(refinements.refine, batch))
+            losses += [(float(total), tokens) for total, tokens in found.values()]
     candidates, references = zip(*ranks.gathered(pairs), strict=True)
-    return Scorer(references).score(candidates)
+    total, tokens = np.sum(ranks.gathered(losses), axis=0).tolist()
+    return {"validation_loss": total / tokens} | Scorer(references).score(candidates)

@@ -37,7 +37,11 @@ VARIANTS = [
     {},
     {"post_word": True},
     {"decoder": "flat"},
+    {"attention": None},
+    {"attention": None, "decoder": "flat"},
     {"projection": None, "positions": True},
+    {"attribute_state": "previous"},
+    {"attribute_state": "final"},
 ]
 
 
@@ -76,8 +80,9 @@ def test_a_decoded_score_is_eq_7_of_its_caption(index, rows, variant):
         skeleton, words = len(found.parts.skeleton), len(found.parts.words())
         log_p = sum(reference.log_probability(decoder, features, found.parts).values()).item()
         assert found.score == pytest.approx(log_p + 0.1 * skeleton + 0.3 * (words - skeleton), 1e-5)
-        assert found.attention.shape == (skeleton, SHAPE[0])
-        np.testing.assert_allclose(found.attention.sum(1), 1, rtol=1e-5)
+        attends = bool(decoder.config.attention)
+        assert found.attention.shape == (skeleton, SHAPE[0] * attends)
+        np.testing.assert_allclose(found.attention.sum(1), attends, rtol=1e-5)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -120,7 +125,7 @@ def test_a_diverged_model_says_so(index, rows):
         decoder.decode(rows.features, DecodeConfig())
 
 
-@pytest.mark.parametrize("variant", VARIANTS[:3])
+@pytest.mark.parametrize("variant", VARIANTS[:4])
 def test_bf16_autocast_stays_close_to_fp32(index, rows, variant, monkeypatch):
     """GPUs run under this autocast; on a CPU it at least shows that the dtypes agree."""
 

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from raycap.metrics import java
 from raycap.stages.cluster import TASK_CPUS, Capacity
 from tests.datasets import write_table
 
@@ -40,7 +39,7 @@ def results(tmp_path):
 
 
 def test_score_works_without_java(results, cli, monkeypatch):
-    monkeypatch.setattr(java, "has_java", lambda: False)
+    monkeypatch.setenv("PATH", "")
     scores = json.loads(cli("score", results, results.parent / "data", "--json")[1])
     assert list(scores) == ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr"]
     assert [scores["Bleu_4"], scores["ROUGE_L"], scores["CIDEr"]] == pytest.approx([1, 1, 5])

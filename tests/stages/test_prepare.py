@@ -9,10 +9,12 @@ from raycap.data.shardset import find_shards
 from raycap.errors import RaycapError
 from raycap.models.encoder import Encoder
 from raycap.recipes import load_config
+from raycap.stages.distill import read_lesson
 from raycap.stages.inspect import inspect
 from raycap.stages.prepare import plan, prepare, publish_encoder
 from raycap.storage import Location
 from tests.datasets import TINY_RUN, image_bytes, plain_samples, write_tar
+from tests.text.samples import show
 from tests.text.tiny_stanza import build_tiny_stanza
 
 
@@ -52,6 +54,32 @@ def test_foreign_shards_are_prepared_in_place_and_a_new_parser_encodes_nothing(t
     assert [files.features.info().mtime_ns for files in again.shards] == stamps
     assert again.shards[0].captions != index.shards[0].captions
     assert again.all_words() == index.all_words()
+
+
+def test_a_teacher_parses_a_sample_and_its_chunker_the_rest(tmp_path, cluster, capsys):
+    for shard in "ab":
+        members = [
+            member
+            for i in range(70)
+            for member in [
+                (f"{shard}{i}.png", image_bytes()),
+                (f"{shard}{i}.txt", b"a red dog runs."),
+            ]
+        ]
+        write_tar(tmp_path / f"shards/{shard}.tar", members)
+    teacher = {"parser": "stanza", "parser_model": str(build_tiny_stanza(tmp_path / "stanza"))}
+    index = prepared(
+        tmp_path,
+        cluster,
+        **{f"text.{k}": v for k, v in (teacher | {"distill": 130}).items()},
+        **{"resources.parsers": 1},
+    )
+    assert "100.0% of 13 held-out captions exactly as stanza does" in capsys.readouterr().err
+    lessons = [read_lesson(Location.of(file)) for file in tmp_path.rglob("lessons/*.json")]
+    assert list(map(len, lessons)) == [65, 65]
+    assert Counter(show(row.parses[0]) for row, _ in rows_of(index, None)) == {
+        "[a red dog] runs": 140
+    }
 
 
 def test_a_damaged_shard_stops_the_stage_by_name_and_commits_nothing_of_it(tmp_path, cluster):

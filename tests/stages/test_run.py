@@ -10,8 +10,10 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import raycap
+from raycap.data.index import DatasetIndex
 from raycap.metrics.scorer import Scorer
 from raycap.stages.cluster import Cluster
+from raycap.stages.evaluate import Captioned, seen_in_training
 from raycap.stages.run_folder import RunFolder
 from raycap.text.tokens import normalise
 from tests.datasets import TINY_RUN, as_flags, write_table
@@ -40,7 +42,22 @@ def test_the_scores_are_of_the_stored_captions_of_every_test_image(finished, sce
     assert sorted(row["image_id"] for row in results) == sorted(truths)
     scorer = Scorer.of_texts([truths[row["image_id"]] for row in results])
     expected = scorer.score([normalise(row["caption"]) for row in results])
-    assert load(finished, "scores.json")["test"] == finished.scores["test"] == expected
+    assert (
+        load(finished, "scores.json")["test"] == finished.scores["test"] == pytest.approx(expected)
+    )
+
+
+def test_captions_seen_in_training_are_found(finished, scenes, cluster):
+    run = RunFolder.existing(finished.path)
+    known = {
+        split: {
+            " ".join(normalise(t)) for texts in references(scenes, split).values() for t in texts
+        }
+        for split in ("train", "test")
+    }
+    rows = [Captioned(None, text) for text in [*known["test"], *sorted(known["train"])[::7]]]
+    seen = seen_in_training(rows, DatasetIndex.load(run.cache, run.dataset_key()), cluster)
+    assert seen == {row.caption for row in rows} & known["train"] and 0 < len(seen) < len(rows)
 
 
 def test_tune_tries_every_setting_on_validation_and_stores_the_best(finished, scenes):

@@ -5,8 +5,8 @@ from raycap.errors import RaycapError
 from raycap.stages.run_folder import RunFolder
 from raycap.stages.train import train
 from raycap.storage import Location
-from raycap.training.loop import Training
-from tests.datasets import prepared_index, small_config
+from raycap.training.plan import Training
+from tests.datasets import photo_training, prepared_index, small_config
 
 # SGD without clipping, since Adam would hide a wrong scale of the gradient.
 PLAIN = {"optimizer": "sgd", "learning_rate": 0.3, "clip": 1e9, "epochs": 2}
@@ -17,7 +17,7 @@ def trained(tmp_path, cluster, name, settings):
     index = prepared_index(tmp_path / name / "cache", sizes=(9, 14, 7, 11))
     run = RunFolder(Location.of(tmp_path / name / "run"))
     training = Training(small_config(**{"train.batch_size": 8} | settings), index, run.checkpoints)
-    train(run, training, cluster)
+    train(run, training, cluster, prepare_with=None)
     return training
 
 
@@ -31,11 +31,29 @@ def test_one_worker_and_two_give_the_same_update(tmp_path, cluster):
     )
     weights = one.best_decoder().state_dict()
     torch.testing.assert_close(two.best_decoder().state_dict(), weights, rtol=1e-4, atol=1e-5)
-    for name, initial in one.new_decoder().state_dict().items():
+    for name, initial in one.decoder_before(0).state_dict().items():
         assert not torch.equal(initial, weights[name]), name
     for phase in one.config.train.phases:
         alone, shared = (side.of_phase(phase).position().history for side in (one, two))
         assert shared == [pytest.approx(row, rel=1e-4) for row in alone]
+
+
+def test_one_worker_and_two_fine_tune_alike(tmp_path, cluster):
+    live = {"features": "live", "encoder_learning_rate": 0.05, "epochs": 1}
+    phases = [PLAIN | live | {"trains": ["skeleton", "attributes", "encoder"]}]
+    tuned = []
+    for workers in (1, 2):
+        # Eleven to a batch: the last has one photo, and so none for the second worker.
+        settings = {"resources.workers": workers, "train.phases": phases, "train.batch_size": 11}
+        training = photo_training(tmp_path / str(workers), settings)
+        run = RunFolder(Location.of(tmp_path / str(workers)))
+        train(run, training, cluster, lambda _, data=training.data: data)
+        tuned.append(training.encoder_before(1).state_dict())
+    torch.testing.assert_close(*tuned, rtol=1e-3, atol=1e-5)
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(
+            training.encoder_before(0).state_dict(), tuned[0], rtol=1e-3, atol=1e-5
+        )
 
 
 def test_nan_on_the_workers_reaches_the_user_as_one_message(tmp_path, cluster):

@@ -49,7 +49,7 @@ def test_missing_things_are_named(tmp_path, monkeypatch, entry):
         entry("stanza", None)
     with pytest.raises(RaycapError, match="absent: No such file"):
         entry("chunker", str(tmp_path / "absent"))
-    with pytest.raises(RaycapError, match=r"'spacy'.*chunker or stanza"):
+    with pytest.raises(RaycapError, match=r"'spacy'.*chunker, stanza, corenlp"):
         entry("spacy", None)
 
 

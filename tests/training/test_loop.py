@@ -1,37 +1,22 @@
 import pytest
 import torch
 
+from raycap.data.batches import collate
 from raycap.errors import RaycapError
+from raycap.metrics.scorer import Scorer
 from raycap.models.skel_lstm import SkelLSTM
 from raycap.storage import Location
 from raycap.training import loop
-from raycap.training.loop import Training
+from raycap.training.plan import Training
 from raycap.training.refinement import RefinementCache
-from raycap.training.validation import validate
 from tests.datasets import prepared_index, small_config
+from tests.training.runner import Killed, run
 
 STEPS = 5  # An epoch of 40 images in batches of 8.
 TWO_PHASES = [
     {"name": "joint", "epochs": 2},
     {"name": "refined", "epochs": 2, "trains": ["attributes"], "post_word": True},
 ]
-
-
-class Killed(Exception):
-    pass
-
-
-class Watcher:
-    def __init__(self, kill_after=None):
-        self.steps, self.kill_after = 0, kill_after
-
-    def stepped(self, phase, position, values):
-        self.steps += 1
-        if self.steps == self.kill_after:
-            raise Killed
-
-    def validated(self, phase, position):
-        pass
 
 
 @pytest.fixture(scope="module")
@@ -44,34 +29,27 @@ def setup(index, folder, phases, **more):
     return Training(small_config(**settings | more), index, Location.of(folder))
 
 
-def run(training, kill_after=None):
-    def feed(stretches, read):
-        return (batch for stretch in stretches for batch in read(stretch))
-
-    watcher = Watcher(kill_after)
-    loop.train(training, torch.device("cpu"), feed, watcher)
-    return watcher.steps
-
-
 def histories(training):
     return [training.of_phase(phase).position().history for phase in training.config.train.phases]
 
 
-def scripted_scores(monkeypatch, scores):
-    remaining, seen = iter(scores), []
+def scripted_scores(monkeypatch, scores, losses=()):
+    remaining, losses, seen = iter(scores), iter(losses), []
 
     def fake(decoder, *_, **__):
         seen.append({name: tensor.clone() for name, tensor in decoder.state_dict().items()})
-        return {"CIDEr": next(remaining)}
+        return {"CIDEr": next(remaining), "validation_loss": next(losses, 1.0)}
 
     monkeypatch.setattr(loop, "validate", fake)
     return seen
 
 
 @pytest.mark.parametrize("decoder", ["skeleton", "flat"])
-def test_it_learns_to_name_the_object_and_its_colour(index, tmp_path, decoder):
-    phase = {"epochs": 30, "patience": 30, "learning_rate": 0.02, "decay": 0.97}
-    more = {"model.decoder": decoder, "resources.checkpoint_seconds": 60}
+def test_it_learns_to_name_the_object_and_its_colour(tmp_path, decoder):
+    index = prepared_index(tmp_path / "cache", sizes=(40, 40), held_out=24)
+    phase = {"epochs": 12, "patience": 12, "learning_rate": 0.01, "decay": 1}
+    more = {f"model.{name}": 64 for name in ("embedding", "hidden", "attribute_hidden")}
+    more |= {"model.decoder": decoder, "resources.checkpoint_seconds": 60}
     training = setup(index, tmp_path, [phase], **more)
     run(training)
     rows = index.blocks("test")[0].read()
@@ -124,15 +102,36 @@ def test_a_skeleton_phase_is_judged_on_skeletons(index, tmp_path):
     ]
     training = setup(index, tmp_path, phases)
     run(training)
-    alone = validate(training.best_decoder(), index.blocks("val"), training.config.decode, True)
+    rows = index.blocks("val")[0].read()
+    captions = training.best_decoder().decode(rows.features, training.config.decode)
+    scorer = Scorer([[parse.skeleton for parse in row.parses] for row in rows.parsed])
+    alone = scorer.score([found.parts.skeleton for found in captions])
     assert 0 < alone["CIDEr"] == max(row["CIDEr"] for row in histories(training)[0])
+
+
+def test_the_rate_is_halved_once_when_the_validation_loss_stops_falling(
+    index, tmp_path, monkeypatch
+):
+    scripted_scores(monkeypatch, range(6), losses=[3, 2, 2.1, 1, 1.5, 1])
+    phase = {"epochs": 6, "decay": 1, "learning_rate": 0.01, "halve_on_plateau": True}
+    run(training := setup(index, tmp_path, [phase]))
+    assert [row["learning_rate"] for row in histories(training)[0]] == [0.01] * 3 + [0.005] * 3
+
+
+def test_the_validation_loss_is_the_mean_over_validation_tokens(index, tmp_path):
+    run(training := setup(index, tmp_path, [{"epochs": 1}], **{"model.dropout": 0.5}))
+    decoder = training.best_decoder()
+    batch = collate(index.blocks("val")[0].read(), decoder.vocabularies, 30)
+    totals, tokens = zip(*decoder(batch, decoder.vocabularies).values(), strict=True)
+    expected = sum(totals).item() / sum(tokens)
+    assert histories(training)[0][0]["validation_loss"] == pytest.approx(expected)
 
 
 def test_nan_stops_training_before_it_reaches_a_checkpoint(index, tmp_path):
     training = setup(index, tmp_path, [{"learning_rate": 1e30}])
     with pytest.raises(RaycapError, match=r"NaN.*train\.phases\.0\.learning_rate"):
         run(training)
-    assert not training.finished()
+    assert not training.of_phase(training.config.phases[0]).position().finished
 
 
 def test_cached_refinement_equals_fresh_and_is_computed_once(index, tmp_path, monkeypatch):
@@ -147,7 +146,9 @@ def test_cached_refinement_equals_fresh_and_is_computed_once(index, tmp_path, mo
     monkeypatch.setattr(SkelLSTM, "post_word_alpha", counting)
     run(cached)
     assert sum(refined) == sum(index.word_counts["skeleton"].values())
-    monkeypatch.setattr(loop, "RefinementCache", lambda lstm: RefinementCache(lstm, limit_bytes=0))
+    monkeypatch.setattr(
+        loop, "RefinementCache", lambda model: RefinementCache(model, limit_bytes=0)
+    )
     run(fresh)
     assert sum(refined) == 3 * sum(index.word_counts["skeleton"].values())
     torch.testing.assert_close(

@@ -1,0 +1,52 @@
+"""The tables of `raycap compare`, as plain text or Markdown."""
+
+from typing import Any
+
+from raycap.cli.output import plain
+
+_TITLES = {
+    "test": "Scores",
+    "spice": "SPICE by part",
+    "without_a": 'Without "a"',
+    "captions": "Captions",
+}
+
+
+def print_comparison(found: dict[str, Any], markdown: bool) -> None:
+    baseline, *others = map(plain, found["runs"])
+    for section, title in _TITLES.items():
+        head = [title, baseline, *(cell for name in others for cell in (name, "difference"))]
+        rows = [[name, *_cells(name, cells)] for name, cells in found[section].items()]
+        if rows:
+            print("\n".join(_markdown(head, rows) if markdown else _aligned(head, rows)) + "\n")
+    print(
+        f"Differences are from {baseline}, with 95% intervals from {found['resamples']:,} paired "
+        f"resamples of the {found['images']:,} test images. A star marks those that leave out zero."
+    )
+
+
+def _cells(name: str, cells: list[dict[str, Any] | None]) -> list[str]:
+    digits = 2 if name == "mean_length" else 3
+    shown = []
+    for cell in cells:
+        shown += [f"{cell['value']:.{digits}f}" if cell else "-", _difference(cell, digits)]
+    del shown[1]  # The baseline's, from itself.
+    return shown
+
+
+def _difference(cell: dict[str, Any] | None, digits: int) -> str:
+    if not cell or "difference" not in cell:
+        return "-"
+    low, high = cell["difference_interval"]
+    change, start, end = (f"{x:+z.{digits}f}" for x in (cell["difference"], low, high))
+    return f"{change} [{start}, {end}]{' *' * (low > 1e-9 or high < -1e-9)}"
+
+
+def _aligned(head: list[str], rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in [head, *rows]]
+
+
+def _markdown(head: list[str], rows: list[list[str]]) -> list[str]:
+    table = [[cell.replace("|", "\\|") for cell in head], ["---"] * len(head), *rows]
+    return [f"| {' | '.join(row)} |" for row in table]

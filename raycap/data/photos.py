@@ -1,0 +1,62 @@
+"""Pixels straight from the shards, for phases that run the encoder themselves."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from raycap.config import EncoderConfig
+from raycap.data.images import pixels
+from raycap.data.index import Block, Rows
+from raycap.data.prepared import Parsed
+from raycap.data.samples import BadSample, Sample
+from raycap.data.shards import Shard, read_shard
+from raycap.errors import RaycapError
+from raycap.storage import Location, stable_hash
+
+# Each image is one ranged read, which on an object store is mostly waiting.
+_READS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Photos:
+    shards: Mapping[Location, Shard]  # By their captions file.
+    encoder: EncoderConfig
+    crop_seed: tuple[int, ...] | None = None  # Without one, crops are central.
+
+    def read(self, block: Block, rows: Sequence[int]) -> Rows:
+        shard, parsed = self.shards[block.files.captions], block.read_parsed()
+        chosen = [parsed[row] for row in rows]
+        try:
+            images = list(map(self._pixels, chosen, _contents(shard, chosen)))
+        except (BadSample, KeyError) as error:
+            raise RaycapError(
+                f"{shard.location}: has changed since it was prepared ({error}). Copy it again."
+            ) from error
+        return Rows(chosen, np.stack(images))
+
+    def blank(self) -> np.ndarray:
+        return np.zeros((1, self.encoder.size, self.encoder.size, 3), np.uint8)
+
+    def _pixels(self, row: Parsed, content: bytes) -> np.ndarray:
+        random = None
+        if self.crop_seed:
+            # By the image and not its turn, so that no crop depends on the number of workers.
+            random = np.random.default_rng([*self.crop_seed, stable_hash(row.key)])
+        return pixels(content, self.encoder.size, self.encoder.resize, random)
+
+
+def _contents(shard: Shard, rows: list[Parsed]) -> list[bytes]:
+    extents = [row.extent for row in rows if row.extent]
+    if len(extents) == len(rows):
+        with shard.location.open() as file, ThreadPoolExecutor(_READS_AT_ONCE) as readers:
+            return list(readers.map(lambda extent: file.read_at(extent[1], extent[0]), extents))
+    # A compressed shard can only be read from its start.
+    wanted, found = {row.key for row in rows}, {}
+    for item in read_shard(shard):
+        if isinstance(item, Sample) and item.key in wanted:
+            found[item.key] = item.image
+            if len(found) == len(wanted):
+                break
+    return [found[row.key] for row in rows]

@@ -1,0 +1,1 @@
+"""Java programs: their jars, and running them under a time limit."""

@@ -1,0 +1,77 @@
+"""An LSTM that sees its subject once, as the input before the start token (Vinyals et al. 2015)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from raycap.config import ModelConfig
+from raycap.models.sequence import Packing, Trace, WordGates, lstm_cell, select_rows
+
+
+@dataclass(frozen=True)
+class PrimedState:
+    hidden: Tensor  # [rows, H]
+    cell: Tensor  # [rows, H]
+    width: int = 1
+
+
+class PrimedLSTM(nn.Module):
+    def __init__(self, words: int, hidden: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.word_gates = WordGates(words, config.embedding, hidden, config.dropout)
+        self.hidden_gates = nn.Linear(hidden, 4 * hidden, bias=False)
+        self.dropout = nn.Dropout(config.dropout)
+        self.output = nn.Linear(hidden, words)
+        # With its forget gates half shut, it would lose the subject before learning to use it.
+        nn.init.constant_(self.word_gates.gates.bias[hidden : 2 * hidden], 2.0)
+
+    def start(self, first_input: Tensor) -> PrimedState:
+        """Step -1, from a zero state. The start token comes next."""
+        gates = self.word_gates.gates(self.dropout(first_input))
+        return PrimedState(*lstm_cell(gates, gates.new_zeros(())))
+
+    def step(self, state: PrimedState, words: Tensor) -> tuple[Tensor, PrimedState]:
+        hidden, cell = self._cell(self.word_gates.look_up(words), state.hidden, state.cell)
+        return self.logits(hidden), PrimedState(hidden, cell, state.width)
+
+    def reorder(self, state: PrimedState, groups: Tensor, parents: Tensor) -> PrimedState:
+        both = (select_rows(x, state.width, groups, parents) for x in (state.hidden, state.cell))
+        hidden, cell = both
+        return PrimedState(hidden, cell, parents.shape[1])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.output(self.dropout(hidden))
+
+    def _unroll(
+        self, state: PrimedState, packing: Packing
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """Teacher forcing from `state`, longest sequence first -> h_t, and the states before."""
+        hidden, cell, hiddens, before = state.hidden, state.cell, [], []
+        for word_gates in self.word_gates(packing.inputs).split(packing.sizes):
+            before.append((hidden[: len(word_gates)], cell[: len(word_gates)]))
+            hidden, cell = self._cell(word_gates, *before[-1])
+            hiddens.append(hidden)
+        return torch.cat(hiddens), before
+
+    def _cell(self, word_gates: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        return lstm_cell(torch.addmm(word_gates, hidden, self.hidden_gates.weight.T), cell)
+
+
+class PlainLSTM(PrimedLSTM):
+    """The Skel-LSTM without attention, as on Stock3M (Skeleton Key, section 4.2)."""
+
+    def __init__(self, words: int, channels: int, config: ModelConfig) -> None:
+        super().__init__(words, config.hidden, config)
+        self.embed_image = nn.Linear(channels, config.embedding)
+
+    def start(self, features: Tensor) -> PrimedState:
+        return super().start(self.embed_image(features.mean(1)))
+
+    def forward(self, features: Tensor, image: Tensor, targets: Tensor) -> Trace:
+        """As SkelLSTM.forward. Its α is over no locations."""
+        packing, state = Packing.of(targets), self.start(features)
+        token_image = image[packing.row]
+        rows = token_image[: packing.sizes[0]]
+        hidden, before = self._unroll(PrimedState(state.hidden[rows], state.cell[rows]), packing)
+        return Trace(packing, features, token_image, hidden, hidden[:, :0], before)
