@@ -55,7 +55,8 @@ class Captioner:
 
         `settings` override the tuned ones: skeleton_gamma (how many things are named),
         attribute_gamma (how richly each is described), skeleton_beam, attribute_beam,
-        skeleton_words and attribute_words.
+        skeleton_words and attribute_words. For paragraphs, also stop_threshold (higher writes more
+        sentences) and sentences (the most).
         """
         chosen = self._tuned.updated(**settings)
         alone = isinstance(images, str | os.PathLike | bytes | Image.Image)
@@ -64,7 +65,7 @@ class Captioner:
         while batch := list(itertools.islice(numbered, _BATCH)):
             features = self._encoder.encode(np.stack([self._pixels(*item) for item in batch]))
             for parts in (found.parts for found in self._decoder.decode(features, chosen)):
-                captions.append(Caption(" ".join(parts.words()), parts.skeleton, parts.attributes))
+                captions.append(Caption(parts.text(), parts.skeleton, parts.attributes))
         return captions
 
     def _pixels(self, number: int, image: object) -> np.ndarray:
@@ -74,6 +75,6 @@ class Captioner:
         if not isinstance(image, bytes | Image.Image):
             raise RaycapError(f"{name}: a {type(image).__name__} is no path, bytes or PIL image.")
         try:
-            return pixels(image, self._encoder.config.size, self._encoder.config.resize)
+            return pixels(image, self._encoder.config)
         except BadSample as error:
             raise RaycapError(f"{name}: {error}.") from error

@@ -12,6 +12,7 @@ Beam = Annotated[int, Field(ge=1, le=100)]
 Positive = Annotated[float, Field(gt=0)]
 Part = Literal["skeleton", "attributes", "scaffold", "encoder"]
 ParserName = Literal["chunker", "stanza", "corenlp", "corenlp-sr"]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Pixels = Annotated[int, Field(ge=16, le=2048)]
 
 
@@ -81,6 +82,8 @@ class EncoderConfig(Section):
     resize: Pixels | None = None
     grid: Count = 7
     stage: int | None = None
+    output: Literal["grid", "classifier"] = "grid"
+    keep_lines: bool = False
 
     @model_validator(mode="after")
     def _the_crop_fits(self) -> Self:
@@ -91,14 +94,23 @@ class EncoderConfig(Section):
 
 class ModelConfig(Section):
     decoder: Literal["skeleton", "flat"] = "skeleton"
+    level: Literal["sentence", "paragraph"] = "sentence"
     projection: Count | None = 384
     positions: bool = False
     embedding: Count = 256
     hidden: Count = 512
     attention: Count | None = 256
+    image_input: Literal["word", "state"] = "word"
+    deep_output: bool = False
     attribute_hidden: Count = 256
     attribute_state: Literal["previous", "current", "final"] = "current"
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.4
+
+    @model_validator(mode="after")
+    def _topics_attend(self) -> Self:
+        if self.level == "paragraph" and self.attention is None:
+            raise ValueError("a paragraph's topic LSTM needs attention, which is set to null.")
+        return self
 
 
 class Phase(Section):
@@ -107,10 +119,13 @@ class Phase(Section):
     objective: Literal["cross_entropy"] = "cross_entropy"
     features: Literal["cached", "live"] = "cached"
     post_word: bool = False
+    topic_weight: Positive = 1.0
+    word_weight: Positive = 1.0
     optimizer: Literal["adam", "adagrad", "sgd"] = "adam"
     learning_rate: Positive = 2e-3
     encoder_learning_rate: Positive = 1e-5
     decay: Annotated[float, Field(gt=0, le=1)] = 0.8
+    decay_patience: Count | None = None
     halve_on_plateau: bool = False
     clip: Positive = 1.0
     epochs: Count = 12
@@ -149,6 +164,7 @@ class TrainConfig(Section):
     batch_size: Count | None = None
     max_words: Count = 30
     validation_images: Count = 5000
+    select_by: Literal["CIDEr", "Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L"] = "CIDEr"
     start_from: str | None = None
     phases: Annotated[list[Phase], Field(min_length=1)] = [Phase()]
 
@@ -166,6 +182,8 @@ class DecodeConfig(Section):
     attribute_beam: Beam = 2
     attribute_gamma: float = 0.9
     attribute_words: Annotated[int, Field(ge=0, le=50)] = 5
+    stop_threshold: Probability = 0.5
+    sentences: Annotated[int, Field(ge=1, le=50)] = 6
 
     def updated(self, **settings: float | None) -> "DecodeConfig":
         given = {name: value for name, value in settings.items() if value is not None}
@@ -177,6 +195,7 @@ class TuneConfig(Section):
     skeleton_gamma: Annotated[list[float], Field(min_length=1)] = [0.1, 0.4, 0.7, 1.0]
     attribute_beam: Annotated[list[Beam], Field(min_length=1)] = [1, 2]
     attribute_gamma: Annotated[list[float], Field(min_length=1)] = [0.0, 0.5, 0.9, 1.3]
+    stop_threshold: Annotated[list[Probability], Field(min_length=1)] = [0.3, 0.5, 0.7]
 
 
 class EvaluateConfig(Section):

@@ -102,12 +102,12 @@ def plain_samples(keys):
         yield f"{key}.txt", f"a picture of {key}".encode()
 
 
-def prepared_index(folder, sizes=(9, 14, 6, 11), held_out=8):
+def prepared_index(folder, sizes=(9, 14, 6, 11), held_out=8, paragraphs=False):
     """Training shards of those sizes. The features say which noun and colour an image shows."""
     rng, cache, files = np.random.default_rng(0), Location.of(folder), []
     splits = [("train", size) for size in sizes] + [("val", held_out), ("test", held_out)]
     for shard, (split, size) in enumerate(splits):
-        made = [_image(rng, f"{shard}-{i}", split) for i in range(size)]
+        made = [_image(rng, f"{shard}-{i}", split, paragraphs) for i in range(size)]
         files.append(ShardFiles(cache / f"c{shard}.parquet", cache / f"f{shard}.parquet"))
         write_captions(files[-1].captions, [row for row, _ in made], [])
         write_features(files[-1].features, [(row.key, grid) for row, grid in made], SHAPE, [])
@@ -119,7 +119,10 @@ def photo_training(folder, settings):
     more = {"encoder.resize": 40, "train.batch_size": 4, "resources.checkpoint_seconds": 0}
     config, cache = load_config("default", TINY_RUN | more | settings), Location.of(folder)
     encoder = publish_encoder(Encoder.by_name(config.encoder), cache)
-    steps = ParseCaptions(lambda: load_parser("chunker")), EncodeImages(encoder, Pool(1, 1, 0, 1))
+    steps = (
+        ParseCaptions(lambda: load_parser("chunker"), "sentence"),
+        EncodeImages(encoder, Pool(1, 1, 0, 1)),
+    )
     jobs = []
     for shard, (split, mode) in enumerate([("train", "w"), ("train", "w:gz"), ("val", "w")]):
         members = [
@@ -146,7 +149,7 @@ def _index(files, encoder, shape):
     return DatasetIndex("key", files, counts, SplitRule(), None, encoder, shape, words, [])
 
 
-def _image(rng, key, split):
+def _image(rng, key, split, paragraphs):
     noun, colour = rng.integers(len(NOUNS)), rng.integers(len(COLOURS))
     features = rng.normal(0, 0.1, SHAPE)
     features[:, [noun, len(NOUNS) + colour]] += 2
@@ -155,5 +158,7 @@ def _image(rng, key, split):
         Decomposition([NOUNS[noun], "is", "here", "today"], [["a", COLOURS[colour]], [], [], []]),
         Decomposition([NOUNS[noun]], [[f"{split}word"]]),
     ][: rng.integers(1, 4)]
-    entry = Entry(key, f"{key}.png", [" ".join(parse.words()) for parse in parses], split)
+    if paragraphs:
+        parses = [Decomposition.paragraph(parses), Decomposition.paragraph(parses[-1:])]
+    entry = Entry(key, f"{key}.png", [parse.text() for parse in parses], split)
     return Parsed(key, entry, parses), features.astype(np.float16)

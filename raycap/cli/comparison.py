@@ -9,6 +9,7 @@ _TITLES = {
     "spice": "SPICE by part",
     "without_a": 'Without "a"',
     "captions": "Captions",
+    "tags": "Tagged objects",
 }
 
 

@@ -64,11 +64,19 @@ def scenes(
     out: Annotated[Path, Option(help="The folder for the scenes.", metavar="DIR")],
     count: Annotated[int, Option(help="How many to draw.")] = 2000,
     seed: Annotated[int, Option(min=0, help="The same seed draws the same scenes.")] = 0,
+    black: Annotated[bool, Option("--black", help="Draw in black lines only.")] = False,
+    drawings: Annotated[
+        Path | None, Option(help="Compose from this Quick, Draw! strokes file.", metavar="FILE")
+    ] = None,
+    kinds: Annotated[
+        str, Option(help="Its categories to use, as in cat,apple,chair.", metavar="NAMES")
+    ] = "",
 ) -> None:
     """Draw sketch scenes, with generated captions."""
     from raycap.data.scenes import write_scenes
     from raycap.progress import Progress
 
     with Progress("scenes", count, "scenes") as progress:
-        write_scenes(out, count, seed, advance=progress.advance)
+        names = [name for name in kinds.split(",") if name.strip()]
+        write_scenes(out, count, seed, (), progress.advance, black, drawings, names)
     print(f"{count:,} generated scenes in {out}")

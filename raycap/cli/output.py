@@ -26,7 +26,7 @@ def print_evaluation(scores: dict[str, Any]) -> None:
     images = f"{scores['images']:,} {'' if 'data' in scores else 'test '}images"
     print(f"\nScores on {images}, with the {scores['tokenizer']} tokenizer")
     print_scores(scores["test"])
-    for section in filter(None, [scores["spice"], scores["captions"]]):
+    for section in filter(None, [scores["spice"], scores["captions"], scores["tags"]]):
         print()
         print_scores(section)
     for cause in dict.fromkeys(scores["missing"].values()):
@@ -43,6 +43,8 @@ def print_inspection(summary: dict[str, Any], most_problems: int = 20) -> None:
     splits = ", ".join(f"{count:,} {split}" for split, count in summary["splits"].items())
     print(f"images:   {summary['images']:,} ({splits})")
     print(f"captions: {summary['captions']:,}")
+    if any(more := (summary["paragraphs"], summary["tagged_images"])):
+        print("also:     {:,} paragraphs, {:,} images with tags".format(*more))
     problems = summary["problems"]
     print(f"problems: {len(problems):,}")
     for problem in problems[:most_problems]:

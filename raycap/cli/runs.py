@@ -117,6 +117,8 @@ def caption(
     attribute_beam: Annotated[int | None, Option(help="The attributes' beam size.")] = None,
     skeleton_words: Annotated[int | None, Option(help="The longest skeleton.")] = None,
     attribute_words: Annotated[int | None, Option(help="The most attributes of a word.")] = None,
+    stop_threshold: Annotated[float | None, Option(help="Higher writes more sentences.")] = None,
+    sentences: Annotated[int | None, Option(help="The most sentences of a paragraph.")] = None,
     as_json: Json = False,
     out: Annotated[str | None, Option(help="Also write COCO results.", metavar="FILE")] = None,
 ) -> None:
@@ -132,6 +134,8 @@ def caption(
         "attribute_beam": attribute_beam,
         "skeleton_words": skeleton_words,
         "attribute_words": attribute_words,
+        "stop_threshold": stop_threshold,
+        "sentences": sentences,
     }
     results_file = check_results_file(out) if out else None
     results, failed = [], False

@@ -48,12 +48,15 @@ def score(
     time_limit: Annotated[
         float | None, Option(min=0.1, help="For each Java scorer.", metavar="SECONDS")
     ] = None,
+    paragraphs: Annotated[
+        bool, Option("--paragraphs", help="Where references have both, take the paragraphs.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Score any system's captions."""
     from raycap.stages.score import score
 
-    scores = score(results, references, metrics or [], time_limit)
+    scores = score(results, references, metrics or [], time_limit, paragraphs)
     if as_json:
         print_json(scores, indent=1)
     else:

@@ -18,6 +18,7 @@ class Batch:
     image: np.ndarray  # [captions] The image that each caption describes.
     skeleton: np.ndarray  # [captions, T] Ids, then END, then PAD.
     attributes: np.ndarray  # [captions, T, A] Likewise for each skeleton word; empty if flat.
+    sentence: np.ndarray  # [captions] Each sentence of a paragraph is a caption. This is its place.
     weight: float = 1.0
 
 
@@ -35,15 +36,18 @@ def read_batches(
 
 def collate(rows: Rows, vocabularies: Vocabularies, max_words: int) -> Batch:
     """A sequence cut to `max_words` gets no END, which would teach the model to stop early."""
-    parses = [parse for row in rows.parsed for parse in row.parses]
-    image = np.repeat(np.arange(len(rows.parsed)), [len(row.parses) for row in rows.parsed])
+    texts = [(n, text.sentences()) for n, row in enumerate(rows.parsed) for text in row.parses]
+    parses = [parse for _, text in texts for parse in text]
+    image, place = np.array([(n, place) for n, text in texts for place in range(len(text))]).T
     flat = "attributes" not in vocabularies
     sentences = [parse.words() if flat else parse.skeleton for parse in parses]
     skeleton = _padded([_ids(words, vocabularies, "skeleton", max_words) for words in sentences])
     if flat:
-        return Batch(rows.features, image, skeleton, np.empty((*skeleton.shape, 0), np.int64))
+        return Batch(
+            rows.features, image, skeleton, np.empty((*skeleton.shape, 0), np.int64), place
+        )
     attributes = _attribute_ids(parses, vocabularies, skeleton.shape[1], max_words)
-    return Batch(rows.features, image, skeleton, attributes)
+    return Batch(rows.features, image, skeleton, attributes, place)
 
 
 def _placeholder(blank: np.ndarray) -> Batch:
@@ -53,6 +57,7 @@ def _placeholder(blank: np.ndarray) -> Batch:
         image=np.array([0]),
         skeleton=np.array([[UNKNOWN, END]]),
         attributes=np.array([[[END], [PAD]]]),
+        sentence=np.array([0]),
         weight=0.0,
     )
 

@@ -5,11 +5,13 @@ import io
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from raycap.config import EncoderConfig
 from raycap.data.samples import BadSample
 
 # Part of the features' cache key: raise it when the same file gives other pixels.
 PIXELS_VERSION = 1
 EXTENSIONS = frozenset({"bmp", "gif", "jpeg", "jpg", "png", "ppm", "tif", "tiff", "webp"})
+_LARGEST_SIDE = 1 << 16  # Of a JPEG.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
 
@@ -38,21 +40,33 @@ def check(content: bytes) -> str:
 
 
 def pixels(
-    image: bytes | Image.Image,
-    size: int,
-    resize: int | None = None,
-    random: np.random.Generator | None = None,
+    image: bytes | Image.Image, config: EncoderConfig, random: np.random.Generator | None = None
 ) -> np.ndarray:
     """Upright RGB, uint8 [size, size, 3]. Squashed, since a crop could make a caption false.
 
-    With `resize` it is squashed to that and cropped, at random or else in the centre. It is never
-    mirrored: captions say "left" and "right".
+    With `config.resize` it is squashed to that and cropped, at random or else in the centre. It is
+    never mirrored: captions say "left" and "right".
     """
-    side = resize or size
-    opened = decode(image, side) if isinstance(image, bytes) else image
-    square = _on_white(_upright(opened)).resize((side, side), Image.Resampling.BICUBIC)
+    size, side = config.size, config.resize or config.size
+    if isinstance(image, bytes):
+        # JPEG's quick decoding would average thin lines away.
+        image = decode(image, _LARGEST_SIDE if config.keep_lines else side)
+    rgb = _on_white(_upright(image))
+    if config.keep_lines:
+        rgb = _thickened(rgb, side)
+    square = rgb.resize((side, side), Image.Resampling.BICUBIC)
     top, left = random.integers(side - size + 1, size=2) if random else [(side - size) // 2] * 2
     return np.asarray(square)[top : top + size, left : left + size]
+
+
+def _thickened(image: Image.Image, side: int) -> Image.Image:
+    """Spread dark pixels until the thinnest line will be about a pixel wide at `side`."""
+    values = np.array(image)
+    for axis in (0, 1):
+        along, width = values.swapaxes(0, axis), round(values.shape[axis] / side)
+        for step in range(1, width):
+            np.minimum(along[1:], along[:-1], out=along[1:] if step % 2 else along[:-1])
+    return Image.fromarray(values)
 
 
 def _upright(image: Image.Image) -> Image.Image:

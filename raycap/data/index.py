@@ -70,6 +70,8 @@ class Tally:
     blocks: list[dict[str, int]] = field(default_factory=list)
     skeleton: Counter[str] = field(default_factory=Counter)
     attributes: Counter[str] = field(default_factory=Counter)
+    tags: Counter[str] = field(default_factory=Counter)
+    other_level: int = 0
     problems: list[Problem] = field(default_factory=list)
 
 
@@ -82,8 +84,9 @@ class DatasetIndex:
     group: str | None
     encoder: Location
     shape: tuple[int, int]
-    word_counts: dict[str, dict[str, int]]  # By part, from the training split alone.
+    word_counts: dict[str, dict[str, int]]  # Of each part and of tags, in the training split.
     problems: list[Problem]
+    other_level: int = 0  # Images that lack the model's level of text.
 
     def blocks(self, split: str | None) -> list[Block]:
         found = (
@@ -152,6 +155,7 @@ class DatasetIndex:
             shape=tuple(stored["shape"]),
             word_counts=stored["word_counts"],
             problems=[Problem(**row) for row in stored["problems"]],
+            other_level=stored["other_level"],
         )
 
 
@@ -176,7 +180,7 @@ def split_hashes(files: ShardFiles, group: str | None) -> tuple[np.ndarray, set[
 
 
 def tally(files: ShardFiles, rule: SplitRule, group: str | None) -> Tally:
-    result = Tally(problems=files.problems())
+    result = Tally(problems=files.problems(), other_level=files.rows_of_other_level())
     for block in _usable(files):
         counts: Counter[str] = Counter()
         for row in block:
@@ -184,7 +188,10 @@ def tally(files: ShardFiles, rule: SplitRule, group: str | None) -> Tally:
                 result.problems.append(Problem(row.key, f"has no field '{group}' (data.group)"))
                 continue
             counts[split] += 1
-            for parse in row.parses if split == "train" else ():
+            if split != "train":
+                continue
+            result.tags.update(row.entry.tags)
+            for parse in (sentence for text in row.parses for sentence in text.sentences()):
                 result.skeleton.update(parse.skeleton)
                 result.attributes.update(word for words in parse.attributes for word in words)
         result.blocks.append(dict(counts))

@@ -44,7 +44,7 @@ class Photos:
         if self.crop_seed:
             # By the image and not its turn, so that no crop depends on the number of workers.
             random = np.random.default_rng([*self.crop_seed, stable_hash(row.key)])
-        return pixels(content, self.encoder.size, self.encoder.resize, random)
+        return pixels(content, self.encoder, random)
 
 
 def _contents(shard: Shard, rows: list[Parsed]) -> list[bytes]:

@@ -29,7 +29,8 @@ _CAPTIONS_SCHEMA = pa.schema(
         "file_name": pa.string(),
         "split": pa.string(),
         "fields": pa.string(),
-        "captions": _WORDS,
+        "captions": _WORDS,  # The texts of the level that was parsed.
+        "tags": _WORDS,
         "skeletons": pa.list_(_WORDS),
         "attributes": pa.list_(pa.list_(_WORDS)),
         "extent": pa.list_(pa.int64()),
@@ -55,6 +56,9 @@ class ShardFiles:
         notes = (_notes(_open(file)) for file in (self.captions, self.features))
         return [Problem(**problem) for note in notes for problem in note["problems"]]
 
+    def rows_of_other_level(self) -> int:
+        return int(_notes(_open(self.captions))["other_level"])
+
     def block_keys(self) -> Iterator[list[str]]:
         file = _open(self.features)
         for block in range(file.num_row_groups):
@@ -77,11 +81,14 @@ class ShardFiles:
         return [_parsed(row) for row in table.take(wanted).to_pylist()]
 
 
-def write_captions(target: Location, rows: list[Parsed], problems: list[Problem]) -> None:
+def write_captions(
+    target: Location, rows: list[Parsed], problems: list[Problem], other_level: int = 0
+) -> None:
+    """`other_level` counts the rows that lack the level, and hold texts of the other."""
     table = pa.Table.from_pylist([_row(parsed) for parsed in rows], _CAPTIONS_SCHEMA)
     with target.writing() as file, pq.ParquetWriter(file, table.schema) as writer:
         writer.write_table(table)
-        writer.add_key_value_metadata(_metadata(problems))
+        writer.add_key_value_metadata(_metadata(problems, other_level=other_level))
 
 
 def write_features(
@@ -133,6 +140,8 @@ def _row(parsed: Parsed) -> dict[str, Any]:
 
 def _parsed(row: dict[str, Any]) -> Parsed:
     image_id, fields = json.loads(row["image_id"]), json.loads(row["fields"])
-    entry = Entry(image_id, row["file_name"], row["captions"], row["split"], fields)
+    entry = Entry(
+        image_id, row["file_name"], row["captions"], row["split"], fields, [], row["tags"]
+    )
     parses = list(map(Decomposition, row["skeletons"], row["attributes"]))
     return Parsed(row["key"], entry, parses, row["extent"] and tuple(row["extent"]))

@@ -1,5 +1,6 @@
 """What the readers yield: one image with all its captions, or the reason there is none."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,14 @@ class Entry:
     captions: list[str]
     split: str | None = None
     fields: dict[str, Any] = field(default_factory=dict)
+    paragraphs: list[str] = field(default_factory=list)
+    tags: list[str] = field(default_factory=list)  # The kinds of object in the image.
+
+    def drop_wordless(self) -> int:
+        """Remove texts without words, and count them."""
+        before = len(self.captions) + len(self.paragraphs)
+        self.captions, self.paragraphs = with_words(self.captions), with_words(self.paragraphs)
+        return before - len(self.captions) - len(self.paragraphs)
 
     def split_hash(self, group: str | None) -> int:
         """Images of one group share a hash, and so a split."""
@@ -101,6 +110,13 @@ def caption_list(value: object) -> list[str]:
     except UnicodeEncodeError:
         raise BadSample("its caption holds half of a Unicode surrogate pair") from None
     return list(captions)
+
+
+def tag_list(value: object) -> list[str]:
+    """From a list, or from text with commas or semicolons. Tags never cost an image its place."""
+    listed = re.split("[,;]", value) if isinstance(value, str) else value
+    names = (normalise(t) for t in listed if isinstance(t, str)) if isinstance(listed, list) else ()
+    return list(dict.fromkeys(" ".join(words) for words in names if words))
 
 
 def with_words(captions: Iterable[str]) -> list[str]:

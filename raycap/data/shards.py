@@ -16,14 +16,15 @@ from raycap.data.samples import (
     Sample,
     caption_list,
     split_field,
-    with_words,
+    tag_list,
 )
 from raycap.data.tars import DamagedShard, Member, read_members
 from raycap.storage import Location, fingerprint
 
 _HEAD_BYTES = 1 << 16
 _CAPTION_FIELDS = ("captions", "caption")
-_OWN_FIELDS = ("image_id", "file_name", "split", *_CAPTION_FIELDS)
+_PARAGRAPH_FIELDS = ("paragraphs", "paragraph")
+_OWN_FIELDS = ("image_id", "file_name", "split", "tags", *_CAPTION_FIELDS, *_PARAGRAPH_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -92,22 +93,28 @@ def _sample(key: str, parts: dict[str, Member], folder_split: str | None) -> Sam
         raise BadSample(f"its .json is not valid JSON: {error}") from error
     meta = meta if isinstance(meta, dict) else {}
     file_name = str(meta.get("file_name") or f"{key}.{extension}")
-    image_id = meta.get("image_id")
+    image_id, paragraphs = meta.get("image_id"), _texts(meta, _PARAGRAPH_FIELDS)
+    # Our own .txt holds a paragraph where there is no caption.
+    has_lines = "txt" in parts and not (paragraphs and "captions" in meta)
     entry = Entry(
         image_id=image_id if isinstance(image_id, int | str) else file_name,
         file_name=file_name,
-        captions=_captions(meta, parts["txt"].content if "txt" in parts else b""),
+        captions=_texts(meta, _CAPTION_FIELDS)
+        or _lines(parts["txt"].content if has_lines else b""),
         split=folder_split or split_field(meta.get("split")),
         fields={name: value for name, value in meta.items() if name not in _OWN_FIELDS},
+        paragraphs=paragraphs,
+        tags=tag_list(meta.get("tags")),
     )
     _, image, offset = parts[extension]
     return Sample(key, entry, image, None if offset is None else (offset, len(image)))
 
 
-def _captions(meta: dict[str, Any], text_file: bytes) -> list[str]:
-    for name in _CAPTION_FIELDS:
-        if meta.get(name):
-            return caption_list(meta[name])
+def _texts(meta: dict[str, Any], fields: tuple[str, ...]) -> list[str]:
+    return next((caption_list(meta[name]) for name in fields if meta.get(name)), [])
+
+
+def _lines(text_file: bytes) -> list[str]:
     try:
         return [line for line in text_file.decode("utf-8-sig").splitlines() if line.strip()]
     except UnicodeDecodeError as error:
@@ -115,11 +122,10 @@ def _captions(meta: dict[str, Any], text_file: bytes) -> list[str]:
 
 
 def _drop_wordless(entry: Entry, where: str) -> Iterator[Problem]:
-    kept = with_words(entry.captions)
-    if not kept:
+    dropped = entry.drop_wordless()
+    if not (entry.captions or entry.paragraphs):
         raise BadSample("has no caption with words, in a .txt or a `captions` field of a .json")
-    yield from [Problem(where, "a caption has no words")] * (len(entry.captions) - len(kept))
-    entry.captions = kept
+    yield from [Problem(where, "a caption has no words")] * dropped
 
 
 def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Shard:
@@ -143,10 +149,11 @@ def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Sh
 def _files_of(sample: Sample, split: str) -> dict[str, str | bytes]:
     entry = sample.entry
     meta = {"image_id": entry.image_id, "file_name": entry.file_name, "split": split}
+    more = {name: texts for name in ("paragraphs", "tags") if (texts := getattr(entry, name))}
     return {
         "__key__": sample.key,
         images.check(sample.image): sample.image,
-        "json": json.dumps(entry.fields | meta | {"captions": entry.captions}).encode(),
+        "json": json.dumps(entry.fields | meta | {"captions": entry.captions} | more).encode(),
         # For tools that expect one caption an image.
-        "txt": entry.captions[0].encode(),
+        "txt": (entry.captions or entry.paragraphs)[0].encode(),
     }

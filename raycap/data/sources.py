@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from raycap.config import DataConfig
 from raycap.data import images
-from raycap.data.formats import read_captions, tables_in
+from raycap.data.formats import fscoco, read_captions, tables_in
 from raycap.data.formats.table import CaptionTable
 from raycap.data.samples import BadSample, Problem, Record
 from raycap.data.shardset import ShardSet, find_shards, has_manifest
@@ -60,7 +60,7 @@ def _has_captioned_images(place: Location) -> bool:
     if not place.is_dir() or has_manifest(place):
         return False
     loose = any(images.has_image_extension(file.name) for file in place.files())
-    return loose and bool(tables_in(place))
+    return loose and (fscoco.matches(place) or bool(tables_in(place)))
 
 
 def _require_records(table: CaptionTable, cause: str, mend: str) -> None:
@@ -76,10 +76,11 @@ def _locate_images(table: CaptionTable, root: Location) -> None:
     by_name: dict[str, list[Location]] = {}
     for file in root.files():
         by_name.setdefault(file.name, []).append(file)
+    beside = table.file if table.file.is_dir() else table.file.parent
     claims: dict[Location, list[str]] = {}
     for name, record in table.records.items():
         with table.row(record.where):
-            claims.setdefault(_best_match(name, by_name, root, table.file.parent), []).append(name)
+            claims.setdefault(_best_match(name, by_name, root, beside), []).append(name)
     for file, names in claims.items():
         # train/0.jpg and test/0.jpg are two pictures, and this file is only one of them.
         owner = next((n for n in names if file.uri.endswith(f"/{n}") or len(names) == 1), None)

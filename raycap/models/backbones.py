@@ -57,7 +57,7 @@ class TimmBackbone(Backbone):
     def build(self, name: str, download: bool, saved: Path | None) -> None:
         import timm
 
-        options: dict[str, Any] = {"num_classes": 0}
+        options: dict[str, Any] = {"num_classes": 0} if self.config.output == "grid" else {}
         published = timm.models.get_pretrained_cfg(name)
         if download and published and published.hf_hub_id:
             file = hub_file(published.hf_hub_id, WEIGHTS)
@@ -72,6 +72,8 @@ class TimmBackbone(Backbone):
         self.statistics = (list(settings["mean"]), list(settings["std"]))
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.config.output == "classifier":
+            return self.network(images)[:, :, None, None]
         stage = -1 if self.config.stage is None else self.config.stage
         return self.network.forward_intermediates(
             images, indices=[stage], norm=True, stop_early=True, intermediates_only=True
@@ -83,15 +85,21 @@ class TorchvisionBackbone(Backbone):
 
     def build(self, name: str, download: bool, saved: Path | None) -> None:
         from torchvision import models
-        from torchvision.models.feature_extraction import (
-            create_feature_extractor,
-            get_graph_node_names,
-        )
 
         whole = models.get_model(name, weights="DEFAULT" if download else None).eval()
         if hasattr(whole, "transform_input"):
             # GoogLeNet and Inception rescale their input only when built with published weights.
             whole.transform_input = self.config.pretrained
+        self.network = whole if self.config.output == "classifier" else self._cut(whole)
+        if saved:
+            safetensors.torch.load_model(self.network, saved / WEIGHTS)
+
+    def _cut(self, whole: nn.Module) -> nn.Module:
+        from torchvision.models.feature_extraction import (
+            create_feature_extractor,
+            get_graph_node_names,
+        )
+
         nodes = get_graph_node_names(whole)[1]
         pools = [i for i, node in enumerate(nodes) if node in ("avgpool", "adaptive_avg_pool2d")]
         if not pools:
@@ -99,12 +107,11 @@ class TorchvisionBackbone(Backbone):
                 f"encoder.name: {self.config.name} has no final pooling layer to cut at. "
                 "Take this architecture from timm or transformers."
             )
-        self.network = create_feature_extractor(whole, {nodes[pools[-1] - 1]: "grid"})
-        if saved:
-            safetensors.torch.load_model(self.network, saved / WEIGHTS)
+        return create_feature_extractor(whole, {nodes[pools[-1] - 1]: "grid"})
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(images)["grid"]
+        found = self.network(images)
+        return found["grid"] if self.config.output == "grid" else found[:, :, None, None]
 
 
 class TransformersBackbone(Backbone):
@@ -157,4 +164,6 @@ def build_backbone(config: EncoderConfig, saved: Path | None = None) -> Backbone
     kind = next(kind for kind in kinds if config.name.startswith(kind.prefix))
     if config.stage is not None and kind is not TimmBackbone:
         raise RaycapError("encoder.stage: only timm encoders have stages. Set it to null.")
+    if config.output == "classifier" and kind is TransformersBackbone:
+        raise RaycapError("encoder.output: a classifier needs a timm or torchvision encoder.")
     return kind(config, saved)

@@ -19,7 +19,7 @@ from raycap.models.search import Found, beam_search
 from raycap.models.sequence import Packing, Trace
 from raycap.models.skel_lstm import SkelLSTM
 from raycap.text.decompose import Decomposition
-from raycap.text.vocabulary import END, PAD, Vocabularies
+from raycap.text.vocabulary import END, Vocabularies
 
 _DECODE_BATCH = 64
 
@@ -39,30 +39,59 @@ class Decoded:
 
 
 @dataclass(frozen=True)
+class Outline:
+    """For each sentence of some paragraphs: its image, and the topic LSTM's α."""
+
+    image: list[int]
+    attention: np.ndarray
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The sentences that the search found, and their trace."""
+
+    found: Found
+    trace: Trace
+    outline: Outline | None = None
+
+    def __post_init__(self) -> None:
+        if not self.found.scores.isfinite().all():
+            raise RaycapError(
+                "The model's scores are not finite (NaN): its training diverged. "
+                "Train again with a lower learning_rate."
+            )
+
+    def words(self) -> Tensor:
+        """The trace's tokens in reading order, without the end tokens."""
+        tokens = self.trace.packing.row.argsort(stable=True)
+        return tokens[self.trace.packing.targets[tokens] != END]
+
+
+@dataclass(frozen=True)
 class Skeletons:
     """The skeleton pass over some images. Any number of attribute passes can follow it."""
 
-    decoded: list[Decoded]
+    decoded: list[Decoded]  # One for each sentence.
     first_inputs: Tensor | None  # Eq. 5 for every word, image after image.
+    outline: Outline | None
 
 
 class Decoder(nn.Module):
-    """What both decoders share: a Skel-LSTM, and the search for its sentence."""
+    """What all decoders share: a Skel-LSTM, and the search for its sentence."""
 
     def __init__(self, vocabularies: Vocabularies, shape: tuple[int, int], config: ModelConfig):
         super().__init__()
         self.vocabularies, self.shape, self.config = vocabularies, shape, config
-        words = len(vocabularies["skeleton"])
-        self.skeleton = (
-            SkelLSTM(words, shape, config)
-            if config.attention
-            else PlainLSTM(words, shape[1], config)
-        )
+        self.skeleton = self._new_skeleton(len(vocabularies["skeleton"]))
         self.post_word = False
 
     @property
     def device(self) -> torch.device:
         return self.skeleton.output.weight.device
+
+    def terms(self, parts: Collection[str]) -> list[str]:
+        """The losses that training those parts gives."""
+        return list(parts)
 
     def forward(
         self,
@@ -73,10 +102,10 @@ class Decoder(nn.Module):
     ) -> Losses:
         """The teacher-forced loss of each of `parts`. `features` replace those of the batch."""
         grid = self._normalised(batch.features if features is None else features)
-        trace = self.skeleton(grid, self._tensor(batch.image), self._tensor(batch.skeleton))
+        trace, more = self._teacher_forced(grid, batch)
         losses = {}
         if "skeleton" in parts:
-            losses["skeleton"] = _loss(self.skeleton.logits(trace.hidden), trace.packing)
+            losses = more | {"skeleton": _loss(self.skeleton.logits(trace.readout), trace.packing)}
         if "attributes" in parts:
             losses["attributes"] = self._attribute_loss(batch, grid, trace, refine)
         return losses
@@ -96,22 +125,21 @@ class Decoder(nn.Module):
     ) -> tuple[Tensor, int]:
         raise NotImplementedError
 
-    def _search(self, features: Tensor, settings: DecodeConfig) -> tuple[Found, Trace, Tensor]:
-        """The best sentences, their trace, and its tokens in reading order."""
+    def _new_skeleton(self, words: int) -> SkelLSTM | PlainLSTM:
+        if self.config.attention:
+            return SkelLSTM(words, self.shape, self.config)
+        return PlainLSTM(words, self.shape[1], self.config)
+
+    def _teacher_forced(self, features: Tensor, batch: Batch) -> tuple[Trace, Losses]:
+        """The pass, and any loss of the Skel-LSTM's besides that of its words."""
+        return self.skeleton(features, self._tensor(batch.image), self._tensor(batch.skeleton)), {}
+
+    def _draft(self, features: Tensor, settings: DecodeConfig) -> Draft:
         beam, gamma = settings.skeleton_beam, settings.skeleton_gamma
         found = beam_search(self.skeleton, features, beam, gamma, settings.skeleton_words, 1)
-        if not found.scores.isfinite().all():
-            raise RaycapError(
-                "The model's scores are not finite (NaN): its training diverged. "
-                "Train again with a lower learning_rate."
-            )
         # Replaying the winners costs less than carrying each beam's history through the search.
         image = torch.arange(len(features), device=self.device)
-        ended = F.pad(found.words, (0, 1), value=PAD)
-        ended[image, (found.words != PAD).sum(1)] = END
-        trace = self.skeleton(features, image, ended)
-        tokens = trace.packing.row.argsort(stable=True)
-        return found, trace, tokens[trace.packing.targets[tokens] != END]
+        return Draft(found, self.skeleton(features, image, found.ended()))
 
     def _without_attributes(self, found: Found, alpha: Tensor) -> list[Decoded]:
         sentences = list(map(self.vocabularies["skeleton"].decode, found.words.tolist()))
@@ -137,8 +165,9 @@ class FlatDecoder(Decoder):
     @torch.no_grad()
     def decode_skeletons(self, features: np.ndarray, settings: DecodeConfig) -> Skeletons:
         with autocast(self.device):
-            found, trace, tokens = self._search(self._normalised(features), settings)
-        return Skeletons(self._without_attributes(found, trace.alpha[tokens]), None)
+            draft = self._draft(self._normalised(features), settings)
+        sentences = self._without_attributes(draft.found, draft.trace.alpha[draft.words()])
+        return Skeletons(sentences, None, draft.outline)
 
     def decode_attributes(self, skeletons: Skeletons, settings: DecodeConfig) -> list[Decoded]:
         return skeletons.decoded
@@ -155,10 +184,11 @@ class SkeletonDecoder(Decoder):
     def decode_skeletons(self, features: np.ndarray, settings: DecodeConfig) -> Skeletons:
         with autocast(self.device):
             grid = self._normalised(features)
-            found, trace, tokens = self._search(grid, settings)
+            draft = self._draft(grid, settings)
+            trace, tokens = draft.trace, draft.words()
             alpha = self._alpha(trace, tokens)
             first_inputs = self._first_inputs(grid, trace, tokens, alpha)
-        return Skeletons(self._without_attributes(found, alpha), first_inputs)
+        return Skeletons(self._without_attributes(draft.found, alpha), first_inputs, draft.outline)
 
     @torch.no_grad()
     def decode_attributes(self, skeletons: Skeletons, settings: DecodeConfig) -> list[Decoded]:
@@ -206,13 +236,6 @@ class SkeletonDecoder(Decoder):
 def in_batches(features: np.ndarray) -> list[np.ndarray]:
     """Pieces that make large products, while a beam's attention still fits a CPU's cache."""
     return [features[i : i + _DECODE_BATCH] for i in range(0, len(features), _DECODE_BATCH)]
-
-
-def build_decoder(
-    vocabularies: Vocabularies, shape: tuple[int, int], config: ModelConfig
-) -> Decoder:
-    kind = FlatDecoder if config.decoder == "flat" else SkeletonDecoder
-    return kind(vocabularies, shape, config)
 
 
 def _loss(logits: Tensor, packing: Packing) -> tuple[Tensor, int]:

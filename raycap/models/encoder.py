@@ -90,8 +90,7 @@ class Encoder(nn.Module):
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         settings = self.config.model_dump(include={"size", "grid", "stage"})
-        if self.config.resize:
-            settings["resize"] = self.config.resize
+        settings |= self.config.model_dump(exclude={"name", "pretrained"}, exclude_defaults=True)
         return fingerprint(digest.hexdigest(), settings, PIXELS_VERSION)
 
     def shape(self) -> tuple[int, int]:

@@ -10,7 +10,8 @@ from torch import Tensor
 import raycap
 from raycap.config import DecodeConfig, ModelConfig
 from raycap.errors import RaycapError
-from raycap.models.decoders import Decoder, build_decoder
+from raycap.models.build import build_decoder
+from raycap.models.decoders import Decoder
 from raycap.storage import Location
 from raycap.text.tokens import NORMALISER_VERSION
 from raycap.text.vocabulary import Vocabulary

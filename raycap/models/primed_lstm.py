@@ -59,14 +59,24 @@ class PrimedLSTM(nn.Module):
 
 
 class PlainLSTM(PrimedLSTM):
-    """The Skel-LSTM without attention, as on Stock3M (Skeleton Key, section 4.2)."""
+    """The Skel-LSTM without attention, as on Stock3M (Skeleton Key, section 4.2).
+
+    With `image_input: state` it is FC_NAT or CV_NAT of Sketchy Scene Captioning. Having no z_t,
+    their Eq. 8 is one linear map, which the output layer is.
+    """
 
     def __init__(self, words: int, channels: int, config: ModelConfig) -> None:
         super().__init__(words, config.hidden, config)
-        self.embed_image = nn.Linear(channels, config.embedding)
+        self.as_word = config.image_input == "word"
+        size = config.embedding if self.as_word else 2 * config.hidden
+        self.embed_image = nn.Linear(channels, size)
 
     def start(self, features: Tensor) -> PrimedState:
-        return super().start(self.embed_image(features.mean(1)))
+        embedded = self.embed_image(features.mean(1))
+        if self.as_word:
+            return super().start(embedded)
+        hidden, cell = embedded.tanh().chunk(2, dim=-1)  # Its Eqs. 1 and 6
+        return PrimedState(hidden, cell)
 
     def forward(self, features: Tensor, image: Tensor, targets: Tensor) -> Trace:
         """As SkelLSTM.forward. Its α is over no locations."""
@@ -74,4 +84,4 @@ class PlainLSTM(PrimedLSTM):
         token_image = image[packing.row]
         rows = token_image[: packing.sizes[0]]
         hidden, before = self._unroll(PrimedState(state.hidden[rows], state.cell[rows]), packing)
-        return Trace(packing, features, token_image, hidden, hidden[:, :0], before)
+        return Trace(packing, features, token_image, hidden, hidden, hidden[:, :0], before)

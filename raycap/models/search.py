@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from raycap.models.sequence import SequenceModel
 from raycap.text.vocabulary import END, PAD, START, UNKNOWN
@@ -17,6 +18,11 @@ class Found:
     words: Tensor  # [sequences, max_words], padded with PAD, without the end token.
     scores: Tensor  # [sequences] log P + γ · length
 
+    def ended(self) -> Tensor:
+        """The words with their end tokens, as targets for a teacher-forced pass."""
+        targets = F.pad(self.words, (0, 1), value=PAD)
+        return targets.scatter(1, (self.words != PAD).sum(1, keepdim=True), END)
+
 
 @torch.no_grad()
 def beam_search(
@@ -26,11 +32,13 @@ def beam_search(
     gamma: float,
     max_words: int,
     min_words: int = 0,
+    barred: Tensor | None = None,
 ) -> Found:
     """The best sequence for each row of `condition`, or the best unfinished one if none ends.
 
     A hypothesis ends when its end token is among the `beam` best continuations of its group.
     `beam` others stay live, until none of them can overtake the best ended one.
+    None may end as one of its row's `barred` sequences [rows, any number, max_words].
     """
     count, device = len(condition), condition.device
     best = Found(
@@ -47,6 +55,10 @@ def beam_search(
         logits, state = model.step(state, last)
         log_p = logits.float().log_softmax(-1).view(*scores.shape, -1)
         ending = scores + log_p[:, :, END]
+        if barred is not None:
+            padded = F.pad(words, (0, max_words - length), value=PAD)
+            is_barred = (padded[:, :, None] == barred[active, None]).all(-1).any(-1)
+            ending[is_barred] = _NEVER
         log_p[:, :, [END, START, UNKNOWN]] = _NEVER
         longer, parents, next_words = _best_continuations(log_p, scores + gamma, beam)
 
@@ -56,6 +68,7 @@ def beam_search(
             _keep_better(best, active, words, ending.masked_fill(ending < bar, _NEVER))
         if length == max_words:
             unended = best.scores[active, None] == _NEVER
+            unended = unended if barred is None else unended & ~is_barred
             _keep_better(best, active, words, scores.masked_fill(~unended, _NEVER))
             break
 

@@ -56,6 +56,7 @@ class Trace:
     values: Tensor  # [images, L, D] v_ij
     image: Tensor  # [tokens]
     hidden: Tensor  # [tokens, H] h_t, which emits the target.
+    readout: Tensor  # [tokens, H] What the output layer reads: h_t, or more with a deep output.
     alpha: Tensor  # [tokens, L] The pre-word α.
     states_before: list[tuple[Tensor, Tensor]]  # h_{t-1} and c_{t-1}, by step.
 

@@ -49,19 +49,29 @@ class SkelLSTM(nn.Module):
         self.hidden_gates = nn.Linear(config.hidden, 4 * config.hidden, bias=False)
         self.dropout = nn.Dropout(config.dropout)
         self.output = nn.Linear(config.hidden, words)
+        self.deep_output = None
+        if config.deep_output:
+            self.deep_output = nn.Linear(config.hidden + size, config.hidden, bias=False)
 
-    def start(self, features: Tensor) -> SkelState:
+    def remember(self, features: Tensor) -> Memory:
         values = self.dropout(self.project(features))
         if self.positions is not None:
             values = values + self.positions
-        hidden, cell = self.initial(values.mean(1)).tanh().chunk(2, dim=-1)
-        return SkelState(Memory(values, self.attention.keys(values)), hidden, cell)
+        return Memory(values, self.attention.keys(values))
+
+    def first_state(self, origin: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, cell = self.initial(origin).tanh().chunk(2, dim=-1)
+        return hidden, cell
+
+    def start(self, features: Tensor) -> SkelState:
+        memory = self.remember(features)
+        return SkelState(memory, *self.first_state(memory.values.mean(1)))
 
     def step(self, state: SkelState, words: Tensor) -> tuple[Tensor, SkelState]:
         alpha = self.attention.regular(state.memory.keys, state.hidden)  # Eq. 1
         context = (alpha @ state.memory.values).flatten(0, 1)  # Eq. 2
         hidden, cell = self._cell(self.word_gates.look_up(words), context, state.hidden, state.cell)
-        return self.logits(hidden), SkelState(state.memory, hidden, cell)
+        return self.logits(self._readout(hidden, context)), SkelState(state.memory, hidden, cell)
 
     def reorder(self, state: SkelState, groups: Tensor, parents: Tensor) -> SkelState:
         memory = state.memory
@@ -73,11 +83,16 @@ class SkelLSTM(nn.Module):
 
     def forward(self, features: Tensor, image: Tensor, targets: Tensor) -> Trace:
         """Teacher forcing. features [images, L, D]; image [captions]; targets [captions, T]."""
-        packing, state = Packing.of(targets), self.start(features)
-        memory, token_image = state.memory, image[packing.row]
-        slots = Slots.of(token_image[: packing.sizes[0]])
-        hidden, cell = state.hidden[slots.image], state.cell[slots.image]
-        hiddens, alphas, before = [], [], []
+        memory = self.remember(features)
+        return self.unroll(memory, image, targets, memory.values.mean(1)[image])
+
+    def unroll(self, memory: Memory, image: Tensor, targets: Tensor, origin: Tensor) -> Trace:
+        """The same, with each caption's first state made from its row of `origin`."""
+        packing = Packing.of(targets)
+        longest_first = packing.row[: packing.sizes[0]]
+        slots = Slots.of(image[longest_first])
+        hidden, cell = self.first_state(origin[longest_first])
+        steps, before = [], []
         for word_gates in self.word_gates(packing.inputs).split(packing.sizes):
             live = len(word_gates)
             hidden, cell, slots = hidden[:live], cell[:live], slots.first(live)
@@ -85,13 +100,13 @@ class SkelLSTM(nn.Module):
             alpha = self.attention.ragged(memory.keys, hidden, slots.image)  # Eq. 1
             context = weighted_sum(alpha, memory.values, slots)  # Eq. 2
             hidden, cell = self._cell(word_gates, context, hidden, cell)
-            hiddens.append(hidden)
-            alphas.append(alpha)
-        hidden, alpha = torch.cat(hiddens), torch.cat(alphas)
-        return Trace(packing, memory.values, token_image, hidden, alpha, before)
+            steps.append((hidden, context, alpha))
+        hidden, context, alpha = map(torch.cat, zip(*steps, strict=True))
+        readout = self._readout(hidden, context)
+        return Trace(packing, memory.values, image[packing.row], hidden, readout, alpha, before)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.output(self.dropout(hidden))
+    def logits(self, readout: Tensor) -> Tensor:
+        return self.output(self.dropout(readout))
 
     @torch.no_grad()
     def post_word_alpha(self, trace: Trace, tokens: Tensor) -> Tensor:
@@ -108,12 +123,19 @@ class SkelLSTM(nn.Module):
         size = max(_REFINED_LOGITS // (locations * words), 1)
         for part in (slice(start, start + size) for start in range(0, len(tokens), size)):
             gates = by_location[trace.image[tokens[part]]].add_(by_token[part, None])
-            at_location = self.output(lstm_cell(gates, cell[part, None])[0]).softmax(-1)
-            attended = self.output(trace.hidden[tokens[part]]).softmax(-1)
+            readout = lstm_cell(gates, cell[part, None])[0]
+            if self.deep_output:
+                readout = self._readout(readout, trace.values[trace.image[tokens[part]]])
+            at_location = self.output(readout).softmax(-1)
+            attended = self.output(trace.readout[tokens[part]]).softmax(-1)
             agreement = (at_location @ attended[:, :, None]).squeeze(-1).float()
             agreement.clamp_(min=torch.finfo(agreement.dtype).tiny)
             refined[part] = agreement / agreement.sum(-1, keepdim=True)
         return refined
+
+    def _readout(self, hidden: Tensor, context: Tensor) -> Tensor:
+        """With a deep output, E_1 h_t + E_2 z_t: Eq. 8 of Sketchy Scene Captioning."""
+        return self.deep_output(torch.cat([hidden, context], -1)) if self.deep_output else hidden
 
     def _cell(
         self, word_gates: Tensor, context: Tensor, hidden: Tensor, cell: Tensor

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from raycap.config import Config, TextConfig
+from raycap.data.levels import sentences_to_parse
 from raycap.data.samples import Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.progress import Progress, say
@@ -39,14 +40,19 @@ class Distilling:
     lessons: list[Lesson]
 
     @classmethod
-    def plan(cls, shards: list[Shard], text: TextConfig, cache: Location) -> Self:
+    def plan(cls, shards: list[Shard], config: Config, cache: Location) -> Self:
+        text = config.text
         assert text.distill
         pool = [shard for shard in shards if shard.split not in ("val", "test")] or shards
         count = min(len(pool), -(-text.distill // _CAPTIONS_A_SHARD))
         chosen = [pool[number * len(pool) // count] for number in range(count)]
         teacher, each = parser_identity(text.parser, text.parser_model), -(-text.distill // count)
         names = [shard.identity() for shard in chosen]
-        folder = cache / "chunkers" / fingerprint(FORMAT_VERSION, teacher, names, each)
+        folder = (
+            cache
+            / "chunkers"
+            / fingerprint(FORMAT_VERSION, teacher, names, each, config.model.level)
+        )
         files = [folder / "lessons" / f"{name}.json" for name in names]
         return cls(folder, list(map(Lesson, chosen, itertools.repeat(each), files)))
 
@@ -67,7 +73,7 @@ class Distilling:
             cluster.require_shared(pending[0].shard.location)
             pool = capacity.pool(config.resources.parsers, len(pending))
             say(f"distill: parsing up to {text.distill:,} captions with {text.parser} on {pool}")
-            step = Actors(partial(Teach, *parser_arguments(text)), pool)
+            step = Actors(partial(Teach, *parser_arguments(text), config.model.level), pool)
             with Progress("distill", len(pending), "shards") as progress:
                 for _ in through_actors(pending, step):
                     progress.advance()
@@ -94,15 +100,15 @@ class Distilling:
 
 
 class Teach:
-    def __init__(self, name: str, model: str | None) -> None:
-        self.teacher = load_parser(name, model)
+    def __init__(self, name: str, model: str | None, level: str) -> None:
+        self.teacher, self.level = load_parser(name, model), level
 
     def __call__(self, lesson: Lesson) -> None:
         samples = (item for item in read_shard(lesson.shard) if isinstance(item, Sample))
         captions = (
             (str(sample.entry.image_id), tokenize(text))
             for sample in samples
-            for text in sample.entry.captions
+            for text in sentences_to_parse(sample.entry, self.level)
         )
         examples = list(taught_by(self.teacher, itertools.islice(captions, lesson.captions)))
         lesson.file.write_json({"format_version": FORMAT_VERSION, "examples": examples}, None)

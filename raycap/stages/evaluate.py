@@ -1,5 +1,6 @@
 """Evaluate: caption every image on Ray Data, then score them all at once."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -14,6 +15,7 @@ from raycap.data.samples import Entry
 from raycap.metrics.bootstrap import Counts, averaged
 from raycap.metrics.published import JAVA_TOOLS, measure
 from raycap.metrics.scorer import ONE_IMAGE_WARNING
+from raycap.metrics.tags import tag_counts
 from raycap.models.devices import claim_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
@@ -41,7 +43,7 @@ class CaptionBlocks:
         number, block = numbered
         rows = block.read()
         pairs = zip(rows.parsed, self.decoder.decode(rows.features, self.settings), strict=True)
-        return number, [Captioned(row.entry, " ".join(said.parts.words())) for row, said in pairs]
+        return number, [Captioned(row.entry, said.parts.text()) for row, said in pairs]
 
 
 def evaluate(
@@ -59,7 +61,7 @@ def evaluate(
             f"Warning: test images share ids, so other tools cannot score {run.test_captions.name}."
         )
     seen = seen_in_training(captioned, data, cluster)
-    scores, counts = describe(captioned, seen, settings, config.evaluate)
+    scores, counts = describe(captioned, seen, data.word_counts["tags"], settings, config.evaluate)
     run.scores.remove()
     run.test_captions.write_json(
         [{"image_id": row.entry.image_id, "caption": row.caption} for row in captioned]
@@ -88,7 +90,7 @@ def seen_in_training(captioned: list[Captioned], data: DatasetIndex, cluster: Cl
 
     def search(some: list[Block]) -> list[set[str]]:
         parses = (parse for block in some for row in block.read_parsed() for parse in row.parses)
-        return [wanted.intersection(" ".join(parse.words()) for parse in parses)]
+        return [wanted.intersection(parse.text() for parse in parses)]
 
     groups = [blocks[i : i + _BLOCKS_A_TASK] for i in range(0, len(blocks), _BLOCKS_A_TASK)]
     return set().union(*through_tasks(groups, search, cluster.start().cpus))
@@ -97,6 +99,7 @@ def seen_in_training(captioned: list[Captioned], data: DatasetIndex, cluster: Cl
 def describe(
     captioned: list[Captioned],
     seen: set[str] | None,
+    known_tags: Iterable[str],
     decoding: DecodeConfig,
     config: EvaluateConfig,
 ) -> tuple[dict[str, Any], Counts]:
@@ -110,6 +113,9 @@ def describe(
     if seen is not None:
         known = np.array([caption in seen for caption in captions])
         measures.add("captions.seen_in_training", averaged(known))
+    if any(tags := [row.entry.tags for row in captioned]):
+        for name, counts in tag_counts(captions, tags, known_tags).items():
+            measures.add(name, counts)
     spread = captioned[:: max(len(captioned) // 4, 1)][:4]
     return {
         "format_version": FORMAT_VERSION,

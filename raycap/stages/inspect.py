@@ -30,11 +30,14 @@ class Inspection:
     def summary(self) -> dict[str, Any]:
         splits = Counter(entry.split for entry in self.entries)
         texts = [text for entry in self.entries for text in entry.captions]
-        language = english_warning(Counter(word for text in texts for word in normalise(text)))
+        paragraphs = [text for entry in self.entries for text in entry.paragraphs]
+        language = english_warning(Counter(w for t in texts + paragraphs for w in normalise(t)))
         return {
             "format": self.format,
             "images": len(self.entries),
             "captions": len(texts),
+            "paragraphs": len(paragraphs),
+            "tagged_images": sum(bool(entry.tags) for entry in self.entries),
             "splits": {split: splits[split] for split in SPLITS},
             "problems": list(map(asdict, self.problems)),
             "warnings": [*self.warnings, *filter(None, [language])],
@@ -42,7 +45,9 @@ class Inspection:
 
     def listing(self) -> Iterator[dict[str, Any]]:
         for entry in self.entries:
-            yield {"key": entry.file_name, "split": entry.split, "captions": entry.captions}
+            line = {"key": entry.file_name, "split": entry.split, "captions": entry.captions}
+            more = {"paragraphs": entry.paragraphs, "tags": entry.tags}
+            yield line | {name: texts for name, texts in more.items() if texts}
 
 
 def inspect(data: str, config: DataConfig) -> Inspection:

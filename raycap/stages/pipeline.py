@@ -126,7 +126,8 @@ def evaluate_on(
         has_data = DatasetIndex.place(run.cache, key).exists()
         trained_on = DatasetIndex.load(run.cache, key) if has_data else None
         seen = evaluate.seen_in_training(captioned, trained_on, cluster) if trained_on else None
-    scores, _ = evaluate.describe(captioned, seen, model.decoding(), config.evaluate)
+    tags = (trained_on or index).word_counts["tags"]
+    scores, _ = evaluate.describe(captioned, seen, tags, model.decoding(), config.evaluate)
     return scores | {"data": data}
 
 
@@ -158,7 +159,11 @@ def _summarise(found: ShardSet, index: DatasetIndex, config: Config) -> None:
     say("data: " + ", ".join(f"{index.size(split):,} {split}" for split in SPLITS) + " images")
     parsed = config.model.decoder == "skeleton"
     language = english_warning(index.all_words()) if parsed else None
-    warn_of(found.problems + index.problems, [*found.warnings, *filter(None, [language])])
+    warnings, level = [*found.warnings, *filter(None, [language])], config.model.level
+    if index.other_level:
+        others = "captions" if level == "paragraph" else "paragraphs' sentences"
+        warnings.append(f"{index.other_level:,} images have no {level}, so their {others} serve.")
+    warn_of(found.problems + index.problems, warnings)
 
 
 def _require_trainable(data: str, index: DatasetIndex, config: Config) -> None:

@@ -61,14 +61,14 @@ def check_parser(text: TextConfig) -> None:
 
 def plan(shards: list[Shard], encoder: Location, config: Config, cache: Location) -> Preparation:
     text = config.text
-    distilling = Distilling.plan(shards, text, cache) if text.distill else None
+    distilling = Distilling.plan(shards, config, cache) if text.distill else None
     lessons = {lesson.shard: lesson.file for lesson in distilling.lessons} if distilling else {}
     parser = fingerprint(
         distilling.folder.name if distilling else parser_identity(text.parser, text.parser_model)
     )
     names = [shard.identity() for shard in shards]
     version = f"v{prepared.FORMAT_VERSION}"
-    captions = cache / "captions" / f"{version}-{parser}"
+    captions = cache / "captions" / f"{version}-{config.model.level}-{parser}"
     features = cache / "features" / f"{version}-{encoder.name}"
     files = [ShardFiles(captions / f"{n}.parquet", features / f"{n}.parquet") for n in names]
     jobs = list(map(Job, shards, files, map(lessons.get, shards)))
@@ -104,7 +104,7 @@ def _steps(
             name, load = "chunker", partial(load_distilled, work.distilling.chunker)
         most = min(unparsed, _MOST_CHUNKERS) if name == "chunker" else unparsed
         pool = capacity.pool(resources.parsers, most)
-        steps.append(Actors(partial(ParseCaptions, load), pool))
+        steps.append(Actors(partial(ParseCaptions, load, config.model.level), pool))
         say(f"prepare: parsing {unparsed:,} shards with {name} on {pool}")
     if unencoded:
         pool = capacity.pool(resources.encoders, unencoded, resources.gpu)
@@ -127,22 +127,24 @@ def _stream(jobs: list[Job], steps: list[Actors]) -> None:
 def _build_index(work: Preparation, config: Config, cpus: int) -> DatasetIndex:
     files = [job.files for job in work.jobs]
     group, rule = config.data.group, _split_rule(work.jobs, config, cpus)
-    counts, problems = [], []
-    skeleton: Counter[str] = Counter()
-    attributes: Counter[str] = Counter()
+    counts, problems, other_level = [], [], 0
+    totals = {name: Counter[str]() for name in ("skeleton", "attributes", "tags")}
     tallies = through_tasks(files, lambda shard: [index.tally(shard, rule, group)], cpus)
     tally: Tally
     for job, tally in zip(work.jobs, tallies, strict=True):
         counts.append(tally.blocks)
-        skeleton.update(tally.skeleton)
-        attributes.update(tally.attributes)
+        other_level += tally.other_level
+        for name, total in totals.items():
+            total.update(getattr(tally, name))
         problems += [Problem(f"{job.shard.location}: {p.where}", p.cause) for p in tally.problems]
     if not any(block for shard in counts for block in shard):
         example = f" {problems[0].where}: {problems[0].cause}." if problems else ""
         raise RaycapError(f"{work.jobs[0].shard.location.parent}: no usable sample.{example}")
     shape = (work.encoder / DESCRIPTION).read_json()["shape"]
-    words = {"skeleton": dict(skeleton), "attributes": dict(attributes)}
-    return DatasetIndex(work.key, files, counts, rule, group, work.encoder, shape, words, problems)
+    words = {name: dict(total) for name, total in totals.items()}
+    return DatasetIndex(
+        work.key, files, counts, rule, group, work.encoder, shape, words, problems, other_level
+    )
 
 
 def _split_rule(jobs: list[Job], config: Config, cpus: int) -> SplitRule:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raycap.data.images import pixels
+from raycap.data.levels import lacks, sentences_to_parse, take_parses, texts_at
 from raycap.data.prepared import Parsed, ShardFiles, write_captions, write_features
 from raycap.data.samples import BadSample, Problem, Sample
 from raycap.data.shards import Shard, read_shard
@@ -26,8 +27,8 @@ class Job:
 
 
 class ParseCaptions:
-    def __init__(self, load: Callable[[], Parser]) -> None:
-        self.parser = load()
+    def __init__(self, load: Callable[[], Parser], level: str) -> None:
+        self.parser, self.level = load(), level
 
     def __call__(self, job: Job) -> Job:
         if job.files.captions.exists():
@@ -38,13 +39,15 @@ class ParseCaptions:
                 problems.append(Problem(item.where.split(f"{job.shard.location}: ")[1], item.cause))
             else:
                 rows.append(Parsed(item.key, item.entry, [], item.extent))
-        texts = [text for row in rows for text in row.entry.captions]
+        texts = [text for row in rows for text in sentences_to_parse(row.entry, self.level)]
         examples = read_lesson(job.lesson) if job.lesson else []
         taught = [decompose(example.words, example.phrases) for example in examples]
         parses = iter(taught + self.parser.parse(texts[len(taught) :]))
+        other_level = sum(lacks(row.entry, self.level) for row in rows)
         for row in rows:
-            row.parses += itertools.islice(parses, len(row.entry.captions))
-        write_captions(job.files.captions, rows, problems)
+            row.parses = take_parses(row.entry, self.level, parses)
+            row.entry.captions = texts_at(row.entry, self.level)
+        write_captions(job.files.captions, rows, problems, other_level)
         return job
 
 
@@ -82,6 +85,6 @@ class EncodeImages:
 
     def _pixels(self, sample: Sample) -> np.ndarray | Problem:
         try:
-            return pixels(sample.image, self.encoder.config.size, self.encoder.config.resize)
+            return pixels(sample.image, self.encoder.config)
         except BadSample as error:
             return Problem(sample.key, str(error))

@@ -14,11 +14,12 @@ from raycap.storage import Location
 
 
 def score(
-    results: str, references: str, metrics: list[str], time_limit: float | None = None
+    results: str, references: str, metrics: list[str], time_limit: float | None, paragraphs: bool
 ) -> dict[str, float | None]:
     """Without `metrics`, every one that can run. Words are PTB tokens where Java is present."""
     wanted = _chosen(metrics) or list(METRICS)
-    candidates, groups = _paired(_read_results(Location.of(results)), results, references)
+    candidates, entries = _paired(_read_results(Location.of(results)), results, references)
+    groups = [(e.paragraphs if paragraphs else []) or e.captions or e.paragraphs for e in entries]
     if len(candidates) == 1 and "CIDEr" in wanted:
         say(f"Warning: {ONE_IMAGE_WARNING}")
     tools = [tool for tool in JAVA_TOOLS if tool in ("PTB", *wanted)]
@@ -61,7 +62,7 @@ def _read_results(file: Location) -> dict[str, str]:
 
 def _paired(
     results: dict[str, str], results_file: str, references: str
-) -> tuple[list[str], list[list[str]]]:
+) -> tuple[list[str], list[Entry]]:
     """Results may name an image by its id, its file name, or that name without its folders."""
     by_id: dict[str, list[Entry]] = {}
     by_name: dict[str, list[Entry]] = {}
@@ -79,7 +80,7 @@ def _paired(
         raise RaycapError(
             f"{references}: several images answer to {doubtful[0]}. Give each an id of its own."
         )
-    return list(results.values()), [entries[0].captions for entries in matches.values()]
+    return list(results.values()), [entries[0] for entries in matches.values()]
 
 
 def _reference_entries(references: str) -> list[Entry]:

@@ -10,7 +10,7 @@ from raycap.stages.run_folder import RunFolder
 from raycap.storage import fingerprint
 
 FORMAT_VERSION = 1
-SECTIONS = ("test", "spice", "without_a", "captions")
+SECTIONS = ("test", "spice", "without_a", "captions", "tags")
 
 
 def read_scores(run: RunFolder) -> dict[str, Any]:

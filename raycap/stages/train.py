@@ -55,15 +55,16 @@ def train(
 
 
 def _warn_of_a_worse_last_phase(training: Training) -> None:
+    metric = training.config.train.select_by
     best = {
-        phase.name: max(row["CIDEr"] for row in training.of_phase(phase).position().history)
+        phase.name: max(row[metric] for row in training.of_phase(phase).position().history)
         for phase in training.config.phases
         if "attributes" in phase.trains
     }
     last = training.config.phases[-1].name
     if last in best and best[last] < best[winner := max(best, key=best.__getitem__)]:
         say(
-            f"Warning: the model is that of the last phase, '{last}', with validation CIDEr "
+            f"Warning: the model is that of the last phase, '{last}', with validation {metric} "
             f"{best[last]:.3f}. Phase '{winner}' reached {best[winner]:.3f}."
         )
 

@@ -69,6 +69,7 @@ def showing_status(run: RunFolder, training: Training) -> Iterator[None]:
 class _Display:
     def __init__(self, run: RunFolder, training: Training) -> None:
         self.file, self.phases = run.status, {p.name: p for p in training.config.phases}
+        self.metric = training.config.train.select_by
         self.images = training.data.size("train")
         self.batch = training.config.train.images_per_step(self.images)
         self.shown: dict[str, int] = {}
@@ -93,7 +94,7 @@ class _Display:
     def _show(self, status: dict[str, Any]) -> None:
         for name, history in status["histories"].items():
             for epoch in range(self.shown[name], len(history)):
-                say(_epoch_line(self.phases[name], epoch, history))
+                say(_epoch_line(self.phases[name], epoch, history, self.metric))
             self.shown[name] = len(history)
         phase = self.phases[status["phase"]]
         done = self._images_at(status["epoch"], status["step"])
@@ -109,13 +110,16 @@ class _Display:
         return epoch * self.images + min(step * self.batch, self.images)
 
 
-def _epoch_line(phase: Phase, epoch: int, history: list[dict[str, float]]) -> str:
-    row, best = history[epoch], Position(history=history[: epoch + 1]).best_epoch or 0
+def _epoch_line(phase: Phase, epoch: int, history: list[dict[str, float]], metric: str) -> str:
+    row, best = (
+        history[epoch],
+        Position(metric=metric, history=history[: epoch + 1]).best_epoch or 0,
+    )
     losses = ", ".join(f"{k.replace('_', ' ')} {v:.3f}" for k, v in row.items() if "_loss" in k)
     remark = " (best)" if best == epoch else ""
     if epoch - best >= phase.patience:
         remark = f", stopping: epoch {best + 1} is still the best"
     return (
         f"train {phase.name}: epoch {epoch + 1}/{phase.epochs}, {losses}, "
-        f"validation CIDEr {row['CIDEr']:.3f}{remark}"
+        f"validation {metric} {row[metric]:.3f}{remark}"
     )

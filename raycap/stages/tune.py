@@ -18,13 +18,15 @@ from raycap.stages.run_folder import RunFolder
 from raycap.storage import fingerprint
 
 FORMAT_VERSION = 1
-_SEARCHED = ("skeleton_beam", "skeleton_gamma", "attribute_beam", "attribute_gamma")
+_SKELETON = ("skeleton_beam", "skeleton_gamma")
+_ATTRIBUTES = ("attribute_beam", "attribute_gamma")
+_SEARCHED = (*_SKELETON, *_ATTRIBUTES, "stop_threshold")
 
 
 def tune(
     run: RunFolder, config: Config, data: DatasetIndex, cluster: Cluster, again: bool = False
 ) -> DecodeConfig:
-    """Store the settings with the best CIDEr in `model/`. Of equals, the narrowest beams win."""
+    """Store the settings with the best score in `model/`. Of equals, the narrowest beams win."""
     model, results = ModelFolder(run.model), run.tune / "results.json"
     inputs = [config.tune.model_dump(), config.decode.model_dump(), config.train.validation_images]
     key = fingerprint(data.key, inputs)
@@ -33,18 +35,18 @@ def tune(
     run.tune.remove()
     trials = _search(run, config, data, cluster)
     trials.sort(key=lambda row: [row.get(name, 0) for name in _SEARCHED])
-    best = max(trials, key=lambda row: row["CIDEr"])
+    metric = config.train.select_by
+    best = max(trials, key=lambda row: row[metric])
     chosen = {name: best[name] for name in _SEARCHED if name in best}
     winner = config.decode.updated(**chosen)
     model.save_decoding(winner)
     results.write_json({"format_version": FORMAT_VERSION, "key": key, "best": best, "all": trials})
     described = ", ".join(f"{name} {value}" for name, value in chosen.items())
-    say(f"tune: validation CIDEr {best['CIDEr']:.3f} with {described}")
+    say(f"tune: validation {metric} {best[metric]:.3f} with {described}")
     return winner
 
 
-def _grid(config: Config, part: str) -> list[dict[str, float]]:
-    names = [name for name in _SEARCHED if name.startswith(part)]
+def _grid(config: Config, names: tuple[str, ...]) -> list[dict[str, float]]:
     values = (sorted(set(getattr(config.tune, name)), reverse=True) for name in names)
     # Widest beams first: the slow trials should not be the last to start.
     return [dict(zip(names, chosen, strict=True)) for chosen in itertools.product(*values)]
@@ -53,8 +55,9 @@ def _grid(config: Config, part: str) -> list[dict[str, float]]:
 def _search(
     run: RunFolder, config: Config, data: DatasetIndex, cluster: Cluster
 ) -> list[dict[str, Any]]:
-    skeletons = _grid(config, "skeleton")
-    attributes = _grid(config, "attribute") if config.model.decoder == "skeleton" else [{}]
+    stopping = ("stop_threshold",) if config.model.level == "paragraph" else ()
+    skeletons = _grid(config, _SKELETON + stopping)
+    attributes = _grid(config, _ATTRIBUTES) if config.model.decoder == "skeleton" else [{}]
     pool = cluster.start().pool(None, len(skeletons), config.resources.gpu)
 
     from raycap.stages.tune_trials import Shared, run_trials

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from raycap.text.lexicon import ARTICLES, NEVER_HEADS
 from raycap.text.tokens import word_of
@@ -11,6 +12,9 @@ RULES_VERSION = 1
 
 # The start and the exclusive end of a noun phrase.
 Span = tuple[int, int]
+
+# In a paragraph, the skeleton word that ends each sentence. No normalised word is like it.
+FULL_STOP = "."
 
 _LEAN_FORWARD = ARTICLES | {"'s"}
 
@@ -22,8 +26,29 @@ class Decomposition:
     skeleton: list[str]
     attributes: list[list[str]]
 
+    @classmethod
+    def paragraph(cls, sentences: Iterable["Decomposition"]) -> Self:
+        whole = cls([], [])
+        for sentence in sentences:
+            whole.skeleton.extend([*sentence.skeleton, FULL_STOP])
+            whole.attributes.extend([*sentence.attributes, []])
+        return whole
+
+    def sentences(self) -> list["Decomposition"]:
+        """Without their full stops. A caption that is no paragraph is one sentence."""
+        ends = [index for index, word in enumerate(self.skeleton) if word == FULL_STOP]
+        spans = zip([0, *(end + 1 for end in ends)], ends, strict=False)
+        return [Decomposition(self.skeleton[a:b], self.attributes[a:b]) for a, b in spans] or [self]
+
     def words(self) -> list[str]:
-        """The merged caption."""
+        """The merged caption, as it is scored."""
+        return [word for word in self._merged() if word != FULL_STOP]
+
+    def text(self) -> str:
+        """The merged caption, as it is read."""
+        return "".join(w if w == FULL_STOP else f" {w}" for w in self._merged()).lstrip()
+
+    def _merged(self) -> list[str]:
         pairs = zip(self.skeleton, self.attributes, strict=True)
         return [word for head, attributes in pairs for word in (*attributes, head)]
 

@@ -90,3 +90,17 @@ WORD_CLASSES = {
     "ing-noun": ING_NOUNS,
     "ing-modifier": ING_MODIFIERS,
 }
+
+_IRREGULAR_PLURALS = {
+    **{word: word for word in ("fish", "sheep", "deer", "people")},
+    **{"man": "men", "woman": "women", "child": "children", "mouse": "mice", "foot": "feet"},
+    **{"leaf": "leaves", "knife": "knives", "tooth": "teeth", "goose": "geese"},
+}
+
+
+def plural(noun: str) -> str:
+    if noun in _IRREGULAR_PLURALS:
+        return _IRREGULAR_PLURALS[noun]
+    if noun.endswith("y") and noun[-2:-1] not in "aeiou":
+        return f"{noun[:-1]}ies"
+    return f"{noun}es" if noun.endswith(("s", "x", "ch", "sh")) else f"{noun}s"

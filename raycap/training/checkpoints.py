@@ -1,6 +1,7 @@
 """One phase's checkpoints. `state.json` is replaced last and names the files that belong to it."""
 
 import itertools
+import math
 from dataclasses import asdict, dataclass, field
 
 import torch
@@ -17,6 +18,7 @@ class Position:
     """How far a phase has come. With the seed, this also fixes the order and the random state."""
 
     key: str = ""  # Of the phase's data and settings.
+    metric: str = "CIDEr"  # The validation score that picks the best epoch.
     epoch: int = 0
     step: int = 0  # Within the epoch.
     total_steps: int = 0
@@ -26,8 +28,17 @@ class Position:
 
     @property
     def best_epoch(self) -> int | None:
-        """The first with the highest decoded validation CIDEr."""
-        return max(range(len(self.history)), key=lambda i: self.history[i]["CIDEr"], default=None)
+        """The first with the highest decoded validation score."""
+        scores = [row[self.metric] for row in self.history]
+        return scores.index(max(scores)) if scores else None
+
+    def stalls(self, patience: int) -> int:
+        """How often `patience` more epochs have passed without a better score."""
+        best, waited, count = -math.inf, 0, 0
+        for score in (row[self.metric] for row in self.history):
+            best, waited = (score, 0) if score > best else (best, waited + 1)
+            count += waited > 0 and waited % patience == 0
+        return count
 
     @property
     def has_plateaued(self) -> bool:

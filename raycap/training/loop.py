@@ -48,7 +48,7 @@ def train(
     for number in numbers:
         position = training.of_phase(training.config.phases[number]).position()
         if not position.finished:
-            position.key = training.key(number)
+            position.key, position.metric = training.key(number), training.config.train.select_by
             _PhaseRun(training, number, device, position, monitor).run(feed)
         ranks.wait_for_all()
 
@@ -74,10 +74,13 @@ class _PhaseRun:
         self.encoder = training.encoder_before(number).to(device) if live else None
         parts = self.decoder.vocabularies
         self.parts = [part for part in parts if phase.is_scaffold or part in phase.trains]
+        self.terms = self.decoder.terms(self.parts)
+        weights = [phase.topic_weight if t == "topics" else phase.word_weight for t in self.terms]
+        self.weights = torch.tensor(weights, device=device)  # λ_T and λ_W
         tuned = self.encoder if phase.tunes_encoder else None
         self.trainee = Trainee(self.decoder, self.parts, tuned)
         groups = self.trainee.learning()
-        self.parameters = [weights for group in groups for weights in group]
+        self.parameters = [tensor for group in groups for tensor in group]
         # Fused Adagrad has no CUDA kernel in the older torch releases that raycap supports.
         fused = phase.optimizer != "adagrad" or device.type == "cpu"
         self.optimizer = _OPTIMIZERS[phase.optimizer](
@@ -134,11 +137,11 @@ class _PhaseRun:
         torch.manual_seed(int(np.random.SeedSequence(where).generate_state(1)[0]))
         with autocast(device):
             losses = self.model(batch, partial(self.refinements.refine, batch))
-        summed = batch.weight * torch.stack([losses[part][0] for part in self.parts])
-        tokens = batch.weight * summed.new_tensor([losses[part][1] for part in self.parts])
+        summed = batch.weight * torch.stack([losses[term][0] for term in self.terms])
+        tokens = batch.weight * summed.new_tensor([losses[term][1] for term in self.terms])
         totals = ranks.total(torch.stack([summed.detach(), tokens]))
         # DDP averages over workers; this makes it the mean over the global batch's real tokens.
-        (summed.sum() * ranks.workers() / totals[1].sum()).backward()
+        ((summed * self.weights).sum() * ranks.workers() / totals[1].sum()).backward()
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, self.phase.clip)
         if not (norm.isfinite() and totals.isfinite().all()):
             raise RaycapError(
@@ -177,12 +180,14 @@ class _PhaseRun:
         return Rows(rows.parsed, np.concatenate(encoded))
 
     def _schedule(self) -> float:
-        halved = self.phase.halve_on_plateau and self.position.has_plateaued
-        return self.phase.decay**self.position.epoch / (2 if halved else 1)
+        phase, position = self.phase, self.position
+        decays = position.stalls(phase.decay_patience) if phase.decay_patience else position.epoch
+        halved = phase.halve_on_plateau and position.has_plateaued
+        return phase.decay**decays / (2 if halved else 1)
 
     def _mean_losses(self, sums: np.ndarray) -> dict[str, float]:
-        means = zip(self.parts, (sums[0] / sums[1]).tolist(), strict=True)
-        return {f"{part}_loss": mean for part, mean in means}
+        means = zip(self.terms, (sums[0] / sums[1]).tolist(), strict=True)
+        return {f"{term}_loss": mean for term, mean in means}
 
     def _save(self) -> None:
         if ranks.rank() == 0:

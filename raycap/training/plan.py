@@ -10,7 +10,8 @@ import raycap
 from raycap.config import Config, DecodeConfig, Phase
 from raycap.data.index import DatasetIndex
 from raycap.data.shards import Shard
-from raycap.models.decoders import Decoder, build_decoder
+from raycap.models.build import build_decoder
+from raycap.models.decoders import Decoder
 from raycap.models.encoder import Encoder
 from raycap.models.folder import ModelFolder
 from raycap.models.transfer import transfer

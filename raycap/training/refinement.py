@@ -59,6 +59,6 @@ class RefinementCache:
 def _caption_keys(batch: Batch) -> list[bytes]:
     images = [hashlib.blake2b(features.tobytes(), digest_size=12) for features in batch.features]
     return [
-        images[image].digest() + words[words != PAD].astype(np.int32).tobytes()
-        for image, words in zip(batch.image, batch.skeleton, strict=True)
+        images[image].digest() + np.append(words[words != PAD], place).astype(np.int32).tobytes()
+        for image, words, place in zip(batch.image, batch.skeleton, batch.sentence, strict=True)
     ]

@@ -31,7 +31,9 @@ def validate(
     """Before the Attr-LSTM has trained, only skeletons can be compared: `skeletons_only`."""
 
     def words(parse: Decomposition) -> list[str]:
-        return parse.skeleton if skeletons_only else parse.words()
+        if skeletons_only:
+            return [word for sentence in parse.sentences() for word in sentence.skeleton]
+        return parse.words()
 
     decoder.eval()
     settings = config.decode.updated(attribute_words=0 if skeletons_only else None)

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from raycap.config import EncoderConfig
 from raycap.data.images import pixels
 from raycap.data.samples import BadSample
 from tests.datasets import image_bytes
+
+SMALL = EncoderConfig(size=16)
 
 
 def saved(image, kind, **options):
@@ -27,7 +30,7 @@ def saved(image, kind, **options):
     ],
 )
 def test_modes_become_rgb_on_white(image, kind, colour):
-    result = pixels(saved(image, kind), 16)
+    result = pixels(saved(image, kind), SMALL)
     np.testing.assert_array_equal(result, np.full((16, 16, 3), colour, np.uint8))
 
 
@@ -35,11 +38,26 @@ def test_exif_rotation_is_applied():
     image, exif = Image.new("RGB", (32, 32), "black"), Image.Exif()
     image.paste("white", (0, 0, 32, 16))
     exif[0x0112] = 3  # Upside down.
-    result = pixels(saved(image, "JPEG", exif=exif), 16)
+    result = pixels(saved(image, "JPEG", exif=exif), SMALL)
     assert result[0].max() < 20 and result[-1].min() > 235
 
 
 @pytest.mark.parametrize("content", [b"", b"<html>", image_bytes(kind="JPEG", size=(99, 99))[:-60]])
 def test_junk_and_cut_files_are_bad_samples(content):
     with pytest.raises(BadSample):
-        pixels(content, 16)
+        pixels(content, SMALL)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("1", "PNG"), ("P", "GIF"), ("RGBA", "PNG"), ("L", "JPEG")]
+)
+def test_thin_lines_outlast_the_resize(mode, kind):
+    page = Image.new("L", (750, 600), 255)
+    page.paste(0, (301, 0, 302, 600))
+    page.paste(0, (0, 117, 750, 118))
+    clear = Image.merge("LA", [Image.new("L", page.size), page.point(lambda v: 255 - v)])
+    content = saved((clear if mode == "RGBA" else page).convert(mode), kind)
+    faded, kept = (pixels(content, EncoderConfig(size=96, keep_lines=on)) for on in (False, True))
+    assert faded[50:].min() > 200
+    assert kept.min(0).max() < 128 > kept.min(1).max(), "every column and row crosses a line"
+    assert (kept < 200).mean() < 0.05

@@ -5,9 +5,22 @@ from collections import namedtuple
 import torch
 from torch.nn import functional as F
 
+from raycap.models.build import build_decoder
 from raycap.text.vocabulary import END, START
+from tests.datasets import SHAPE, small_config
 
 Step = namedtuple("Step", "log_p before hidden pre_word post_word")
+
+
+def make(index, post_word=False, **model):
+    config = small_config(**{f"model.{name}": value for name, value in model.items()})
+    torch.manual_seed(0)
+    decoder = build_decoder(index.vocabularies(config), SHAPE, config.model).double()
+    # Fresh weights give nearly uniform outputs, which would hide mistakes.
+    for weights in decoder.parameters():
+        torch.nn.init.normal_(weights, std=0.4)
+    decoder.post_word = post_word
+    return decoder.eval()
 
 
 def _cell(input_weights, bias, hidden_weights, x, state):
@@ -21,24 +34,51 @@ def _cell(input_weights, bias, hidden_weights, x, state):
     return torch.func.functional_call(cell, weights, (x, state))
 
 
-def skeleton_steps(lstm, features, targets):
-    """For each target: log-probabilities, h_{t-1}, h_t, pre-word α and post-word α."""
-    values = lstm.project(features) + (0 if lstm.positions is None else lstm.positions)
+def normalised(raw_features):
+    return F.layer_norm(torch.tensor(raw_features).double(), raw_features.shape[-1:])
+
+
+def _values(lstm, features):
+    return lstm.project(features) + (0 if lstm.positions is None else lstm.positions)
+
+
+def _alpha(attention, values, hidden):
+    energy = [
+        attention.score(torch.tanh(attention.keys(v) + attention.query(hidden))) for v in values
+    ]
+    return torch.cat(energy).softmax(0)
+
+
+def topic_steps(word_lstm, features, steps):
+    """For each step: the topic vector, and the probability of stopping."""
+    lstm, values = word_lstm.topics, _values(word_lstm, features)
     state = tuple(torch.tanh(lstm.initial(values.mean(0))).chunk(2))
+    hidden_weights, input_weights = lstm.gates.weight.split([len(state[0]), values.shape[1]], dim=1)
+    for step in range(steps):
+        context = (_alpha(lstm.attention, values, state[0])[:, None] * values).sum(0)
+        state = _cell(
+            input_weights, lstm.signal_gates[int(step > 0)], hidden_weights, context, state
+        )
+        yield torch.cat([state[0], context]), lstm.stop(state[0]).sigmoid()[0]
+
+
+def skeleton_steps(lstm, features, targets, topic=None):
+    """For each target: log-probabilities, h_{t-1}, h_t, pre-word α and post-word α."""
+    values = _values(lstm, features)
+    state = tuple(torch.tanh(lstm.initial(values.mean(0) if topic is None else topic)).chunk(2))
     input_weights = torch.cat([lstm.word_gates.gates.weight, lstm.context_gates.weight], dim=1)
 
     def run(word, context, state):
         x = torch.cat([lstm.word_gates.embedding.weight[word], context])
         after = _cell(input_weights, lstm.word_gates.gates.bias, lstm.hidden_gates.weight, x, state)
-        return after, lstm.output(after[0]).log_softmax(0)
+        readout = after[0]
+        if lstm.deep_output:
+            e_1, e_2 = lstm.deep_output.weight.split([len(readout), len(context)], dim=1)
+            readout = e_1 @ readout + e_2 @ context
+        return after, lstm.output(readout).log_softmax(0)
 
-    attention = lstm.attention
     for word in [START, *targets[:-1]]:
-        energy = [
-            attention.score(torch.tanh(attention.keys(v) + attention.query(state[0])))
-            for v in values
-        ]
-        alpha = torch.cat(energy).softmax(0)  # Eq. 1
+        alpha = _alpha(lstm.attention, values, state[0])  # Eq. 1
         after, log_p = run(word, (alpha[:, None] * values).sum(0), state)  # Eq. 2
         agreement = torch.stack([log_p.exp() @ run(word, v, state)[1].exp() for v in values])
         yield Step(
@@ -47,11 +87,11 @@ def skeleton_steps(lstm, features, targets):
         state = after
 
 
-def primed_steps(lstm, first_input, targets):
+def primed_steps(lstm, first_input, targets, as_state=False):
     """The same for an LSTM whose first input is `first_input`. It has no α."""
     gates, zero = lstm.word_gates, first_input.new_zeros(lstm.hidden_gates.in_features)
     weights = (gates.gates.weight, gates.gates.bias, lstm.hidden_gates.weight)
-    state = _cell(*weights, first_input, (zero, zero))
+    state = first_input.tanh().chunk(2) if as_state else _cell(*weights, first_input, (zero, zero))
     for word in [START, *targets[:-1]]:
         before, state = state[0], _cell(*weights, gates.embedding.weight[word], state)
         yield Step(lstm.output(state[0]).log_softmax(0), before, state[0], None, None)
@@ -68,18 +108,19 @@ def attribute_log_probability(decoder, features, word, hidden, alpha, targets):
     return sum(step.log_p[target] for step, target in zip(steps, targets, strict=True))
 
 
-def log_probability(decoder, raw_features, parts):
+def log_probability(decoder, raw_features, parts, topic=None):
     """Of a whole caption, by part."""
-    features = F.layer_norm(torch.tensor(raw_features).double(), raw_features.shape[-1:])
+    features = normalised(raw_features)
     described = "attributes" in decoder.vocabularies
     words = parts.skeleton if described else parts.words()
     targets = [*decoder.vocabularies["skeleton"].encode(words), END]
     totals = dict.fromkeys(decoder.vocabularies, 0)
     lstm = decoder.skeleton
     if decoder.config.attention:
-        steps = list(skeleton_steps(lstm, features, targets))
+        steps = list(skeleton_steps(lstm, features, targets, topic))
     else:
-        steps = list(primed_steps(lstm, lstm.embed_image(features.mean(0)), targets))
+        as_state = decoder.config.image_input == "state"
+        steps = list(primed_steps(lstm, lstm.embed_image(features.mean(0)), targets, as_state))
     for time, step in enumerate(steps):
         totals["skeleton"] += step.log_p[targets[time]]
         if described and time < len(words):
@@ -90,4 +131,16 @@ def log_probability(decoder, raw_features, parts):
             totals["attributes"] += attribute_log_probability(
                 decoder, features, targets[time], hidden, alpha, ids
             )
+    return totals
+
+
+def paragraph_log_probability(decoder, raw_features, paragraph):
+    """Eq. 9 of Sketchy Scene Captioning, by term."""
+    sentences = paragraph.sentences()
+    *topics, (_, stop) = topic_steps(decoder.skeleton, normalised(raw_features), len(sentences) + 1)
+    totals = dict.fromkeys(decoder.vocabularies, 0) | {"topics": stop.log()}
+    for sentence, (topic, stop) in zip(sentences, topics, strict=True):
+        totals["topics"] = totals["topics"] + (1 - stop).log()
+        for part, value in log_probability(decoder, raw_features, sentence, topic).items():
+            totals[part] += value
     return totals

@@ -6,10 +6,10 @@ from raycap.config import DecodeConfig
 from raycap.data.batches import collate
 from raycap.data.index import first_images
 from raycap.errors import RaycapError
-from raycap.models.decoders import build_decoder
 from raycap.text.vocabulary import END
-from tests.datasets import SHAPE, prepared_index, small_config
+from tests.datasets import SHAPE, prepared_index
 from tests.models import reference
+from tests.models.reference import make
 
 
 @pytest.fixture(scope="module")
@@ -22,17 +22,6 @@ def rows(index):
     return first_images(index.blocks("train"), 5)[0].read()
 
 
-def make(index, post_word=False, **model):
-    config = small_config(**{f"model.{name}": value for name, value in model.items()})
-    torch.manual_seed(0)
-    decoder = build_decoder(index.vocabularies(config), SHAPE, config.model).double()
-    # Fresh weights give nearly uniform outputs, which would hide mistakes.
-    for weights in decoder.parameters():
-        torch.nn.init.normal_(weights, std=0.4)
-    decoder.post_word = post_word
-    return decoder.eval()
-
-
 VARIANTS = [
     {},
     {"post_word": True},
@@ -42,6 +31,8 @@ VARIANTS = [
     {"projection": None, "positions": True},
     {"attribute_state": "previous"},
     {"attribute_state": "final"},
+    {"deep_output": True, "post_word": True},
+    {"attention": None, "image_input": "state", "decoder": "flat"},
 ]
 
 
@@ -74,7 +65,7 @@ def test_token_counts_are_of_real_words_and_their_ends(index, rows):
 def test_a_decoded_score_is_eq_7_of_its_caption(index, rows, variant):
     decoder = make(index, **variant)
     for lstm in decoder.children():
-        lstm.output.bias.data[END] += 2  # So that every sequence ends within its limit.
+        lstm.output.bias.data[END] += 5  # So that every sequence ends within its limit.
     settings = DecodeConfig(skeleton_beam=8, attribute_beam=8, attribute_gamma=0.3)
     for features, found in zip(rows.features, decoder.decode(rows.features, settings), strict=True):
         skeleton, words = len(found.parts.skeleton), len(found.parts.words())

@@ -68,3 +68,14 @@ def test_the_cache_key_is_stable_and_follows_the_settings():
 def test_an_unknown_name_is_explained(name):
     with pytest.raises(RaycapError, match=f"(?s)encoder.name: {name}.*raycap fetch"):
         build(name)
+
+
+@pytest.mark.parametrize("name", ["timm/test_resnet", "torchvision/shufflenet_v2_x0_5"])
+def test_a_classifiers_output_is_one_vector_and_survives_saving(tmp_path, name):
+    config = EncoderConfig(name=name, pretrained=False, size=32, output="classifier")
+    encoder, images = Encoder.by_name(config), np.full((1, 32, 32, 3), 99, np.uint8)
+    assert encoder.shape() == (1, 1000)
+    encoder.save(Location.of(tmp_path))
+    np.testing.assert_array_equal(
+        Encoder.load(Location.of(tmp_path)).encode(images), encoder.encode(images)
+    )

@@ -4,7 +4,7 @@ import pytest
 
 from raycap.config import DecodeConfig
 from raycap.errors import RaycapError
-from raycap.models.decoders import build_decoder
+from raycap.models.build import build_decoder
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location
 from tests.datasets import SHAPE, prepared_index, small_config

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from raycap.models.decoders import build_decoder
+from raycap.models.build import build_decoder
 from raycap.models.transfer import transfer
 from raycap.text.vocabulary import END, Vocabulary
 from tests.datasets import SHAPE, small_config

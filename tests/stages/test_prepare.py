@@ -44,7 +44,8 @@ def test_foreign_shards_are_prepared_in_place_and_a_new_parser_encodes_nothing(t
     assert splits == {entry.file_name: entry.split for entry in inspected}
     [(row, features)] = [pair for pair in rows_of(index, None) if pair[0].key == "blue"]
     assert (row.parses[0].skeleton, row.parses[0].attributes) == (["dog"], [["a"]])
-    direct = Encoder.load(index.encoder).encode(np.stack([pixels(blue, 32)]))[0]
+    encoder = Encoder.load(index.encoder)
+    direct = encoder.encode(np.stack([pixels(blue, encoder.config)]))[0]
     np.testing.assert_allclose(features, direct, rtol=2e-3, atol=1e-4)
 
     stamps = [files.features.info().mtime_ns for files in index.shards]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from raycap.config import EncoderConfig
 from raycap.data.images import pixels
 from raycap.data.order import Order
 from raycap.data.photos import Photos
@@ -37,11 +38,11 @@ def elsewhere(training, folder):
 
 
 def test_crops_are_windows_of_the_resized_image_and_central_by_default():
-    content = noise_bytes(0)
-    whole, random = pixels(content, 20), np.random.default_rng(0)
+    content, crop = noise_bytes(0), EncoderConfig(size=16, resize=20)
+    whole, random = pixels(content, EncoderConfig(size=20)), np.random.default_rng(0)
     windows = {whole[y : y + 16, x : x + 16].tobytes(): (y, x) for y in range(5) for x in range(5)}
-    assert windows[pixels(content, 16, 20).tobytes()] == (2, 2)
-    assert len({windows[pixels(content, 16, 20, random).tobytes()] for _ in range(300)}) == 25
+    assert windows[pixels(content, crop).tobytes()] == (2, 2)
+    assert len({windows[pixels(content, crop, random).tobytes()] for _ in range(300)}) == 25
 
 
 def test_photos_are_those_of_their_rows_in_plain_and_compressed_shards(training):
@@ -52,7 +53,7 @@ def test_photos_are_those_of_their_rows_in_plain_and_compressed_shards(training)
         assert rows.parsed == [block.read().parsed[row] for row in (2, 0)]
         for row, image in zip(rows.parsed, rows.features, strict=True):
             original = Image.open(io.BytesIO(noise_bytes(int(row.key))))
-            np.testing.assert_array_equal(image, pixels(original, 32, 40))
+            np.testing.assert_array_equal(image, pixels(original, photos.encoder))
 
 
 def test_crops_change_with_the_epoch_and_not_with_the_workers(training):

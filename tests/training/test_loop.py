@@ -118,6 +118,34 @@ def test_the_rate_is_halved_once_when_the_validation_loss_stops_falling(
     assert [row["learning_rate"] for row in histories(training)[0]] == [0.01] * 3 + [0.005] * 3
 
 
+def test_a_patient_decay_waits_for_the_chosen_score_to_stall(index, tmp_path, monkeypatch):
+    bleu = iter([1, 3, 2, 2, 2, 2, 4, 0])
+    scores = {"CIDEr": 0, "validation_loss": 1}
+    monkeypatch.setattr(loop, "validate", lambda *_: scores | {"Bleu_4": next(bleu)})
+    phase = {"epochs": 8, "patience": 8, "learning_rate": 0.008, "decay": 0.5, "decay_patience": 2}
+    run(training := setup(index, tmp_path, [phase], **{"train.select_by": "Bleu_4"}))
+    rates = [row["learning_rate"] for row in histories(training)[0]]
+    assert rates == [0.008] * 4 + [0.004] * 2 + [0.002] * 2
+    assert (tmp_path / "joint/best-epoch-7.safetensors").exists()
+
+
+def test_each_lambda_scales_its_own_term(tmp_path):
+    index = prepared_index(tmp_path / "cache", paragraphs=True)
+
+    def moves(name, **weights):
+        phase = {"epochs": 1, "optimizer": "sgd", "learning_rate": 1, "clip": 1e9} | weights
+        more = {"model.level": "paragraph", "train.batch_size": 40}
+        run(training := setup(index, tmp_path / name, [phase], **more))
+        before, after = (
+            training.decoder_before(0).state_dict(),
+            training.best_decoder().state_dict(),
+        )
+        return [after[k] - before[k] for k in ("skeleton.topics.stop.bias", "skeleton.output.bias")]
+
+    stop, words = moves("plain")
+    torch.testing.assert_close(moves("other", topic_weight=3, word_weight=2), [3 * stop, 2 * words])
+
+
 def test_the_validation_loss_is_the_mean_over_validation_tokens(index, tmp_path):
     run(training := setup(index, tmp_path, [{"epochs": 1}], **{"model.dropout": 0.5}))
     decoder = training.best_decoder()

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from raycap.data.samples import BadSample, Entry, Problem, Record, with_words
+from raycap.data.samples import BadSample, Entry, Problem, Record
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -48,12 +48,10 @@ class CaptionTable:
 
     def add(self, entry: Entry, where: str) -> None:
         """Rows of one image merge, wherever they stand."""
-        kept = with_words(entry.captions)
-        if not kept:
+        dropped = entry.drop_wordless()
+        if not (entry.captions or entry.paragraphs):
             raise BadSample(f"{entry.file_name} has no caption with words")
-        wordless = Problem(where, f"a caption of {entry.file_name} has no words")
-        self.problems += [wordless] * (len(entry.captions) - len(kept))
-        entry.captions = kept
+        self.problems += [Problem(where, f"a caption of {entry.file_name} has no words")] * dropped
         name = entry.file_name.strip().replace("\\", "/").removeprefix("./")
         entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
         entry.file_name = name
@@ -64,3 +62,5 @@ class CaptionTable:
             raise BadSample(f"{entry.file_name} is in {entry.split} here and {first.split} above")
         first.split = first.split or entry.split
         first.captions += entry.captions
+        first.paragraphs += entry.paragraphs
+        first.tags = list(dict.fromkeys(first.tags + entry.tags))

@@ -7,8 +7,9 @@ that the skeleton's length and the number of attributes vary independently.
 from dataclasses import dataclass
 from random import Random
 
-from raycap.data.scenes.kinds import CATALOGUE, plural
+from raycap.data.scenes.kinds import Kind
 from raycap.data.scenes.pen import Box
+from raycap.text.lexicon import plural
 
 CAPTIONS_PER_SCENE = 5
 
@@ -21,9 +22,14 @@ class Subject:
     """A drawn group: what one noun phrase refers to."""
 
     kind: str
-    colour: str
+    habits: Kind
+    colour: str | None  # None in a scene that is all black, where it is not worth a word.
     size: str
     boxes: list[Box]
+
+    @property
+    def noun(self) -> str:
+        return self.kind if len(self.boxes) == 1 else plural(self.kind)
 
     @property
     def box(self) -> Box:
@@ -45,7 +51,7 @@ class _Detail:
 
 
 _BARE = _Detail(count=0.4, size=0.1, colour=0.0)
-_USUAL = _Detail(count=0.85, size=0.15, colour=0.95)
+USUAL = _Detail(count=0.85, size=0.15, colour=0.95)
 _FULL = _Detail(count=1.0, size=1.0, colour=1.0)
 
 
@@ -54,7 +60,7 @@ def describe(subjects: list[Subject], rng: Random) -> list[str]:
     captions = [_caption(subjects, len(subjects), _FULL, rng)]
     while len(captions) < CAPTIONS_PER_SCENE:
         named = rng.choices(range(1, len(subjects) + 1), weights=(1, 3, 3)[: len(subjects)])[0]
-        detail = rng.choices((_BARE, _USUAL, _FULL), weights=(2, 7, 1))[0]
+        detail = rng.choices((_BARE, USUAL, _FULL), weights=(2, 7, 1))[0]
         caption = _caption(subjects, named, detail, rng)
         if caption not in captions:
             captions.append(caption)
@@ -66,13 +72,13 @@ def _caption(subjects: list[Subject], named: int, detail: _Detail, rng: Random) 
     # A describer notices the larger things first, though not always.
     chosen = sorted(subjects, key=lambda s: -_area(s) * rng.uniform(0.25, 1))[:named]
     # Of three groups, often only one stands in the same relation to both of the others.
-    chosen.sort(key=lambda s: not _relations(s, [other for other in chosen if other is not s]))
-    phrases = [_noun_phrase(subject, detail, rng) for subject in chosen]
-    relations = _relations(chosen[0], chosen[1:])
-    if named > 1 and (not relations or rng.random() < 0.2):
+    chosen.sort(key=lambda s: not relations(s, [other for other in chosen if other is not s]))
+    phrases = [noun_phrase(subject, detail, rng) for subject in chosen]
+    between = relations(chosen[0], chosen[1:])
+    if named > 1 and (not between or rng.random() < 0.2):
         return _opening(chosen[0], rng) + _listed(phrases)
-    rest = f" {rng.choice(relations)} {_listed(phrases[1:])}" if relations else ""
-    verb = CATALOGUE[chosen[0].kind].verb
+    rest = f" {rng.choice(between)} {_listed(phrases[1:])}" if between else ""
+    verb = chosen[0].habits.verb
     if verb and rng.random() < 0.35:
         be = f" {chosen[0].be}" if rng.random() < 0.35 else ""
         return f"{phrases[0]}{be} {verb}{rest}"
@@ -94,18 +100,18 @@ def _listed(phrases: list[str]) -> str:
     return f"{', '.join(most)} and {last}" if most else last
 
 
-def _noun_phrase(subject: Subject, detail: _Detail, rng: Random) -> str:
+def noun_phrase(subject: Subject, detail: _Detail, rng: Random) -> str:
     attributes = ((subject.size, detail.size), (subject.colour, detail.colour))
-    words = [word for word, chance in attributes if rng.random() < chance]
+    words = [word for word, chance in attributes if rng.random() < chance and word]
     count = len(subject.boxes)
     if count == 1:
         phrase = " ".join([*words, subject.kind])
         return f"{'an' if phrase[0] in 'aeiou' else 'a'} {phrase}"
     number = _NUMBERS[count] if rng.random() < detail.count else "some"
-    return " ".join([number, *words, plural(subject.kind)])
+    return " ".join([number, *words, subject.noun])
 
 
-def _relations(subject: Subject, others: list[Subject]) -> list[str]:
+def relations(subject: Subject, others: list[Subject]) -> list[str]:
     """The prepositions that hold between the subject and every one of the others."""
     options = [_prepositions(subject.box, other.box) for other in others]
     return [word for word in options[0] if all(word in o for o in options)] if options else []
@@ -113,7 +119,6 @@ def _relations(subject: Subject, others: list[Subject]) -> list[str]:
 
 def _prepositions(a: Box, b: Box) -> tuple[str, ...]:
     """How a stands to b. A word listed twice is used twice as often."""
-    # No left or right: mirroring an image in training would make them false.
     across = min(a[2], b[2]) - max(a[0], b[0])  # Overlap; a gap if negative.
     down = min(a[3], b[3]) - max(a[1], b[1])
     if down <= 0 < across:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from random import Random
 
-from raycap.data.scenes.kinds import CATALOGUE, KINDS, Place
+from raycap.data.scenes.kinds import KINDS, Catalogue, Place
 from raycap.data.scenes.pen import COLOURS
 from raycap.errors import RaycapError
 
@@ -12,20 +12,25 @@ Pair = tuple[str, str]  # colour, kind
 _SEA = {Place.SURFACE, Place.WATER}
 
 
-def choose_cast(rng: Random, held_out: Collection[Pair], test: bool) -> list[Pair]:
+def choose_cast(
+    rng: Random, held_out: Collection[Pair], test: bool, catalogue: Catalogue
+) -> list[Pair]:
     """One to three different kinds, each with a colour. Only a test scene has held-out pairs."""
     cast = [rng.choice(sorted(held_out))] if test and held_out else []
     wanted = rng.choices((1, 2, 3), weights=(2, 5, 3))[0]
     while len(cast) < wanted:
         taken = [kind for _, kind in cast]
-        kind = rng.choices(KINDS, weights=[_weight(kind, taken) for kind in KINDS])[0]
+        weights = [_weight(kind, taken, catalogue) for kind in catalogue]
+        if not any(weights):
+            break
+        kind = rng.choices(list(catalogue), weights)[0]
         cast.append((rng.choice([c for c in COLOURS if (c, kind) not in held_out]), kind))
     return cast
 
 
-def _weight(kind: str, taken: list[str]) -> float:
-    place = CATALOGUE[kind].place
-    used = {CATALOGUE[other].place for other in taken}
+def _weight(kind: str, taken: list[str], catalogue: Catalogue) -> float:
+    place = catalogue[kind].place
+    used = {catalogue[other].place for other in taken}
     if kind in taken or (Place.GROUND in used | {place} and _SEA & (used | {place})):
         return 0
     # An empty part of the page has more room. Sea things get fewer chances, so they weigh more.

@@ -25,6 +25,8 @@ class Kind:
     most: int = 3  # in one scene
 
 
+Catalogue = dict[str, Kind]
+
 CATALOGUE = {
     "airplane": Kind(shapes.airplane, Place.SKY, "flying", tilt=14),
     "balloon": Kind(shapes.balloon, Place.SKY, "floating", tilt=14),
@@ -44,9 +46,3 @@ CATALOGUE = {
     "tree": Kind(shapes.tree, Place.GROUND, "growing"),
 }
 KINDS = tuple(CATALOGUE)
-
-_IRREGULAR = {"butterfly": "butterflies", "fish": "fish"}
-
-
-def plural(kind: str) -> str:
-    return _IRREGULAR.get(kind, f"{kind}s")

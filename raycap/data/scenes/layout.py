@@ -7,7 +7,7 @@ from random import Random
 import numpy as np
 
 from raycap.data.scenes.cast import Pair
-from raycap.data.scenes.kinds import CATALOGUE, Place
+from raycap.data.scenes.kinds import Catalogue, Kind, Place
 from raycap.data.scenes.pen import SIDE
 from raycap.data.scenes.strokes import Sketch, extent, freehand
 
@@ -31,6 +31,7 @@ class Group:
     """All the objects of one kind in a scene. They share a colour and a size."""
 
     kind: str
+    habits: Kind
     colour: str
     size: str
     sketches: list[Sketch]
@@ -45,9 +46,9 @@ class _Spot:
     depth: int
 
 
-def arrange(cast: list[Pair], rng: Random) -> list[Group]:
+def arrange(cast: list[Pair], catalogue: Catalogue, rng: Random) -> list[Group]:
     """Return the groups with their sketches in page pixels, none overlapping another."""
-    groups = [_sketch_group(colour, kind, rng) for colour, kind in cast]
+    groups = [_sketch_group(colour, name, catalogue[name], rng) for colour, name in cast]
     while True:
         rows = [_row(group, rng) for group in groups]
         spots = _find_spots(rows, rng)
@@ -58,13 +59,12 @@ def arrange(cast: list[Pair], rng: Random) -> list[Group]:
         groups[crowded] = _thinned(groups[crowded])
 
 
-def _sketch_group(colour: str, name: str, rng: Random) -> Group:
-    kind = CATALOGUE[name]
+def _sketch_group(colour: str, name: str, kind: Kind, rng: Random) -> Group:
     size = rng.choice(list(_LENGTHS))
     counts = (1, 1, 2) if size == "big" else (1, 1, 2, 2, 3, 3)
     count = min(rng.choice(counts), kind.most)
     sketches = [freehand(kind.outline(rng), kind.tilt, rng) for _ in range(count)]
-    return Group(name, colour, size, sketches)
+    return Group(name, kind, colour, size, sketches)
 
 
 def _thinned(group: Group) -> Group:
@@ -77,7 +77,7 @@ def _row(group: Group, rng: Random) -> Group:
     """Scale a group's sketches and set them side by side, starting from the origin."""
     lengths = [rng.uniform(*_LENGTHS[group.size]) for _ in group.sketches]
     sizes = np.array([extent(s) * n for s, n in zip(group.sketches, lengths, strict=True)])
-    stagger = 3 if CATALOGUE[group.kind].place is Place.GROUND else 18
+    stagger = 3 if group.habits.place is Place.GROUND else 18
     tops = np.array([-height - rng.uniform(0, stagger) for height in sizes[:, 1]])
     lefts = np.cumsum([0, *(sizes[:-1, 0] + _GAP)])
     placed = zip(group.sketches, lefts, tops - tops.min(), lengths, strict=True)
@@ -86,7 +86,7 @@ def _row(group: Group, rng: Random) -> Group:
 
 def _find_spots(rows: list[Group], rng: Random) -> list[_Spot] | None:
     sizes = [np.max([extent(sketch) for sketch in row.sketches], axis=0).tolist() for row in rows]
-    places = [CATALOGUE[row.kind].place for row in rows]
+    places = [row.habits.place for row in rows]
     for _ in range(_TRIES):
         spots = [_spot(w, h, place, rng) for (w, h), place in zip(sizes, places, strict=True)]
         if not any(_clash(a, b) for a, b in permutations(spots, 2)):

@@ -28,8 +28,11 @@ def blank_page() -> Image.Image:
     return Image.new("RGB", (SIDE, SIDE), "white")
 
 
-def draw(page: Image.Image, sketch: Sketch, colour: str) -> Box:
-    """Draw a sketch, given in pixels, on an empty part of the page. Return the box of its ink."""
+def draw(page: Image.Image, sketch: Sketch, colour: str | None) -> Box:
+    """Draw a sketch, given in pixels, on an empty part of the page. Return the box of its ink.
+
+    Without a colour it is black lines, with no wash.
+    """
     points = np.vstack([stroke.points for stroke in sketch])
     width = 2.0 + np.ptp(points, axis=0).max() / 60
     x, y = (int(v) for v in np.floor(points.min(axis=0) - width))
@@ -45,8 +48,8 @@ def draw(page: Image.Image, sketch: Sketch, colour: str) -> Box:
     return box
 
 
-def _trace(pen: ImageDraw.ImageDraw, sketch: Sketch, colour: str, width: int) -> None:
-    ink, wash = _PALETTE[colour]
+def _trace(pen: ImageDraw.ImageDraw, sketch: Sketch, colour: str | None, width: int) -> None:
+    ink, wash = _PALETTE[colour] if colour else ("black", "white")
     fills = {"ink": ink, "wash": wash, "paper": "white"}
     radius = (width - 1) / 2
     for stroke in sketch:

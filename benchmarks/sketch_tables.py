@@ -1,0 +1,127 @@
+"""The tables of Sketchy Scene Captioning with the small recipes, beside a caption that is blind.
+
+Usage: python benchmarks/sketch_tables.py DATA [--models NAME...] [--group FIELD] [--storage DIR]
+DATA is a folder with one JSON Lines table. Attention is measured where its rows have boxes.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import raycap
+from raycap.data.index import DatasetIndex
+from raycap.data.prepared import Parsed
+from raycap.metrics.bootstrap import Counts, interval, resampled
+from raycap.metrics.published import measure
+from raycap.metrics.scorer import Scorer
+from raycap.metrics.tags import tag_counts
+from raycap.models.folder import ModelFolder
+from raycap.stages.run_folder import RunFolder
+from raycap.stages.scores_files import read_counts
+from raycap.text.lexicon import plural
+
+SENTENCE, PARAGRAPH = "sketch-sentence-small", "sketch-paragraph-small"
+MODELS: dict[str, tuple[str, dict[str, object]]] = {
+    "FC_NAT": (SENTENCE, {"model.attention": None, "encoder.output": "classifier"}),
+    "CV_NAT": (SENTENCE, {"model.attention": None}),
+    "CV_ATT": (SENTENCE, {}),
+    "H-LSTM": (PARAGRAPH, {}),
+    "H-LSTM-skeleton": (PARAGRAPH, {"model.decoder": "skeleton"}),
+}
+SCORES = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr")
+
+
+def rows_of(run: RunFolder, split: str) -> list[Parsed]:
+    index = DatasetIndex.load(run.cache, run.final_dataset_key())
+    return [row for block in index.blocks(split) for row in block.read_parsed()]
+
+
+def blind(run: RunFolder) -> tuple[dict[str, Any], Counts]:
+    """For every image, the one training caption with the best BLEU-4 plus CIDEr on validation."""
+    train, val, test = (rows_of(run, split) for split in ("train", "val", "test"))
+    scorer = Scorer.of_texts([row.entry.captions for row in val])
+
+    def merit(text: str) -> float:
+        bleu, cider = scorer.index.score([parses[text].words()] * len(val))
+        return bleu[3] + float(cider.mean())
+
+    parses = {parse.text(): parse for row in train for parse in row.parses}
+    captions = [max(parses, key=merit)] * len(test)
+    print(f"The blind caption: {captions[0]}")
+    measures = measure(captions, [row.entry.captions for row in test], ("PTB", "METEOR"))
+    known = {tag for row in train for tag in row.entry.tags}
+    for name, counts in tag_counts(captions, [row.entry.tags for row in test], known).items():
+        measures.add(name, counts)
+    return {section: measures.section(section) for section in ("test", "tags")}, measures.counts
+
+
+def attention_in_boxes(run: RunFolder, data: Path) -> str:
+    """Over the test captions' words that name an object that is there."""
+    model, shares = ModelFolder(run.model), []
+    decoder = model.decoder()
+    for block in DatasetIndex.load(run.cache, run.final_dataset_key()).blocks("test"):
+        rows = block.read()
+        for row, said in zip(
+            rows.parsed, decoder.decode(rows.features, model.decoding()), strict=True
+        ):
+            objects = row.entry.fields.get("objects", [])
+            for word, alpha in zip(said.parts.skeleton, said.attention, strict=True):
+                boxes = [o["box"] for o in objects if word in (o["kind"], plural(o["kind"]))]
+                if boxes and len(alpha):
+                    cover = _cover(boxes, data / row.entry.file_name, round(len(alpha) ** 0.5))
+                    shares.append((alpha @ cover, cover.mean()))
+    return "{:.0%} (chance {:.0%})".format(*np.mean(shares, axis=0)) if shares else "-"
+
+
+def _cover(boxes: list[list[int]], image: Path, side: int) -> np.ndarray:
+    """The share of each grid cell that lies inside the boxes."""
+    with Image.open(image) as opened:
+        mask = Image.new("F", opened.size)
+    for x0, y0, x1, y1 in boxes:
+        mask.paste(1.0, (x0, y0, x1, y1))
+    return np.asarray(mask.resize((side, side), Image.Resampling.BOX)).flatten()
+
+
+def table_row(name: str, scores: dict[str, Any], gain: str, attention: str) -> str:
+    shown = [scores["test"].get(score) for score in SCORES]
+    cells = ["-" if value is None else f"{value:.3f}" for value in shown]
+    tags = [scores["tags"].get(share) for share in ("named", "invented")]
+    cells += [gain, *("-" if share is None else f"{share:.0%}" for share in tags), attention]
+    return f"| {name} | {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--group", help="a field whose images share a split")
+    parser.add_argument("--storage", type=Path, default=Path("runs"))
+    options, lines = parser.parse_args(), []
+    baselines: dict[str, Counts] = {}
+    for name in options.models:
+        recipe, settings = MODELS[name]
+        result = raycap.run(
+            options.data,
+            recipe=recipe,
+            storage=options.storage,
+            name=f"{options.data.name}-{name}",
+            settings=settings | {"data.group": options.group},
+        )
+        run = RunFolder.existing(result.path)
+        if recipe not in baselines:
+            scores, baselines[recipe] = blind(run)
+            lines.append(table_row("Blind", scores, "-", "-"))
+        mine, theirs = (
+            resampled(c)["test.CIDEr"] for c in (read_counts(run)[1], baselines[recipe])
+        )
+        gain = "[{:+.2f}, {:+.2f}]".format(*interval(mine - theirs))
+        lines.append(table_row(name, result.scores, gain, attention_in_boxes(run, options.data)))
+    head = ["Model", *SCORES, "CIDEr over blind", "Named", "Invented", "Attention in box"]
+    print("\n".join([f"| {' | '.join(head)} |", "| --- " * len(head) + "|", *lines]))
+
+
+if __name__ == "__main__":
+    main()
