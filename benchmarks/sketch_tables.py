@@ -113,7 +113,7 @@ def main() -> None:
         run = RunFolder.existing(result.path)
         if recipe not in baselines:
             scores, baselines[recipe] = blind(run)
-            lines.append(table_row("Blind", scores, "-", "-"))
+            lines.append(table_row(f"Blind {recipe.split('-')[1]}", scores, "-", "-"))
         mine, theirs = (
             resampled(c)["test.CIDEr"] for c in (read_counts(run)[1], baselines[recipe])
         )

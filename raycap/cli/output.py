@@ -32,6 +32,8 @@ def print_evaluation(scores: dict[str, Any]) -> None:
     for cause in dict.fromkeys(scores["missing"].values()):
         tools = ", ".join(tool for tool, why in scores["missing"].items() if why == cause)
         print(f"\nScored without {tools}. {plain(cause)}")
+    if scores["missing"]:
+        print("After that, `raycap evaluate RUN` scores again.")
     for sample in scores["samples"]:
         print(f"\n{plain(sample['image'])}")
         print(f"  model:     {plain(sample['caption'])}")

@@ -60,12 +60,13 @@ def pixels(
 
 
 def _thickened(image: Image.Image, side: int) -> Image.Image:
-    """Spread dark pixels until the thinnest line will be about a pixel wide at `side`."""
+    """Spread the ink until the thinnest line will be about a pixel wide at `side`."""
     values = np.array(image)
+    inkier = np.minimum if values.mean() >= 128 else np.maximum
     for axis in (0, 1):
         along, width = values.swapaxes(0, axis), round(values.shape[axis] / side)
         for step in range(1, width):
-            np.minimum(along[1:], along[:-1], out=along[1:] if step % 2 else along[:-1])
+            inkier(along[1:], along[:-1], out=along[1:] if step % 2 else along[:-1])
     return Image.fromarray(values)
 
 

@@ -83,4 +83,5 @@ def _run(command: list[str], can_cache: bool, seconds: float) -> None:
 
 
 def _threads() -> int:
-    return min(os.cpu_count() or 1, _MOST_THREADS)
+    mine = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(mine or 1, _MOST_THREADS)

@@ -9,7 +9,7 @@ from raycap.text.lexicon import plural
 from raycap.text.tokens import normalise
 
 # SketchyScene tags them all "people", and asks its writers for the more exact word.
-_PEOPLE = ("person", "man", "woman", "boy", "girl", "child", "kid", "lady", "baby")
+_PEOPLE = ("people", "person", "man", "woman", "boy", "girl", "child", "kid", "lady", "baby")
 
 
 class TagFinder:
@@ -17,23 +17,25 @@ class TagFinder:
 
     def __init__(self, tags: Iterable[str]) -> None:
         spelled = {tag: tuple(words) for tag in sorted(tags) if (words := normalise(tag))}
-        self._tag_of: dict[tuple[str, ...], str] = {}
-        if "people" in spelled:
-            self._tag_of = {(form,): "people" for one in _PEOPLE for form in (one, plural(one))}
-        self._tag_of |= {words: tag for tag, words in spelled.items()}
-        # After the tags themselves, so that "dog" and "dogs" are one tag where both occur.
-        self._tag_of |= {(*w[:-1], plural(w[-1])): tag for tag, w in spelled.items()}
+        # Keyed by the plural, which either form of a tag or of a word leads to.
+        self._tag_of = {_in_plural(words): tag for tag, words in spelled.items()}
+        if people := next((tag for tag in ("people", "person") if tag in spelled), None):
+            self._tag_of = {(plural(word),): people for word in _PEOPLE} | self._tag_of
         self._longest = max(map(len, self._tag_of), default=1)
 
     def __call__(self, text: str) -> set[str]:
         words, found, start = normalise(text), set(), 0
         while start < len(words):
             spans = (tuple(words[start : start + n]) for n in range(self._longest, 0, -1))
-            match = next((span for span in spans if span in self._tag_of), None)
+            match = next((span for span in spans if _in_plural(span) in self._tag_of), None)
             if match:
-                found.add(self._tag_of[match])
+                found.add(self._tag_of[_in_plural(match)])
             start += len(match) if match else 1
         return found
+
+
+def _in_plural(words: tuple[str, ...]) -> tuple[str, ...]:
+    return (*words[:-1], plural(words[-1]))
 
 
 def tag_counts(

@@ -90,6 +90,8 @@ class TorchvisionBackbone(Backbone):
         if hasattr(whole, "transform_input"):
             # GoogLeNet and Inception rescale their input only when built with published weights.
             whole.transform_input = self.config.pretrained
+        if name == "googlenet":  # It drops these training heads when built with published weights.
+            whole.aux_logits, whole.aux1, whole.aux2 = False, None, None
         self.network = whole if self.config.output == "classifier" else self._cut(whole)
         if saved:
             safetensors.torch.load_model(self.network, saved / WEIGHTS)

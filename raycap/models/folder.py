@@ -1,5 +1,6 @@
 """The `model/` folder, which stands alone: JSON and safetensors, so loading never unpickles."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Self
 
@@ -58,6 +59,9 @@ class ModelFolder:
     @property
     def weights(self) -> Location:
         return self.place / "decoder.safetensors"
+
+    def checksum(self) -> str:
+        return hashlib.sha256(self.weights.read_bytes()).hexdigest()
 
     def save(self, decoder: Decoder, encoder: Location, decoding: DecodeConfig) -> None:
         encoder.copy_folder(self.encoder)

@@ -4,6 +4,7 @@ All sentences of a batch train and decode together, as if each were a caption of
 """
 
 import itertools
+import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -29,6 +30,9 @@ from raycap.models.sequence import Trace
 from raycap.models.topics import Sentences, Topics, WordLSTM
 from raycap.text.decompose import Decomposition
 from raycap.text.vocabulary import PAD
+
+# In place of a repeat, a sentence must be a tenth as likely. Less likely ones are mostly false.
+_SECOND_CHOICE_MARGIN = math.log(10)
 
 
 class ParagraphDecoder(Decoder):
@@ -94,22 +98,24 @@ def _distinct_sentences(model: Sentences, place: Tensor, settings: DecodeConfig)
     found = beam_search(model, torch.arange(len(image), device=image.device), *search)
     written = found.words.new_full((len(model.memory.values), most, settings.skeleton_words), PAD)
     earlier = torch.arange(most, device=image.device) < place[:, None]
+    open_to_change = torch.ones_like(image, dtype=torch.bool)
     # Each round settles at least the first repeat of every paragraph.
     for _ in range(most - 1):
         written[image, place] = found.words
-        same = (written[image] == found.words[:, None]).all(-1)
-        if not len(rows := (same & earlier).any(1).nonzero().squeeze(1)):
+        repeats = ((written[image] == found.words[:, None]).all(-1) & earlier).any(1)
+        if not len(rows := (repeats & open_to_change).nonzero().squeeze(1)):
             break
         again = beam_search(model, rows, *search, barred=written[image[rows]])
-        better = again.scores.isfinite()  # A tiny vocabulary may have nothing else to say.
-        found.words[rows[better]] = again.words[better]
-        found.scores[rows[better]] = again.scores[better]
+        likely = again.scores > found.scores[rows] - _SECOND_CHOICE_MARGIN
+        found.words[rows[likely]] = again.words[likely]
+        found.scores[rows[likely]] = again.scores[likely]
+        open_to_change[rows[~likely]] = False
     return found
 
 
 def _paragraph(sentences: list[tuple[Decoded, np.ndarray]]) -> Decoded:
     """A full stop is a skeleton word, whose attention is the topic LSTM's for its sentence."""
-    # Two skeletons can still come to the same words, as "[hot dog]" and "hot [dog]" do.
+    # Repeats for which the search had no second choice are dropped here.
     kept: dict[str, Decoded] = {}
     for sentence, topic_alpha in sentences:
         with_stop = replace(sentence, attention=np.vstack([sentence.attention, topic_alpha]))

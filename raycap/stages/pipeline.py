@@ -38,9 +38,11 @@ def run_stages(
     source = open_source(data, config.data)
     prepare.check_parser(config.text)
     start = starting_model(config, run)
-    with _working_on(run, address) as (cluster, usage):
+    start_key = start.checksum() if start else None
+    with _working_on(run, address, overwrite) as (cluster, usage):
         if not overwrite:
             run.refuse_other_settings(config)
+            run.refuse_other_start(start_key)
         with usage.of("prepare"):  # Before ingest, so that a wrong name fails in seconds.
             if start:
                 encoder = prepare.adopt_encoder(start.encoder, run.cache)
@@ -57,7 +59,7 @@ def run_stages(
         _summarise(found, index, config)
         # Only now is an old run replaced: a mistake in the data or settings must not cost it.
         _require_trainable(data, index, config)
-        run.claim(config, str(Location.of(data)), work.key, overwrite)
+        run.claim(config, str(Location.of(data)), work.key, start_key, overwrite)
         run.problems.write_json(list(map(asdict, found.problems + index.problems)))
         if work.distilling and work.distilling.agreement.exists():
             run.agreement.write_bytes(work.distilling.agreement.read_bytes())
@@ -120,7 +122,7 @@ def evaluate_on(
     with Cluster(address, run.ray_log) as cluster:
         work = prepare.plan(found.shards, encoder, config, run.cache)
         index = prepare.prepare(work, config, cluster)
-        warn_of(found.problems + index.problems, found.warnings)
+        warn_of(found.problems + index.problems, found.warnings + _level_warnings(index, config))
         captioned = evaluate.caption_blocks(model, index.blocks(None), config.resources, cluster)
         key = run.final_dataset_key()
         has_data = DatasetIndex.place(run.cache, key).exists()
@@ -132,13 +134,15 @@ def evaluate_on(
 
 
 @contextlib.contextmanager
-def _working_on(run: RunFolder, address: str | None) -> Iterator[tuple[Cluster, Usage]]:
+def _working_on(
+    run: RunFolder, address: str | None, overwrite: bool = False
+) -> Iterator[tuple[Cluster, Usage]]:
     usage = Usage()
     with run.locked(), Cluster(address, run.ray_log) as cluster:
         try:
             yield cluster, usage
         except KeyboardInterrupt:
-            say("Interrupted. The same command resumes.")
+            say(f"Interrupted. The same command{' without --overwrite' * overwrite} resumes.")
             raise
         finally:
             if cluster.started and run.record.exists():
@@ -159,11 +163,15 @@ def _summarise(found: ShardSet, index: DatasetIndex, config: Config) -> None:
     say("data: " + ", ".join(f"{index.size(split):,} {split}" for split in SPLITS) + " images")
     parsed = config.model.decoder == "skeleton"
     language = english_warning(index.all_words()) if parsed else None
-    warnings, level = [*found.warnings, *filter(None, [language])], config.model.level
-    if index.other_level:
-        others = "captions" if level == "paragraph" else "paragraphs' sentences"
-        warnings.append(f"{index.other_level:,} images have no {level}, so their {others} serve.")
+    warnings = [*found.warnings, *filter(None, [language]), *_level_warnings(index, config)]
     warn_of(found.problems + index.problems, warnings)
+
+
+def _level_warnings(index: DatasetIndex, config: Config) -> list[str]:
+    level = config.model.level
+    others = "captions" if level == "paragraph" else "paragraphs' sentences"
+    warning = f"{index.other_level:,} images have no {level}, so their {others} serve."
+    return [warning] if index.other_level else []
 
 
 def _require_trainable(data: str, index: DatasetIndex, config: Config) -> None:

@@ -92,13 +92,26 @@ class RunFolder:
                 f"encoder weights differ). {_MEND}"
             )
 
-    def claim(self, config: Config, data: str, dataset: str, overwrite: bool) -> None:
+    def refuse_other_start(self, checksum: str | None) -> None:
+        if self.record.exists() and self.record.read_json().get("start") != checksum:
+            raise RaycapError(
+                f"{self.place}: began from other weights than train.start_from now holds. {_MEND}"
+            )
+
+    def claim(
+        self, config: Config, data: str, dataset: str, start: str | None, overwrite: bool
+    ) -> None:
         """Record that this is the run of `config` on `data`, whose fingerprint is `dataset`."""
         if overwrite:
             self._clear()
         values = {"format_version": CONFIG_VERSION} | config.model_dump()
         self.config.write_bytes(yaml.safe_dump(values, sort_keys=False).encode())
-        record = {"format_version": FORMAT_VERSION, "data": data, "dataset": dataset}
+        record = {
+            "format_version": FORMAT_VERSION,
+            "data": data,
+            "dataset": dataset,
+            "start": start,
+        }
         kept = self.record.read_json() if self.record.exists() and not overwrite else {}
         self.record.write_json(kept | record)
 

@@ -84,6 +84,10 @@ def _fit(run: RunFolder, training: Training, numbers: range, cluster: Cluster) -
     weights = sum(tensor.numel() for tensor in decoder.parameters())
     del decoder
     pool = _pool(training, cluster)
+    if training.start:
+        cluster.require_shared(training.start.weights)
+    if any(phase.features == "live" for phase in training.config.phases):
+        cluster.require_shared(next(iter(training.shards.values())).location)
     say(f"train: {training.data.size('train'):,} images, {weights:,} decoder weights, on {pool}")
 
     from ray.train import RunConfig, ScalingConfig, TrainingFailedError
@@ -115,7 +119,7 @@ def _fit(run: RunFolder, training: Training, numbers: range, cluster: Cluster) -
             raise RaycapError(run.failure.read_bytes().decode()) from error
         raise RaycapError(
             f"Training failed: {str(error).strip().splitlines()[-1]}\n"
-            f"The details are in {cluster.log}. The same command resumes from the last checkpoint."
+            f"The details are in {cluster.log}. The same command, without --overwrite, resumes."
         ) from error
 
 

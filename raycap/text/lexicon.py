@@ -99,6 +99,11 @@ _IRREGULAR_PLURALS = {
 
 
 def plural(noun: str) -> str:
+    """A noun that looks plural already stays as it is."""
+    if noun in _IRREGULAR_PLURALS.values() or (
+        noun.endswith("s") and not noun.endswith(("ss", "us"))
+    ):
+        return noun
     if noun in _IRREGULAR_PLURALS:
         return _IRREGULAR_PLURALS[noun]
     if noun.endswith("y") and noun[-2:-1] not in "aeiou":

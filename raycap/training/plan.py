@@ -1,6 +1,5 @@
 """A run's phases: what each starts from, where it is kept, and what comes out at the end."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -58,7 +57,7 @@ class Training:
             include={"seed", "text", "model", "train", "decode"},
             exclude={"train": {"phases", "start_from"}, "text": {"parser_model"}},
         )
-        start = self.start and hashlib.sha256(self.start.weights.read_bytes()).hexdigest()
+        start = self.start and self.start.checksum()
         listed = [phase.model_dump() for phase in phases]
         return fingerprint(raycap.__version__, self.data.key, settings, listed, start)
 

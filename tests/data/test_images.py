@@ -61,3 +61,5 @@ def test_thin_lines_outlast_the_resize(mode, kind):
     assert faded[50:].min() > 200
     assert kept.min(0).max() < 128 > kept.min(1).max(), "every column and row crosses a line"
     assert (kept < 200).mean() < 0.05
+    chalk = pixels(page.point(lambda v: 255 - v), EncoderConfig(size=96, keep_lines=True))
+    assert chalk.max(0).min() > 128

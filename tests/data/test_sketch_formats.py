@@ -89,3 +89,12 @@ def test_a_quote_that_never_closes_swallows_no_rows(tmp_path):
     (tmp_path / "table.csv").write_text('image,caption\na.png,fine\nb.png,"open\nc.png,lost\n')
     with pytest.raises(RaycapError, match=r"table\.csv:3: its quotes"):
         read(tmp_path)
+
+
+def test_lists_from_pandas_and_headers_padded_by_a_spreadsheet(tmp_path):
+    write_images(tmp_path, ["a.png", "b.png"])
+    text = "image,captions,,\na.png,\"['A dog.', 'A cat.']\",,\nb.png,A dog, and a cat,\n"
+    (tmp_path / "table.csv").write_text(text)
+    entries, [problem] = read(tmp_path)
+    assert entries["a.png"].captions == ["A dog.", "A cat."]
+    assert problem.where.endswith(":3") and "Put quotes" in problem.cause

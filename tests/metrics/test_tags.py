@@ -5,6 +5,7 @@ def test_plurals_people_and_longer_tags_are_found():
     find = TagFinder(["dog", "hot dog", "butterfly", "people", "bench", "grass"])
     assert find("Two butterflies and hot dogs on benches.") == {"butterfly", "hot dog", "bench"}
     assert find("a girl's dog on the grass") == {"people", "dog", "grass"}
+    assert TagFinder(["trees", "person"])("Two women and a tree") == {"trees", "person"}
 
 
 def test_named_and_invented_objects_are_counted_once_each():

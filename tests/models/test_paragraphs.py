@@ -23,6 +23,12 @@ def rows(index):
     return first_images(index.blocks("train"), 4)[0].read()
 
 
+@pytest.fixture(autouse=True)
+def any_second_choice(monkeypatch):
+    """Random weights have no likely ones, and most tests need a known number of sentences."""
+    monkeypatch.setattr("raycap.models.paragraphs._SECOND_CHOICE_MARGIN", np.inf)
+
+
 def ending(index, **variant):
     decoder = make(index, level="paragraph", **variant)
     for lstm in decoder.children():
@@ -68,6 +74,16 @@ def test_no_sentence_repeats_even_if_all_topics_are_alike(index, rows, variant):
     for found in decoder.decode(rows.features, DecodeConfig(stop_threshold=1, sentences=5)):
         assert len({tuple(part.words()) for part in found.parts.sentences()}) == 5
         assert found.parts.text().count(".") == 5 and found.parts.text().endswith(".")
+
+
+def test_a_repeat_without_a_likely_second_choice_is_dropped(index, rows, monkeypatch):
+    monkeypatch.setattr("raycap.models.paragraphs._SECOND_CHOICE_MARGIN", -np.inf)
+    decoder = ending(index)
+    decoder.skeleton.initial.weight.data.zero_()
+    for found in decoder.decode(rows.features, DecodeConfig(stop_threshold=1, sentences=5)):
+        assert len(found.parts.sentences()) == 1 and len(found.attention) == len(
+            found.parts.skeleton
+        )
 
 
 def test_the_stop_signal_ends_a_paragraph_at_the_threshold(index, rows):

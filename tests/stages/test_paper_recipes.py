@@ -8,6 +8,7 @@ import pytest
 import raycap
 from raycap.models.encoder import Encoder
 from raycap.recipes import load_config
+from raycap.stages.run_folder import RunFolder
 from raycap.storage import Location
 from tests.datasets import SMALL_MODEL, TINY_RUN
 
@@ -67,3 +68,5 @@ def test_a_run_starts_from_another_models_weights_and_encoder(coco, scenes):
     images = sorted((scenes / "images").iterdir())[:8]
     before, after = (raycap.Captioner.load(run.path).caption(images) for run in (coco, result))
     assert [found.skeleton for found in after] == [found.skeleton for found in before]
+    with pytest.raises(raycap.RaycapError, match="began from other weights"):
+        RunFolder.existing(result.path).refuse_other_start("retrained")

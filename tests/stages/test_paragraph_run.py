@@ -10,7 +10,7 @@ from tests.datasets import TINY_RUN
 
 
 def test_the_sketch_recipe_fine_tunes_tunes_and_scores_paragraphs(
-    shared_ray, scenes, tmp_path, cli
+    shared_ray, scenes, tmp_path, cli, monkeypatch
 ):
     settings = {name: TINY_RUN[name] for name in ("encoder", "model", "text", "evaluate.java")} | {
         "model.decoder": "skeleton",
@@ -30,6 +30,7 @@ def test_the_sketch_recipe_fine_tunes_tunes_and_scores_paragraphs(
     expected = scorer.score([normalise(row["caption"]) for row in results])
     assert run.scores["test"] == pytest.approx(expected) and "named" in run.scores["tags"]
 
+    monkeypatch.setattr("raycap.models.paragraphs._SECOND_CHOICE_MARGIN", float("inf"))
     flags = ["--stop-threshold", "1", "--sentences", "3", "--json"]
     line = json.loads(cli("caption", run.path, scenes / "images/000000.png", *flags)[1])
     assert line["skeleton"].count(".") == 3 and line["caption"].endswith(".")

@@ -1,5 +1,7 @@
 """A CSV or TSV table with a header: a row for each image, or for each caption."""
 
+import ast
+import contextlib
 import csv
 import io
 from typing import NamedTuple
@@ -27,6 +29,8 @@ def read(file: Location, text: str) -> CaptionTable:
     header = _header(text)
     assert header
     names = [name.strip() for name in header.names]
+    while not names[-1]:  # A spreadsheet pads the header to its widest row.
+        names.pop()
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise RaycapError(f"{file}: has two columns called '{repeated[0]}'. Rename one.")
     table = CaptionTable(file, "TSV table" if header.delimiter == "\t" else "CSV table")
@@ -39,8 +43,17 @@ def read(file: Location, text: str) -> CaptionTable:
                     f"Put quotes around text that holds {header.delimiter!r}"
                 )
             pairs = zip(names, cells, strict=False)
-            table.add(entry_of({name: cell for name, cell in pairs if cell.strip()}), where)
+            table.add(entry_of({name: _value(cell) for name, cell in pairs if cell.strip()}), where)
     return table
+
+
+def _value(cell: str) -> str | list[str]:
+    """pandas writes a list of texts as Python would."""
+    if cell.startswith(("['", '["')) and cell.endswith("]"):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            if isinstance(listed := ast.literal_eval(cell), list):
+                return listed
+    return cell
 
 
 def _header(text: str) -> _Header | None:

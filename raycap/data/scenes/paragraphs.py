@@ -3,7 +3,7 @@
 from random import Random
 
 from raycap.data.scenes.captions import USUAL, Subject, noun_phrase, relations
-from raycap.data.scenes.kinds import Place
+from raycap.data.scenes.kinds import CATALOGUE, Place
 from raycap.data.scenes.pen import SIDE
 
 PARAGRAPHS_PER_SCENE = 2
@@ -36,7 +36,9 @@ def _paragraph(subjects: list[Subject], rng: Random) -> str:
 
 
 def _introduction(subject: Subject, earlier: list[Subject], rng: Random) -> str:
-    places = [_SIDES[int(3 * _middle(subject) / SIDE)], *[_PLACES[subject.habits.place]] * 2]
+    places = [_SIDES[int(3 * _middle(subject) / SIDE)]]
+    if subject.kind in CATALOGUE:  # Any other may be a moon or a whale.
+        places += [_PLACES[subject.habits.place]] * 2
     places += [
         f"{word} the {one.noun}" for one in earlier[-1:] for word in relations(subject, [one])
     ]

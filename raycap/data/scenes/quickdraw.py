@@ -104,5 +104,5 @@ def _sketch(strokes: list, place: str) -> Sketch | None:
 
 
 def _name(category: str) -> str:
-    name = " ".join(category.lower().split())
+    name = " ".join(category.lower().split()).removeprefix("the ")
     return _OUR_NAMES.get(name, name)
