@@ -16,8 +16,8 @@ train:
   batch_size: 16
   phases:
     - learning_rate: 3.0e-3
-      decay: 0.95
-      epochs: 30
-      patience: 10
+      decay: 0.92
+      epochs: 20
+      patience: 8
 decode.skeleton_beam: 3
 tune.skeleton_beam: [1, 3, 5]

@@ -101,7 +101,8 @@ def _unpack(table: pa.Table) -> Iterator[Any]:
 def _dataset(items: Sequence[Any]) -> Any:
     import ray.data
 
-    dataset = ray.data.from_arrow(list(map(_pack, items)))
+    # from_arrow would run a task that needs a whole free CPU, and hang where there is none.
+    dataset = ray.data.from_blocks(list(map(_pack, items)))
     dataset.context.enable_progress_bars = False
     dataset.context.print_on_execution_start = False
     return dataset
