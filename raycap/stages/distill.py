@@ -126,4 +126,7 @@ def load_distilled(chunker: Location) -> Parser:
 
 def read_lesson(file: Location) -> list[Example]:
     rows = file.read_versioned(FORMAT_VERSION)["examples"]
-    return [Example(*row[:3], [(start, end) for start, end in row[3]]) for row in rows]
+    return [
+        Example(image, tokens, words, [(start, end) for start, end in phrases])
+        for image, tokens, words, phrases in rows
+    ]

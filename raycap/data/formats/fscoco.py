@@ -28,7 +28,7 @@ def read(place: Location) -> CaptionTable:
     for (drawer, sketch_id), sketch in sketches.items():
         with table.row(where := str(sketch)):
             caption = _caption(texts.pop((drawer, sketch_id), None))
-            split = chosen and ("test" if sketch_id in held_out else "train")
+            split = "test" if sketch_id in held_out else "train" if chosen else None
             name = sketch.relative_to(root)
             table.add(Entry(name, name, [caption], split, {"drawer": drawer}), where)
     table.problems += [Problem(str(file), "has no sketch") for file in texts.values()]
