@@ -13,7 +13,7 @@ import raycap
 from raycap.data.scenes import COLOURS, KINDS, plural, write_scenes
 
 HELD_OUT = {(COLOURS[number % len(COLOURS)], kind) for number, kind in enumerate(KINDS)}
-SCENES = 3000
+SCENES = 2000
 # The flat model is widened to as many parameters, and has room for whole captions.
 MODELS: dict[str, dict[str, object]] = {
     "skeleton": {},
