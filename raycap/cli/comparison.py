@@ -38,9 +38,10 @@ def _cells(name: str, cells: list[dict[str, Any] | None]) -> list[str]:
 def _difference(cell: dict[str, Any] | None, digits: int) -> str:
     if not cell or "difference" not in cell:
         return "-"
-    low, high = cell["difference_interval"]
-    change, start, end = (f"{x:+z.{digits}f}" for x in (cell["difference"], low, high))
-    return f"{change} [{start}, {end}]{' *' * (low > 1e-9 or high < -1e-9)}"
+    # Rounding errors lose their sign, while -0.000 still shows why an interval has a star.
+    values = [round(x, 9) + 0.0 for x in (cell["difference"], *cell["difference_interval"])]
+    change, start, end = (f"{x:+.{digits}f}" for x in values)
+    return f"{change} [{start}, {end}]{' *' * (values[1] > 0 or values[2] < 0)}"
 
 
 def _aligned(head: list[str], rows: list[list[str]]) -> list[str]:
