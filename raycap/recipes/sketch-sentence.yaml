@@ -1,8 +1,6 @@
 # CV_ATT of Sketchy Scene Captioning, with the settings of its section 5.2. It needs a GPU.
 # The paper gives no epochs, attention size, dropout rate, time to decay or rate for the CNN.
-data:
-  val: 0.1
-  test: 0.1
+# Its split of 8:1:1 is raycap's default.
 text:
   skeleton_threshold: 5
 encoder:
