@@ -61,11 +61,10 @@ class ShardFiles:
 
     def block_keys(self) -> Iterator[list[str]]:
         file = _open(self.features)
-        for block in range(file.num_row_groups):
-            yield file.read_row_group(block, columns=["key"])["key"].to_pylist()
+        return (_keys(file, block) for block in range(file.num_row_groups))
 
     def read_keys(self, block: int) -> list[str]:
-        return _open(self.features).read_row_group(block, columns=["key"])["key"].to_pylist()
+        return _keys(_open(self.features), block)
 
     def read_features(self, block: int) -> tuple[list[str], np.ndarray]:
         file = _open(self.features)
@@ -112,6 +111,10 @@ def write_features(
 def _metadata(problems: list[Problem], **more: Any) -> dict[str, str]:
     notes = {"format_version": FORMAT_VERSION, "problems": list(map(asdict, problems))}
     return {"raycap": json.dumps(notes | more)}
+
+
+def _keys(file: pq.ParquetFile, block: int) -> list[str]:
+    return list(file.read_row_group(block, columns=["key"])["key"].to_pylist())
 
 
 def _notes(file: pq.ParquetFile) -> dict[str, Any]:
