@@ -209,10 +209,20 @@ class ResourceConfig(Section):
     """How the work is spread. These may change when a run resumes; null picks by the cluster."""
 
     workers: Count | None = None
+    min_workers: Count = 1
+    restarts: Annotated[int, Field(ge=0)] = 10
+    wait_seconds: Positive = 1800.0
     parsers: Count | None = None
     encoders: Count | None = None
     gpu: bool | None = None
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
+
+
+class TrackingConfig(Section):
+    """Where curves and trials go besides TensorBoard. These may change when a run resumes."""
+
+    mlflow: str | None = None
+    wandb: str | None = None
 
 
 class Config(Section):
@@ -226,6 +236,7 @@ class Config(Section):
     tune: TuneConfig = TuneConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     resources: ResourceConfig = ResourceConfig()
+    tracking: TrackingConfig = TrackingConfig()
 
     @property
     def phases(self) -> list[Phase]:

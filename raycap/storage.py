@@ -8,15 +8,26 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
 from raycap.errors import RaycapError
+
+T = TypeVar("T")
+R = TypeVar("R")
+_REQUESTS_AT_ONCE = 16
+
+
+def each(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map` for small requests, which on an object store are mostly waiting."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        return list(threads.map(request, items))
 
 
 def fingerprint(*parts: Any) -> str:
@@ -89,6 +100,11 @@ class Location:
     def info(self) -> fs.FileInfo:
         return self.filesystem.get_file_info(self.path)
 
+    def stamp(self) -> tuple[int | None, int | str | None]:
+        """A file's size, and something that changes when it is written again."""
+        info = self.info()
+        return info.size, info.mtime_ns
+
     def exists(self) -> bool:
         return bool(self.info().type != fs.FileType.NotFound)
 
@@ -128,6 +144,10 @@ class Location:
     def read_bytes(self) -> bytes:
         with self.open() as file:
             return bytes(file.read())
+
+    def read_range(self, offset: int, size: int) -> bytes:
+        with self.open() as file:
+            return bytes(file.read_at(size, offset))
 
     def read_json(self) -> Any:
         try:

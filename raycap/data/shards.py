@@ -43,10 +43,8 @@ class Shard:
             return fingerprint(self.sha256, self.split)
         # Hashing all of it would read the dataset on every resume. Its path is left out, so that
         # it can move; its first bytes tell it from another shard of the same size and age.
-        with self.location.open() as file:
-            head = hashlib.sha256(file.read(_HEAD_BYTES)).hexdigest()
-        info = self.location.info()
-        return fingerprint(head, info.size, info.mtime_ns, self.split)
+        head = hashlib.sha256(self.location.read_range(0, _HEAD_BYTES)).hexdigest()
+        return fingerprint(head, *self.location.stamp(), self.split)
 
 
 def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Problem]:

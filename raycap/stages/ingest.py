@@ -23,7 +23,7 @@ from raycap.data.sources import open_source, usable_records
 from raycap.data.tars import DamagedShard
 from raycap.errors import RaycapError
 from raycap.progress import Progress
-from raycap.storage import Location, fingerprint, stable_hash
+from raycap.storage import Location, each, fingerprint, stable_hash
 
 _OWN_SHARD = re.compile(r"(train|val|test)/\d{6}\.tar")
 
@@ -44,8 +44,7 @@ def shards_for(source: ShardSet | CaptionTable, cache: Location, config: DataCon
 
 
 def _with_sizes_checked(found: ShardSet) -> ShardSet:
-    for shard in found.shards:
-        check_size(shard)
+    each(check_size, found.shards)
     return found
 
 

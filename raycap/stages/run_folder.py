@@ -36,6 +36,7 @@ class RunFolder:
         self.agreement = self.place / "parser-agreement.json"
         self.stages = self.place / "stages.json"
         self.problems = self.place / "problems.json"
+        self.report = self.place / "report.html"
         self.logs = self.place / "logs"
         self.ray_log = self.logs / "ray.log"
         self.status = self.logs / "train-status.json"
@@ -137,6 +138,7 @@ class RunFolder:
     def _clear(self) -> None:
         # Later stages go first, so that an interruption leaves an earlier state of the old run.
         for output in (
+            self.report,
             self.scores,
             self.test_captions,
             self.image_scores,
@@ -154,7 +156,8 @@ class RunFolder:
 
 def _settings(config: Config) -> dict[str, Any]:
     """Dotted names and values, without those that leave the model as it is."""
-    places = {"resources": True, "evaluate": True, "data": {"images"}, "text": {"parser_model"}}
+    places = {"data": {"images"}, "text": {"parser_model"}}
+    places |= dict.fromkeys(("resources", "evaluate", "tracking"), True)  # type: ignore[arg-type]
     return dict(_flattened("", config.model_dump(exclude=places)))  # type: ignore[arg-type]
 
 

@@ -1,0 +1,1 @@
+"""What people look at: the run report, attention pictures and the server."""
