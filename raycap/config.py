@@ -1,6 +1,7 @@
 """Every setting of a run, as one typed tree. docs/configuration.md describes each."""
 
 import difflib
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -223,6 +224,15 @@ class TrackingConfig(Section):
 
     mlflow: str | None = None
     wandb: str | None = None
+
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> Self:
+        if re.match(r"[^/]*//[^/]*:[^/]*@", self.mlflow or ""):
+            raise ValueError(
+                "mlflow: a password here would be stored with the run. "
+                "Put it in MLFLOW_TRACKING_PASSWORD."
+            )
+        return self
 
 
 class Config(Section):

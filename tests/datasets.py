@@ -14,7 +14,7 @@ from raycap.data.shards import Shard
 from raycap.data.splits import SplitRule
 from raycap.models.encoder import Encoder
 from raycap.recipes import load_config
-from raycap.stages.cluster import Pool
+from raycap.stages.capacity import Pool
 from raycap.stages.prepare import publish_encoder
 from raycap.stages.prepare_actors import EncodeImages, Job, ParseCaptions
 from raycap.storage import Location

@@ -30,14 +30,15 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
         import yaml
 
         from raycap.recipes import run_name
-        from raycap.stages.dry_run import describe_run
         from raycap.stages.run_folder import RunFolder
         from raycap.storage import Location
 
         config = config_of(recipe, settings, images)
         run = RunFolder.named(Location.of(storage), run_name(recipe) if name is None else name)
         if dry_run:
-            plan = describe_run(data, config, run, overwrite)
+            from raycap.stages.dry_run import describe_run
+
+            plan = describe_run(data, config, run, overwrite, address)
             print(yaml.safe_dump(plan, sort_keys=False, default_flow_style=None), end="")
             return
         from raycap.stages.pipeline import run_stages

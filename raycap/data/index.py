@@ -1,14 +1,15 @@
 """The index of a prepared dataset: its blocks, their counts by split, and its word counts."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from raycap.config import Config
-from raycap.data.prepared import Parsed, ShardFiles
+from raycap.data.prepared import Parsed, ShardFiles, ShardReader
 from raycap.data.samples import BadSample, Problem
 from raycap.data.splits import SplitRule
 from raycap.errors import RaycapError
@@ -41,16 +42,18 @@ class Block:
     rule: SplitRule
     group: str | None
 
-    def read(self) -> Rows:
-        """The first `count` of them."""
-        keys, features = self.files.read_features(self.number)
-        parsed = self.files.read_parsed(keys)
+    def read(self, reader: ShardReader | None = None) -> Rows:
+        """The first `count` of them. Blocks of one shard can share a `reader`."""
+        reader = reader or ShardReader(self.files)
+        keys, features = reader.read_features(self.number)
+        parsed = reader.read_parsed(keys)
         chosen = self._chosen(parsed)
         return Rows([parsed[i] for i in chosen], features[chosen])
 
-    def read_parsed(self) -> list[Parsed]:
+    def read_parsed(self, reader: ShardReader | None = None) -> list[Parsed]:
         """The same without their features."""
-        parsed = self.files.read_parsed(self.files.read_keys(self.number))
+        reader = reader or ShardReader(self.files)
+        parsed = reader.read_parsed(reader.read_keys(self.number))
         return [parsed[i] for i in self._chosen(parsed)]
 
     def _chosen(self, parsed: list[Parsed]) -> list[int]:
@@ -159,6 +162,11 @@ class DatasetIndex:
         )
 
 
+def with_readers(blocks: Iterable[Block]) -> Iterator[tuple[Block, ShardReader]]:
+    for files, neighbours in itertools.groupby(blocks, lambda block: block.files):
+        yield from zip(neighbours, itertools.repeat(ShardReader(files)))
+
+
 def first_images(blocks: list[Block], limit: int) -> list[Block]:
     """Cut `blocks` down to `limit` images."""
     kept = []
@@ -172,7 +180,7 @@ def first_images(blocks: list[Block], limit: int) -> list[Block]:
 def split_hashes(files: ShardFiles, group: str | None) -> tuple[np.ndarray, set[str | None]]:
     """The hashes of the images that validation and test may be carved from, and stated splits."""
     pool, stated = [], set()
-    for row in (row for block in _usable(files) for row in block):
+    for row in (row for block in ShardReader(files).parsed_blocks() for row in block):
         stated.add(row.entry.split)
         if row.entry.split in (None, "train") and _split_of(row, SplitRule(), group):
             pool.append(row.entry.split_hash(group))
@@ -180,8 +188,9 @@ def split_hashes(files: ShardFiles, group: str | None) -> tuple[np.ndarray, set[
 
 
 def tally(files: ShardFiles, rule: SplitRule, group: str | None) -> Tally:
-    result = Tally(problems=files.problems(), other_level=files.rows_of_other_level())
-    for block in _usable(files):
+    reader = ShardReader(files)
+    result = Tally(problems=reader.problems(), other_level=reader.rows_of_other_level())
+    for block in reader.parsed_blocks():
         counts: Counter[str] = Counter()
         for row in block:
             if (split := _split_of(row, rule, group)) is None:
@@ -196,10 +205,6 @@ def tally(files: ShardFiles, rule: SplitRule, group: str | None) -> Tally:
                 result.attributes.update(word for words in parse.attributes for word in words)
         result.blocks.append(dict(counts))
     return result
-
-
-def _usable(files: ShardFiles) -> Iterator[list[Parsed]]:
-    return map(files.read_parsed, files.block_keys())
 
 
 def _split_of(row: Parsed, rule: SplitRule, group: str | None) -> str | None:

@@ -12,31 +12,61 @@ from typing import Self
 
 import numpy as np
 
-from raycap.data.index import Block, Rows
+from raycap.data.index import Block, Rows, with_readers
 from raycap.data.photos import Photos
 from raycap.data.prepared import BLOCK_ROWS
 
 LANES = 8
+# A stretch reads the blocks at both of its ends whole, so a longer one wastes less.
+_MOST_BLOCKS_A_LANE = 4
+_STRETCH_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Lanes:
+    images: int
+    batch_size: int
+
+    @property
+    def steps(self) -> int:
+        return -(-self.images // self.batch_size)
+
+    def positions(self, step: int, slots: np.ndarray) -> np.ndarray:
+        """The places in the sequence of the images in those slots of that step's batch."""
+        size, full_steps = self.batch_size, self.steps - 1
+        in_last = self.images - full_steps * size
+        edges = np.arange(LANES + 1) * size // LANES  # The first slot of each lane.
+        lane_starts = full_steps * edges + np.minimum(edges, in_last)
+        slots = slots[slots < in_last] if step == full_steps else slots
+        lane = np.searchsorted(edges, slots, side="right") - 1
+        return lane_starts[lane] + step * np.diff(edges)[lane] + slots - edges[lane]
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """Consecutive steps of one worker, with all that it takes to read them elsewhere."""
+    """Consecutive steps of one worker. It names no single image, so a whole epoch's are small."""
 
-    blocks: dict[int, Block]
-    picks: np.ndarray  # [images, 2] The block and row of each.
-    sizes: list[int]  # Images in each step.
+    blocks: dict[int, Block]  # By their number in the epoch's order.
+    starts: list[int]  # The first position of each in the sequence.
+    lanes: Lanes
+    steps: range
+    slots: range
+    seed: tuple[int, int]
 
     def read(self, photos: Photos | None = None) -> Iterator[Rows | None]:
         """The images of each step, or None where this worker has none."""
-        loaded = {}
-        for number, block in self.blocks.items():
-            wanted = self.picks[self.picks[:, 0] == number, 1].tolist()
-            rows = photos.read(block, wanted) if photos else block.read()
-            for place, row in enumerate(wanted if photos else range(block.count)):
-                loaded[number, row] = rows.parsed[place], rows.features[place]
-        for picks in np.split(self.picks, np.cumsum(self.sizes)[:-1]):
-            step = [loaded[block, row] for block, row in picks.tolist()]
+        steps = [self.lanes.positions(step, np.array(self.slots, int)) for step in self.steps]
+        wanted, loaded = np.concatenate(steps), {}
+        readers = with_readers(self.blocks.values())
+        for number, start, (block, reader) in zip(self.blocks, self.starts, readers, strict=True):
+            places = wanted[(start <= wanted) & (wanted < start + block.count)]
+            shuffle = np.random.default_rng([*self.seed, number + 1]).permutation(block.count)
+            chosen = shuffle[places - start].tolist()
+            rows = photos.read(block, chosen) if photos else block.read(reader)
+            for place, row in zip(places.tolist(), itertools.count() if photos else chosen):  # noqa: B905
+                loaded[place] = rows.parsed[row], rows.features[row]
+        for places in steps:
+            step = [loaded[place] for place in places.tolist()]
             yield Rows([x for x, _ in step], np.stack([x for _, x in step])) if step else None
 
 
@@ -44,9 +74,8 @@ class Stretch:
 class Order:
     blocks: list[Block]  # In this epoch's order.
     starts: np.ndarray  # Each block's first position in the sequence, and then its length.
-    batch_size: int
-    seed: int
-    epoch: int
+    lanes: Lanes
+    seed: tuple[int, int]
 
     @classmethod
     def of(cls, blocks: list[Block], batch_size: int, seed: int, epoch: int) -> Self:
@@ -54,42 +83,34 @@ class Order:
         permutation = np.random.default_rng([seed, epoch]).permutation(len(shards))
         ordered = [block for shard in permutation for block in shards[shard]]
         starts = np.cumsum([0, *(block.count for block in ordered)])
-        return cls(ordered, starts, batch_size, seed, epoch)
+        return cls(ordered, starts, Lanes(int(starts[-1]), batch_size), (seed, epoch))
 
     @property
     def steps(self) -> int:
-        return -(-int(self.starts[-1]) // self.batch_size)
+        return self.lanes.steps
 
     def stretches(
-        self, rank: int, workers: int, first_step: int = 0, live: bool = False
+        self,
+        rank: int,
+        workers: int,
+        first_step: int = 0,
+        live: bool = False,
+        image_bytes: int = _STRETCH_BYTES,
     ) -> list[Stretch]:
-        """This worker's share of the steps from `first_step`, in pieces of about a block a lane."""
-        slots = np.array_split(np.arange(self.batch_size), workers)[rank]
+        """This worker's share of the steps from `first_step`, in pieces of a few blocks a lane."""
+        size = self.lanes.batch_size
+        slots = np.array_split(np.arange(size), workers)[rank]
         # Photos are read one by one and are slow to decode, so short pieces spread them better.
-        lanes = workers if live else min(LANES, self.batch_size)
-        length = max(BLOCK_ROWS * lanes // self.batch_size, 1)
+        images = BLOCK_ROWS * (workers if live else min(LANES, size))
+        if not live:
+            images *= min(max(_STRETCH_BYTES // (images * image_bytes), 1), _MOST_BLOCKS_A_LANE)
+        length = max(images // size, 1)
         firsts = range(first_step, self.steps, length)
         return [self._stretch(range(s, min(s + length, self.steps)), slots) for s in firsts]
 
     def _stretch(self, steps: range, slots: np.ndarray) -> Stretch:
-        positions = [self._positions(step, slots) for step in steps]
-        joined = np.concatenate(positions)
-        block = np.searchsorted(self.starts, joined, side="right") - 1
-        row = joined - self.starts[block]
-        numbers = np.unique(block).tolist()
-        for number in numbers:
-            shuffle = np.random.default_rng([self.seed, self.epoch, number + 1])
-            inside = block == number
-            row[inside] = shuffle.permutation(self.blocks[number].count)[row[inside]]
-        blocks = {number: self.blocks[number] for number in numbers}
-        return Stretch(blocks, np.stack([block, row], axis=1), list(map(len, positions)))
-
-    def _positions(self, step: int, slots: np.ndarray) -> np.ndarray:
-        """The places in the sequence of the images in those slots of that step's batch."""
-        size, full_steps = self.batch_size, self.steps - 1
-        in_last = int(self.starts[-1]) - full_steps * size
-        edges = np.arange(LANES + 1) * size // LANES  # The first slot of each lane.
-        lane_starts = full_steps * edges + np.minimum(edges, in_last)
-        slots = slots[slots < in_last] if step == full_steps else slots
-        lane = np.searchsorted(edges, slots, side="right") - 1
-        return lane_starts[lane] + step * np.diff(edges)[lane] + slots - edges[lane]
+        places = np.concatenate([self.lanes.positions(step, slots) for step in steps])
+        numbers = np.unique(np.searchsorted(self.starts, places, side="right") - 1)
+        blocks = {number: self.blocks[number] for number in numbers.tolist()}
+        mine = range(slots[0], slots[-1] + 1) if len(slots) else range(0)
+        return Stretch(blocks, self.starts[numbers].tolist(), self.lanes, steps, mine, self.seed)

@@ -1,7 +1,6 @@
 """Pixels straight from the shards, for phases that run the encoder themselves."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +12,7 @@ from raycap.data.prepared import Parsed
 from raycap.data.samples import BadSample, Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.errors import RaycapError
-from raycap.storage import Location, stable_hash
-
-# Each image is one ranged read, which on an object store is mostly waiting.
-_READS_AT_ONCE = 16
+from raycap.storage import Location, each, stable_hash
 
 
 @dataclass(frozen=True)
@@ -50,8 +46,7 @@ class Photos:
 def _contents(shard: Shard, rows: list[Parsed]) -> list[bytes]:
     extents = [row.extent for row in rows if row.extent]
     if len(extents) == len(rows):
-        with shard.location.open() as file, ThreadPoolExecutor(_READS_AT_ONCE) as readers:
-            return list(readers.map(lambda extent: file.read_at(extent[1], extent[0]), extents))
+        return each(lambda extent: shard.location.read_range(*extent), extents)
     # A compressed shard can only be read from its start.
     wanted, found = {row.key for row in rows}, {}
     for item in read_shard(shard):

@@ -7,6 +7,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,33 +52,55 @@ class ShardFiles:
     captions: Location
     features: Location
 
+
+class ShardReader:
+    """Opens each of a shard's files once, however many blocks are read."""
+
+    def __init__(self, files: ShardFiles) -> None:
+        self.files = files
+
     def problems(self) -> list[Problem]:
         """Places are keys within the shard, as the same shard may later lie elsewhere."""
-        notes = (_notes(_open(file)) for file in (self.captions, self.features))
+        notes = map(_notes, (self._captions, self._features))
         return [Problem(**problem) for note in notes for problem in note["problems"]]
 
     def rows_of_other_level(self) -> int:
-        return int(_notes(_open(self.captions))["other_level"])
+        return int(_notes(self._captions)["other_level"])
 
-    def block_keys(self) -> Iterator[list[str]]:
-        file = _open(self.features)
-        return (_keys(file, block) for block in range(file.num_row_groups))
+    def parsed_blocks(self) -> Iterator[list[Parsed]]:
+        blocks = range(self._features.num_row_groups)
+        return (self.read_parsed(self.read_keys(block)) for block in blocks)
 
     def read_keys(self, block: int) -> list[str]:
-        return _keys(_open(self.features), block)
+        table = self._features.read_row_group(block, columns=["key"], use_threads=False)
+        return list(table["key"].to_pylist())
 
     def read_features(self, block: int) -> tuple[list[str], np.ndarray]:
-        file = _open(self.features)
-        table = file.read_row_group(block, use_threads=False)
+        table = self._features.read_row_group(block, use_threads=False)
         flat = np.frombuffer(table["features"].combine_chunks().buffers()[1], np.float16)
-        shape = (table.num_rows, *_notes(file)["shape"])
+        shape = (table.num_rows, *_notes(self._features)["shape"])
         return table["key"].to_pylist(), flat[: np.prod(shape)].reshape(shape)
 
     def read_parsed(self, keys: list[str]) -> list[Parsed]:
-        table = _open(self.captions).read(use_threads=False)
-        rows = {key: row for row, key in enumerate(table["key"].to_pylist())}
-        wanted = pa.array([rows[key] for key in keys], pa.int64())
-        return [_parsed(row) for row in table.take(wanted).to_pylist()]
+        wanted = pa.array([self._row_of[key] for key in keys], pa.int64())
+        return [_parsed(row) for row in self._table.take(wanted).to_pylist()]
+
+    @cached_property
+    def _captions(self) -> pq.ParquetFile:
+        # It is always read whole, which is one request.
+        return _open(self.files.captions, pa.BufferReader(self.files.captions.read_bytes()))
+
+    @cached_property
+    def _features(self) -> pq.ParquetFile:
+        return _open(self.files.features, self.files.features.open())
+
+    @cached_property
+    def _table(self) -> pa.Table:
+        return self._captions.read(use_threads=False)
+
+    @cached_property
+    def _row_of(self) -> dict[str, int]:
+        return {key: row for row, key in enumerate(self._table["key"].to_pylist())}
 
 
 def write_captions(
@@ -113,17 +136,13 @@ def _metadata(problems: list[Problem], **more: Any) -> dict[str, str]:
     return {"raycap": json.dumps(notes | more)}
 
 
-def _keys(file: pq.ParquetFile, block: int) -> list[str]:
-    return list(file.read_row_group(block, columns=["key"])["key"].to_pylist())
-
-
 def _notes(file: pq.ParquetFile) -> dict[str, Any]:
     return dict(json.loads(file.metadata.metadata[b"raycap"]))
 
 
-def _open(place: Location) -> pq.ParquetFile:
+def _open(place: Location, file: pa.NativeFile) -> pq.ParquetFile:
     try:
-        return pq.ParquetFile(place.open())
+        return pq.ParquetFile(file, pre_buffer=False)
     except pa.ArrowInvalid as error:
         raise RaycapError(
             f"{place}: this cache file is damaged. Delete it, and `raycap run` makes it again."

@@ -1,89 +1,134 @@
-"""Joining a Ray cluster or starting one, and sharing out its CPUs so that nothing starves."""
+"""Joining a Ray cluster or starting one, and waiting for its nodes."""
 
 import contextlib
 import logging
 import os
-import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Self
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self
 
+from raycap.config import ResourceConfig
 from raycap.errors import RaycapError
-from raycap.progress import say
+from raycap.progress import duration, say
+from raycap.stages.capacity import TASK_CPUS, Capacity, Pool
+from raycap.stages.shared_disk import require_shared
+from raycap.stages.stopper import Stopper
+from raycap.stages.streaming import Actors, through_actors, through_tasks
+from raycap.stages.survey import live_nodes, survey, this_machine
 from raycap.storage import Location
 
-# Pools hold their CPUs while they live. If they held all, the tasks that feed them would never run.
-_CPU_SHARE_OF_A_POOL = 0.375
-TASK_CPUS = 0.125
 _WORKER_ENVIRONMENT = {"RAY_DATA_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-
-
-@dataclass(frozen=True)
-class Pool:
-    """A number of like processes, and what each asks of Ray."""
-
-    size: int
-    cpus: float
-    gpus: int
-    threads: int
-
-    def __str__(self) -> str:
-        return f"{self.size} {'GPU' if self.gpus else 'CPU'} worker{'s' * (self.size > 1)}"
-
-
-@dataclass(frozen=True)
-class Capacity:
-    cpus: int
-    gpus: int
-    cpus_per_node: int
-
-    def uses_gpus(self, wish: bool | None) -> bool:
-        return self.gpus > 0 if wish is None else wish
-
-    def pool(self, wanted: int | None, most: int, gpu: bool | None = False) -> Pool:
-        """`wanted` processes, or one a device up to `most`. With `gpu` None, on GPUs if any."""
-        on_gpu = self.uses_gpus(gpu)
-        size = wanted or max(min(self.gpus if on_gpu else self.cpus, most), 1)
-        if on_gpu and size > self.gpus:
-            raise RaycapError(
-                f"resources: {size} GPU workers are asked for, and Ray has {self.gpus} GPUs. "
-                "Ask for fewer, or set resources.gpu=false."
-            )
-        threads = max(min(self.cpus // size, self.cpus_per_node), 1)
-        cpus = min(self.cpus / size, threads) * _CPU_SHARE_OF_A_POOL
-        # Ray takes fractions only below one, to four decimals.
-        return Pool(size, int(cpus) or round(cpus, 3), int(on_gpu), threads)
+_TASK = Pool(1, TASK_CPUS, 0, 1)
+_SECONDS_BETWEEN_LOOKS = 2.0
 
 
 class Cluster(contextlib.ExitStack):
     """Ray, started when a stage first needs it: a finished run starts none."""
 
-    def __init__(self, address: str | None, log: Location) -> None:
+    def __init__(
+        self, address: str | None, log: Location, resources: ResourceConfig | None = None
+    ) -> None:
         super().__init__()
         self.address = address or os.environ.get("RAY_ADDRESS") or None
-        self.log = log
+        self.log, self.wait_seconds = log, (resources or ResourceConfig()).wait_seconds
+        self.stopper = Stopper()
         self._capacity: Capacity | None = None
+        self._checked = False
 
     @property
     def started(self) -> bool:
         return self._capacity is not None
 
     @property
+    def is_own(self) -> bool:
+        return self.address in (None, "local")
+
+    @property
+    def one_node(self) -> bool:
+        capacity = self.start()
+        return len(capacity.nodes) == 1 and not capacity.grows
+
+    @property
     def embedded(self) -> bool:
         """Whether Ray is confined to this machine, be it started here or by the caller."""
         import ray
 
-        return bool(ray.util.get_node_ip_address() in ("127.0.0.1", "::1"))
+        return self.one_node and ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
 
     def __enter__(self) -> Self:
+        self.enter_context(self.stopper)
         return self
 
     def start(self) -> Capacity:
+        if not self._checked:
+            self._checked = True
+            self.require_shared(self.log.parent)
+        return self._survey()
+
+    def capacity(self) -> Capacity:
+        """What `start` would find. It runs nothing, and starts no Ray of our own."""
+        import ray
+
+        return this_machine() if self.is_own and not ray.is_initialized() else self._survey()
+
+    def _survey(self) -> Capacity:
         if self._capacity is None:
             self._connect()
-            self._capacity = _measure()
-            self.require_shared(self.log.parent)
+            self._capacity = survey()
+            if not self.is_own:
+                say(f"The cluster has {self._capacity}")
         return self._capacity
+
+    def actors(self, name: str, items: Sequence[Any], *steps: Actors) -> Iterator[Any]:
+        with self.needing(*(step.pool for step in steps)):
+            yield from through_actors(items, *steps, name=name)
+
+    def tasks(
+        self, name: str, items: Sequence[Any], work: Callable[[Any], Iterable[Any]]
+    ) -> Iterator[Any]:
+        """Tasks reserve so little that all may land on one node, so only a node's worth run."""
+        concurrency = self.start().cpus_per_node
+        with self.needing(_TASK):
+            yield from through_tasks(items, work, concurrency, name)
+
+    @contextlib.contextmanager
+    def needing(self, *pools: Pool) -> Iterator[None]:
+        """Ray would wait for a missing node without a word, and for good."""
+        done = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=(pools, done), daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+
+    def require_shared(self, *places: Location) -> None:
+        """Refuse local paths that another node of the cluster cannot see."""
+        if local := [place for place in places if place.is_local and not self.one_node]:
+            with self.needing(_TASK):
+                require_shared(local)
+
+    def _watch(self, pools: Sequence[Pool], done: threading.Event) -> None:
+        wanted = {"GPU" if pool.gpus else "CPU" for pool in pools}
+        since: float | None = None
+        while not done.wait(_SECONDS_BETWEEN_LOOKS):
+            missing = " or ".join(wanted.difference(*(node["Resources"] for node in live_nodes())))
+            if missing and since is None:
+                since = time.monotonic()
+                say(f"Waiting for a node with a {missing}")
+            elif since and not missing:
+                say(f"A node came after {duration(time.monotonic() - since)}")
+                since = None
+            elif since and time.monotonic() - since > self.wait_seconds:
+                self.stopper.stop(
+                    RaycapError(
+                        f"No node with a {missing} came in {duration(self.wait_seconds)}. See why "
+                        "with `ray status`, or raise resources.wait_seconds. The same command "
+                        "resumes."
+                    )
+                )
 
     def _connect(self) -> None:
         import ray
@@ -94,7 +139,7 @@ class Cluster(contextlib.ExitStack):
         self.enter_context(logs_to(self.log))
         if ray.is_initialized():
             return
-        if self.address in (None, "local"):
+        if self.is_own:
             say(f"Starting Ray on this machine. Its log is {self.log}")
             self.enter_context(embedded_ray(_WORKER_ENVIRONMENT))
         else:
@@ -106,45 +151,3 @@ class Cluster(contextlib.ExitStack):
             self.callback(ray.shutdown)
         if node := ray._private.worker._global_node:
             logging.getLogger("ray").info("Workers' logs are in %s", node.get_logs_dir_path())
-
-    def require_shared(self, *places: Location) -> None:
-        """Refuse local paths that another node of the cluster cannot see."""
-        import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-        here = ray.get_runtime_context().get_node_id()
-        others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
-        exists = ray.remote(num_cpus=0)(os.path.exists)
-        for place in (place for place in places if place.is_local and others):
-            with _proof_of(place) as proof:
-                for node in others:
-                    there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-                    if not ray.get(exists.options(scheduling_strategy=there).remote(proof.path)):
-                        raise RaycapError(
-                            f"{place}: node {node['NodeManagerAddress']} cannot see this path. "
-                            "Use a disk that all nodes mount, or an s3:// URI."
-                        )
-
-
-@contextlib.contextmanager
-def _proof_of(place: Location) -> Iterator[Location]:
-    """A file that exists elsewhere only if `place` is shared: a folder's name proves nothing."""
-    if place.is_file():
-        yield place
-        return
-    probe = place / f".probe-{uuid.uuid4().hex}"
-    probe.write_bytes(b"")
-    try:
-        yield probe
-    finally:
-        probe.remove()
-
-
-def _measure() -> Capacity:
-    import ray
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    cpus = [int(node.get("CPU", 0)) for node in nodes]
-    # A cluster that scales from zero has no CPUs yet: asking for one brings a node.
-    per_node = min(filter(None, cpus), default=1)
-    return Capacity(max(sum(cpus), 1), int(sum(node.get("GPU", 0) for node in nodes)), per_node)

@@ -1,5 +1,6 @@
 """`text.distill`: a slow parser parses a sample, and a chunker trained on that parses the rest."""
 
+import hashlib
 import itertools
 import tempfile
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from raycap.data.levels import sentences_to_parse
 from raycap.data.samples import Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.progress import Progress, say
+from raycap.stages import pools
 from raycap.stages.cluster import Cluster
-from raycap.stages.streaming import Actors, through_actors, through_tasks
-from raycap.storage import Location, fingerprint
+from raycap.stages.streaming import Actors
+from raycap.storage import Location, each, fingerprint
 from raycap.text.chunker_file import write_model
 from raycap.text.distill import Example, taught_by, train_and_measure
 from raycap.text.parsers import Parser, load_parser, parser_identity
@@ -46,15 +48,15 @@ class Distilling:
         pool = [shard for shard in shards if shard.split not in ("val", "test")] or shards
         count = min(len(pool), -(-text.distill // _CAPTIONS_A_SHARD))
         chosen = [pool[number * len(pool) // count] for number in range(count)]
-        teacher, each = parser_identity(text.parser, text.parser_model), -(-text.distill // count)
-        names = [shard.identity() for shard in chosen]
+        teacher, share = parser_identity(text.parser, text.parser_model), -(-text.distill // count)
+        names = each(Shard.identity, chosen)
         folder = (
             cache
             / "chunkers"
-            / fingerprint(FORMAT_VERSION, teacher, names, each, config.model.level)
+            / fingerprint(FORMAT_VERSION, teacher, names, share, config.model.level)
         )
         files = [folder / "lessons" / f"{name}.json" for name in names]
-        return cls(folder, list(map(Lesson, chosen, itertools.repeat(each), files)))
+        return cls(folder, list(map(Lesson, chosen, itertools.repeat(share), files)))
 
     @property
     def chunker(self) -> Location:
@@ -69,16 +71,17 @@ class Distilling:
         if self.agreement.exists():
             return
         text, capacity = config.text, cluster.start()
-        if pending := [lesson for lesson in self.lessons if not lesson.file.exists()]:
+        taught = set((self.folder / "lessons").children())
+        if pending := [lesson for lesson in self.lessons if lesson.file not in taught]:
             cluster.require_shared(pending[0].shard.location)
-            pool = capacity.pool(config.resources.parsers, len(pending))
+            pool = pools.teachers(capacity, config, len(pending))
             say(f"distill: parsing up to {text.distill:,} captions with {text.parser} on {pool}")
             step = Actors(partial(Teach, *parser_arguments(text), config.model.level), pool)
             with Progress("distill", len(pending), "shards") as progress:
-                for _ in through_actors(pending, step):
+                for _ in cluster.actors("distill", pending, step):
                     progress.advance()
         say("distill: training the chunker")
-        (figures,) = through_tasks([self], lambda work: [work._train()], 1)
+        (figures,) = cluster.tasks("train-chunker", [self], lambda work: [work._train()])
         self.agreement.write_json(
             {"format_version": FORMAT_VERSION, "teacher": text.parser} | figures
         )
@@ -119,7 +122,16 @@ def parser_arguments(text: TextConfig) -> tuple[str, str | None]:
     return text.parser, text.parser_model and Location.of(text.parser_model).path
 
 
-def load_distilled(chunker: Location) -> Parser:
+def publish_chunker(file: Location, cache: Location) -> Location:
+    """A user's own chunker lies on the driver's disk. Every node can read the cache."""
+    content = file.read_bytes()
+    shared = cache / "chunkers" / hashlib.sha256(content).hexdigest()[:16] / "own.chunker"
+    if not shared.exists():
+        shared.write_bytes(content)
+    return shared
+
+
+def load_chunker(chunker: Location) -> Parser:
     with chunker.parent.local_folder() as folder:
         return load_parser("chunker", str(folder / chunker.name))
 

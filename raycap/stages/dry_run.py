@@ -1,22 +1,33 @@
-"""`--dry-run`: check the data and settings, and say what a run would do. Nothing is written."""
+"""`--dry-run`: check data, settings and cluster, and print the plan. Nothing is written."""
 
+import math
+import tempfile
 from typing import Any
 
 from raycap.config import Config
 from raycap.data.formats.table import CaptionTable
-from raycap.data.samples import BadSample
+from raycap.data.samples import BadSample, Sample
+from raycap.data.shards import Shard, read_shard
 from raycap.data.shardset import check_size
 from raycap.data.sources import open_source
 from raycap.data.splits import assign_splits
-from raycap.stages.pipeline import starting_model
+from raycap.errors import RaycapError
+from raycap.models.encoder import Encoder
+from raycap.stages import pools
+from raycap.stages.capacity import Capacity
+from raycap.stages.cluster import Cluster
+from raycap.stages.ingest import shard_size
+from raycap.stages.pipeline import check_setup
 from raycap.stages.run_folder import RunFolder
-from raycap.text.parsers import parser_identity
+from raycap.stages.tune import skeleton_settings
+from raycap.storage import Location, each
 
 
-def describe_run(data: str, config: Config, run: RunFolder, overwrite: bool) -> dict[str, Any]:
+def describe_run(
+    data: str, config: Config, run: RunFolder, overwrite: bool, address: str | None = None
+) -> dict[str, Any]:
+    check_setup(config, run)
     source = open_source(data, config.data)
-    parser_identity(config.text.parser, config.text.parser_model)
-    starting_model(config, run)
     if not overwrite:
         run.refuse_other_settings(config)
     if isinstance(source, CaptionTable):
@@ -25,17 +36,62 @@ def describe_run(data: str, config: Config, run: RunFolder, overwrite: bool) -> 
             assign_splits(entries, config.data)
         except BadSample as error:
             source.warnings.append(f"An image {error}.")
-        found = f"{source.format}, {len(source.records):,} images, to be written as shards"
+        images, about = len(entries), ""
+        shards = math.ceil(images / shard_size(images, config.data))
+        found = f"{source.format}, {images:,} images, to be written as shards"
     else:
-        for shard in source.shards:
-            check_size(shard)
-        found = f"{len(source.shards):,} shards, read in place"
+        (images, about), shards = _count_images(source.shards), len(source.shards)
+        found = f"{shards:,} shards, read in place"
     action = "start" if not run.record.exists() else "replace" if overwrite else "resume"
+    sizes = {"shards": shards, "images": f"{about}{images:,}", "cache": _cache(config, images)}
     return {
         "run": str(run.place),
         "action": action,
         "data": found,
         "problems": len(source.problems),
         "warnings": source.warnings,
+        "plan": sizes | _workers(_capacity(address), config, shards, images),
         "config": config.model_dump(),
     }
+
+
+def _count_images(shards: list[Shard]) -> tuple[int, str]:
+    """Without a manifest, from the first shard and the sizes of all."""
+    each(check_size, shards)
+    if all(shard.samples is not None for shard in shards):
+        return sum(shard.samples or 0 for shard in shards), ""
+    sizes = each(lambda shard: shard.location.info().size or 0, shards)
+    first = sum(isinstance(item, Sample) for item in read_shard(shards[0]))
+    return round(first * sum(sizes) / sizes[0]), "about " * (len(shards) > 1)
+
+
+def _cache(config: Config, images: int) -> str:
+    try:
+        # The shape needs no weights, so none are downloaded.
+        shape = Encoder.by_name(config.encoder.model_copy(update={"pretrained": False})).shape()
+    except RaycapError as error:
+        return f"unknown. {str(error).splitlines()[0]}"
+    # Features are cached before fine-tuning, and again after each round of it.
+    tunes = [phase.tunes_encoder for phase in config.phases]
+    copies = 1 + sum(now and not then for now, then in zip(tunes, [*tunes[1:], False], strict=True))
+    size = 2 * math.prod(shape) * images * copies
+    amount = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+    again = f", {copies} times" if copies > 1 else ""
+    return f"{amount} of features, {shape[0]} x {shape[1]} an image{again}"
+
+
+def _capacity(address: str | None) -> Capacity:
+    with tempfile.TemporaryDirectory() as logs, Cluster(address, Location(logs) / "log") as cluster:
+        return cluster.capacity()
+
+
+def _workers(capacity: Capacity, config: Config, shards: int, images: int) -> dict[str, str]:
+    resources = config.resources
+    planned = {
+        "cluster": capacity,
+        "parsers": pools.parsers(capacity, config, shards),
+        "encoders": pools.encoders(capacity, resources, shards),
+        "train": pools.trainers(capacity, config, images),
+        "tune": pools.decoders(capacity, resources, len(skeleton_settings(config))),
+    }
+    return {stage: str(what) for stage, what in planned.items()}

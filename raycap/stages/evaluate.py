@@ -10,7 +10,7 @@ import numpy as np
 
 import raycap
 from raycap.config import Config, DecodeConfig, EvaluateConfig, ResourceConfig
-from raycap.data.index import Block, DatasetIndex
+from raycap.data.index import Block, DatasetIndex, with_readers
 from raycap.data.samples import Entry
 from raycap.metrics.bootstrap import Counts, averaged
 from raycap.metrics.published import JAVA_TOOLS, measure
@@ -19,10 +19,12 @@ from raycap.metrics.tags import tag_counts
 from raycap.models.devices import claim_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
-from raycap.stages.cluster import Cluster, Pool
+from raycap.stages import pools
+from raycap.stages.capacity import Pool
+from raycap.stages.cluster import Cluster
 from raycap.stages.run_folder import RunFolder
 from raycap.stages.scores_files import FORMAT_VERSION, SECTIONS, read_scores, write_counts
-from raycap.stages.streaming import Actors, through_actors, through_tasks
+from raycap.stages.streaming import Actors
 from raycap.storage import fingerprint
 
 _BLOCKS_A_TASK = 32
@@ -74,11 +76,11 @@ def evaluate(
 def caption_blocks(
     model: ModelFolder, blocks: list[Block], resources: ResourceConfig, cluster: Cluster
 ) -> list[Captioned]:
-    pool = cluster.start().pool(None, len(blocks), resources.gpu)
+    pool = pools.decoders(cluster.start(), resources, len(blocks))
     step = Actors(partial(CaptionBlocks, model, model.decoding(), pool), pool)
     done = {}
     with Progress("evaluate", sum(block.count for block in blocks), "images") as progress:
-        for number, rows in through_actors(list(enumerate(blocks)), step):
+        for number, rows in cluster.actors("evaluate", list(enumerate(blocks)), step):
             done[number] = rows
             progress.advance(len(rows))
     return [row for number in range(len(blocks)) for row in done[number]]
@@ -89,11 +91,12 @@ def seen_in_training(captioned: list[Captioned], data: DatasetIndex, cluster: Cl
     wanted, blocks = {row.caption for row in captioned}, data.blocks("train")
 
     def search(some: list[Block]) -> list[set[str]]:
-        parses = (parse for block in some for row in block.read_parsed() for parse in row.parses)
+        rows = (row for block, reader in with_readers(some) for row in block.read_parsed(reader))
+        parses = (parse for row in rows for parse in row.parses)
         return [wanted.intersection(parse.text() for parse in parses)]
 
     groups = [blocks[i : i + _BLOCKS_A_TASK] for i in range(0, len(blocks), _BLOCKS_A_TASK)]
-    return set().union(*through_tasks(groups, search, cluster.start().cpus))
+    return set().union(*cluster.tasks("seen-in-training", groups, search))
 
 
 def describe(

@@ -75,8 +75,7 @@ def _ingest_table(
         last = table.problems[-1]
         raise RaycapError(f"{table.file}: no usable image. {last.where}: {last.cause}.")
     _clear(out)
-    # Small shards keep small sets parallel; large ones keep listings of large sets short.
-    size = config.shard_size or min(max(len(records) // 1000, 128), 2048)
+    size = shard_size(len(records), config)
     written = ShardSet([], table.problems, table.warnings)
     with Progress("ingest", len(records), "images") as progress:
         for split, number, batch in _deal(records, size):
@@ -86,6 +85,11 @@ def _ingest_table(
     write_manifest(out, written, source=key)
     (out / UNFINISHED).remove()
     return written
+
+
+def shard_size(images: int, config: DataConfig) -> int:
+    # Small shards keep small sets parallel; large ones keep listings of large sets short.
+    return config.shard_size or min(max(images // 1000, 128), 2048)
 
 
 def _refuse_foreign_folder(out: Location) -> None:

@@ -15,9 +15,11 @@ from raycap.models.encoder import Encoder
 from raycap.models.folder import ModelFolder
 from raycap.models.transfer import check_fit
 from raycap.progress import say
-from raycap.stages import evaluate, ingest, prepare, train, tune
+from raycap.stages import evaluate, ingest, pools, prepare, train, tune
 from raycap.stages.cluster import Cluster
 from raycap.stages.run_folder import RunFolder
+from raycap.stages.shared_disk import refuse_job_folder
+from raycap.stages.tracking import check_tracking
 from raycap.stages.usage import Usage
 from raycap.storage import Location
 from raycap.text.language import english_warning
@@ -35,14 +37,15 @@ def run_stages(
     address: str | None = None,
 ) -> dict[str, Any] | None:
     """Do what is missing, up to `last`. Returns the scores if that is the evaluation."""
+    start = check_setup(config, run)
     source = open_source(data, config.data)
-    prepare.check_parser(config.text)
-    start = starting_model(config, run)
     start_key = start.checksum() if start else None
-    with _working_on(run, address, overwrite) as (cluster, usage):
+    with _working_on(run, config, address, overwrite) as (cluster, usage):
         if not overwrite:
             run.refuse_other_settings(config)
             run.refuse_other_start(start_key)
+        if last != "prepare" and (overwrite or not run.model.exists()):
+            _refuse_the_unschedulable(config, cluster)
         with usage.of("prepare"):  # Before ingest, so that a wrong name fails in seconds.
             if start:
                 encoder = prepare.adopt_encoder(start.encoder, run.cache)
@@ -83,7 +86,11 @@ def run_stages(
             return evaluate.evaluate(run, index, config, cluster)
 
 
-def starting_model(config: Config, run: RunFolder) -> ModelFolder | None:
+def check_setup(config: Config, run: RunFolder) -> ModelFolder | None:
+    """Fail on all that can be known without the data. Returns the model to start from, if any."""
+    refuse_job_folder(run.place)
+    check_tracking(config.tracking)
+    prepare.check_parser(config.text)
     if not config.train.start_from:
         return None
     start = ModelFolder.find(Location.of(config.train.start_from))
@@ -95,7 +102,8 @@ def starting_model(config: Config, run: RunFolder) -> ModelFolder | None:
 
 def tune_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
     config, index = _trained(run)
-    with _working_on(run, address) as (cluster, usage), usage.of("tune"):
+    check_tracking(config.tracking)
+    with _working_on(run, config, address) as (cluster, usage), usage.of("tune"):
         before = ModelFolder(run.model).decoding()
         winner = tune.tune(run, config, index, cluster, again=True)
     if winner != before and run.scores.exists():
@@ -105,7 +113,7 @@ def tune_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
 
 def evaluate_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
     config, index = _trained(run)
-    with _working_on(run, address) as (cluster, usage), usage.of("evaluate"):
+    with _working_on(run, config, address) as (cluster, usage), usage.of("evaluate"):
         return evaluate.evaluate(run, index, config, cluster, again=True)
 
 
@@ -119,7 +127,7 @@ def evaluate_on(
     config = run.load_config().model_copy(update=other)
     found = ingest.shards_for(open_source(data, config.data), run.cache, config.data)
     encoder = prepare.adopt_encoder(model.encoder, run.cache)
-    with Cluster(address, run.ray_log) as cluster:
+    with Cluster(address, run.ray_log, config.resources) as cluster:
         work = prepare.plan(found.shards, encoder, config, run.cache)
         index = prepare.prepare(work, config, cluster)
         warn_of(found.problems + index.problems, found.warnings + _level_warnings(index, config))
@@ -135,18 +143,29 @@ def evaluate_on(
 
 @contextlib.contextmanager
 def _working_on(
-    run: RunFolder, address: str | None, overwrite: bool = False
+    run: RunFolder, config: Config, address: str | None, overwrite: bool = False
 ) -> Iterator[tuple[Cluster, Usage]]:
-    usage = Usage()
-    with run.locked(), Cluster(address, run.ray_log) as cluster:
+    usage, cluster = Usage(), Cluster(address, run.ray_log, config.resources)
+    with run.locked(cluster.stopper.stop), cluster:
         try:
             yield cluster, usage
         except KeyboardInterrupt:
-            say(f"Interrupted. The same command{' without --overwrite' * overwrite} resumes.")
+            if not cluster.stopper.cause:
+                say(f"Interrupted. The same command{' without --overwrite' * overwrite} resumes.")
             raise
         finally:
-            if cluster.started and run.record.exists():
-                usage.add_to(run.stages)
+            # What ended the run, such as a full disk, may hinder this too, and matters more.
+            with contextlib.suppress(RaycapError):
+                if cluster.started and run.record.exists():
+                    usage.add_to(run.stages)
+
+
+def _refuse_the_unschedulable(config: Config, cluster: Cluster) -> None:
+    """Now, and not when training starts hours later."""
+    capacity = cluster.capacity()
+    pools.parsers(capacity, config, 1)
+    pools.encoders(capacity, config.resources, 1)
+    pools.trainers(capacity, config, 1)
 
 
 def _trained(run: RunFolder) -> tuple[Config, DatasetIndex]:

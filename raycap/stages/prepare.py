@@ -1,8 +1,11 @@
 """Prepare: shards stream through parser actors and encoder actors into the cache."""
 
+from array import array
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,15 +19,13 @@ from raycap.data.splits import SplitRule, make_rule
 from raycap.errors import RaycapError
 from raycap.models.encoder import DESCRIPTION, Encoder
 from raycap.progress import Progress, say
+from raycap.stages import pools
 from raycap.stages.cluster import Cluster
-from raycap.stages.distill import Distilling, load_distilled, parser_arguments
+from raycap.stages.distill import Distilling, load_chunker, parser_arguments, publish_chunker
 from raycap.stages.prepare_actors import EncodeImages, Job, ParseCaptions
-from raycap.stages.streaming import Actors, through_actors, through_tasks
-from raycap.storage import Location, fingerprint
+from raycap.stages.streaming import Actors
+from raycap.storage import Location, each, fingerprint
 from raycap.text.parsers import load_parser, parser_identity
-
-# The chunker reads a shard in a blink, so more than a few of its actors would only idle.
-_MOST_CHUNKERS = 8
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def plan(shards: list[Shard], encoder: Location, config: Config, cache: Location
     parser = fingerprint(
         distilling.folder.name if distilling else parser_identity(text.parser, text.parser_model)
     )
-    names = [shard.identity() for shard in shards]
+    names = each(Shard.identity, shards)
     version = f"v{prepared.FORMAT_VERSION}"
     captions = cache / "captions" / f"{version}-{config.model.level}-{parser}"
     features = cache / "features" / f"{version}-{encoder.name}"
@@ -78,8 +79,8 @@ def plan(shards: list[Shard], encoder: Location, config: Config, cache: Location
 
 
 def prepare(work: Preparation, config: Config, cluster: Cluster) -> DatasetIndex:
-    unparsed = [not job.files.captions.exists() for job in work.jobs]
-    unencoded = [not job.files.features.exists() for job in work.jobs]
+    unparsed = _missing([job.files.captions for job in work.jobs])
+    unencoded = _missing([job.files.features for job in work.jobs])
     pending = [job for job, *gaps in zip(work.jobs, unparsed, unencoded, strict=True) if any(gaps)]
     if work.distilling and any(unparsed):
         work.distilling.run(config, cluster)
@@ -87,10 +88,16 @@ def prepare(work: Preparation, config: Config, cluster: Cluster) -> DatasetIndex
     if pending:
         steps = _steps(work, config, cluster, sum(unparsed), sum(unencoded))
         cluster.require_shared(pending[0].shard.location)
-        _stream(pending, steps)
+        _stream(pending, steps, cluster)
     if not DatasetIndex.place(work.cache, work.key).exists():
-        _build_index(work, config, cluster.start().cpus).save(work.cache)
+        _build_index(work, config, cluster).save(work.cache)
     return DatasetIndex.load(work.cache, work.key)
+
+
+def _missing(files: list[Location]) -> list[bool]:
+    """One listing of their folder, rather than a request for each."""
+    present = set(files[0].parent.children())
+    return [file not in present for file in files]
 
 
 def _steps(
@@ -101,35 +108,37 @@ def _steps(
     if unparsed:
         name, load = str(text.parser), partial(load_parser, *parser_arguments(text))
         if work.distilling:
-            name, load = "chunker", partial(load_distilled, work.distilling.chunker)
-        most = min(unparsed, _MOST_CHUNKERS) if name == "chunker" else unparsed
-        pool = capacity.pool(resources.parsers, most)
+            name, load = "chunker", partial(load_chunker, work.distilling.chunker)
+        elif name == "chunker" and text.parser_model:
+            own = publish_chunker(Location.of(text.parser_model), work.cache)
+            load = partial(load_chunker, own)
+        pool = pools.parsers(capacity, config, unparsed)
         steps.append(Actors(partial(ParseCaptions, load, config.model.level), pool))
         say(f"prepare: parsing {unparsed:,} shards with {name} on {pool}")
     if unencoded:
-        pool = capacity.pool(resources.encoders, unencoded, resources.gpu)
+        pool = pools.encoders(capacity, resources, unencoded)
         steps.append(Actors(partial(EncodeImages, work.encoder, pool), pool))
         say(f"prepare: encoding {unencoded:,} shards on {pool}")
     return steps
 
 
-def _stream(jobs: list[Job], steps: list[Actors]) -> None:
+def _stream(jobs: list[Job], steps: list[Actors], cluster: Cluster) -> None:
     counted = all(job.shard.samples for job in jobs)
 
     def weight(job: Job) -> int:
         return (counted and job.shard.samples) or 1
 
     with Progress("prepare", sum(map(weight, jobs)), "images" if counted else "shards") as progress:
-        for job in through_actors(jobs, *steps):
+        for job in cluster.actors("prepare", jobs, *steps):
             progress.advance(weight(job))
 
 
-def _build_index(work: Preparation, config: Config, cpus: int) -> DatasetIndex:
+def _build_index(work: Preparation, config: Config, cluster: Cluster) -> DatasetIndex:
     files = [job.files for job in work.jobs]
-    group, rule = config.data.group, _split_rule(work.jobs, config, cpus)
+    group, rule = config.data.group, _split_rule(work.jobs, config, cluster)
     counts, problems, other_level = [], [], 0
     totals = {name: Counter[str]() for name in ("skeleton", "attributes", "tags")}
-    tallies = through_tasks(files, lambda shard: [index.tally(shard, rule, group)], cpus)
+    tallies = _for_each_shard("index", files, partial(index.tally, rule=rule, group=group), cluster)
     tally: Tally
     for job, tally in zip(work.jobs, tallies, strict=True):
         counts.append(tally.blocks)
@@ -147,10 +156,22 @@ def _build_index(work: Preparation, config: Config, cpus: int) -> DatasetIndex:
     )
 
 
-def _split_rule(jobs: list[Job], config: Config, cpus: int) -> SplitRule:
+def _split_rule(jobs: list[Job], config: Config, cluster: Cluster) -> SplitRule:
     if {"val", "test"} <= {job.shard.split for job in jobs}:
         return SplitRule()
     files, group = [job.files for job in jobs], config.data.group
-    found = list(through_tasks(files, lambda shard: [index.split_hashes(shard, group)], cpus))
-    stated = {split for _, splits in found for split in splits}
-    return make_rule(np.concatenate([hashes for hashes, _ in found]), stated, config.data)
+    found = _for_each_shard("splits", files, partial(index.split_hashes, group=group), cluster)
+    pool, stated = array("q"), set()
+    for hashes, splits in found:
+        pool.frombytes(hashes.tobytes())
+        stated |= splits
+    return make_rule(np.frombuffer(pool, np.int64), stated, config.data)
+
+
+def _for_each_shard(
+    title: str, files: list[ShardFiles], work: Callable[[ShardFiles], Any], cluster: Cluster
+) -> Iterator[Any]:
+    with Progress(title, len(files), "shards") as progress:
+        for result in cluster.tasks(title, files, lambda shard: [work(shard)]):
+            progress.advance()
+            yield result

@@ -12,7 +12,7 @@ from raycap.data.levels import lacks, sentences_to_parse, take_parses, texts_at
 from raycap.data.prepared import Parsed, ShardFiles, write_captions, write_features
 from raycap.data.samples import BadSample, Problem, Sample
 from raycap.data.shards import Shard, read_shard
-from raycap.stages.cluster import Pool
+from raycap.stages.capacity import Pool
 from raycap.stages.distill import read_lesson
 from raycap.storage import Location
 from raycap.text.decompose import decompose

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from raycap.errors import RaycapError
 from raycap.storage import Location
 
 _LOGGERS = ("ray", "ray.data", "ray.train", "ray.tune", "py.warnings")
@@ -24,6 +25,7 @@ def logs_to(target: Location) -> Iterator[None]:
     with _appending(target) as file, contextlib.redirect_stdout(file), _native_errors_to(file):
         handler = logging.StreamHandler(file)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        handler.handleError = lambda record: None  # type: ignore[method-assign]
         handler.setLevel(logging.INFO)
         before = {name: logging.getLogger(name).handlers for name in _LOGGERS}
         for name in _LOGGERS:
@@ -58,9 +60,14 @@ def _appending(target: Location) -> Iterator[io.TextIOBase]:
     with tempfile.TemporaryDirectory() as spool:
         path = Path(target.path) if target.is_local else Path(spool, target.name)
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not target.is_local and target.is_file():
+            path.write_bytes(target.read_bytes())
+        file = path.open("a", buffering=1, encoding="utf-8")
         try:
-            with path.open("a", buffering=1, encoding="utf-8") as file:
-                yield file
+            yield file
         finally:
-            if not target.is_local:
-                target.write_bytes(path.read_bytes())
+            # A full disk or an outage has its own message, which this must not replace.
+            with contextlib.suppress(OSError, RaycapError):
+                file.close()
+                if not target.is_local:
+                    target.write_bytes(path.read_bytes())

@@ -1,10 +1,8 @@
 """A run's folder: what it holds, whose it is, and the lock that keeps it to one process."""
 
 import contextlib
-import fcntl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import yaml
@@ -13,6 +11,7 @@ from raycap.config import Config
 from raycap.errors import RaycapError
 from raycap.recipes import CONFIG_VERSION, load_config
 from raycap.storage import Location
+from raycap.storage.lock import Busy, locked
 
 FORMAT_VERSION = 1
 _MEND = "Choose another --name, or replace that run with --overwrite."
@@ -39,8 +38,6 @@ class RunFolder:
         self.report = self.place / "report.html"
         self.logs = self.place / "logs"
         self.ray_log = self.logs / "ray.log"
-        self.status = self.logs / "train-status.json"
-        self.failure = self.logs / "train-failure.txt"
 
     @classmethod
     def named(cls, storage: Location, name: str) -> Self:
@@ -77,7 +74,7 @@ class RunFolder:
     def refuse_other_settings(self, config: Config) -> None:
         if not self.record.exists():
             return
-        before, now = _settings(self.load_config()), _settings(config)
+        before, now = dotted_settings(self.load_config()), dotted_settings(config)
         changed = [name for name in now | before if before.get(name) != now.get(name)]
         if changed:
             listed = "; ".join(f"{n} was {before.get(n)}, now {now.get(n)}" for n in changed[:3])
@@ -117,23 +114,20 @@ class RunFolder:
         self.record.write_json(kept | record)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system frees the lock when its holder dies, so a dead run is simply taken over."""
-        marker = self.place / ".lock"
-        if not marker.exists():
-            marker.write_bytes(b"")
-        if not self.place.is_local:
-            yield
-            return
-        with Path(marker.path).open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RaycapError(
-                    f"{self.place}: another raycap process is working on this run. "
-                    "Wait for it, or choose another --name."
-                ) from None
-            yield
+    def locked(self, stop: Callable[[RaycapError], None] = lambda _: None) -> Iterator[None]:
+        """A dead holder's lock is taken over. If this one's is, `stop` is called with the cause."""
+        lost = RaycapError(
+            f"{self.place}: another raycap process took this run over while this one was cut off "
+            "from the storage, so this one has stopped."
+        )
+        try:
+            with locked(self.place / ".lock", on_loss=lambda: stop(lost)):
+                yield
+        except Busy as holder:
+            raise RaycapError(
+                f"{self.place}: {holder} is working on this run. "
+                "Wait for it, or choose another --name."
+            ) from None
 
     def _clear(self) -> None:
         # Later stages go first, so that an interruption leaves an earlier state of the old run.
@@ -154,7 +148,7 @@ class RunFolder:
             output.remove()
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def dotted_settings(config: Config) -> dict[str, Any]:
     """Dotted names and values, without those that leave the model as it is."""
     places = {"data": {"images"}, "text": {"parser_model"}}
     places |= dict.fromkeys(("resources", "evaluate", "tracking"), True)  # type: ignore[arg-type]

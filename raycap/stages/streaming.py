@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from raycap.errors import RaycapError
-from raycap.stages.cluster import TASK_CPUS, Pool
+from raycap.stages.capacity import TASK_CPUS, Pool
 
 # Ray Data would read ahead until the object store is full.
 _READ_AHEAD_BYTES = 256 << 20
@@ -22,16 +22,16 @@ class Actors:
     pool: Pool
 
 
-def through_actors(items: Sequence[Any], *steps: Actors) -> Iterator[Any]:
+def through_actors(items: Sequence[Any], *steps: Actors, name: str) -> Iterator[Any]:
     """Each item after all the steps, in the order in which they finish."""
     from ray.data import ActorPoolStrategy
 
     dataset = _dataset(items)
     for step in steps:
         # Ray's dashboard shows the class's name.
-        name = getattr(step.build, "func", step.build).__name__
+        title = getattr(step.build, "func", step.build).__name__
         dataset = dataset.map_batches(
-            type(name, (_Actor,), {}),
+            type(title, (_Actor,), {}),
             fn_constructor_args=(step.build,),
             compute=ActorPoolStrategy(size=step.pool.size, max_tasks_in_flight_per_actor=1),
             num_cpus=step.pool.cpus,
@@ -39,11 +39,11 @@ def through_actors(items: Sequence[Any], *steps: Actors) -> Iterator[Any]:
             batch_size=None,
             batch_format="pyarrow",
         )
-    return _results(dataset)
+    return _results(dataset, name)
 
 
 def through_tasks(
-    items: Sequence[Any], work: Callable[[Any], Iterable[Any]], concurrency: int
+    items: Sequence[Any], work: Callable[[Any], Iterable[Any]], concurrency: int, name: str
 ) -> Iterator[Any]:
     """Everything that `work` yields for each item, in order."""
     from ray.data import ExecutionResources, TaskPoolStrategy
@@ -60,7 +60,7 @@ def through_tasks(
         batch_size=None,
         batch_format="pyarrow",
     )
-    return _results(dataset)
+    return _results(dataset, name)
 
 
 class _Actor:
@@ -108,6 +108,7 @@ def _dataset(items: Sequence[Any]) -> Any:
     return dataset
 
 
-def _results(dataset: Any) -> Iterator[Any]:
+def _results(dataset: Any, name: str) -> Iterator[Any]:
+    dataset.set_name(name)
     for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
         yield from _unpack(table)

@@ -1,4 +1,4 @@
-"""Two changes to Ray Train's TorchTrainer: how Ctrl-C ends it, and where its workers meet."""
+"""Changes to Ray Train's TorchTrainer: what it retries, how Ctrl-C ends it, where workers meet."""
 
 import contextlib
 import tempfile
@@ -11,27 +11,49 @@ import torch
 import torch.distributed as dist
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.torch.config import _TorchBackend
+from ray.train.v2._internal.execution.failure_handling.default import DefaultFailurePolicy
+
+from raycap.stages.mailbox import Mailbox
 
 _SECONDS_TO_ABORT = 10
 
 
-class InterruptibleTrainer(TorchTrainer):
+class Trainer(TorchTrainer):
     """Ctrl-C raises KeyboardInterrupt. Ray's own handler exits instead, and stays after `fit`."""
 
     _controller: Any = None
 
+    def __init__(self, mailbox: Mailbox, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._mailbox = mailbox
+
     def _register_sigint_handler(self, controller: Any) -> None:
         self._controller = controller
+
+    def _initialize_and_run_controller(self, **options: Any) -> Any:
+        policy = _RetryAccidents(self.run_config.failure_config, self._mailbox)
+        return super()._initialize_and_run_controller(**options | {"failure_policy": policy})
 
     def fit(self) -> Any:
         try:
             return super().fit()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):
             # On a Ray that outlives this call, the workers would otherwise train on.
             with contextlib.suppress(ray.exceptions.RayError):
                 if self._controller:
                     ray.get(self._controller.abort.remote(), timeout=_SECONDS_TO_ABORT)
             raise
+
+
+class _RetryAccidents(DefaultFailurePolicy):
+    """A failure that a worker has explained, such as a NaN or a full disk, would only recur."""
+
+    def __init__(self, failure_config: Any, mailbox: Mailbox) -> None:
+        super().__init__(failure_config)
+        self.mailbox = mailbox
+
+    def _is_retryable_error(self, error: Any) -> bool:
+        return not self.mailbox.read("failure") and super()._is_retryable_error(error)
 
 
 @dataclass

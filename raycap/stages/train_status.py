@@ -1,15 +1,17 @@
-"""Training's progress, from the first worker to the terminal by way of a small file in the run."""
+"""Training's progress, from the first worker to the terminal and the trackers."""
 
 import contextlib
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from raycap.config import Phase
-from raycap.errors import RaycapError
 from raycap.progress import Progress, say
+from raycap.stages.mailbox import Mailbox
 from raycap.stages.run_folder import RunFolder
+from raycap.stages.tracking import Log
 from raycap.training import ranks
 from raycap.training.checkpoints import Position
 from raycap.training.curves import Curves
@@ -19,13 +21,14 @@ _SECONDS_BETWEEN_UPDATES = 2.0
 
 
 class StatusWriter:
-    """The workers' side: curves and the status file from rank 0, and a report to Ray from all."""
+    """The workers' side: curves and the status from rank 0, and a report to Ray from all."""
 
-    def __init__(self, run: RunFolder) -> None:
-        self.file = run.status
+    def __init__(self, run: RunFolder, mailbox: Mailbox) -> None:
+        self.mailbox = mailbox
         self.curves = Curves(run.tensorboard) if ranks.rank() == 0 else None
         self.written_at = 0.0
         self.histories: dict[str, list[dict[str, float]]] = {}
+        self.attempt: dict[str, Any] = {}
 
     def stepped(self, phase: Phase, position: Position, values: dict[str, float]) -> None:
         if self.curves:
@@ -48,16 +51,16 @@ class StatusWriter:
     def _write(self, phase: Phase, position: Position) -> None:
         self.histories[phase.name] = position.history
         place = {"phase": phase.name, "epoch": position.epoch, "step": position.step}
-        self.file.write_json(place | {"histories": self.histories})
+        self.attempt = self.attempt or place | {"id": uuid.uuid4().hex, "workers": ranks.workers()}
+        self.mailbox.post("status", place | {"histories": self.histories, "attempt": self.attempt})
         self.written_at = time.monotonic()
 
 
 @contextlib.contextmanager
-def showing_status(run: RunFolder, training: Training) -> Iterator[None]:
+def showing_status(training: Training, mailbox: Mailbox, workers: int, log: Log) -> Iterator[None]:
     """The driver's side. It needs a thread, as `fit` blocks the main one."""
-    run.status.remove()
-    stop = threading.Event()
-    thread = threading.Thread(target=_Display(run, training).follow, args=(stop,), daemon=True)
+    stop, display = threading.Event(), _Display(training, workers, log)
+    thread = threading.Thread(target=display.follow, args=(mailbox, stop), daemon=True)
     thread.start()
     try:
         yield
@@ -67,13 +70,14 @@ def showing_status(run: RunFolder, training: Training) -> Iterator[None]:
 
 
 class _Display:
-    def __init__(self, run: RunFolder, training: Training) -> None:
-        self.file, self.phases = run.status, {p.name: p for p in training.config.phases}
-        self.metric = training.config.train.select_by
+    def __init__(self, training: Training, workers: int, log: Log) -> None:
+        self.phases = {phase.name: phase for phase in training.config.phases}
+        self.metric, self.workers, self.log = training.config.train.select_by, workers, log
         self.images = training.data.size("train")
         self.batch = training.config.train.images_per_step(self.images)
         self.shown: dict[str, int] = {}
         self.done_before: dict[str, int] = {}
+        self.attempt: dict[str, Any] = {}
         self.progress: Progress | None = None
         self.open_bar = contextlib.ExitStack()
         for name, phase in self.phases.items():
@@ -83,19 +87,30 @@ class _Display:
             if position.total_steps and not position.finished:
                 say(f"train {name}: resuming epoch {position.epoch + 1} after step {position.step}")
 
-    def follow(self, stop: threading.Event) -> None:
+    def follow(self, mailbox: Mailbox, stop: threading.Event) -> None:
         with self.open_bar:
             stopped = False
             while not stopped:
                 stopped = stop.wait(_SECONDS_BETWEEN_UPDATES / 2)
-                with contextlib.suppress(RaycapError):  # No step has been taken yet.
-                    self._show(self.file.read_json())
+                if status := mailbox.read("status"):
+                    self._show_attempt(status["attempt"])
+                    self._show(status)
+
+    def _show_attempt(self, attempt: dict[str, Any]) -> None:
+        if attempt != self.attempt and (self.attempt or attempt["workers"] < self.workers):
+            say(
+                f"train {attempt['phase']}: {'restarted' if self.attempt else 'started'} at epoch "
+                f"{attempt['epoch'] + 1}, step {attempt['step']}, with {attempt['workers']} of "
+                f"{self.workers} workers"
+            )
+        self.attempt = attempt
 
     def _show(self, status: dict[str, Any]) -> None:
         for name, history in status["histories"].items():
             for epoch in range(self.shown[name], len(history)):
                 say(_epoch_line(self.phases[name], epoch, history, self.metric))
-            self.shown[name] = len(history)
+                self.log({f"{name}/{k}": value for k, value in history[epoch].items()}, epoch + 1)
+            self.shown[name] = max(self.shown[name], len(history))
         phase = self.phases[status["phase"]]
         done = self._images_at(status["epoch"], status["step"])
         if not self.progress or self.progress.title != f"train {phase.name}":

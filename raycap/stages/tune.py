@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from raycap.config import Config, DecodeConfig
-from raycap.data.index import DatasetIndex, first_images
+from raycap.data.index import DatasetIndex, first_images, with_readers
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
+from raycap.stages import pools
 from raycap.stages.cluster import Cluster
 from raycap.stages.run_folder import RunFolder
+from raycap.stages.tracking import tune_callbacks
 from raycap.storage import fingerprint
 
 FORMAT_VERSION = 1
@@ -52,24 +54,30 @@ def _grid(config: Config, names: tuple[str, ...]) -> list[dict[str, float]]:
     return [dict(zip(names, chosen, strict=True)) for chosen in itertools.product(*values)]
 
 
+def skeleton_settings(config: Config) -> list[dict[str, float]]:
+    stopping = ("stop_threshold",) if config.model.level == "paragraph" else ()
+    return _grid(config, _SKELETON + stopping)
+
+
 def _search(
     run: RunFolder, config: Config, data: DatasetIndex, cluster: Cluster
 ) -> list[dict[str, Any]]:
-    stopping = ("stop_threshold",) if config.model.level == "paragraph" else ()
-    skeletons = _grid(config, _SKELETON + stopping)
+    skeletons = skeleton_settings(config)
     attributes = _grid(config, _ATTRIBUTES) if config.model.decoder == "skeleton" else [{}]
-    pool = cluster.start().pool(None, len(skeletons), config.resources.gpu)
+    pool = pools.decoders(cluster.start(), config.resources, len(skeletons))
 
     from raycap.stages.tune_trials import Shared, run_trials
 
     blocks = first_images(data.blocks("val"), config.train.validation_images)
     features = np.empty((sum(block.count for block in blocks), *data.shape), np.float16)
     references: list[list[str]] = []
-    for rows in (block.read() for block in blocks):
+    for rows in (block.read(reader) for block, reader in with_readers(blocks)):
         features[len(references) : len(references) + len(rows.parsed)] = rows.features
         references += [row.entry.captions for row in rows.parsed]
-    shared = Shared(ModelFolder(run.model), features, references, config.decode, attributes, pool)
+    model, metric = ModelFolder(run.model), config.train.select_by
+    shared = Shared(model, features, references, config.decode, attributes, metric, pool)
     total = len(skeletons) * len(attributes)
     say(f"tune: {total} settings on {len(features):,} validation images, on {pool}")
-    with Progress("tune", total, "settings") as progress:
-        return run_trials(shared, skeletons, run.tune, progress, cluster.log)
+    callbacks = tune_callbacks(run, config.tracking)
+    with cluster.needing(pool), Progress("tune", total, "settings") as progress:
+        return run_trials(shared, skeletons, run.tune, callbacks, progress, cluster.log)

@@ -1,5 +1,6 @@
 """The trials of the decoding search. An actor loads the model and features once, for them all."""
 
+import tempfile
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +9,16 @@ from ray import tune
 
 from raycap.config import DecodeConfig
 from raycap.errors import RaycapError
-from raycap.metrics.scorer import Scorer
+from raycap.metrics.scorer import METRICS, Scorer
 from raycap.models.decoders import Skeletons, in_batches
 from raycap.models.devices import claim_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress
-from raycap.stages.cluster import Pool
+from raycap.stages.capacity import Pool
 from raycap.stages.embedded import environment
 from raycap.storage import Location
+
+_RESTARTS_OF_A_TRIAL = 3
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Shared:
     references: list[list[str]]
     base: DecodeConfig
     attribute_settings: list[dict[str, float]]
+    metric: str
     pool: Pool
 
 
@@ -39,13 +43,14 @@ class DecodingTrial(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.skeleton_setting = new_config["skeleton"]
+        self.skeleton_setting = new_config
+        self.rows: list[dict[str, Any]] = []
         self.skeletons: list[Skeletons] = []
         return True
 
     def step(self) -> dict[str, Any]:
         shared, decoder = self.shared, self.decoder
-        chosen = self.skeleton_setting | shared.attribute_settings[self.iteration]
+        chosen = self.skeleton_setting | shared.attribute_settings[len(self.rows)]
         settings = shared.base.updated(**chosen)
         self.skeletons = self.skeletons or [
             decoder.decode_skeletons(batch, settings) for batch in in_batches(shared.features)
@@ -54,19 +59,24 @@ class DecodingTrial(tune.Trainable):
         captions = [caption.parts.words() for batch in passes for caption in batch]
         words = float(np.mean(list(map(len, captions))))
         row = chosen | self.scorer.score(captions) | {"words": words}
-        return {"decoding": row, "done": self.iteration + 1 == len(shared.attribute_settings)}
+        self.rows.append(row)
+        # Dashboards judge a trial by its last result.
+        best = max(self.rows, key=lambda row: row[shared.metric])
+        so_far = {f"best_{k}": value for k, value in best.items() if k not in self.skeleton_setting}
+        return row | so_far | {"done": len(self.rows) == len(shared.attribute_settings)}
 
 
 class _Collector(tune.Callback):
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
-        self.rows: list[dict[str, Any]] = []
+        self.rows: dict[str, dict[str, Any]] = {}  # By setting: a trial that is lost starts over.
 
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **_: Any
     ) -> None:
-        self.rows.append(dict(result["decoding"]))
-        self.progress.advance()
+        setting = {name: result[name] for name in DecodeConfig.model_fields if name in result}
+        self.progress.advance(str(setting) not in self.rows)
+        self.rows[str(setting)] = setting | {name: result[name] for name in (*METRICS, "words")}
 
     def __getstate__(self) -> dict[str, Any]:
         # Tune pickles its callbacks for a restore that raycap never asks for; a bar holds locks.
@@ -77,36 +87,49 @@ def run_trials(
     shared: Shared,
     skeleton_settings: list[dict[str, float]],
     folder: Location,
+    callbacks: list[tune.Callback],
     progress: Progress,
     log: Location,
 ) -> list[dict[str, Any]]:
-    pool, collector = shared.pool, _Collector(progress)
-    trainable = tune.with_parameters(DecodingTrial, shared=shared)
-    tuner = tune.Tuner(
-        tune.with_resources(trainable, {"CPU": pool.cpus, "GPU": pool.gpus}),
-        param_space={"skeleton": tune.grid_search(skeleton_settings)},
-        tune_config=tune.TuneConfig(
-            reuse_actors=True,
-            max_concurrent_trials=pool.size,
-            trial_dirname_creator=_folder_name,
-        ),
-        run_config=tune.RunConfig(
-            name="trials",
-            storage_path=str(folder),
-            verbose=0,
-            callbacks=[collector],
-            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-            failure_config=tune.FailureConfig(fail_fast=True),
-        ),
-    )
+    collector = _Collector(progress)
+    # Only the driver writes Tune's files. Copied from there, they need no second client for S3.
     # Tune would swallow a first Ctrl-C and return a partial search as if it were whole.
-    with environment({"TUNE_DISABLE_SIGINT_HANDLER": "1"}):
-        errors = tuner.fit().errors
+    with (
+        tempfile.TemporaryDirectory(prefix="raycap-tune-") as scratch,
+        environment({"TUNE_DISABLE_SIGINT_HANDLER": "1"}),
+    ):
+        errors = _tuner(shared, skeleton_settings, scratch, [collector, *callbacks]).fit().errors
+        Location(scratch).copy_folder(folder)
     if len(collector.rows) != progress.total:
         cause = str(errors[0]).strip().splitlines()[-1] if errors else "trials are missing"
         raise RaycapError(f"Tuning failed: {cause}\nThe details are in {log}.")
-    return collector.rows
+    return list(collector.rows.values())
 
 
-def _folder_name(trial: Any) -> str:
-    return ",".join(f"{name}={value}" for name, value in trial.config["skeleton"].items())
+def _tuner(
+    shared: Shared, settings: list[dict[str, float]], folder: str, callbacks: list[tune.Callback]
+) -> tune.Tuner:
+    pool, trainable = shared.pool, tune.with_parameters(DecodingTrial, shared=shared)
+    values = {name: list(dict.fromkeys(row[name] for row in settings)) for name in settings[0]}
+    return tune.Tuner(
+        tune.with_resources(trainable, {"CPU": pool.cpus, "GPU": pool.gpus}),
+        param_space={name: tune.grid_search(choices) for name, choices in values.items()},
+        tune_config=tune.TuneConfig(
+            reuse_actors=True,
+            max_concurrent_trials=pool.size,
+            trial_name_creator=_name,
+            trial_dirname_creator=_name,
+        ),
+        run_config=tune.RunConfig(
+            name="trials",
+            storage_path=folder,
+            verbose=0,
+            callbacks=callbacks,
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            failure_config=tune.FailureConfig(max_failures=_RESTARTS_OF_A_TRIAL),
+        ),
+    )
+
+
+def _name(trial: Any) -> str:
+    return ",".join(f"{name}={value}" for name, value in trial.config.items())

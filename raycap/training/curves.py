@@ -1,51 +1,81 @@
 """TensorBoard curves, a folder for each phase."""
 
+import contextlib
+import errno
 import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
 
-from tensorboardX import SummaryWriter
+# SummaryWriter's thread dies on a full disk, after which its callers block for good.
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.summary import scalar
 
 from raycap.config import Phase
 from raycap.metrics.scorer import METRICS
 from raycap.storage import Location
+from raycap.storage.location import full_disk
 from raycap.training.checkpoints import Position
 
 _STEPS_BETWEEN_POINTS = 10
+_SECONDS_BETWEEN_FLUSHES = 60.0
 
 
 class Curves:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
-        # Event files grow by appending, which object stores lack: there they go up each epoch.
+        # Event files grow by appending, which object stores lack: there they go up whole.
         self._spool = None if folder.is_local else tempfile.TemporaryDirectory()
         self._local = Location(self._spool.name) if self._spool else folder
-        self._writers: dict[str, SummaryWriter] = {}
+        self._writers: dict[str, EventsWriter] = {}
+        self._flushed_at = time.monotonic()
 
     def stepped(self, phase: Phase, position: Position, values: dict[str, float]) -> None:
-        writer = self._writer(phase, position)
-        if position.total_steps % _STEPS_BETWEEN_POINTS == 1:
-            for name, value in values.items():
-                writer.add_scalar(f"train/{name}", value, position.total_steps)
+        due = position.total_steps % _STEPS_BETWEEN_POINTS == 1
+        self._add(phase, position, {f"train/{k}": value for k, value in values.items() if due})
+        if time.monotonic() - self._flushed_at >= _SECONDS_BETWEEN_FLUSHES:
+            self._flush()
 
     def validated(self, phase: Phase, position: Position) -> None:
-        writer = self._writer(phase, position)
-        for name, value in position.history[-1].items():
-            section = "val" if name in (*METRICS, "validation_loss") else "epoch"
-            writer.add_scalar(f"{section}/{name}", value, position.total_steps)
-        writer.flush()
-        self._upload()
+        named = {
+            f"{'val' if name in (*METRICS, 'validation_loss') else 'epoch'}/{name}": value
+            for name, value in position.history[-1].items()
+        }
+        self._add(phase, position, named)
+        self._flush()
 
     def close(self) -> None:
+        self._flush()
         for writer in self._writers.values():
             writer.close()
-        self._upload()
 
-    def _writer(self, phase: Phase, position: Position) -> SummaryWriter:
-        if phase.name not in self._writers:
-            # After a resume, purging hides the points that the lost steps had drawn.
-            folder = (self._local / phase.name).path
-            self._writers[phase.name] = SummaryWriter(folder, purge_step=position.total_steps)
-        return self._writers[phase.name]
+    def _add(self, phase: Phase, position: Position, values: dict[str, float]) -> None:
+        moment = {"step": position.total_steps, "wall_time": time.time()}
+        with self._writing():
+            if phase.name not in self._writers:
+                (folder := Path(self._local.path, phase.name)).mkdir(parents=True, exist_ok=True)
+                writer = EventsWriter(str(folder / "events"), f".{uuid.uuid4().hex[:8]}")
+                self._writers[phase.name] = writer
+                # After a resume, this hides the points that the lost steps had drawn.
+                writer.write_event(Event(session_log=SessionLog(status=SessionLog.START), **moment))
+            for name, value in values.items():
+                self._writers[phase.name].write_event(Event(summary=scalar(name, value), **moment))
 
-    def _upload(self) -> None:
+    def _flush(self) -> None:
+        with self._writing():
+            for writer in self._writers.values():
+                writer.flush()
         if self._spool:
             self._local.copy_folder(self.folder)
+        self._flushed_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise full_disk(self.folder, self._local) from error
+            raise

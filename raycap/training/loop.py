@@ -1,5 +1,6 @@
 """The one training loop: a list of phases, each resumable at any step."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -120,7 +121,8 @@ class _PhaseRun:
         # A phase that began with the order of the one before would fit those batches twice over.
         epoch = position.epoch + sum(phase.epochs for phase in self.phases_so_far[:-1])
         order = Order.of(self.data.blocks("train"), size, config.seed, epoch)
-        stretches = order.stretches(ranks.rank(), ranks.workers(), position.step, live)
+        image_bytes = 2 * math.prod(self.data.shape)
+        stretches = order.stretches(ranks.rank(), ranks.workers(), position.step, live, image_bytes)
         photos = replace(self.photos, crop_seed=(config.seed, epoch)) if live else None
         layout = (self.decoder.vocabularies, self.data.shape, config.train.max_words)
         read = partial(read_batches, *layout, photos=photos)

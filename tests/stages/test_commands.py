@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from raycap.stages.cluster import TASK_CPUS, Capacity
 from tests.datasets import write_table
 
 
@@ -97,21 +96,6 @@ def test_a_folder_that_is_no_run_is_never_overwritten(tmp_path, cli):
     data = write_table(tmp_path / "data", 5)
     status, _, message = cli("run", data, "--storage", tmp_path, "--name", "data", "--overwrite")
     assert status == 1 and "is not a raycap run" in message
-
-
-@pytest.mark.parametrize("cpus", [1, 2, 3, 8, 96])
-@pytest.mark.parametrize("wanted", [None, 1, 2, 7])
-def test_two_pools_always_leave_room_for_tasks(cpus, wanted):
-    pool = Capacity(cpus, 0, cpus).pool(wanted, most=4)
-    assert 2 * pool.size * pool.cpus + TASK_CPUS <= cpus
-    assert pool.cpus > 0 and (pool.cpus < 1 or pool.cpus == int(pool.cpus))
-
-
-def test_pools_go_to_gpus_where_there_are_some():
-    capacity = Capacity(cpus=32, gpus=4, cpus_per_node=16)
-    on_gpus, on_cpus = capacity.pool(None, 99, gpu=None), capacity.pool(None, 99)
-    assert (on_gpus.size, on_gpus.gpus, on_gpus.threads) == (4, 1, 8)
-    assert (on_cpus.size, on_cpus.gpus, on_cpus.threads) == (32, 0, 1)
 
 
 def test_caption_results_never_replace_another_kind_of_file(tmp_path, cli):

@@ -1,52 +1,63 @@
-"""Locations as URIs, writes that are complete or absent, and fingerprints."""
+"""A file or folder anywhere, behind one set of methods."""
 
 import contextlib
+import errno
 import functools
-import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
+import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, BinaryIO, Self
 
 import pyarrow as pa
-from pyarrow import fs
 
 from raycap.errors import RaycapError
+from raycap.storage.arrow import ArrowStore
+from raycap.storage.store import Info, Store
 
-T = TypeVar("T")
-R = TypeVar("R")
-_REQUESTS_AT_ONCE = 16
-
-
-def each(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`map` for small requests, which on an object store are mostly waiting."""
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
-        return list(threads.map(request, items))
-
-
-def fingerprint(*parts: Any) -> str:
-    """A short, stable name for JSON-like values."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def stable_hash(text: str) -> int:
-    """63 bits that are the same in every process and release."""
-    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
-    return int.from_bytes(digest) >> 1
+_LOGIN = re.compile(r"^(s3|https?|hf)://(?:[^/]*|[^/:]*:(?!\d+/).*)@", re.IGNORECASE)
+_QUERY = re.compile(r"^((?:s3|https?)://[^?]*)\?.*=", re.IGNORECASE)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_DISK = ArrowStore()
+_OPENING = threading.Lock()
 
 
 @functools.cache
-def _remote_filesystem(root: str) -> fs.FileSystem:
-    try:
-        return fs.FileSystem.from_uri(root)[0]
-    except (pa.ArrowException, OSError) as error:
-        raise RaycapError(f"{root}: cannot be opened: {error}") from error
+def _remote_store(scheme: str, host: str) -> Store:
+    # Imported here: each takes a while to load, and most commands need none.
+    if scheme == "s3://":
+        from raycap.storage.s3 import S3Store
+
+        return S3Store(host)
+    if scheme in ("http://", "https://"):
+        from raycap.storage.web import WebStore
+
+        return WebStore(scheme + host)
+    if scheme == "hf://":
+        from raycap.storage.hub import HubStore
+
+        return HubStore(scheme + host)
+    return ArrowStore(scheme + host)
+
+
+def refuse_secrets(uri: str) -> None:
+    """A URI is printed and stored with the run, so it may hold no password and no signature."""
+    if login := _LOGIN.match(uri):
+        shown = f"{login[1]}://…@{uri[login.end() :].partition('?')[0]}"
+    elif query := _QUERY.match(uri):
+        shown = f"{query[1]}?…"
+    else:
+        return
+    raise RaycapError(
+        f"{shown}: a login or a query in a URI would end up in logs. Leave it out, and use the "
+        "service's own environment variables, an AWS profile or ~/.netrc."
+    )
 
 
 @dataclass(frozen=True, order=True)
@@ -61,6 +72,7 @@ class Location:
         # symlinks, and fail on a name such as ~tmp.jpg.
         text = str(place).removeprefix("file://")
         if "://" in text:
+            refuse_secrets(text)
             return cls(text.rstrip("/"))
         return cls(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
 
@@ -92,27 +104,28 @@ class Location:
         return self.uri.removesuffix(self.path)
 
     @property
-    def filesystem(self) -> fs.FileSystem:
+    def store(self) -> Store:
         if self.is_local:
-            return fs.LocalFileSystem()
-        return _remote_filesystem(self._scheme + self.path.partition("/")[0])
+            return _DISK
+        with _OPENING:
+            return _remote_store(self._scheme, self.path.partition("/")[0])
 
-    def info(self) -> fs.FileInfo:
-        return self.filesystem.get_file_info(self.path)
+    def info(self) -> Info:
+        return self.store.info(self.path)
 
     def stamp(self) -> tuple[int | None, int | str | None]:
         """A file's size, and something that changes when it is written again."""
         info = self.info()
-        return info.size, info.mtime_ns
+        return info.size, info.version if info.mtime_ns is None else info.mtime_ns
 
     def exists(self) -> bool:
-        return bool(self.info().type != fs.FileType.NotFound)
+        return (info := self.info()).is_file or info.is_dir
 
     def is_dir(self) -> bool:
-        return bool(self.info().type == fs.FileType.Directory)
+        return self.info().is_dir
 
     def is_file(self) -> bool:
-        return bool(self.info().type == fs.FileType.File)
+        return self.info().is_file
 
     def children(self) -> list["Location"]:
         return [place for place, _ in self._list(recursive=False)]
@@ -121,33 +134,33 @@ class Location:
         """Every file below this folder, in sorted order."""
         return [place for place, info in self._list(recursive=True) if info.is_file]
 
-    def _list(self, recursive: bool) -> list[tuple["Location", fs.FileInfo]]:
-        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        try:
-            found = sorted(self.filesystem.get_file_info(selector), key=lambda info: info.path)
-        except UnicodeDecodeError as error:
-            name = error.object.decode(errors="backslashreplace")
-            raise RaycapError(f"{name}: this file's name is not UTF-8. Rename it.") from error
-        return [(Location(self._scheme + info.path), info) for info in found]
+    def _list(self, recursive: bool) -> list[tuple["Location", Info]]:
+        found = self.store.entries(self.path, recursive)
+        return [(Location(self._scheme + path), found[path]) for path in sorted(found)]
 
     def relative_to(self, folder: "Location") -> str:
         return self.uri.removeprefix(folder.uri).lstrip("/")
 
     def open(self) -> pa.NativeFile:
+        with self._reading():
+            return self.store.open(self.path)
+
+    def read_bytes(self) -> bytes:
+        with self._reading():
+            return self.store.read(self.path)
+
+    def read_range(self, offset: int, size: int) -> bytes:
+        with self._reading():
+            return self.store.read(self.path, offset, size)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            return self.filesystem.open_input_file(self.path)
+            yield
         except FileNotFoundError as error:
             raise RaycapError(f"{self}: no such file.") from error
         except OSError as error:
             raise RaycapError(f"{self}: cannot be read: {error}") from error
-
-    def read_bytes(self) -> bytes:
-        with self.open() as file:
-            return bytes(file.read())
-
-    def read_range(self, offset: int, size: int) -> bytes:
-        with self.open() as file:
-            return bytes(file.read_at(size, offset))
 
     def read_json(self) -> Any:
         try:
@@ -171,23 +184,27 @@ class Location:
     @contextlib.contextmanager
     def writing(self) -> Iterator[BinaryIO]:
         """Yield a file that appears here whole when the block ends, and not at all if it fails."""
-        # A stream to an object store commits on close even after an error, so spool it first.
         folder = Path(self.parent.path if self.is_local else tempfile.gettempdir())
         partial = folder / f".{uuid.uuid4().hex}.partial"
+        file = None
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            file = partial.open("wb")
-        except OSError as error:
-            raise RaycapError(f"{self}: cannot be written: {error.strerror}.") from error
-        try:
-            with file:
+            with partial.open("wb") as file:
                 yield file
-            if self.is_local:
-                partial.replace(self.path)
-            else:
-                fs.copy_files(str(partial), self.path, destination_filesystem=self.filesystem)
+                if self.is_local:
+                    # After a power cut, the name must not stand for bytes that never arrived.
+                    file.flush()
+                    os.fsync(file.fileno())
+            self.store.commit(partial, self.path)
+        except OSError as error:
+            if error.errno in _NO_ROOM:
+                raise full_disk(self, folder) from error
+            if file is None:
+                raise RaycapError(f"{self}: cannot be written: {error.strerror}.") from error
+            raise
         finally:
-            partial.unlink(missing_ok=True)
+            if file:
+                partial.unlink(missing_ok=True)
 
     def write_bytes(self, content: bytes) -> None:
         with self.writing() as file:
@@ -213,7 +230,11 @@ class Location:
             yield Path(folder)
 
     def remove(self) -> None:
-        if self.is_dir():
-            self.filesystem.delete_dir(self.path)
-        elif self.exists():
-            self.filesystem.delete_file(self.path)
+        self.store.remove(self.path)
+
+
+def full_disk(file: object, folder: object) -> RaycapError:
+    return RaycapError(
+        f"{file}: cannot be written, as the disk of {folder} is full. Make room, and run the "
+        "command again: all that was finished is kept."
+    )

@@ -1,0 +1,90 @@
+"""The workers of Ray Train. They start again from the last checkpoint when one is lost."""
+
+import tempfile
+from functools import partial
+
+import torch
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+from ray.train.torch import TorchConfig
+
+from raycap.config import ResourceConfig
+from raycap.errors import RaycapError
+from raycap.models.devices import claim_device
+from raycap.stages.capacity import Pool
+from raycap.stages.cluster import Cluster
+from raycap.stages.embedded import environment
+from raycap.stages.mailbox import Mailbox
+from raycap.stages.run_folder import RunFolder
+from raycap.stages.streaming import through_tasks
+from raycap.stages.torch_trainer import OneMachineConfig, Trainer
+from raycap.stages.train_status import StatusWriter
+from raycap.training import loop, ranks
+from raycap.training.plan import Training
+
+# Taking in a new node costs a restart, and the steps since the last checkpoint.
+_SECONDS_BETWEEN_RESIZES = 120.0
+
+
+def run_workers(
+    run: RunFolder,
+    training: Training,
+    numbers: range,
+    pool: Pool,
+    mailbox: Mailbox,
+    cluster: Cluster,
+) -> None:
+    resources, backend = training.config.resources, "nccl" if pool.gpus else "gloo"
+    # Lists the run in Ray's dashboard, at the cost of one more actor.
+    listed = {} if cluster.is_own else {"RAY_TRAIN_ENABLE_STATE_TRACKING": "1"}
+    # Ray Train's own storage gets nothing of worth: the checkpoints are ours.
+    with tempfile.TemporaryDirectory(prefix="raycap-train-") as scratch, environment(listed):
+        trainer = Trainer(
+            mailbox,
+            partial(_work, run, training, numbers, pool, mailbox),
+            torch_config=(OneMachineConfig if cluster.embedded else TorchConfig)(backend=backend),
+            scaling_config=_scaling(pool, resources, cluster),
+            run_config=RunConfig(
+                name=run.place.name,
+                storage_path=scratch,
+                failure_config=FailureConfig(max_failures=resources.restarts),
+            ),
+        )
+        try:
+            trainer.fit()
+        except TrainingFailedError as error:
+            if cause := mailbox.read("failure"):
+                raise RaycapError(cause) from error
+            raise RaycapError(
+                f"Training failed, after {resources.restarts} restarts: "
+                f"{str(error).strip().splitlines()[-1]}\n"
+                f"The details are in {cluster.log}. The same command, without --overwrite, resumes."
+            ) from error
+
+
+def _scaling(pool: Pool, resources: ResourceConfig, cluster: Cluster) -> ScalingConfig:
+    fixed = cluster.one_node or resources.min_workers >= pool.size
+    return ScalingConfig(
+        num_workers=pool.size if fixed else (resources.min_workers, pool.size),
+        elastic_resize_monitor_interval_s=_SECONDS_BETWEEN_RESIZES,
+        use_gpu=pool.gpus > 0,
+        # CPU workers may use more threads than they reserve, so they should not share a node.
+        placement_strategy="PACK" if pool.gpus else "SPREAD",
+        resources_per_worker={"GPU": pool.gpus} if pool.gpus else {"CPU": pool.cpus},
+    )
+
+
+def _work(run: RunFolder, training: Training, numbers: range, pool: Pool, mailbox: Mailbox) -> None:
+    device = claim_device(pool.gpus > 0, pool.threads)
+    monitor = StatusWriter(run, mailbox)
+    feed = partial(through_tasks, concurrency=2 * pool.threads, name=f"train-{ranks.rank()}")
+    # Ray Train reports whichever worker fails first, which may be one that only lost its peer.
+    try:
+        loop.train(training, numbers, device, feed, monitor)
+        monitor.close()
+    except RaycapError as error:
+        mailbox.post("failure", str(error))
+        raise
+    except torch.OutOfMemoryError:
+        mend = "Add workers, or lower train.batch_size under a new --name."
+        mailbox.post("failure", f"Training ran out of GPU memory. {mend}")
+        raise

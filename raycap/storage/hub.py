@@ -1,0 +1,83 @@
+"""Read-only files of a Hugging Face repository: listed by the hub's client, read as on the web."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import requests
+from huggingface_hub import HfFileSystem, hf_hub_url
+from huggingface_hub.utils import build_hf_headers
+
+from raycap.errors import RaycapError
+from raycap.storage.remote import Transient
+from raycap.storage.store import Info
+from raycap.storage.web import WebStore
+
+T = TypeVar("T")
+
+
+class HubStore(WebStore):
+    login = "If it is private or gated, set HF_TOKEN."
+
+    def __init__(self, root: str) -> None:
+        super().__init__(root)
+        self.hub = HfFileSystem(skip_instance_cache=True)
+        # requests drops the token when the hub redirects to another host.
+        self.session.headers.update(build_hf_headers())
+
+    def url(self, path: str) -> str:
+        found = self._listing(lambda: self.hub.resolve_path(path))
+        return str(
+            hf_hub_url(
+                found.repo_id,
+                found.path_in_repo,
+                repo_type=found.repo_type,
+                revision=found.revision,
+            )
+        )
+
+    def info(self, path: str) -> Info:
+        if "{" in path or "*" in path:
+            return Info()
+        try:
+            return _info(self.patiently(lambda: self._listing(lambda: self.hub.info(path))))
+        except FileNotFoundError:
+            return Info()
+
+    def entries(self, folder: str, recursive: bool) -> dict[str, Info]:
+        def rows() -> Any:
+            if recursive:
+                return self.hub.find(folder, detail=True).values()
+            return self.hub.ls(folder, detail=True)
+
+        try:
+            return {row["name"]: _info(row) for row in self.patiently(lambda: self._listing(rows))}
+        except FileNotFoundError:
+            return {}
+
+    def is_another_version(self, reply: requests.Response, version: str | None) -> bool:
+        # The hub's own answer names the file's hash; that of the host it redirects to does not.
+        named = (reply.history or [reply])[0].headers.get("X-Linked-Etag")
+        return bool(named and version and named.strip('"') != version)
+
+    def _listing(self, request: Callable[[], T]) -> T:
+        try:
+            return request()
+        except FileNotFoundError as error:
+            if "repository not found" in str(error):
+                raise RaycapError(f"hf://{error}. {self.login}") from None
+            raise
+        except Exception as error:  # The hub's client changes its HTTP library between releases.
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status == 429 or (status or 0) >= 500:
+                raise Transient(f"the server answers {status}") from error
+            if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
+                raise Transient("no answer") from error
+            cause = f"the hub answers {status}. {self.login}" if status else error
+            raise RaycapError(f"{self.root}: {cause}") from None
+
+
+def _info(row: dict[str, Any]) -> Info:
+    if row["type"] != "file":
+        return Info(is_dir=True)
+    version = row["lfs"].sha256 if row.get("lfs") else row.get("blob_id")
+    return Info(is_file=True, size=row["size"], version=version)

@@ -1,0 +1,126 @@
+"""Read-only files on a web server, which cannot be listed."""
+
+import io
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import NoReturn
+
+import requests
+from urllib3.exceptions import HTTPError
+
+from raycap.errors import RaycapError
+from raycap.storage.remote import (
+    CONNECT_SECONDS,
+    SILENCE_SECONDS,
+    Body,
+    Changed,
+    RemoteStore,
+    Transient,
+    byte_range,
+)
+from raycap.storage.store import REQUESTS_AT_ONCE, Info
+
+_SKIP_BYTES = 1 << 20
+
+
+class WebStore(RemoteStore):
+    mend = "Check the address and the network, and run the command again."
+    login = "If it needs a login, put that in ~/.netrc."
+
+    def __init__(self, root: str) -> None:
+        super().__init__()
+        self.root, self.scheme = root, root.partition("://")[0]
+        self.session = requests.Session()
+        # Offsets must count the file's own bytes.
+        self.session.headers["Accept-Encoding"] = "identity"
+        pool = requests.adapters.HTTPAdapter(pool_maxsize=2 * REQUESTS_AT_ONCE)
+        for prefix in ("http://", "https://"):
+            self.session.mount(prefix, pool)
+
+    def url(self, path: str) -> str:
+        return f"{self.scheme}://{path}"
+
+    def info(self, path: str) -> Info:
+        if "{" in path or "*" in path:
+            return Info()
+        try:
+            # Not HEAD, which signed redirects refuse.
+            with self.patiently(lambda: self._request(path, "bytes=0-0")) as reply:
+                headers = reply.headers
+        except FileNotFoundError:
+            return Info()
+        if headers.get("Content-Type", "").startswith("text/html"):  # An index, or a login page.
+            return Info()
+        size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
+        if not size.isdecimal():
+            raise RaycapError(f"{self._uri(path)}: the server does not tell this file's size.")
+        return Info(True, False, int(size), _modified(reply), headers.get("ETag"))
+
+    def entries(self, folder: str, recursive: bool) -> dict[str, Info]:
+        raise RaycapError(
+            f"{self._uri(folder)}: a web server cannot be listed. "
+            "Name the shards by a brace pattern, such as {00000..00099}.tar."
+        )
+
+    def get(self, path: str, offset: int, size: int | None, version: str | None) -> Body:
+        reply = self._request(path, byte_range(offset, size))
+        if self.is_another_version(reply, version):
+            reply.close()
+            raise Changed.at(self._uri(path))
+        if reply.status_code == 416:  # The range starts past the end.
+            reply.close()
+            return Body(io.BytesIO(), 0, ())
+        length = reply.headers.get("Content-Length")
+        body = Body(reply.raw, int(length) if length else None, (HTTPError, OSError))
+        # A server that knows no ranges starts from the beginning.
+        while reply.status_code != 206 and offset:
+            if not (skipped := len(body.read_some(min(offset, _SKIP_BYTES)))):
+                break
+            offset -= skipped
+        return body
+
+    def is_another_version(self, reply: requests.Response, version: str | None) -> bool:
+        return version is not None and reply.headers.get("ETag", version) != version
+
+    def commit(self, finished: Path, path: str) -> NoReturn:
+        self.remove(path)
+
+    def remove(self, path: str) -> NoReturn:
+        raise RaycapError(f"{self._uri(path)}: is read-only. Write to a disk or to s3://.")
+
+    def _uri(self, path: str) -> str:
+        return f"{self.scheme}://{path}"
+
+    def _request(self, path: str, wanted: str | None) -> requests.Response:
+        try:
+            reply = self.session.get(
+                self.url(path),
+                headers={"Range": wanted} if wanted else {},
+                stream=True,
+                timeout=(CONNECT_SECONDS, SILENCE_SECONDS),
+            )
+        except (requests.ConnectionError, requests.Timeout) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise RaycapError(
+                    f"{self.root}: its certificate is not trusted. "
+                    "Name your authority's file in REQUESTS_CA_BUNDLE."
+                ) from None
+            raise Transient("no answer") from error
+        except requests.RequestException as error:  # Its text may quote a signed redirect.
+            raise RaycapError(f"{self._uri(path)}: {type(error).__name__}.") from None
+        if (status := reply.status_code) in (200, 206, 416):
+            return reply
+        reply.close()
+        if status in (408, 429) or status >= 500:
+            raise Transient(f"the server answers {status}")
+        if status in (404, 410):
+            raise FileNotFoundError(path)
+        mend = self.login if status in (401, 403) else ""
+        raise RaycapError(f"{self._uri(path)}: the server answers {status}. {mend}".strip())
+
+
+def _modified(reply: requests.Response) -> int | None:
+    try:
+        return int(parsedate_to_datetime(reply.headers["Last-Modified"]).timestamp()) * 10**9
+    except (KeyError, ValueError):
+        return None
