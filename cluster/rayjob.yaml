@@ -1,0 +1,91 @@
+# One run on Kubernetes, for KubeRay 1.6 or later. See docs/cluster.md.
+# envsubst fills in IMAGE, BUCKET and ROLE_ARN.
+
+# Two accounts, since KubeRay lets the head's account change the cluster's pods.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: raycap-head
+  annotations:
+    eks.amazonaws.com/role-arn: ${ROLE_ARN}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: raycap-worker
+  annotations:
+    eks.amazonaws.com/role-arn: ${ROLE_ARN}
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: raycap
+spec:
+  entrypoint: >-
+    python /opt/raycap/jobs/run.py s3://${BUCKET}/shards --storage s3://${BUCKET}/runs
+    --recipe stock3m --name stock3m
+  backoffLimit: 2  # Each try gets a new cluster, and resumes.
+  shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 300
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: 300
+    headGroupSpec:
+      serviceType: ClusterIP
+      rayStartParams:
+        num-cpus: "0"
+        disable-usage-stats: "true"
+      template:
+        spec:
+          serviceAccountName: raycap-head
+          restartPolicy: Never
+          securityContext:
+            runAsNonRoot: true
+          containers:
+            - name: ray
+              image: ${IMAGE}
+              resources:
+                # The job's driver holds the encoder and the validation features.
+                requests: {cpu: "2", memory: 16Gi}
+                limits: {memory: 16Gi}
+    workerGroupSpecs:
+      # Each pod leaves room for Kubernetes on a machine with 8 CPUs and 32 GB.
+      - groupName: cpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            serviceAccountName: raycap-worker
+            restartPolicy: Never
+            securityContext:
+              runAsNonRoot: true
+            containers:
+              - name: ray
+                image: ${IMAGE}
+                resources:
+                  limits: {cpu: "7", memory: 26Gi}
+      - groupName: gpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            serviceAccountName: raycap-worker
+            restartPolicy: Never
+            securityContext:
+              runAsNonRoot: true
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: ray
+                image: ${IMAGE}
+                resources:
+                  limits: {cpu: "7", memory: 26Gi, nvidia.com/gpu: "1"}
