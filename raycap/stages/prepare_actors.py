@@ -18,6 +18,9 @@ from raycap.storage import Location
 from raycap.text.decompose import decompose
 from raycap.text.parsers import Parser
 
+_PIXELS_A_THREAD = 4 * 224 * 224
+_LARGEST_BATCH = 128
+
 
 @dataclass(frozen=True)
 class Job:
@@ -60,8 +63,9 @@ class EncodeImages:
         self.encoder = Encoder.load(encoder).to(claim_device(pool.gpus > 0, pool.threads))
         self.shape = self.encoder.shape()
         # On a CPU, small batches keep the activations in its caches.
-        self.batch_size = 128 if pool.gpus else 4 * pool.threads
-        self.decoders = ThreadPoolExecutor(pool.threads)
+        a_thread = max(_PIXELS_A_THREAD // self.encoder.config.size**2, 1)
+        self.batch_size = 128 if pool.gpus else min(a_thread * pool.threads, _LARGEST_BATCH)
+        self.map = ThreadPoolExecutor(pool.threads).map if pool.threads > 1 else map
 
     def __call__(self, job: Job) -> Job:
         if not job.files.features.exists():
@@ -74,7 +78,7 @@ class EncodeImages:
         samples = (item for item in read_shard(shard) if isinstance(item, Sample))
         while batch := list(itertools.islice(samples, self.batch_size)):
             usable = {}
-            for sample, result in zip(batch, self.decoders.map(self._pixels, batch), strict=True):
+            for sample, result in zip(batch, self.map(self._pixels, batch), strict=True):
                 if isinstance(result, Problem):
                     problems.append(result)
                 else:
