@@ -49,6 +49,10 @@ spec:
           containers:
             - name: ray
               image: ${IMAGE}
+              env:
+                # The groups below. Ray does not tell a job what its cluster can grow to.
+                - name: RAYCAP_NODES
+                  value: "[{CPU: 7, count: 8}, {CPU: 7, GPU: 1, count: 4}]"
               resources:
                 # The job's driver holds the encoder and the validation features.
                 requests: {cpu: "2", memory: 16Gi}

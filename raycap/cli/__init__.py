@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import raycap
-from raycap.cli import data, runs, tools
+from raycap.cli import captions, data, runs, tools
 from raycap.errors import RaycapError
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (runs, data, tools):
+for module in (runs, captions, data, tools):
     app.add_typer(module.commands)
 
 
@@ -37,8 +37,8 @@ def _options(
     """Train, tune and score controllable image captioners on your own data."""
 
 
-def main() -> None:
+def main(*command: str) -> None:
     try:
-        app(prog_name="raycap")
+        app([*command, *sys.argv[1:]], prog_name="raycap")
     except (RaycapError, OSError) as error:  # The latter: a full disk or a missing permission.
         sys.exit(f"Error: {error}")

@@ -1,4 +1,4 @@
-"""Commands that make a run, work on one, or use its model."""
+"""Commands that make a run, or work on one."""
 
 from collections.abc import Callable
 from typing import Annotated, Literal
@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from raycap.cli.comparison import print_comparison
 from raycap.cli.options import Address, Data, Images, Json, Recipe, Run, Settings, config_of
-from raycap.cli.output import plain, print_evaluation, print_json
+from raycap.cli.output import print_evaluation, print_json
 
 commands = typer.Typer()
 
@@ -106,51 +106,3 @@ def compare(
         print_json(compare(runs), indent=1)
     else:
         print_comparison(compare(runs), markdown)
-
-
-@commands.command()
-def caption(
-    model: Annotated[str, Argument(help="A run, or its model/ folder.")],
-    images: Annotated[list[str], Argument(help="Images, folders of them, or shards.")],
-    skeleton_gamma: Annotated[float | None, Option(help="Higher names more things.")] = None,
-    attribute_gamma: Annotated[float | None, Option(help="Higher describes each more.")] = None,
-    skeleton_beam: Annotated[int | None, Option(help="The skeleton's beam size.")] = None,
-    attribute_beam: Annotated[int | None, Option(help="The attributes' beam size.")] = None,
-    skeleton_words: Annotated[int | None, Option(help="The longest skeleton.")] = None,
-    attribute_words: Annotated[int | None, Option(help="The most attributes of a word.")] = None,
-    stop_threshold: Annotated[float | None, Option(help="Higher writes more sentences.")] = None,
-    sentences: Annotated[int | None, Option(help="The most sentences of a paragraph.")] = None,
-    as_json: Json = False,
-    out: Annotated[str | None, Option(help="Also write COCO results.", metavar="FILE")] = None,
-) -> None:
-    """Caption images, a line each. Settings default to the tuned ones."""
-    from raycap.data.samples import Problem
-    from raycap.progress import say
-    from raycap.stages.caption import caption_all, check_results_file
-
-    settings: dict[str, float | None] = {
-        "skeleton_gamma": skeleton_gamma,
-        "attribute_gamma": attribute_gamma,
-        "skeleton_beam": skeleton_beam,
-        "attribute_beam": attribute_beam,
-        "skeleton_words": skeleton_words,
-        "attribute_words": attribute_words,
-        "stop_threshold": stop_threshold,
-        "sentences": sentences,
-    }
-    results_file = check_results_file(out) if out else None
-    results, failed = [], False
-    for item in caption_all(model, images, settings):
-        if isinstance(item, Problem):
-            say(f"Error: {item.where}: {item.cause}.")
-            failed = True
-            continue
-        if as_json:
-            print_json(item.line)
-        else:
-            print(f"{plain(item.line['image'])}\t{item.line['caption']}", flush=True)
-        if results_file:
-            results.append({"image_id": item.image_id, "caption": item.line["caption"]})
-    if results_file and results:
-        results_file.write_json(results)
-    raise typer.Exit(int(failed))

@@ -88,7 +88,7 @@ CHECKS = [
     pytest.param("cluster/local.yaml", check_launcher_file),
     pytest.param("cluster/rayjob.yaml", check_rayjob),
     pytest.param("infra/stack.yaml", check_template),
-    pytest.param("infra/Dockerfile", check_dockerfile, marks=pytest.mark.s3server),
+    pytest.param("infra/Dockerfile", check_dockerfile, marks=pytest.mark.programs),
 ]
 CHECKED_WITH_THE_SERVER = {"cluster/serve.yaml"}
 

@@ -1,0 +1,5 @@
+"""Parse the captions and encode the images, as a Ray job. It takes the arguments of `raycap prepare`."""
+
+from raycap.cli import main
+
+main("prepare")
