@@ -1,9 +1,21 @@
 """Every setting of a run, as one typed tree. docs/configuration.md describes each."""
 
+import contextlib
 import difflib
+import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from raycap.errors import RaycapError
 
@@ -23,6 +35,32 @@ def _fraction_or_count(value: float) -> float:
 
 
 Share = Annotated[float, Field(gt=0), AfterValidator(_fraction_or_count)]
+DataFormat = Literal[
+    "coco", "karpathy", "flickr", "stanford", "fscoco", "csv", "tsv", "jsonl", "json", "parquet",
+    "txt", "webdataset",
+]  # fmt: skip
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "ignore")
+    except (LookupError, ValueError):
+        raise ValueError(f"'{name}' is no text encoding. Try cp1252 or shift_jis.") from None
+    return name
+
+
+def _other_readings(value: Any) -> Iterator[Any]:
+    """What else a person may mean: 1e3 for 1000, Flat for flat, and 1,3 or 3 for a list."""
+    if isinstance(value, str):
+        if re.fullmatch(r"[\d.]+e[-+]?\d+", value, re.IGNORECASE):
+            with contextlib.suppress(ValueError):
+                yield float(value)
+        yield value.strip().lower()
+        # 0,5 may be a decimal comma.
+        if not re.fullmatch(r"-?0,\d+", value):
+            yield [part.strip() for part in value.split(",")]
+    elif isinstance(value, int | float):
+        yield [value]
 
 
 class Section(BaseModel):
@@ -38,6 +76,17 @@ class Section(BaseModel):
                 hint = f"Did you mean '{nearest[0]}'?" if nearest else choices
                 raise ValueError(f"unknown setting '{key}'. {hint}")
         return values
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _as_typed(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            for reading in _other_readings(value):
+                with contextlib.suppress(ValidationError):
+                    return validate(reading)
+            raise
 
     @classmethod
     def checked(cls, values: Any, source: str) -> Self:
@@ -59,6 +108,15 @@ class DataConfig(Section):
     test: Share | None = None
     group: str | None = None
     shard_size: Count | None = None
+    format: DataFormat | None = None
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    image_column: str | None = None
+    caption_column: Annotated[list[str], Field(min_length=1)] | None = None
+    split_column: str | None = None
+    prefix_keys: bool | None = None
+    follow_links: bool = False
+    max_rejected: Probability | None = None
+    skip_damaged: bool = False
 
 
 class TextConfig(Section):

@@ -6,7 +6,19 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from raycap.cli.options import Data, Images, Json, Settings, config_of
+from raycap.cli.options import (
+    CaptionColumn,
+    Data,
+    Format,
+    ImageColumn,
+    Images,
+    Json,
+    Settings,
+    SkipDamaged,
+    SplitColumn,
+    column_flags,
+    config_of,
+)
 from raycap.cli.output import print_inspection, print_json
 
 commands = typer.Typer()
@@ -17,16 +29,25 @@ def ingest(
     data: Data,
     out: Annotated[str, Option(help="The folder for the shards.", metavar="URI")],
     images: Images = None,
+    kind: Format = None,
+    image_column: ImageColumn = None,
+    caption_column: CaptionColumn = None,
+    split_column: SplitColumn = None,
     settings: Settings = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier shards.")] = False,
 ) -> None:
     """Write WebDataset shards and a manifest."""
     from raycap.data.samples import warn_of
+    from raycap.progress import say
     from raycap.stages.ingest import ingest
     from raycap.storage import Location
 
-    written = ingest(data, Location.of(out), config_of("default", settings, images).data, overwrite)
+    columns = column_flags(image_column, caption_column, split_column)
+    config = config_of("default", settings, images, format=kind, **columns)
+    written = ingest(data, Location.of(out), config.data, overwrite)
     warn_of(written.problems, written.warnings)
+    if written.account and written.problems:
+        say(f"ingest: {written.account}")
     count = sum(shard.samples or 0 for shard in written.shards)
     print(f"{count:,} images in {len(written.shards):,} shards in {out}")
 
@@ -35,24 +56,34 @@ def ingest(
 def inspect(
     data: Data,
     images: Images = None,
+    kind: Format = None,
+    image_column: ImageColumn = None,
+    caption_column: CaptionColumn = None,
+    split_column: SplitColumn = None,
+    skip_damaged: SkipDamaged = False,
     settings: Settings = None,
     as_json: Json = False,
     listing: Annotated[bool, Option("--list", help="Print a JSON line for each image.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Open only a sample of the images.")] = False,
 ) -> None:
     """Count what is usable, and list every problem."""
     from raycap.data.samples import warn_of
     from raycap.errors import RaycapError
     from raycap.stages.inspect import inspect
 
-    found = inspect(data, config_of("default", settings, images).data)
+    columns = column_flags(image_column, caption_column, split_column)
+    config = config_of(
+        "default", settings, images, format=kind, skip_damaged=skip_damaged, **columns
+    )
+    found = inspect(data, config.data, quick)
     if listing:
         for line in found.listing():
             print_json(line)
         warn_of(found.problems, found.warnings)
     elif as_json:
-        print_json(found.summary(), indent=1)
+        print_json(found.summary(config.text), indent=1)
     else:
-        print_inspection(found.summary())
+        print_inspection(found.summary(config.text))
     if found.damage:
         raise found.damage
     if not found.entries:

@@ -21,10 +21,35 @@ Images = Annotated[
 ]
 Address = Annotated[str | None, Option(help="A Ray cluster to join. By default, RAY_ADDRESS.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Format = Annotated[
+    str | None,
+    Option(
+        "--format",
+        help="coco, karpathy, flickr, stanford, fscoco, csv, tsv, jsonl, json, parquet, txt or "
+        "webdataset. By default the content decides.",
+        metavar="NAME",
+    ),
+]
+ImageColumn = Annotated[str | None, Option(help="A table's column of images.", metavar="NAME")]
+CaptionColumn = Annotated[
+    list[str] | None,
+    Option(help="A column or JSON field of captions. May be repeated.", metavar="NAME"),
+]
+SplitColumn = Annotated[str | None, Option(help="That of the splits.", metavar="NAME")]
+SkipDamaged = Annotated[bool, Option("--skip-damaged", help="Go on without damaged shards.")]
 
 
-def config_of(recipe: str, settings: list[str] | None, images: str | None) -> "Config":
+def column_flags(
+    image: str | None, captions: list[str] | None, split: str | None
+) -> dict[str, object]:
+    return {"image_column": image, "caption_column": captions, "split_column": split}
+
+
+def config_of(
+    recipe: str, settings: list[str] | None, images: str | None, **data: object
+) -> "Config":
+    """`data` holds the flags that stand for `data.*` settings."""
     from raycap.recipes import load_config, parse_overrides
 
-    overrides = parse_overrides(settings or [])
-    return load_config(recipe, overrides | ({"data.images": images} if images else {}))
+    flags = {f"data.{name}": value for name, value in (data | {"images": images}).items() if value}
+    return load_config(recipe, parse_overrides(settings or []) | flags)

@@ -47,6 +47,9 @@ def print_inspection(summary: dict[str, Any], most_problems: int = 20) -> None:
     print(f"captions: {summary['captions']:,}")
     if any(more := (summary["paragraphs"], summary["tagged_images"])):
         print("also:     {:,} paragraphs, {:,} images with tags".format(*more))
+    _print_captions(summary)
+    counts = "{read:,} {unit} = {used:,} used + {rejected:,} rejected"
+    print(f"read:     {counts.format(**summary['account'])}")
     problems = summary["problems"]
     print(f"problems: {len(problems):,}")
     for problem in problems[:most_problems]:
@@ -55,3 +58,17 @@ def print_inspection(summary: dict[str, Any], most_problems: int = 20) -> None:
         print(f"  and {len(problems) - most_problems:,} more, which --json lists")
     for warning in summary["warnings"]:
         print(f"warning:  {plain(warning)}")
+
+
+def _print_captions(summary: dict[str, Any]) -> None:
+    lengths = "{min} to {max} words, median {median}, 99% at most {p99}"
+    print(f"lengths:  {lengths.format(**summary['caption_words'])}")
+    words = (
+        "{kept:,} of {words:,} in the vocabulary at threshold {threshold}, "
+        "which leaves {unknown_share:.1%} of the training text unknown"
+    )
+    print(f"words:    {words.format(**summary['vocabulary'])}")
+    for number, parse in enumerate(summary["decompositions"]):
+        pairs = zip(parse["skeleton"], parse["attributes"], strict=True)
+        parts = [f"[{' '.join([*before, word])}]" if before else word for word, before in pairs]
+        print(f"{'' if number else 'parses:':10}{plain(' '.join(parts))[:200]}")

@@ -1,33 +1,52 @@
 """From an image file to the encoder's pixels. Training and captioning share this code."""
 
+import contextlib
 import io
+import threading
+import warnings
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError, features
 
 from raycap.config import EncoderConfig
 from raycap.data.samples import BadSample
 
 # Part of the features' cache key: raise it when the same file gives other pixels.
 PIXELS_VERSION = 1
-EXTENSIONS = frozenset({"bmp", "gif", "jpeg", "jpg", "png", "ppm", "tif", "tiff", "webp"})
+EXTENSIONS = frozenset(
+    {"avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pbm", "pgm", "png", "ppm", "tif", "tiff", "webp"}
+)
+MAX_PIXELS = 178_956_970  # Pillow's own, which another library may have lifted.
 _LARGEST_SIDE = 1 << 16  # Of a JPEG.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+_FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM"]
+_FORMATS += ["AVIF"] if "avif" in features.modules and features.check_module("avif") else []
+# Threads decode images above this size one at a time, which bounds their memory.
+_LARGE, _LARGE_TURN = 1 << 25, threading.Lock()
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def has_image_extension(name: str) -> bool:
-    return name.rpartition(".")[2].lower() in EXTENSIONS
+    _, dot, extension = name.rpartition(".")
+    return bool(dot) and extension.lower() in EXTENSIONS
 
 
 def decode(content: bytes, size: int) -> Image.Image:
     """Decode at no less than `size` pixels a side, where the file has that many."""
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
         # JPEG decodes several times faster at a fraction of its size.
         image.draft("RGB", (2 * size, 2 * size))
-        image.load()
+        with _LARGE_TURN if image.width * image.height > _LARGE else contextlib.nullcontext():
+            image.load()
     except UnidentifiedImageError:
+        if content.startswith(b"version https://git-lfs"):
+            raise BadSample("a Git LFS pointer, not the image. Run `git lfs pull`") from None
         raise BadSample(f"not an image in a known format ({', '.join(_FORMATS)})") from None
+    except Image.DecompressionBombError:
+        raise BadSample(f"the image has over {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise BadSample(f"the image cannot be decoded: {error}") from error
     return image
@@ -81,6 +100,9 @@ def _on_white(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):
         # Pillow would clip 16-bit grey to white rather than scale it.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif image.mode == "F" and np.nanmax(values := np.asarray(image)) <= 1:
+        # And it would round floats from 0 to 1 to black.
+        image = Image.fromarray((np.nan_to_num(values).clip(0) * 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from raycap.progress import say
 from raycap.storage import Location, stable_hash
 from raycap.text.tokens import normalise
 
 SPLITS = ("train", "val", "test")
+MAX_CAPTION_LENGTH = 20_000
+MAX_NESTING = 64
+_MAX_NAME_LENGTH = 4096
 _SPLIT_NAMES = {
     "train": "train",
     "training": "train",
@@ -45,11 +48,25 @@ class Entry:
     paragraphs: list[str] = field(default_factory=list)
     tags: list[str] = field(default_factory=list)  # The kinds of object in the image.
 
+    def check_limits(self) -> None:
+        if len(self.file_name) > _MAX_NAME_LENGTH:
+            raise BadSample(f"its image's name is over {_MAX_NAME_LENGTH:,} characters")
+        for text in (*self.captions, *self.paragraphs):
+            if len(text) > MAX_CAPTION_LENGTH:
+                raise BadSample(f"its caption is over {MAX_CAPTION_LENGTH:,} characters")
+            _check_unicode(text, "caption")
+        _check_unicode(self.file_name, "image's name")
+        _check_nesting(self.fields)
+
+    @property
+    def text_count(self) -> int:
+        return len(self.captions) + len(self.paragraphs)
+
     def drop_wordless(self) -> int:
         """Remove texts without words, and count them."""
-        before = len(self.captions) + len(self.paragraphs)
+        before = self.text_count
         self.captions, self.paragraphs = with_words(self.captions), with_words(self.paragraphs)
-        return before - len(self.captions) - len(self.paragraphs)
+        return before - self.text_count
 
     def split_hash(self, group: str | None) -> int:
         """Images of one group share a hash, and so a split."""
@@ -60,13 +77,23 @@ class Entry:
         return stable_hash(str(self.fields[group]))
 
 
+class ImageFile(Protocol):
+    """A Location, or an image inside a table."""
+
+    def read_bytes(self) -> bytes: ...
+
+    def stamp(self) -> tuple[int | None, int | str | None]: ...
+
+
 @dataclass
 class Record:
     """An entry of a caption file. `image` is set once its file is found."""
 
     entry: Entry
     where: str
-    image: Location | None = None
+    image: ImageFile | None = None
+    # Where several files were merged: this one's folder, and the image's name in it.
+    origin: tuple[Location, str] | None = None
 
 
 @dataclass
@@ -93,6 +120,11 @@ def split_named(name: object) -> str | None:
     return _SPLIT_NAMES.get(str(name).strip().lower())
 
 
+def split_in(name: str) -> str | None:
+    """The last split among the words of a name such as captions_val2014.json."""
+    return next(filter(None, map(split_named, reversed(re.split(r"[\W\d_]+", name)))), None)
+
+
 def split_field(value: object) -> str | None:
     if value is None or value == "":
         return None
@@ -105,11 +137,24 @@ def caption_list(value: object) -> list[str]:
     captions = [value] if isinstance(value, str) else value
     if not isinstance(captions, list) or not all(isinstance(text, str) for text in captions):
         raise BadSample("its caption is neither text nor a list of texts")
-    try:
-        "".join(captions).encode()
-    except UnicodeEncodeError:
-        raise BadSample("its caption holds half of a Unicode surrogate pair") from None
+    _check_unicode("".join(captions), "caption")
     return list(captions)
+
+
+def _check_unicode(text: str, what: str) -> None:
+    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
+        if "\udc80" <= half[0] <= "\udcff":
+            raise BadSample(f"its {what} holds a byte that is not UTF-8")
+        raise BadSample(f"its {what} holds half of a Unicode surrogate pair")
+
+
+def _check_nesting(fields: dict[str, Any]) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        inner = (v for one in level for v in (one.values() if isinstance(one, dict) else one))
+        if not (level := [value for value in inner if isinstance(value, dict | list)]):
+            return
+    raise BadSample(f"its fields are nested over {MAX_NESTING} deep")
 
 
 def tag_list(value: object) -> list[str]:

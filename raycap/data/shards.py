@@ -1,30 +1,26 @@
 """WebDataset shards: reading samples from one, and writing one."""
 
 import hashlib
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from raycap.data import images
+from raycap.data.members import Group, grouped, is_wanted
+from raycap.data.sample_texts import describe
 from raycap.data.samples import (
     BadSample,
     Entry,
     Problem,
     Sample,
-    caption_list,
     split_field,
-    tag_list,
 )
-from raycap.data.tars import DamagedShard, Member, read_members
+from raycap.data.tars import DamagedShard, read_members
 from raycap.storage import Location, fingerprint
 
+WORDLESS = "a caption has no words"  # The one problem that leaves its sample in use.
 _HEAD_BYTES = 1 << 16
-_CAPTION_FIELDS = ("captions", "caption")
-_PARAGRAPH_FIELDS = ("paragraphs", "paragraph")
-_OWN_FIELDS = ("image_id", "file_name", "split", "tags", *_CAPTION_FIELDS, *_PARAGRAPH_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -36,32 +32,40 @@ class Shard:
     samples: int | None = None
     sha256: str | None = None
     size: int | None = None
+    caption_fields: tuple[str, ...] = ()  # JSON fields or extensions, instead of the usual ones.
+    split_field: str = "split"
+    prefix: str = ""  # For its images' names, where keys restart in each shard.
 
     def identity(self) -> str:
-        """Changes whenever the content may have."""
+        """Changes whenever the samples may have."""
+        reading = (self.caption_fields, self.split_field, self.prefix)
+        unusual = [] if reading == ((), "split", "") else [reading]
         if self.sha256:
-            return fingerprint(self.sha256, self.split)
+            return fingerprint(self.sha256, self.split, *unusual)
         # Hashing all of it would read the dataset on every resume. Its path is left out, so that
         # it can move; its first bytes tell it from another shard of the same size and age.
         head = hashlib.sha256(self.location.read_range(0, _HEAD_BYTES)).hexdigest()
-        return fingerprint(head, *self.location.stamp(), self.split)
+        return fingerprint(head, *self.location.stamp(), self.split, *unusual)
 
 
 def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Problem]:
     """Every sample in order, or why it is unusable. Raises DamagedShard rather than stop short."""
     seen: set[str] = set()
     count = 0
-    members = _named_parts(read_members(shard.location, shard.sha256))
-    for key, group in itertools.groupby(members, key=lambda member: member[0]):
-        parts = {extension: member for _, extension, member in group}
+    for group in grouped(read_members(shard.location, shard.sha256, is_wanted)):
         count += 1
-        where = f"{shard.location}: {key}"
+        where = f"{shard.location}: {group.key}"
+        yield from [Problem(where, "a later image of the same name replaces it")] * group.replaced
         try:
-            if key in seen:
-                raise BadSample("its key comes twice; a sample's files must be adjacent in the tar")
-            seen.add(key)
-            sample = _sample(key, parts, shard.split)
+            if group.key in seen:
+                raise BadSample(
+                    "its key comes twice; a sample's files must be adjacent in the tar, "
+                    "as `tar --sort=name` puts them"
+                )
+            seen.add(group.key)
+            sample = _sample(group, shard, need_captions)
             if need_captions:
+                sample.entry.check_limits()
                 yield from _drop_wordless(sample.entry, where)
             yield sample
         except BadSample as error:
@@ -71,59 +75,25 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
         raise DamagedShard(shard.location, cause)
 
 
-def _named_parts(members: Iterable[Member]) -> Iterator[tuple[str, str, Member]]:
-    for member in members:
-        # The last dot, not the first: img.v1.jpg and img.v2.jpg are two samples.
-        key, _, extension = member.name.removeprefix("./").rpartition(".")
-        extension = extension.lower()
-        hidden = member.name.rpartition("/")[2].startswith(".")
-        if key and not hidden and (extension in images.EXTENSIONS or extension in ("json", "txt")):
-            yield key.encode(errors="replace").decode(), extension, member
-
-
-def _sample(key: str, parts: dict[str, Member], folder_split: str | None) -> Sample:
-    extension = next((name for name in parts if name in images.EXTENSIONS), None)
-    if extension is None:
+def _sample(group: Group, shard: Shard, need_captions: bool) -> Sample:
+    if (extension := group.image) is None:
         raise BadSample("has no image")
-    try:
-        meta = json.loads(parts["json"].content) if "json" in parts else {}
-    except (ValueError, RecursionError) as error:
-        raise BadSample(f"its .json is not valid JSON: {error}") from error
-    meta = meta if isinstance(meta, dict) else {}
-    file_name = str(meta.get("file_name") or f"{key}.{extension}")
-    image_id, paragraphs = meta.get("image_id"), _texts(meta, _PARAGRAPH_FIELDS)
-    # Our own .txt holds a paragraph where there is no caption.
-    has_lines = "txt" in parts and not (paragraphs and "captions" in meta)
-    entry = Entry(
-        image_id=image_id if isinstance(image_id, int | str) else file_name,
-        file_name=file_name,
-        captions=_texts(meta, _CAPTION_FIELDS)
-        or _lines(parts["txt"].content if has_lines else b""),
-        split=folder_split or split_field(meta.get("split")),
-        fields={name: value for name, value in meta.items() if name not in _OWN_FIELDS},
-        paragraphs=paragraphs,
-        tags=tag_list(meta.get("tags")),
-    )
-    _, image, offset = parts[extension]
-    return Sample(key, entry, image, None if offset is None else (offset, len(image)))
-
-
-def _texts(meta: dict[str, Any], fields: tuple[str, ...]) -> list[str]:
-    return next((caption_list(meta[name]) for name in fields if meta.get(name)), [])
-
-
-def _lines(text_file: bytes) -> list[str]:
-    try:
-        return [line for line in text_file.decode("utf-8-sig").splitlines() if line.strip()]
-    except UnicodeDecodeError as error:
-        raise BadSample(f"its .txt is not UTF-8: {error}") from error
+    name = f"{shard.prefix}{group.key}.{extension}"
+    entry = describe(name, group.parts, shard.caption_fields, need_captions)
+    entry.split = shard.split or split_field(entry.fields.get(shard.split_field))
+    entry.fields.pop("split", None)
+    _, image, offset = group.parts[extension]
+    return Sample(group.key, entry, image, None if offset is None else (offset, len(image)))
 
 
 def _drop_wordless(entry: Entry, where: str) -> Iterator[Problem]:
     dropped = entry.drop_wordless()
     if not (entry.captions or entry.paragraphs):
-        raise BadSample("has no caption with words, in a .txt or a `captions` field of a .json")
-    yield from [Problem(where, "a caption has no words")] * dropped
+        raise BadSample(
+            "has no caption with words, in a .txt or a `captions` field of a .json "
+            "(--caption-column names another)"
+        )
+    yield from [Problem(where, WORDLESS)] * dropped
 
 
 def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Shard:

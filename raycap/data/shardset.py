@@ -1,14 +1,16 @@
 """Finding shards by folder, glob or brace pattern, and the manifest that lists ingested ones."""
 
-import fnmatch
-import re
-from dataclasses import asdict, dataclass, field
+import contextlib
+import itertools
+import posixpath
+from dataclasses import asdict, dataclass, field, replace
 
-from braceexpand import braceexpand
-
-from raycap.data.samples import Problem, split_named
-from raycap.data.shards import Shard
-from raycap.data.tars import DamagedShard
+from raycap.config import DataConfig
+from raycap.data.listing import Listing, list_files
+from raycap.data.rejects import Account
+from raycap.data.samples import Problem, Sample
+from raycap.data.shards import Shard, read_shard
+from raycap.data.tars import DamagedShard, is_tar
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -16,9 +18,8 @@ MANIFEST = "manifest.json"
 MANIFEST_VERSION = 1
 # Present while shards are being written. It also tells an interrupted ingest from a user's files.
 UNFINISHED = "ingest-unfinished"
+ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _MANIFEST_FORMAT = "raycap-shards"
-_ENDINGS = (".tar", ".tar.gz", ".tgz")
-_GLOB = re.compile(r"[*?\[]")
 
 
 @dataclass
@@ -28,69 +29,71 @@ class ShardSet:
     shards: list[Shard]
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    account: Account | None = None  # Of the caption file that they were written from.
 
 
 def find_shards(data: str) -> ShardSet | None:
     """The shards that `data` names, or None if it names something else."""
     place = Location.of(data)
-    if place.is_dir():
-        if has_manifest(place):
-            return read_manifest(place)
-        if (place / UNFINISHED).exists():
-            raise RaycapError(f"{place}: its ingest did not finish. Run `raycap ingest` again.")
-    root, files = expand(place)
-    tars = [file for file in files if _is_shard(file)]
-    if not tars and not place.exists():
-        raise RaycapError(f"{place}: matches no shard ({', '.join(_ENDINGS)}).")
-    return ShardSet(_with_splits(tars, root)) if tars else None
+    return shards_in(list_files(place, gaps=True), DataConfig())
 
 
 def expand(place: Location) -> tuple[Location, list[Location]]:
     """The files that a file, folder, glob or brace pattern names, and the folder above them."""
-    if place.exists():
-        return (place, place.files()) if place.is_dir() else (place.parent, [place])
-    if not (first := re.search(r"[{*?\[]", place.uri)):
-        raise RaycapError(f"{place}: no such file or folder.")
-    try:
-        names = list(braceexpand(place.uri))
-    except ValueError:
-        raise RaycapError(f"{place}: its braces do not pair up.") from None
-    found: set[Location] = set()
-    for name in names:
-        if wildcard := _GLOB.search(name):
-            below = Location(name[: wildcard.start()]).parent.files()
-            matches = [file for file in below if _matches(file.uri, name)]
-        else:
-            matches = [file for file in [Location(name)] if file.is_file()]
-        if not matches:
-            raise RaycapError(f"{name}: no file has this name.")
-        found.update(matches)
-    return Location(place.uri[: first.start()]).parent, sorted(found)
+    listing = list_files(place)
+    return listing.root, listing.files
 
 
-def _is_shard(file: Location) -> bool:
-    return file.name.lower().endswith(_ENDINGS) and not file.name.startswith(".")
+def shards_in(listing: Listing, config: DataConfig) -> ShardSet | None:
+    root = listing.root
+    if listing.is_folder and root / MANIFEST in listing.files and has_manifest(root):
+        return _as_configured(read_manifest(root), config)
+    if listing.is_folder and root / UNFINISHED in listing.files:
+        raise RaycapError(f"{root}: its ingest did not finish. Run `raycap ingest` again.")
+    tars = [file for file in listing.files if _has_shard_name(file)]
+    if not tars and not listing.is_folder:
+        named = config.format == "webdataset" or is_tar(listing.files[0].read_range(0, 512))
+        tars = listing.files if named else []
+    if not tars:
+        return None
+    shards = list(map(Shard, tars, listing.splits_of(tars)))
+    found = _as_configured(ShardSet(shards, warnings=listing.gap_warnings()), config)
+    if _keys_restart(found.shards) if config.prefix_keys is None else config.prefix_keys:
+        found.shards = _prefixed(found.shards)
+    return found
 
 
-def _with_splits(files: list[Location], root: Location) -> list[Shard]:
-    """The nearest folder with a split's name, up to `root`, gives the split; or else the name."""
-    folders = [_last_split(file.parent.relative_to(root.parent).split("/")) for file in files]
-    names = [_last_split(re.split(r"[\W\d_]+", file.name)) for file in files]
-    # A lone test.tar is somebody's trial. Names state splits only where they tell several apart.
-    if len(set(names) - {None}) < 2:
-        names = [None] * len(files)
-    return [Shard(f, folder or name) for f, folder, name in zip(files, folders, names, strict=True)]
+def _has_shard_name(file: Location) -> bool:
+    name = file.name.partition("?")[0] if file.uri.startswith("http") else file.name
+    return name.lower().endswith(ENDINGS) and not name.startswith(".")
 
 
-def _last_split(words: list[str]) -> str | None:
-    return next(filter(None, map(split_named, reversed(words))), None)
+def _as_configured(found: ShardSet, config: DataConfig) -> ShardSet:
+    fields, split = tuple(config.caption_column or ()), config.split_column or "split"
+    found.shards = [replace(s, caption_fields=fields, split_field=split) for s in found.shards]
+    return found
 
 
-def _matches(uri: str, pattern: str) -> bool:
-    # fnmatch lets * cross folders, which only ** should.
-    same_depth = "**" in pattern or uri.count("/") == pattern.count("/")
-    forms = (pattern, pattern.replace("**/", ""))
-    return same_depth and any(fnmatch.fnmatchcase(uri, form) for form in forms)
+def _keys_restart(shards: list[Shard]) -> bool:
+    """Whether the first two shards of a split begin with some of the same names."""
+    for split in dict.fromkeys(shard.split for shard in shards):
+        if len(pair := [shard for shard in shards if shard.split == split][:2]) == 2:
+            first, second = map(_first_names, pair)
+            return bool(first & second)
+    return False
+
+
+def _first_names(shard: Shard) -> set[str]:
+    # A few, since a download that failed leaves its key out.
+    with contextlib.suppress(DamagedShard):
+        items = itertools.islice(read_shard(shard, need_captions=False), 8)
+        return {item.entry.file_name for item in items if isinstance(item, Sample)}
+    return set()
+
+
+def _prefixed(shards: list[Shard]) -> list[Shard]:
+    above = posixpath.commonprefix([shard.location.uri for shard in shards]).rpartition("/")[0]
+    return [replace(s, prefix=f"{s.location.relative_to(Location(above))}/") for s in shards]
 
 
 def has_manifest(folder: Location) -> bool:
@@ -105,12 +108,15 @@ def read_manifest(folder: Location) -> ShardSet:
     try:
         shards = [_listed_shard(folder, row) for row in manifest["shards"]]
         problems = [Problem(**row) for row in manifest["problems"]]
-    except (KeyError, TypeError) as error:
+        account = Account(**manifest["account"]) if manifest.get("account") else None
+    except (KeyError, TypeError, AttributeError) as error:
         raise RaycapError(f"{folder / MANIFEST}: damaged ({error!r}). Ingest again.") from error
-    return ShardSet(shards, problems, list(manifest.get("warnings", [])))
+    return ShardSet(shards, problems, list(manifest.get("warnings", [])), account)
 
 
 def _listed_shard(folder: Location, row: dict) -> Shard:
+    if ".." in row["path"].split("/"):
+        raise RaycapError(f"{folder / MANIFEST}: {row['path']} leaves its folder. Ingest again.")
     return Shard(folder / row["path"], row["split"], row["samples"], row["sha256"], row["bytes"])
 
 
@@ -143,5 +149,6 @@ def write_manifest(folder: Location, found: ShardSet, source: str) -> None:
             "shards": rows,
             "problems": [asdict(problem) for problem in found.problems],
             "warnings": found.warnings,
+            "account": found.account and asdict(found.account),
         }
     )

@@ -1,22 +1,37 @@
-"""A strict tar reader.
+"""A strict tar reader, in one forward pass.
 
 Our own, because tarfile, the webdataset library and Ray's reader all take a tar that is cut at a
 header, or has one damaged header, for a shorter good one.
 """
 
+import bz2
 import gzip
 import hashlib
-import tarfile
+import io
+import lzma
 import zlib
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple, Self
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
 
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
-_GZIP_MAGIC = b"\x1f\x8b"
-_CHUNK = 1 << 16
 MAX_MEMBER_BYTES = 512 << 20
+MAX_HEADER_BYTES = 1 << 20  # Of all the long names and pax records before one member.
+_BLOCK = 512
+_END_MARK = bytes(_BLOCK)
+# More zeros than a tar is padded with are a download that reserved its space and stopped.
+_MOST_PADDING, _EMPTY_TAR = 4 << 20, 10240
+_LOCAL_READ, _REMOTE_READ = 1 << 20, 8 << 20
+_FILES, _LINKS, _WITHOUT_CONTENT, _EXTENDED = b"0\x007", b"12", b"123456", b"xXgLK"
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda file: io.BufferedReader(pa.CompressedInputStream(file, "zstd")),
+}
 
 
 class DamagedShard(RaycapError):
@@ -25,7 +40,10 @@ class DamagedShard(RaycapError):
         self.shard, self.cause = shard, cause
 
     def __str__(self) -> str:
-        return f"{self.shard}: damaged shard: {self.cause}. Copy it or write it again."
+        return (
+            f"{self.shard}: damaged shard: {self.cause}. Copy it or write it again, "
+            "or go on without it with --skip-damaged."
+        )
 
 
 class Member(NamedTuple):
@@ -34,56 +52,154 @@ class Member(NamedTuple):
     offset: int | None  # Of the content in the file, if it lies there as it is.
 
 
-class _StrictHeader(tarfile.TarInfo):
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+class _Source(io.RawIOBase):
+    """Hashes what is read, and keeps a failed read from passing for damage."""
+
+    def __init__(self, shard: Location, file: Any, hashed: bool) -> None:
+        self.shard, self.file = shard, file
+        self.digest = hashlib.sha256() if hashed else None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
         try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":  # A block of zeros: the true end mark.
-                raise
-            raise tarfile.ReadError(f"{error} at byte {archive.offset:,}") from None
+            content = self.file.read(len(buffer))
+        except OSError as error:
+            raise RaycapError(f"{self.shard}: cannot be read: {error}") from error
+        if self.digest:
+            self.digest.update(content)
+        buffer[: len(content)] = content
+        return len(content)
 
 
-class _Digesting:
-    """Hashes what passes through it."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.digest = file, hashlib.sha256()
-
-    def read(self, size: int = -1) -> bytes:
-        content = self.file.read(size) if size >= 0 else self.file.read()
-        self.digest.update(content)
-        return content
+def is_tar(head: bytes) -> bool:
+    """Whether a file's first block is a tar header."""
+    try:
+        _check_sum(head[:_BLOCK], 0)
+    except ValueError:
+        return False
+    return True
 
 
-def read_members(shard: Location, sha256: str | None = None) -> Iterator[Member]:
-    """Stream each file. Only reaching the end proves the tar whole."""
+def read_members(
+    shard: Location, sha256: str | None = None, wanted: Callable[[str], bool] = bool
+) -> Iterator[Member]:
+    """Stream each file with a `wanted` name. Only reaching the end proves the tar whole."""
     with shard.open() as file:
-        compressed = file.read(2) == _GZIP_MAGIC
-        file.seek(0)
-        raw: Any = _Digesting(file) if sha256 else file
+        source = _Source(shard, file, hashed=bool(sha256))
+        raw = io.BufferedReader(source, _LOCAL_READ if shard.is_local else _REMOTE_READ)
+        head = raw.peek(_BLOCK)[:_BLOCK]
+        unpack = next((u for magic, u in _UNPACKERS.items() if head.startswith(magic)), None)
         try:
-            for member in _members(gzip.GzipFile(fileobj=raw, mode="rb") if compressed else raw):
-                yield member._replace(offset=None) if compressed else member
-        except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+            if unpack and not is_tar(head):
+                yield from (m._replace(offset=None) for m in _members(unpack(raw), wanted))
+            else:
+                yield from _members(raw, wanted)
+        except (ValueError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             raise DamagedShard(shard, str(error)) from error
-        if sha256 and raw.digest.hexdigest() != sha256:
+        if source.digest and source.digest.hexdigest() != sha256:
             raise DamagedShard(shard, "its checksum differs from the manifest's")
 
 
-def _members(stream: Any) -> Iterator[Member]:
-    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader, bufsize=_CHUNK) as archive:
-        while member := archive.next():
-            if member.size > MAX_MEMBER_BYTES:
-                raise tarfile.ReadError(f"{member.name} is over {MAX_MEMBER_BYTES >> 20} MiB")
-            if member.islnk() or member.issym():
-                # An empty member makes its sample a reported problem rather than a silent gap.
-                yield Member(member.name, b"", None)
-            elif content := archive.extractfile(member):
-                offset = None if member.issparse() else member.offset_data
-                yield Member(member.name, content.read(), offset)
-        # A header that was wiped to zeros looks like the end mark.
-        while rest := archive.fileobj.read(_CHUNK):
-            if rest.strip(b"\0"):
-                raise tarfile.ReadError(f"data follows the end mark at byte {archive.offset:,}")
+def _members(stream: IO[bytes], wanted: Callable[[str], bool]) -> Iterator[Member]:
+    position, extended_bytes = 0, 0
+    extended: dict[bytes, bytes] = {}
+    while (header := stream.read(_BLOCK)) != _END_MARK:
+        _check_sum(header, position)
+        kind, size = header[156], _number(header[124:136])
+        position += _BLOCK
+        if kind in _EXTENDED:
+            if (extended_bytes := extended_bytes + size + _BLOCK) > MAX_HEADER_BYTES:
+                raise ValueError(f"a header at byte {position:,} is over 1 MiB")
+            extended |= _extension(kind, _content(stream, size))
+        else:
+            name = (extended.get(b"path") or _name(header)).decode(errors="surrogateescape")
+            size = 0 if kind in _WITHOUT_CONTENT else int(extended.get(b"size", size))
+            extended, extended_bytes = {}, 0
+            if not 0 <= size <= MAX_MEMBER_BYTES:
+                raise ValueError(f"{name} is over {MAX_MEMBER_BYTES >> 20} MiB")
+            if kind in _FILES and wanted(name) and not name.endswith("/"):
+                yield Member(name, _content(stream, size), position)
+            else:
+                position += _skip(stream, header, size)
+                if (kind in _LINKS or kind == ord("S")) and wanted(name):
+                    # An empty member makes its sample a reported problem rather than a silent gap.
+                    yield Member(name, b"", None)
+        position += size + -size % _BLOCK
+    if extended_bytes and b"path" in extended:
+        raise ValueError(f"a member is missing at byte {position:,}")
+    _check_end(stream, position)
+
+
+def _check_sum(header: bytes, position: int) -> None:
+    if len(header) < _BLOCK:
+        raise ValueError(f"it is cut short at byte {position + len(header):,}")
+    field = header[148:156]
+    try:
+        stated = _number(field)
+    except ValueError:
+        stated = -1
+    # The low half of Adler-32 is one more than the sum of the bytes, and far quicker than sum().
+    total = (zlib.adler32(header) & 0xFFFF) - 1 - sum(field) + 8 * ord(" ")
+    if stated <= 0 or (total - stated) % 65521:
+        signed = sum(memoryview(header[:148] + b" " * 8 + header[156:]).cast("b"))  # Of old tars.
+        if stated != signed:
+            raise ValueError(f"no valid tar header at byte {position:,}")
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:  # GNU's form for large numbers.
+        return int.from_bytes(field[1:])
+    if (number := int(field.partition(b"\0")[0].strip() or b"0", 8)) < 0:
+        raise ValueError("a header holds a negative size")
+    return number
+
+
+def _name(header: bytes) -> bytes:
+    name = header[:100].partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0":
+        return header[345:500].partition(b"\0")[0] + b"/" + name
+    return name
+
+
+def _extension(kind: int, content: bytes) -> dict[bytes, bytes]:
+    """What a GNU long name or pax records say of the next member."""
+    if kind == ord("L"):
+        return {b"path": content.partition(b"\0")[0]}
+    records, start = {}, 0
+    while kind in b"xX" and start < len(content) and content[start]:
+        length, space, _ = content[start : start + 20].partition(b" ")
+        end = start + int(length) if space and length.isdigit() else start
+        if not start + len(length) + 1 < end <= len(content):
+            raise ValueError("a pax header is malformed")
+        key, _, value = content[start + len(length) + 1 : end - 1].partition(b"=")
+        records[key], start = value, end
+    return records
+
+
+def _content(stream: IO[bytes], size: int) -> bytes:
+    content, padding = stream.read(size), -size % _BLOCK
+    if len(content) < size or len(stream.read(padding)) < padding:
+        raise ValueError("it is cut short inside a member")
+    return content
+
+
+def _skip(stream: IO[bytes], header: bytes, size: int) -> int:
+    """Pass over a member. Returns the size of the map that a GNU sparse file has before it."""
+    extra, more = 0, header[156] == ord("S") and header[482]
+    while more and extra < MAX_HEADER_BYTES:
+        extra, more = extra + _BLOCK, _content(stream, _BLOCK)[504]
+    for start in range(0, size, _LOCAL_READ):
+        _content(stream, min(size - start, _LOCAL_READ))
+    return extra
+
+
+def _check_end(stream: IO[bytes], position: int) -> None:
+    # A header that was wiped to zeros looks like the end mark.
+    most = _MOST_PADDING if position else _EMPTY_TAR
+    while rest := stream.read(1 << 16):
+        if rest.count(0) < len(rest):
+            raise ValueError(f"data follows the end mark at byte {position:,}")
+        if (most := most - len(rest)) < 0:
+            raise ValueError(f"it holds only zeros from byte {position:,} on")

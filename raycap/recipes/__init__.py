@@ -6,25 +6,13 @@ from importlib import resources
 from pathlib import PurePath
 from typing import Any
 
-import yaml
-
 from raycap.config import Config
 from raycap.errors import RaycapError
+from raycap.plaintext import decode
+from raycap.recipes.values import parse_value, parse_yaml
 from raycap.storage import Location
 
 CONFIG_VERSION = 1
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would drop a whole section unseen."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = []
-        for key, _ in node.value:
-            if key.value in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats '{key.value}'")
-            seen.append(key.value)
-        return super().construct_mapping(node, deep)
 
 
 def recipe_names() -> list[str]:
@@ -43,7 +31,7 @@ def load_config(recipe: str = "default", overrides: Mapping[str, Any] | None = N
 
 
 def _load(recipe: str, extending: list[str]) -> Config:
-    values = _parse_yaml(_recipe_bytes(recipe), recipe) or {}
+    values = parse_yaml(decode(_recipe_bytes(recipe), recipe).text, recipe) or {}
     if not isinstance(values, dict):
         raise RaycapError(f"{recipe}: a recipe is a mapping of settings, such as `seed: 1`.")
     # A run's config.yaml serves as a recipe.
@@ -73,7 +61,7 @@ def parse_overrides(assignments: list[str]) -> dict[str, Any]:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise RaycapError(f"--set {assignment}: expected key=value, such as seed=1.")
-        overrides[key.strip()] = _parse_yaml(value, f"--set {assignment}")
+        overrides[key.strip()] = parse_value(value, f"--set {assignment}")
     return overrides
 
 
@@ -88,13 +76,6 @@ def _recipe_bytes(recipe: str) -> bytes:
     raise RaycapError(f"{recipe}: neither a recipe's name nor a file. {hint}")
 
 
-def _parse_yaml(text: str | bytes, source: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        raise RaycapError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from error
-
-
 def _assign(node: Any, key: str, value: Any, place: str) -> None:
     *parents, last = key.split(".")
     for step in parents:
@@ -102,8 +83,10 @@ def _assign(node: Any, key: str, value: Any, place: str) -> None:
         # An unknown name is left for validation, which knows the nearest valid one.
         node = node[index] if isinstance(node, list) else node.setdefault(index, {})
     index = _index(node, last, place)
-    if isinstance(value, dict) and isinstance(node, dict) and isinstance(node.get(index), dict):
-        value = node[index] | value
+    is_section = isinstance(node, dict) and isinstance(node.get(index), dict)
+    # A section is null when all its lines are commented out.
+    if is_section and (value is None or isinstance(value, dict)):
+        value = node[index] | (value or {})
     node[index] = value
 
 

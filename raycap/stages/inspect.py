@@ -1,22 +1,32 @@
 """`raycap inspect`: what raycap sees in a dataset. It writes nothing and starts no Ray."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from raycap.config import DataConfig
-from raycap.data import images
+from raycap.config import DataConfig, TextConfig
+from raycap.data import images, survey
+from raycap.data.checking import check_images, digest_of, split_records
+from raycap.data.damage import as_problem
 from raycap.data.formats.table import CaptionTable
+from raycap.data.rejects import Account
 from raycap.data.samples import SPLITS, BadSample, Entry, Problem, Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.data.shardset import ShardSet, check_size
-from raycap.data.sources import open_source, usable_records
+from raycap.data.sources import open_source
 from raycap.data.splits import assign_splits
 from raycap.data.tars import DamagedShard
-from raycap.progress import Progress
+from raycap.progress import Progress, say
+from raycap.storage import each
 from raycap.text.language import english_warning
 from raycap.text.tokens import normalise
+
+T = TypeVar("T")
+QUICK_IMAGES, QUICK_SHARDS = 2000, 8
+_BATCH = 256
+_SLOW = "inspect: reading every image. --quick looks at a sample, in seconds."
 
 
 @dataclass(frozen=True)
@@ -25,22 +35,37 @@ class Inspection:
     entries: list[Entry]  # The usable ones, each with its split.
     problems: list[Problem]
     warnings: list[str]
+    account: Account
+    shared: list[dict[str, list[str]]]  # Images that are in several splits.
     damage: DamagedShard | None = None  # Of the first damaged shard.
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, text: TextConfig | None = None) -> dict[str, Any]:
+        threshold = (text or TextConfig()).skeleton_threshold
         splits = Counter(entry.split for entry in self.entries)
-        texts = [text for entry in self.entries for text in entry.captions]
-        paragraphs = [text for entry in self.entries for text in entry.paragraphs]
-        language = english_warning(Counter(w for t in texts + paragraphs for w in normalise(t)))
+        lengths, trained, held_out = Counter[int](), Counter[str](), Counter[str]()
+        for entry in self.entries:
+            for words in map(normalise, entry.captions or entry.paragraphs):
+                lengths[len(words)] += 1
+                (trained if entry.split == "train" else held_out).update(words)
+        doubts = [
+            english_warning(trained + held_out),
+            survey.unknown_warning(trained, threshold),
+            survey.leak_warning(self.shared),
+        ]
         return {
             "format": self.format,
             "images": len(self.entries),
-            "captions": len(texts),
-            "paragraphs": len(paragraphs),
+            "captions": sum(len(entry.captions) for entry in self.entries),
+            "paragraphs": sum(len(entry.paragraphs) for entry in self.entries),
             "tagged_images": sum(bool(entry.tags) for entry in self.entries),
             "splits": {split: splits[split] for split in SPLITS},
+            "account": asdict(self.account),
+            "caption_words": survey.lengths(lengths),
+            "vocabulary": survey.vocabulary(trained, threshold),
+            "decompositions": survey.decompositions(self.entries),
+            "in_several_splits": self.shared,
             "problems": list(map(asdict, self.problems)),
-            "warnings": [*self.warnings, *filter(None, [language])],
+            "warnings": [*self.warnings, *filter(None, doubts)],
         }
 
     def listing(self) -> Iterator[dict[str, Any]]:
@@ -50,40 +75,87 @@ class Inspection:
             yield line | {name: texts for name, texts in more.items() if texts}
 
 
-def inspect(data: str, config: DataConfig) -> Inspection:
+def inspect(data: str, config: DataConfig, quick: bool = False) -> Inspection:
     source = open_source(data, config)
     if isinstance(source, CaptionTable):
-        entries = [record.entry for record in usable_records(source, config)]
-        return Inspection(source.format, entries, source.problems, source.warnings)
-    return _inspect_shards(source, config)
+        return _inspect_table(source, config, quick)
+    return _inspect_shards(source, config, quick)
 
 
-def _inspect_shards(found: ShardSet, config: DataConfig) -> Inspection:
-    entries, problems, damage = [], list(found.problems), None
-    with Progress("inspect", len(found.shards), "shards") as progress:
-        for shard in found.shards:
+def _inspect_table(table: CaptionTable, config: DataConfig, quick: bool) -> Inspection:
+    records = list(table.records.values())
+    if quick and len(records) > QUICK_IMAGES:
+        table.warnings.append(f"--quick: {QUICK_IMAGES:,} of {len(records):,} images were opened.")
+        records = _spread(records, QUICK_IMAGES)
+    elif len(records) > 10 * QUICK_IMAGES:
+        say(_SLOW)
+    digests = check_images(table, records)
+    entries = [record.entry for record in split_records(table, config)]
+    shared = survey.across_splits(
+        [(entry, digests[entry.file_name]) for entry in entries if entry.file_name in digests]
+    )
+    account = table.account()
+    warnings = table.warnings + _would_stop(account, table.problems, config)
+    return Inspection(table.format, entries, table.problems, warnings, account, shared)
+
+
+def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspection:
+    shards, warnings = found.shards, list(found.warnings)
+    if quick:
+        shards = _spread(shards, QUICK_SHARDS)
+        warnings.append(
+            f"--quick: the counts are of up to {QUICK_IMAGES:,} samples from the beginnings of "
+            f"{len(shards):,} of the {len(found.shards):,} shards."
+        )
+    elif len(shards) > 10 * QUICK_SHARDS:
+        say(_SLOW)
+    items, damages = [], []
+    with Progress("inspect", len(shards), "shards") as progress:
+        for shard in shards:
             try:
                 # A damaged shard counts for nothing, however much of it could be read.
-                items = list(_read(shard, config))
+                items += list(_read(shard, config, QUICK_IMAGES // len(shards) if quick else None))
             except DamagedShard as error:
-                items = [Problem(str(error.shard), f"damaged shard: {error.cause}")]
-                damage = damage or error
-            entries += [item for item in items if isinstance(item, Entry)]
-            problems += [item for item in items if isinstance(item, Problem)]
+                damages.append(error)
             progress.advance()
+    pictured = [item for item in items if not isinstance(item, Problem)]
+    rejects = [item for item in items if isinstance(item, Problem)]
+    entries = [entry for entry, _ in pictured]
     assign_splits(entries, config)
-    return Inspection("WebDataset shards", entries, problems, found.warnings, damage)
+    account = Account.of_shards(len(entries), rejects)
+    warnings += _would_stop(account, rejects, config)
+    if found.account and not (rejects or damages or quick):
+        account = found.account
+    problems = [*found.problems, *map(as_problem, damages), *rejects]
+    damage = damages[0] if damages and not config.skip_damaged else None
+    shared = survey.across_splits(pictured)
+    return Inspection("WebDataset shards", entries, problems, warnings, account, shared, damage)
 
 
-def _read(shard: Shard, config: DataConfig) -> Iterator[Entry | Problem]:
-    check_size(shard)
-    for item in read_shard(shard):
-        if not isinstance(item, Sample):
-            yield item
-            continue
+def _read(
+    shard: Shard, config: DataConfig, most: int | None
+) -> Iterator[tuple[Entry, bytes] | Problem]:
+    def checked(item: Sample | Problem) -> tuple[Entry, bytes] | Problem:
+        if isinstance(item, Problem):
+            return item
         try:
             images.check(item.image)
             item.entry.split_hash(config.group)
-            yield item.entry
         except BadSample as error:
-            yield Problem(f"{shard.location}: {item.key}", str(error))
+            return Problem(f"{shard.location}: {item.key}", str(error))
+        return item.entry, digest_of(item.image)
+
+    check_size(shard)
+    items = itertools.islice(read_shard(shard), most)
+    while batch := list(itertools.islice(items, _BATCH)):
+        yield from each(checked, batch)
+
+
+def _spread(items: list[T], most: int) -> list[T]:
+    count = min(len(items), most)
+    return [items[number * len(items) // count] for number in range(count)]
+
+
+def _would_stop(account: Account, problems: list[Problem], config: DataConfig) -> list[str]:
+    excess = account.excess(problems, config.max_rejected)
+    return [f"A run would stop: {excess}"] if excess else []

@@ -3,7 +3,7 @@
 from pathlib import PurePosixPath
 
 from raycap.data.formats.table import CaptionTable
-from raycap.data.samples import Entry, Sample, warn_of
+from raycap.data.samples import Entry, Problem, Sample, warn_of
 from raycap.data.shards import read_shard
 from raycap.data.sources import recognise
 from raycap.errors import RaycapError
@@ -86,7 +86,9 @@ def _paired(
 def _reference_entries(references: str) -> list[Entry]:
     source = recognise(references)
     if isinstance(source, CaptionTable):
-        warn_of(source.problems)
+        warn_of(source.problems, source.warnings)
         return [record.entry for record in source.records.values()]
-    items = (item for shard in source.shards for item in read_shard(shard))
-    return [item.entry for item in items if isinstance(item, Sample)]
+    read = (item for shard in source.shards for item in read_shard(shard))
+    items = [item.entry if isinstance(item, Sample) else item for item in read]
+    warn_of([item for item in items if isinstance(item, Problem)], source.warnings)
+    return [item for item in items if isinstance(item, Entry)]

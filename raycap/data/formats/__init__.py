@@ -1,75 +1,84 @@
 """Caption files, a module for each format. The content decides which one reads a file."""
 
 import json
+import re
+from typing import Any
 
-from raycap.data.formats import coco, delimited, flickr, fscoco, jsonl, karpathy, stanford
-from raycap.data.formats.table import CaptionTable, read_text
+from raycap.config import DataConfig
+from raycap.data.formats import coco, delimited, flickr, jsonl, karpathy, parquet, stanford
+from raycap.data.formats.table import CaptionTable, NotCaptions
 from raycap.errors import RaycapError
+from raycap.plaintext import decode
 from raycap.storage import Location
 
-_ENDINGS = (".json", ".jsonl", ".ndjson", ".token.txt", ".token")
-_TABLE_ENDINGS = (".csv", ".tsv")
-_KNOWN = (
-    "raycap reads COCO captions JSON, Karpathy's split JSON, Flickr8k's token file, FS-COCO, "
-    "Stanford paragraphs, WebDataset shards, and JSON Lines, CSV or TSV with a `file_name` column "
-    "and a `caption` or `paragraph` column."
+KNOWN = (
+    "raycap reads COCO captions JSON, Karpathy's split JSON, Flickr token files, FS-COCO, Stanford "
+    "paragraphs, CSV, TSV, JSON Lines and Parquet tables, images with .txt files beside them, and "
+    "WebDataset shards."
 )
+_JSON_FORMATS = {"coco": coco, "stanford": stanford, "karpathy": karpathy}
+_NO_TEXT = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a zip file or a workbook. Unpack it, or save it as CSV",
+    (b"\x1f\x8b",): "compressed. Unpack it, or if it is a shard, add --format webdataset",
+    (b"\xff\xd8\xff", b"\x89PNG"): "an image. Name its folder, or the file of captions",
+    (b"version https://git-lfs",): "a Git LFS pointer. Run `git lfs pull`",
+}
 
 
-def read_captions(place: Location) -> CaptionTable:
-    """Read the caption file at `place`, or the only one in that folder."""
-    if fscoco.matches(place):
-        return fscoco.read(place)
-    if not place.is_dir():
-        if table := _read(place):
-            return table
-        raise RaycapError(f"{place}: not a caption file of a known format. {_KNOWN}")
-    tables = tables_in(place)
-    if not tables:
-        raise RaycapError(f"{place}: holds no caption file and no shards. {_KNOWN}")
-    if len(tables) > 1:
-        names = ", ".join(table.file.relative_to(place) for table in tables[:5])
-        raise RaycapError(f"{place}: holds several caption files ({names}). Name one of them.")
-    return tables[0]
-
-
-def tables_in(folder: Location) -> list[CaptionTable]:
-    """The caption files in a folder, or failing that, in the folders just below it."""
-    # A CSV file beside another caption file is mostly a list of credits or sizes.
-    for endings in (_ENDINGS, _TABLE_ENDINGS):
-        below = (
-            t for child in folder.children() if child.is_dir() for t in _tables(child, endings)
+def read_file(file: Location, config: DataConfig) -> CaptionTable:
+    head = file.read_range(0, 32)
+    if config.format == "parquet" or (not config.format and head.startswith(parquet.MAGIC)):
+        return parquet.read(file, config)
+    for marks, kind in _NO_TEXT.items():
+        if head.startswith(marks):
+            raise NotCaptions(f"{file}: is {kind}.")
+    if head.startswith(parquet.MAGIC):
+        raise NotCaptions(f"{file}: is Parquet, not {config.format}.")
+    text, guessed = decode(file.read_bytes(), file, config.encoding)
+    table = _read_text(file, text, config.format or _text_format(file, text, config), config)
+    if guessed:
+        example = re.findall(r"[^\s,;|]{0,20}[^\0-\x7f][^\s,;|]{0,20}", text)[0]
+        table.warnings.append(
+            f"{file.name} is not UTF-8 and was read as Windows-1252, which gives '{example}'. "
+            "If that is wrong, set data.encoding."
         )
-        if tables := _tables(folder, endings) or list(below):
-            return tables
-    return []
+    return table
 
 
-def _tables(folder: Location, endings: tuple[str, ...]) -> list[CaptionTable]:
-    def may_hold_captions(name: str) -> bool:
-        # Flickr8k ships its captions a second time, lemmatised.
-        return name.endswith(endings) and not name.startswith(".") and ".lemma." not in name
+def _text_format(file: Location, text: str, config: DataConfig) -> str | None:
+    """None is JSON of any kind."""
+    if jsonl.matches(text, config):
+        return "jsonl"
+    # A table's title may begin with a bracket too.
+    if re.match(r'\s*(\{|\[\s*([\[{"\]\d]|$))', text) or file.name.lower().endswith(".json"):
+        return None
+    if flickr.matches(text, loosely=not delimited.has_headings(text, config)):
+        return "flickr"
+    if delimited.matches(text, config):
+        return "csv"
+    raise NotCaptions(f"{file}: not a caption file of a known format. {KNOWN}")
 
-    files = (file for file in folder.children() if may_hold_captions(file.name.lower()))
-    return list(filter(None, map(_read, files)))
+
+def _read_text(file: Location, text: str, kind: str | None, config: DataConfig) -> CaptionTable:
+    if kind in ("csv", "tsv"):
+        return delimited.read(file, text, config)
+    if kind == "jsonl":
+        return jsonl.read(file, text, config)
+    if kind == "flickr":
+        return flickr.read(file, text)
+    content = _json(file, text)
+    for name, module in _JSON_FORMATS.items():
+        if kind in (None, name) and module.matches(content):
+            return module.read(file, content)
+    if kind not in (None, "json"):
+        raise NotCaptions(f"{file}: is not in the format {kind}. Leave --format out.")
+    return jsonl.read_whole(file, content, config)
 
 
-def _read(file: Location) -> CaptionTable | None:
-    text = read_text(file)
-    if jsonl.matches(text):
-        return jsonl.read(file, text)
-    if not text.lstrip().startswith(("{", "[")):
-        if flickr.matches(text):
-            return flickr.read(file, text)
-        return delimited.read(file, text) if delimited.matches(text) else None
+def _json(file: Location, text: str) -> Any:
     try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if getattr(error, "msg", "") == "Extra data":  # JSON Lines, with other fields.
-            return None
+        return json.loads(text)
+    except RecursionError:
+        raise RaycapError(f"{file}: not valid JSON: it is nested too deeply.") from None
+    except ValueError as error:
         raise RaycapError(f"{file}: not valid JSON: {error}") from error
-    if coco.matches(content):
-        return coco.read(file, content)
-    if stanford.matches(content):
-        return stanford.read(file, content)
-    return karpathy.read(file, content) if karpathy.matches(content) else None

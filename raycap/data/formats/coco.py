@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from raycap.data.formats.columns import IMAGE_COLUMNS
 from raycap.data.formats.table import CaptionTable
-from raycap.data.samples import BadSample, Entry, Problem, caption_list, split_field
+from raycap.data.samples import BadSample, Entry, caption_list, split_field
 from raycap.storage import Location
 
 
@@ -24,27 +25,33 @@ def read(file: Location, content: dict[str, Any]) -> CaptionTable:
                 raise BadSample("has no image_id")
             captioned.add(str(note["image_id"]))
             table.add(_entry(note, images), where)
-    table.problems += [
-        Problem(f"{file}: image {image_id}", f"{image['file_name']} has no caption")
-        for image_id, group in images.items()
-        for image in group
-        if image_id not in captioned
-    ]
+    for image_id, group in images.items():
+        for image in group if image_id not in captioned else ():
+            table.note(f"{file}: image {image_id}", f"{image['file_name']} has no caption")
     return table
 
 
 def _images_by_id(listed: Any) -> dict[str, list[dict[str, Any]]]:
     images: dict[str, list[dict[str, Any]]] = {}
     for image in listed if isinstance(listed, list) else []:
-        if isinstance(image, dict) and "id" in image and image.get("file_name"):
-            images.setdefault(str(image["id"]), []).append(image)
+        if not isinstance(image, dict):
+            continue
+        image_id, name = image.get("id", image.get("image_id")), _file_name(image)
+        if isinstance(image_id, int | float | str) and name:
+            whole = image | {"id": image_id, "file_name": name}
+            images.setdefault(str(image_id), []).append(whole)
     return images
+
+
+def _file_name(fields: dict[str, Any]) -> Any:
+    """Home-made files have other words for it."""
+    return next(filter(None, map(fields.get, (*IMAGE_COLUMNS, "file"))), None)
 
 
 def _entry(note: dict[str, Any], images: dict[str, list[dict[str, Any]]]) -> Entry:
     captions = caption_list(note.get("caption"))
     if not images:  # References for scoring often name no files.
-        return Entry(note["image_id"], str(note["image_id"]), captions)
+        return Entry(note["image_id"], str(_file_name(note) or note["image_id"]), captions)
     if (group := images.get(str(note["image_id"]))) is None:
         raise BadSample(f"no entry of `images` has id {note['image_id']!r} and a file_name")
     image = group[0]

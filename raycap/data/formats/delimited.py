@@ -1,85 +1,116 @@
-"""A CSV or TSV table with a header: a row for each image, or for each caption."""
+"""A CSV or TSV table: a row for each image, or for each caption."""
 
 import ast
 import contextlib
-import csv
-import io
-from typing import NamedTuple
+import itertools
+import re
+import statistics
+from typing import Any, NamedTuple
 
-from raycap.data.formats.rows import entry_of, has_columns
-from raycap.data.formats.table import CaptionTable
+from raycap.config import DataConfig
+from raycap.data.formats.columns import SAMPLE_ROWS, choose_columns, fit_of, is_image_name
+from raycap.data.formats.quoting import read_rows, split_line
+from raycap.data.formats.rows import entry_of
+from raycap.data.formats.table import CaptionTable, Fit, numbered_lines
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
-_LINES_ABOVE_THE_HEADER = 5
+_DELIMITERS = "\t,;|"
+_FIRST_LINES = 30
+_LITERAL = re.compile(r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"')
 
 
 class _Header(NamedTuple):
-    line: int
+    line: int  # The rows begin after it.
     delimiter: str
     names: list[str]
 
 
-def matches(text: str) -> bool:
-    return _header(text) is not None
+def has_headings(text: str, config: DataConfig) -> bool:
+    return _by_names(_first_lines(text, config), config) is not None
 
 
-def read(file: Location, text: str) -> CaptionTable:
-    header = _header(text)
-    assert header
+def matches(text: str, config: DataConfig) -> bool:
+    return _header(text, config) is not None
+
+
+def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
+    if not (header := _header(text, config)):
+        raise RaycapError(f"{file}: has no line of two cells or more, so it is no table.")
     names = [name.strip() for name in header.names]
     while not names[-1]:  # A spreadsheet pads the header to its widest row.
         names.pop()
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise RaycapError(f"{file}: has two columns called '{repeated[0]}'. Rename one.")
     table = CaptionTable(file, "TSV table" if header.delimiter == "\t" else "CSV table")
-    body = "".join(text.split("\n", header.line)[header.line :])
-    for number, cells in _rows(file, body, header):
+    lines = read_rows(text.split("\n"), header.line, header.delimiter)
+    rows = [row for row in lines if row.cells is None or any(map(str.strip, row.cells))]
+    sample = [_row(names, row.cells) for row in rows[:SAMPLE_ROWS] if row.cells]
+    columns = choose_columns(table, sample, config, names)
+    for number, cells in rows:
         with table.row(where := f"{file}:{number}"):
+            if cells is None:
+                raise BadSample(
+                    "its quotes do not pair up. "
+                    'Quote the whole cell, and write a quote inside it as ""'
+                )
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise BadSample(
                     f"has {len(cells)} cells under {len(names)} headings. "
                     f"Put quotes around text that holds {header.delimiter!r}"
                 )
-            pairs = zip(names, cells, strict=False)
-            table.add(entry_of({name: _value(cell) for name, cell in pairs if cell.strip()}), where)
+            table.add(entry_of(_row(names, cells), columns), where)
     return table
 
 
+def _row(names: list[str], cells: list[str]) -> dict[str, Any]:
+    return {name: _value(cell) for name, cell in zip(names, cells, strict=False) if cell.strip()}
+
+
 def _value(cell: str) -> str | list[str]:
-    """pandas writes a list of texts as Python would."""
+    """pandas writes a list of texts as Python would, and an array of them without the commas."""
     if cell.startswith(("['", '["')) and cell.endswith("]"):
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            if isinstance(listed := ast.literal_eval(cell), list):
-                return listed
+        with contextlib.suppress(ValueError, SyntaxError):
+            if not _LITERAL.sub("", cell[1:-1]).strip(", \n"):
+                return [ast.literal_eval(text) for text in _LITERAL.findall(cell)]
     return cell
 
 
-def _header(text: str) -> _Header | None:
-    lines = text[:65536].split("\n")[: _LINES_ABOVE_THE_HEADER + 1]
-    for number, line in enumerate(lines, 1):
-        for delimiter in "\t,;|":
-            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if has_columns(names):
-                return _Header(number, delimiter, names)
-    return None
+def _header(text: str, config: DataConfig) -> _Header | None:
+    lines = _first_lines(text, config)
+    widest = max(lines, key=lambda line: (_width(line), -line.line), default=None)
+    # Failing all else, the widest line lets the message list the columns to choose from.
+    return _by_names(lines, config) or _by_content(lines) or widest
 
 
-def _rows(file: Location, body: str, header: _Header) -> list[tuple[int, list[str]]]:
-    # Strict, since a quote that never closes would swallow the rows after it.
-    reader = csv.reader(
-        io.StringIO(body), delimiter=header.delimiter, skipinitialspace=True, strict=True
-    )
-    rows, number = [], header.line + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows.append((number, cells))
-            number = header.line + reader.line_num + 1
-    except csv.Error as error:
-        raise RaycapError(
-            f"{file}:{number}: its quotes do not pair up ({error}). "
-            'Quote the whole cell, and write a quote inside it as "".'
-        ) from error
-    return rows
+def _first_lines(text: str, config: DataConfig) -> list[_Header]:
+    """Each line under each delimiter that parts it."""
+    lines = itertools.islice(numbered_lines(text[:65536]), _FIRST_LINES)
+    delimiters = "\t" if config.format == "tsv" else _DELIMITERS
+    parted = (_Header(n, d, split_line(line, d)) for n, line in lines for d in delimiters)
+    return [line for line in parted if _width(line) > 1]
+
+
+def _width(line: _Header) -> int:
+    return sum(bool(cell.strip()) for cell in line.names)
+
+
+def _by_names(lines: list[_Header], config: DataConfig) -> _Header | None:
+    best = min(lines, key=lambda line: fit_of(line.names, config), default=None)
+    return best if best and fit_of(best.names, config) < Fit.GUESSED else None
+
+
+def _by_content(lines: list[_Header]) -> _Header | None:
+    """The line above the first that names an image. Without one, the columns are numbered."""
+
+    def names_an_image(line: _Header) -> bool:
+        return any(is_image_name(c) and not set(c) & set(_DELIMITERS) for c in line.names)
+
+    if not (first := next(filter(names_an_image, lines), None)):
+        return None
+    alike = [line for line in lines if line.delimiter == first.delimiter]
+    if above := [line for line in alike if line.line < first.line]:
+        return above[-1]
+    width = statistics.mode(len(line.names) for line in alike)
+    return _Header(first.line - 1, first.delimiter, [str(n + 1) for n in range(width)])

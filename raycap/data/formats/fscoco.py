@@ -4,7 +4,9 @@ from pathlib import PurePosixPath
 
 from raycap.data.formats.table import CaptionTable, numbered_lines, read_text
 from raycap.data.images import has_image_extension
-from raycap.data.samples import BadSample, Entry, Problem
+from raycap.data.links import Bounds
+from raycap.data.listing import Listing
+from raycap.data.samples import BadSample, Entry
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -12,33 +14,33 @@ from raycap.storage import Location
 _HELD_OUT_LISTS = ("val_normal.txt", "val_unseen_user.txt")
 
 
-def matches(place: Location) -> bool:
-    """`place` is the dataset's folder, or the list of held-out ids to use."""
-    root = _root(place)
-    return root.is_dir() and (root / "raster_sketches").is_dir() and (root / "text").is_dir()
+def place_in(listing: Listing) -> Location | None:
+    """The dataset's folder or the list of held-out ids to use, if one of them was named."""
+    place = listing.root if listing.is_folder else listing.files[0]
+    if not listing.is_folder and place.name not in _HELD_OUT_LISTS:
+        return None
+    is_whole = all((listing.root / name).is_dir() for name in ("raster_sketches", "text"))
+    return place if is_whole else None
 
 
-def read(place: Location) -> CaptionTable:
-    root = _root(place)
+def read(place: Location, root: Location, follow_links: bool) -> CaptionTable:
     lists = [root / name for name in _HELD_OUT_LISTS if (root / name).is_file()]
     chosen = next(iter(lists), None) if place == root else place
     held_out = {line.strip() for _, line in numbered_lines(read_text(chosen))} if chosen else set()
     table, texts = CaptionTable(root, "FS-COCO"), _by_id(root / "text")
     sketches = _by_id(root / "raster_sketches")
+    bounds = Bounds.around(root, [*texts.values(), *sketches.values()], follow_links)
     for (drawer, sketch_id), sketch in sketches.items():
         with table.row(where := str(sketch)):
-            caption = _caption(texts.pop((drawer, sketch_id), None))
+            caption = _caption(texts.pop((drawer, sketch_id), None), bounds)
             split = "test" if sketch_id in held_out else "train" if chosen else None
             name = sketch.relative_to(root)
             table.add(Entry(name, name, [caption], split, {"drawer": drawer}), where)
-    table.problems += [Problem(str(file), "has no sketch") for file in texts.values()]
-    unknown = sorted(held_out - {sketch_id for _, sketch_id in sketches})
-    table.problems += [Problem(str(chosen), f"no sketch has the id {one}") for one in unknown]
+    for file in texts.values():
+        table.note(file, "has no sketch")
+    for one in sorted(held_out - {sketch_id for _, sketch_id in sketches}):
+        table.note(chosen, f"no sketch has the id {one}")
     return table
-
-
-def _root(place: Location) -> Location:
-    return place.parent if place.name in _HELD_OUT_LISTS else place
 
 
 def _by_id(folder: Location) -> dict[tuple[str, str], Location]:
@@ -50,9 +52,10 @@ def _by_id(folder: Location) -> dict[tuple[str, str], Location]:
     }
 
 
-def _caption(file: Location | None) -> str:
+def _caption(file: Location | None, bounds: Bounds) -> str:
     if file is None:
         raise BadSample("has no .txt file under text/")
+    bounds.check(file)
     try:
         return " ".join(read_text(file).split())
     except RaycapError as error:

@@ -1,33 +1,74 @@
-"""A JSON Lines table: a row for each image, or for each caption."""
+"""JSON tables: JSON Lines, a list of rows, or a mapping from each image to its captions."""
 
 import contextlib
+import itertools
 import json
 from typing import Any
 
-from raycap.data.formats.rows import entry_of, has_columns
-from raycap.data.formats.table import CaptionTable, numbered_lines
+from raycap.config import DataConfig
+from raycap.data.formats.columns import SAMPLE_ROWS, Row, choose_columns, fit_of, is_image_name
+from raycap.data.formats.rows import entry_of
+from raycap.data.formats.table import CaptionTable, Fit, NotCaptions, numbered_lines
 from raycap.data.samples import BadSample
 from raycap.storage import Location
 
 
-def matches(text: str) -> bool:
-    """Whether one of the first lines is a whole object with an image and a caption."""
-    for line in text.lstrip().split("\n", 10)[:10]:
-        with contextlib.suppress(BadSample):
-            if has_columns(_object(line)):
-                return True
-    return False
+def matches(text: str, config: DataConfig) -> bool:
+    """Whether the first lines are whole objects: several, or one with an image and a caption."""
+    lines = text.lstrip().split("\n", 10)[:10]
+    if not lines[0].startswith("[") and len(rows := _objects(lines)) > 1:
+        return 2 * len(rows) > sum(map(bool, map(str.strip, lines))) or _has_usual(rows, config)
+    return _has_usual(_objects(lines), config) and lines[0].strip() not in ("[", "{")
 
 
-def read(file: Location, text: str) -> CaptionTable:
+def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
     table = CaptionTable(file, "JSON Lines")
+    first = [line for _, line in itertools.islice(numbered_lines(text), SAMPLE_ROWS)]
+    columns = choose_columns(table, _objects(first), config)
     for number, line in numbered_lines(text):
         with table.row(where := f"{file}:{number}"):
-            table.add(entry_of(_object(line)), where)
+            table.add(entry_of(_object(line), columns), where)
     return table
 
 
-def _object(line: str) -> dict[str, Any]:
+def read_whole(file: Location, content: Any, config: DataConfig) -> CaptionTable:
+    table, rows = CaptionTable(file, "JSON table", fit=Fit.LIKELY), _rows(content)
+    if not (sample := [row for row in rows[:SAMPLE_ROWS] if isinstance(row, dict)]):
+        raise NotCaptions(f"{file}: holds no list of rows, and no captions of a known format.")
+    columns = choose_columns(table, sample, config)
+    for index, row in enumerate(rows):
+        with table.row(where := f"{file}: entry {index}"):
+            if not isinstance(row, dict):
+                raise BadSample("not a JSON object")
+            table.add(entry_of(row, columns), where)
+    return table
+
+
+def _rows(content: Any) -> list[Any]:
+    if not isinstance(content, dict):
+        return content if isinstance(content, list) else []
+    if any(map(is_image_name, itertools.islice(content, 10))):
+        return [
+            {"file_name": name} | (value if isinstance(value, dict) else {"captions": value})
+            for name, value in content.items()
+        ]
+    lists = [rows for rows in content.values() if isinstance(rows, list) and rows]
+    return lists[0] if len(lists) == 1 else []  # As in {"data": [...]}.
+
+
+def _has_usual(rows: list[Row], config: DataConfig) -> bool:
+    return any(fit_of(row, config) is Fit.USUAL for row in rows)
+
+
+def _objects(lines: list[str]) -> list[Row]:
+    rows = []
+    for line in lines:
+        with contextlib.suppress(BadSample):
+            rows.append(_object(line))
+    return rows
+
+
+def _object(line: str) -> Row:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:

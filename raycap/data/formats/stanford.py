@@ -3,7 +3,7 @@
 from typing import Any
 
 from raycap.data.formats.table import CaptionTable
-from raycap.data.samples import SPLITS, BadSample, Entry, Problem, caption_list
+from raycap.data.samples import SPLITS, BadSample, Entry, caption_list
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -26,11 +26,9 @@ def read(file: Location, content: list[Any]) -> CaptionTable:
             entry = Entry(image_id, name, [], splits.get(str(image_id)), paragraphs=paragraphs)
             table.add(entry, where)
     described = {str(record.entry.image_id) for record in table.records.values()}
-    table.problems += [
-        Problem(str(file), f"image {image_id} is listed for {split} but has no paragraph")
-        for image_id, split in splits.items()
-        if image_id not in described
-    ]
+    for image_id, split in splits.items():
+        if image_id not in described:
+            table.note(file, f"image {image_id} is listed for {split} but has no paragraph")
     table.only_listed = "train" in splits.values()
     return table
 

@@ -1,27 +1,32 @@
 """The caption table that every format fills: a record for each image, and what was rejected."""
 
-import codecs
 import contextlib
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from raycap.data.samples import BadSample, Entry, Problem, Record
+from raycap.data.rejects import Account
+from raycap.data.samples import BadSample, Entry, ImageFile, Problem, Record
 from raycap.errors import RaycapError
+from raycap.plaintext import decode
 from raycap.storage import Location
 
-_MARKED_ENCODINGS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+
+class Fit(enum.IntEnum):
+    """How plainly a file holds captions. In a folder, the plainest is read."""
+
+    USUAL = 0
+    LIKELY = 1
+    GUESSED = 2
+
+
+class NotCaptions(RaycapError):
+    """A file holds something else. In a folder it is passed over."""
 
 
 def read_text(file: Location) -> str:
-    """The text of a caption file, with Unix line ends."""
-    content = file.read_bytes()
-    marked = (name for mark, name in _MARKED_ENCODINGS if content.startswith(mark))
-    try:
-        text = content.decode(next(marked, "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise RaycapError(f"{file}:{line}: not UTF-8 text. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """The text of a file, with Unix line ends."""
+    return decode(file.read_bytes(), file).text
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -37,30 +42,63 @@ class CaptionTable:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     only_listed: bool = False  # Images that the source puts in no split are left out.
+    fit: Fit = Fit.USUAL
+    # Captions. A row that cannot be read, or an image that has none, counts as one.
+    read: int = 0
+    rejected: int = 0
+
+    def account(self) -> Account:
+        used = sum(record.entry.text_count for record in self.records.values())
+        return Account("captions", self.read, used, self.rejected)
 
     @contextlib.contextmanager
     def row(self, where: str) -> Iterator[None]:
         """A BadSample in the block rejects this row alone."""
+        read, kept = self.read, self.read - self.rejected
         try:
             yield
         except BadSample as error:
+            self.read = max(self.read, read + 1)
+            self.rejected = self.read - kept
             self.problems.append(Problem(where, str(error)))
 
-    def add(self, entry: Entry, where: str) -> None:
+    def note(self, where: object, cause: str) -> None:
+        """Reject something that has no row, such as an image without captions."""
+        with self.row(str(where)):
+            raise BadSample(cause)
+
+    def drop(self, name: str, cause: str) -> None:
+        """Reject an image with all its captions."""
+        self._reject(self.records.pop(name), cause)
+
+    def add(self, entry: Entry, where: str, image: ImageFile | None = None) -> None:
         """Rows of one image merge, wherever they stand."""
+        self.read += entry.text_count
+        entry.check_limits()
         dropped = entry.drop_wordless()
-        if not (entry.captions or entry.paragraphs):
+        if not entry.text_count:
             raise BadSample(f"{entry.file_name} has no caption with words")
+        self.rejected += dropped
         self.problems += [Problem(where, f"a caption of {entry.file_name} has no words")] * dropped
         name = entry.file_name.strip().replace("\\", "/").removeprefix("./")
+        self.put(Record(entry, where, image), name)
+
+    def put(self, record: Record, name: str) -> None:
+        """File a record that is already counted under `name`."""
+        entry = record.entry
         entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
         entry.file_name = name
-        first = self.records.setdefault(entry.file_name, Record(entry, where)).entry
+        first = self.records.setdefault(name, record).entry
         if first is entry:
             return
         if first.split and entry.split and first.split != entry.split:
-            raise BadSample(f"{entry.file_name} is in {entry.split} here and {first.split} above")
+            self._reject(record, f"{name} is in {entry.split} here and {first.split} above")
+            return
         first.split = first.split or entry.split
         first.captions += entry.captions
         first.paragraphs += entry.paragraphs
         first.tags = list(dict.fromkeys(first.tags + entry.tags))
+
+    def _reject(self, record: Record, cause: str) -> None:
+        self.rejected += record.entry.text_count
+        self.problems.append(Problem(record.where, cause))

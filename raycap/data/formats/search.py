@@ -1,0 +1,139 @@
+"""Finding the captions in a folder, among its other files."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from raycap.config import DataConfig
+from raycap.data.formats import KNOWN, fscoco, read_file, sidecars
+from raycap.data.formats.merge import is_metadata, merged
+from raycap.data.formats.parquet import settle_names
+from raycap.data.formats.table import CaptionTable, Fit, NotCaptions
+from raycap.data.listing import Listing
+from raycap.data.samples import split_in
+from raycap.errors import RaycapError
+from raycap.storage import Location
+
+_OWN_ENDINGS = (".json", ".jsonl", ".ndjson", ".token.txt", ".token")
+_TABLE_ENDINGS = (".csv", ".tsv")
+_ENDINGS = (*_OWN_ENDINGS, *_TABLE_ENDINGS, ".parquet", ".txt")
+# Flickr8k ships its captions again, lemmatised. COCO's other annotations are slow to rule out.
+_PASSED_OVER = re.compile(
+    r".*\.lemma\..*|(readme|licen[cs]e).*\.txt"
+    r"|(instances|person_keypoints|stuff|panoptic|image_info)_[a-z-]+20\d\d\.json"
+)
+_DEEPEST = 3
+_MOST_TEXT_FILES = 30  # More in one folder are not a caption file each.
+
+
+def read_captions(listing: Listing, config: DataConfig, usual: bool = False) -> CaptionTable | None:
+    """The captions among these files. With `usual`, only plain ones, or else None."""
+    if config.format in (None, "fscoco") and (place := fscoco.place_in(listing)):
+        return fscoco.read(place, listing.root, config.follow_links)
+    if listing.is_folder:
+        table = _Search(listing, config).table(usual)
+    else:
+        table = merged([read_file(file, config) for file in listing.files], listing)
+        table.warnings += listing.gap_warnings()
+    if table:
+        settle_names(table)
+    return table
+
+
+class _Search:
+    def __init__(self, listing: Listing, config: DataConfig) -> None:
+        self.listing, self.config = listing, config
+        self.pairs = sidecars.pair_up(visible := listing.visible())
+        self.paired = [files for files in self.pairs.values() if files]
+        # A lone dataset.json beside dataset.png may still be a caption file.
+        taken = {file for files in self.paired for file in files.values() if self.paired[1:2]}
+        self.files = _candidates([file for file in visible if file not in taken])
+        self.results: dict[Location, CaptionTable | RaycapError] = {}
+
+    def table(self, usual: bool) -> CaptionTable | None:
+        if self.config.format == "txt":
+            return self._sidecars()
+        # A CSV file beside another caption file is mostly a list of credits or sizes.
+        found = self._first(_OWN_ENDINGS, Fit.USUAL, 1) or self._first(_TABLE_ENDINGS, Fit.USUAL, 1)
+        if found or usual:
+            return found
+        may_pair = self.paired and not self.config.format
+        if may_pair and 2 * len(self.paired) > len(self.pairs):
+            return self._sidecars()
+        if found := self._first(_ENDINGS, Fit.LIKELY) or self._first(_ENDINGS, Fit.GUESSED):
+            return found
+        if may_pair:
+            return self._sidecars()
+        errors = [error for error in self.results.values() if isinstance(error, RaycapError)]
+        if damaged := [error for error in errors if not isinstance(error, NotCaptions)]:
+            raise damaged[0]
+        remarks = [f"\n  {error}" for error in errors if KNOWN not in str(error)][:3]
+        raise RaycapError(
+            f"{self.listing.root}: holds no caption file and no shards. {KNOWN}{''.join(remarks)}"
+        )
+
+    def _sidecars(self) -> CaptionTable:
+        return sidecars.read(self.listing, self.pairs, self.config)
+
+    def _first(
+        self, endings: tuple[str, ...], fit: Fit, deepest: int = _DEEPEST
+    ) -> CaptionTable | None:
+        """The tables of the shallowest level that has any, as one."""
+        for depth in range(deepest + 1):
+            files = [
+                file
+                for file in self.files
+                if file.name.lower().endswith(endings) and self._depth(file) == depth
+            ]
+            if tables := [table for table in self._tables(files) if table.fit <= fit]:
+                return self._completed(tables, files)
+        return None
+
+    def _completed(self, tables: list[CaptionTable], tried: list[Location]) -> CaptionTable:
+        """Add the other splits' files, which may be of another kind, and tell of unread ones."""
+        found = {table.file for table in tables}
+        akin = [f for f in self.files if f not in found and any(self._akin(f, g) for g in found)]
+        table = merged([*tables, *self._tables(akin)], self.listing)
+        for file in dict.fromkeys(tried + akin):
+            error = self.results[file]
+            if isinstance(error, NotCaptions) and file not in akin:
+                continue
+            if isinstance(error, RaycapError):
+                if file in akin and not isinstance(error, NotCaptions):
+                    raise error
+                table.warnings.append(f"Not read: {error}")
+        return table
+
+    def _akin(self, file: Location, found: Location) -> bool:
+        if is_metadata(file) and is_metadata(found):
+            return self._depth(found) > 0 and file.parent != found.parent
+        return self._pattern(file) == self._pattern(found)
+
+    def _pattern(self, file: Location) -> str:
+        """Its path without the words and numbers that tell splits and parts apart."""
+        path = re.sub(r"\d+-of-\d+", "", file.relative_to(self.listing.root))
+        return re.sub(r"[^\W\d_]+", lambda word: "*" if split_in(word[0]) else word[0], path)
+
+    def _depth(self, file: Location) -> int:
+        return file.relative_to(self.listing.root).count("/")
+
+    def _tables(self, files: list[Location]) -> Iterator[CaptionTable]:
+        for file in files:
+            if file not in self.results:
+                try:
+                    self.results[file] = read_file(file, self.config)
+                except RaycapError as error:
+                    self.results[file] = error
+            if isinstance(table := self.results[file], CaptionTable):
+                yield table
+
+
+def _candidates(files: list[Location]) -> list[Location]:
+    named = [file for file in files if file.name.lower().endswith(_ENDINGS)]
+    texts = Counter(file.parent for file in named if file.name.lower().endswith(".txt"))
+
+    def is_one_of_many(file: Location) -> bool:
+        plain = file.name.lower().endswith(".txt") and not file.name.lower().endswith(_OWN_ENDINGS)
+        return plain and texts[file.parent] > _MOST_TEXT_FILES
+
+    return [f for f in named if not (_PASSED_OVER.fullmatch(f.name.lower()) or is_one_of_many(f))]

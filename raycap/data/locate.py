@@ -1,0 +1,176 @@
+"""Joining a caption table to its image files. Only files found below the root are ever read."""
+
+import functools
+import posixpath
+import re
+import unicodedata
+from collections.abc import Callable
+
+from raycap.data.formats.table import CaptionTable
+from raycap.data.images import has_image_extension
+from raycap.data.links import Bounds
+from raycap.data.listing import Listing
+from raycap.data.samples import SPLITS, BadSample, Record, split_in
+from raycap.storage import Location
+
+_ELSEWHERE = re.compile(r"/|[a-zA-Z]:/|\w+://")  # A path of another machine, or a URL.
+
+
+class _Index:
+    """Files by the ends of their paths, compared under `fold`."""
+
+    def __init__(self, files: list[Location], root: Location, fold: Callable[[str], str]) -> None:
+        self.root, self.fold = root, fold
+        self.by_path: dict[str, list[Location]] = {}
+        self.by_end: dict[str, list[Location]] = {}
+        for file in files:
+            self.by_path.setdefault(path := fold(file.uri), []).append(file)
+            *_, folder, name = path.rsplit("/", 2)
+            for end in (name, f"{folder}/{name}"):
+                self.by_end.setdefault(end, []).append(file)
+
+    def find(self, name: str, beside: Location) -> list[Location]:
+        for folder in (beside, self.root):
+            if exact := self.by_path.get(self.fold(_joined(folder, name))):
+                return exact
+        parts = self.fold(name).split("/")
+        ending, near = "/" + "/".join(parts), self.by_end.get("/".join(parts[-2:]), [])
+        if below := [file for file in near if self.fold(file.uri).endswith(ending)]:
+            return below
+        # With --images naming the very folder, the folders in the name are not below it.
+        ends = (self.root / "/".join(name.split("/")[start:]) for start in range(1, len(parts)))
+        return sorted(file for end in ends for file in self.by_path.get(self.fold(end.uri), []))
+
+
+class _Folder:
+    def __init__(self, listing: Listing) -> None:
+        self.listing, self.root = listing, listing.root
+        self.exact = _Index(listing.files, self.root, str)
+
+    @functools.cached_property
+    def images(self) -> list[Location]:
+        return [file for file in self.listing.visible() if has_image_extension(file.name)]
+
+    @functools.cached_property
+    def _any_case(self) -> _Index:
+        return _Index(self.images, self.root, _folded)
+
+    @functools.cached_property
+    def _any_ending(self) -> _Index:
+        return _Index(self.images, self.root, _as_id)
+
+    def find(self, name: str, beside: Location, split: str | None) -> tuple[Location, str]:
+        """The file, and the name as it is rightly spelled."""
+        found, spelled = self.exact.find(name, beside), True
+        if not found and _ELSEWHERE.match(name):
+            found = self.exact.by_end.get(posixpath.basename(name), [])
+        if not found:
+            index = self._any_case if has_image_extension(name) else self._any_ending
+            found, spelled = index.find(name, beside), False
+        if not found:
+            raise BadSample(f"the image {name} is not under {self.root}")
+        file, *others = self._likeliest(found, beside, split) if found[1:] else found
+        if others:
+            raise BadSample(f"the image {name} could be {file} or {others[0]}")
+        end = "/".join(file.relative_to(self.root).split("/")[-name.count("/") - 1 :])
+        return file, name if spelled else unicodedata.normalize("NFC", end)
+
+    def _likeliest(
+        self, found: list[Location], beside: Location, split: str | None
+    ) -> list[Location]:
+        found = [file for file in found if file.uri.startswith(f"{beside}/")] or found
+        if split:
+            found = [
+                f for f in found if split_in(f.parent.relative_to(self.root)) == split
+            ] or found
+        # Kaggle's Flickr30k holds its folder of images again, inside itself.
+        copies = {file.parent / file.parent.name / file.name for file in found}
+        return [file for file in found if file not in copies]
+
+
+def locate_images(table: CaptionTable, listing: Listing, follow_links: bool) -> None:
+    """Leave `table` with the records whose image is there, each with a file of its own."""
+    folder = _Folder(listing)
+    beside = table.file if table.file.is_dir() else table.file.parent
+    respelled, files = {}, {}
+    for name, record in list(table.records.items()):
+        if record.image is None:
+            origin, typed = record.origin or (beside, name)
+            try:
+                files[name], spelled = folder.find(typed, origin, record.entry.split)
+            except BadSample as error:
+                table.drop(name, str(error))
+                continue
+            if spelled != typed:
+                respelled[name] = name.removesuffix(typed) + spelled
+    bounds = Bounds.around(listing.root, list(files.values()), follow_links)
+    table.warnings += bounds.warnings
+    for name, file in files.items():
+        try:
+            bounds.check(file)
+            table.records[name].image = file
+        except BadSample as error:
+            table.drop(name, str(error))
+    for name, spelled in respelled.items():
+        other = table.records.get(spelled)
+        if name in table.records and (other is None or other.image == files[name]):
+            table.put(table.records.pop(name), spelled)
+    _one_name_for_each_file(table)
+    table.warnings += _unnamed_warning(folder.images, set(files.values()), table)
+
+
+def _one_name_for_each_file(table: CaptionTable) -> None:
+    claims: dict[Location, list[str]] = {}
+    for name, record in table.records.items():
+        if isinstance(record.image, Location):
+            claims.setdefault(record.image, []).append(name)
+    for file, names in claims.items():
+        if len(names) == 1:
+            continue
+        records = [table.records[name] for name in names]
+        # train/0.jpg and test/0.jpg are two pictures, and this file is only one of them.
+        owner = next((name for name in names if file.uri.endswith(f"/{name}")), None)
+        cause = f"{names[0]} and {names[1]} would both be the file {file}"
+        if not owner and (held_out := _held_out(records)):
+            owner, cause = held_out.entry.file_name, f"{file} is also in {held_out.entry.split}"
+        for name in names:
+            if name != owner:
+                table.drop(name, cause)
+
+
+def _held_out(records: list[Record]) -> Record | None:
+    """Of an image that the files of several splits name, the test set keeps its record."""
+    if all(record.origin and record.entry.split for record in records):
+        return max(records, key=lambda record: SPLITS.index(str(record.entry.split)))
+    return None
+
+
+def _unnamed_warning(
+    images: list[Location], named: set[Location], table: CaptionTable
+) -> list[str]:
+    folders = {file.parent for file in named}
+    unnamed = [file for file in images if file not in named and file.parent in folders]
+    # Where the images are the rows, those without captions are problems already.
+    reported = {problem.where for problem in table.problems}
+    return [
+        f"{len(rest):,} image files, such as {rest[0]}, have no usable caption and are not used."
+        for rest in [[file for file in unnamed if file.uri not in reported]]
+        if rest
+    ]
+
+
+def _joined(folder: Location, name: str) -> str:
+    scheme = folder.uri.removesuffix(folder.path)
+    return scheme + posixpath.normpath(posixpath.join(folder.path, name))
+
+
+def _folded(path: str) -> str:
+    """macOS decomposes accents in names, and it and Windows ignore case."""
+    return unicodedata.normalize("NFC", path).casefold()
+
+
+def _as_id(path: str) -> str:
+    """Without its extension, or what COCO puts before a number and a spreadsheet takes away."""
+    folder, slash, name = _folded(path).rpartition("/")
+    stem = name.rpartition(".")[0] if has_image_extension(name) else name
+    return folder + slash + re.sub(r"^(coco_[a-z]+\d{4}_)?0*(?=\d+$)", "", stem)

@@ -1,0 +1,98 @@
+"""Which members of a tar make up one sample.
+
+A key ends at the last dot, so img.v1.jpg and img.v2.jpg are two samples. But 1.seg.png and
+1.caption.txt, which make no sample on their own, are parts of the sample 1.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from raycap.data import images
+from raycap.data.tars import Member
+
+TEXT_EXTENSIONS = ("txt", "caption", "text")
+_WANTED = images.EXTENSIONS | {"json", *TEXT_EXTENSIONS}
+_ROLE = re.compile(r"[a-z_]{2,}\d?", re.IGNORECASE)
+_ABOUT_THE_SHARD = re.compile(
+    r"(.*/)?(readme|licen[cs]e|meta(data)?|manifest|info|__\w+__|(\w*_)?stats)", re.IGNORECASE
+)
+_MOST_RELATIVES = 16
+
+
+@dataclass
+class Group:
+    key: str
+    parts: dict[str, Member] = field(default_factory=dict)  # By extension, in lower case.
+    replaced: int = 0  # Images that a later member of the same name took the place of.
+
+    @property
+    def image(self) -> str | None:
+        return next((name for name in self.parts if name in images.EXTENSIONS), None)
+
+    @property
+    def has_text(self) -> bool:
+        return not self.parts.keys() <= images.EXTENSIONS
+
+    def add(self, extension: str, member: Member) -> None:
+        self.replaced += extension in self.parts and extension in images.EXTENSIONS
+        self.parts[extension] = member
+
+
+def is_wanted(name: str) -> bool:
+    stem, _, extension = name.rpartition("/")[2].rpartition(".")
+    return bool(stem) and extension.lower() in _WANTED and not stem.startswith(".")
+
+
+def grouped(members: Iterable[Member]) -> Iterator[Group]:
+    for _, family in itertools.groupby(_by_key(members), key=lambda group: _root(group.key)):
+        while relatives := list(itertools.islice(family, _MOST_RELATIVES)):
+            for group in _joined(relatives) if len(relatives) > 1 else relatives:
+                if group.image or not _ABOUT_THE_SHARD.fullmatch(group.key):
+                    yield group
+
+
+def _by_key(members: Iterable[Member]) -> Iterator[Group]:
+    group = None
+    for member in members:
+        key, _, extension = member.name.removeprefix("./").rpartition(".")
+        key = key if key.isascii() else key.encode(errors="replace").decode()
+        if group is None or group.key != key:
+            yield from filter(None, [group])
+            group = Group(key)
+        group.add(extension.lower(), member)
+    yield from filter(None, [group])
+
+
+def _root(key: str) -> str:
+    stem, dot, last = key.rpartition(".")
+    while dot and _ROLE.fullmatch(last):
+        key = stem
+        stem, dot, last = key.rpartition(".")
+    return key
+
+
+def _joined(relatives: list[Group]) -> list[Group]:
+    by_key: dict[str, Group] = {}
+    for group in relatives:
+        if (first := by_key.setdefault(group.key, group)) is not group:
+            for extension, member in group.parts.items():
+                first.add(extension, member)
+    pictured = [group for group in by_key.values() if group.image]
+    for group in list(by_key.values()):
+        if not (group.image and group.has_text) and (owner := _owner(group, pictured)):
+            role = group.key.rpartition(".")[2].lower()
+            owner.parts |= {f"{role}.{name}": part for name, part in group.parts.items()}
+            del by_key[group.key]
+            pictured = [other for other in pictured if other is not group]
+    return list(by_key.values())
+
+
+def _owner(part: Group, pictured: list[Group]) -> Group | None:
+    above = [group for group in pictured if part.key.startswith(f"{group.key}.")]
+    if above:
+        return max(above, key=lambda group: len(group.key))
+    # As with 1.image.jpg and 1.caption.txt.
+    alone = len(pictured) == 1 and not part.image and not {"txt", "json"} & {*pictured[0].parts}
+    return pictured[0] if alone else None

@@ -1,0 +1,80 @@
+"""What a dataset's captions and images are like, for `raycap inspect`."""
+
+import heapq
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from raycap.data.levels import sentences_to_parse
+from raycap.data.samples import SPLITS, Entry
+from raycap.storage import stable_hash
+from raycap.text.parsers import load_parser
+
+# Captions of a few hundred photos stay well below this.
+_MUCH_UNKNOWN = 0.4
+_EXAMPLES = 5
+
+
+def lengths(counts: Counter[int]) -> dict[str, float]:
+    """From how many texts have each number of words."""
+    ordered = sorted(counts.elements()) or [0]
+    return {
+        "min": ordered[0],
+        "median": ordered[len(ordered) // 2],
+        "mean": round(sum(ordered) / len(ordered), 1),
+        "p99": ordered[len(ordered) * 99 // 100],
+        "max": ordered[-1],
+    }
+
+
+def vocabulary(counts: Mapping[str, int], threshold: int) -> dict[str, float]:
+    unknown = sum(count for count in counts.values() if count < threshold)
+    return {
+        "threshold": threshold,
+        "words": len(counts),
+        "kept": sum(count >= threshold for count in counts.values()),
+        "unknown_share": round(unknown / max(sum(counts.values()), 1), 4),
+    }
+
+
+def unknown_warning(counts: Mapping[str, int], threshold: int) -> str | None:
+    if (share := vocabulary(counts, threshold)["unknown_share"]) < _MUCH_UNKNOWN:
+        return None
+    return (
+        f"At text.skeleton_threshold={threshold}, {share:.0%} of the words in the training "
+        "captions are unknown to the vocabulary. Lower the threshold, or add data."
+    )
+
+
+def decompositions(entries: list[Entry]) -> list[dict[str, Any]]:
+    """By the built-in parser, of a few images that do not depend on the order of the rows."""
+    chosen = heapq.nsmallest(_EXAMPLES, entries, key=lambda e: stable_hash(f"show:{e.file_name}"))
+    texts = [text for entry in chosen for text in sentences_to_parse(entry, "sentence")[:1]]
+    return [
+        {"caption": text, "skeleton": parse.skeleton, "attributes": parse.attributes}
+        for text, parse in zip(texts, load_parser("chunker").parse(texts), strict=True)
+    ]
+
+
+def across_splits(pictured: list[tuple[Entry, bytes]]) -> list[dict[str, list[str]]]:
+    """For each file's content that is in several splits, its names in each of them."""
+    copies = Counter(digest for _, digest in pictured)
+    groups: dict[bytes, dict[str | None, list[str]]] = {}
+    for entry, digest in pictured:
+        if copies[digest] > 1:
+            groups.setdefault(digest, {}).setdefault(entry.split, []).append(entry.file_name)
+    return [
+        {split: sorted(groups[digest][split]) for split in SPLITS if split in groups[digest]}
+        for digest in sorted(groups)
+        if len(groups[digest]) > 1
+    ]
+
+
+def leak_warning(shared: list[dict[str, list[str]]]) -> str | None:
+    if not shared:
+        return None
+    example = " and ".join(f"{names[0]} in {split}" for split, names in shared[0].items())
+    return (
+        f"The same image is in two splits, which flatters the scores: {example}"
+        f"{f', and {len(shared) - 1:,} more' if shared[1:] else ''}. Remove the copies."
+    )
