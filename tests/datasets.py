@@ -162,3 +162,17 @@ def _image(rng, key, split, paragraphs):
         parses = [Decomposition.paragraph(parses), Decomposition.paragraph(parses[-1:])]
     entry = Entry(key, f"{key}.png", [parse.text() for parse in parses], split)
     return Parsed(key, entry, parses), features.astype(np.float16)
+
+
+def write_files(folder, files):
+    """Text, bytes, or None for an image that differs from the others."""
+    for number, (name, content) in enumerate(files.items()):
+        content = image_bytes((number, 9, 200)) if content is None else content
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def random_caption(rng, signs=",;|\t\"'\n\\#"):
+    pieces = [*signs, " ", " ", "NA", "null", "007", "1e5", "é", "猫", "\u2028", "dog"]
+    return "a" + "".join(rng.choices(pieces, k=rng.randint(0, 8))) + rng.choice('z."')

@@ -1,7 +1,9 @@
+import operator
 import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from raycap.config import Config, Phase, Section
 from raycap.errors import RaycapError
@@ -39,6 +41,8 @@ def test_overrides_reach_into_lists_and_keep_the_rest():
         ("train.phases.3.epochs=1", "position from 0 to 0"),
         ("data.val=1.5", "neither a fraction"),
         ("seed.x=1", "plain value"),
+        ("tune.skeleton_gamma=0,5", "valid list"),
+        ("data.encoding=klingon", "no text encoding"),
         ("seed", "expected key=value"),
         ("train.phases.0.post_word=true", "Skel-LSTM frozen"),
         ("train.phases.0.trains=[skeleton]", "last phase must train the attributes"),
@@ -99,3 +103,46 @@ def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
     listed = set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE))
     assert {*names(Config, ""), *names(Phase, "")} <= listed
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "meant"),
+    [
+        ("seed", "010", 10),
+        ("seed", "1e3", 1000),
+        ("seed", "1_000", 1000),
+        ("decode.skeleton_gamma", "1E-4", 1e-4),
+        ("decode.skeleton_gamma", "-.5", -0.5),
+        ("model.positions", "Yes", True),
+        ("model.decoder", "Flat", "flat"),
+        ("model.projection", "null", None),
+        ("data.group", "no", "no"),
+        ("data.group", "007", "007"),
+        ("data.group", "1.10", "1.10"),
+        ("data.images", "2024-01-31", "2024-01-31"),
+        ("data.images", "C:\\my photos #2", "C:\\my photos #2"),
+        ("data.caption_column", "alt text", ["alt text"]),
+        ("tune.skeleton_beam", "1,3", [1, 3]),
+        ("tune.skeleton_beam", "3", [3]),
+    ],
+)
+def test_values_mean_what_was_typed_and_survive_being_stored(tmp_path, key, typed, meant):
+    config = with_flags(f"{key}={typed}")
+    assert operator.attrgetter(key)(config) == meant
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.model_dump()))
+    assert load_config(str(tmp_path / "config.yaml")) == config
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_recipe_as_windows_saves_it(tmp_path, encoding):
+    text = "seed:\t3\t\r\nmodel:\r\n  # hidden: 9\r\ndata:\r\n  group: café\r\n"
+    (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+    assert load_config(str(tmp_path / "mine.yaml")) == with_flags("seed=3", "data.group=café")
+
+
+def test_a_recipe_cannot_swell_or_nest_without_end(tmp_path):
+    swelling = ["a0: &a0 [1]"] + [f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(20)]
+    for text in ("\n".join(swelling), "seed: &a [*a]", "seed: " + "[" * 600):
+        (tmp_path / "mine.yaml").write_text(text)
+        with pytest.raises(RaycapError, match=r"mine\.yaml: .* over "):
+            load_config(str(tmp_path / "mine.yaml"))

@@ -76,8 +76,19 @@ def list_files(place: Location, gaps: bool = False) -> Listing:
 
 def _plain(place: Location) -> Listing | None:
     if place.is_dir():
-        return Listing(place, place.files(), is_folder=True)
+        return Listing(place, _without_runs(place, place.files()), is_folder=True)
     return Listing(place.parent, [place]) if place.exists() else None
+
+
+def _without_runs(root: Location, files: list[Location]) -> list[Location]:
+    """`raycap run .` puts its runs and their cache inside the dataset."""
+    storages = {file.parent.parent for file in files if file.name == ".lock"}
+    if not (inside := [place for place in storages if f"{place}/".startswith(f"{root}/")]):
+        return files
+    runs = [file.parent for file in files if file.name == "run.json"]
+    caches = [storage / "cache" for storage in inside]
+    ours = tuple(f"{f}/" for f in runs + caches if f.parent in inside)
+    return [file for file in files if not file.uri.startswith(ours)]
 
 
 def _names(place: Location) -> list[str]:

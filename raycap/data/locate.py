@@ -91,32 +91,35 @@ class _Folder:
 def locate_images(table: CaptionTable, listing: Listing, follow_links: bool) -> None:
     """Leave `table` with the records whose image is there, each with a file of its own."""
     folder = _Folder(listing)
-    beside = table.file if table.file.is_dir() else table.file.parent
-    respelled, files = {}, {}
-    for name, record in list(table.records.items()):
-        if record.image is None:
-            origin, typed = record.origin or (beside, name)
-            try:
-                files[name], spelled = folder.find(typed, origin, record.entry.split)
-            except BadSample as error:
-                table.drop(name, str(error))
-                continue
-            if spelled != typed:
-                respelled[name] = name.removesuffix(typed) + spelled
-    bounds = Bounds.around(listing.root, list(files.values()), follow_links)
+    found = _find_all(table, folder)
+    files = [file for file, _ in found.values()]
+    bounds = Bounds.around(listing.root, files, follow_links)
     table.warnings += bounds.warnings
-    for name, file in files.items():
+    for name, (file, _) in found.items():
         try:
             bounds.check(file)
             table.records[name].image = file
         except BadSample as error:
             table.drop(name, str(error))
-    for name, spelled in respelled.items():
+    for name, (file, spelled) in found.items():
         other = table.records.get(spelled)
-        if name in table.records and (other is None or other.image == files[name]):
+        if spelled != name and name in table.records and (not other or other.image == file):
             table.put(table.records.pop(name), spelled)
     _one_name_for_each_file(table)
-    table.warnings += _unnamed_warning(folder.images, set(files.values()), table)
+    _warn_of_unnamed(table, folder.images, set(files))
+
+
+def _find_all(table: CaptionTable, folder: _Folder) -> dict[str, tuple[Location, str]]:
+    beside, found = table.file if table.file.is_dir() else table.file.parent, {}
+    for name, record in list(table.records.items()):
+        origin, typed = record.origin or (beside, name)
+        try:
+            if record.image is None:
+                file, spelled = folder.find(typed, origin, record.entry.split)
+                found[name] = file, name.removesuffix(typed) + spelled
+        except BadSample as error:
+            table.drop(name, str(error))
+    return found
 
 
 def _one_name_for_each_file(table: CaptionTable) -> None:
@@ -145,18 +148,15 @@ def _held_out(records: list[Record]) -> Record | None:
     return None
 
 
-def _unnamed_warning(
-    images: list[Location], named: set[Location], table: CaptionTable
-) -> list[str]:
+def _warn_of_unnamed(table: CaptionTable, images: list[Location], named: set[Location]) -> None:
     folders = {file.parent for file in named}
-    unnamed = [file for file in images if file not in named and file.parent in folders]
+    unnamed = (file for file in images if file not in named and file.parent in folders)
     # Where the images are the rows, those without captions are problems already.
     reported = {problem.where for problem in table.problems}
-    return [
-        f"{len(rest):,} image files, such as {rest[0]}, have no usable caption and are not used."
-        for rest in [[file for file in unnamed if file.uri not in reported]]
-        if rest
-    ]
+    if rest := [file for file in unnamed if file.uri not in reported]:
+        table.warnings.append(
+            f"{len(rest):,} image files, such as {rest[0]}, are in no usable row and are not used."
+        )
 
 
 def _joined(folder: Location, name: str) -> str:
@@ -166,7 +166,7 @@ def _joined(folder: Location, name: str) -> str:
 
 def _folded(path: str) -> str:
     """macOS decomposes accents in names, and it and Windows ignore case."""
-    return unicodedata.normalize("NFC", path).casefold()
+    return unicodedata.normalize("NFKC", path).casefold()
 
 
 def _as_id(path: str) -> str:

@@ -10,10 +10,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from raycap.data import images
-from raycap.data.tars import Member
+from raycap.data.tars import MAX_MEMBER_BYTES, Member
 
 TEXT_EXTENSIONS = ("txt", "caption", "text")
-_WANTED = images.EXTENSIONS | {"json", *TEXT_EXTENSIONS}
+MAX_TEXT_BYTES = 16 << 20
+_ALLOWANCES = dict.fromkeys(images.EXTENSIONS, MAX_MEMBER_BYTES) | dict.fromkeys(
+    ("json", *TEXT_EXTENSIONS), MAX_TEXT_BYTES
+)
 _ROLE = re.compile(r"[a-z_]{2,}\d?", re.IGNORECASE)
 _ABOUT_THE_SHARD = re.compile(
     r"(.*/)?(readme|licen[cs]e|meta(data)?|manifest|info|__\w+__|(\w*_)?stats)", re.IGNORECASE
@@ -40,9 +43,10 @@ class Group:
         self.parts[extension] = member
 
 
-def is_wanted(name: str) -> bool:
+def allowance(name: str) -> int:
+    """The most bytes for a member of this name. Zero for one that is no part of a sample."""
     stem, _, extension = name.rpartition("/")[2].rpartition(".")
-    return bool(stem) and extension.lower() in _WANTED and not stem.startswith(".")
+    return _ALLOWANCES.get(extension.lower(), 0) if stem and stem[0] != "." else 0
 
 
 def grouped(members: Iterable[Member]) -> Iterator[Group]:

@@ -45,7 +45,7 @@ class Account:
         return (
             f"{self.rejected:,} of {self.read:,} {self.unit} ({share:.1%}) were rejected, and the "
             f"limit is {allowed * 100:g}%. Mend them, or go on without them with "
-            f"--set data.max_rejected={math.ceil(share * 100) / 100:g}."
+            f"--set data.max_rejected={math.ceil(100 * self.rejected / self.read) / 100:g}."
         )
 
     def enforce(self, data: object, problems: list[Problem], limit: float | None) -> None:

@@ -4,13 +4,12 @@ import contextlib
 import json
 from typing import Any
 
-from raycap.data.members import TEXT_EXTENSIONS
+from raycap.data.members import MAX_TEXT_BYTES, TEXT_EXTENSIONS
 from raycap.data.samples import BadSample, Entry, caption_list, tag_list
 from raycap.data.tars import Member
 from raycap.errors import RaycapError
 from raycap.plaintext import decode
 
-MAX_TEXT_BYTES = 16 << 20
 _CAPTION_FIELDS = ("captions", "caption")
 _LIKELY_FIELDS = ("text", "txt", "sentences", "sentence", "description", "alt_text", "alt")
 _PARAGRAPH_FIELDS = ("paragraphs", "paragraph")
@@ -75,9 +74,9 @@ def _texts(meta: dict[str, Any], fields: tuple[str, ...]) -> list[str]:
 
 
 def _small(parts: dict[str, Member], extension: str) -> bytes:
-    if len(content := parts[extension].content) > MAX_TEXT_BYTES:
+    if parts[extension].too_large:
         raise BadSample(f"its .{extension} is over {MAX_TEXT_BYTES >> 20} MiB")
-    return content
+    return parts[extension].content
 
 
 def _json(parts: dict[str, Member], extension: str) -> dict[str, Any]:

@@ -133,6 +133,15 @@ def split_field(value: object) -> str | None:
     return split
 
 
+def id_field(fields: object, name: str = "image_id") -> int | str:
+    value = fields.get(name) if isinstance(fields, dict) else None
+    if isinstance(value, float) and value.is_integer():  # As pandas and MATLAB write them.
+        return int(value)
+    if not isinstance(value, int | str):
+        raise BadSample(f"has no {name}")
+    return value
+
+
 def caption_list(value: object) -> list[str]:
     captions = [value] if isinstance(value, str) else value
     if not isinstance(captions, list) or not all(isinstance(text, str) for text in captions):

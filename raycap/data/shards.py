@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raycap.data import images
-from raycap.data.members import Group, grouped, is_wanted
+from raycap.data.members import Group, allowance, grouped
 from raycap.data.sample_texts import describe
 from raycap.data.samples import (
     BadSample,
@@ -52,7 +52,7 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
     """Every sample in order, or why it is unusable. Raises DamagedShard rather than stop short."""
     seen: set[str] = set()
     count = 0
-    for group in grouped(read_members(shard.location, shard.sha256, is_wanted)):
+    for group in grouped(read_members(shard.location, shard.sha256, allowance)):
         count += 1
         where = f"{shard.location}: {group.key}"
         yield from [Problem(where, "a later image of the same name replaces it")] * group.replaced
@@ -77,12 +77,12 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
 
 def _sample(group: Group, shard: Shard, need_captions: bool) -> Sample:
     if (extension := group.image) is None:
-        raise BadSample("has no image")
+        raise BadSample("has no image next to it in the tar")
     name = f"{shard.prefix}{group.key}.{extension}"
     entry = describe(name, group.parts, shard.caption_fields, need_captions)
     entry.split = shard.split or split_field(entry.fields.get(shard.split_field))
     entry.fields.pop("split", None)
-    _, image, offset = group.parts[extension]
+    _, image, offset, _ = group.parts[extension]
     return Sample(group.key, entry, image, None if offset is None else (offset, len(image)))
 
 

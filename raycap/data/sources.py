@@ -50,7 +50,13 @@ def _recognise(listing: Listing, config: DataConfig) -> ShardSet | CaptionTable:
     # Tars beside captioned images are their download or their old shards, and would be stale.
     is_foreign = listing.is_folder and not config.format and not found.shards[0].sha256
     loose = is_foreign and any(images.has_image_extension(file.name) for file in listing.files)
-    if not loose or not (table := read_captions(listing, config, usual=True)):
+    if not loose:
+        return found
+    if not (table := read_captions(listing, config, usual=True)):
+        found.warnings.append(
+            f"Read the shards in {listing.root}, and not its loose images. To use those, name "
+            "their caption file, or add --format txt."
+        )
         return found
     table.warnings.append(
         f"Read {table.file.name} and its images, and not the tar files in the same folder, "

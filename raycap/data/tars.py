@@ -25,7 +25,8 @@ _END_MARK = bytes(_BLOCK)
 # More zeros than a tar is padded with are a download that reserved its space and stopped.
 _MOST_PADDING, _EMPTY_TAR = 4 << 20, 10240
 _LOCAL_READ, _REMOTE_READ = 1 << 20, 8 << 20
-_FILES, _LINKS, _WITHOUT_CONTENT, _EXTENDED = b"0\x007", b"12", b"123456", b"xXgLK"
+# The kinds of member, by their type flags.
+_FILES, _LINKS_AND_SPARSE, _WITHOUT_CONTENT, _EXTENDED = b"0\x007", b"12S", b"123456", b"xXgLK"
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -50,6 +51,7 @@ class Member(NamedTuple):
     name: str
     content: bytes
     offset: int | None  # Of the content in the file, if it lies there as it is.
+    too_large: bool = False  # Then its content was not kept.
 
 
 class _Source(io.RawIOBase):
@@ -83,9 +85,9 @@ def is_tar(head: bytes) -> bool:
 
 
 def read_members(
-    shard: Location, sha256: str | None = None, wanted: Callable[[str], bool] = bool
+    shard: Location, sha256: str | None, allowance: Callable[[str], int]
 ) -> Iterator[Member]:
-    """Stream each file with a `wanted` name. Only reaching the end proves the tar whole."""
+    """Stream each file whose name has an `allowance` of bytes. Only the end proves a tar whole."""
     with shard.open() as file:
         source = _Source(shard, file, hashed=bool(sha256))
         raw = io.BufferedReader(source, _LOCAL_READ if shard.is_local else _REMOTE_READ)
@@ -93,16 +95,16 @@ def read_members(
         unpack = next((u for magic, u in _UNPACKERS.items() if head.startswith(magic)), None)
         try:
             if unpack and not is_tar(head):
-                yield from (m._replace(offset=None) for m in _members(unpack(raw), wanted))
+                yield from (m._replace(offset=None) for m in _members(unpack(raw), allowance))
             else:
-                yield from _members(raw, wanted)
+                yield from _members(raw, allowance)
         except (ValueError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             raise DamagedShard(shard, str(error)) from error
         if source.digest and source.digest.hexdigest() != sha256:
             raise DamagedShard(shard, "its checksum differs from the manifest's")
 
 
-def _members(stream: IO[bytes], wanted: Callable[[str], bool]) -> Iterator[Member]:
+def _members(stream: IO[bytes], allowance: Callable[[str], int]) -> Iterator[Member]:
     position, extended_bytes = 0, 0
     extended: dict[bytes, bytes] = {}
     while (header := stream.read(_BLOCK)) != _END_MARK:
@@ -119,13 +121,14 @@ def _members(stream: IO[bytes], wanted: Callable[[str], bool]) -> Iterator[Membe
             extended, extended_bytes = {}, 0
             if not 0 <= size <= MAX_MEMBER_BYTES:
                 raise ValueError(f"{name} is over {MAX_MEMBER_BYTES >> 20} MiB")
-            if kind in _FILES and wanted(name) and not name.endswith("/"):
+            most = allowance(name)
+            if most and kind in _FILES and size <= most:
                 yield Member(name, _content(stream, size), position)
             else:
                 position += _skip(stream, header, size)
-                if (kind in _LINKS or kind == ord("S")) and wanted(name):
+                if most and kind in _FILES + _LINKS_AND_SPARSE:
                     # An empty member makes its sample a reported problem rather than a silent gap.
-                    yield Member(name, b"", None)
+                    yield Member(name, b"", None, too_large=size > most)
         position += size + -size % _BLOCK
     if extended_bytes and b"path" in extended:
         raise ValueError(f"a member is missing at byte {position:,}")

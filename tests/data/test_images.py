@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -27,6 +29,10 @@ def saved(image, kind, **options):
         (Image.new("RGBA", (9, 5), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
         (Image.new("CMYK", (9, 5), (0, 255, 255, 0)), "TIFF", (255, 0, 0)),
         (Image.new("RGB", (9, 5), "blue").convert("P"), "GIF", (0, 0, 255)),
+        (Image.new("I;16B", (9, 5), 100 * 257), "TIFF", (100, 100, 100)),
+        (Image.new("F", (9, 5), 0.4), "TIFF", (102, 102, 102)),
+        (Image.new("LA", (9, 5), (0, 0)), "PNG", (255, 255, 255)),
+        (Image.new("RGBA", (9, 5), (0, 0, 0, 0)), "WEBP", (255, 255, 255)),
     ],
 )
 def test_modes_become_rgb_on_white(image, kind, colour):
@@ -63,3 +69,20 @@ def test_thin_lines_outlast_the_resize(mode, kind):
     assert (kept < 200).mean() < 0.05
     chalk = pixels(page.point(lambda v: 255 - v), EncoderConfig(size=96, keep_lines=True))
     assert chalk.max(0).min() > 128
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF"])
+def test_an_animation_gives_its_first_frame(kind):
+    first, second = (Image.new("RGB", (9, 5), colour) for colour in ("red", "blue"))
+    content = saved(first, kind, save_all=True, append_images=[second], lossless=True)
+    assert pixels(content, SMALL)[3, 3].tolist() == [255, 0, 0]
+
+
+@pytest.mark.parametrize("pillows_limit", [Image.MAX_IMAGE_PIXELS, None])
+def test_too_many_pixels_are_refused_by_the_header(monkeypatch, pillows_limit):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pillows_limit)
+    content = bytearray(image_bytes())
+    content[16:24] = struct.pack(">II", 60_000, 60_000)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    with pytest.raises(BadSample, match="over 178,956,970 pixels"):
+        pixels(bytes(content), SMALL)

@@ -1,15 +1,26 @@
 import gzip
 import json
+import random
 
 import pytest
 
-from raycap.data.samples import Problem, Sample
-from raycap.data.shards import Shard, read_shard
+from raycap.config import DataConfig
+from raycap.data.listing import list_files
+from raycap.data.samples import Entry, Problem, Sample
+from raycap.data.shards import Shard, read_shard, write_shard
 from raycap.data.shardset import find_shards
+from raycap.data.sources import open_source
 from raycap.data.tars import DamagedShard
 from raycap.errors import RaycapError
-from raycap.storage import Location
-from tests.datasets import image_bytes, plain_samples, write_tar
+from raycap.storage import Location, fingerprint
+from tests.datasets import (
+    image_bytes,
+    noise_bytes,
+    plain_samples,
+    random_caption,
+    write_files,
+    write_tar,
+)
 
 
 def read(path, **known):
@@ -119,3 +130,117 @@ def test_a_shard_keeps_its_identity_when_moved_but_not_when_changed(tar):
     assert Shard(Location.of(moved), "test").identity() != identity
     write_tar(moved, plain_samples("abd"))
     assert Shard(Location.of(moved)).identity() != identity
+
+
+def outline(path, names, **known):
+    """Each text member holds its own name."""
+    members = [(n, image_bytes() if n.endswith(("png", "jpg")) else n.encode()) for n in names]
+    return [
+        (item.entry.file_name, *item.entry.captions)
+        if isinstance(item, Sample)
+        else item.cause[:12]
+        for item in read(write_tar(path / "s.tar", members), **known)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("1.caption.txt 1.jpg 2.caption.txt 2.jpg", ["1.jpg 1.caption.txt", "2.jpg 2.caption.txt"]),
+        ("1.jpg 1.seg.png 1.txt", ["1.jpg 1.txt"]),
+        ("1.depth.png 1.jpg 1.txt 1.pkl", ["1.jpg 1.txt"]),
+        ("1.caption.txt 1.image.png", ["1.image.png 1.caption.txt"]),
+        ("my.cat.jpg my.cat.seg.png my.cat.txt", ["my.cat.jpg my.cat.txt"]),
+        ("1.jpg 1.jpg.txt", ["1.jpg 1.jpg.txt"]),
+        ("a.jpg a.txt a.left.jpg a.left.txt", ["a.jpg a.txt", "a.left.jpg a.left.txt"]),
+        ("README.txt ./d/1.jpg ./d/1.TXT 0_stats.json .DS_Store", ["d/1.jpg ./d/1.TXT"]),
+    ],
+)
+def test_members_make_samples(tmp_path, names, expected):
+    assert outline(tmp_path, names.split()) == [tuple(one.split()) for one in expected]
+
+
+def test_no_image_is_lost_unreported(tmp_path):
+    assert outline(tmp_path, ["1.jpg", "1.txt", "1.5.jpg"])[1] == "has no capti"
+    assert outline(tmp_path, ["1.jpg", "1.txt", "1.jpg", "1.txt"])[0] == "a later imag"
+
+
+def test_the_caption_among_several_texts_is_named(tmp_path):
+    names = ["1.de.txt", "1.en.txt", "1.jpg"]
+    assert outline(tmp_path, names) == ["has .de.txt "]
+    assert outline(tmp_path, names, caption_fields=("en.txt",)) == [("1.jpg", "1.en.txt")]
+
+
+def test_a_json_field_is_found_or_named(tmp_path):
+    meta = json.dumps({"TEXT": "found", "blip": {"long": "named"}, "part": "dev"}).encode()
+    tar = write_tar(tmp_path / "s.tar", [("1.png", image_bytes()), ("1.json", meta)])
+    configs = DataConfig(), DataConfig(caption_column=["blip.long"], split_column="part")
+    plain, named = (open_source(str(tar), config).shards[0] for config in configs)
+    entries = [next(read_shard(shard)).entry for shard in (plain, named)]
+    assert [(e.captions, e.split) for e in entries] == [(["found"], None), (["named"], "val")]
+    assert named.identity() != plain.identity() == Shard(Location.of(tar)).identity()
+
+
+def test_a_shards_identity_is_as_stored_caches_have_it():
+    shard = Shard(Location("anywhere"), "train", sha256="0" * 64)
+    assert shard.identity() == fingerprint("0" * 64, "train")
+
+
+def test_img2datasets_folder_with_a_gap(tmp_path):
+    for number in (0, 2):
+        write_tar(tmp_path / f"0000{number}.tar", plain_samples([f"{number}0", f"{number}1"]))
+        write_files(tmp_path, {f"0000{number}_stats.json": "{}", f"0000{number}.parquet": "PAR1"})
+    whole, numbered = (find_shards(f"{tmp_path}/{end}") for end in ("", "{00000..00002}.tar"))
+    assert whole.shards == numbered.shards and len(whole.shards) == 2
+    assert not whole.warnings and "00001.tar" in numbered.warnings[0]
+
+
+def test_keys_that_restart_in_each_shard_get_its_name(tmp_path):
+    for name in ("a/0.tar", "b/0.tar"):
+        write_tar(tmp_path / name, plain_samples("01"))
+
+    def names(**config):
+        shards = open_source(str(tmp_path), DataConfig(**config)).shards
+        return [sample.entry.image_id for shard in shards for sample in read_shard(shard)]
+
+    assert names() == ["a/0.tar/0.png", "a/0.tar/1.png", "b/0.tar/0.png", "b/0.tar/1.png"]
+    assert names(prefix_keys=False) == ["0.png", "1.png"] * 2
+
+
+def test_a_shard_of_any_name_is_known_by_content(tar):
+    assert len(find_shards(str(tar.rename(tar.with_name("download")))).shards) == 1
+
+
+def test_a_remote_pattern_is_asked_only_for_its_names(monkeypatch):
+    asked = []
+    monkeypatch.setattr(Location, "info", lambda _: 1 / 0)
+    monkeypatch.setattr(Location, "is_file", lambda self: asked.append(self.name) or True)
+    listing = list_files(Location("https://host.invalid/{0..1}.tar?download=true"))
+    assert sorted(asked) == [file.name for file in listing.files] and len(asked) == 2
+
+
+def test_a_manifest_names_nothing_outside_its_folder(tmp_path):
+    row = {"path": "../x.tar", "split": "train", "samples": 1, "sha256": "0", "bytes": 1}
+    manifest = {"format": "raycap-shards", "format_version": 1, "shards": [row], "problems": []}
+    with pytest.raises(RaycapError, match="leaves its folder"):
+        find_shards(str(write_files(tmp_path, {"manifest.json": json.dumps(manifest)})))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_written_samples_are_read_back(tmp_path, seed):
+    rng = random.Random(seed)
+
+    def texts(least):
+        return [random_caption(rng) for _ in range(rng.randint(least, 3))]
+
+    entries = [
+        Entry(rng.choice([n, f"{n}"]), random_caption(rng), texts(1), "val", {"n": [n]}, texts(0))
+        for n in range(20)
+    ]
+    samples = [Sample(f"{n:x}", entry, noise_bytes(n)) for n, entry in enumerate(entries)]
+    shard = write_shard(Location.of(tmp_path / "s.tar"), "val", samples)
+    found = list(read_shard(shard))
+    assert [(s.key, s.entry, s.image) for s in found] == [
+        (s.key, s.entry, s.image) for s in samples
+    ]
+    assert all(shard.location.read_range(*sample.extent) == sample.image for sample in found)

@@ -4,7 +4,6 @@ import pytest
 
 from raycap.config import DataConfig
 from raycap.data.levels import texts_at
-from raycap.errors import RaycapError
 from raycap.stages.ingest import ingest
 from raycap.stages.inspect import inspect
 from raycap.storage import Location
@@ -86,9 +85,11 @@ def test_a_table_over_sketchy_scenes_folders(tmp_path, gap):
 
 
 def test_a_quote_that_never_closes_swallows_no_rows(tmp_path):
-    (tmp_path / "table.csv").write_text('image,caption\na.png,fine\nb.png,"open\nc.png,lost\n')
-    with pytest.raises(RaycapError, match=r"table\.csv:3: its quotes"):
-        read(tmp_path)
+    write_images(tmp_path, ["a.png", "b.png", "c.png"])
+    (tmp_path / "table.csv").write_text('image,caption\na.png,"x, y"\nb.png,"open\nc.png,kept\n')
+    entries, [problem] = read(tmp_path)
+    assert [entry.captions for entry in entries.values()] == [["x, y"], ["kept"]]
+    assert problem.where.endswith("table.csv:3") and "its quotes" in problem.cause
 
 
 def test_lists_from_pandas_and_headers_padded_by_a_spreadsheet(tmp_path):

@@ -10,7 +10,9 @@ from raycap.data.sources import open_source
 from raycap.errors import RaycapError
 from raycap.stages import ingest as stage
 from raycap.storage import Location
-from tests.datasets import write_table
+from tests.datasets import write_files, write_table
+
+PIXEL = b"P1 1 1 0"
 
 
 @pytest.fixture
@@ -102,3 +104,61 @@ def test_cached_shards_are_rewritten_when_lost_and_when_a_bad_row_is_added(data,
     with (data / "captions.jsonl").open("a") as file:
         file.write("{broken")
     assert [problem.where[-3:] for problem in cached().problems] == [":31"]
+
+
+def test_too_many_rejects_stop_it_until_they_are_allowed(data, tmp_path, cli):
+    for number in range(6):
+        (data / f"images/{number}.png").write_text("junk")
+    out = tmp_path / "out"
+    status, _, messages = cli("ingest", data, "--out", out)
+    assert status == 1 and "12 of 60 captions" in messages and f"{out}/problems.json" in messages
+    assert len(json.loads((out / "problems.json").read_text())) == 6 and not list(
+        out.rglob("*.tar")
+    )
+    assert "A run would stop" in cli("inspect", data)[1]
+    status, _, messages = cli("ingest", data, "--out", out, "--set", "data.max_rejected=0.2")
+    assert status == 0 and "60 captions read = 48 used + 12 rejected" in messages
+    assert cli("ingest", data, "--out", out)[0] == 1
+    assert "A run would stop" not in cli("inspect", out)[1]
+
+
+def test_the_fingerprint_is_as_stored_manifests_have_it(data, tmp_path):
+    for image in data.glob("images/*"):
+        image.write_bytes(PIXEL)
+        os.utime(image, (1, 1))
+    ingest(data, tmp_path / "out")
+    assert json.loads((tmp_path / "out/manifest.json").read_text())["source"] == "012da7ca41bbd5a6"
+
+
+def test_inspect_describes_the_captions_and_finds_a_leak(tmp_path, cli):
+    rows = "pic,en,set\na.png,A red dog runs,train\nb.png,A cat,train\nc.png,A boat sails,test"
+    write_files(tmp_path, {"t.csv": rows, "a.png": None} | dict.fromkeys(["b.png", "c.png"], PIXEL))
+    flags = [
+        "--split-column",
+        "set",
+        "--caption-column",
+        "en",
+        "--set",
+        "text.skeleton_threshold=2",
+    ]
+    summary = json.loads(cli("inspect", tmp_path, "--json", *flags)[1])
+    assert summary["account"] == {"unit": "captions", "read": 3, "used": 3, "rejected": 0}
+    assert summary["caption_words"] == {"min": 2, "median": 3, "mean": 3, "p99": 4, "max": 4}
+    assert summary["vocabulary"]["kept"] == 0 and summary["vocabulary"]["unknown_share"] == 1
+    parse = {"caption": "A cat", "skeleton": ["cat"], "attributes": [["a"]]}
+    assert parse in summary["decompositions"]
+    [shared] = summary["in_several_splits"]
+    assert sorted(shared.values()) == [["b.png"], ["c.png"]]
+    printed = cli("inspect", tmp_path, *flags)[1]
+    assert "[a cat]" in printed and "100% of the words" in printed and "two splits" in printed
+
+
+def test_inspect_can_skip_damage_and_look_at_a_sample(data, tmp_path, cli, monkeypatch):
+    ingest(data, tmp_path / "out")
+    (tmp_path / "out/train/000001.tar").write_bytes(b"")
+    status, printed, _ = cli("inspect", tmp_path / "out", "--skip-damaged", "--json")
+    assert (status, json.loads(printed)["images"]) == (0, 22)
+    monkeypatch.setattr("raycap.stages.inspect.QUICK_IMAGES", 10)
+    assert "10 of 30 images were opened" in cli("inspect", data, "--quick")[1]
+    printed = cli("inspect", tmp_path / "out", "--quick", "--json")[1]
+    assert json.loads(printed)["images"] == 8

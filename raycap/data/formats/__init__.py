@@ -35,6 +35,8 @@ def read_file(file: Location, config: DataConfig) -> CaptionTable:
     if head.startswith(parquet.MAGIC):
         raise NotCaptions(f"{file}: is Parquet, not {config.format}.")
     text, guessed = decode(file.read_bytes(), file, config.encoding)
+    if not text.strip():
+        raise NotCaptions(f"{file}: is empty.")
     table = _read_text(file, text, config.format or _text_format(file, text, config), config)
     if guessed:
         example = re.findall(r"[^\s,;|]{0,20}[^\0-\x7f][^\s,;|]{0,20}", text)[0]

@@ -1,10 +1,11 @@
 """COCO captions JSON: `images`, and `annotations` that point at them."""
 
+import contextlib
 from typing import Any
 
 from raycap.data.formats.columns import IMAGE_COLUMNS
 from raycap.data.formats.table import CaptionTable
-from raycap.data.samples import BadSample, Entry, caption_list, split_field
+from raycap.data.samples import BadSample, Entry, caption_list, id_field, split_field
 from raycap.storage import Location
 
 
@@ -21,10 +22,8 @@ def read(file: Location, content: dict[str, Any]) -> CaptionTable:
     captioned = set()
     for index, note in enumerate(content["annotations"]):
         with table.row(where := f"{file}: annotations[{index}]"):
-            if not isinstance(note, dict) or not isinstance(note.get("image_id"), int | str):
-                raise BadSample("has no image_id")
-            captioned.add(str(note["image_id"]))
-            table.add(_entry(note, images), where)
+            captioned.add(str(id_field(note)))
+            table.add(_entry(note | {"image_id": id_field(note)}, images), where)
     for image_id, group in images.items():
         for image in group if image_id not in captioned else ():
             table.note(f"{file}: image {image_id}", f"{image['file_name']} has no caption")
@@ -34,12 +33,11 @@ def read(file: Location, content: dict[str, Any]) -> CaptionTable:
 def _images_by_id(listed: Any) -> dict[str, list[dict[str, Any]]]:
     images: dict[str, list[dict[str, Any]]] = {}
     for image in listed if isinstance(listed, list) else []:
-        if not isinstance(image, dict):
-            continue
-        image_id, name = image.get("id", image.get("image_id")), _file_name(image)
-        if isinstance(image_id, int | float | str) and name:
-            whole = image | {"id": image_id, "file_name": name}
-            images.setdefault(str(image_id), []).append(whole)
+        with contextlib.suppress(BadSample):  # Its annotations are rejected for it.
+            if isinstance(image, dict) and (name := _file_name(image)):
+                image_id = id_field(image, "id" if "id" in image else "image_id")
+                whole = image | {"id": image_id, "file_name": name}
+                images.setdefault(str(image_id), []).append(whole)
     return images
 
 

@@ -23,6 +23,8 @@ def read(file: Location, text: str) -> CaptionTable:
     fit = Fit.USUAL if matches(text, loosely=False) else Fit.LIKELY
     table, splits = CaptionTable(file, "Flickr token file", fit=fit), _read_split_lists(file.parent)
     lines = [(n, _parts(line)) for n, line in numbered_lines(text) if line.strip(' \t,;|"')]
+    if all("\t" in parts[1] for _, parts in lines if parts):  # A further column.
+        lines = [(n, parts and (parts[0], parts[1].split("\t")[0])) for n, parts in lines]
     quoted = _are_quoted([parts[1] for _, parts in lines if parts])
     for number, parts in lines:
         with table.row(where := f"{file}:{number}"):
@@ -53,7 +55,7 @@ def _are_quoted(captions: list[str]) -> bool:
     marked = [caption for caption in captions if '"' in caption]
     if not marked or not all(map(_QUOTED.fullmatch, marked)):
         return False
-    return len(marked) == len(captions) or all(re.search(r'""|[,;|]', one) for one in marked)
+    return len(marked) == len(captions) or all(re.search(r'""|[\t,;|]', one) for one in marked)
 
 
 def _read_split_lists(folder: Location) -> dict[str, str]:

@@ -29,5 +29,4 @@ def _entry(image: Any) -> Entry:
     except (AttributeError, KeyError, TypeError):
         raise BadSample("needs a `filename`, and `sentences` with `raw` or `tokens`") from None
     image_id = image.get("cocoid", image.get("imgid", name))
-    image_id = image_id if isinstance(image_id, int | str) else name
     return Entry(image_id, name, caption_list(texts), split_field(image.get("split")))

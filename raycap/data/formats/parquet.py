@@ -13,19 +13,20 @@ import pyarrow.parquet as pq
 from raycap.config import DataConfig
 from raycap.data.formats.columns import (
     IMAGE_COLUMNS,
-    SAMPLE_ROWS,
     Row,
     choose_columns,
     plain_name,
 )
 from raycap.data.formats.rows import entry_of
 from raycap.data.formats.table import CaptionTable, Fit, NotCaptions
+from raycap.data.images import EXTENSIONS
 from raycap.data.samples import BadSample
+from raycap.data.tars import MAX_MEMBER_BYTES
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
 MAGIC = b"PAR1"
-_BATCH_ROWS = 64
+_BATCH_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Embedded:
 def read(file: Location, config: DataConfig) -> CaptionTable:
     table = CaptionTable(file, "Parquet table", fit=Fit.LIKELY)
     rows = _rows(file)
-    sample = list(itertools.islice(rows, SAMPLE_ROWS))
+    sample = list(itertools.islice(rows, _BATCH_ROWS))
     embedded = _embedded_column(file, sample, config)
     named = config.model_copy(update={"image_column": embedded}) if embedded else config
     columns = choose_columns(table, sample, named)
@@ -91,6 +92,9 @@ def _rows(file: Location, columns: list[str] | None = None) -> Iterator[Row]:
     try:
         with file.open() as opened:
             reader = pq.ParquetFile(opened, buffer_size=8 << 20, pre_buffer=False)
+            groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+            if any(g.total_byte_size > MAX_MEMBER_BYTES * max(g.num_rows, 1) for g in groups):
+                raise RaycapError(f"{file}: has rows of over {MAX_MEMBER_BYTES >> 20} MiB.")
             for batch in reader.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
                 yield from batch.to_pylist()
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -107,9 +111,8 @@ def _embedded_column(file: Location, sample: list[Row], config: DataConfig) -> s
     if named or config.image_column:
         return next(iter(named), None)
     # Beside a column of file names, bytes are more likely a hash or a mask.
-    if not found or any(plain_name(name) in IMAGE_COLUMNS for name in sample[0]):
-        pictures = [n for n in found if isinstance(sample[0][n], dict) or n in ("jpg", "png")]
-        found = pictures
+    if found and any(plain_name(name) in IMAGE_COLUMNS for name in sample[0]):
+        found = [name for name in found if isinstance(sample[0][name], dict) or name in EXTENSIONS]
     if len(found) > 1:
         raise NotCaptions(f"{file}: {' and '.join(found)} hold images. Choose with --image-column.")
     return next(iter(found), None)

@@ -57,17 +57,17 @@ class _Search:
         found = self._first(_OWN_ENDINGS, Fit.USUAL, 1) or self._first(_TABLE_ENDINGS, Fit.USUAL, 1)
         if found or usual:
             return found
-        may_pair = self.paired and not self.config.format
-        if may_pair and 2 * len(self.paired) > len(self.pairs):
-            return self._sidecars()
-        if found := self._first(_ENDINGS, Fit.LIKELY) or self._first(_ENDINGS, Fit.GUESSED):
+        beside = self._sidecars() if self.paired and not self.config.format else None
+        if beside and 2 * len(beside.records) > len(self.pairs):
+            return beside
+        if found := self._first(_ENDINGS, Fit.LIKELY):
             return found
-        if may_pair:
-            return self._sidecars()
-        errors = [error for error in self.results.values() if isinstance(error, RaycapError)]
-        if damaged := [error for error in errors if not isinstance(error, NotCaptions)]:
-            raise damaged[0]
-        remarks = [f"\n  {error}" for error in errors if KNOWN not in str(error)][:3]
+        if damaged := self._damaged():  # Likelier to be the captions than any guess.
+            raise next(iter(damaged.values()))
+        if found := self._first(_ENDINGS, Fit.GUESSED) or beside:
+            return found
+        errors = [str(error) for error in self.results.values() if isinstance(error, NotCaptions)]
+        remarks = [f"\n  {error}" for error in errors if KNOWN not in error][:3]
         raise RaycapError(
             f"{self.listing.root}: holds no caption file and no shards. {KNOWN}{''.join(remarks)}"
         )
@@ -86,23 +86,30 @@ class _Search:
                 if file.name.lower().endswith(endings) and self._depth(file) == depth
             ]
             if tables := [table for table in self._tables(files) if table.fit <= fit]:
-                return self._completed(tables, files)
+                return self._completed(tables)
         return None
 
-    def _completed(self, tables: list[CaptionTable], tried: list[Location]) -> CaptionTable:
+    def _completed(self, tables: list[CaptionTable]) -> CaptionTable:
         """Add the other splits' files, which may be of another kind, and tell of unread ones."""
         found = {table.file for table in tables}
         akin = [f for f in self.files if f not in found and any(self._akin(f, g) for g in found)]
         table = merged([*tables, *self._tables(akin)], self.listing)
-        for file in dict.fromkeys(tried + akin):
-            error = self.results[file]
-            if isinstance(error, NotCaptions) and file not in akin:
-                continue
-            if isinstance(error, RaycapError):
-                if file in akin and not isinstance(error, NotCaptions):
-                    raise error
-                table.warnings.append(f"Not read: {error}")
+        for file, error in self._damaged().items():
+            if file in akin or re.search("caption|dataset|token", file.name.lower()):
+                raise error
+        table.warnings += [
+            f"Not read: {self.results[file]}"
+            for file in dict.fromkeys([*self._damaged(), *akin])
+            if isinstance(self.results[file], RaycapError)
+        ]
         return table
+
+    def _damaged(self) -> dict[Location, RaycapError]:
+        return {
+            file: error
+            for file, error in self.results.items()
+            if isinstance(error, RaycapError) and not isinstance(error, NotCaptions)
+        }
 
     def _akin(self, file: Location, found: Location) -> bool:
         if is_metadata(file) and is_metadata(found):

@@ -1,13 +1,16 @@
 """Images that each have a text file of the same name beside them."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 from raycap.config import DataConfig
 from raycap.data.formats.table import CaptionTable
 from raycap.data.images import has_image_extension
 from raycap.data.links import Bounds
 from raycap.data.listing import Listing
-from raycap.data.members import TEXT_EXTENSIONS
-from raycap.data.sample_texts import MAX_TEXT_BYTES, describe
-from raycap.data.samples import BadSample, split_field
+from raycap.data.members import MAX_TEXT_BYTES, TEXT_EXTENSIONS
+from raycap.data.sample_texts import describe
+from raycap.data.samples import BadSample, Entry, split_field
 from raycap.data.tars import Member
 from raycap.errors import RaycapError
 from raycap.plaintext import decode
@@ -16,6 +19,11 @@ from raycap.storage import Location, each
 Pairs = dict[Location, dict[str, Location]]  # Each image's text files, by extension.
 _NOT_CAPTIONS = ("readme", "license", "licence", "notes", "classes")
 _AT_ONCE = 1024
+
+
+class _Texts(NamedTuple):
+    parts: dict[str, Member]  # In UTF-8.
+    guessed: list[Location]  # The files whose encoding was guessed.
 
 
 def pair_up(files: list[Location]) -> Pairs:
@@ -34,42 +42,47 @@ def pair_up(files: list[Location]) -> Pairs:
 
 def read(listing: Listing, pairs: Pairs, config: DataConfig) -> CaptionTable:
     table = CaptionTable(listing.root, "images with text files")
-    images = list(pairs)
-    bounds = Bounds.around(listing.root, images, config.follow_links)
     # One folder called test is somebody's trial.
-    by_folder = len({listing.folder_split(image) for image in images}) > 1
+    by_folder = len({listing.folder_split(image) for image in pairs}) > 1
     guesses = []
-    for start in range(0, len(images), _AT_ONCE):
-        batch = images[start : start + _AT_ONCE]
-        loaded = each(lambda image: _load(pairs[image], bounds, config.encoding), batch)
-        for image, parts in zip(batch, loaded, strict=True):
-            with table.row(where := str(image)):
-                if isinstance(parts, BadSample):
-                    raise parts
-                name = image.relative_to(listing.root)
-                entry = describe(name, parts[0], tuple(config.caption_column or ()))
-                stated = entry.fields.pop(config.split_column or "split", None)
-                entry.split = (listing.folder_split(image) if by_folder else None) or split_field(
-                    stated
-                )
-                entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
-                entry.file_name = name
-                table.add(entry, where)
-                guesses += parts[1]
+    for image, texts in _loaded(pairs, listing.root, config):
+        with table.row(where := str(image)):
+            if isinstance(texts, BadSample):
+                raise texts
+            entry = _entry(image.relative_to(listing.root), texts.parts, config)
+            entry.split = (listing.folder_split(image) if by_folder else None) or entry.split
+            table.add(entry, where)
+            guesses += texts.guessed
     for file in _orphans(listing, pairs):
         table.note(file, "has no image of the same name")
-    table.warnings += [
-        f"{len(guesses):,} text files, such as {file}, are not UTF-8 and were read as "
-        "Windows-1252. If that is wrong, set data.encoding."
-        for file in guesses[:1]
-    ]
+    if guesses:
+        table.warnings.append(
+            f"{len(guesses):,} text files, such as {guesses[0]}, are not UTF-8 and were read as "
+            "Windows-1252. If that is wrong, set data.encoding."
+        )
     return table
 
 
-def _load(
-    files: dict[str, Location], bounds: Bounds, encoding: str | None
-) -> tuple[dict[str, Member], list[Location]] | BadSample:
-    """The files in UTF-8, and those of them whose encoding was guessed."""
+def _entry(name: str, parts: dict[str, Member], config: DataConfig) -> Entry:
+    entry = describe(name, parts, tuple(config.caption_column or ()))
+    entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
+    entry.file_name, entry.captions = name, [text.strip() for text in entry.captions]
+    entry.split = split_field(entry.fields.pop(config.split_column or "split", None))
+    return entry
+
+
+def _loaded(
+    pairs: Pairs, root: Location, config: DataConfig
+) -> Iterator[tuple[Location, _Texts | BadSample]]:
+    images = list(pairs)
+    bounds = Bounds.around(root, images, config.follow_links)
+    for start in range(0, len(images), _AT_ONCE):
+        batch = images[start : start + _AT_ONCE]
+        texts = each(lambda image: _load(pairs[image], bounds, config.encoding), batch)
+        yield from zip(batch, texts, strict=True)
+
+
+def _load(files: dict[str, Location], bounds: Bounds, encoding: str | None) -> _Texts | BadSample:
     parts, guesses = {}, []
     try:
         if not files:
@@ -77,13 +90,14 @@ def _load(
         for extension, file in files.items():
             bounds.check(file)
             with file.open() as opened:
-                content = bytes(opened.read(min(opened.size(), MAX_TEXT_BYTES + 1)))
-            text, guessed = decode(content, file, encoding)
-            parts[extension] = Member(file.name, text.encode(errors="surrogateescape"), None)
+                too_large = opened.size() > MAX_TEXT_BYTES
+                text, guessed = decode(b"" if too_large else bytes(opened.read()), file, encoding)
+            content = text.encode(errors="surrogateescape")
+            parts[extension] = Member(file.name, content, None, too_large)
             guesses += [file] * guessed
     except (BadSample, RaycapError) as error:
         return BadSample(str(error).rstrip("."))
-    return parts, guesses
+    return _Texts(parts, guesses)
 
 
 def _orphans(listing: Listing, pairs: Pairs) -> list[Location]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from raycap.data.formats.table import CaptionTable
-from raycap.data.samples import SPLITS, BadSample, Entry, caption_list
+from raycap.data.samples import SPLITS, Entry, caption_list, id_field
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -18,9 +18,7 @@ def read(file: Location, content: list[Any]) -> CaptionTable:
     table, splits = CaptionTable(file, "Stanford paragraphs"), _read_split_lists(file.parent)
     for index, row in enumerate(content):
         with table.row(where := f"{file}: entry {index}"):
-            if not isinstance(row, dict) or not isinstance(row.get("image_id"), int | str):
-                raise BadSample("has no image_id")
-            image_id, paragraphs = row["image_id"], caption_list(row.get("paragraph"))
+            image_id, paragraphs = id_field(row), caption_list(row.get("paragraph"))
             # Only the name is taken from the URL. Nothing is downloaded.
             name = str(row.get("url") or f"{image_id}.jpg").rpartition("/")[2]
             entry = Entry(image_id, name, [], splits.get(str(image_id)), paragraphs=paragraphs)

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+import yaml
+
+from raycap.config import Config, DataConfig
+from raycap.data.damage import without_damaged
+from raycap.data.rejects import Account, listed_in
+from raycap.data.resuming import LENIENCIES, as_begun
+from raycap.data.samples import Problem
+from raycap.data.shards import WORDLESS
+from raycap.data.shardset import find_shards
+from raycap.errors import RaycapError
+from raycap.recipes import load_config
+from raycap.storage import Location
+from tests.datasets import plain_samples, write_tar
+
+BAD = Problem("0.tar: 7", "has no image")
+
+
+@pytest.mark.parametrize(
+    ("used", "rejected", "limit", "stops"),
+    [
+        (990, 10, None, False),
+        (989, 11, None, True),
+        (20, 5, None, False),
+        (20, 6, None, True),
+        (2, 2, None, True),
+        (999, 1, 0, True),
+        (50, 50, 0.5, False),
+    ],
+)
+def test_the_limit_and_its_grace(used, rejected, limit, stops):
+    problems = [BAD] * rejected + [Problem("0.tar: 8", WORDLESS)] * 9
+    account = Account.of_shards(used, problems)
+    assert (account.read, bool(account.excess(problems, limit))) == (used + rejected, stops)
+
+
+def test_a_stop_says_why_and_lists_the_rejects(tmp_path):
+    message = (
+        r"(?s)data: 7 of 100 samples \(7\.0%\).*max_rejected=0\.07\..*has no image.*list\.json"
+    )
+    with pytest.raises(RaycapError, match=message), listed_in(Location.of(tmp_path / "list.json")):
+        Account.of_shards(93, [BAD] * 7).enforce("data", [BAD] * 7, None)
+    assert json.loads((tmp_path / "list.json").read_text()) == [vars(BAD)] * 7
+
+
+def test_damaged_shards_are_left_out_and_whole_ones_read_once(tmp_path, monkeypatch):
+    tars = [write_tar(tmp_path / f"data/{key}.tar", plain_samples(key)) for key in "abc"]
+    tars[1].write_bytes(tars[1].read_bytes()[:2048])
+    found, cache = find_shards(str(tmp_path / "data")), Location.of(tmp_path / "cache")
+    kept = without_damaged(found, cache)
+    assert kept.shards == found.shards[::2] and [p.where for p in kept.problems] == [str(tars[1])]
+    with pytest.raises(RaycapError, match="no other shard is whole"):
+        without_damaged(find_shards(str(tars[1])), cache)
+    monkeypatch.setattr("raycap.data.damage.read_shard", None)
+    assert without_damaged(kept, cache) == kept
+
+
+def test_a_run_resumes_as_leniently_as_it_began(tmp_path):
+    stored = Location.of(tmp_path / "config.yaml")
+    assert as_begun(Config(), stored) == Config()
+    begun = load_config("default", {"data.skip_damaged": True, "data.max_rejected": 0.2})
+    stored.write_bytes(yaml.safe_dump(begun.model_dump()).encode())
+    assert as_begun(Config(), stored) == begun
+    assert as_begun(load_config("default", {"data.max_rejected": 0}), stored).data.max_rejected == 0
+    earlier = Config().model_dump(exclude={"data": set(LENIENCIES)})
+    stored.write_bytes(yaml.safe_dump(earlier).encode())
+    lenient = DataConfig(max_rejected=1, follow_links=True, prefix_keys=False)
+    assert as_begun(Config(), stored).data == lenient
