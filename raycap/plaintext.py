@@ -18,6 +18,10 @@ _UTF8_LETTER = re.compile(rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe2-\xe9][\x80-\x
 _OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
 
 
+class NotText(RaycapError):
+    """Bytes are in no encoding that was recognised or named."""
+
+
 class Text(NamedTuple):
     text: str  # With Unix line ends.
     guessed: bool = False  # Whether it was taken for Windows-1252.
@@ -36,7 +40,7 @@ def decode(content: bytes, name: object, encoding: str | None = None) -> Text:
             text, guessed = content.decode("cp1252"), True
         else:
             line = content.count(b"\n", 0, error.start) + 1
-            raise RaycapError(
+            raise NotText(
                 f"{name}:{line}: not {codec.removesuffix('-sig').upper()} text. "
                 "Save the file as UTF-8, or name its encoding with data.encoding."
             ) from error

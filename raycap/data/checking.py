@@ -12,7 +12,8 @@ from raycap.data import images
 from raycap.data.formats import parquet
 from raycap.data.formats.parquet import Embedded
 from raycap.data.formats.table import CaptionTable
-from raycap.data.samples import BadSample, ImageFile, Record
+from raycap.data.listing import read_at_most
+from raycap.data.samples import BadSample, Record
 from raycap.data.splits import assign_splits
 from raycap.data.tars import MAX_MEMBER_BYTES
 from raycap.errors import RaycapError
@@ -83,10 +84,11 @@ def _with_embedded(records: list[Record]) -> Iterator[tuple[Record, bytes | None
 def _check(item: tuple[Record, bytes | None]) -> bytes | str:
     """The image's digest, or why it is unusable."""
     record, content = item
-    assert record.image
     try:
-        content = _read(record.image) if content is None else content
-        _check_size(len(content))
+        if isinstance(record.image, Location):
+            content = read_at_most(record.image, MAX_MEMBER_BYTES)
+        if content is None or len(content) > MAX_MEMBER_BYTES:
+            raise BadSample(f"the file is over {MAX_MEMBER_BYTES >> 20} MiB")
         images.check(content)
     except BadSample as error:
         return f"{record.image}: {error}"
@@ -95,16 +97,3 @@ def _check(item: tuple[Record, bytes | None]) -> bytes | str:
             raise  # The store's trouble, which says nothing about the image.
         return str(error)
     return digest_of(content)
-
-
-def _read(image: ImageFile) -> bytes:
-    if not isinstance(image, Location):
-        return image.read_bytes()
-    with image.open() as file:
-        _check_size(file.size())
-        return bytes(file.read())
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_MEMBER_BYTES:
-        raise BadSample(f"the file is over {MAX_MEMBER_BYTES >> 20} MiB")

@@ -50,20 +50,19 @@ class Listing:
 
 def list_files(place: Location, gaps: bool = False) -> Listing:
     """With `gaps`, a brace pattern needs only its first and its last file."""
-    on_the_web = place.uri.startswith(("http://", "https://"))  # Where ? begins a query.
-    first = re.search(r"\{" if on_the_web else r"[{*?\[]", place.uri)
+    first = re.search(r"[{*?\[]", place.uri)
     # A name may hold such signs. Asking costs nothing on a disk, and elsewhere comes last.
     if (not first or place.is_local) and (plain := _plain(place)):
         return plain
     if not first:
         raise RaycapError(f"{place}: no such file or folder.")
     names = _names(place)
-    if on_the_web or not any(map(_GLOB.search, names)):
+    if not any(map(_GLOB.search, names)):
         exists = each(Location.is_file, map(Location, names))
         matches = [[Location(name)] * found for name, found in zip(names, exists, strict=True)]
     else:
         matches = _globbed(names)
-    if not any(matches) and not on_the_web and (plain := _plain(place)):
+    if not any(matches) and (plain := _plain(place)):
         return plain
     missing = [name for name, found in zip(names, matches, strict=True) if not found]
     numbered = gaps and re.search(r"\{\d+\.\.\d+", place.uri)
@@ -72,6 +71,15 @@ def list_files(place: Location, gaps: bool = False) -> Listing:
     files = sorted({file for found in matches for file in found})
     root = Location(place.uri[: first.start()]).parent
     return Listing(root, files, missing=list(map(Location, missing)))
+
+
+def read_at_most(file: Location, limit: int) -> bytes | None:
+    """The file, or None if it is larger. On an object store that takes one request."""
+    if not file.is_local:
+        content = file.read_range(0, limit + 1)
+        return content if len(content) <= limit else None
+    with file.open() as opened:
+        return bytes(opened.read()) if opened.size() <= limit else None
 
 
 def _plain(place: Location) -> Listing | None:

@@ -64,8 +64,7 @@ def shards_in(listing: Listing, config: DataConfig) -> ShardSet | None:
 
 
 def _has_shard_name(file: Location) -> bool:
-    name = file.name.partition("?")[0] if file.uri.startswith("http") else file.name
-    return name.lower().endswith(ENDINGS) and not name.startswith(".")
+    return file.name.lower().endswith(ENDINGS) and not file.name.startswith(".")
 
 
 def _as_configured(found: ShardSet, config: DataConfig) -> ShardSet:

@@ -24,7 +24,7 @@ _BLOCK = 512
 _END_MARK = bytes(_BLOCK)
 # More zeros than a tar is padded with are a download that reserved its space and stopped.
 _MOST_PADDING, _EMPTY_TAR = 4 << 20, 10240
-_LOCAL_READ, _REMOTE_READ = 1 << 20, 8 << 20
+_CHUNK = 1 << 20
 # The kinds of member, by their type flags.
 _FILES, _LINKS_AND_SPARSE, _WITHOUT_CONTENT, _EXTENDED = b"0\x007", b"12S", b"123456", b"xXgLK"
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
@@ -90,7 +90,7 @@ def read_members(
     """Stream each file whose name has an `allowance` of bytes. Only the end proves a tar whole."""
     with shard.open() as file:
         source = _Source(shard, file, hashed=bool(sha256))
-        raw = io.BufferedReader(source, _LOCAL_READ if shard.is_local else _REMOTE_READ)
+        raw = io.BufferedReader(source, _CHUNK)
         head = raw.peek(_BLOCK)[:_BLOCK]
         unpack = next((u for magic, u in _UNPACKERS.items() if head.startswith(magic)), None)
         try:
@@ -193,8 +193,8 @@ def _skip(stream: IO[bytes], header: bytes, size: int) -> int:
     extra, more = 0, header[156] == ord("S") and header[482]
     while more and extra < MAX_HEADER_BYTES:
         extra, more = extra + _BLOCK, _content(stream, _BLOCK)[504]
-    for start in range(0, size, _LOCAL_READ):
-        _content(stream, min(size - start, _LOCAL_READ))
+    for start in range(0, size, _CHUNK):
+        _content(stream, min(size - start, _CHUNK))
     return extra
 
 

@@ -215,7 +215,7 @@ def test_a_remote_pattern_is_asked_only_for_its_names(monkeypatch):
     asked = []
     monkeypatch.setattr(Location, "info", lambda _: 1 / 0)
     monkeypatch.setattr(Location, "is_file", lambda self: asked.append(self.name) or True)
-    listing = list_files(Location("https://host.invalid/{0..1}.tar?download=true"))
+    listing = list_files(Location("https://host.invalid/{0..1}.tar"))
     assert sorted(asked) == [file.name for file in listing.files] and len(asked) == 2
 
 

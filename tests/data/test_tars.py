@@ -27,8 +27,6 @@ DIALECTS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 class Stream:
     """A shard that can only be read forwards."""
 
-    is_local = True
-
     def __init__(self, content):
         self.read = io.BytesIO(content).read
 

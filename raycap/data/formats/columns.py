@@ -1,7 +1,7 @@
 """Which columns of a table hold the image and its captions: by flag, by name or by content."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +67,7 @@ def choose_columns(
     for row in rows:
         for name, value in row.items():
             cells.setdefault(plain_name(name), []).extend([] if value is None else [value])
-    flags = {
+    flags: dict[str, Sequence[str | None]] = {
         "--image-column": [config.image_column],
         "--caption-column": config.caption_column or [],
         "--split-column": [config.split_column],

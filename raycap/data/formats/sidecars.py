@@ -7,13 +7,13 @@ from raycap.config import DataConfig
 from raycap.data.formats.table import CaptionTable
 from raycap.data.images import has_image_extension
 from raycap.data.links import Bounds
-from raycap.data.listing import Listing
+from raycap.data.listing import Listing, read_at_most
 from raycap.data.members import MAX_TEXT_BYTES, TEXT_EXTENSIONS
 from raycap.data.sample_texts import describe
 from raycap.data.samples import BadSample, Entry, split_field
 from raycap.data.tars import Member
 from raycap.errors import RaycapError
-from raycap.plaintext import decode
+from raycap.plaintext import NotText, decode
 from raycap.storage import Location, each
 
 Pairs = dict[Location, dict[str, Location]]  # Each image's text files, by extension.
@@ -89,13 +89,14 @@ def _load(files: dict[str, Location], bounds: Bounds, encoding: str | None) -> _
             raise BadSample("has no .txt file of the same name")
         for extension, file in files.items():
             bounds.check(file)
-            with file.open() as opened:
-                too_large = opened.size() > MAX_TEXT_BYTES
-                text, guessed = decode(b"" if too_large else bytes(opened.read()), file, encoding)
-            content = text.encode(errors="surrogateescape")
-            parts[extension] = Member(file.name, content, None, too_large)
+            content = read_at_most(file, MAX_TEXT_BYTES)
+            text, guessed = decode(content or b"", file, encoding)
+            recoded = text.encode(errors="surrogateescape")
+            parts[extension] = Member(file.name, recoded, None, too_large=content is None)
             guesses += [file] * guessed
     except (BadSample, RaycapError) as error:
+        if isinstance(error, RaycapError) and not isinstance(error, NotText) and not file.is_local:
+            raise  # The store's trouble, which says nothing about the sample.
         return BadSample(str(error).rstrip("."))
     return _Texts(parts, guesses)
 
