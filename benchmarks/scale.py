@@ -22,8 +22,8 @@ from raycap.storage import Location
 
 _RECIPE = Path(__file__).with_suffix(".yaml")
 # For a tenth. It grows with the data, so that both models have about the same vocabulary.
-_THRESHOLD = 40
-_SECONDS_BETWEEN_SAMPLES = 2.0
+_THRESHOLD = 200
+_SECONDS_BETWEEN_SAMPLES = 5.0
 
 
 def role(process: psutil.Process) -> str:

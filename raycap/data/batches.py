@@ -1,7 +1,8 @@
 """A training batch as plain arrays: features once an image, word ids for each caption."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -69,15 +70,20 @@ def _ids(words: list[str], vocabularies: Vocabularies, part: str, max_words: int
 def _attribute_ids(
     parses: list[Decomposition], vocabularies: Vocabularies, steps: int, max_words: int
 ) -> np.ndarray:
-    described = {
-        caption * steps + time: _ids(words, vocabularies, "attributes", max_words)
+    described = [
+        (caption, time, _ids(words, vocabularies, "attributes", max_words) if words else [END])
         for caption, parse in enumerate(parses)
         for time, words in enumerate(parse.attributes[:max_words])
-    }
-    places = range(len(parses) * steps)
-    return _padded([described.get(place, []) for place in places]).reshape(len(parses), steps, -1)
+    ]
+    captions, times, sequences = zip(*described, strict=True)
+    padded = _padded(sequences)
+    ids = np.full((len(parses), steps, padded.shape[1]), PAD, np.int64)
+    ids[captions, times] = padded
+    return ids
 
 
-def _padded(sequences: list[list[int]]) -> np.ndarray:
-    width = max(map(len, sequences))
-    return np.array([ids + [PAD] * (width - len(ids)) for ids in sequences], np.int64)
+def _padded(sequences: Sequence[list[int]]) -> np.ndarray:
+    lengths = np.array(list(map(len, sequences)))
+    padded = np.full((len(sequences), lengths.max()), PAD, np.int64)
+    padded[np.arange(lengths.max()) < lengths[:, None]] = list(chain.from_iterable(sequences))
+    return padded

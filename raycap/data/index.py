@@ -1,5 +1,6 @@
 """The index of a prepared dataset: its blocks, their counts by split, and its word counts."""
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,10 +11,11 @@ import numpy as np
 
 from raycap.config import Config
 from raycap.data.prepared import Parsed, ShardFiles, ShardReader
-from raycap.data.samples import BadSample, Problem
+from raycap.data.samples import BadSample, Entry, Problem
 from raycap.data.splits import SplitRule
 from raycap.errors import RaycapError
 from raycap.storage import Location
+from raycap.text.decompose import FULL_STOP
 from raycap.text.vocabulary import Vocabularies, Vocabulary
 
 FORMAT_VERSION = 1
@@ -45,25 +47,25 @@ class Block:
     def read(self, reader: ShardReader | None = None) -> Rows:
         """The first `count` of them. Blocks of one shard can share a `reader`."""
         reader = reader or ShardReader(self.files)
-        keys, features = reader.read_features(self.number)
-        parsed = reader.read_parsed(keys)
-        chosen = self._chosen(parsed)
-        return Rows([parsed[i] for i in chosen], features[chosen])
+        rows, features = reader.read_features(self.number)
+        chosen = self._chosen(reader, rows)
+        return Rows(reader.read_parsed([rows[i] for i in chosen]), features[chosen])
 
     def read_parsed(self, reader: ShardReader | None = None) -> list[Parsed]:
         """The same without their features."""
         reader = reader or ShardReader(self.files)
-        parsed = reader.read_parsed(reader.read_keys(self.number))
-        return [parsed[i] for i in self._chosen(parsed)]
+        rows = reader.read_rows(self.number)
+        return reader.read_parsed([rows[i] for i in self._chosen(reader, rows)])
 
-    def _chosen(self, parsed: list[Parsed]) -> list[int]:
-        chosen = [i for i, row in enumerate(parsed) if self._holds(row)][: self.count]
+    def _chosen(self, reader: ShardReader, rows: list[int]) -> list[int]:
+        entries = enumerate(reader.read_bare(rows, self.group is not None))
+        chosen = [i for i, (_, entry) in entries if self._holds(entry)][: self.count]
         if len(chosen) < self.count:
             raise RaycapError(f"{self.files.features}: holds fewer images than when indexed.")
         return chosen
 
-    def _holds(self, row: Parsed) -> bool:
-        return self.split is None or self.split == _split_of(row, self.rule, self.group)
+    def _holds(self, entry: Entry) -> bool:
+        return self.split is None or self.split == _split_of(entry, self.rule, self.group)
 
 
 @dataclass
@@ -179,36 +181,38 @@ def first_images(blocks: list[Block], limit: int) -> list[Block]:
 
 def split_hashes(files: ShardFiles, group: str | None) -> tuple[np.ndarray, set[str | None]]:
     """The hashes of the images that validation and test may be carved from, and stated splits."""
-    pool, stated = [], set()
-    for row in (row for block in ShardReader(files).parsed_blocks() for row in block):
-        stated.add(row.entry.split)
-        if row.entry.split in (None, "train") and _split_of(row, SplitRule(), group):
-            pool.append(row.entry.split_hash(group))
+    reader, pool, stated = ShardReader(files), [], set()
+    rows = [row for block in reader.blocks for row in reader.read_rows(block)]
+    for _, entry in reader.read_bare(rows, group is not None):
+        stated.add(entry.split)
+        if entry.split in (None, "train"):
+            with contextlib.suppress(BadSample):  # `tally` reports it.
+                pool.append(entry.split_hash(group))
     return np.array(pool, dtype=np.int64), stated
 
 
 def tally(files: ShardFiles, rule: SplitRule, group: str | None) -> Tally:
-    reader = ShardReader(files)
+    reader, training = ShardReader(files), []
     result = Tally(problems=reader.problems(), other_level=reader.rows_of_other_level())
-    for block in reader.parsed_blocks():
+    for rows in map(reader.read_rows, reader.blocks):
         counts: Counter[str] = Counter()
-        for row in block:
-            if (split := _split_of(row, rule, group)) is None:
-                result.problems.append(Problem(row.key, f"has no field '{group}' (data.group)"))
+        for row, (key, entry) in zip(rows, reader.read_bare(rows, group is not None), strict=True):
+            if (split := _split_of(entry, rule, group)) is None:
+                result.problems.append(Problem(key, f"has no field '{group}' (data.group)"))
                 continue
             counts[split] += 1
-            if split != "train":
-                continue
-            result.tags.update(row.entry.tags)
-            for parse in (sentence for text in row.parses for sentence in text.sentences()):
-                result.skeleton.update(parse.skeleton)
-                result.attributes.update(word for words in parse.attributes for word in words)
+            if split == "train":
+                training.append(row)
         result.blocks.append(dict(counts))
+    result.skeleton = reader.count_words(training, "skeletons")
+    del result.skeleton[FULL_STOP]
+    result.attributes = reader.count_words(training, "attributes")
+    result.tags = reader.count_words(training, "tags")
     return result
 
 
-def _split_of(row: Parsed, rule: SplitRule, group: str | None) -> str | None:
+def _split_of(entry: Entry, rule: SplitRule, group: str | None) -> str | None:
     try:
-        return rule.split_of(row.entry.split, row.entry.split_hash(group))
+        return rule.split_of(entry.split, entry.split_hash(group))
     except BadSample:
         return None

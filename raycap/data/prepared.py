@@ -5,7 +5,8 @@ A row group of the features file is a block, the unit in which later stages read
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,7 @@ from raycap.text.decompose import Decomposition
 FORMAT_VERSION = 1
 BLOCK_ROWS = 256
 
+_BARE_COLUMNS = ("key", "file_name", "split", "fields")
 _WORDS = pa.list_(pa.string())
 _CAPTIONS_SCHEMA = pa.schema(
     {
@@ -67,23 +69,44 @@ class ShardReader:
     def rows_of_other_level(self) -> int:
         return int(_notes(self._captions)["other_level"])
 
-    def parsed_blocks(self) -> Iterator[list[Parsed]]:
-        blocks = range(self._features.num_row_groups)
-        return (self.read_parsed(self.read_keys(block)) for block in blocks)
+    @property
+    def blocks(self) -> range:
+        return range(self._features.num_row_groups)
 
-    def read_keys(self, block: int) -> list[str]:
+    def read_rows(self, block: int) -> list[int]:
+        """The rows of the captions file whose images are in that block."""
         table = self._features.read_row_group(block, columns=["key"], use_threads=False)
-        return list(table["key"].to_pylist())
+        return self._rows_of(table)
 
-    def read_features(self, block: int) -> tuple[list[str], np.ndarray]:
+    def read_features(self, block: int) -> tuple[list[int], np.ndarray]:
         table = self._features.read_row_group(block, use_threads=False)
         flat = np.frombuffer(table["features"].combine_chunks().buffers()[1], np.float16)
         shape = (table.num_rows, *_notes(self._features)["shape"])
-        return table["key"].to_pylist(), flat[: np.prod(shape)].reshape(shape)
+        return self._rows_of(table), flat[: np.prod(shape)].reshape(shape)
 
-    def read_parsed(self, keys: list[str]) -> list[Parsed]:
-        wanted = pa.array([self._row_of[key] for key in keys], pa.int64())
-        return [_parsed(row) for row in self._table.take(wanted).to_pylist()]
+    def read_parsed(self, rows: list[int]) -> list[Parsed]:
+        columns = self._columns(rows, self._table.column_names)
+        return [_parsed(dict(zip(self._table.column_names, row, strict=True))) for row in columns]
+
+    def read_bare(self, rows: list[int], fields: bool) -> list[tuple[str, Entry]]:
+        """Keys, with just what decides a split: several times quicker than `read_parsed`."""
+        return [
+            (key, Entry("", name, [], split, json.loads(text) if fields else {}))
+            for key, name, split, text in self._columns(rows, _BARE_COLUMNS)
+        ]
+
+    def count_words(self, rows: list[int], column: str) -> Counter[str]:
+        words = self._table[column].take(pa.array(rows, pa.int64())).combine_chunks()
+        while pa.types.is_list(words.type):
+            words = words.flatten()
+        return Counter(_values(words))
+
+    def _columns(self, rows: list[int], names: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+        chosen = self._table.select(names).take(pa.array(rows, pa.int64()))
+        return zip(*(_values(column.combine_chunks()) for column in chosen.columns), strict=True)
+
+    def _rows_of(self, table: pa.Table) -> list[int]:
+        return [self._row_of[key] for key in _values(table["key"].combine_chunks())]
 
     @cached_property
     def _captions(self) -> pq.ParquetFile:
@@ -100,7 +123,7 @@ class ShardReader:
 
     @cached_property
     def _row_of(self) -> dict[str, int]:
-        return {key: row for row, key in enumerate(self._table["key"].to_pylist())}
+        return {key: row for row, key in enumerate(_values(self._table["key"].combine_chunks()))}
 
 
 def write_captions(
@@ -136,6 +159,14 @@ def _metadata(problems: list[Problem], **more: Any) -> dict[str, str]:
     return {"raycap": json.dumps(notes | more)}
 
 
+def _values(array: pa.Array) -> list[Any]:
+    """As `to_pylist`, which is slow on nested lists. A null list comes back empty."""
+    if not pa.types.is_list(array.type):
+        return list(array.to_numpy(zero_copy_only=False).tolist())
+    inner, offsets = _values(array.values), array.offsets.to_numpy().tolist()
+    return [inner[start:end] for start, end in itertools.pairwise(offsets)]
+
+
 def _notes(file: pq.ParquetFile) -> dict[str, Any]:
     return dict(json.loads(file.metadata.metadata[b"raycap"]))
 
@@ -166,4 +197,4 @@ def _parsed(row: dict[str, Any]) -> Parsed:
         image_id, row["file_name"], row["captions"], row["split"], fields, [], row["tags"]
     )
     parses = list(map(Decomposition, row["skeletons"], row["attributes"]))
-    return Parsed(row["key"], entry, parses, row["extent"] and tuple(row["extent"]))
+    return Parsed(row["key"], entry, parses, tuple(row["extent"]) or None)

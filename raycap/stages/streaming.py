@@ -1,6 +1,9 @@
 """Python objects streamed through Ray Data, one to a block, so that each is a unit of retry."""
 
+import functools
+import gc
 import pickle
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +15,8 @@ from raycap.stages.capacity import TASK_CPUS, Pool
 
 # Ray Data would read ahead until the object store is full.
 _READ_AHEAD_BYTES = 256 << 20
+_SECONDS_A_TURN = 0.05
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,8 @@ class _Actor:
 
 
 def _apply(table: pa.Table, work: Callable[[Any], Iterable[Any]]) -> Iterator[pa.Table]:
+    # Rows are many small lists with no cycles, among which the collector would search in vain.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         for item in _unpack(table):
             # One by one, so that Ray Data can bound its blocks and hold the task back.
@@ -105,7 +112,25 @@ def _dataset(items: Sequence[Any]) -> Any:
     dataset = ray.data.from_blocks(list(map(_pack, items)))
     dataset.context.enable_progress_bars = False
     dataset.context.print_on_execution_start = False
+    callbacks = dataset.context.custom_execution_callback_classes
+    dataset.context.custom_execution_callback_classes = [*callbacks, _pacer()]
     return dataset
+
+
+@functools.cache
+def _pacer() -> type:
+    from ray.data._internal.execution.execution_callback import ExecutionCallback
+
+    class Pacer(ExecutionCallback):
+        """While its consumer is the slower side, Ray Data's scheduler spins, and takes a core."""
+
+        last_turn = 0.0
+
+        def on_execution_step(self, executor: Any) -> None:
+            time.sleep(max(self.last_turn + _SECONDS_A_TURN - time.monotonic(), 0))
+            self.last_turn = time.monotonic()
+
+    return Pacer
 
 
 def _results(dataset: Any, name: str) -> Iterator[Any]:

@@ -32,6 +32,7 @@ class HubStore(WebStore):
                 found.path_in_repo,
                 repo_type=found.repo_type,
                 revision=found.revision,
+                endpoint=self.hub.endpoint,
             )
         )
 

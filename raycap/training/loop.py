@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,9 +13,10 @@ import torch
 
 from raycap.config import Phase
 from raycap.data.batches import Batch, read_batches
-from raycap.data.index import Block, Rows, first_images
+from raycap.data.index import Block, Rows, first_images, with_readers
 from raycap.data.order import Order, Stretch
 from raycap.data.photos import Photos
+from raycap.data.prepared import ShardReader
 from raycap.errors import RaycapError
 from raycap.models.devices import autocast
 from raycap.training import ranks
@@ -160,7 +162,7 @@ class _PhaseRun:
     def _close_epoch(self) -> None:
         config, position = self.config, self.position
         blocks = first_images(self.data.blocks("val"), config.train.validation_images)
-        mine = map(self._validation_rows, blocks[ranks.rank() :: ranks.workers()])
+        mine = starmap(self._validation_rows, with_readers(blocks[ranks.rank() :: ranks.workers()]))
         described = any("attributes" in phase.trains for phase in self.phases_so_far)
         bare = config.model.decoder == "skeleton" and not described
         scores = validate(self.decoder, mine, config, self.parts, self.refinements, bare)
@@ -173,9 +175,9 @@ class _PhaseRun:
         self._save()
         self.monitor.validated(self.phase, position)
 
-    def _validation_rows(self, block: Block) -> Rows:
+    def _validation_rows(self, block: Block, reader: ShardReader) -> Rows:
         if not self.trainee.encoder:
-            return block.read()
+            return block.read(reader)
         rows = self.photos.read(block, range(block.count))
         pieces = rows.in_batches(self.config.train.images_per_step(self.data.size("train")))
         encoded = [self.trainee.encoder.encode(piece.features) for piece in pieces]

@@ -1,5 +1,7 @@
 import shutil
+from collections import Counter
 
+import pyarrow.parquet as pq
 import pytest
 
 from raycap.data.batches import collate
@@ -44,3 +46,20 @@ def test_a_cut_caption_gets_no_end_token(tmp_path):
     (dog,), (a,) = vocabularies["skeleton"].encode(["dog"]), vocabularies["attributes"].encode("a")
     assert batch.skeleton.tolist() == [[dog, UNKNOWN], [dog, END]]
     assert batch.attributes.tolist() == [[[a, END], [END, PAD]], [[END, PAD], [PAD, PAD]]]
+
+
+@pytest.mark.parametrize("paragraphs", [False, True])
+def test_columns_give_the_rows_and_counts_that_plain_reading_gives(tmp_path, paragraphs):
+    index = prepared_index(tmp_path, sizes=[300, 9], paragraphs=paragraphs)
+    stored = [row for files in index.shards for row in pq.read_table(files.captions.path).to_pylist()]
+    stored = [row for row in stored if row["split"] == "train"]
+    read = [row for block in index.blocks("train") for row in block.read().parsed]
+    assert [[row.key, row.entry.captions, row.extent] for row in read] == [
+        [row["key"], row["captions"], row["extent"]] for row in stored
+    ]
+    parses = [p for row in stored for p in map(Decomposition, row["skeletons"], row["attributes"])]
+    assert [parse for row in read for parse in row.parses] == parses
+    sentences = [sentence for parse in parses for sentence in parse.sentences()]
+    assert index.word_counts["skeleton"] == Counter(w for s in sentences for w in s.skeleton)
+    described = (words for sentence in sentences for words in sentence.attributes)
+    assert index.word_counts["attributes"] == Counter(w for words in described for w in words)

@@ -1,9 +1,11 @@
 """COCO captions JSON: `images`, and `annotations` that point at them."""
 
+import contextlib
 from typing import Any
 
+from raycap.data.formats.columns import IMAGE_COLUMNS
 from raycap.data.formats.table import CaptionTable
-from raycap.data.samples import BadSample, Entry, Problem, caption_list, split_field
+from raycap.data.samples import BadSample, Entry, caption_list, id_field, split_field
 from raycap.storage import Location
 
 
@@ -20,31 +22,34 @@ def read(file: Location, content: dict[str, Any]) -> CaptionTable:
     captioned = set()
     for index, note in enumerate(content["annotations"]):
         with table.row(where := f"{file}: annotations[{index}]"):
-            if not isinstance(note, dict) or not isinstance(note.get("image_id"), int | str):
-                raise BadSample("has no image_id")
-            captioned.add(str(note["image_id"]))
-            table.add(_entry(note, images), where)
-    table.problems += [
-        Problem(f"{file}: image {image_id}", f"{image['file_name']} has no caption")
-        for image_id, group in images.items()
-        for image in group
-        if image_id not in captioned
-    ]
+            captioned.add(str(id_field(note)))
+            table.add(_entry(note | {"image_id": id_field(note)}, images), where)
+    for image_id, group in images.items():
+        for image in group if image_id not in captioned else ():
+            table.note(f"{file}: image {image_id}", f"{image['file_name']} has no caption")
     return table
 
 
 def _images_by_id(listed: Any) -> dict[str, list[dict[str, Any]]]:
     images: dict[str, list[dict[str, Any]]] = {}
     for image in listed if isinstance(listed, list) else []:
-        if isinstance(image, dict) and "id" in image and image.get("file_name"):
-            images.setdefault(str(image["id"]), []).append(image)
+        with contextlib.suppress(BadSample):  # Its annotations are rejected for it.
+            if isinstance(image, dict) and (name := _file_name(image)):
+                image_id = id_field(image, "id" if "id" in image else "image_id")
+                whole = image | {"id": image_id, "file_name": name}
+                images.setdefault(str(image_id), []).append(whole)
     return images
+
+
+def _file_name(fields: dict[str, Any]) -> Any:
+    """Home-made files have other words for it."""
+    return next(filter(None, map(fields.get, (*IMAGE_COLUMNS, "file"))), None)
 
 
 def _entry(note: dict[str, Any], images: dict[str, list[dict[str, Any]]]) -> Entry:
     captions = caption_list(note.get("caption"))
     if not images:  # References for scoring often name no files.
-        return Entry(note["image_id"], str(note["image_id"]), captions)
+        return Entry(note["image_id"], str(_file_name(note) or note["image_id"]), captions)
     if (group := images.get(str(note["image_id"]))) is None:
         raise BadSample(f"no entry of `images` has id {note['image_id']!r} and a file_name")
     image = group[0]
