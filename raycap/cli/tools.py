@@ -1,4 +1,4 @@
-"""Commands that need no run: parsing, scoring, distilling and fetching."""
+"""Commands that need no Ray: parsing, scoring, reporting, distilling and fetching."""
 
 import itertools
 import sys
@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from raycap.cli.options import Json
+from raycap.cli.options import Json, Run
 from raycap.cli.output import print_json, print_scores
 
 commands = typer.Typer()
@@ -61,6 +61,15 @@ def score(
         print_json(scores, indent=1)
     else:
         print_scores(scores)
+
+
+@commands.command()
+def report(run: Run) -> None:
+    """Write a run's report.html and its model card again."""
+    from raycap.stages.report import write_report
+    from raycap.stages.run_folder import RunFolder
+
+    print(write_report(RunFolder.existing(run)))
 
 
 @commands.command()

@@ -206,6 +206,16 @@ class SkeletonDecoder(Decoder):
             merged.append(replace(bare, parts=parts, score=bare.score + sum(scores[start:end])))
         return merged
 
+    @torch.no_grad()
+    def both_alphas(self, features: np.ndarray, settings: DecodeConfig) -> np.ndarray:
+        """Pre-word and post-word α of the decoded skeletons, to look at -> [words, 2, L]."""
+        assert isinstance(self.skeleton, SkelLSTM)
+        with autocast(self.device):
+            draft = self._draft(self._normalised(features), settings)
+            trace, tokens = draft.trace, draft.words()
+            both = trace.alpha[tokens], self.skeleton.post_word_alpha(trace, tokens)
+        return torch.stack([alpha.float() for alpha in both], dim=1).cpu().numpy()
+
     def _attribute_loss(
         self, batch: Batch, features: Tensor, trace: Trace, refine: Refine | None
     ) -> tuple[Tensor, int]:

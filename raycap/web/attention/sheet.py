@@ -1,0 +1,67 @@
+"""A study as one picture: the image and its captions above, and the attention below."""
+
+from collections.abc import Sequence
+
+from PIL import Image
+
+from raycap.config import EncoderConfig
+from raycap.web.attention import lettering
+from raycap.web.attention.overlay import fitted, spotlight
+from raycap.web.attention.study import Dialled, Step, Study
+
+IMAGE_SIDE = 416
+_TILE, _GAP, _COLUMNS, _MARGIN = 200, 16, 6, 28
+_WIDTH = _COLUMNS * (_TILE + _GAP) - _GAP
+
+
+def draw_sheet(name: str, image: Image.Image, study: Study, encoder: EncoderConfig) -> Image.Image:
+    width = _WIDTH - image.width - _MARGIN
+    heading = [lettering.label(name, 14, width), lettering.caption(study.parts, 24, width)]
+    texts = [column(heading, 2), *(_dialled(each, width) for each in study.dialled)]
+    blocks = [row([image, column(texts, _GAP)], _MARGIN)]
+    for start in range(0, len(study.steps), _COLUMNS):
+        blocks.append(_tiles(image, study.steps[start : start + _COLUMNS], encoder))
+    if not study.steps:
+        blocks.append(lettering.label("This model sees an image whole: no attention.", 16, _WIDTH))
+    content = column(blocks, _MARGIN)
+    size = (_WIDTH + 2 * _MARGIN, content.height + 2 * _MARGIN)
+    sheet = Image.new("RGB", size, lettering.PAPER)
+    sheet.paste(content, (_MARGIN, _MARGIN))
+    return sheet
+
+
+def _dialled(dialled: Dialled, width: int) -> Image.Image:
+    setting = f"--skeleton-gamma {dialled.skeleton_gamma:g}"
+    if dialled.attribute_gamma is not None:
+        setting += f" --attribute-gamma {dialled.attribute_gamma:g}"
+    return column(
+        [lettering.label(setting, 13, width), lettering.caption(dialled.parts, 16, width)], 0
+    )
+
+
+def _tiles(image: Image.Image, steps: Sequence[Step], encoder: EncoderConfig) -> Image.Image:
+    small = fitted(image, _TILE, _TILE)
+    lines = [row([lettering.caption(step.parts, 16, _TILE) for step in steps], _GAP)]
+    for kind in steps[0].maps:
+        name = lettering.label(kind, 12, _TILE)
+        maps = [spotlight(small, step.maps[kind], encoder) for step in steps]
+        lines.append(row([column([lit, name], 0) for lit in maps], _GAP))
+    return column(lines, 4)
+
+
+def row(blocks: Sequence[Image.Image], gap: int) -> Image.Image:
+    return _joined(blocks, gap, axis=0)
+
+
+def column(blocks: Sequence[Image.Image], gap: int) -> Image.Image:
+    return _joined(blocks, gap, axis=1)
+
+
+def _joined(blocks: Sequence[Image.Image], gap: int, axis: int) -> Image.Image:
+    along = sum(block.size[axis] + gap for block in blocks) - gap
+    across = max(block.size[1 - axis] for block in blocks)
+    whole, at = Image.new("RGB", (across, along) if axis else (along, across), lettering.PAPER), 0
+    for block in blocks:
+        whole.paste(block, (0, at) if axis else (at, 0))
+        at += block.size[axis] + gap
+    return whole

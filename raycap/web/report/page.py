@@ -1,0 +1,57 @@
+"""`report.html`: one file, with no script, that asks for nothing from elsewhere."""
+
+import base64
+import io
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+
+from raycap.progress import duration
+from raycap.web.attention.overlay import fitted, spotlight
+from raycap.web.attention.study import runs_of
+from raycap.web.report import plots
+from raycap.web.report.facts import Example, Facts
+from raycap.web.report.names import SEARCHED
+from raycap.web.report.templating import fill
+
+IMAGE_SIDE = 384
+_TILE_SIDE = 192
+_JPEG_QUALITY = 78
+
+
+def report_page(facts: Facts) -> str:
+    def tile(image: Image.Image, alpha: np.ndarray) -> Image.Image:
+        return spotlight(fitted(image, _TILE_SIDE, _TILE_SIDE), alpha, facts.config.encoder)
+
+    return fill(
+        "report.html",
+        run=facts,
+        studied=list(_studied(facts)),
+        aspect=_usual_aspect(facts),
+        searched=SEARCHED,
+        plots=plots,
+        runs_of=runs_of,
+        tile=tile,
+        embedded=_embedded,
+        duration=duration,
+    )
+
+
+def _studied(facts: Facts) -> Iterator[tuple[str, Example]]:
+    for group, examples in facts.gallery.items():
+        yield from ((group, example) for example in examples if example.study)
+
+
+def _usual_aspect(facts: Facts) -> float:
+    """The gallery's frames take the shape that most of its images have."""
+    images = [example.image for group in facts.gallery.values() for example in group]
+    aspects = [image.width / image.height for image in images if image]
+    return round(float(np.clip(np.median(aspects or [1]), 0.8, 1.8)), 3)
+
+
+def _embedded(image: Image.Image) -> str:
+    file = io.BytesIO()
+    # Pillow would copy a photo's own comment into its thumbnail.
+    image.save(file, "JPEG", quality=_JPEG_QUALITY, optimize=True, comment=b"")
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,99 @@
+"""The report's charts, and what they suggest doing next."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raycap.config import Phase
+from raycap.training.checkpoints import Position
+from raycap.web.report.charts import Chart, Point, round_numbers
+from raycap.web.report.facts import Facts
+from raycap.web.report.names import SEARCHED, name_of
+
+_BARS_A_TICK = 5
+
+
+@dataclass(frozen=True)
+class PhasePlots:
+    name: str
+    summary: str
+    charts: list[Chart]
+
+
+def cider_histogram(ciders: np.ndarray) -> Chart:
+    ticks = round_numbers(0, float(ciders.max()))
+    counts, edges = np.histogram(ciders, (len(ticks) - 1) * _BARS_A_TICK, (0, ticks[-1]))
+    bars = list(zip(((edges[:-1] + edges[1:]) / 2).tolist(), counts.tolist(), strict=True))
+    return Chart("Test images by their own CIDEr", "CIDEr", bars=bars)
+
+
+def training_plots(facts: Facts) -> list[PhasePlots]:
+    plots, described = [], False
+    for phase in facts.config.phases:
+        described = described or "attributes" in phase.trains
+        if position := facts.phases.get(phase.name):
+            bare = facts.has_attributes and not described and not phase.is_scaffold
+            summary = _summary(facts, phase, position)
+            plots.append(PhasePlots(phase.name, summary, _curves(position, bare)))
+    return plots
+
+
+def _summary(facts: Facts, phase: Phase, position: Position) -> str:
+    epochs, best = len(position.history), (position.best_epoch or 0) + 1
+    parts = [part for part in phase.trains if part != "attributes" or facts.has_attributes]
+    text = f"Trains the {' and the '.join(parts)}. Epoch {best} of {epochs} was the best"
+    if not position.finished:
+        return f"{text} so far; the phase has not finished."
+    if best == phase.epochs > 1:
+        return f"{text}, and the last allowed: more epochs may help."
+    return f"{text}; it then stopped early." if epochs < phase.epochs else f"{text}."
+
+
+def _curves(position: Position, skeletons_only: bool) -> list[Chart]:
+    def by_epoch(name: str) -> list[Point]:
+        rows = enumerate(position.history, 1)
+        return [(epoch, row[name]) for epoch, row in rows if math.isfinite(row[name])]
+
+    def chart(title: str, names: list[str], star: Point | None = None) -> Chart:
+        lines = {name_of(name): by_epoch(name) for name in names}
+        return Chart(title, "epoch", lines, star=star, whole_x=True)
+
+    # Validation comes first, so that it has the same look in every chart.
+    terms = [name for name in position.history[0] if name.endswith("_loss")]
+    terms.sort(key=lambda name: name != "validation_loss")
+    metric, scope = position.metric, ", skeletons only" * skeletons_only
+    best = by_epoch(metric)[position.best_epoch or 0]
+    others = [name for name in ("Bleu_4", "Bleu_1", "ROUGE_L") if name != metric]
+    return [
+        chart(f"Validation {name_of(metric)}{scope}", [metric], best),
+        chart("Loss for each token", terms),
+        chart(f"Other validation scores{scope}", others),
+    ]
+
+
+def search_plots(search: dict[str, Any], metric: str) -> list[Chart]:
+    """For each setting that was varied: every trial, and a line through the best at each value."""
+    charts, best = [], search["best"]
+    for name in (name for name in SEARCHED if name in best):
+        dots = [(row[name], row[metric]) for row in search["all"]]
+        if len(tops := dict(sorted(dots))) > 1:
+            title, star = f"{name_of(metric)} by {name_of(name)}", (best[name], best[metric])
+            line = {"best": list(tops.items())}
+            charts.append(Chart(title, name_of(name), line, dots, star=star, x_ticks=list(tops)))
+    dots = [(row["words"], row[metric]) for row in search["all"]]
+    title, star = f"{name_of(metric)} by caption length", (best["words"], best[metric])
+    return [*charts, Chart(title, "mean words", dots=dots, star=star)]
+
+
+def at_the_edge(search: dict[str, Any], metric: str) -> list[str]:
+    """The γ and thresholds whose first or last value beat all others, so that more may be had."""
+    found = []
+    for name in (name for name in SEARCHED if name in search["best"] and "beam" not in name):
+        value, trials = search["best"][name], search["all"]
+        others = [row for row in trials if row[name] != value]
+        one_sided = len({row[name] > value for row in others}) == 1
+        if one_sided and max(row[metric] for row in others) < search["best"][metric]:
+            found.append(name)
+    return found

@@ -1,0 +1,104 @@
+"""Whole run folders, made in this process. Only the steps that need Ray are stood in for."""
+
+import json
+from dataclasses import replace
+from unittest import mock
+
+from raycap.config import DataConfig
+from raycap.data.sources import open_source
+from raycap.models.encoder import Encoder
+from raycap.models.folder import ModelFolder
+from raycap.recipes import load_config
+from raycap.stages import evaluate, ingest, prepare, tune
+from raycap.stages.cluster import Pool
+from raycap.stages.prepare_actors import EncodeImages, ParseCaptions
+from raycap.stages.run_folder import RunFolder
+from raycap.stages.usage import Usage
+from raycap.storage import Location
+from raycap.text.parsers import load_parser
+from raycap.training.plan import Training
+from tests.datasets import COLOURS, NOUNS, TINY_RUN, _index, image_bytes
+from tests.training import runner
+
+MARKUP = '<img src=x onerror="alert(1)">'
+POOL = Pool(1, 1, 0, 1)
+KINDS = {
+    "skeleton": {},
+    "flat": {"model.decoder": "flat"},
+    "post-word": {
+        "train.phases": [
+            {"epochs": 2},
+            {"name": "post", "trains": ["attributes"], "post_word": True, "epochs": 1},
+        ]
+    },
+    "no-attention": {"model.attention": None},
+    "one-location": {"encoder.grid": 1},
+    "paragraph": {"model.level": "paragraph"},
+}
+
+
+def colour_of(number):
+    return (8 * number % 256, 250 - 4 * number, 90)
+
+
+def write_data(folder, test_images=30):
+    """Each image has a colour of its own, and markup in its name and in a reference."""
+    splits, lines = ["test"] * test_images + ["train"] * 16 + ["val"] * 4, []
+    folder.mkdir()
+    for number, split in enumerate(splits):
+        name = f"{number} {MARKUP}{'long' * 20}.png"
+        (folder / name).write_bytes(image_bytes(colour_of(number), size=(48, 32)))
+        caption = f"a {COLOURS[number % 3]} {NOUNS[number % 4]} is on the grass"
+        texts = [caption, f"picture {number} {MARKUP}"] if split == "test" else [caption]
+        row = {"file_name": name, "captions": texts, "split": split}
+        lines.append(row | {"paragraphs": [f"{caption}. The sky is blue.", *texts[1:]]})
+    lines.append({"file_name": f"lost {MARKUP}.png", "captions": ["a dog"]})
+    (folder / "captions.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    return folder
+
+
+def make_run(data, storage, name, settings=None, scored=True):
+    config = load_config("default", TINY_RUN | {"data.shard_size": 8} | (settings or {}))
+    run, usage = RunFolder.named(Location.of(storage), name), Usage()
+    found = ingest.shards_for(open_source(str(data), DataConfig()), run.cache, config.data)
+    index = _prepared(found.shards, config, run)
+    run.claim(config, str(data), index.key, None, overwrite=False)
+    run.problems.write_json(list(map(vars, found.problems)))
+    training = Training(config, index, run.checkpoints)
+    with usage.of("train"):
+        runner.run(training)
+    usage.add_to(run.stages)
+    ModelFolder(run.model).save(training.best_decoder(), index.encoder, config.decode)
+    if scored:
+        with mock.patch.object(tune, "_search", _invented_trials):
+            tune.tune(run, config, index, None)
+        stand_ins = {"caption_blocks": _captioned, "seen_in_training": lambda *_: set()}
+        with mock.patch.multiple(evaluate, **stand_ins):
+            evaluate.evaluate(run, index, config, None)
+    return run
+
+
+def _prepared(shards, config, run):
+    encoder = prepare.publish_encoder(Encoder.by_name(config.encoder), run.cache)
+    work = prepare.plan(shards, encoder, config, run.cache)
+    parse = ParseCaptions(lambda: load_parser("chunker"), config.model.level)
+    encode = EncodeImages(encoder, POOL)
+    for job in work.jobs:
+        encode(parse(job))
+    index = _index([job.files for job in work.jobs], encoder, encode.shape)
+    index = replace(index, key=work.key, word_counts=index.word_counts | {"tags": {}})
+    index.save(run.cache)
+    return index
+
+
+def _invented_trials(*_):
+    return [
+        {"skeleton_beam": beam, "skeleton_gamma": gamma, "CIDEr": beam - gamma, "words": 5 + gamma}
+        for beam in (1, 2)
+        for gamma in (0.0, 0.5, 1.0)
+    ]
+
+
+def _captioned(model, blocks, *_):
+    step = evaluate.CaptionBlocks(model, model.decoding(), POOL)
+    return [row for numbered in enumerate(blocks) for row in step(numbered)[1]]
