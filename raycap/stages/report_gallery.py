@@ -14,7 +14,8 @@ from raycap.data.photos import _contents
 from raycap.data.prepared import Parsed
 from raycap.data.samples import BadSample
 from raycap.data.shards import Shard
-from raycap.data.shardset import find_shards, read_manifest
+from raycap.data.shardset import ShardSet, read_manifest
+from raycap.data.sources import open_source
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.stages.run_folder import RunFolder
@@ -104,7 +105,7 @@ def _find_shards(
     """The index has the shards' identities in order, and not their places."""
     assert facts.index
     files = facts.index.shards
-    for shards in itertools.chain([given or []], _shard_sets(facts.data, run)):
+    for shards in itertools.chain([given or []], _shard_sets(facts, run)):
         if len(shards) == len(files) and all(
             files[n].captions.name.startswith(shards[n].identity()) for n in found
         ):
@@ -115,14 +116,14 @@ def _find_shards(
     )
 
 
-def _shard_sets(data: str, run: RunFolder) -> Iterator[list[Shard]]:
-    # The cache comes first, since looking at a folder of loose images means listing them all.
+def _shard_sets(facts: Facts, run: RunFolder) -> Iterator[list[Shard]]:
+    # The cache comes first, since opening a folder of loose images means listing them all.
     for folder in (run.cache / "shards").children():
         with contextlib.suppress(RaycapError):
             yield read_manifest(folder).shards
     with contextlib.suppress(RaycapError):
-        if in_place := find_shards(data):
-            yield in_place.shards
+        if isinstance(source := open_source(facts.data, facts.config.data), ShardSet):
+            yield source.shards
 
 
 def _read_images(found: _Found, shards: list[Shard]) -> dict[int, bytes]:

@@ -136,7 +136,7 @@ def test_every_kind_of_model_is_reported(data, kind, maps):
 def test_no_secret_reaches_the_report_or_the_card(run, capsys):
     uri = "s3://AKIASECRET:very/SECRET@bucket/photos?session_token=SECRET"
     config = run.load_config().model_dump()
-    config["tracking"] = {"mlflow": "postgresql://me:SECRET@host/db", "wandb": "SECRET"}
+    config["tracking"] = {"mlflow": "https://host/SECRET", "wandb": "SECRET"}
     config["data"]["images"] = config["train"]["start_from"] = uri
     run.config.write_json(config)
     run.record.write_json(run.record.read_json() | {"data": uri})

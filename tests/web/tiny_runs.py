@@ -10,7 +10,7 @@ from raycap.models.encoder import Encoder
 from raycap.models.folder import ModelFolder
 from raycap.recipes import load_config
 from raycap.stages import evaluate, ingest, prepare, tune
-from raycap.stages.cluster import Pool
+from raycap.stages.capacity import Pool
 from raycap.stages.prepare_actors import EncodeImages, ParseCaptions
 from raycap.stages.run_folder import RunFolder
 from raycap.stages.usage import Usage

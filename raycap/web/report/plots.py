@@ -42,7 +42,8 @@ def training_plots(facts: Facts) -> list[PhasePlots]:
 
 def _summary(facts: Facts, phase: Phase, position: Position) -> str:
     epochs, best = len(position.history), (position.best_epoch or 0) + 1
-    parts = [part for part in phase.trains if part != "attributes" or facts.has_attributes]
+    flat = {} if facts.has_attributes else dict.fromkeys(("skeleton", "attributes"), "decoder")
+    parts = dict.fromkeys(flat.get(part, part) for part in phase.trains)
     text = f"Trains the {' and the '.join(parts)}. Epoch {best} of {epochs} was the best"
     if not position.finished:
         return f"{text} so far; the phase has not finished."
