@@ -2,6 +2,7 @@ import os
 
 # Before any import reads them: tests download nothing, and are quicker on one thread.
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
 # No test may meet the user's own AWS account, or ask a cloud who it is.

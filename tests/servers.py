@@ -162,3 +162,11 @@ def file_reply(request, content, ranges=True):
     part = content[int(first) : int(last) + 1 if last else None]
     span = f"bytes {first}-{int(first) + len(part) - 1}/{len(content)}"
     return 206, headers | {"Content-Range": span}, part
+
+
+def use_hub(monkeypatch, url):
+    """As HF_ENDPOINT would, had it been set before the import."""
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+    for name, value in settings.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)

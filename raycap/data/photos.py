@@ -25,7 +25,7 @@ class Photos:
         shard, parsed = self.shards[block.files.captions], block.read_parsed()
         chosen = [parsed[row] for row in rows]
         try:
-            images = list(map(self._pixels, chosen, _contents(shard, chosen)))
+            images = list(map(self._pixels, chosen, contents_of(shard, chosen)))
         except (BadSample, KeyError) as error:
             raise RaycapError(
                 f"{shard.location}: has changed since it was prepared ({error}). Copy it again."
@@ -43,7 +43,7 @@ class Photos:
         return pixels(content, self.encoder, random)
 
 
-def _contents(shard: Shard, rows: list[Parsed]) -> list[bytes]:
+def contents_of(shard: Shard, rows: list[Parsed]) -> list[bytes]:
     extents = [row.extent for row in rows if row.extent]
     if len(extents) == len(rows):
         return each(lambda extent: shard.location.read_range(*extent), extents)

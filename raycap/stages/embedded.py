@@ -16,7 +16,7 @@ from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 _OBJECT_STORE_SHARE = 0.1
-_ENVIRONMENT = {
+QUIET_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this binds Ray to loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray posts one report to say that reports are off.
@@ -43,7 +43,7 @@ def environment(values: dict[str, str]) -> Iterator[None]:
 @contextlib.contextmanager
 def embedded_ray(worker_environment: dict[str, str]) -> Iterator[None]:
     # A token of its own keeps other users of the machine out, and writes nothing into ~/.ray.
-    values = _ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    values = QUIET_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     others = set(psutil.Process().children())
     daemons: set[psutil.Process] | None = None
     with environment(values), _settings_read_at_import(), _private_home() as home:

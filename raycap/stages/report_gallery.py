@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from raycap.data.index import DatasetIndex
-from raycap.data.photos import _contents
+from raycap.data.photos import contents_of
 from raycap.data.prepared import Parsed
 from raycap.data.samples import BadSample
 from raycap.data.shards import Shard
@@ -130,7 +130,7 @@ def _read_images(found: _Found, shards: list[Shard]) -> dict[int, bytes]:
     contents: dict[int, bytes] = {}
     for number, rows in found.items():
         try:
-            contents |= zip(rows, _contents(shards[number], list(rows.values())), strict=True)
+            contents |= zip(rows, contents_of(shards[number], list(rows.values())), strict=True)
         except KeyError as error:
             raise RaycapError(f"{shards[number].location}: has lost the image {error}.") from error
     return contents

@@ -25,20 +25,11 @@ class HubStore(WebStore):
         self.session.headers.update(build_hf_headers())
 
     def url(self, path: str) -> str:
-        found = self._listing(lambda: self.hub.resolve_path(path))
-        return str(
-            hf_hub_url(
-                found.repo_id,
-                found.path_in_repo,
-                repo_type=found.repo_type,
-                revision=found.revision,
-                endpoint=self.hub.endpoint,
-            )
-        )
+        found: Any = self._listing(lambda: self.hub.resolve_path(path))
+        kind, revision = found.repo_type, found.revision
+        return str(hf_hub_url(found.repo_id, found.path_in_repo, repo_type=kind, revision=revision))
 
     def info(self, path: str) -> Info:
-        if "{" in path or "*" in path:
-            return Info()
         try:
             return _info(self.patiently(lambda: self._listing(lambda: self.hub.info(path))))
         except FileNotFoundError:

@@ -60,13 +60,7 @@ class S3Store(RemoteStore):
             except _Refused as refused:
                 refusal = refused
             # A HEAD's refusal has no cause. A listing tells a folder, and says what is wrong.
-            try:
-                page = self._page(Prefix=_prefix(path), MaxKeys=1)
-            except _Refused as refused:
-                # Whoever may read but not list is refused for every name that is no file.
-                if refused.code == "AccessDenied" and "{" in key:
-                    return Info()
-                raise
+            page = self._page(Prefix=_prefix(path), MaxKeys=1)
             is_dir = not key or bool(page.get("Contents"))
             if refusal and refusal.status != 404 and not is_dir:
                 raise refusal

@@ -41,8 +41,6 @@ class WebStore(RemoteStore):
         return f"{self.scheme}://{path}"
 
     def info(self, path: str) -> Info:
-        if "{" in path or "*" in path:
-            return Info()
         try:
             # Not HEAD, which signed redirects refuse.
             with self.patiently(lambda: self._request(path, "bytes=0-0")) as reply:

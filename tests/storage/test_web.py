@@ -10,7 +10,7 @@ from raycap.data.shardset import find_shards
 from raycap.errors import RaycapError
 from raycap.storage import Location
 from tests.datasets import plain_samples, write_tar
-from tests.servers import Server, file_reply
+from tests.servers import Server, file_reply, use_hub
 
 KEYS = [[f"{shard}-{number:03}" for number in range(100)] for shard in range(2)]
 
@@ -112,8 +112,7 @@ def hub(files, storage):
 @pytest.mark.parametrize("pattern", ["data", "data/*.tar", "data/{0..1}.tar"])
 def test_hub_shards_are_listed_and_read_with_the_token(files, pattern, monkeypatch):
     with web(files) as storage, hub(files, storage.url) as server:
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        use_hub(monkeypatch, server.url)
         monkeypatch.setenv("HF_TOKEN", "hf_token")
         tokens, turns = [], itertools.count()
         storage.fault = lambda r: tokens.append(r.headers["Authorization"]) or (
@@ -125,8 +124,7 @@ def test_hub_shards_are_listed_and_read_with_the_token(files, pattern, monkeypat
 
 def test_a_private_hub_dataset_asks_for_the_token(files, monkeypatch):
     with hub(files, "") as server:
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        use_hub(monkeypatch, server.url)
         monkeypatch.setenv("HF_TOKEN", "hf_other")
         with pytest.raises(RaycapError, match="set HF_TOKEN"):
             find_shards("hf://datasets/org/set/data")

@@ -1,0 +1,157 @@
+"""A Ray cluster on loopback, started as a user would, and commands that run against it."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import yaml
+
+from raycap.stages.embedded import QUIET_ENVIRONMENT
+from tests.servers import free_port, wait_until
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+_SMALL_STORE = 200 << 20
+_FAKE_HEAD = "f" * 51 + "0" * 5
+
+
+class Process:
+    """It remembers its descendants, which outlive it when it is killed."""
+
+    def __init__(self, command, environment, log):
+        self.log, self.family = log, set()
+        with log.open("w") as file:
+            self.process = psutil.Popen(
+                list(map(str, command)), cwd=ROOT, env=environment, stdout=file, stderr=file
+            )
+
+    def members(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.family |= {self.process, *self.process.children(recursive=True)}
+        return self.family
+
+    def output(self):
+        return self.log.read_text()
+
+    def wait_for(self, condition):
+        """A text in the output, or a function that returns something true."""
+
+        def check():
+            ended = self.process.poll() is not None
+            found = condition in self.output() if isinstance(condition, str) else condition()
+            assert found or not ended, self.output()
+            return found
+
+        return wait_until(check, 900, pause=0.2)
+
+    def finish(self, status=0):
+        assert self.process.wait(1200) == status, self.output()
+        assert "Traceback" not in self.output(), self.output()
+        return self.output()
+
+    def kill(self):
+        for process in self.members():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+
+class LocalCluster(contextlib.ExitStack):
+    """A head without CPUs. With `autoscale`, Ray's autoscaler adds up to that many workers."""
+
+    def __init__(self, environment, autoscale=0, dashboard=False):
+        super().__init__()
+        # Short, since it holds Unix sockets.
+        self.home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")))
+        # Without this file, Ray asks cloud metadata services who hosts it.
+        (self.home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        self.address, self.token = f"127.0.0.1:{free_port()}", secrets.token_hex(32)
+        self.dashboard = f"http://127.0.0.1:{free_port()}" if dashboard else None
+        own = {"HOME": str(self.home), "RAY_AUTH_TOKEN": self.token, "RAY_worker_niceness": "0"}
+        own["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+        self.environment = os.environ | QUIET_ENVIRONMENT | own | environment
+        self.autoscale, self.nodes = autoscale, []
+
+    def __enter__(self):
+        flags = ["--head", "--num-cpus=0", f"--port={self.address.rpartition(':')[2]}"]
+        flags += [f"--temp-dir={self.home}", f"--include-dashboard={bool(self.dashboard)}"]
+        flags += [f"--ray-client-server-port={free_port()}"]
+        if self.dashboard:
+            flags += [f"--dashboard-port={self.dashboard.rpartition(':')[2]}"]
+        fake = {}
+        if self.autoscale:
+            flags += [f"--autoscaling-config={self._autoscaling_file()}"]
+            fake = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
+            ids = ("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING")
+            fake |= dict.fromkeys(ids, _FAKE_HEAD)
+        try:
+            self._start_node(flags, fake)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def add_worker(self):
+        return self._start_node([f"--address={self.address}", "--num-cpus=1"], {})
+
+    def start(self, *command, **environment):
+        log = Path(tempfile.mkstemp(".log", dir=self.home)[1])
+        process = Process(command, self.environment | environment, log)
+        self.callback(process.kill)
+        return process
+
+    def raycap(self, *arguments):
+        return self.start(BIN / "raycap", *arguments, "--address", self.address)
+
+    def submit(self, script, *arguments):
+        job = ["job", "submit", "--runtime-env", "jobs/runtime_env.yaml", "--", "python", script]
+        return self.start(BIN / "ray", *job, *arguments, RAY_API_SERVER_ADDRESS=self.dashboard)
+
+    def running(self, title):
+        """Ray's workers whose process title starts so."""
+        found = []
+        for process in (process for node in self.nodes for process in node.members()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [process] * "".join(process.cmdline()).startswith(f"ray::{title}")
+        return found
+
+    def _start_node(self, flags, environment):
+        flags += [f"--object-store-memory={_SMALL_STORE}", "--dashboard-agent-listen-port=0"]
+        flags += ["--min-worker-port=0", "--max-worker-port=0"]
+        node = self.start(BIN / "ray", "start", "--block", *flags, **environment)
+        node.wait_for("Ray runtime started")
+        self.nodes.append(node)
+        return node
+
+    def _autoscaling_file(self):
+        provider = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+        switches = ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"]
+        commands = ["initialization", "setup", "head_setup", "worker_setup"]
+        commands += ["head_start_ray", "worker_start_ray"]
+        worker = {"CPU": 1, "object_store_memory": _SMALL_STORE}
+        config = {
+            "cluster_name": "loopback",
+            "max_workers": self.autoscale,
+            "idle_timeout_minutes": 0.5,
+            "provider": {"type": "external", "module": provider, "gcs_address": self.address}
+            | dict.fromkeys([*switches, "launch_multiple"], True),
+            "head_node_type": "ray.head.default",
+            "available_node_types": {
+                "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+                "cpu": {"resources": worker, "node_config": {}, "max_workers": self.autoscale},
+            },
+            "auth": {},
+        } | {f"{name}_commands": [] for name in commands}
+        (file := self.home / "autoscaling.yaml").write_text(yaml.safe_dump(config))
+        return file
+
+
+def run_here(*arguments, environment):
+    """raycap with no cluster."""
+    command = [BIN / "raycap", *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)

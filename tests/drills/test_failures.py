@@ -1,0 +1,166 @@
+"""Each drill breaks a run on a cluster of two workers, and compares it with an unbroken one."""
+
+import contextlib
+import itertools
+import subprocess
+import time
+
+import pytest
+import torch
+
+from raycap.models.folder import ModelFolder
+from raycap.storage import Location
+from raycap.training.checkpoints import Checkpoints
+from tests.clusters import LocalCluster
+from tests.datasets import TINY_RUN, as_flags
+
+pytestmark = pytest.mark.drill
+
+SETTINGS = TINY_RUN | {
+    "model.dropout": 0.2,
+    "train": {"batch_size": 4, "phases": [{"epochs": 2, "learning_rate": 0.02}]},
+    "resources": {"workers": 2, "min_workers": 2, "parsers": 1, "encoders": 1},
+    "resources.checkpoint_seconds": 0,
+}
+STEPS = 2 * 24
+
+
+@pytest.fixture(scope="module")
+def cluster(s3):
+    with LocalCluster(s3.environment) as started:
+        started.add_worker()
+        started.add_worker()
+        yield started
+
+
+@pytest.fixture(scope="module")
+def start(cluster, s3, shards):
+    def command(stage, name, storage=s3.bucket / "runs", data=shards, settings=None):
+        flags = as_flags(SETTINGS | (settings or {}))
+        return cluster.raycap(stage, data, "--storage", storage, "--name", name, *flags)
+
+    return command
+
+
+@pytest.fixture(scope="module")
+def unbroken(start, s3):
+    start("run", "unbroken").finish()
+    return s3.bucket / "runs/unbroken"
+
+
+@pytest.fixture(autouse=True)
+def mended(s3):
+    yield
+    s3.fault = lambda request: None
+
+
+def steps(run):
+    return Checkpoints(run / "checkpoints/joint").position().total_steps
+
+
+def assert_same_weights(run, other):
+    weights = (ModelFolder(place / "model").decoder().state_dict() for place in (run, other))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def on_request(s3, method, part, action, skipping=0):
+    """Do something once, at the very moment of such a request, which then fails."""
+    turns = itertools.count()
+
+    def fault(request):
+        if request.command == method and part in request.path and next(turns) == skipping:
+            action()
+            return "down"
+        return None
+
+    s3.fault = fault
+
+
+def test_a_worker_is_killed_mid_epoch(unbroken, start, cluster, s3):
+    on_request(s3, "PUT", "-step-9.", lambda: cluster.running("RayTrainWorker")[0].kill())
+    log = start("train", "killed").finish()
+    assert "restarted at epoch 1" in log and "with 2 of 2 workers" in log
+    assert steps(unbroken.parent / "killed") == STEPS
+    assert_same_weights(unbroken.parent / "killed", unbroken)
+
+
+def test_a_parser_actor_is_killed(unbroken, start, cluster, s3):
+    killed = []
+
+    def kill():
+        killed.extend(cluster.running("MapWorker(MapBatches(ParseCaptions"))
+        killed[0].kill()
+
+    on_request(s3, "PUT", "/cache/captions/", kill, skipping=2)
+    start("prepare", "run", storage := s3.bucket / "parser").finish()
+    [index] = (storage / "cache/datasets").files()
+    assert killed
+    assert index.read_json() == (unbroken.parent / "cache/datasets" / index.name).read_json()
+
+
+def test_s3_is_down_for_thirty_seconds_and_a_second_job_is_refused(unbroken, start, s3):
+    job, run = start("train", "outage"), unbroken.parent / "outage"
+    job.wait_for("train: ")
+    assert "is working on this run" in start("train", "outage").finish(status=1)
+    job.wait_for(lambda: steps(run))
+    s3.fault = lambda request: "down"
+    time.sleep(30)
+    assert steps(run) < STEPS
+    s3.fault = lambda request: None
+    log = job.finish()
+    assert "Trying for another" in log and "restarted" not in log
+    assert_same_weights(run, unbroken)
+
+
+def test_the_driver_is_killed_in_each_stage(unbroken, start, s3, scenes):
+    storage = s3.bucket / "driver"
+    moments = [
+        ("PUT", "/cache/shards/", 3),
+        ("PUT", "/cache/features/", 3),
+        ("PUT", "state.json", 30),  # Between a checkpoint's weights and the file that names them.
+        ("PUT", "/tune/trials/", 3),
+        ("PUT", "scores-by-image.json", 0),
+    ]
+    for method, part, skipping in moments:
+        job = start("run", "run", storage, scenes)
+        on_request(s3, method, part, job.kill, skipping)
+        assert job.process.wait(1200) == -9, job.output()
+    log = start("run", "run", storage, scenes).finish()
+    assert "train" not in log.partition("images\n")[2].partition("Scores")[0]
+    assert_same_weights(storage / "run", unbroken)
+    for name in ("captions-test.json", "tune/results.json"):
+        assert (storage / "run" / name).read_json() == (unbroken / name).read_json()
+
+
+def test_a_full_disk_stops_the_run_and_loses_nothing(unbroken, start, tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "tmpfs", tmp_path]).returncode:
+        pytest.skip("a small disk can only be mounted by root")
+    try:
+        job, run = start("train", "run", tmp_path), Location.of(tmp_path / "run")
+        job.wait_for(lambda: steps(run) >= 3)
+        while job.process.poll() is None:  # Each checkpoint frees the room of the one before.
+            with contextlib.suppress(OSError), (tmp_path / "filler").open("ab", 0) as filler:
+                filler.write(bytes(20 << 20))
+            time.sleep(0.01)
+        log = job.finish(status=1)
+        assert "is full. Make room" in log and "restarted" not in log
+        (tmp_path / "filler").unlink()
+        assert "resuming epoch" in start("train", "run", tmp_path).finish()
+        assert_same_weights(run, unbroken)
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_node_is_removed_and_training_goes_on_without_it(unbroken, start, cluster, s3):
+    on_request(s3, "PUT", "-step-9.", cluster.nodes[-1].kill)
+    log = start("train", "shrunk", settings={"resources.min_workers": 1}).finish()
+    assert "restarted at epoch 1" in log and "with 1 of 2 workers" in log
+    assert steps(unbroken.parent / "shrunk") == STEPS
+
+
+def test_with_every_node_gone_the_run_ends_and_says_so(unbroken, start, cluster, s3):
+    on_request(s3, "PUT", "-step-9.", lambda: [node.kill() for node in cluster.nodes[1:]])
+    few = {"resources.min_workers": 1, "resources.wait_seconds": 10}
+    log = start("train", "alone", settings=few).finish(status=1)
+    assert "No node with a CPU came in 0:10" in log
+    assert 0 < steps(unbroken.parent / "alone") < STEPS
