@@ -45,7 +45,7 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
 
         if scores := run_stages(data, config, run, last, overwrite, address):
             print_evaluation(scores)
-            print()
+            print(f"\nThe report is {run.report}")
         print(f"Prepared for {run.place}" if last == "prepare" else f"The model is in {run.model}")
 
     return command

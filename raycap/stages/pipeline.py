@@ -17,6 +17,7 @@ from raycap.models.transfer import check_fit
 from raycap.progress import say
 from raycap.stages import evaluate, ingest, pools, prepare, train, tune
 from raycap.stages.cluster import Cluster
+from raycap.stages.report import write_model_card, write_report
 from raycap.stages.run_folder import RunFolder
 from raycap.stages.shared_disk import refuse_job_folder
 from raycap.stages.tracking import check_tracking
@@ -79,11 +80,17 @@ def run_stages(
             index = train.train(run, training, cluster, prepare_with, may_borrow=not overwrite)
             run.record_final_dataset(index.key)
         if last == "train":
+            write_model_card(run)
             return None
         with usage.of("tune"):
             tune.tune(run, config, index, cluster)
         with usage.of("evaluate"):
-            return evaluate.evaluate(run, index, config, cluster)
+            scores = evaluate.evaluate(run, index, config, cluster)
+            if cluster.started:
+                run.report.remove()
+    if not run.report.exists():  # Only now are the stage times written.
+        write_report(run, found.shards)
+    return scores
 
 
 def check_setup(config: Config, run: RunFolder) -> ModelFolder | None:
@@ -106,6 +113,7 @@ def tune_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
     with _working_on(run, config, address) as (cluster, usage), usage.of("tune"):
         before = ModelFolder(run.model).decoding()
         winner = tune.tune(run, config, index, cluster, again=True)
+    write_report(run)
     if winner != before and run.scores.exists():
         say(f"scores.json is of the earlier settings. Renew it: raycap evaluate {run.place}")
     return winner.model_dump()
@@ -114,7 +122,9 @@ def tune_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
 def evaluate_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
     config, index = _trained(run)
     with _working_on(run, config, address) as (cluster, usage), usage.of("evaluate"):
-        return evaluate.evaluate(run, index, config, cluster, again=True)
+        scores = evaluate.evaluate(run, index, config, cluster, again=True)
+    write_report(run)
+    return scores
 
 
 def evaluate_on(

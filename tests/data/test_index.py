@@ -51,7 +51,9 @@ def test_a_cut_caption_gets_no_end_token(tmp_path):
 @pytest.mark.parametrize("paragraphs", [False, True])
 def test_columns_give_the_rows_and_counts_that_plain_reading_gives(tmp_path, paragraphs):
     index = prepared_index(tmp_path, sizes=[300, 9], paragraphs=paragraphs)
-    stored = [row for files in index.shards for row in pq.read_table(files.captions.path).to_pylist()]
+    stored = [
+        row for files in index.shards for row in pq.read_table(files.captions.path).to_pylist()
+    ]
     stored = [row for row in stored if row["split"] == "train"]
     read = [row for block in index.blocks("train") for row in block.read().parsed]
     assert [[row.key, row.entry.captions, row.extent] for row in read] == [

@@ -155,13 +155,18 @@ def test_a_profile_gives_keys_and_endpoint(shard, proxy, tmp_path, monkeypatch):
         ({"AWS_SECRET_ACCESS_KEY": "wrong"}, "were not accepted"),
     ],
 )
-def test_without_good_keys_only_public_files_open(shard, bucket, endpoint, monkeypatch, keys, cause):
+def test_without_good_keys_only_public_files_open(
+    shard, bucket, endpoint, monkeypatch, keys, cause
+):
     change_settings(monkeypatch, **keys)
     with pytest.raises(RaycapError, match=f"{cause}.*AWS_PROFILE") as refusal:
         find_shards(f"{bucket}/data")
     assert servers.KEY_ID not in str(refusal.value)
     rule = {"Effect": "Allow", "Principal": {"AWS": ["*"]}, "Action": ["s3:GetObject"]}
-    policy = {"Version": "2012-10-17", "Statement": [rule | {"Resource": [f"arn:aws:s3:::{bucket.name}/*"]}]}
+    policy = {
+        "Version": "2012-10-17",
+        "Statement": [rule | {"Resource": [f"arn:aws:s3:::{bucket.name}/*"]}],
+    }
     servers.s3_client(endpoint).put_bucket_policy(Bucket=bucket.name, Policy=json.dumps(policy))
     [found] = find_shards(f"{bucket}/data/{{0..0}}.tar").shards
     assert [sample.key for sample in read_shard(found)] == KEYS

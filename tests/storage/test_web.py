@@ -41,7 +41,9 @@ def test_a_brace_pattern_reads_whole_through_faults(files, ranges, fault):
         turns = itertools.count()
         server.fault = lambda r: r.headers["Range"] != "bytes=0-0" and next(turns) < 2 and fault
         assert keys_of(f"{server.url}/data/{{0..1}}.tar") == KEYS
-        assert Location(f"{server.url}/data/1.tar").read_range(700, 9) == files["data/1.tar"][700:709]
+        assert (
+            Location(f"{server.url}/data/1.tar").read_range(700, 9) == files["data/1.tar"][700:709]
+        )
 
 
 def test_a_changed_file_has_another_identity(files):
@@ -115,8 +117,8 @@ def test_hub_shards_are_listed_and_read_with_the_token(files, pattern, monkeypat
         use_hub(monkeypatch, server.url)
         monkeypatch.setenv("HF_TOKEN", "hf_token")
         tokens, turns = [], itertools.count()
-        storage.fault = lambda r: tokens.append(r.headers["Authorization"]) or (
-            "cut" if next(turns) < 2 else None
+        storage.fault = lambda r: (
+            tokens.append(r.headers["Authorization"]) or ("cut" if next(turns) < 2 else None)
         )
         assert keys_of(f"hf://datasets/org/set/{pattern}") == KEYS
         assert set(tokens) == {None}, "the token must not follow a redirect"
