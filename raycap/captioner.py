@@ -7,20 +7,13 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import torch
-from PIL import Image
 
 from raycap.config import DecodeConfig
-from raycap.data.images import pixels
-from raycap.data.samples import BadSample
-from raycap.errors import RaycapError
+from raycap.image_inputs import ImageLike, each_pixels
+from raycap.loading import load_model
 from raycap.models.decoders import Decoder
-from raycap.models.devices import best_device
 from raycap.models.encoder import Encoder
-from raycap.models.folder import ModelFolder
-from raycap.storage import Location
 
-ImageLike = str | os.PathLike[str] | bytes | Image.Image
 _BATCH = 32
 
 
@@ -39,19 +32,20 @@ class Captioner:
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], *, device: str | None = None) -> Self:
-        """Load a run or its `model/` folder, by default onto a GPU if there is one."""
-        folder = ModelFolder.find(Location.of(model))
-        try:
-            target = torch.empty(0, device=device or best_device()).device
-        except (RuntimeError, AssertionError) as error:
-            raise RaycapError(f"device {device!r}: torch cannot use it here: {error}") from error
-        decoder, tuned = folder.decoder().to(target), folder.decoding()
-        return cls(Encoder.load(folder.encoder).to(target), decoder, tuned)
+        """Load a run or its `model/` folder, by default onto a GPU if there is one.
+
+        `model` is a folder, an S3 URI, or a Hugging Face repository: `owner/name[@revision]`.
+        Where `owner` is also a local folder, the repository is written `hf://owner/name`.
+        """
+        return cls(*load_model(model, device))
 
     def caption(
         self, images: ImageLike | Iterable[ImageLike], **settings: float | None
     ) -> list[Caption]:
-        """A caption for each image: a path, a file's bytes or a PIL image.
+        """A caption for each image: a path, a file's bytes, a PIL image or an array.
+
+        An array, of numpy or torch, is [H, W], [H, W, C] or [C, H, W]: grey, RGB or RGBA, in uint8
+        or in floats from 0 to 1. One with four axes is a batch.
 
         `settings` override the tuned ones: skeleton_gamma (how many things are named),
         attribute_gamma (how richly each is described), skeleton_beam, attribute_beam,
@@ -59,22 +53,10 @@ class Captioner:
         sentences) and sentences (the most).
         """
         chosen = self._tuned.updated(**settings)
-        alone = isinstance(images, str | os.PathLike | bytes | Image.Image)
-        numbered = enumerate([images] if alone else images)  # type: ignore[arg-type]
+        stream = each_pixels(images, self._encoder.config)
         captions = []
-        while batch := list(itertools.islice(numbered, _BATCH)):
-            features = self._encoder.encode(np.stack([self._pixels(*item) for item in batch]))
+        while batch := list(itertools.islice(stream, _BATCH)):
+            features = self._encoder.encode(np.stack(batch))
             for parts in (found.parts for found in self._decoder.decode(features, chosen)):
                 captions.append(Caption(parts.text(), parts.skeleton, parts.attributes))
         return captions
-
-    def _pixels(self, number: int, image: object) -> np.ndarray:
-        name = f"images[{number}]"
-        if isinstance(image, str | os.PathLike):
-            name, image = str(image), Location.of(image).read_bytes()
-        if not isinstance(image, bytes | Image.Image):
-            raise RaycapError(f"{name}: a {type(image).__name__} is no path, bytes or PIL image.")
-        try:
-            return pixels(image, self._encoder.config)
-        except BadSample as error:
-            raise RaycapError(f"{name}: {error}.") from error

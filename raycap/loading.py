@@ -1,0 +1,88 @@
+"""Finding a trained model, on disk, on S3 or on the Hugging Face hub, and loading it."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from raycap.config import DecodeConfig
+from raycap.errors import RaycapError
+from raycap.models.decoders import Decoder
+from raycap.models.devices import best_device
+from raycap.models.encoder import Encoder
+from raycap.models.folder import ModelFolder
+from raycap.storage import Location
+
+_HUB = "hf://"
+_REPOSITORY = re.compile(r"(?P<owner>\w[\w-]*)/\w[\w.-]*(@\S+)?", re.ASCII)
+_DEFAULT_STORAGE = "runs"
+# A repository may hold a whole run, whose checkpoints are large.
+_MODEL_FILES = [
+    "model.json",
+    "decoding.json",
+    "vocabularies.json",
+    "decoder.safetensors",
+    "encoder/*.json",
+    "encoder/model*.safetensors",
+]
+
+
+class LoadedModel(NamedTuple):
+    encoder: Encoder
+    decoder: Decoder
+    tuned: DecodeConfig
+
+
+def load_model(model: str | os.PathLike[str], device: str | None = None) -> LoadedModel:
+    folder = find_model(model)
+    try:
+        target = torch.empty(0, device=device or best_device()).device
+    except (RuntimeError, AssertionError) as error:
+        raise RaycapError(f"device {device!r}: torch cannot use it here: {error}") from error
+    decoder, tuned = folder.decoder().to(target), folder.decoding()
+    return LoadedModel(Encoder.load(folder.encoder).to(target), decoder, tuned)
+
+
+def find_model(model: str | os.PathLike[str]) -> ModelFolder:
+    if not is_on_hub(model):
+        return ModelFolder.find(Location.of(model))
+    snapshot = _download(str(model))
+    try:
+        return ModelFolder.find(Location.of(snapshot))
+    except RaycapError:
+        raise RaycapError(
+            f"{model}: this Hugging Face repository holds no raycap model. "
+            "It needs the files of a run's model/ folder."
+        ) from None
+
+
+def is_on_hub(model: str | os.PathLike[str]) -> bool:
+    """`owner/name` is a path, mistyped or not, wherever `owner` is a folder or raycap's `runs`."""
+    if not isinstance(model, str):
+        return False
+    if found := _REPOSITORY.fullmatch(model):
+        return found["owner"] != _DEFAULT_STORAGE and not Path(found["owner"]).exists()
+    return model.startswith(_HUB)
+
+
+def _download(model: str) -> str:
+    from huggingface_hub import errors, snapshot_download
+
+    repository, _, revision = model.removeprefix(_HUB).partition("@")
+    patterns = [folder + name for folder in ("", "model/") for name in _MODEL_FILES]
+    try:
+        return snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
+    except errors.RepositoryNotFoundError:
+        cause = "has no such repository. For a private or gated one, set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        cause = f"has no revision {revision or 'main'} of it"
+    except errors.HFValidationError:
+        cause = "names its repositories OWNER/NAME"
+    except errors.LocalEntryNotFoundError:
+        cause = "cannot be reached. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE"
+    except Exception as error:  # Its HTTP client and its file transfer have errors of their own.
+        cause = f"failed: {(str(error).strip() or repr(error)).splitlines()[0].rstrip('.')}"
+    local = "" if model.startswith(_HUB) else f"no such folder in {Path.cwd()}, and "
+    raise RaycapError(f"{model}: {local}the Hugging Face hub {cause}.")
