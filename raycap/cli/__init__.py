@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import raycap
-from raycap.cli import captions, data, runs, tools
+from raycap.cli import captions, data, runs, serve, tools
 from raycap.errors import RaycapError
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (runs, captions, data, tools):
+for module in (runs, serve, captions, data, tools):
     app.add_typer(module.commands)
 
 

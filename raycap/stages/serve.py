@@ -1,0 +1,118 @@
+"""`raycap serve`: one replica of the server on Ray Serve, until the command is ended."""
+
+import contextlib
+import logging
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import platformdirs
+
+from raycap.errors import RaycapError
+from raycap.progress import say
+from raycap.stages.cluster import Cluster
+from raycap.storage import Location
+from raycap.web.server.options import ServerOptions
+
+_APPLICATION = "raycap"
+# These modes of Serve listen on every interface, whatever the host.
+_PLAIN_PROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "0", "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0"}
+
+
+def serve(options: ServerOptions, host: str, port: int, address: str | None) -> None:
+    log = Location.of(platformdirs.user_log_path("raycap") / "serve.log")
+    with Cluster(address, log) as cluster:
+        own_ray = cluster.address in (None, "local")
+        if own_ray:
+            host, port = _free_address(host, port)
+        elif not port:
+            raise RaycapError("--port 0: raycap cannot find a free port on a cluster. Name one.")
+        model, files = _checked_model(options.model)
+        if own_ray:
+            from raycap.stages.embedded import environment
+
+            cluster.enter_context(environment(_PLAIN_PROXY))
+        cluster._connect()
+        # Ray's native handler would abort the process three seconds into the clean-up.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        cluster.require_shared(*files)
+        options = options.model_copy(update={"model": model})
+        with _deployed(options, host, port, own_ray) as url:
+            where = "" if own_ray else " on the cluster's head node"
+            say(f"Serving at {url}{where}. Ctrl-C ends it.")
+            while True:
+                time.sleep(1)
+
+
+def _free_address(host: str, port: int) -> tuple[str, int]:
+    """Serve would share a port with another server of its kind, and say nothing."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda one: one[0] != socket.AF_INET)
+        with socket.create_server(address, family=family) as probe:
+            return probe.getsockname()[:2]
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise RaycapError(
+            f"{host}:{port}: cannot listen there: {cause}. Choose another --port or --host."
+        ) from error
+
+
+def _checked_model(model: str) -> tuple[str, list[Location]]:
+    """Its name for a replica, which has a working folder of its own, and what that must see."""
+    from raycap.loading import find_model, is_on_hub, load_model
+
+    load_model(model, "cpu")  # A damaged model fails here, before Ray starts.
+    if is_on_hub(model):
+        return f"hf://{model.removeprefix('hf://')}", []
+    folder = find_model(model)
+    return str(folder.place), [folder.description]
+
+
+@contextlib.contextmanager
+def _deployed(options: ServerOptions, host: str, port: int, own_ray: bool) -> Iterator[str]:
+    """Yields the page's URL. A cluster is left as it was found."""
+    from ray import serve
+    from ray.serve.context import _get_global_client
+
+    from raycap.web.server.deployment import deployment
+
+    logging.getLogger("ray.serve").handlers = logging.getLogger("ray").handlers
+    running = _get_global_client(raise_if_no_controller_running=False)
+    if running and _APPLICATION in serve.status().applications:
+        raise RaycapError(
+            f"This cluster already serves an application named {_APPLICATION}. End that first."
+        )
+    if running:  # Its proxies stay where they are.
+        host, port = running.http_config.host, running.http_config.port
+    replica = deployment(options).options(ray_actor_options=_resources(own_ray))
+    with contextlib.ExitStack() as undo:
+        if not own_ray:
+            undo.callback(_withdraw, stop_serve=not running)
+        try:
+            if not running:
+                serve.start("HeadOnly", {"host": host, "port": port})
+            serve.run(replica.bind(options), name=_APPLICATION)
+        except (RuntimeError, TimeoutError, serve.exceptions.RayServeException) as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise RaycapError(f"Ray Serve could not start the server: {cause}") from error
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _withdraw(stop_serve: bool) -> None:
+    from ray import serve
+
+    serve.delete(_APPLICATION)
+    if stop_serve and not serve.status().applications:
+        serve.shutdown()
+
+
+def _resources(own_ray: bool) -> dict[str, Any]:
+    """Ray gives torch a thread for each CPU."""
+    import ray
+
+    has = ray.cluster_resources()
+    return {"num_cpus": has["CPU"] if own_ray else 1, "num_gpus": min(has.get("GPU", 0), 1)}

@@ -1,0 +1,120 @@
+"""The routes, the page's files, and the headers that keep the page to its own server."""
+
+from importlib import resources
+from typing import Any
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+import raycap
+from raycap.web.server.engine import Engine
+from raycap.web.server.options import ServerOptions
+from raycap.web.server.schema import (
+    About,
+    Captioned,
+    Health,
+    Refusal,
+    query_description,
+    upload_description,
+)
+from raycap.web.server.service import Service, Submit
+from raycap.web.server.uploads import read_settings, read_upload
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+# Stated, because the system's own table calls .js plain text on some machines.
+_MEDIA_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "svg": "image/svg+xml",
+}
+_REFUSALS = {
+    400: "The form is damaged.",
+    404: "The image is not in the cache of the replica that answered.",
+    408: "The upload took too long.",
+    413: "The upload is too large.",
+    415: "The request is no multipart form.",
+    422: "The image is missing or unreadable, or a setting is unknown or out of range.",
+    503: "The server is overloaded.",
+}
+
+
+def create_app(engine: Engine, submit: Submit, options: ServerOptions) -> FastAPI:
+    # FastAPI's own documentation pages load their scripts from a CDN.
+    app = FastAPI(title="raycap", version=raycap.__version__, docs_url=None, redoc_url=None)
+    app.add_middleware(_with_headers)
+    service = Service(engine, submit, options.max_requests)
+
+    @app.post("/caption", **_described(upload_description(), 400, 408, 413, 415, 422, 503))
+    async def caption(request: Request) -> Captioned:
+        """Caption an image."""
+        service.refuse_if_full()  # Before the upload, too.
+        return await service.caption(*await read_upload(request, options.max_upload_bytes))
+
+    @app.get("/caption/{key}", **_described(query_description(), 404, 422, 503))
+    async def caption_again(key: str, request: Request) -> Captioned:
+        """Caption a recent image with other settings, without encoding it again."""
+        return await service.caption_again(key, read_settings(request.query_params.multi_items()))
+
+    @app.get("/model")
+    async def model() -> About:
+        """What kind of model this is, and its settings."""
+        return About(
+            decoder=engine.decoder.config.decoder,
+            level=engine.decoder.config.level,
+            attention=engine.attends,
+            settings=engine.settings_read(),
+            max_upload_bytes=options.max_upload_bytes,
+        )
+
+    @app.get("/health")
+    async def health() -> Health:
+        """Answers once the model is loaded, however busy it is."""
+        return Health(
+            requests=service.requests,
+            images_encoded=engine.images_encoded,
+            encoder_batches=engine.encoder_batches,
+        )
+
+    _add_page(app)
+    return app
+
+
+def _described(extra: dict[str, Any], *statuses: int) -> dict[str, Any]:
+    refusals = {code: {"model": Refusal, "description": _REFUSALS[code]} for code in statuses}
+    return {"openapi_extra": extra, "responses": refusals}
+
+
+def _add_page(app: FastAPI) -> None:
+    folder = resources.files(__package__) / "page"
+    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+    @app.get("/page/{name}", include_in_schema=False)
+    async def page_file(name: str) -> Response:
+        if name not in files:
+            raise HTTPException(404)
+        return Response(files[name], media_type=_MEDIA_TYPES.get(name.rpartition(".")[2]))
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return await page_file("index.html")
+
+
+def _with_headers(app: ASGIApp) -> ASGIApp:
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        await app(scope, receive, send_with_headers)
+
+    return wrapped

@@ -1,0 +1,73 @@
+"""The server as a Ray Serve application. A Serve config imports `application` from here."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray import serve
+from ray.serve.config import BackpressureConfig
+
+from raycap.web.server.options import ServerOptions
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from raycap.models.decoders import Decoded
+    from raycap.web.server.engine import Job
+
+# Serve's own limits lie beyond the application's, so that uploads in progress, the page and the
+# health route still reach a replica whose model is fully booked.
+_SPARE_REQUESTS = 64
+_LOOPBACK = {"127.0.0.1": "127.0.0.1:0", "::1": "[::1]:0"}
+
+
+@serve.ingress()
+class Replica:
+    def __init__(self, options: ServerOptions) -> None:
+        # Here, so that the task that only builds the application need not load torch.
+        from raycap.loading import load_model
+        from raycap.web.server.engine import Engine
+
+        _keep_to_loopback()
+        self._options, self._engine = options, Engine(load_model(options.model))
+        self._thread = ThreadPoolExecutor(1, "model")
+        self._run.set_max_batch_size(options.batch_size)  # type: ignore[attr-defined]
+
+    def __serve_build_asgi_app__(self) -> "FastAPI":
+        from raycap.web.server.app import create_app
+
+        return create_app(self._engine, self._run, self._options)
+
+    # No waiting: a batch is whatever came while the model was busy, so a lone client loses nothing.
+    @serve.batch(max_batch_size=1, batch_wait_timeout_s=0)
+    async def _run(self, jobs: "list[Job]") -> "list[Decoded | Exception]":
+        return await asyncio.wrap_future(self._thread.submit(self._engine.run, jobs))
+
+
+def application(args: dict[str, Any]) -> serve.Application:
+    options = ServerOptions.checked(args, "args")
+    return deployment(options).bind(options)
+
+
+def deployment(options: ServerOptions) -> serve.Deployment:
+    return serve.deployment(
+        Replica,
+        name="captioner",
+        max_ongoing_requests=options.max_requests + _SPARE_REQUESTS,
+        max_queued_requests=options.max_requests + _SPARE_REQUESTS,
+        backpressure_config=BackpressureConfig(retry_after_s=1),
+        max_constructor_retry_count=3,
+    )
+
+
+def _keep_to_loopback() -> None:
+    """Each replica opens a gRPC port on every interface, even in a Ray that keeps to loopback.
+
+    Serve has no setting for it. It opens the port after the constructor, by this function.
+    """
+    from ray.serve._private import replica
+
+    if address := _LOOPBACK.get(ray.util.get_node_ip_address()):
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)

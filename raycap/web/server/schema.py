@@ -1,0 +1,81 @@
+"""What goes over HTTP. The OpenAPI description is made from these types."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from raycap.config import Section
+
+
+def _setting(least: float, most: float, meaning: str) -> Any:
+    return Field(None, ge=least, le=most, description=f"{meaning} By default, as tuned.")
+
+
+class Asked(Section):
+    """A request's settings. The ranges are narrower than a run's, to bound what one can cost."""
+
+    skeleton_gamma: float | None = _setting(-10, 10, "Higher names more things.")
+    attribute_gamma: float | None = _setting(-10, 10, "Higher describes each thing more.")
+    skeleton_beam: int | None = _setting(1, 10, "The skeleton's beam size.")
+    attribute_beam: int | None = _setting(1, 5, "The attributes' beam size.")
+    skeleton_words: int | None = _setting(1, 40, "The longest skeleton of a sentence.")
+    attribute_words: int | None = _setting(0, 8, "The most attributes of a word.")
+    stop_threshold: float | None = _setting(0, 1, "Higher writes more sentences.")
+    sentences: int | None = _setting(1, 10, "The most sentences of a paragraph.")
+    attention: bool = Field(False, description="Also say where the model looked for each word.")
+
+
+class Attention(BaseModel):
+    box: tuple[float, float, float, float] = Field(
+        description="What the maps cover: left, top, right and bottom, as fractions of the "
+        "upright image's width and height."
+    )
+    maps: list[list[list[float]]] = Field(
+        description="For each skeleton word, rows of weights that add up to 1."
+    )
+
+
+class Captioned(BaseModel):
+    caption: str
+    skeleton: list[str]
+    attributes: list[list[str]] = Field(description="The words before each skeleton word.")
+    key: str = Field(description="For GET /caption/{key}, which does not encode the image again.")
+    attention: Attention | None = Field(description="Null unless asked for, and the model has it.")
+
+
+class About(BaseModel):
+    decoder: Literal["skeleton", "flat"]
+    level: Literal["sentence", "paragraph"]
+    attention: bool
+    settings: dict[str, int | float] = Field(description="Those that this model reads, as tuned.")
+    max_upload_bytes: int
+
+
+class Health(BaseModel):
+    """The counts are of the replica that answers."""
+
+    status: Literal["ok"] = "ok"
+    requests: int = Field(description="Being worked on, or waiting.")
+    images_encoded: int
+    encoder_batches: int
+
+
+class Refusal(BaseModel):
+    detail: str = Field(description="The cause, and what to do about it.")
+
+
+def upload_description() -> dict[str, Any]:
+    """OpenAPI for the form, which is read by hand so that limits apply before its first byte."""
+    image = {"type": "string", "format": "binary", "description": "An image file."}
+    form = {
+        "type": "object",
+        "required": ["image"],
+        "properties": {"image": image} | Asked.model_json_schema()["properties"],
+        "additionalProperties": False,
+    }
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": form}}}}
+
+
+def query_description() -> dict[str, Any]:
+    settings = Asked.model_json_schema()["properties"].items()
+    return {"parameters": [{"name": name, "in": "query", "schema": it} for name, it in settings]}

@@ -1,0 +1,80 @@
+"""One request's way through the server: admission, pixels or cached features, and the batch."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from starlette.exceptions import HTTPException
+
+from raycap.data.samples import BadSample
+from raycap.errors import RaycapError
+from raycap.models.decoders import Decoded
+from raycap.web.server.engine import Engine, Job
+from raycap.web.server.schema import Asked, Captioned
+
+# Has `Engine.run` do a job, off the event loop and together with any others that wait.
+Submit = Callable[[Job], Awaitable[Decoded | Exception]]
+_IMAGES_OPEN_AT_ONCE = 2  # A small file can decode to hundreds of megabytes.
+
+
+class Service:
+    def __init__(self, engine: Engine, submit: Submit, max_requests: int) -> None:
+        self._engine, self._submit, self._max_requests = engine, submit, max_requests
+        self._readers = ThreadPoolExecutor(_IMAGES_OPEN_AT_ONCE, "read-image")
+        self.requests = 0
+
+    def refuse_if_full(self) -> None:
+        if self.requests >= self._max_requests:
+            cause = f"The server is busy with {self.requests} requests. Try again in a moment."
+            raise HTTPException(503, cause, {"Retry-After": "1"})
+
+    async def caption(self, content: bytes, asked: Asked) -> Captioned:
+        with self._admitted():
+            key = await asyncio.to_thread(lambda: hashlib.sha256(content).hexdigest())
+            job = self._job(key, asked)
+            if job.features is None:
+                read = self._readers.submit(self._engine.pixels, content)
+                try:
+                    job.pixels = await asyncio.wrap_future(read)
+                except BadSample as error:
+                    raise HTTPException(422, f"image: {error}.") from None
+            return await self._finish(job, key, asked)
+
+    async def caption_again(self, key: str, asked: Asked) -> Captioned:
+        job = self._job(key, asked)
+        if job.features is None:
+            raise HTTPException(404, "This replica has no image of that key. POST it to /caption.")
+        with self._admitted():
+            return await self._finish(job, key, asked)
+
+    @contextlib.contextmanager
+    def _admitted(self) -> Iterator[None]:
+        self.refuse_if_full()
+        self.requests += 1
+        try:
+            yield
+        finally:
+            self.requests -= 1
+
+    def _job(self, key: str, asked: Asked) -> Job:
+        settings = self._engine.tuned.updated(**asked.model_dump(exclude={"attention"}))
+        return Job(settings, features=self._engine.cache.get(key))
+
+    async def _finish(self, job: Job, key: str, asked: Asked) -> Captioned:
+        found = await self._submit(job)
+        if isinstance(found, Exception):
+            logging.getLogger(__name__).error("The model failed.", exc_info=found)
+            known = isinstance(found, RaycapError)
+            raise HTTPException(500, str(found) if known else "The model failed: see its log.")
+        assert job.features is not None
+        self._engine.cache.put(key, job.features)
+        return Captioned(
+            caption=found.parts.text(),
+            skeleton=found.parts.skeleton,
+            attributes=found.parts.attributes,
+            key=key,
+            attention=self._engine.attention(found) if asked.attention else None,
+        )
