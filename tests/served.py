@@ -1,0 +1,65 @@
+"""The stored tiny models, and the server's application on a local port without Ray."""
+
+import asyncio
+import contextlib
+import io
+import shutil
+import socket
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import uvicorn
+from PIL import Image
+
+from raycap.loading import load_model
+from raycap.web.server.app import create_app
+from raycap.web.server.engine import Engine
+from raycap.web.server.options import ServerOptions
+
+V1 = Path(__file__).parent / "stored" / "v1"
+
+
+def tiny_model(name, folder):
+    shutil.copytree(V1 / name, folder)
+    shutil.copytree(V1 / "encoder", folder / "encoder")
+    return folder
+
+
+def noise(seed, shape=(40, 56, 3)):
+    return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
+
+
+def png(array):
+    file = io.BytesIO()
+    Image.fromarray(array).save(file, "PNG")
+    return file.getvalue()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return found
+
+
+@contextlib.contextmanager
+def serving(model, **limits):
+    """Yields the URL and the engine. Each job is a batch of its own."""
+    engine = Engine(load_model(model, "cpu"))
+
+    async def submit(job):
+        return (await asyncio.to_thread(engine.run, [job]))[0]
+
+    app = create_app(engine, submit, ServerOptions(model=str(model), **limits))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}", engine
+        finally:
+            server.should_exit = True
+            thread.join()

@@ -1,0 +1,193 @@
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from raycap import Captioner, RaycapError
+from raycap.config import EncoderConfig
+from raycap.image_inputs import each_pixels
+from raycap.loading import is_on_hub
+from tests.served import noise, png, tiny_model
+
+RGB, GREY, RGBA = noise(0), noise(1, (40, 56)), noise(2, (40, 56, 4))
+COMMIT = "a" * 40
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model("paragraph", tmp_path_factory.mktemp("run") / "model")
+
+
+@pytest.fixture(scope="module")
+def captioner(model):
+    return Captioner.load(model, device="cpu")
+
+
+def pixels_of(images):
+    return np.stack(list(each_pixels(images, EncoderConfig(size=32))))
+
+
+@pytest.mark.parametrize("array", [RGB, GREY, RGBA], ids=["rgb", "grey", "rgba"])
+def test_every_form_of_an_image_gives_the_pixels_of_its_file(array, tmp_path):
+    (file := tmp_path / "image.png").write_bytes(png(array))
+    last = np.atleast_3d(array)
+    first = torch.tensor(last).permute(2, 0, 1)
+    forms = [file, str(file), bytearray(png(array)), Image.fromarray(array), array, last]
+    forms += [array / 255, first, first.numpy(), (first / 255).requires_grad_(), first[None]]
+    for form in forms:
+        assert np.array_equal(pixels_of(form), pixels_of(png(array))), type(form)
+
+
+def test_masks_mirrored_views_and_bfloat16_are_read():
+    mask = GREY > 127
+    expected = pixels_of(mask.astype(np.uint8) * 255)
+    assert np.array_equal(pixels_of(mask), expected)
+    assert np.array_equal(pixels_of(torch.tensor(mask).bfloat16()), expected)
+    assert np.array_equal(pixels_of(RGB[:, :, ::-1]), pixels_of(RGB[:, :, ::-1].copy()))
+
+
+def test_a_batch_gives_each_image_its_own_caption(captioner):
+    batch = np.stack([noise(seed) // (seed % 7 + 1) for seed in range(35)])
+    alone = [captioner.caption(png(image))[0] for image in batch]
+    assert len({found.caption for found in alone}) > 1
+    assert captioner.caption(batch) == alone
+    assert captioner.caption(torch.tensor(batch).permute(0, 3, 1, 2) / 255) == alone
+    assert captioner.caption(iter([batch[0], png(batch[1])])) == alone[:2]
+    assert captioner.caption(batch[:0]) == []
+
+
+@pytest.mark.parametrize(
+    ("image", "cause"),
+    [
+        (RGB.astype(float), "from 0 to 255. Divide by 255"),
+        (RGB / 128 - 1, "from -1 to .* undo any normalising"),
+        (np.full((8, 8), np.nan), "floats must be from 0 to 1"),
+        (RGB.astype(np.int64), "int64 has no known value for white"),
+        (noise(0, (3, 20, 3)), "channels first or last"),
+        (noise(0, (8, 20, 20)), r"shape \(8, 20, 20\) is no image"),
+        (noise(0, (0, 20, 3)), "is no image"),
+        (RGB[None], "A batch .* is not put in a list"),
+        (None, "a NoneType is no path, bytes, PIL image or array"),
+        (b"junk", "not an image"),
+    ],
+)
+def test_what_is_no_image_or_is_ambiguous_is_named(captioner, image, cause):
+    with pytest.raises(RaycapError, match=rf"^images\[1\]: .*{cause}"):
+        captioner.caption([RGB, image])
+
+
+def test_only_what_cannot_be_a_local_path_is_asked_of_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("here").mkdir()
+    local = ["here/typo", "runs/demo", "./a/b", "../b", "/a/b", "~/b", "a/b/c", "a", "s3://a/b"]
+    assert [name for name in [*local, Path("a/b")] if is_on_hub(name)] == []
+    assert all(map(is_on_hub, ["a/b", "a-1/b.c@refs/pr/1", "hf://here/b"]))
+    with pytest.raises(RaycapError, match="here/typo: holds no trained model"):
+        Captioner.load("here/typo")
+
+
+class MockHub(BaseHTTPRequestHandler):
+    """The hub's routes for a repository's commit, its listing and its files."""
+
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        owner, name, *rest = self.path.partition("?")[0].removeprefix("/api/models").split("/")[1:]
+        files = self.server.repositories.get(f"{owner}/{name}")
+        if files is None:
+            self.reply(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
+        elif rest[:1] == ["resolve"]:
+            content = files["/".join(rest[2:])]
+            self.reply(content, 200, {"ETag": digest(content), "X-Repo-Commit": COMMIT})
+        elif rest[:1] == ["tree"]:
+            rows = [(path, len(content), digest(content)) for path, content in files.items()]
+            tree = [{"type": "file", "path": p, "size": size, "oid": oid} for p, size, oid in rows]
+            self.reply(json.dumps(tree).encode())
+        elif rest[1:] in ([], ["main"], ["v1"]):
+            siblings = [{"rfilename": path} for path in files]
+            about = {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": siblings}
+            self.reply(json.dumps(about).encode())
+        else:
+            self.reply(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
+
+    do_HEAD = do_GET
+
+    def reply(self, content, status=200, headers=None):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(content)} | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def hub(model):
+    files = {str(f.relative_to(model)): f.read_bytes() for f in model.rglob("*") if f.is_file()}
+    run = {f"model/{path}": content for path, content in files.items()}
+    with ThreadingHTTPServer(("127.0.0.1", 0), MockHub) as server:
+        server.asked = []
+        server.repositories = {
+            "team/model": files,
+            "team/run": run | {"checkpoints/joint/best.safetensors": b"large"},
+            "team/other": {"config.json": b"{}"},
+            "local/model": files,
+        }
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+# In a process of its own, because the hub's client reads its environment on import.
+LOAD_EACH = """
+import json, sys, huggingface_hub, raycap
+def outcome(name):
+    try:
+        return raycap.Captioner.load(name).caption("image.png")[0].caption
+    except raycap.RaycapError as error:
+        return str(error)
+online = {name: outcome(name) for name in sys.argv[1:]}
+huggingface_hub.constants.HF_HUB_OFFLINE = True
+print(json.dumps([online, {name: outcome(name) for name in ("team/model", "team/new")}]))
+"""
+
+
+def test_models_load_from_the_hub_and_then_from_its_cache(hub, captioner, tmp_path):
+    (tmp_path / "image.png").write_bytes(png(RGB))
+    shadow = Captioner.load(tiny_model("plain", tmp_path / "local" / "model"))
+    ours, local = (one.caption(RGB)[0].caption for one in (captioner, shadow))
+    assert ours != local
+    expected = {
+        "team/model": ours,
+        "team/run@v1": ours,
+        "local/model": local,
+        "hf://local/model": ours,
+        "team/other": "team/other: this Hugging Face repository holds no raycap model",
+        "team/typo": f"no such folder in {tmp_path}, and the Hugging Face hub has no such repo",
+        "team/model@v9": "has no revision v9",
+    }
+    environment = {name: value for name, value in os.environ.items() if "HF_" not in name} | {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(tmp_path / "cache"),
+        "NO_PROXY": "127.0.0.1",
+    }
+    command = [sys.executable, "-c", LOAD_EACH, *expected]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    online, offline = json.loads(done.stdout)
+    for name, outcome in expected.items():
+        assert outcome in online[name]
+    assert offline["team/model"] == ours and "hub cannot be reached" in offline["team/new"]
+    assert not [path for path in hub.asked if "checkpoints" in path]

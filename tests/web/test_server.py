@@ -1,0 +1,219 @@
+"""The HTTP application, without Ray."""
+
+import http.client
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+import jsonschema
+import numpy as np
+import pytest
+import requests
+
+from raycap import Captioner
+from raycap.config import DecodeConfig
+from raycap.loading import load_model
+from raycap.web.server import uploads
+from raycap.web.server.engine import Engine, FeatureCache, Job
+from raycap.web.server.schema import Asked
+from tests.served import noise, png, serving, tiny_model, wait_until
+
+IMAGE = png(noise(0))
+LIMIT = 50_000
+FORM = {"Content-Type": "multipart/form-data; boundary=b"}
+FORM_START = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model("paragraph", tmp_path_factory.mktemp("run") / "model")
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serving(model, max_upload_mb=LIMIT / 1e6, max_requests=2) as url_and_engine:
+        yield url_and_engine
+
+
+@pytest.fixture
+def url(server):
+    yield server[0]
+    assert post(server[0]).ok, "the server stays up"
+
+
+def post(url, image=IMAGE, **settings):
+    return requests.post(f"{url}/caption", files={"image": image}, data=settings, timeout=60)
+
+
+def health(url):
+    return requests.get(f"{url}/health", timeout=60).json()
+
+
+@pytest.mark.parametrize(
+    ("name", "dials", "attends"),
+    [
+        ("sentence", {"skeleton_gamma", "attribute_gamma"}, True),
+        ("paragraph", {"skeleton_gamma", "attribute_gamma", "stop_threshold"}, True),
+        ("plain", {"skeleton_gamma"}, False),
+    ],
+)
+def test_each_kind_of_model_answers_as_in_python(tmp_path, name, dials, attends):
+    model = tiny_model(name, tmp_path / "model")
+    with serving(model) as (url, _):
+        about = requests.get(f"{url}/model").json()
+        found = post(url, attention=True, skeleton_words=3).json()
+    assert asdict(Captioner.load(model).caption(IMAGE, skeleton_words=3)[0]).items() < found.items()
+    assert {name for name in about["settings"] if name.endswith(("gamma", "threshold"))} == dials
+    assert about["attention"] == attends == bool(found["attention"])
+    if attends:
+        maps = np.array(found["attention"]["maps"])
+        assert maps.shape == (len(found["skeleton"]), 2, 2)
+        assert maps.sum((1, 2)) == pytest.approx(1, abs=1e-3)
+
+
+def test_other_settings_do_not_encode_the_image_again(url, model):
+    image = png(noise(1))
+    first, encoded = post(url, image).json(), health(url)["images_encoded"]
+    again = requests.get(f"{url}/caption/{first['key']}", {"attribute_gamma": -9}).json()
+    expected = Captioner.load(model).caption(image, attribute_gamma=-9)[0].caption
+    assert first["caption"] != again["caption"] == expected
+    in_query = requests.post(f"{url}/caption?attribute_gamma=-9", files={"image": image})
+    assert in_query.json() == again
+    assert health(url)["images_encoded"] == encoded
+    assert requests.get(f"{url}/caption/unknown").status_code == 404
+
+
+def test_the_cache_drops_what_was_used_longest_ago():
+    cache = FeatureCache(2)
+    for key in "abac":
+        if cache.get(key) is None:
+            cache.put(key, np.zeros(1))
+    assert [key for key in "abc" if cache.get(key) is not None] == ["a", "c"]
+
+
+@pytest.mark.parametrize(
+    ("sent", "status", "cause"),
+    [
+        ({"files": {"image": b"junk"}}, 422, "image: not an image"),
+        ({"files": {"image": b""}}, 422, "image: "),
+        ({"files": {"image": IMAGE[:200]}}, 422, "image: the image cannot be decoded"),
+        ({"files": {"image": bytes(LIMIT + 1)}}, 413, "larger than 0.05 MB"),
+        ({"files": {"photo": IMAGE}}, 422, "image: the form has no such file"),
+        ({"files": {"image": (None, "photo.jpg")}}, 422, "image=@photo.jpg"),
+        ({"files": [("image", IMAGE), ("image", IMAGE)]}, 400, "Too many files"),
+        ({"data": IMAGE}, 415, "no multipart form"),
+        ({"data": b"junk", "headers": FORM}, 400, "multipart"),
+        ({"data": b"junk", "headers": {"Content-Type": "multipart/form-data"}}, 400, "boundary"),
+    ],
+)
+def test_a_bad_upload_is_refused_with_its_cause(url, sent, status, cause):
+    answer = requests.post(f"{url}/caption", **sent)
+    assert answer.status_code == status and cause in answer.json()["detail"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("skeleton_beam", 11, "skeleton_beam: Input should be less than or equal to 10"),
+        ("skeleton_words", 1.5, "skeleton_words: Input should be a valid integer"),
+        ("attribute_gamma", "nan", "attribute_gamma: Input should be"),
+        ("skeleton_gamma", "1e300", "skeleton_gamma: Input should be less"),
+        ("skeleton_gama", 1, "Did you mean 'skeleton_gamma'?"),
+        ("sentences", "9" * 5000, "sentences: too long"),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_a_bad_setting_is_refused_by_name(url, name, value, cause):
+    answer = post(url, **{name: value})
+    assert answer.status_code == 422 and cause in answer.json()["detail"]
+
+
+def unfinished_upload(url, headers, body):
+    """The answer to a request whose end is never sent."""
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
+    connection.request("POST", "/caption", body, FORM | headers)
+    with connection.getresponse() as answer:
+        status = answer.status
+    connection.close()
+    return status
+
+
+def test_limits_hold_before_the_body_has_ended(url, monkeypatch):
+    assert unfinished_upload(url, {"Content-Length": 10**9}, FORM_START) == 413
+    chunk = FORM_START + bytes(2 * LIMIT)
+    chunked = b"%x\r\n%s\r\n" % (len(chunk), chunk)
+    assert unfinished_upload(url, {"Transfer-Encoding": "chunked"}, chunked) == 413
+    with monkeypatch.context() as patch:
+        patch.setattr(uploads, "SECONDS_TO_UPLOAD", 0.05)
+        assert unfinished_upload(url, {"Content-Length": 1000}, FORM_START) == 408
+
+
+def test_overload_is_refused_and_health_answers_while_the_model_works(server, url, monkeypatch):
+    engine, free = server[1], threading.Event()
+    run = engine.run
+    monkeypatch.setattr(engine, "run", lambda jobs: free.wait(60) and run(jobs))
+    with ThreadPoolExecutor() as clients:
+        admitted = [clients.submit(post, url) for _ in range(2)]
+        wait_until(lambda: health(url)["requests"] == 2)
+        refused = post(url)
+        free.set()
+    assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
+    assert [answer.result().status_code for answer in admitted] == [200, 200]
+
+
+def test_a_batch_shares_the_encoder_and_equals_its_jobs_done_alone(model):
+    engine = Engine(load_model(model, "cpu"))
+
+    def jobs():
+        settings = [engine.tuned.updated(skeleton_words=1 + n % 3) for n in range(7)]
+        return [Job(one, engine.pixels(png(noise(n)))) for n, one in enumerate(settings)]
+
+    together = [found.parts for found in engine.run(jobs())]
+    assert (engine.images_encoded, engine.encoder_batches) == (7, 1)
+    assert together == [engine.run([job])[0].parts for job in jobs()]
+
+    spoilt = Job(engine.tuned, features=np.full(engine.decoder.shape, np.nan, np.float16))
+    failed, *others = engine.run([spoilt, *jobs()])
+    assert isinstance(failed, Exception) and [found.parts for found in others] == together
+
+
+def test_the_attention_box_is_what_a_cropping_encoder_sees(tmp_path):
+    model = tiny_model("sentence", tmp_path / "model")
+    description = json.loads((file := model / "encoder" / "encoder.json").read_text())
+    description["config"]["resize"] = 51
+    file.write_text(json.dumps(description))
+    # Red counts the columns, and green the rows.
+    rows, columns = np.mgrid[0:255:300j, 0:255:700j]
+    image = png(np.dstack([columns, rows, rows]).round().astype(np.uint8))
+    with serving(model) as (url, engine):
+        box = post(url, image, attention=True).json()["attention"]["box"]
+    seen, half_a_pixel = engine.pixels(image) / 255, 0.5 / 51
+    edges = [*seen[0, 0, :2] - half_a_pixel, *seen[-1, -1, :2] + half_a_pixel]
+    assert box == pytest.approx(edges, abs=0.005)
+
+
+def test_openapi_describes_the_form_and_the_answer(url):
+    description = requests.get(f"{url}/openapi.json").json()
+    route = description["paths"]["/caption"]["post"]
+    form = route["requestBody"]["content"]["multipart/form-data"]["schema"]
+    assert set(form["properties"]) == {"image", "attention", *DecodeConfig.model_fields}
+    for answer in (post(url, attention=True), post(url, b"junk")):
+        schema = route["responses"][str(answer.status_code)]["content"]["application/json"]
+        jsonschema.validate(answer.json(), description | schema["schema"])
+
+
+def test_the_ends_of_every_range_work(url):
+    fields = Asked.model_json_schema()["properties"]
+    for end in ("minimum", "maximum"):
+        assert post(url, **{n: fields[n]["anyOf"][0][end] for n in DecodeConfig.model_fields}).ok
+
+
+def test_the_page_may_load_nothing_from_elsewhere(url):
+    page = requests.get(url)
+    policy = [rule.split() for rule in page.headers["Content-Security-Policy"].split(";")]
+    assert ["default-src", "'none'"] in policy and "<title>raycap" in page.text
+    assert {source for _, *sources in policy for source in sources} == {"'none'", "'self'"}
+    assert requests.get(f"{url}/page/main.js").headers["Content-Type"].startswith("text/javascript")
+    for path in ("docs", "redoc", "page/missing.js"):
+        assert requests.get(f"{url}/{path}").status_code == 404

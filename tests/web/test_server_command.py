@@ -1,0 +1,132 @@
+"""`raycap serve` as users start it, once, and the Serve config for clusters."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+import yaml
+from ray._common.utils import import_attr
+from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
+from ray.serve._private.build_app import build_app
+from ray.serve.config import AutoscalingConfig
+from ray.serve.schema import ServeDeploySchema
+from typer.testing import CliRunner
+
+from raycap import Captioner, RaycapError
+from raycap.cli import app
+from raycap.stages.cluster import Cluster
+from tests.served import noise, png, tiny_model, wait_until
+
+CONFIG = Path(__file__).parents[2] / "cluster" / "serve.yaml"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return tiny_model("paragraph", tmp_path / "model")
+
+
+@pytest.fixture
+def command(model, tmp_path):
+    environment = {name: v for name, v in os.environ.items() if not name.startswith("RAY_")}
+    environment |= {"HOME": str(tmp_path), "RAY_SERVE_ENABLE_HA_PROXY": "1"}
+    flags = ["--port=0", "--max-requests=8", "--max-upload-mb=1"]
+    with (tmp_path / "log").open("w") as log:
+        arguments = [sys.executable, "-m", "raycap", "serve", model.name, *flags]
+        process = psutil.Popen(arguments, cwd=tmp_path, env=environment, stdout=log, stderr=log)
+    yield process
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.terminate()
+        process.wait(120)
+
+
+def test_the_command_batches_refuses_keeps_to_loopback_and_ends(command, model, tmp_path):
+    log = tmp_path / "log"
+    wait_until(lambda: "Serving at" in log.read_text() or command.poll() is not None, 600)
+    assert command.poll() is None, log.read_text()
+    url = re.search(r"http://127\.0\.0\.1:\d+", log.read_text())[0]
+    assert "<title>raycap" in requests.get(url).text
+
+    def post(image, **settings):
+        return requests.post(f"{url}/caption", files={"image": image}, data=settings, timeout=120)
+
+    def crowd(images, **settings):
+        with ThreadPoolExecutor(len(images)) as clients:
+            return list(clients.map(lambda image: post(image, **settings), images))
+
+    images = [png(noise(seed) // (seed % 7 + 1)) for seed in range(48)]
+    *answers, junk = crowd([*images[:7], b"junk"])
+    expected = [found.caption for found in Captioner.load(model).caption(images[:7])]
+    assert [answer.json()["caption"] for answer in answers] == expected
+    assert junk.status_code == 422
+    assert post(bytes(3_000_000)).status_code == 413
+
+    slow = {"skeleton_beam": 10, "skeleton_words": 40, "skeleton_gamma": 10, "sentences": 10}
+    assert {answer.status_code for answer in crowd(images[7:], **slow)} == {200, 503}
+    health = requests.get(f"{url}/health").json()
+    assert health["requests"] == 0 and health["encoder_batches"] < health["images_encoded"]
+    assert requests.get(f"{url}/caption/{answers[0].json()['key']}").json() == answers[0].json()
+
+    family = command.children(recursive=True)
+    links = [link for one in living([command, *family]) for link in one.net_connections()]
+    ends = {end.ip.removeprefix("::ffff:") for it in links for end in (it.laddr, it.raddr) if end}
+    assert ends and all(ipaddress.ip_address(ip).is_loopback for ip in ends), ends
+
+    command.terminate()
+    assert command.wait(120) == 143
+    assert living(family) == []
+    assert len(log.read_text().splitlines()) == 2, "Ray's messages belong in its log"
+
+
+def living(processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+    return found
+
+
+def test_mistakes_are_named_before_ray_starts(model, monkeypatch):
+    def mistake(*arguments):
+        error = CliRunner().invoke(app, ["serve", "--port=0", *map(str, arguments)]).exception
+        assert isinstance(error, RaycapError)
+        return str(error)
+
+    monkeypatch.setattr(Cluster, "_connect", lambda _: pytest.fail("Ray was started."))
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:  # As Serve listens.
+        port = taken.getsockname()[1]
+        assert f":{port}: cannot listen there: Address already" in mistake(model, "--port", port)
+    assert "batch_size: Input should be greater" in mistake(model, "--batch-size=0")
+    assert "holds no trained model" in mistake(model / "typo")
+    (model / "encoder" / "model.safetensors").write_bytes(b"cut")
+    assert "the encoder cannot be loaded" in mistake(model)
+
+
+def test_the_cluster_config_is_valid_and_builds_its_application():
+    written = yaml.safe_load(CONFIG.read_text())
+    [application] = ServeDeploySchema.model_validate(written).applications
+    builder = import_attr(application.import_path)
+    built = call_user_app_builder_with_args_if_necessary(builder, application.args)
+    [deployment] = build_app(built, name=application.name).deployments
+    [override] = application.deployments
+    assert override.name == deployment.name
+
+    # Serve passes over keys that it does not know.
+    entry = written["applications"][0]
+    for keys, schema in [(entry, application), (entry["deployments"][0], override)]:
+        assert set(keys) <= set(type(schema).model_fields)
+    assert set(override.autoscaling_config) <= set(AutoscalingConfig.model_fields)
+    scaling = AutoscalingConfig(**override.autoscaling_config)
+    assert scaling.min_replicas < scaling.max_replicas
+    most = application.args["max_requests"]
+    assert scaling.target_ongoing_requests < most < deployment.max_ongoing_requests
+
+    with pytest.raises(RaycapError, match="args: unknown setting 'batchsize'"):
+        builder(application.args | {"batchsize": 2})
