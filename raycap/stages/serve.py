@@ -1,19 +1,18 @@
 """`raycap serve`: one replica of the server on Ray Serve, until the command is ended."""
 
-import contextlib
 import logging
 import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
-from typing import Any
 
 import platformdirs
 
 from raycap.errors import RaycapError
 from raycap.progress import say
+from raycap.stages.capacity import Pool
 from raycap.stages.cluster import Cluster
+from raycap.stages.shared_disk import require_shared
 from raycap.storage import Location
 from raycap.web.server.options import ServerOptions
 
@@ -25,26 +24,19 @@ _PLAIN_PROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "0", "RAY_SERVE_ENABLE_DIRECT_INGRE
 def serve(options: ServerOptions, host: str, port: int, address: str | None) -> None:
     log = Location.of(platformdirs.user_log_path("raycap") / "serve.log")
     with Cluster(address, log) as cluster:
-        own_ray = cluster.address in (None, "local")
-        if own_ray:
+        if cluster.is_own:
             host, port = _free_address(host, port)
         elif not port:
             raise RaycapError("--port 0: raycap cannot find a free port on a cluster. Name one.")
-        model, files = _checked_model(options.model)
-        if own_ray:
-            from raycap.stages.embedded import environment
-
-            cluster.enter_context(environment(_PLAIN_PROXY))
-        cluster._connect()
+        model, local_files = _checked_model(options.model)
+        pool = _start(cluster, local_files)
         # Ray's native handler would abort the process three seconds into the clean-up.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        cluster.require_shared(*files)
-        options = options.model_copy(update={"model": model})
-        with _deployed(options, host, port, own_ray) as url:
-            where = "" if own_ray else " on the cluster's head node"
-            say(f"Serving at {url}{where}. Ctrl-C ends it.")
-            while True:
-                time.sleep(1)
+        url = _deploy(options.model_copy(update={"model": model}), host, port, cluster, pool)
+        where = "" if cluster.is_own else " on the cluster's head node"
+        say(f"Serving at {url}{where}. Ctrl-C ends it.")
+        while True:
+            time.sleep(1)
 
 
 def _free_address(host: str, port: int) -> tuple[str, int]:
@@ -69,13 +61,27 @@ def _checked_model(model: str) -> tuple[str, list[Location]]:
     if is_on_hub(model):
         return f"hf://{model.removeprefix('hf://')}", []
     folder = find_model(model)
-    return str(folder.place), [folder.description]
+    return str(folder.place), [folder.description] if folder.place.is_local else []
 
 
-@contextlib.contextmanager
-def _deployed(options: ServerOptions, host: str, port: int, own_ray: bool) -> Iterator[str]:
-    """Yields the page's URL. A cluster is left as it was found."""
+def _start(cluster: Cluster, local_files: list[Location]) -> Pool:
+    """What the replica asks for. Ray gives torch a thread for each CPU."""
+    if cluster.is_own:
+        from raycap.stages.embedded import environment
+
+        cluster.enter_context(environment(_PLAIN_PROXY))
+        capacity = cluster.start()
+    else:
+        capacity = cluster.capacity()  # Unlike `start`, it lets the log stay on this machine.
+        require_shared(local_files)
+    cpus = capacity.cpus if cluster.is_own else 1
+    return Pool(1, cpus, min(capacity.gpus, 1), cpus)
+
+
+def _deploy(options: ServerOptions, host: str, port: int, cluster: Cluster, pool: Pool) -> str:
+    """Returns the page's URL. When `cluster` closes, it is left as it was found."""
     from ray import serve
+    from ray.exceptions import RayError
     from ray.serve.context import _get_global_client
 
     from raycap.web.server.deployment import deployment
@@ -84,35 +90,30 @@ def _deployed(options: ServerOptions, host: str, port: int, own_ray: bool) -> It
     running = _get_global_client(raise_if_no_controller_running=False)
     if running and _APPLICATION in serve.status().applications:
         raise RaycapError(
-            f"This cluster already serves an application named {_APPLICATION}. End that first."
+            f"{cluster.address}: already serves an application named {_APPLICATION}. "
+            "End that first."
         )
     if running:  # Its proxies stay where they are.
         host, port = running.http_config.host, running.http_config.port
-    replica = deployment(options).options(ray_actor_options=_resources(own_ray))
-    with contextlib.ExitStack() as undo:
-        if not own_ray:
-            undo.callback(_withdraw, stop_serve=not running)
-        try:
-            if not running:
-                serve.start("HeadOnly", {"host": host, "port": port})
-            serve.run(replica.bind(options), name=_APPLICATION)
-        except (RuntimeError, TimeoutError, serve.exceptions.RayServeException) as error:
-            cause = str(error).strip().rpartition("\n")[2]
-            raise RaycapError(f"Ray Serve could not start the server: {cause}") from error
-        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if not cluster.is_own:
+        cluster.callback(_withdraw, stop_serve=not running)
+    resources = {"num_cpus": pool.cpus, "num_gpus": pool.gpus}
+    application = deployment(options).options(ray_actor_options=resources).bind(options)
+    try:
+        if not running:
+            serve.start("HeadOnly", {"host": host, "port": port})
+        with cluster.needing(pool):
+            serve.run(application, name=_APPLICATION)
+    except (RuntimeError, TimeoutError, serve.exceptions.RayServeException, RayError) as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        raise RaycapError(f"Ray Serve could not start the server: {cause}") from error
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _withdraw(stop_serve: bool) -> None:
     from ray import serve
 
-    serve.delete(_APPLICATION)
+    if _APPLICATION in serve.status().applications:
+        serve.delete(_APPLICATION)
     if stop_serve and not serve.status().applications:
         serve.shutdown()
-
-
-def _resources(own_ray: bool) -> dict[str, Any]:
-    """Ray gives torch a thread for each CPU."""
-    import ray
-
-    has = ray.cluster_resources()
-    return {"num_cpus": has["CPU"] if own_ray else 1, "num_gpus": min(has.get("GPU", 0), 1)}

@@ -99,7 +99,7 @@ def test_mistakes_are_named_before_ray_starts(model, monkeypatch):
         assert isinstance(error, RaycapError)
         return str(error)
 
-    monkeypatch.setattr(Cluster, "_connect", lambda _: pytest.fail("Ray was started."))
+    monkeypatch.setattr(Cluster, "start", lambda _: pytest.fail("Ray was started."))
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:  # As Serve listens.
         port = taken.getsockname()[1]
         assert f":{port}: cannot listen there: Address already" in mistake(model, "--port", port)
