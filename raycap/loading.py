@@ -16,7 +16,7 @@ from raycap.models.folder import ModelFolder
 from raycap.storage import Location
 
 _HUB = "hf://"
-_REPOSITORY = re.compile(r"(?P<owner>\w[\w-]*)/\w[\w.-]*(@\S+)?", re.ASCII)
+_REPOSITORY = re.compile(r"\w[\w-]*/\w[\w.-]*(@(refs/pr/)?[\w.-]+)?", re.ASCII)
 _DEFAULT_STORAGE = "runs"
 # A repository may hold a whole run, whose checkpoints are large.
 _MODEL_FILES = [
@@ -60,11 +60,10 @@ def find_model(model: str | os.PathLike[str]) -> ModelFolder:
 
 def is_on_hub(model: str | os.PathLike[str]) -> bool:
     """`owner/name` is a path, mistyped or not, wherever `owner` is a folder or raycap's `runs`."""
-    if not isinstance(model, str):
+    if not isinstance(model, str) or not _REPOSITORY.fullmatch(model.removeprefix(_HUB)):
         return False
-    if found := _REPOSITORY.fullmatch(model):
-        return found["owner"] != _DEFAULT_STORAGE and not Path(found["owner"]).exists()
-    return model.startswith(_HUB)
+    owner = model.partition("/")[0]
+    return model.startswith(_HUB) or not (owner == _DEFAULT_STORAGE or Path(owner).exists())
 
 
 def _download(model: str) -> str:
@@ -79,7 +78,7 @@ def _download(model: str) -> str:
     except errors.RevisionNotFoundError:
         cause = f"has no revision {revision or 'main'} of it"
     except errors.HFValidationError:
-        cause = "names its repositories OWNER/NAME"
+        cause = "allows no such name"
     except errors.LocalEntryNotFoundError:
         cause = "cannot be reached. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE"
     except Exception as error:  # Its HTTP client and its file transfer have errors of their own.

@@ -89,7 +89,7 @@ def test_only_what_cannot_be_a_local_path_is_asked_of_the_hub(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     Path("here").mkdir()
     local = ["here/typo", "runs/demo", "./a/b", "../b", "/a/b", "~/b", "a/b/c", "a", "s3://a/b"]
-    assert [name for name in [*local, Path("a/b")] if is_on_hub(name)] == []
+    assert [name for name in [*local, Path("a/b"), "hf://a/b/folder"] if is_on_hub(name)] == []
     assert all(map(is_on_hub, ["a/b", "a-1/b.c@refs/pr/1", "hf://here/b"]))
     with pytest.raises(RaycapError, match="here/typo: holds no trained model"):
         Captioner.load("here/typo")
