@@ -2,7 +2,14 @@
 
 const GAMMA = { min: -4, max: 4, step: 0.1, symbol: "γ" };
 const DIALS = {
-  stop_threshold: { name: "Sentences", ends: ["fewer", "more"], min: 0, max: 1, step: 0.01, symbol: "stop at" },
+  stop_threshold: {
+    name: "Sentences",
+    ends: ["fewer", "more"],
+    min: 0,
+    max: 1,
+    step: 0.01,
+    symbol: "stop at",
+  },
   skeleton_gamma: { name: "Objects", ends: ["fewer things", "more things"], ...GAMMA },
   attribute_gamma: { name: "Detail", ends: ["plain", "richly described"], ...GAMMA },
 };
@@ -36,7 +43,11 @@ export class Dials {
     label.textContent = kind.name;
     label.htmlFor = input.id = setting;
     [low.textContent, high.textContent] = kind.ends;
-    Object.assign(input, { min: Math.min(kind.min, tuned), max: Math.max(kind.max, tuned), step: kind.step });
+    Object.assign(input, {
+      min: Math.min(kind.min, tuned),
+      max: Math.max(kind.max, tuned),
+      step: kind.step,
+    });
     const show = (value) => {
       input.value = value;
       output.textContent = `${kind.symbol} ${value.toFixed(2).replace("-", "−")}${value === tuned ? " (tuned)" : ""}`;

@@ -9,7 +9,10 @@ import { Speaker } from "./speech.js";
 import { Words } from "./words.js";
 
 const $ = (id) => document.getElementById(id);
-const INVITATIONS = { photo: "Add a photo, and its caption appears here.", sketch: "Draw something, and its caption appears here." };
+const INVITATIONS = {
+  photo: "Add a photo, and its caption appears here.",
+  sketch: "Draw something, and its caption appears here.",
+};
 const QUIET_MILLISECONDS = 500;
 
 const pictures = { photo: null, sketch: null };
@@ -43,7 +46,10 @@ function showCaption(found) {
   $("waiting").textContent = pictures[mode] ? "Looking…" : INVITATIONS[mode];
   // A screen reader gets the caption once a slider has come to rest.
   clearTimeout(announcing);
-  announcing = setTimeout(() => ($("announcement").textContent = found?.caption ?? ""), QUIET_MILLISECONDS);
+  announcing = setTimeout(
+    () => ($("announcement").textContent = found?.caption ?? ""),
+    QUIET_MILLISECONDS,
+  );
 }
 
 async function loadModel() {
@@ -51,7 +57,9 @@ async function loadModel() {
   dials = new Dials($("dials"), $("reset"), model, refresh);
   const twoLevel = model.decoder === "skeleton";
   const writes = model.level === "paragraph" ? "paragraphs" : "captions";
-  $("about").textContent = twoLevel ? `Writes ${writes}: first the things, then their details` : `Writes ${writes} word by word`;
+  $("about").textContent = twoLevel
+    ? `Writes ${writes}: first the things, then their details`
+    : `Writes ${writes} word by word`;
   $("answer").classList.toggle("long", model.level === "paragraph");
   $("result").classList.toggle("two-level", twoLevel);
   $("legend").hidden = !twoLevel;
@@ -63,7 +71,10 @@ async function update() {
   try {
     if (!model) await loadModel();
     if (picture?.blob.size > model.max_upload_bytes) {
-      throw new Refusal(`This file is larger than ${model.max_upload_bytes / 1e6} MB. Choose a smaller one.`, 413);
+      throw new Refusal(
+        `This file is larger than ${model.max_upload_bytes / 1e6} MB. Choose a smaller one.`,
+        413,
+      );
     }
     const found = picture && (await caption(picture, dials.moved));
     if (picture !== pictures[mode]) return;
@@ -93,7 +104,8 @@ function setMode(chosen) {
   showAttention(null);
   mode = chosen;
   document.querySelector(`[name="mode"][value="${mode}"]`).checked = true;
-  for (const part of document.querySelectorAll("[data-mode]")) part.hidden = part.dataset.mode !== mode;
+  for (const part of document.querySelectorAll("[data-mode]"))
+    part.hidden = part.dataset.mode !== mode;
   $("stage").classList.toggle("drawing", mode === "sketch");
   showProblem("");
   showCaption(null);
@@ -113,13 +125,16 @@ listenForFiles($("file"), [$("choose"), $("drop")], async (file) => {
   $("drop-how").textContent = "Drop or paste another, or click to choose";
 });
 
-const tools = Object.fromEntries(["pen", "colours", "fill", "undo", "clear"].map((id) => [id, $(id)]));
+const tools = Object.fromEntries(
+  ["pen", "colours", "fill", "undo", "clear"].map((id) => [id, $(id)]),
+);
 new Sketch({ canvas: $("sketch"), ...tools }, (blob) => {
   pictures.sketch = blob && { blob };
   refresh();
 });
 $("sketch").addEventListener("pointerdown", () => showAttention(null));
 
-for (const input of document.getElementsByName("mode")) input.addEventListener("change", () => setMode(input.value));
+for (const input of document.getElementsByName("mode"))
+  input.addEventListener("change", () => setMode(input.value));
 $("retry").addEventListener("click", refresh);
 setMode(mode);

@@ -31,7 +31,9 @@ export function showPhoto(canvas, bitmap) {
   canvas.parentElement.style.setProperty("--shape", bitmap ? bitmap.width / bitmap.height : 1);
   if (!bitmap) return;
   const scale = Math.min(LONGEST_SIDE / Math.max(bitmap.width, bitmap.height), 1);
-  [canvas.width, canvas.height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
+  [canvas.width, canvas.height] = [bitmap.width, bitmap.height].map((side) =>
+    Math.ceil(side * scale),
+  );
   const context = canvas.getContext("2d");
   context.imageSmoothingQuality = "high";
   context.drawImage(bitmap, 0, 0, canvas.width, canvas.height);

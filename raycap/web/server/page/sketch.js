@@ -44,7 +44,13 @@ export class Sketch {
   #addColours() {
     for (const [name, [ink]] of Object.entries(COLOURS)) {
       const input = document.createElement("input");
-      Object.assign(input, { type: "radio", name: "colour", value: name, title: name, checked: name === "black" });
+      Object.assign(input, {
+        type: "radio",
+        name: "colour",
+        value: name,
+        title: name,
+        checked: name === "black",
+      });
       input.setAttribute("aria-label", name);
       input.style.setProperty("--ink", ink);
       // Black is for line drawings, which have no wash.
@@ -65,7 +71,10 @@ export class Sketch {
       move(event);
       this.#lower();
     });
-    canvas.addEventListener("pointermove", (event) => canvas.hasPointerCapture(event.pointerId) && move(event));
+    canvas.addEventListener(
+      "pointermove",
+      (event) => canvas.hasPointerCapture(event.pointerId) && move(event),
+    );
     canvas.addEventListener("lostpointercapture", () => this.#lift());
   }
 
@@ -128,9 +137,17 @@ export class Sketch {
     const { canvas, pen } = this.parts;
     const context = canvas.getContext("2d");
     context.setTransform(canvas.width, 0, 0, canvas.height, 0, 0);
-    Object.assign(context, { fillStyle: "#fff", lineWidth: LINE_WIDTH, lineCap: "round", lineJoin: "round" });
+    Object.assign(context, {
+      fillStyle: "#fff",
+      lineWidth: LINE_WIDTH,
+      lineCap: "round",
+      lineJoin: "round",
+    });
     context.fillRect(0, 0, 1, 1);
-    for (const { ink, wash, filled, points } of [...this.#strokes, ...(this.#current ? [this.#current] : [])]) {
+    for (const { ink, wash, filled, points } of [
+      ...this.#strokes,
+      ...(this.#current ? [this.#current] : []),
+    ]) {
       context.beginPath();
       context.moveTo(points[0][0] - 1e-4, points[0][1]); // So that a single point leaves a dot.
       for (const point of points) context.lineTo(...point);

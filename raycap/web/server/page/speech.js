@@ -7,7 +7,9 @@ export class Speaker {
     this.button = button;
     button.hidden = !window.speechSynthesis;
     window.speechSynthesis?.getVoices(); // Some browsers only begin to list them when asked.
-    button.addEventListener("click", () => (this.#utterance ? this.stop() : this.#say(text(), onProblem)));
+    button.addEventListener("click", () =>
+      this.#utterance ? this.stop() : this.#say(text(), onProblem),
+    );
   }
 
   stop() {
@@ -20,7 +22,9 @@ export class Speaker {
     const utterance = (this.#utterance = new SpeechSynthesisUtterance(text));
     utterance.lang = "en";
     // Other voices send the text to the browser's maker.
-    const local = speechSynthesis.getVoices().filter((voice) => voice.localService && voice.lang.startsWith("en"));
+    const local = speechSynthesis
+      .getVoices()
+      .filter((voice) => voice.localService && voice.lang.startsWith("en"));
     utterance.voice = local.find((voice) => voice.default) ?? local[0] ?? null;
     utterance.onend = utterance.onerror = (event) => {
       if (this.#utterance !== utterance) return;

@@ -3,7 +3,14 @@
 import { thumbnail } from "./attention.js";
 
 const FULL_STOP = ".";
-const STEPS = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1, Home: -Infinity, End: Infinity };
+const STEPS = {
+  ArrowRight: 1,
+  ArrowDown: 1,
+  ArrowLeft: -1,
+  ArrowUp: -1,
+  Home: -Infinity,
+  End: Infinity,
+};
 
 function span(className, ...content) {
   const element = document.createElement("span");
@@ -22,9 +29,15 @@ export class Words {
   constructor(text, strip, onPoint) {
     Object.assign(this, { text, strip, onPoint });
     const both = text.parentElement;
-    both.addEventListener("pointerover", ({ target }) => placeOf(target) !== null && this.#light(placeOf(target)));
+    both.addEventListener(
+      "pointerover",
+      ({ target }) => placeOf(target) !== null && this.#light(placeOf(target)),
+    );
     // A finger leaves as soon as it has tapped.
-    both.addEventListener("pointerleave", ({ pointerType }) => pointerType !== "touch" && this.#light(placeOf(document.activeElement)));
+    both.addEventListener(
+      "pointerleave",
+      ({ pointerType }) => pointerType !== "touch" && this.#light(placeOf(document.activeElement)),
+    );
     text.addEventListener("focusin", ({ target }) => this.#light(placeOf(target)));
     text.addEventListener("focusout", () => this.#light(null));
     text.addEventListener("keydown", (event) => this.#move(event));
@@ -53,7 +66,11 @@ export class Words {
     found.skeleton.forEach((word, place) => {
       if (bySentence && word !== FULL_STOP) return;
       const label = bySentence ? `sentence ${this.strip.children.length + 1}` : word;
-      const glance = span("glance", thumbnail(picture, found.attention.maps[place], found.attention.box), label);
+      const glance = span(
+        "glance",
+        thumbnail(picture, found.attention.maps[place], found.attention.box),
+        label,
+      );
       glance.dataset.place = place;
       this.strip.append(glance);
     });
