@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import requests
 import yaml
 
 from raycap.stages.embedded import QUIET_ENVIRONMENT
@@ -90,7 +91,9 @@ class LocalCluster(contextlib.ExitStack):
             ids = ("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING")
             fake |= dict.fromkeys(ids, _FAKE_HEAD)
         try:
-            self._start_node(flags, fake)
+            head = self._start_node(flags, fake)
+            if self.dashboard:
+                head.wait_for(self._dashboard_is_up)
         except BaseException:
             self.close()
             raise
@@ -119,6 +122,10 @@ class LocalCluster(contextlib.ExitStack):
             with contextlib.suppress(psutil.NoSuchProcess):
                 found += [process] * "".join(process.cmdline()).startswith(f"ray::{title}")
         return found
+
+    def _dashboard_is_up(self):
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.get(self.dashboard, timeout=60) is not None
 
     def _start_node(self, flags, environment):
         flags += [f"--object-store-memory={_SMALL_STORE}", "--dashboard-agent-listen-port=0"]
