@@ -282,6 +282,15 @@ class TrackingConfig(Section):
     mlflow: str | None = None
     wandb: str | None = None
 
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> Self:
+        if re.match(r"[^/]*//[^/]*:[^/]*@", self.mlflow or ""):
+            raise ValueError(
+                "mlflow: a password here would be stored with the run. "
+                "Put it in MLFLOW_TRACKING_PASSWORD."
+            )
+        return self
+
 
 class Config(Section):
     seed: Annotated[int, Field(ge=0)] = 0

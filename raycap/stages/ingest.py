@@ -106,8 +106,7 @@ def _write(
     table: CaptionTable, records: list[Record], out: Location, config: DataConfig, key: str
 ) -> ShardSet:
     _clear(out)
-    # Small shards keep small sets parallel; large ones keep listings of large sets short.
-    size = config.shard_size or min(max(len(records) // 1000, 128), 2048)
+    size = shard_size(len(records), config)
     written = ShardSet([], table.problems, table.warnings, table.account())
     with Progress("ingest", len(records), "images") as progress:
         for split, number, batch in _deal(records, size):
@@ -119,6 +118,11 @@ def _write(
     write_manifest(out, written, source=key)
     (out / UNFINISHED).remove()
     return written
+
+
+def shard_size(images: int, config: DataConfig) -> int:
+    # Small shards keep small sets parallel; large ones keep listings of large sets short.
+    return config.shard_size or min(max(images // 1000, 128), 2048)
 
 
 def _refuse_foreign_folder(out: Location) -> None:
