@@ -16,9 +16,11 @@ from raycap.storage import Location
 def matches(text: str, config: DataConfig) -> bool:
     """Whether the first lines are whole objects: several, or one with an image and a caption."""
     lines = text.lstrip().split("\n", 10)[:10]
-    if not lines[0].startswith("[") and len(rows := _objects(lines)) > 1:
-        return 2 * len(rows) > sum(map(bool, map(str.strip, lines))) or _has_usual(rows, config)
-    return _has_usual(_objects(lines), config) and lines[0].strip() not in ("[", "{")
+    if lines[0].strip() in ("[", "{"):
+        return False
+    rows, filled = _objects(lines), sum(bool(line.strip()) for line in lines)
+    usual = any(fit_of(row, config) is Fit.USUAL for row in rows)
+    return usual or len(rows) > max(filled / 2, 1)
 
 
 def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
@@ -54,10 +56,6 @@ def _rows(content: Any) -> list[Any]:
         ]
     lists = [rows for rows in content.values() if isinstance(rows, list) and rows]
     return lists[0] if len(lists) == 1 else []  # As in {"data": [...]}.
-
-
-def _has_usual(rows: list[Row], config: DataConfig) -> bool:
-    return any(fit_of(row, config) is Fit.USUAL for row in rows)
 
 
 def _objects(lines: list[str]) -> list[Row]:
