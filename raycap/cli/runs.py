@@ -7,7 +7,22 @@ import typer
 from typer import Argument, Option
 
 from raycap.cli.comparison import print_comparison
-from raycap.cli.options import Address, Data, Images, Json, Recipe, Run, Settings, config_of
+from raycap.cli.options import (
+    Address,
+    CaptionColumn,
+    Data,
+    Format,
+    ImageColumn,
+    Images,
+    Json,
+    Recipe,
+    Run,
+    Settings,
+    SkipDamaged,
+    SplitColumn,
+    column_flags,
+    config_of,
+)
 from raycap.cli.output import print_evaluation, print_json
 
 commands = typer.Typer()
@@ -23,6 +38,11 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
         ] = None,
         settings: Settings = None,
         images: Images = None,
+        kind: Format = None,
+        image_column: ImageColumn = None,
+        caption_column: CaptionColumn = None,
+        split_column: SplitColumn = None,
+        skip_damaged: SkipDamaged = False,
         address: Address = None,
         dry_run: Annotated[bool, Option("--dry-run", help="Check, and print the plan.")] = False,
         overwrite: Annotated[bool, Option("--overwrite", help="Replace the run.")] = False,
@@ -33,7 +53,10 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
         from raycap.stages.run_folder import RunFolder
         from raycap.storage import Location
 
-        config = config_of(recipe, settings, images)
+        columns = column_flags(image_column, caption_column, split_column)
+        config = config_of(
+            recipe, settings, images, format=kind, skip_damaged=skip_damaged, **columns
+        )
         run = RunFolder.named(Location.of(storage), run_name(recipe) if name is None else name)
         if dry_run:
             from raycap.stages.dry_run import describe_run

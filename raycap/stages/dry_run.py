@@ -1,16 +1,19 @@
 """`--dry-run`: check data, settings and cluster, and print the plan. Nothing is written."""
 
+import contextlib
 import math
 import tempfile
 from typing import Any
 
 from raycap.config import Config
 from raycap.data.formats.table import CaptionTable
+from raycap.data.resuming import as_begun
 from raycap.data.samples import BadSample, Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.data.shardset import check_size
 from raycap.data.sources import open_source
 from raycap.data.splits import assign_splits
+from raycap.data.tars import DamagedShard
 from raycap.errors import RaycapError
 from raycap.models.encoder import Encoder
 from raycap.stages import pools
@@ -26,6 +29,7 @@ from raycap.storage import Location, each
 def describe_run(
     data: str, config: Config, run: RunFolder, overwrite: bool, address: str | None = None
 ) -> dict[str, Any]:
+    config = config if overwrite else as_begun(config, run.config)
     check_setup(config, run)
     source = open_source(data, config.data)
     if not overwrite:
@@ -36,11 +40,14 @@ def describe_run(
             assign_splits(entries, config.data)
         except BadSample as error:
             source.warnings.append(f"An image {error}.")
+        excess = source.account().excess(source.problems, config.data.max_rejected)
+        source.warnings += [f"The run would stop: {excess}"] if excess else []
         images, about = len(entries), ""
         shards = math.ceil(images / shard_size(images, config.data))
         found = f"{source.format}, {images:,} images, to be written as shards"
     else:
-        (images, about), shards = _count_images(source.shards), len(source.shards)
+        shards = len(source.shards)
+        images, about = _count_images(source.shards, config.data.skip_damaged)
         found = f"{shards:,} shards, read in place"
     action = "start" if not run.record.exists() else "replace" if overwrite else "resume"
     sizes = {"shards": shards, "images": f"{about}{images:,}", "cache": _cache(config, images)}
@@ -55,14 +62,18 @@ def describe_run(
     }
 
 
-def _count_images(shards: list[Shard]) -> tuple[int, str]:
+def _count_images(shards: list[Shard], skip_damaged: bool) -> tuple[int, str]:
     """Without a manifest, from the first shard and the sizes of all."""
-    each(check_size, shards)
+    if not skip_damaged:
+        each(check_size, shards)
     if all(shard.samples is not None for shard in shards):
         return sum(shard.samples or 0 for shard in shards), ""
     sizes = each(lambda shard: shard.location.info().size or 0, shards)
-    first = sum(isinstance(item, Sample) for item in read_shard(shards[0]))
-    return round(first * sum(sizes) / sizes[0]), "about " * (len(shards) > 1)
+    for shard, size in zip(shards, sizes, strict=True):
+        with contextlib.suppress(*[DamagedShard] * skip_damaged):
+            first = sum(isinstance(item, Sample) for item in read_shard(shard))
+            return round(first * sum(sizes) / size), "about " * (len(shards) > 1)
+    raise RaycapError(f"{shards[0].location.parent}: every shard is damaged.")
 
 
 def _cache(config: Config, images: int) -> str:

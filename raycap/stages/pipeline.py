@@ -2,14 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any, Literal
 
 from raycap.config import Config, DataConfig, TextConfig
 from raycap.data.index import DatasetIndex
+from raycap.data.rejects import Account, listed_in, write_rejects
+from raycap.data.resuming import as_begun
 from raycap.data.samples import SPLITS, warn_of
 from raycap.data.shardset import ShardSet
 from raycap.data.sources import open_source
+from raycap.data.survey import unknown_warning
 from raycap.errors import RaycapError
 from raycap.models.encoder import Encoder
 from raycap.models.folder import ModelFolder
@@ -38,6 +40,7 @@ def run_stages(
     address: str | None = None,
 ) -> dict[str, Any] | None:
     """Do what is missing, up to `last`. Returns the scores if that is the evaluation."""
+    config = config if overwrite else as_begun(config, run.config)
     start = check_setup(config, run)
     source = open_source(data, config.data)
     start_key = start.checksum() if start else None
@@ -52,19 +55,28 @@ def run_stages(
                 encoder = prepare.adopt_encoder(start.encoder, run.cache)
             else:
                 encoder = prepare.publish_encoder(Encoder.by_name(config.encoder), run.cache)
-        with usage.of("ingest"):
-            found = ingest.shards_for(source, run.cache, config.data)
+        with usage.of("ingest"), listed_in(run.problems):
+            found = ingest.shards_for(
+                source,
+                run.cache,
+                config.data,
+                lambda check, shards: cluster.tasks("check", shards, lambda one: [check(one)]),
+            )
             del source  # The caption table of a large set is worth freeing.
         with usage.of("prepare"):
             work = prepare.plan(found.shards, encoder, config, run.cache)
             if not overwrite:
                 run.refuse_other_data(work.key)
             index = prepare.prepare(work, config, cluster)
+        account = Account.of_shards(sum(map(index.size, SPLITS)), index.problems)
+        with listed_in(run.problems):
+            account.enforce(data, index.problems + found.problems, config.data.max_rejected)
+        say(f"data: {account if index.problems else found.account or account}")
         _summarise(found, index, config)
         # Only now is an old run replaced: a mistake in the data or settings must not cost it.
         _require_trainable(data, index, config)
         run.claim(config, str(Location.of(data)), work.key, start_key, overwrite)
-        run.problems.write_json(list(map(asdict, found.problems + index.problems)))
+        write_rejects(run.problems, found.problems + index.problems)
         if work.distilling and work.distilling.agreement.exists():
             run.agreement.write_bytes(work.distilling.agreement.read_bytes())
         if last == "prepare":
@@ -133,7 +145,7 @@ def evaluate_on(
     """Score every image of another dataset. Only the cache and the log are written to."""
     model = ModelFolder.find(run.place)
     # Scoring needs words but no parse, so the quick parser serves whichever one trained the model.
-    other = {"data": DataConfig(images=images), "text": TextConfig()}
+    other = {"data": DataConfig(images=images, max_rejected=1), "text": TextConfig()}
     config = run.load_config().model_copy(update=other)
     found = ingest.shards_for(open_source(data, config.data), run.cache, config.data)
     encoder = prepare.adopt_encoder(model.encoder, run.cache)
@@ -192,7 +204,12 @@ def _summarise(found: ShardSet, index: DatasetIndex, config: Config) -> None:
     say("data: " + ", ".join(f"{index.size(split):,} {split}" for split in SPLITS) + " images")
     parsed = config.model.decoder == "skeleton"
     language = english_warning(index.all_words()) if parsed else None
-    warnings = [*found.warnings, *filter(None, [language]), *_level_warnings(index, config)]
+    unknown = unknown_warning(index.all_words(), config.text.skeleton_threshold)
+    warnings = [
+        *found.warnings,
+        *filter(None, [language, unknown]),
+        *_level_warnings(index, config),
+    ]
     warn_of(found.problems + index.problems, warnings)
 
 

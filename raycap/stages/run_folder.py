@@ -8,6 +8,7 @@ from typing import Any, Self
 import yaml
 
 from raycap.config import Config
+from raycap.data.resuming import LENIENCIES
 from raycap.errors import RaycapError
 from raycap.recipes import CONFIG_VERSION, load_config
 from raycap.storage import Location
@@ -150,7 +151,7 @@ class RunFolder:
 
 def dotted_settings(config: Config) -> dict[str, Any]:
     """Dotted names and values, without those that leave the model as it is."""
-    places = {"data": {"images"}, "text": {"parser_model"}}
+    places = {"data": {"images", *LENIENCIES}, "text": {"parser_model"}}
     places |= dict.fromkeys(("resources", "evaluate", "tracking"), True)  # type: ignore[arg-type]
     return dict(_flattened("", config.model_dump(exclude=places)))  # type: ignore[arg-type]
 
