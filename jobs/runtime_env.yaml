@@ -5,6 +5,7 @@ excludes:
   # Only these two folders go up, so runs, data and secrets stay here whatever they are called.
   # Put a recipe or a chunker of your own into jobs/.
   - /*
+  - "!/."  # The folder itself, which Ray tests too.
   - "!/raycap"
   - "!/jobs"
   - .env*

@@ -153,6 +153,8 @@ class LocalCluster(contextlib.ExitStack):
                 "cpu": {"resources": worker, "node_config": {}, "max_workers": self.autoscale},
             },
             "auth": {},
+            "file_mounts": {},
+            "cluster_synced_files": [],
         } | {f"{name}_commands": [] for name in commands}
         (file := self.home / "autoscaling.yaml").write_text(yaml.safe_dump(config))
         return file

@@ -10,7 +10,7 @@ from raycap.cli.output import plain, print_json
 
 commands = typer.Typer()
 
-Model = Annotated[str, Argument(help="A run, or its model/ folder.")]
+Model = Annotated[str, Argument(help="A run, its model/ folder, or a Hugging Face id.")]
 SkeletonGamma = Annotated[float | None, Option(help="Higher names more things.")]
 AttributeGamma = Annotated[float | None, Option(help="Higher describes each more.")]
 SkeletonBeam = Annotated[int | None, Option(help="The skeleton's beam size.")]
@@ -42,6 +42,9 @@ def caption(
     sentences: Sentences = None,
     as_json: Json = False,
     out: Annotated[str | None, Option(help="Also write COCO results.", metavar="FILE")] = None,
+    attention: Annotated[
+        str | None, Option(help="Also draw where the model looked.", metavar="DIR")
+    ] = None,
 ) -> None:
     """Caption images, a line each. Settings default to the tuned ones."""
     from raycap.data.samples import Problem
@@ -50,7 +53,7 @@ def caption(
 
     results_file = check_results_file(out) if out else None
     results, failed = [], False
-    for item in caption_all(model, images, _decoding(context)):
+    for item in caption_all(model, images, _decoding(context), attention):
         if isinstance(item, Problem):
             say(f"Error: {item.where}: {item.cause}.")
             failed = True

@@ -70,7 +70,7 @@ def pixels(
     if isinstance(image, bytes):
         # JPEG's quick decoding would average thin lines away.
         image = decode(image, _LARGEST_SIDE if config.keep_lines else side)
-    rgb = _on_white(_upright(image))
+    rgb = as_seen(image)
     if config.keep_lines:
         rgb = _thickened(rgb, side)
     square = rgb.resize((side, side), Image.Resampling.BICUBIC)
@@ -87,6 +87,11 @@ def _thickened(image: Image.Image, side: int) -> Image.Image:
         for step in range(1, width):
             inkier(along[1:], along[:-1], out=along[1:] if step % 2 else along[:-1])
     return Image.fromarray(values)
+
+
+def as_seen(image: Image.Image) -> Image.Image:
+    """Upright RGB, with white behind what is transparent."""
+    return _on_white(_upright(image))
 
 
 def _upright(image: Image.Image) -> Image.Image:

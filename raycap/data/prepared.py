@@ -106,7 +106,13 @@ class ShardReader:
         return zip(*(_values(column.combine_chunks()) for column in chosen.columns), strict=True)
 
     def _rows_of(self, table: pa.Table) -> list[int]:
-        return [self._row_of[key] for key in _values(table["key"].combine_chunks())]
+        try:
+            return [self._row_of[key] for key in _values(table["key"].combine_chunks())]
+        except KeyError as key:
+            raise RaycapError(
+                f"{self.files.captions}: lacks the image {key} of {self.files.features}. "
+                "Delete both, and `raycap run` makes them again."
+            ) from None
 
     @cached_property
     def _captions(self) -> pq.ParquetFile:

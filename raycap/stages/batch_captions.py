@@ -16,6 +16,7 @@ from raycap.data.samples import Problem, Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.data.shardset import check_size, find_shards
 from raycap.errors import RaycapError
+from raycap.loading import find_model
 from raycap.models.devices import claim_device
 from raycap.models.encoder import DESCRIPTION
 from raycap.models.folder import ModelFolder
@@ -61,7 +62,7 @@ def caption_shards(
     address: str | None = None,
 ) -> dict[str, int]:
     """Caption the shards that have no file yet. Counts captioned and failed images."""
-    place, folder = Location.of(out), ModelFolder.find(Location.of(model))
+    place, folder = Location.of(out), find_model(model)
     refuse_job_folder(place)
     if not (found := find_shards(shards)):
         raise RaycapError(f"{shards}: holds no shards. For loose images, use `raycap caption`.")

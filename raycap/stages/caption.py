@@ -1,7 +1,7 @@
 """`raycap caption`: finding the images that its arguments name, and captioning them in turn."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from raycap.data.samples import BadSample, Problem
 from raycap.data.shards import Shard, read_shard
 from raycap.data.shardset import expand, find_shards
 from raycap.errors import RaycapError
+from raycap.loading import find_model
 from raycap.progress import Progress
 from raycap.storage import Location
 
@@ -37,12 +38,13 @@ class CaptionedImage:
 
 
 def caption_all(
-    model: str, arguments: list[str], settings: dict[str, float | None]
+    model: str, arguments: list[str], settings: dict[str, float | None], attention: str | None
 ) -> Iterator[CaptionedImage | Problem]:
     """An unreadable image is reported, and costs the others nothing."""
     sources = [source for argument in arguments for source in _sources(argument)]
     captioner = Captioner.load(model)
     captioner.caption([], **settings)  # Checks the settings.
+    draw = _drawer(model, attention, settings) if attention else None
     stream = (item for source in sources for item in _images(source))
     counts = [source.samples if isinstance(source, Shard) else 1 for source in sources]
     total = None if None in counts else sum(filter(None, counts))
@@ -52,8 +54,19 @@ def caption_all(
             usable = [item for item in batch if isinstance(item, _Image)]
             captions = captioner.caption([image.content for image in usable], **settings)
             for image, caption in zip(usable, captions, strict=True):
-                yield CaptionedImage(image.image_id, {"image": image.name} | asdict(caption))
+                line = {"image": image.name} | asdict(caption)
+                if draw:
+                    line["attention"] = str(draw(image.name, image.content))
+                yield CaptionedImage(image.image_id, line)
             progress.advance(len(batch))
+
+
+def _drawer(
+    model: str, folder: str, settings: dict[str, float | None]
+) -> Callable[[str, bytes], Location]:
+    from raycap.web.attention.files import AttentionFiles
+
+    return AttentionFiles(find_model(model), Location.of(folder), settings).write
 
 
 def check_results_file(out: str) -> Location:

@@ -151,9 +151,9 @@ class RunFolder:
 
 def dotted_settings(config: Config) -> dict[str, Any]:
     """Dotted names and values, without those that leave the model as it is."""
-    places = {"data": {"images", *LENIENCIES}, "text": {"parser_model"}}
-    places |= dict.fromkeys(("resources", "evaluate", "tracking"), True)  # type: ignore[arg-type]
-    return dict(_flattened("", config.model_dump(exclude=places)))  # type: ignore[arg-type]
+    places: dict[str, Any] = {"data": {"images", *LENIENCIES}, "text": {"parser_model"}}
+    places |= dict.fromkeys(("resources", "evaluate", "tracking"), True)
+    return dict(_flattened("", config.model_dump(exclude=places)))
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -1,9 +1,7 @@
 """`raycap serve`: one replica of the server on Ray Serve, until the command is ended."""
 
 import logging
-import signal
 import socket
-import sys
 import time
 
 import platformdirs
@@ -30,8 +28,6 @@ def serve(options: ServerOptions, host: str, port: int, address: str | None) -> 
             raise RaycapError("--port 0: raycap cannot find a free port on a cluster. Name one.")
         model, local_files = _checked_model(options.model)
         pool = _start(cluster, local_files)
-        # Ray's native handler would abort the process three seconds into the clean-up.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         url = _deploy(options.model_copy(update={"model": model}), host, port, cluster, pool)
         where = "" if cluster.is_own else " on the cluster's head node"
         say(f"Serving at {url}{where}. Ctrl-C ends it.")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.datasets import write_table
+from tests.datasets import TINY_RUN, as_flags, write_table
 
 
 def test_help_and_parsing_load_neither_torch_nor_ray():
@@ -79,6 +79,9 @@ def test_inspect_warns_of_captions_that_are_not_english(tmp_path, cli):
     ("flags", "status", "text"),
     [
         (["--dry-run"], 0, "JSON Lines, 5 images"),
+        (["--dry-run", *as_flags(TINY_RUN)], 0, "of features, 4 x 48 an image"),
+        (["--dry-run", "--set", "resources.workers=999"], 1, "workers are asked for"),
+        (["--set", "tracking.mlflow=https://me:pw@host"], 1, "MLFLOW_TRACKING_PASSWORD"),
         (["--recipe", "demmo"], 1, "Did you mean 'demo'"),
         (["--set", "model.hiden=3"], 1, "Did you mean 'hidden'"),
         (["--set", "text.parser=stanza", "--set", "text.parser_model=none"], 1, "fetch stanza"),

@@ -96,5 +96,5 @@ def test_own_ray_keeps_to_loopback_ends_with_the_command_and_resumes(start, tmp_
     resumed = f"resuming epoch {position['epoch'] + 1} after step {position['step']}"
     assert resumed in second.log.read_text() and "prepare:" not in second.log.read_text()
     second.process.terminate()  # As a job scheduler does.
-    assert second.process.wait(120) != 0
+    assert second.process.wait(120) == 143
     assert second.survivors() == []

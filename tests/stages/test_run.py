@@ -16,7 +16,7 @@ from raycap.stages.cluster import Cluster
 from raycap.stages.evaluate import Captioned, seen_in_training
 from raycap.stages.run_folder import RunFolder
 from raycap.text.tokens import normalise
-from tests.datasets import TINY_RUN, as_flags, write_table
+from tests.datasets import TINY_RUN, as_flags, image_bytes, plain_samples, write_table, write_tar
 
 
 def load(result, name):
@@ -85,9 +85,50 @@ def test_curves_hold_each_epochs_validation_score(finished):
     assert events.Scalars("train/skeleton_loss")
 
 
+def test_trials_reach_tensorboard_with_their_settings(finished):
+    trials = [folder for folder in Path(finished.path, "tune/trials").iterdir() if folder.is_dir()]
+    assert len(trials) == 4
+    for folder in trials:
+        events = EventAccumulator(str(folder)).Reload()
+        start = events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+        assert b"skeleton_gamma" in start and b"skeleton_beam" in start
+        tried, best = (events.Scalars(f"ray/tune/{name}") for name in ("CIDEr", "best_CIDEr"))
+        assert best[-1].value == max(event.value for event in tried)
+
+
+def test_every_run_has_its_report_and_card(finished):
+    cider = f"{finished.scores['test']['CIDEr']:.3f}"
+    assert cider in Path(finished.path, "report.html").read_text()
+    assert cider in Path(finished.model, "README.md").read_text()
+
+
+def test_the_caption_command_draws_attention(finished, scenes, tmp_path, cli, no_ray):
+    photo = scenes / "images/000000.png"
+    line = json.loads(cli("caption", finished.path, photo, "--attention", tmp_path, "--json")[1])
+    assert list(tmp_path.iterdir()) == [Path(line["attention"])]
+    assert Image.open(line["attention"]).format == "PNG"
+
+
+def test_shards_are_captioned_once_with_a_row_for_each_bad_image(finished, tmp_path, cli):
+    for name in "ab":
+        members = [*plain_samples([f"{name}1", f"{name}2"]), (f"{name}3.jpg", b"no image")]
+        write_tar(tmp_path / f"{name}.tar", members)
+    out = tmp_path / "out"
+    command = ["caption-shards", finished.path, tmp_path / "*.tar", "--out", out, "--workers", 1]
+    assert cli(*command, "--format", "jsonl")[:2] == (0, f"4 captions in {out}\n")
+    rows = [json.loads(x) for f in sorted(out.glob("*.jsonl")) for x in f.read_text().splitlines()]
+    assert [row["key"] for row in rows] == ["a1", "a2", "a3", "b1", "b2", "b3"]
+    [alone] = raycap.Captioner.load(finished.path).caption(image_bytes())
+    assert rows[0]["caption"] == alone.caption
+    assert rows[2]["caption"] is None and rows[2]["error"].startswith("not an image")
+    before = modified(out, "*")
+    assert cli(*command, "--format", "jsonl")[0] == 0 and modified(out, "*") == before
+    assert "by another model, or of other shards or settings" in cli(*command)[2]
+
+
 def test_the_model_stands_alone_and_captions_as_evaluation_did(finished, scenes, tmp_path, no_ray):
     shutil.copytree(finished.model, tmp_path / "moved")
-    assert {file.suffix for file in tmp_path.rglob("*.*")} == {".json", ".safetensors"}
+    assert {file.suffix for file in tmp_path.rglob("*.*")} == {".json", ".md", ".safetensors"}
     captioner, results = (
         raycap.Captioner.load(tmp_path / "moved"),
         load(finished, "captions-test.json"),
