@@ -1,4 +1,4 @@
-"""Parse the captions and encode the images, as a Ray job. It takes the arguments of `raycap prepare`."""
+"""Parsing and encoding, as a Ray job. It takes the arguments of `raycap prepare`."""
 
 from raycap.cli import main
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from raycap.config import ResourceConfig
@@ -37,6 +38,7 @@ class Cluster(contextlib.ExitStack):
         self.stopper = Stopper()
         self._capacity: Capacity | None = None
         self._checked = False
+        self._folder = Path.cwd()
 
     @property
     def started(self) -> bool:
@@ -63,6 +65,7 @@ class Cluster(contextlib.ExitStack):
         return self
 
     def start(self) -> Capacity:
+        self._keep_folder()
         if not self._checked:
             self._checked = True
             self.require_shared(self.log.parent)
@@ -105,6 +108,7 @@ class Cluster(contextlib.ExitStack):
         finally:
             done.set()
             watcher.join()
+            self._keep_folder()
 
     def require_shared(self, *places: Location) -> None:
         """Refuse local paths that another node of the cluster cannot see."""
@@ -116,6 +120,7 @@ class Cluster(contextlib.ExitStack):
         wanted = {"GPU" if pool.gpus else "CPU" for pool in pools}
         since: float | None = None
         while not done.wait(_SECONDS_BETWEEN_LOOKS):
+            self._keep_folder()
             missing = " or ".join(wanted.difference(*(node["Resources"] for node in live_nodes())))
             if missing and since is None:
                 since = time.monotonic()
@@ -131,6 +136,14 @@ class Cluster(contextlib.ExitStack):
                         "resumes."
                     )
                 )
+
+    def _keep_folder(self) -> None:
+        """Each new node that shares this machine unpacks the job's folder anew, under our feet."""
+        try:
+            Path.cwd()
+        except FileNotFoundError:
+            with contextlib.suppress(FileNotFoundError):
+                os.chdir(self._folder)
 
     def _connect(self) -> None:
         import ray
