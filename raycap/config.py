@@ -284,7 +284,7 @@ class TrackingConfig(Section):
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:
-        if re.match(r"[^/]*//[^/]*:[^/]*@", self.mlflow or ""):
+        if re.search(r"(^https?://|//[^/]*:)[^/]*@|[?&]\w*(password|token)=", self.mlflow or ""):
             raise ValueError(
                 "mlflow: a password here would be stored with the run. "
                 "Put it in MLFLOW_TRACKING_PASSWORD."

@@ -123,6 +123,14 @@ class LocalCluster(contextlib.ExitStack):
                 found += [process] * "".join(process.cmdline()).startswith(f"ray::{title}")
         return found
 
+    def raylets(self):
+        """How many nodes there are."""
+        alive = []
+        for process in (process for node in self.nodes for process in node.members()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                alive += [process.name()] * (process.status() != psutil.STATUS_ZOMBIE)
+        return alive.count("raylet")
+
     def _dashboard_is_up(self):
         with contextlib.suppress(requests.ConnectionError):
             return requests.get(self.dashboard, timeout=60) is not None

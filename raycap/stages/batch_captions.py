@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,8 +15,9 @@ from raycap.config import ResourceConfig
 from raycap.data.samples import Problem, Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.data.shardset import check_size, find_shards
+from raycap.data.tars import DamagedShard
 from raycap.errors import RaycapError
-from raycap.loading import find_model
+from raycap.loading import find_model, is_on_hub
 from raycap.models.devices import claim_device
 from raycap.models.encoder import DESCRIPTION
 from raycap.models.folder import ModelFolder
@@ -31,7 +32,7 @@ from raycap.storage import Location, each, fingerprint
 Format = Literal["parquet", "jsonl"]
 FORMAT_VERSION = 1
 # Readers of Parquet folders pass over names that start with an underscore.
-_RECORD, _LOG = "_captions.json", "_ray.log"
+_RECORD, _LOG, _MODEL = "_captions.json", "_ray.log", "_model"
 _BATCH = 64
 _SCHEMA = pa.schema(
     {
@@ -51,6 +52,13 @@ class Part:
     shard: Shard
     file: Location
 
+    @classmethod
+    def of(cls, folder: Location, kind: Format, shard: Shard) -> Self:
+        """Named after the shard's place and then its content, so that a change is noticed."""
+        place, stem = shard.location, shard.location.name.partition(".")[0].lstrip("_")[:80]
+        marks = f"{fingerprint(place.uri)[:8]}-{shard.identity()[:8]}"
+        return cls(shard, folder / f"{stem}-{marks}.{kind}")
+
 
 def caption_shards(
     model: str,
@@ -66,42 +74,68 @@ def caption_shards(
     refuse_job_folder(place)
     if not (found := find_shards(shards)):
         raise RaycapError(f"{shards}: holds no shards. For loose images, use `raycap caption`.")
-    each(check_size, found.shards)
     decoding = folder.decoding().updated(**settings).model_dump()
     weights = folder.checksum(), (folder.encoder / DESCRIPTION).read_json()["identity"]
-    key = fingerprint(weights, decoding, kind, each(Shard.identity, found.shards))
-    record = {"format_version": FORMAT_VERSION, "key": key, "decoding": decoding}
-    if counts := _claim(place, record):
-        return counts
-    parts = [Part(shard, place / f"{n:06}.{kind}") for n, shard in enumerate(found.shards)]
-    counts = {"captioned": 0, "failed": 0}
+    record = _claim(place, fingerprint(weights, decoding, kind), decoding)
+    parts = each(partial(Part.of, place, kind), found.shards)
+    listed = fingerprint([part.file.name for part in parts])
+    if record.get("parts") == listed and {part.file for part in parts} <= set(place.children()):
+        return dict(record["counts"])
+    _remove_outdated(place, parts)
     with Cluster(address, place / _LOG, resources) as cluster:
         pool = pools.captioners(cluster.start(), resources, len(parts))
+        if is_on_hub(model) and not cluster.one_node:  # It lies in the driver's own cache.
+            folder.place.copy_folder(place / _MODEL)
+            folder = ModelFolder(place / _MODEL)
         cluster.require_shared(folder.weights, found.shards[0].location)
         say(f"caption: {len(parts):,} shards on {pool}")
-        step = Actors(partial(CaptionShard, folder, decoding, pool), pool)
-        with Progress("caption", len(parts), "shards") as progress:
-            for errors in cluster.actors("caption", parts, step):
-                counts = {name: count + errors[name] for name, count in counts.items()}
-                progress.advance()
-    (place / _RECORD).write_json(record | {"counts": counts})
+        counts = _caption(
+            parts, Actors(partial(CaptionShard, folder, decoding, pool), pool), cluster
+        )
+    (place / _RECORD).write_json(record | {"parts": listed, "counts": counts})
     return counts
 
 
-def _claim(place: Location, record: dict[str, Any]) -> dict[str, int] | None:
-    """The counts, if this very work was finished before."""
-    if (place / _RECORD).is_file():
-        before = (place / _RECORD).read_versioned(FORMAT_VERSION)
-        if before["key"] != record["key"]:
-            raise RaycapError(
-                f"{place}: holds captions by another model, or of other shards or settings. "
-                "Choose another --out."
-            )
-        return before.get("counts")
-    if place.is_file() or place.children():
-        raise RaycapError(f"{place}: is not empty. Choose another --out.")
-    (place / _RECORD).write_json(record)
-    return None
+def _claim(place: Location, key: str, decoding: dict[str, float]) -> dict[str, Any]:
+    if not (place / _RECORD).is_file():
+        if place.is_file() or place.children():
+            raise RaycapError(f"{place}: is not empty. Choose another --out.")
+        record = {"format_version": FORMAT_VERSION, "key": key, "decoding": decoding}
+        (place / _RECORD).write_json(record)
+    record = (place / _RECORD).read_versioned(FORMAT_VERSION)
+    if record["key"] != key:
+        raise RaycapError(
+            f"{place}: holds captions by another model, or with other settings. "
+            "Choose another --out."
+        )
+    return record
+
+
+def _remove_outdated(place: Location, parts: list[Part]) -> None:
+    current, others = {part.file.name.rpartition("-")[0]: part.file for part in parts}, 0
+    for file in (file for file in place.children() if not file.name.startswith(("_", "."))):
+        if (successor := current.get(file.name.rpartition("-")[0])) is None:
+            others += 1
+        elif successor != file:
+            file.remove()
+    if others:
+        say(f"Warning: {place} also holds {others:,} files of other shards, which stay.")
+
+
+def _caption(parts: list[Part], step: Actors, cluster: Cluster) -> dict[str, int]:
+    counts, damaged = {"captioned": 0, "failed": 0}, []
+    with Progress("caption", len(parts), "shards") as progress:
+        for result in cluster.actors("caption", parts, step):
+            if isinstance(result, Problem):
+                damaged.append(f"  {result.where}: {result.cause}")
+            else:
+                counts = {name: count + result[name] for name, count in counts.items()}
+            progress.advance()
+    if damaged:
+        head = f"{len(damaged):,} of {len(parts):,} shards are damaged, and the others are done."
+        mend = "Copy these again and repeat the command, which does only them:"
+        raise RaycapError("\n".join([f"{head} {mend}", *sorted(damaged)]))
+    return counts
 
 
 class CaptionShard:
@@ -110,12 +144,17 @@ class CaptionShard:
         self.captioner = Captioner.load(model.place.uri, device=str(device))
         self.decoding = decoding
 
-    def __call__(self, part: Part) -> dict[str, int]:
+    def __call__(self, part: Part) -> dict[str, int] | Problem:
         if part.file.is_file():
             rows = _read(part.file)
         else:
             blank = dict.fromkeys(_SCHEMA.names) | {"shard": part.shard.location.uri}
-            _write(part.file, rows := [blank | row for row in self._rows(part.shard)])
+            try:
+                check_size(part.shard)
+                rows = [blank | row for row in self._rows(part.shard)]
+            except DamagedShard as error:
+                return Problem(part.shard.location.uri, error.cause)
+            _write(part.file, rows)
         failed = sum(row["error"] is not None for row in rows)
         return {"captioned": len(rows) - failed, "failed": failed}
 

@@ -62,8 +62,8 @@ class Capacity:
         with_cpus = [kind for kind in self.nodes if kind.cpus and kind.count]
         if not with_cpus:
             raise RaycapError(
-                "The Ray cluster has no CPUs, and no autoscaler that would add any. Start a worker "
-                "node, or on Kubernetes name the worker groups in RAYCAP_NODES."
+                "The Ray cluster has no CPUs, and no autoscaler that would add any. "
+                "Start a worker node."
             )
         cheap = [kind for kind in with_cpus if not kind.gpus]
         return cheap if self.grows and cheap else with_cpus

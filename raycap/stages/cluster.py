@@ -17,7 +17,7 @@ from raycap.progress import duration, say
 from raycap.stages.capacity import TASK_CPUS, Capacity, Pool
 from raycap.stages.shared_disk import require_shared
 from raycap.stages.stopper import Stopper
-from raycap.stages.streaming import Actors, through_actors, through_tasks
+from raycap.stages.streaming import RETRIES, Actors, through_actors, through_tasks
 from raycap.stages.survey import live_nodes, survey, this_machine
 from raycap.storage import Location
 
@@ -86,7 +86,7 @@ class Cluster(contextlib.ExitStack):
         return self._capacity
 
     def actors(self, name: str, items: Sequence[Any], *steps: Actors) -> Iterator[Any]:
-        with self.needing(*(step.pool for step in steps)):
+        with self.needing(*(step.pool for step in steps)), self._explaining(name):
             yield from through_actors(items, *steps, name=name)
 
     def tasks(
@@ -94,14 +94,14 @@ class Cluster(contextlib.ExitStack):
     ) -> Iterator[Any]:
         """Tasks reserve so little that all may land on one node, so only a node's worth run."""
         concurrency = self.start().cpus_per_node
-        with self.needing(_TASK):
+        with self.needing(_TASK), self._explaining(name):
             yield from through_tasks(items, work, concurrency, name)
 
     @contextlib.contextmanager
-    def needing(self, *pools: Pool) -> Iterator[None]:
-        """Ray would wait for a missing node without a word, and for good."""
+    def needing(self, *pools: Pool, least: int = 1) -> Iterator[None]:
+        """Without nodes for `least` workers, Ray would wait without a word, and for good."""
         done = threading.Event()
-        watcher = threading.Thread(target=self._watch, args=(pools, done), daemon=True)
+        watcher = threading.Thread(target=self._watch, args=(pools, least, done), daemon=True)
         watcher.start()
         try:
             yield
@@ -116,22 +116,38 @@ class Cluster(contextlib.ExitStack):
             with self.needing(_TASK):
                 require_shared(local)
 
-    def _watch(self, pools: Sequence[Pool], done: threading.Event) -> None:
-        wanted = {"GPU" if pool.gpus else "CPU" for pool in pools}
+    @contextlib.contextmanager
+    def _explaining(self, name: str) -> Iterator[None]:
+        from ray import exceptions
+
+        deaths = (
+            exceptions.RayActorError,
+            exceptions.WorkerCrashedError,
+            exceptions.OutOfMemoryError,
+        )
+        try:
+            yield
+        except deaths as error:
+            raise RaycapError(
+                f"{name}: one piece of work ended its process {RETRIES + 1} times, most likely for "
+                f"lack of memory. The details are in {self.log}. The same command resumes."
+            ) from error
+
+    def _watch(self, pools: Sequence[Pool], least: int, done: threading.Event) -> None:
         since: float | None = None
         while not done.wait(_SECONDS_BETWEEN_LOOKS):
             self._keep_folder()
-            missing = " or ".join(wanted.difference(*(node["Resources"] for node in live_nodes())))
+            missing = next(filter(None, (_shortage(pool, least) for pool in pools)), None)
             if missing and since is None:
                 since = time.monotonic()
-                say(f"Waiting for a node with a {missing}")
+                say(f"Waiting for {missing}")
             elif since and not missing:
-                say(f"A node came after {duration(time.monotonic() - since)}")
+                say(f"The wait took {duration(time.monotonic() - since)}")
                 since = None
             elif since and time.monotonic() - since > self.wait_seconds:
                 self.stopper.stop(
                     RaycapError(
-                        f"No node with a {missing} came in {duration(self.wait_seconds)}. See why "
+                        f"Waited {duration(self.wait_seconds)} in vain for {missing}. See why "
                         "with `ray status`, or raise resources.wait_seconds. The same command "
                         "resumes."
                     )
@@ -169,3 +185,10 @@ class Cluster(contextlib.ExitStack):
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         if node := ray._private.worker._global_node:
             logging.getLogger("ray").info("Workers' logs are in %s", node.get_logs_dir_path())
+
+
+def _shortage(pool: Pool, least: int) -> str | None:
+    kind, each = ("GPU", pool.gpus) if pool.gpus else ("CPU", pool.cpus)
+    if sum(node["Resources"].get(kind, 0) // each for node in live_nodes()) >= least:
+        return None
+    return f"a node with a {kind}" if least == 1 else f"nodes for {least} {kind} workers"

@@ -22,6 +22,7 @@ from raycap.progress import Progress, say
 from raycap.stages import pools
 from raycap.stages.capacity import Pool
 from raycap.stages.cluster import Cluster
+from raycap.stages.held_out import held_out
 from raycap.stages.run_folder import RunFolder
 from raycap.stages.scores_files import FORMAT_VERSION, SECTIONS, read_scores, write_counts
 from raycap.stages.streaming import Actors
@@ -57,7 +58,7 @@ def evaluate(
     key = fingerprint(data.key, settings.model_dump(), config.evaluate.model_dump())
     if not again and run.scores.exists() and (scores := read_scores(run))["key"] == key:
         return scores
-    captioned = caption_blocks(model, data.blocks("test"), config.resources, cluster)
+    captioned = caption_blocks(model, held_out(data, "test", cluster), config.resources, cluster)
     if len({row.entry.image_id for row in captioned}) < len(captioned):
         say(
             f"Warning: test images share ids, so other tools cannot score {run.test_captions.name}."

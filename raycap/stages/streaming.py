@@ -15,6 +15,8 @@ from raycap.stages.capacity import TASK_CPUS, Pool
 
 # Ray Data would read ahead until the object store is full.
 _READ_AHEAD_BYTES = 256 << 20
+# Ray Data would try for good an item that kills its process.
+RETRIES = 10
 _SECONDS_A_TURN = 0.05
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -41,6 +43,7 @@ def through_actors(items: Sequence[Any], *steps: Actors, name: str) -> Iterator[
             compute=ActorPoolStrategy(size=step.pool.size, max_tasks_in_flight_per_actor=1),
             num_cpus=step.pool.cpus,
             num_gpus=step.pool.gpus,
+            max_task_retries=RETRIES,
             batch_size=None,
             batch_format="pyarrow",
         )
@@ -48,11 +51,19 @@ def through_actors(items: Sequence[Any], *steps: Actors, name: str) -> Iterator[
 
 
 def through_tasks(
-    items: Sequence[Any], work: Callable[[Any], Iterable[Any]], concurrency: int, name: str
+    items: Sequence[Any],
+    work: Callable[[Any], Iterable[Any]],
+    concurrency: int,
+    name: str,
+    nearby: bool = False,
 ) -> Iterator[Any]:
-    """Everything that `work` yields for each item, in order."""
+    """Everything that `work` yields for each item, in order. If `nearby`, best on this node."""
+    import ray
     from ray.data import ExecutionResources, TaskPoolStrategy
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+    node = ray.get_runtime_context().get_node_id()
+    here = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
     dataset = _dataset(items)
     options = dataset.context.execution_options
     options.preserve_order = True
@@ -62,10 +73,17 @@ def through_tasks(
         fn_args=(work,),
         compute=TaskPoolStrategy(size=concurrency),
         num_cpus=TASK_CPUS,
+        max_retries=RETRIES,
+        scheduling_strategy=here if nearby else "SPREAD",
         batch_size=None,
         batch_format="pyarrow",
     )
     return _results(dataset, name)
+
+
+def start_services_here() -> None:
+    """Ray Data's own actors stay for good on the node of the first Dataset, and keep it up."""
+    list(_results(_dataset([None]), "start"))
 
 
 class _Actor:

@@ -12,6 +12,7 @@ import psutil
 import yaml
 
 from raycap.errors import RaycapError
+from raycap.progress import say
 from raycap.stages.capacity import Capacity, Nodes
 
 _HEAD = "node:__internal_head__"
@@ -38,12 +39,15 @@ def survey() -> Capacity:
     head = next(node for node in nodes if _HEAD in node["Resources"])
     port = str(context.gcs_address).rpartition(":")[2]
     if head["NodeID"] == context.get_node_id():
-        stated, config = _ask_head(port)
+        stated, config, on_kubernetes = _ask_head(port)
     else:
-        there = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_ask_head)
-        stated, config = ray.get(there.remote(port))
+        there: Any = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_ask_head)
+        stated, config, on_kubernetes = ray.get(there.remote(port))
     if workers := stated_nodes(stated) if stated else configured_nodes(config):
         return Capacity((_nodes(head["Resources"], 1), *workers), grows=True)
+    if on_kubernetes and not any("CPU" in node["Resources"] for node in nodes):
+        say("Warning: the head has no RAYCAP_NODES, so raycap counts on just one CPU to come.")
+        return Capacity((Nodes(1),), grows=True)
     return Capacity(tuple(_nodes(node["Resources"], 1) for node in nodes))
 
 
@@ -70,7 +74,7 @@ def _nodes(resources: dict[str, float], count: int) -> Nodes:
     return Nodes(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), int(count))
 
 
-def _ask_head(port: str) -> tuple[str | None, dict[str, Any]]:
+def _ask_head(port: str) -> tuple[str | None, dict[str, Any], bool]:
     config = {}
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
@@ -79,4 +83,4 @@ def _ask_head(port: str) -> tuple[str | None, dict[str, Any]]:
         if flags.get("--gcs-address", "").endswith(f":{port}") and "--autoscaling-config" in flags:
             file = Path(flags["--autoscaling-config"]).expanduser()
             config = yaml.safe_load((Path(process.cwd()) / file).read_bytes())
-    return os.environ.get("RAYCAP_NODES"), config
+    return os.environ.get("RAYCAP_NODES"), config, "KUBERNETES_SERVICE_HOST" in os.environ

@@ -10,6 +10,7 @@ from raycap.progress import say
 from raycap.stages import pools
 from raycap.stages.borrow import borrow_phases
 from raycap.stages.cluster import Cluster
+from raycap.stages.held_out import held_out
 from raycap.stages.mailbox import Mailbox
 from raycap.stages.prepare import adopt_encoder, publish_encoder
 from raycap.stages.run_folder import RunFolder
@@ -73,14 +74,16 @@ def _fit(run: RunFolder, training: Training, numbers: range, cluster: Cluster) -
         cluster.require_shared(training.start.weights)
     if any(phase.features == "live" for phase in training.config.phases):
         cluster.require_shared(next(iter(training.shards.values())).location)
+    training = replace(training, validation=held_out(training.data, "val", cluster))
     say(f"train: {images:,} images, {weights:,} decoder weights, on {pool}")
 
     from raycap.stages.train_workers import run_workers
 
+    least = min(training.config.resources.min_workers, pool.size)
     with (
         contextlib.closing(Mailbox()) as mailbox,
         epoch_log(run, training.config) as log,
-        cluster.needing(pool),
+        cluster.needing(pool, least=least),
         showing_status(training, mailbox, pool.size, log),
     ):
         run_workers(run, training, numbers, pool, mailbox, cluster)

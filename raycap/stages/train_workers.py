@@ -15,7 +15,7 @@ from raycap.stages.cluster import Cluster
 from raycap.stages.embedded import environment
 from raycap.stages.mailbox import Mailbox
 from raycap.stages.run_folder import RunFolder
-from raycap.stages.streaming import through_tasks
+from raycap.stages.streaming import start_services_here, through_tasks
 from raycap.stages.torch_trainer import OneMachineConfig, Trainer
 from raycap.stages.train_status import StatusWriter
 from raycap.training import loop, ranks
@@ -34,6 +34,8 @@ def run_workers(
     cluster: Cluster,
 ) -> None:
     resources, backend = training.config.resources, "nccl" if pool.gpus else "gloo"
+    if not cluster.one_node:
+        start_services_here()
     # Lists the run in Ray's dashboard, at the cost of one more actor.
     listed = {} if cluster.is_own else {"RAY_TRAIN_ENABLE_STATE_TRACKING": "1"}
     # Ray Train's own storage gets nothing of worth: the checkpoints are ours.
@@ -76,7 +78,9 @@ def _scaling(pool: Pool, resources: ResourceConfig, cluster: Cluster) -> Scaling
 def _work(run: RunFolder, training: Training, numbers: range, pool: Pool, mailbox: Mailbox) -> None:
     device = claim_device(pool.gpus > 0, pool.threads)
     monitor = StatusWriter(run, mailbox)
-    feed = partial(through_tasks, concurrency=2 * pool.threads, name=f"train-{ranks.rank()}")
+    # Spread out, the feed would keep nodes up that training does not need.
+    name = f"train-{ranks.rank()}"
+    feed = partial(through_tasks, concurrency=2 * pool.threads, name=name, nearby=True)
     # Ray Train reports whichever worker fails first, which may be one that only lost its peer.
     try:
         loop.train(training, numbers, device, feed, monitor)

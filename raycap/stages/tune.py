@@ -15,6 +15,7 @@ from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
 from raycap.stages import pools
 from raycap.stages.cluster import Cluster
+from raycap.stages.held_out import held_out
 from raycap.stages.run_folder import RunFolder
 from raycap.stages.tracking import tune_callbacks
 from raycap.storage import fingerprint
@@ -68,7 +69,7 @@ def _search(
 
     from raycap.stages.tune_trials import Shared, run_trials
 
-    blocks = first_images(data.blocks("val"), config.train.validation_images)
+    blocks = first_images(held_out(data, "val", cluster), config.train.validation_images)
     features = np.empty((sum(block.count for block in blocks), *data.shape), np.float16)
     references: list[list[str]] = []
     for rows in (block.read(reader) for block, reader in with_readers(blocks)):

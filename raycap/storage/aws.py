@@ -45,6 +45,9 @@ def make_client(signed: bool) -> Any | None:
     )
     try:
         session = botocore.session.get_session()
+        # One try of one second fails now and then, when all of a new node's workers ask at once.
+        for name, least in (("metadata_service_num_attempts", 5), ("metadata_service_timeout", 3)):
+            session.set_config_variable(name, max(session.get_config_variable(name), least))
         if not _has_metadata_service():
             session.get_component("credential_provider").remove("iam-role")
         if signed and session.get_credentials() is None:

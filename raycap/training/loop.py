@@ -81,6 +81,9 @@ class _PhaseRun:
         weights = [phase.topic_weight if t == "topics" else phase.word_weight for t in self.terms]
         self.weights = torch.tensor(weights, device=device)  # λ_T and λ_W
         tuned = self.encoder if phase.tunes_encoder else None
+        # Photos are found by way of the blocks that the index lists.
+        gathered = None if tuned else training.validation
+        self.validation = gathered or self.data.blocks("val")
         self.trainee = Trainee(self.decoder, self.parts, tuned)
         groups = self.trainee.learning()
         self.parameters = [tensor for group in groups for tensor in group]
@@ -161,7 +164,7 @@ class _PhaseRun:
 
     def _close_epoch(self) -> None:
         config, position = self.config, self.position
-        blocks = first_images(self.data.blocks("val"), config.train.validation_images)
+        blocks = first_images(self.validation, config.train.validation_images)
         mine = starmap(self._validation_rows, with_readers(blocks[ranks.rank() :: ranks.workers()]))
         described = any("attributes" in phase.trains for phase in self.phases_so_far)
         bare = config.model.decoder == "skeleton" and not described

@@ -7,7 +7,7 @@ import torch
 
 import raycap
 from raycap.config import Config, DecodeConfig, Phase
-from raycap.data.index import DatasetIndex
+from raycap.data.index import Block, DatasetIndex
 from raycap.data.shards import Shard
 from raycap.models.build import build_decoder
 from raycap.models.decoders import Decoder
@@ -25,6 +25,7 @@ class Training:
     checkpoints: Location
     shards: Mapping[Location, Shard] = field(default_factory=dict)  # By their captions file.
     start: ModelFolder | None = None
+    validation: list[Block] | None = None  # The same images as the index's, gathered.
 
     def of_phase(self, phase: Phase) -> Checkpoints:
         return Checkpoints(self.checkpoints / phase.name)

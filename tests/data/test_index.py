@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from raycap.data.batches import collate
+from raycap.data.gathered import gatherings
 from raycap.data.index import DatasetIndex, first_images
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -65,3 +66,19 @@ def test_columns_give_the_rows_and_counts_that_plain_reading_gives(tmp_path, par
     assert index.word_counts["skeleton"] == Counter(w for s in sentences for w in s.skeleton)
     described = (words for sentence in sentences for words in sentence.attributes)
     assert index.word_counts["attributes"] == Counter(w for words in described for w in words)
+
+
+def test_gathered_images_are_the_scattered_ones_in_their_order(tmp_path):
+    index = prepared_index(tmp_path, sizes=[5] * 70)
+    assert gatherings(index, "val") == []
+    planned = gatherings(index, "train")
+    assert [one.block.count for one in planned] == [255, 95]
+    for one in planned:
+        one.write()
+
+    def content(blocks):
+        read = [block.read() for block in blocks]
+        rows = [(row.entry, row.parses) for some in read for row in some.parsed]
+        return rows, b"".join(some.features.tobytes() for some in read)
+
+    assert content(one.block for one in planned) == content(index.blocks("train"))

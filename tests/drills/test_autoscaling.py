@@ -78,7 +78,7 @@ def test_the_dashboard_lists_the_job_its_datasets_and_its_training(run, cluster)
 
 
 def test_the_upload_is_the_code_alone(run, cluster):
-    uploads = cluster.home.glob("session_latest/runtime_resources/working_dir_files/*")
+    uploads = cluster.home.glob("session_latest/runtime_resources/working_dir_files/*/")
     assert {child.name for upload in uploads for child in upload.iterdir()} == {"raycap", "jobs"}
 
 

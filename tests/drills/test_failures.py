@@ -13,6 +13,7 @@ from raycap.storage import Location
 from raycap.training.checkpoints import Checkpoints
 from tests.clusters import LocalCluster
 from tests.datasets import TINY_RUN, as_flags
+from tests.servers import wait_until
 
 pytestmark = pytest.mark.drill
 
@@ -162,5 +163,14 @@ def test_with_every_node_gone_the_run_ends_and_says_so(unbroken, start, cluster,
     on_request(s3, "PUT", "-step-9.", lambda: [node.kill() for node in cluster.nodes[1:]])
     few = {"resources.min_workers": 1, "resources.wait_seconds": 10}
     log = start("train", "alone", settings=few).finish(status=1)
-    assert "No node with a CPU came in 0:10" in log
+    assert "Waited 0:10 in vain for a node with a CPU" in log
     assert 0 < steps(unbroken.parent / "alone") < STEPS
+
+
+def test_training_alone_on_a_new_cluster_leaves_no_node_behind(unbroken, s3, shards):
+    with LocalCluster(s3.environment, autoscale=2) as fresh:
+        where = ["--storage", unbroken.parent, "--name", "fresh"]
+        log = fresh.raycap("train", shards, *where, *as_flags(SETTINGS)).finish()
+        assert "prepare:" not in log and "Waiting for nodes for 2 CPU workers" in log
+        assert_same_weights(unbroken.parent / "fresh", unbroken)
+        wait_until(lambda: fresh.raylets() == 1, 300, pause=2)

@@ -115,7 +115,14 @@ def test_shards_are_captioned_once_with_a_row_for_each_bad_image(finished, tmp_p
         write_tar(tmp_path / f"{name}.tar", members)
     out = tmp_path / "out"
     command = ["caption-shards", finished.path, tmp_path / "*.tar", "--out", out, "--workers", 1]
+    whole = (tmp_path / "b.tar").read_bytes()
+    (tmp_path / "b.tar").write_bytes(whole[:2000])
+    status, _, message = cli(*command, "--format", "jsonl")
+    assert status == 1 and "1 of 2 shards are damaged" in message and "b.tar" in message
+    first = modified(out, "*.jsonl")
+    (tmp_path / "b.tar").write_bytes(whole)
     assert cli(*command, "--format", "jsonl")[:2] == (0, f"4 captions in {out}\n")
+    assert len(first) == 1 and first.items() < modified(out, "*.jsonl").items()
     rows = [json.loads(x) for f in sorted(out.glob("*.jsonl")) for x in f.read_text().splitlines()]
     assert [row["key"] for row in rows] == ["a1", "a2", "a3", "b1", "b2", "b3"]
     [alone] = raycap.Captioner.load(finished.path).caption(image_bytes())
@@ -123,7 +130,7 @@ def test_shards_are_captioned_once_with_a_row_for_each_bad_image(finished, tmp_p
     assert rows[2]["caption"] is None and rows[2]["error"].startswith("not an image")
     before = modified(out, "*")
     assert cli(*command, "--format", "jsonl")[0] == 0 and modified(out, "*") == before
-    assert "by another model, or of other shards or settings" in cli(*command)[2]
+    assert "by another model, or with other settings" in cli(*command)[2]
 
 
 def test_the_model_stands_alone_and_captions_as_evaluation_did(finished, scenes, tmp_path, no_ray):

@@ -1,8 +1,13 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import ray
 
+from raycap.errors import RaycapError
+from raycap.stages.held_out import held_out
 from raycap.stages.streaming import through_tasks
+from tests.datasets import prepared_index
 
 
 def test_tasks_run_in_order_where_no_whole_cpu_is_free(cluster):
@@ -16,3 +21,17 @@ def test_tasks_run_in_order_where_no_whole_cpu_is_free(cluster):
         finally:
             ray.util.remove_placement_group(held)
     assert found == [0, 1, 2, 0, 0, 1]
+
+
+def test_work_that_always_kills_its_process_ends_with_a_message(cluster, monkeypatch):
+    monkeypatch.setattr("raycap.stages.streaming.RETRIES", 1)
+    with pytest.raises(RaycapError, match="deadly: one piece of work ended its process"):
+        list(cluster.tasks("deadly", [1], os._exit))
+
+
+def test_scattered_images_are_gathered_once(cluster, tmp_path):
+    index = prepared_index(tmp_path, sizes=[1] * 64)
+    [block] = held_out(index, "train", cluster)
+    before = block.files.features.stamp()
+    assert len(block.read().parsed) == 64 and held_out(index, "train", cluster) == [block]
+    assert block.files.features.stamp() == before

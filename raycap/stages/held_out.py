@@ -1,0 +1,22 @@
+"""The validation or test images' cached features, in a form that is quick to read again."""
+
+from raycap.data.gathered import Gathering, gatherings
+from raycap.data.index import Block, DatasetIndex
+from raycap.progress import Progress
+from raycap.stages.cluster import Cluster
+
+
+def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
+    if not (planned := gatherings(index, split)):
+        return index.blocks(split)
+    present = set(planned[0].files.features.parent.children())
+    if missing := [one for one in planned if one.files.features not in present]:
+        with Progress(f"gather {split}", len(missing), "files") as progress:
+            for _ in cluster.tasks("gather", missing, _write):
+                progress.advance()
+    return [one.block for one in planned]
+
+
+def _write(gathering: Gathering) -> list[None]:
+    gathering.write()
+    return [None]
