@@ -19,6 +19,17 @@ ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 _SMALL_STORE = 200 << 20
 _FAKE_HEAD = "f" * 51 + "0" * 5
+# `ray start --address` insists on an outward address. This is how Ray's fake provider starts one.
+_WORKER = f"""
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
+sizes = dict(num_cpus=1, object_store_memory={_SMALL_STORE})
+node = Node(RayParams(gcs_address=sys.argv[1], **sizes, **ports), head=False)
+print("started", flush=True)
+signal.pause()
+"""
 
 
 class Process:
@@ -91,7 +102,7 @@ class LocalCluster(contextlib.ExitStack):
             ids = ("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING")
             fake |= dict.fromkeys(ids, _FAKE_HEAD)
         try:
-            head = self._start_node(flags, fake)
+            head = self._start_head(flags, fake)
             if self.dashboard:
                 head.wait_for(self._dashboard_is_up)
         except BaseException:
@@ -100,7 +111,8 @@ class LocalCluster(contextlib.ExitStack):
         return self
 
     def add_worker(self):
-        return self._start_node([f"--address={self.address}", "--num-cpus=1"], {})
+        self.nodes.append(self.start(sys.executable, "-c", _WORKER, self.address))
+        self.nodes[-1].wait_for("started")
 
     def start(self, *command, **environment):
         log = Path(tempfile.mkstemp(".log", dir=self.home)[1])
@@ -135,7 +147,7 @@ class LocalCluster(contextlib.ExitStack):
         with contextlib.suppress(requests.ConnectionError):
             return requests.get(self.dashboard, timeout=60) is not None
 
-    def _start_node(self, flags, environment):
+    def _start_head(self, flags, environment):
         flags += [f"--object-store-memory={_SMALL_STORE}", "--dashboard-agent-listen-port=0"]
         flags += ["--min-worker-port=0", "--max-worker-port=0"]
         node = self.start(BIN / "ray", "start", "--block", *flags, **environment)

@@ -1,10 +1,10 @@
 import operator
 import re
-from pathlib import Path
 
 import pytest
 import yaml
 
+from docs.settings import PAGE, rendered
 from raycap.config import Config, Phase, Section
 from raycap.errors import RaycapError
 from raycap.recipes import load_config, parse_overrides, recipe_names
@@ -100,7 +100,8 @@ def test_the_manual_lists_every_setting():
             else:
                 yield prefix + name
 
-    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    manual = PAGE.read_text()
+    assert manual == rendered(manual), "run `make docs`"
     listed = set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE))
     assert {*names(Config, ""), *names(Phase, "")} <= listed
 

@@ -23,7 +23,7 @@ def this_machine() -> Capacity:
     import torch
     from ray._private.utils import get_num_cpus
 
-    return Capacity((Nodes(get_num_cpus(), torch.cuda.device_count()),))
+    return Capacity((Nodes(int(get_num_cpus()), torch.cuda.device_count()),))
 
 
 def live_nodes() -> list[dict[str, Any]]:

@@ -32,7 +32,8 @@ class Trainer(TorchTrainer):
 
     def _initialize_and_run_controller(self, **options: Any) -> Any:
         policy = _RetryAccidents(self.run_config.failure_config, self._mailbox)
-        return super()._initialize_and_run_controller(**options | {"failure_policy": policy})
+        options["failure_policy"] = policy
+        return super()._initialize_and_run_controller(**options)  # type: ignore[misc]
 
     def fit(self) -> Any:
         try:

@@ -4,8 +4,9 @@ import tempfile
 from functools import partial
 
 import torch
-from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+from ray.train import FailureConfig, RunConfig, TrainingFailedError
 from ray.train.torch import TorchConfig
+from ray.train.v2.api.config import ScalingConfig
 
 from raycap.config import ResourceConfig
 from raycap.errors import RaycapError

@@ -60,10 +60,11 @@ class DecodingTrial(tune.Trainable):
         words = float(np.mean(list(map(len, captions))))
         row = chosen | self.scorer.score(captions) | {"words": words}
         self.rows.append(row)
-        # Dashboards judge a trial by its last result.
+        # Dashboards judge a trial by its last result, and show the first columns.
         best = max(self.rows, key=lambda row: row[shared.metric])
-        so_far = {f"best_{k}": value for k, value in best.items() if k not in self.skeleton_setting}
-        return row | so_far | {"done": len(self.rows) == len(shared.attribute_settings)}
+        shown = (shared.metric, *shared.attribute_settings[0], "words")
+        so_far = {f"best_{name}": best[name] for name in shown}
+        return so_far | row | {"done": len(self.rows) == len(shared.attribute_settings)}
 
 
 class _Collector(tune.Callback):

@@ -37,9 +37,8 @@ class HubStore(WebStore):
 
     def entries(self, folder: str, recursive: bool) -> dict[str, Info]:
         def rows() -> Any:
-            if recursive:
-                return self.hub.find(folder, detail=True).values()
-            return self.hub.ls(folder, detail=True)
+            found: Any = (self.hub.find if recursive else self.hub.ls)(folder, detail=True)
+            return found.values() if recursive else found
 
         try:
             return {row["name"]: _info(row) for row in self.patiently(lambda: self._listing(rows))}

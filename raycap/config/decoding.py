@@ -1,0 +1,57 @@
+"""Settings for searching and scoring captions."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from raycap.config.section import Positive, Probability, Section
+
+Beam = Annotated[int, Field(ge=1, le=100)]
+
+
+class DecodeConfig(Section):
+    """How captions are searched for. A flat model reads the skeleton's settings."""
+
+    skeleton_beam: Beam = 5
+    """Beam size"""
+    skeleton_gamma: float = 0.1
+    """Added to the log-probability for each word (Eq. 7). Higher names more things."""
+    skeleton_words: Annotated[int, Field(ge=1, le=200)] = 16
+    """The longest skeleton of a sentence"""
+    attribute_beam: Beam = 2
+    """Beam size"""
+    attribute_gamma: float = 0.9
+    """Higher describes each thing more"""
+    attribute_words: Annotated[int, Field(ge=0, le=50)] = 5
+    """The most attribute words before one skeleton word"""
+    stop_threshold: Probability = 0.5
+    """From 0 to 1. Higher writes more sentences."""
+    sentences: Annotated[int, Field(ge=1, le=50)] = 6
+    """The most sentences of a paragraph"""
+
+    def updated(self, **settings: float | None) -> "DecodeConfig":
+        given = {name: value for name, value in settings.items() if value is not None}
+        return DecodeConfig.checked(self.model_dump() | given, "decoding settings")
+
+
+class TuneConfig(Section):
+    skeleton_beam: Annotated[list[Beam], Field(min_length=1)] = [1, 3, 5]
+    """Values to try"""
+    skeleton_gamma: Annotated[list[float], Field(min_length=1)] = [0.1, 0.4, 0.7, 1.0]
+    """Values to try"""
+    attribute_beam: Annotated[list[Beam], Field(min_length=1)] = [1, 2]
+    """Values to try"""
+    attribute_gamma: Annotated[list[float], Field(min_length=1)] = [0.0, 0.5, 0.9, 1.3]
+    """Values to try"""
+    stop_threshold: Annotated[list[Probability], Field(min_length=1)] = [0.3, 0.5, 0.7]
+    """Values to try"""
+
+
+class EvaluateConfig(Section):
+    """These may change when a run resumes, which then scores again."""
+
+    java: bool = True
+    """Run the [Java scorers](scores.md). False leaves them out even where Java is present."""
+    time_limit: Positive | None = None
+    """Seconds for each of them. Null is ten minutes, and a second for each caption and
+    reference."""

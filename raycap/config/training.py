@@ -1,0 +1,94 @@
+"""Settings for training, and for each of its phases."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from raycap.config.section import Count, Positive, Section
+
+Part = Literal["skeleton", "attributes", "scaffold", "encoder"]
+
+
+class Phase(Section):
+    name: Annotated[str, Field(pattern=r"^[\w-]+$")] = "joint"
+    """Names its checkpoints and curves"""
+    trains: Annotated[list[Part], Field(min_length=1)] = ["skeleton", "attributes"]
+    """The parts that learn, of `skeleton`, `attributes`, `scaffold` and `encoder`. The rest is
+    frozen."""
+    objective: Literal["cross_entropy"] = "cross_entropy"
+    """The only one: the mean over the real tokens of the parts that learn"""
+    features: Literal["cached", "live"] = "cached"
+    """`cached`, or `live`: photos stream from the shards through the encoder"""
+    post_word: bool = False
+    """Feed the Attr-LSTM post-word α (Eq. 6). Needs `trains: [attributes]`."""
+    topic_weight: Positive = 1.0
+    """λ_T, which multiplies the loss of a paragraph's stop signals"""
+    word_weight: Positive = 1.0
+    """λ_W, which multiplies that of the words"""
+    optimizer: Literal["adam", "adagrad", "sgd"] = "adam"
+    """`adam`, `adagrad` or `sgd`"""
+    learning_rate: Positive = 2e-3
+    """In the first epoch"""
+    encoder_learning_rate: Positive = 1e-5
+    """The same for the encoder"""
+    decay: Annotated[float, Field(gt=0, le=1)] = 0.8
+    """Multiplies both rates after each epoch"""
+    decay_patience: Count | None = None
+    """Instead, decay whenever this many epochs have passed without a better validation score"""
+    halve_on_plateau: bool = False
+    """Halve both rates, once, after the first epoch that does not lower the validation loss"""
+    clip: Positive = 1.0
+    """The largest gradient norm"""
+    epochs: Count = 12
+    """At most"""
+    patience: Count = 3
+    """Stop after this many epochs without a better validation score"""
+
+    @property
+    def is_scaffold(self) -> bool:
+        """It trains a flat LSTM that serves to fine-tune the encoder, and is then dropped."""
+        return "scaffold" in self.trains
+
+    @property
+    def tunes_encoder(self) -> bool:
+        return "encoder" in self.trains
+
+    @property
+    def trains_attributes_alone(self) -> bool:
+        return set(self.trains) == {"attributes"}
+
+    @model_validator(mode="after")
+    def _its_parts_go_together(self) -> Self:
+        if self.post_word and not self.trains_attributes_alone:
+            raise ValueError(
+                "post_word is affordable only with the Skel-LSTM frozen. "
+                "Put it in a later phase with `trains: [attributes]`."
+            )
+        if self.is_scaffold and {"skeleton", "attributes"} & set(self.trains):
+            raise ValueError("the scaffold trains alone or with the encoder.")
+        if self.tunes_encoder and not {"scaffold", "skeleton"} & set(self.trains):
+            raise ValueError("the encoder trains together with the scaffold or the skeleton.")
+        if self.tunes_encoder and self.features != "live":
+            raise ValueError("training the encoder needs `features: live`.")
+        return self
+
+
+class TrainConfig(Section):
+    batch_size: Count | None = None
+    """Images in a step over all workers, each with all its captions. Null is 32, and down to 4 for
+    sets under 1,024 images."""
+    max_words: Count = 30
+    """Longer skeletons and attribute lists are cut, and get no end token"""
+    validation_images: Count = 5000
+    """At most this many are decoded after each epoch and by Tune"""
+    select_by: Literal["CIDEr", "Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L"] = "CIDEr"
+    """The validation score that picks the epoch and the decoding settings: also `Bleu_1` to
+    `Bleu_4` or `ROUGE_L`"""
+    start_from: str | None = None
+    """A run or `model/` folder to [start from](#starting-from-another-model)"""
+    phases: Annotated[list[Phase], Field(min_length=1)] = [Phase()]
+    """The phases, in order. Each starts from the best epoch of the one before."""
+
+    def images_per_step(self, images: int) -> int:
+        """By default 32, and fewer for a small set, whose epochs would otherwise be a few steps."""
+        return self.batch_size or min(max(images // 32, 4), 32)
