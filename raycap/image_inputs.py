@@ -1,5 +1,6 @@
 """What `Captioner.caption` takes: paths, bytes, PIL images and arrays, alone or in numbers."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator
 
@@ -35,12 +36,14 @@ def each_pixels(images: object, config: EncoderConfig) -> Iterator[np.ndarray]:
 def _listed(images: object) -> Iterable[object]:
     if isinstance(images, Array):
         return images if images.ndim == 4 else [images]
-    return (
-        images if isinstance(images, Iterable) and not isinstance(images, str | Bytes) else [images]
-    )
+    if not isinstance(images, Iterable) or isinstance(images, str | Bytes | io.IOBase):
+        return [images]
+    return images
 
 
 def _readable(image: object) -> bytes | Image.Image:
+    if isinstance(image, io.IOBase):
+        image = image.read()
     if isinstance(image, Bytes):
         return bytes(image)
     if isinstance(image, torch.Tensor):
@@ -50,6 +53,10 @@ def _readable(image: object) -> bytes | Image.Image:
         return Image.fromarray(_as_uint8(_channels_last(image)))
     if not isinstance(image, Image.Image):
         raise BadSample(f"a {type(image).__name__} is no path, bytes, PIL image or array")
+    try:
+        image.load()
+    except (OSError, ValueError) as error:  # Pillow reads a file only when it must.
+        raise BadSample(f"the image cannot be decoded: {error}") from error
     return image
 
 

@@ -12,10 +12,16 @@ from rich.text import Text
 
 SECONDS_BETWEEN_LINES = 20.0
 _SECONDS_WORTH_A_LINE = 2.0
+_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n")}, "�")
+
+
+def harmless(text: object) -> str:
+    """Messages quote users' file names and captions, which must not steer the terminal."""
+    return str(text).translate(_CONTROLS).encode(errors="replace").decode()
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(harmless(message), file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:
@@ -55,7 +61,7 @@ class Progress:
         count, seconds = self.done - self._done_before, time.monotonic() - self._started
         if error_type is None and count and seconds >= _SECONDS_WORTH_A_LINE:
             took = duration(seconds)
-            say(f"{self.title}: {count:,} {self.unit} in {took}, {self._rate():,.1f}/s")
+            say(f"{self.title}: {count:,} {self.unit} in {took}, {count / seconds:,.1f}/s")
 
     def advance(self, count: int = 1) -> None:
         self.done += count

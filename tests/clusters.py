@@ -87,7 +87,8 @@ class LocalCluster(contextlib.ExitStack):
         own = {"HOME": str(self.home), "RAY_AUTH_TOKEN": self.token, "RAY_worker_niceness": "0"}
         own["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         self.environment = os.environ | QUIET_ENVIRONMENT | own | environment
-        self.autoscale, self.nodes = autoscale, []
+        self.autoscale, self.nodes, self.heads_own = autoscale, [], self.home / "head"
+        self.heads_own.mkdir()
 
     def __enter__(self):
         flags = ["--head", "--num-cpus=0", f"--port={self.address.rpartition(':')[2]}"]
@@ -111,7 +112,10 @@ class LocalCluster(contextlib.ExitStack):
         return self
 
     def add_worker(self):
-        self.nodes.append(self.start(sys.executable, "-c", _WORKER, self.address))
+        """As root, it cannot see the folder `heads_own`, which holds drivers' temporary files."""
+        script = f'mount -t tmpfs tmpfs {self.heads_own} && exec "$0" "$@"'
+        apart = [] if os.geteuid() else ["unshare", "--mount", "sh", "-c", script]
+        self.nodes.append(self.start(*apart, sys.executable, "-c", _WORKER, self.address))
         self.nodes[-1].wait_for("started")
 
     def start(self, *command, **environment):
@@ -121,7 +125,8 @@ class LocalCluster(contextlib.ExitStack):
         return process
 
     def raycap(self, *arguments):
-        return self.start(BIN / "raycap", *arguments, "--address", self.address)
+        command = [BIN / "raycap", *arguments, "--address", self.address]
+        return self.start(*command, TMPDIR=str(self.heads_own))
 
     def submit(self, script, *arguments):
         job = ["job", "submit", "--runtime-env", "jobs/runtime_env.yaml", "--", "python", script]

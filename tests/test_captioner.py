@@ -1,4 +1,5 @@
 import hashlib
+import io
 import json
 import os
 import subprocess
@@ -42,6 +43,7 @@ def test_every_form_of_an_image_gives_the_pixels_of_its_file(array, tmp_path):
     last = np.atleast_3d(array)
     first = torch.tensor(last).permute(2, 0, 1)
     forms = [file, str(file), bytearray(png(array)), Image.fromarray(array), array, last]
+    forms += [io.BytesIO(png(array))]
     forms += [array / 255, first, first.numpy(), (first / 255).requires_grad_(), first[None]]
     for form in forms:
         assert np.array_equal(pixels_of(form), pixels_of(png(array))), type(form)
@@ -191,3 +193,8 @@ def test_models_load_from_the_hub_and_then_from_its_cache(hub, captioner, tmp_pa
         assert outcome in online[name]
     assert offline["team/model"] == ours and "hub cannot be reached" in offline["team/new"]
     assert not [path for path in hub.asked if "checkpoints" in path]
+
+
+def test_a_pil_image_of_a_cut_file_is_named():
+    with pytest.raises(RaycapError, match=r"images\[0\]: the image cannot be decoded"):
+        pixels_of(Image.open(io.BytesIO(png(RGB)[:500])))

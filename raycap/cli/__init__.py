@@ -41,4 +41,6 @@ def main(*command: str) -> None:
     try:
         app([*command, *sys.argv[1:]], prog_name="raycap")
     except (RaycapError, OSError) as error:  # The latter: a full disk or a missing permission.
-        sys.exit(f"Error: {error}")
+        from raycap.progress import harmless
+
+        sys.exit(f"Error: {harmless(error)}")

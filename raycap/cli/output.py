@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-_CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], "�")
+_BREAKS = dict.fromkeys(map(ord, "\t\n\r"), " ")
 
 
 def print_json(content: Any, indent: int | None = None) -> None:
@@ -13,7 +13,9 @@ def print_json(content: Any, indent: int | None = None) -> None:
 
 def plain(text: object) -> str:
     """A user's text on one line, unable to steer the terminal."""
-    return " ".join(str(text).split()).translate(_CONTROLS).encode(errors="replace").decode()
+    from raycap.progress import harmless
+
+    return harmless(str(text).translate(_BREAKS))
 
 
 def print_scores(scores: Mapping[str, float | None]) -> None:

@@ -1,6 +1,7 @@
 """`raycap caption`: finding the images that its arguments name, and captioning them in turn."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -41,7 +42,7 @@ def caption_all(
     model: str, arguments: list[str], settings: dict[str, float | None], attention: str | None
 ) -> Iterator[CaptionedImage | Problem]:
     """An unreadable image is reported, and costs the others nothing."""
-    sources = [source for argument in arguments for source in _sources(argument)]
+    sources = _told_apart([source for argument in arguments for source in _sources(argument)])
     captioner = Captioner.load(model)
     captioner.caption([], **settings)  # Checks the settings.
     draw = _drawer(model, attention, settings) if attention else None
@@ -98,6 +99,15 @@ def _sources(argument: str) -> list[Shard | _File]:
         raise RaycapError(f"{argument}: holds no images and no shards.")
     folder = argument.rstrip("/") if place.is_dir() else root.uri
     return [_File(f"{folder}/{name}", name) for name in (f.relative_to(root) for f in loose)]
+
+
+def _told_apart(sources: list[Shard | _File]) -> list[Shard | _File]:
+    """Files of one name in several folders get their paths for ids."""
+    ids = Counter(source.image_id for source in set(sources) if isinstance(source, _File))
+    return [
+        _File(one.path, one.path) if isinstance(one, _File) and ids[one.image_id] > 1 else one
+        for one in sources
+    ]
 
 
 def _images(source: Shard | _File) -> Iterator[_Image | Problem]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import subprocess
 import time
 
@@ -124,7 +125,7 @@ def test_the_driver_is_killed_in_each_stage(unbroken, start, s3, scenes):
     ]
     for method, part, skipping in moments:
         job = start("run", "run", storage, scenes)
-        on_request(s3, method, part, job.kill, skipping)
+        on_request(s3, method, part, job.process.kill, skipping)
         assert job.process.wait(1200) == -9, job.output()
     log = start("run", "run", storage, scenes).finish()
     assert "train" not in log.partition("images\n")[2].partition("Scores")[0]
@@ -150,6 +151,11 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(unbroken, start, tmp_path):
         assert_same_weights(run, unbroken)
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@pytest.mark.skipif(os.geteuid(), reason="only root can hide a folder from the workers")
+def test_a_disk_that_workers_cannot_see_is_refused(start, cluster):
+    assert "cannot see this path" in start("run", "run", cluster.heads_own / "runs").finish(1)
 
 
 def test_a_node_is_removed_and_training_goes_on_without_it(unbroken, start, cluster, s3):

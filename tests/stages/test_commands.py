@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tests.datasets import TINY_RUN, as_flags, write_table
+from tests.datasets import TINY_RUN, as_flags, image_bytes, write_table
+from tests.served import tiny_model
 
 
 def test_help_and_parsing_load_neither_torch_nor_ray():
@@ -106,3 +107,19 @@ def test_caption_results_never_replace_another_kind_of_file(tmp_path, cli):
     before = photo.read_bytes()
     status, _, message = cli("caption", "model", "--out", *sorted(photo.parent.iterdir()))
     assert status == 1 and "is no results file" in message and photo.read_bytes() == before
+
+
+def test_names_cannot_steer_the_terminal_and_keep_their_spaces(tmp_path, cli):
+    model, out = tiny_model("sentence", tmp_path / "model"), tmp_path / "results.json"
+    for name, content in [
+        ("a/x  y.png", image_bytes()),
+        ("b/x  y.png", image_bytes()),
+        ("b/\x1b[2J.png", b""),
+    ]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    _, printed, messages = cli("caption", model, tmp_path / "a", tmp_path / "b", "--out", out)
+    paths = [f"{tmp_path}/{folder}/x  y.png" for folder in "ab"]
+    assert [line.partition("\t")[0] for line in printed.splitlines()] == paths
+    assert [row["image_id"] for row in json.loads(out.read_text())] == paths
+    assert "[2J.png" in messages and "\x1b" not in messages + cli("inspect", "\x1b[2J")[2]

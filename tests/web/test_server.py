@@ -17,7 +17,8 @@ from raycap.loading import load_model
 from raycap.web.server import uploads
 from raycap.web.server.engine import Engine, FeatureCache, Job
 from raycap.web.server.schema import Asked
-from tests.served import noise, png, serving, tiny_model, wait_until
+from tests.served import noise, png, serving, tiny_model
+from tests.servers import wait_until
 
 IMAGE = png(noise(0))
 LIMIT = 50_000

@@ -23,7 +23,8 @@ from typer.testing import CliRunner
 from raycap import Captioner, RaycapError
 from raycap.cli import app
 from raycap.stages.cluster import Cluster
-from tests.served import noise, png, tiny_model, wait_until
+from tests.served import noise, png, tiny_model
+from tests.servers import wait_until
 
 CONFIG = Path(__file__).parents[2] / "cluster" / "serve.yaml"
 
