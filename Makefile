@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MINIO := .tools/bin/minio
 
-.PHONY: install demo test test-all drills s3 docs lint
+.PHONY: install demo test test-all drills s3 bench docs lint
 
 install: .venv/installed
 
@@ -41,6 +41,9 @@ s3: $(MINIO)
 	@mkdir -p runs/s3/raycap
 	@echo "export AWS_ENDPOINT_URL=http://127.0.0.1:9000 AWS_ACCESS_KEY_ID=minioadmin AWS_SECRET_ACCESS_KEY=minioadmin"
 	@MINIO_UPDATE=off MINIO_BROWSER=off $(MINIO) server --quiet --address 127.0.0.1:9000 runs/s3
+
+bench: install
+	$(BIN)/python -m benchmarks.speed
 
 docs: install
 	$(BIN)/python docs/settings.py

@@ -85,7 +85,8 @@ class Capacity:
             return self._gpu_pool(wanted or max(min(self.gpus, most), 1))
         # Where nodes are up anyway, a pool uses more than it reserves. An autoscaler, though, adds
         # only the nodes that are reserved.
-        alone = self.grows and not beside_another
+        # With a small share, the workers of a lost node would all crowd onto the others.
+        alone = (self.grows or len(self.nodes) > 1) and not beside_another
         budget = cpus * _CPU_SHARE_OF_POOLS / (1 if alone else 2)
         usable = max(int(budget), 1) if self.grows else cpus
         size = wanted or max(min(usable, most), 1)

@@ -57,13 +57,16 @@ def through_tasks(
     name: str,
     nearby: bool = False,
 ) -> Iterator[Any]:
-    """Everything that `work` yields for each item, in order. If `nearby`, best on this node."""
+    """Everything that `work` yields for each item, in order.
+
+    `nearby` tasks are part of the caller's own work: they run on its node, and reserve nothing.
+    """
     import ray
     from ray.data import ExecutionResources, TaskPoolStrategy
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     node = ray.get_runtime_context().get_node_id()
-    here = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+    here = NodeAffinitySchedulingStrategy(node, soft=True)
     dataset = _dataset(items)
     options = dataset.context.execution_options
     options.preserve_order = True
@@ -72,7 +75,7 @@ def through_tasks(
         _apply,
         fn_args=(work,),
         compute=TaskPoolStrategy(size=concurrency),
-        num_cpus=TASK_CPUS,
+        num_cpus=0 if nearby else TASK_CPUS,
         max_retries=RETRIES,
         scheduling_strategy=here if nearby else "SPREAD",
         batch_size=None,
