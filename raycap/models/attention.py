@@ -1,9 +1,16 @@
 """Soft attention (Eqs. 1 and 2). All captions or beams of an image share its features."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from raycap.models.devices import pieces
+
+# Eq. 1 makes L × A numbers for each row. A CPU takes as many at a time as stay in its cache.
+_CACHED_NUMBERS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -45,14 +52,45 @@ class SoftAttention(nn.Module):
         self.query = nn.Linear(hidden, size, bias=False)
         self.score = nn.Linear(size, 1, bias=False)
 
-    def ragged(self, keys: Tensor, hidden: Tensor, image: Tensor) -> Tensor:
-        """keys [images, L, A], hidden [rows, H], image [rows] -> α [rows, L]."""
-        return self._weights(keys.index_select(0, image).add_(self.query(hidden)[:, None]))
+    def forward(self, keys: Tensor, queries: Tensor, image: Tensor) -> Tensor:
+        """keys [images, L, A], queries [rows, A], image [rows] -> α [rows, L]."""
+        weight = self.score.weight[0].to(keys.dtype)
+        return _Energies.apply(keys, queries, weight, image).softmax(-1)
 
     def regular(self, keys: Tensor, hidden: Tensor) -> Tensor:
-        """The same for equally many adjacent rows an image -> α [images, width, L]."""
-        queries = self.query(hidden).view(len(keys), -1, 1, keys.shape[-1])
-        return self._weights(keys[:, None] + queries)
+        """The same from h, for equally many adjacent rows an image -> α [images, width, L]."""
+        width = len(hidden) // len(keys)
+        image = torch.arange(len(hidden), device=keys.device) // width
+        return self(keys, self.query(hidden), image).unflatten(0, (-1, width))
 
-    def _weights(self, summed: Tensor) -> Tensor:
-        return self.score(summed.tanh_()).squeeze(-1).softmax(-1)
+
+class _Energies(torch.autograd.Function):
+    """w · tanh(k + q), plus a constant that the softmax ignores.
+
+    tanh x = 2 sigmoid(2x) − 1, and a CPU's sigmoid is three times as fast as its tanh. The
+    [rows, L, A] sigmoids are never whole in memory: the backward pass computes them again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, keys: Tensor, queries: Tensor, weight: Tensor, image: Tensor) -> Tensor:
+        ctx.save_for_backward(keys, queries, weight, image)
+        return 2 * torch.cat([squashed @ weight for _, squashed in _sigmoids(keys, queries, image)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        keys, queries, weight, image = ctx.saved_tensors
+        by_key, by_query, by_weight = torch.zeros_like(keys), [], torch.zeros_like(weight)
+        for rows, squashed in _sigmoids(keys, queries, image):
+            by_weight.addmv_(squashed.flatten(0, 1).T, gradient[rows].flatten())
+            slope = torch.ops.aten.sigmoid_backward(gradient[rows, :, None], squashed)
+            by_key.index_add_(0, image[rows], slope)
+            by_query.append(slope.sum(1))
+        return by_key.mul_(4 * weight), torch.cat(by_query).mul_(4 * weight), 2 * by_weight, None
+
+
+def _sigmoids(keys: Tensor, queries: Tensor, image: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """sigmoid(2k + 2q) [rows, L, A], some rows at a time."""
+    doubled = 2 * queries[:, None]
+    for rows in pieces(len(image), _CACHED_NUMBERS // keys[0].numel(), keys.device):
+        chosen = keys.index_select(0, image[rows])
+        yield rows, torch.add(doubled[rows], chosen, alpha=2, out=chosen).sigmoid_()

@@ -24,6 +24,6 @@ class AttrLSTM(PrimedLSTM):
         return (summed if context is None else summed + self.from_image(context)).relu()
 
     def forward(self, first_input: Tensor, packing: Packing) -> Tensor:
-        """Teacher forcing -> logits [tokens, V], a row for each token of `packing`."""
+        """Teacher forcing -> h_t [tokens, H], a row for each token of `packing`."""
         state = self.start(first_input[packing.row[: packing.sizes[0]]])
-        return self.logits(self._unroll(state, packing)[0])
+        return self._unroll(state, packing)[0]

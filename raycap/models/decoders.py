@@ -1,7 +1,10 @@
 """The flat and skeleton decoders: sequence models composed into a loss and a decode."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,17 +12,19 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raycap.config import DecodeConfig, ModelConfig
-from raycap.data.batches import Batch
 from raycap.errors import RaycapError
 from raycap.models.attention import Slots, weighted_sum
 from raycap.models.attr_lstm import AttrLSTM
-from raycap.models.devices import autocast
+from raycap.models.devices import autocast, to_device
 from raycap.models.primed_lstm import PlainLSTM
 from raycap.models.search import Found, beam_search
 from raycap.models.sequence import Packing, Trace
 from raycap.models.skel_lstm import SkelLSTM
 from raycap.text.decompose import Decomposition
 from raycap.text.vocabulary import END, Vocabularies
+
+if TYPE_CHECKING:  # It would load the libraries that read data, which the models do not need.
+    from raycap.data.batches import Batch
 
 _DECODE_BATCH = 64
 
@@ -105,7 +110,7 @@ class Decoder(nn.Module):
         trace, more = self._teacher_forced(grid, batch)
         losses = {}
         if "skeleton" in parts:
-            losses = more | {"skeleton": _loss(self.skeleton.logits(trace.readout), trace.packing)}
+            losses = more | {"skeleton": self.skeleton.loss(trace.readout, trace.packing)}
         if "attributes" in parts:
             losses["attributes"] = self._attribute_loss(batch, grid, trace, refine)
         return losses
@@ -132,14 +137,16 @@ class Decoder(nn.Module):
 
     def _teacher_forced(self, features: Tensor, batch: Batch) -> tuple[Trace, Losses]:
         """The pass, and any loss of the Skel-LSTM's besides that of its words."""
-        return self.skeleton(features, self._tensor(batch.image), self._tensor(batch.skeleton)), {}
+        image, targets = self._tensor(batch.image), self._tensor(batch.skeleton)
+        return self.skeleton(self.skeleton.remember(features), image, targets), {}
 
     def _draft(self, features: Tensor, settings: DecodeConfig) -> Draft:
         beam, gamma = settings.skeleton_beam, settings.skeleton_gamma
-        found = beam_search(self.skeleton, features, beam, gamma, settings.skeleton_words, 1)
+        memory = self.skeleton.remember(features)
+        found = beam_search(self.skeleton, memory, beam, gamma, settings.skeleton_words, 1)
         # Replaying the winners costs less than carrying each beam's history through the search.
         image = torch.arange(len(features), device=self.device)
-        return Draft(found, self.skeleton(features, image, found.ended()))
+        return Draft(found, self.skeleton(memory, image, found.ended()))
 
     def _without_attributes(self, found: Found, alpha: Tensor) -> list[Decoded]:
         sentences = list(map(self.vocabularies["skeleton"].decode, found.words.tolist()))
@@ -150,7 +157,7 @@ class Decoder(nn.Module):
         ]
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, device=self.device)
+        return to_device(array, self.device)
 
     def _normalised(self, features: np.ndarray | Tensor) -> Tensor:
         # Encoders differ widely in scale; this lets one learning rate serve them all.
@@ -223,7 +230,7 @@ class SkeletonDecoder(Decoder):
         tokens = (words.targets != END).nonzero().squeeze(1)
         first = self._first_inputs(features, trace, tokens, self._alpha(trace, tokens, refine))
         packing = Packing.of(self._tensor(batch.attributes)[words.row[tokens], words.time[tokens]])
-        return _loss(self.attributes(first, packing), packing)
+        return self.attributes.loss(self.attributes(first, packing), packing)
 
     def _alpha(self, trace: Trace, tokens: Tensor, refine: Refine | None = None) -> Tensor:
         if not self.post_word:
@@ -244,10 +251,5 @@ class SkeletonDecoder(Decoder):
 
 
 def in_batches(features: np.ndarray) -> list[np.ndarray]:
-    """Pieces that make large products, while a beam's attention still fits a CPU's cache."""
+    """Pieces that make large products, and logits of a bounded size."""
     return [features[i : i + _DECODE_BATCH] for i in range(0, len(features), _DECODE_BATCH)]
-
-
-def _loss(logits: Tensor, packing: Packing) -> tuple[Tensor, int]:
-    total = F.cross_entropy(logits, packing.targets, reduction="sum")
-    return total, len(packing.targets)

@@ -1,6 +1,8 @@
 """Where models run, and at which precision."""
 
+import numpy as np
 import torch
+from torch import Tensor
 
 
 def best_device() -> torch.device:
@@ -11,6 +13,19 @@ def autocast(device: torch.device) -> torch.autocast:
     """bf16 on GPUs that have it. On CPUs it is slower than fp32."""
     enabled = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.autocast(device.type, dtype=torch.bfloat16, enabled=enabled)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """A copy. From pinned memory, the host need not wait for the work that a GPU has queued."""
+    if device.type != "cuda":
+        return torch.tensor(array, device=device)
+    return torch.tensor(array).pin_memory().to(device, non_blocking=True)
+
+
+def pieces(count: int, size: int, device: torch.device) -> list[slice]:
+    """Slices of `size` for a CPU's cache. A GPU takes all at once, as it pays for each kernel."""
+    size = max(size if device.type == "cpu" else count, 1)
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def claim_device(gpu: bool, threads: int) -> torch.device:

@@ -14,7 +14,7 @@ from raycap.config import EncoderConfig
 from raycap.data.images import PIXELS_VERSION
 from raycap.errors import RaycapError
 from raycap.models.backbones import Backbone, build_backbone
-from raycap.models.devices import autocast
+from raycap.models.devices import autocast, to_device
 from raycap.storage import Location, fingerprint
 
 DESCRIPTION = "encoder.json"
@@ -117,6 +117,6 @@ class Encoder(nn.Module):
     def encode(self, pixels: np.ndarray) -> np.ndarray:
         """Features in fp16, as cached, so that captioning sees just what training saw."""
         with autocast(self.mean.device):
-            features = self(torch.from_numpy(pixels).to(self.mean.device))
+            features = self(to_device(pixels, self.mean.device))
         limit = torch.finfo(torch.float16).max
         return features.float().clamp(-limit, limit).half().contiguous().cpu().numpy()

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from raycap.config import ModelConfig
+from raycap.models.output import OutputLayer
 from raycap.models.sequence import Packing, Trace, WordGates, lstm_cell, select_rows
+from raycap.models.step_linear import StepLinear
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class PrimedLSTM(nn.Module):
         self.word_gates = WordGates(words, config.embedding, hidden, config.dropout)
         self.hidden_gates = nn.Linear(hidden, 4 * hidden, bias=False)
         self.dropout = nn.Dropout(config.dropout)
-        self.output = nn.Linear(hidden, words)
+        self.output = OutputLayer(hidden, words)
         # With its forget gates half shut, it would lose the subject before learning to use it.
         nn.init.constant_(self.word_gates.gates.bias[hidden : 2 * hidden], 2.0)
 
@@ -32,30 +34,34 @@ class PrimedLSTM(nn.Module):
         return PrimedState(*lstm_cell(gates, gates.new_zeros(())))
 
     def step(self, state: PrimedState, words: Tensor) -> tuple[Tensor, PrimedState]:
-        hidden, cell = self._cell(self.word_gates.look_up(words), state.hidden, state.cell)
-        return self.logits(hidden), PrimedState(hidden, cell, state.width)
+        gates = torch.addmm(
+            self.word_gates.look_up(words), state.hidden, self.hidden_gates.weight.T
+        )
+        hidden, cell = lstm_cell(gates, state.cell)
+        return self.output(hidden), PrimedState(hidden, cell, state.width)
 
     def reorder(self, state: PrimedState, groups: Tensor, parents: Tensor) -> PrimedState:
         both = (select_rows(x, state.width, groups, parents) for x in (state.hidden, state.cell))
         hidden, cell = both
         return PrimedState(hidden, cell, parents.shape[1])
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.output(self.dropout(hidden))
+    def loss(self, hidden: Tensor, packing: Packing) -> tuple[Tensor, int]:
+        """As SkelLSTM.loss."""
+        return self.output.loss(self.dropout(hidden), packing.targets), len(hidden)
 
     def _unroll(
         self, state: PrimedState, packing: Packing
     ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         """Teacher forcing from `state`, longest sequence first -> h_t, and the states before."""
         hidden, cell, hiddens, before = state.hidden, state.cell, [], []
-        for word_gates in self.word_gates(packing.inputs).split(packing.sizes):
-            before.append((hidden[: len(word_gates)], cell[: len(word_gates)]))
-            hidden, cell = self._cell(word_gates, *before[-1])
+        by_word = self.word_gates(packing.inputs)
+        gates = StepLinear(by_word, packing.sizes, [self.hidden_gates.weight])
+        for live in packing.sizes:
+            hidden, cell = hidden[:live], cell[:live]
+            before.append((hidden, cell))
+            hidden, cell = lstm_cell(gates(hidden), cell)
             hiddens.append(hidden)
         return torch.cat(hiddens), before
-
-    def _cell(self, word_gates: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-        return lstm_cell(torch.addmm(word_gates, hidden, self.hidden_gates.weight.T), cell)
 
 
 class PlainLSTM(PrimedLSTM):
@@ -70,6 +76,10 @@ class PlainLSTM(PrimedLSTM):
         self.as_word = config.image_input == "word"
         size = config.embedding if self.as_word else 2 * config.hidden
         self.embed_image = nn.Linear(channels, size)
+
+    def remember(self, features: Tensor) -> Tensor:
+        """As SkelLSTM.remember. Without attention there is nothing to prepare."""
+        return features
 
     def start(self, features: Tensor) -> PrimedState:
         embedded = self.embed_image(features.mean(1))

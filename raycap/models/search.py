@@ -1,7 +1,7 @@
 """Batched beam search with the length factor γ (Eq. 7), for any sequence model."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +11,18 @@ from raycap.models.sequence import SequenceModel
 from raycap.text.vocabulary import END, PAD, START, UNKNOWN
 
 _NEVER = -torch.inf
+# Dropping settled groups makes the host wait for a GPU, so there it is done only now and then.
+_STEPS_BETWEEN_DROPS = {"cpu": 1, "cuda": 4}
+_BLOCK = 64
+
+
+class Condition(Protocol):
+    """What a model starts from, with a row for each sequence. A tensor is one."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def device(self) -> torch.device: ...
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,7 @@ class Found:
 @torch.no_grad()
 def beam_search(
     model: SequenceModel[Any],
-    condition: Tensor,
+    condition: Condition,
     beam: int,
     gamma: float,
     max_words: int,
@@ -58,8 +70,9 @@ def beam_search(
         if barred is not None:
             padded = F.pad(words, (0, max_words - length), value=PAD)
             is_barred = (padded[:, :, None] == barred[active, None]).all(-1).any(-1)
-            ending[is_barred] = _NEVER
-        log_p[:, :, [END, START, UNKNOWN]] = _NEVER
+            ending.masked_fill_(is_barred, _NEVER)
+        for token in (END, START, UNKNOWN):
+            log_p[:, :, token].fill_(_NEVER)
         longer, parents, next_words = _best_continuations(log_p, scores + gamma, beam)
 
         if length >= min_words:
@@ -72,9 +85,11 @@ def beam_search(
             _keep_better(best, active, words, scores.masked_fill(~unended, _NEVER))
             break
 
-        # Each further word adds at most γ.
-        reach = longer[:, 0] + max(gamma, 0) * (max_words - length - 1)
-        groups = (reach > best.scores[active]).nonzero().squeeze(1)
+        groups = torch.arange(len(active), device=device)
+        if (length + 1) % _STEPS_BETWEEN_DROPS.get(device.type, 1) == 0:
+            # Each further word adds at most γ.
+            reach = longer[:, 0] + max(gamma, 0) * (max_words - length - 1)
+            groups = groups[reach > best.scores[active]]
         if not len(groups):
             break
         parents, next_words = parents[groups], next_words[groups]
@@ -88,15 +103,30 @@ def _best_continuations(log_p: Tensor, scores: Tensor, beam: int) -> tuple[Tenso
     """Scores, parent rows and words of the `beam` best in each group, best first."""
     each = min(beam, log_p.shape[2])
     # Each row's best first, so that the scores are added to a few words rather than to all.
-    row_best, row_words = log_p.topk(each)
+    row_best, row_words = _largest(log_p, each)
     candidates = (row_best + scores[:, :, None]).flatten(1)
     top, places = candidates.topk(min(beam, candidates.shape[1]))
     return top, places // each, row_words.flatten(1).gather(1, places)
 
 
+def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, which is slow on long rows: the largest lie in the blocks of the largest maxima."""
+    size, device = values.shape[-1], values.device
+    if size < 4 * count * _BLOCK:
+        return values.topk(count)
+    whole = size - size % _BLOCK
+    blocks = values[..., :whole].unflatten(-1, (-1, _BLOCK)).amax(-1).topk(count).indices
+    inside = (blocks[..., None] * _BLOCK + torch.arange(_BLOCK, device=device)).flatten(-2)
+    rest = torch.arange(whole, size, device=device).expand(*values.shape[:-1], -1)
+    places = torch.cat([inside, rest], dim=-1)
+    top, chosen = values.gather(-1, places).topk(count)
+    return top, places.gather(-1, chosen)
+
+
 def _keep_better(best: Found, active: Tensor, words: Tensor, scores: Tensor) -> None:
     score, row = scores.max(1)
-    better = (score > best.scores[active]).nonzero().squeeze(1)
-    best.scores[active[better]] = score[better]
+    better, length = score > best.scores[active], words.shape[2]
+    best.scores[active] = score.where(better, best.scores[active])
     # Later hypotheses are longer, so they cover the words of earlier ones.
-    best.words[active[better], : words.shape[2]] = words[better, row[better]]
+    chosen = words[torch.arange(len(row), device=row.device), row]
+    best.words[active, :length] = chosen.where(better[:, None], best.words[active, :length])

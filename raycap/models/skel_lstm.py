@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from raycap.config import ModelConfig
 from raycap.models.attention import Slots, SoftAttention, weighted_sum
+from raycap.models.output import OutputLayer
 from raycap.models.sequence import Packing, Trace, WordGates, lstm_cell, select_rows
+from raycap.models.step_linear import StepLinear
 
 # Eq. 6 holds a distribution over words for each location; this bounds it to 16 MB at a time.
 _REFINED_LOGITS = 4 << 20
@@ -21,6 +23,13 @@ _REFINED_LOGITS = 4 << 20
 class Memory:
     values: Tensor  # [images, L, D] v_ij
     keys: Tensor  # [images, L, A]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ class SkelLSTM(nn.Module):
         self.context_gates = nn.Linear(size, 4 * config.hidden, bias=False)
         self.hidden_gates = nn.Linear(config.hidden, 4 * config.hidden, bias=False)
         self.dropout = nn.Dropout(config.dropout)
-        self.output = nn.Linear(config.hidden, words)
+        self.output = OutputLayer(config.hidden, words)
         self.deep_output = None
         if config.deep_output:
             self.deep_output = nn.Linear(config.hidden + size, config.hidden, bias=False)
@@ -63,15 +72,16 @@ class SkelLSTM(nn.Module):
         hidden, cell = self.initial(origin).tanh().chunk(2, dim=-1)
         return hidden, cell
 
-    def start(self, features: Tensor) -> SkelState:
-        memory = self.remember(features)
+    def start(self, memory: Memory) -> SkelState:
         return SkelState(memory, *self.first_state(memory.values.mean(1)))
 
     def step(self, state: SkelState, words: Tensor) -> tuple[Tensor, SkelState]:
         alpha = self.attention.regular(state.memory.keys, state.hidden)  # Eq. 1
         context = (alpha @ state.memory.values).flatten(0, 1)  # Eq. 2
-        hidden, cell = self._cell(self.word_gates.look_up(words), context, state.hidden, state.cell)
-        return self.logits(self._readout(hidden, context)), SkelState(state.memory, hidden, cell)
+        gates = torch.addmm(self.word_gates.look_up(words), context, self.context_gates.weight.T)
+        gates = torch.addmm(gates, state.hidden, self.hidden_gates.weight.T)
+        hidden, cell = lstm_cell(gates, state.cell)
+        return self.output(self._readout(hidden, context)), SkelState(state.memory, hidden, cell)
 
     def reorder(self, state: SkelState, groups: Tensor, parents: Tensor) -> SkelState:
         memory = state.memory
@@ -81,9 +91,8 @@ class SkelLSTM(nn.Module):
         hidden, cell = (select_rows(x, width, groups, parents) for x in (state.hidden, state.cell))
         return SkelState(memory, hidden, cell)
 
-    def forward(self, features: Tensor, image: Tensor, targets: Tensor) -> Trace:
-        """Teacher forcing. features [images, L, D]; image [captions]; targets [captions, T]."""
-        memory = self.remember(features)
+    def forward(self, memory: Memory, image: Tensor, targets: Tensor) -> Trace:
+        """Teacher forcing. image [captions]; targets [captions, T]."""
         return self.unroll(memory, image, targets, memory.values.mean(1)[image])
 
     def unroll(self, memory: Memory, image: Tensor, targets: Tensor, origin: Tensor) -> Trace:
@@ -92,21 +101,22 @@ class SkelLSTM(nn.Module):
         longest_first = packing.row[: packing.sizes[0]]
         slots = Slots.of(image[longest_first])
         hidden, cell = self.first_state(origin[longest_first])
+        gates, query = self._step_linears(packing)
         steps, before = [], []
-        for word_gates in self.word_gates(packing.inputs).split(packing.sizes):
-            live = len(word_gates)
+        for live in packing.sizes:
             hidden, cell, slots = hidden[:live], cell[:live], slots.first(live)
             before.append((hidden, cell))
-            alpha = self.attention.ragged(memory.keys, hidden, slots.image)  # Eq. 1
+            alpha = self.attention(memory.keys, query(hidden), slots.image)  # Eq. 1
             context = weighted_sum(alpha, memory.values, slots)  # Eq. 2
-            hidden, cell = self._cell(word_gates, context, hidden, cell)
+            hidden, cell = lstm_cell(gates(context, hidden), cell)
             steps.append((hidden, context, alpha))
         hidden, context, alpha = map(torch.cat, zip(*steps, strict=True))
         readout = self._readout(hidden, context)
         return Trace(packing, memory.values, image[packing.row], hidden, readout, alpha, before)
 
-    def logits(self, readout: Tensor) -> Tensor:
-        return self.output(self.dropout(readout))
+    def loss(self, readout: Tensor, packing: Packing) -> tuple[Tensor, int]:
+        """The summed negative log-likelihood of the targets, and their number."""
+        return self.output.loss(self.dropout(readout), packing.targets), len(readout)
 
     @torch.no_grad()
     def post_word_alpha(self, trace: Trace, tokens: Tensor) -> Tensor:
@@ -118,6 +128,7 @@ class SkelLSTM(nn.Module):
         hidden, cell = (torch.cat(x)[tokens] for x in zip(*trace.states_before, strict=True))
         by_token = self.word_gates.look_up(trace.packing.inputs[tokens]) + self.hidden_gates(hidden)
         by_location = self.context_gates(trace.values)  # [images, L, 4H]
+        attended = self.output(trace.readout[tokens]).softmax(-1)
         locations, words = by_location.shape[1], self.output.out_features
         refined = trace.alpha.new_empty(len(tokens), locations)
         size = max(_REFINED_LOGITS // (locations * words), 1)
@@ -127,8 +138,7 @@ class SkelLSTM(nn.Module):
             if self.deep_output:
                 readout = self._readout(readout, trace.values[trace.image[tokens[part]]])
             at_location = self.output(readout).softmax(-1)
-            attended = self.output(trace.readout[tokens[part]]).softmax(-1)
-            agreement = (at_location @ attended[:, :, None]).squeeze(-1).float()
+            agreement = (at_location @ attended[part, :, None]).squeeze(-1).float()
             agreement.clamp_(min=torch.finfo(agreement.dtype).tiny)
             refined[part] = agreement / agreement.sum(-1, keepdim=True)
         return refined
@@ -137,8 +147,11 @@ class SkelLSTM(nn.Module):
         """With a deep output, E_1 h_t + E_2 z_t: Eq. 8 of Sketchy Scene Captioning."""
         return self.deep_output(torch.cat([hidden, context], -1)) if self.deep_output else hidden
 
-    def _cell(
-        self, word_gates: Tensor, context: Tensor, hidden: Tensor, cell: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        gates = torch.addmm(word_gates, context, self.context_gates.weight.T)
-        return lstm_cell(torch.addmm(gates, hidden, self.hidden_gates.weight.T), cell)
+    def _step_linears(self, packing: Packing) -> tuple[StepLinear, StepLinear]:
+        """For a teacher-forced pass: the gates from z and h, and Eq. 1's query from h."""
+        by_word, query = self.word_gates(packing.inputs), self.attention.query.weight
+        weights = [self.context_gates.weight, self.hidden_gates.weight]
+        return (
+            StepLinear(by_word, packing.sizes, weights),
+            StepLinear(by_word.new_zeros(len(by_word), len(query)), packing.sizes, [query]),
+        )

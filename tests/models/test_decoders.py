@@ -53,6 +53,24 @@ def test_packed_loss_and_gradients_equal_the_plain_equations(index, rows, varian
     torch.testing.assert_close(fast, slow)
 
 
+@pytest.mark.parametrize("post_word", [False, True])
+def test_work_in_small_pieces_gives_the_same_results(index, rows, post_word, monkeypatch):
+    """At real sizes, attention, the output layer and Eq. 6 all take several pieces."""
+    decoder = make(index, post_word)
+
+    def results():
+        losses = decoder(collate(rows, decoder.vocabularies, 30), decoder.vocabularies)
+        total = sum(loss for loss, _ in losses.values())
+        scores = [found.score for found in decoder.decode(rows.features, DecodeConfig())]
+        return total, torch.autograd.grad(total, list(decoder.parameters())), torch.tensor(scores)
+
+    whole = results()
+    monkeypatch.setattr("raycap.models.attention._CACHED_NUMBERS", 200)
+    monkeypatch.setattr("raycap.models.output._BLOCK_WORDS", 3)
+    monkeypatch.setattr("raycap.models.skel_lstm._REFINED_LOGITS", 200)
+    torch.testing.assert_close(results(), whole)
+
+
 def test_token_counts_are_of_real_words_and_their_ends(index, rows):
     decoder = make(index)
     losses = decoder(collate(rows, decoder.vocabularies, 30), decoder.vocabularies)

@@ -4,7 +4,8 @@ import math
 import pytest
 import torch
 
-from raycap.models.search import beam_search
+from raycap.models import search as search_module
+from raycap.models.search import _largest, beam_search
 from raycap.text.vocabulary import END, PAD, START, UNKNOWN
 
 WORDS = [3, 4, 5]
@@ -75,6 +76,23 @@ def test_batched_search_equals_the_plain_one(beam, gamma, min_words):
     plain = [plain_search(model, group, **settings) for group in range(12)]
     assert words == [sequence for _, sequence in plain]
     assert scores == pytest.approx([score for score, _ in plain], abs=1e-4)
+
+
+@pytest.mark.parametrize("gamma", [-1.0, 0.0, 0.9])
+def test_dropping_settled_groups_late_as_on_a_gpu_changes_nothing(gamma, monkeypatch):
+    settings = {"beam": 3, "gamma": gamma, "max_words": 9}
+    at_once = search(Table(), 12, **settings)
+    monkeypatch.setitem(search_module._STEPS_BETWEEN_DROPS, "cpu", 4)
+    assert search(Table(), 12, **settings) == at_once
+
+
+@pytest.mark.parametrize("size", [7, 1280, 1343, 9500])
+def test_the_largest_by_blocks_are_those_of_topk(size):
+    values = torch.randn(4, 3, size, generator=torch.Generator().manual_seed(size))
+    values[0, :, -3:] += 9  # After the last whole block.
+    values[1, :, :6] += 9  # All in one block.
+    values[2, :, :2] = -math.inf
+    torch.testing.assert_close(_largest(values, 5), tuple(values.topk(5)))
 
 
 @pytest.mark.parametrize("gamma", [-0.5, 0.0, 1.5])

@@ -1,0 +1,19 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from raycap.models.output import OutputLayer
+
+
+@pytest.mark.parametrize("spread", [1, 3000])  # The second makes most probabilities underflow.
+def test_logits_loss_and_gradients_are_torchs_own(spread):
+    torch.manual_seed(0)
+    layer, targets = OutputLayer(6, 2500).double(), torch.randint(2500, (9,))
+    readout = (spread * torch.randn(9, 6)).double().requires_grad_()
+    logits = F.linear(readout, layer.weight, layer.bias)
+    losses = layer.loss(readout, targets), F.cross_entropy(logits, targets, reduction="sum")
+    torch.testing.assert_close(*losses)
+    inputs = [readout, *layer.parameters()]
+    torch.testing.assert_close(*(torch.autograd.grad(loss / 7, inputs) for loss in losses))
+    with torch.no_grad():
+        torch.testing.assert_close(layer(readout.view(3, 3, 6)), logits.view(3, 3, -1))

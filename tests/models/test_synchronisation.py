@@ -1,0 +1,47 @@
+"""What would make the host wait for a GPU. The meta device has no values, so there it raises."""
+
+import pytest
+import torch
+
+from raycap.config import ModelConfig
+from raycap.models import search
+from raycap.models.attention import Slots
+from raycap.models.attr_lstm import AttrLSTM
+from raycap.models.sequence import Packing
+from raycap.models.skel_lstm import SkelLSTM
+from raycap.text.vocabulary import END, PAD
+
+CONFIG = ModelConfig(projection=8, embedding=8, hidden=8, attention=8, attribute_hidden=8)
+META = torch.device("meta")
+
+
+@pytest.fixture
+def lstm():
+    return SkelLSTM(2000, (4, 12), CONFIG).to(META)
+
+
+def on_meta(layout):
+    fields = vars(layout).values()
+    return type(layout)(*(x.to(META) if torch.is_tensor(x) else x for x in fields))
+
+
+def test_training_reads_no_value_once_the_batch_is_laid_out(lstm, monkeypatch):
+    targets, image = torch.tensor([[5, 6, END], [7, END, PAD]]), torch.tensor([0, 1])
+    packing, slots = on_meta(Packing.of(targets)), on_meta(Slots.of(image))
+    monkeypatch.setattr(Packing, "of", lambda _: packing)
+    monkeypatch.setattr(Slots, "of", lambda _: slots)
+    trace = lstm(lstm.remember(torch.empty(2, 4, 12, device=META)), image.to(META), targets)
+    lstm.loss(trace.readout, packing)[0].backward()
+    assert all(weights.grad is not None for weights in lstm.parameters())
+    assert lstm.post_word_alpha(trace, packing.row).shape == (5, 4)
+
+
+def test_search_reads_values_only_to_drop_settled_groups(lstm, monkeypatch):
+    monkeypatch.setitem(search._STEPS_BETWEEN_DROPS, "meta", 4)
+    memory = lstm.eval().remember(torch.empty(2, 4, 12, device=META))
+    barred = torch.empty(2, 1, 3, dtype=torch.long, device=META)
+    assert search.beam_search(lstm, memory, 3, 0.1, 3, barred=barred).words.shape == (2, 3)
+    attributes, first = AttrLSTM(9, 12, CONFIG).to(META).eval(), torch.empty(5, 8, device=META)
+    assert search.beam_search(attributes, first, 2, 0.1, 3).words.shape == (5, 3)
+    with pytest.raises((RuntimeError, NotImplementedError), match="nonzero"):
+        search.beam_search(lstm, memory, 3, 0.1, 4)
