@@ -4,6 +4,8 @@ Our own, because training and tuning score the same references hundreds of times
 integer ids, and candidates meet references in joins of sorted arrays.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,9 +36,11 @@ class _ReferenceGrams:
         keys = image[counts.sentence] * _STRIDE + counts.gram
         by_key = np.argsort(keys)
         self.codes, self.image = counts.codes, image
-        self.keys, self.sentence = keys[by_key], counts.sentence[by_key]
-        self.count = counts.count[by_key]
-        documents = np.bincount(np.unique(keys) % _STRIDE, minlength=len(self.codes))
+        self.sentence, self.count = counts.sentence[by_key], counts.count[by_key]
+        self.keys, holders = np.unique(keys, return_counts=True)
+        # The references that hold a key lie between two of these. The last range is empty.
+        self.bounds = np.cumsum(np.concatenate([[0], holders, [0]]))
+        documents = np.bincount(self.keys % _STRIDE, minlength=len(self.codes))
         # The last entry serves every gram that no reference has.
         self.idf = np.log(images) - np.log(np.append(documents, 1))
         self.norms = _norms(counts.sentence, counts.count * self.idf[counts.gram], len(image))
@@ -44,7 +48,8 @@ class _ReferenceGrams:
     def compare(self, candidates: _Counts, images: int) -> tuple[np.ndarray, np.ndarray]:
         """BLEU's clipped matches by image, and CIDEr-D's clipped cosine with each reference."""
         keys = candidates.sentence * _STRIDE + candidates.gram
-        first, last = (np.searchsorted(self.keys, keys, side) for side in ("left", "right"))
+        place = np.minimum(_ids_among(self.keys, keys), len(self.keys))
+        first, last = self.bounds[place], self.bounds[place + 1]
         mine = np.repeat(np.arange(len(keys)), last - first)
         theirs = np.arange(len(mine)) + (last - np.cumsum(last - first))[mine]
         shared = np.minimum(candidates.count[mine], self.count[theirs])
@@ -111,9 +116,10 @@ def _count(
     sentences: Sequence[Words], word_ids: dict[str, int], known: list[np.ndarray] | None
 ) -> list[_Counts]:
     """Count the n-grams of each length. A gram's code joins its prefix's id and its last word."""
-    ids = [word_ids.setdefault(word, len(word_ids)) for words in sentences for word in words]
-    word = np.array(ids, np.int64)
-    lengths = np.array([len(words) for words in sentences], np.int64)
+    numbered = defaultdict(itertools.count(len(word_ids)).__next__, word_ids)
+    word = np.fromiter(map(numbered.__getitem__, itertools.chain(*sentences)), np.int64)
+    word_ids.update(numbered)
+    lengths = np.fromiter(map(len, sentences), np.int64)
     sentence = np.repeat(np.arange(len(sentences)), lengths)
     ends = np.cumsum(lengths)[sentence]
     starts, gram, counted = np.arange(len(word)), np.zeros(len(word), np.int64), []
@@ -130,7 +136,7 @@ def _count(
 
 def _ids_among(known: np.ndarray, codes: np.ndarray) -> np.ndarray:
     places = np.searchsorted(known, codes)
-    found = np.append(known, -1)[places] == codes
+    found = known.take(places, mode="clip") == codes if len(known) else False
     return np.where(found, places, len(known) + np.arange(len(codes)))
 
 

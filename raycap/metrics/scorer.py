@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Self
 
 from raycap.metrics.ngrams import NgramIndex, Words
-from raycap.metrics.rouge import rouge_l
+from raycap.metrics.rouge import RougeIndex
 from raycap.text.tokens import normalise
 
 METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr")
@@ -19,8 +19,8 @@ class Scorer:
     """CIDEr's weights come from the whole set of references, so never average it over parts."""
 
     def __init__(self, references: Sequence[Sequence[Words]]) -> None:
-        self.references = references
         self.index = NgramIndex(references)
+        self.rouge = RougeIndex(references)
 
     @classmethod
     def of_texts(cls, references: Sequence[Sequence[str]]) -> Self:
@@ -28,5 +28,5 @@ class Scorer:
 
     def score(self, candidates: Sequence[Words]) -> dict[str, float]:
         bleu, cider = self.index.score(candidates)
-        rouge = fmean(map(rouge_l, candidates, self.references))
+        rouge = fmean(self.rouge.score(candidates).tolist())
         return dict(zip(METRICS, [*bleu, rouge, float(cider.mean())], strict=True))

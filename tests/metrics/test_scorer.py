@@ -5,6 +5,7 @@ from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
+from raycap.metrics.rouge import RougeIndex, rouge_l
 from raycap.metrics.scorer import METRICS, Scorer
 
 
@@ -32,6 +33,22 @@ def test_scores_equal_pycocoevalcaps(seed):
         expected, each_cider = published(candidates, references)
         assert scorer.score(candidates) == pytest.approx(expected, abs=1e-9, rel=0)
         assert scorer.index.score(candidates)[1] == pytest.approx(each_cider, abs=1e-9, rel=0)
+
+
+@pytest.mark.parametrize("longest", [1, 63, 64, 65, 130])
+def test_indexed_rouge_equals_the_plain_one_around_the_width_of_an_integer(longest):
+    rng = random.Random(longest)
+    candidates = [rng.choices("abcx", k=length) for length in (longest, longest, 0, 1)]
+    references = [[rng.choices("abc", k=length) for length in (0, 5, 70)] for _ in candidates]
+    references[0].append(candidates[0])
+    expected = list(map(rouge_l, candidates, references))
+    assert RougeIndex(references).score(candidates).tolist() == pytest.approx(expected, abs=1e-12)
+
+
+def test_references_without_words_score_nothing():
+    assert Scorer([[[]], [[]]]).score([["a"], []]) == pytest.approx(
+        dict.fromkeys(METRICS, 0), abs=1e-3
+    )
 
 
 def test_empty_candidates_score_as_in_pycocoevalcap():
