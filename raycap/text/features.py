@@ -5,8 +5,9 @@ depend on these exact strings: a change needs a new format in `chunker_file`, be
 """
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import compress
 
 from raycap.text.tokens import word_of
 
@@ -15,7 +16,8 @@ _PAUSES = frozenset({",", ";", ":", ".", "!", "?", "(", ")", "-", "--", "..."})
 _ENDINGS = ("ing", "ed", "ly", "ss", "s")
 
 
-class _Word(NamedTuple):
+@dataclass(slots=True)
+class _Word:
     """One word's features, as seen from itself and from each of its four neighbours."""
 
     text: bytes
@@ -25,6 +27,9 @@ class _Word(NamedTuple):
     one_back: tuple[bytes, ...]
     one_ahead: tuple[bytes, ...]
     two_ahead: tuple[bytes, ...]
+    # The pairs that it begins, which lack only the next word.
+    pair_back: bytes
+    pair_ahead: bytes
 
 
 class Features:
@@ -34,12 +39,15 @@ class Features:
         self._classes = word_classes
         self._describe = lru_cache(maxsize=1 << 15)(self._describe_uncached)
 
-    def __call__(self, tokens: Sequence[str]) -> tuple[list[str], list[tuple[bytes, ...]]]:
+    def __call__(self, tokens: Sequence[str]) -> tuple[list[str], list[list[bytes]]]:
         """The normalised words among the tokens, and the features of each."""
         items = _words_and_pauses(tokens)
         padded = list(map(self._describe, ("<s>", "<s>", *items, "</s>", "</s>")))
-        rows = [_row(*padded[at : at + 5]) for at, item in enumerate(items) if item != _PAUSE]
-        return [item for item in items if item != _PAUSE], rows
+        rows = list(map(_row, padded, padded[1:], padded[2:], padded[3:], padded[4:]))
+        if _PAUSE not in items:
+            return items, rows
+        kept = [item != _PAUSE for item in items]
+        return list(compress(items, kept)), list(compress(rows, kept))
 
     def _describe_uncached(self, word: str) -> _Word:
         text, kind = word.encode(), self._kind(word).encode()
@@ -54,6 +62,8 @@ class Features:
             one_back=(b"w-1=" + text, b"s-1=" + suffix),
             one_ahead=(b"w+1=" + text, b"s+1=" + suffix),
             two_ahead=(b"w+2=" + text, b"k+2=" + kind),
+            pair_back=b"ww-=%b " % text,
+            pair_ahead=b"ww+=%b " % text,
         )
 
     def _kind(self, word: str) -> str:
@@ -67,18 +77,25 @@ class Features:
         return next((f"-{end}" for end in _ENDINGS if word[3:].endswith(end)), "other")
 
 
-def _row(far_left: _Word, left: _Word, word: _Word, right: _Word, far: _Word) -> tuple[bytes, ...]:
-    return (
+def _row(far_left: _Word, left: _Word, word: _Word, right: _Word, far: _Word) -> list[bytes]:
+    return [
         *word.own,
         *far_left.two_back,
         *left.one_back,
         *right.one_ahead,
         *far.two_ahead,
-        b"ww-=%b %b" % (left.text, word.text),
-        b"ww+=%b %b" % (word.text, right.text),
-        b"kk-=%b %b" % (left.kind, word.kind),
-        b"kk+=%b %b" % (word.kind, right.kind),
-        b"kkk=%b %b %b" % (left.kind, word.kind, right.kind),
+        left.pair_back + word.text,
+        word.pair_ahead + right.text,
+        *_kinds(left.kind, word.kind, right.kind),
+    ]
+
+
+@cache  # There are a few dozen kinds.
+def _kinds(left: bytes, own: bytes, right: bytes) -> tuple[bytes, ...]:
+    return (
+        b"kk-=%b %b" % (left, own),
+        b"kk+=%b %b" % (own, right),
+        b"kkk=%b %b %b" % (left, own, right),
     )
 
 
