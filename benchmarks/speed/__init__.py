@@ -1,0 +1,1 @@
+"""raycap against a baseline, row by row. docs/performance.md gives the method."""
