@@ -22,7 +22,8 @@ def measure(options: Options) -> Result:
     candidates, references = generated_captions(images)
     guesses = {n: [" ".join(words)] for n, words in enumerate(candidates)}
     truths = {n: [" ".join(words) for words in group] for n, group in enumerate(references)}
-    scorer, ours, theirs = Scorer(references), {}, {}
+    scorer, ours = Scorer(references), {}
+    theirs: dict[str, float] = {}
 
     def score() -> None:
         ours.update(scorer.score(candidates))
@@ -46,8 +47,9 @@ def generated_captions(images: int) -> tuple[list[list[str]], list[list[list[str
     zipf = 1 / np.arange(1, WORDS + 1)
     own = rng.choice(WORDS, (*shape, lengths.max()), p=zipf / zipf.sum())
     ids = np.where(rng.random(own.shape) < _SHARED, own[:, :1], own)
+    vocabulary = [f"w{word}" for word in range(WORDS)]  # A decoder's words are shared strings too.
     captions = [
-        [[f"w{word}" for word in row[:length]] for row, length in zip(*image, strict=True)]
+        [[vocabulary[word] for word in row[:length]] for row, length in zip(*image, strict=True)]
         for image in zip(ids.tolist(), lengths.tolist(), strict=True)
     ]
     return [group[0] for group in captions], [group[1:] for group in captions]

@@ -38,7 +38,7 @@ class PrimedLSTM(nn.Module):
             self.word_gates.look_up(words), state.hidden, self.hidden_gates.weight.T
         )
         hidden, cell = lstm_cell(gates, state.cell)
-        return self.output(hidden), PrimedState(hidden, cell, state.width)
+        return self.output(self.dropout(hidden)), PrimedState(hidden, cell, state.width)
 
     def reorder(self, state: PrimedState, groups: Tensor, parents: Tensor) -> PrimedState:
         both = (select_rows(x, state.width, groups, parents) for x in (state.hidden, state.cell))

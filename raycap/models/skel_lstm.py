@@ -81,7 +81,8 @@ class SkelLSTM(nn.Module):
         gates = torch.addmm(self.word_gates.look_up(words), context, self.context_gates.weight.T)
         gates = torch.addmm(gates, state.hidden, self.hidden_gates.weight.T)
         hidden, cell = lstm_cell(gates, state.cell)
-        return self.output(self._readout(hidden, context)), SkelState(state.memory, hidden, cell)
+        logits = self.output(self.dropout(self._readout(hidden, context)))
+        return logits, SkelState(state.memory, hidden, cell)
 
     def reorder(self, state: SkelState, groups: Tensor, parents: Tensor) -> SkelState:
         memory = state.memory
