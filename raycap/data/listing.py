@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from braceexpand import braceexpand
 
-from raycap.data.samples import split_in, split_named
+from raycap.data.samples import split_in, split_named, split_of_folder
 from raycap.errors import RaycapError
 from raycap.storage import Location, each
 
@@ -31,6 +31,11 @@ class Listing:
         """That of the nearest folder with a split's name, up to the root."""
         folders = file.parent.relative_to(self.root.parent).split("/")
         return next(filter(None, map(split_named, reversed(folders))), None)
+
+    def likely_splits(self, files: list[Location]) -> list[str | None]:
+        """By folders such as train2017 and val2017, if those tell several apart."""
+        splits = [split_of_folder(file.parent.relative_to(self.root)) for file in files]
+        return splits if len(set(splits) - {None}) > 1 else [None] * len(files)
 
     def splits_of(self, files: list[Location]) -> list[str | None]:
         """By their folders, or else their names."""

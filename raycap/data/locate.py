@@ -4,16 +4,24 @@ import functools
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from raycap.data.formats.table import CaptionTable
 from raycap.data.images import has_image_extension
 from raycap.data.links import Bounds
 from raycap.data.listing import Listing
+from raycap.data.misplaced import Folders, agrees
 from raycap.data.samples import SPLITS, BadSample, Record, split_in
 from raycap.storage import Location
 
 _ELSEWHERE = re.compile(r"/|[a-zA-Z]:/|\w+://")  # A path of another machine, or a URL.
+
+
+class _Match(NamedTuple):
+    file: Location
+    spelled: str  # The name as it is rightly spelled.
+    by_base_name: bool
 
 
 class _Index:
@@ -59,21 +67,29 @@ class _Folder:
     def _any_ending(self) -> _Index:
         return _Index(self.images, self.root, _as_id)
 
-    def find(self, name: str, beside: Location, split: str | None) -> tuple[Location, str]:
-        """The file, and the name as it is rightly spelled."""
-        found, spelled = self.exact.find(name, beside), True
+    @functools.cached_property
+    def folders(self) -> Folders:
+        return Folders(self.root, self.images)
+
+    def find(self, name: str, beside: Location, split: str | None) -> _Match:
+        found, spelled, by_base_name = self.exact.find(name, beside), True, False
         if not found and _ELSEWHERE.match(name):
             found = self.exact.by_end.get(posixpath.basename(name), [])
+            found = [file for file in found if agrees(name, file)] or found
+            by_base_name = bool(found)
         if not found:
             index = self._any_case if has_image_extension(name) else self._any_ending
             found, spelled = index.find(name, beside), False
         if not found:
-            raise BadSample(f"the image {name} is not under {self.root}")
+            raise self.lacks(name)
         file, *others = self._likeliest(found, beside, split) if found[1:] else found
         if others:
             raise BadSample(f"the image {name} could be {file} or {others[0]}")
         end = "/".join(file.relative_to(self.root).split("/")[-name.count("/") - 1 :])
-        return file, name if spelled else unicodedata.normalize("NFC", end)
+        return _Match(file, name if spelled else unicodedata.normalize("NFC", end), by_base_name)
+
+    def lacks(self, name: str) -> BadSample:
+        return BadSample(f"the image {name} is not under {self.root}")
 
     def _likeliest(
         self, found: list[Location], beside: Location, split: str | None
@@ -88,8 +104,11 @@ class _Folder:
         return [file for file in found if file not in copies]
 
 
-def locate_images(table: CaptionTable, listing: Listing, follow_links: bool) -> None:
-    """Leave `table` with the records whose image is there, each with a file of its own."""
+def locate_images(table: CaptionTable, listing: Listing, follow_links: bool, whole: bool) -> None:
+    """Leave `table` with the records whose image is there, each with a file of its own.
+
+    With `whole`, the table is meant to cover every folder of the listing.
+    """
     folder = _Folder(listing)
     found = _find_all(table, folder)
     files = [file for file, _ in found.values()]
@@ -104,22 +123,53 @@ def locate_images(table: CaptionTable, listing: Listing, follow_links: bool) -> 
     for name, (file, spelled) in found.items():
         other = table.records.get(spelled)
         if spelled != name and name in table.records and (not other or other.image == file):
-            table.put(table.records.pop(name), spelled)
+            record = table.records.pop(name)
+            record.entry.file_name = spelled  # Its id stays as typed, which references also have.
+            table.put(record, spelled)
     _one_name_for_each_file(table)
-    _warn_of_unnamed(table, folder.images, set(files))
+    _warn_of_unnamed(table, folder.images, set(files), whole)
+    table.warnings += folder.folders.split_warnings(table)
 
 
 def _find_all(table: CaptionTable, folder: _Folder) -> dict[str, tuple[Location, str]]:
-    beside, found = table.file if table.file.is_dir() else table.file.parent, {}
-    for name, record in list(table.records.items()):
-        origin, typed = record.origin or (beside, name)
+    rows = list(_searched(table, folder))
+    folders_count = any(isinstance(m, _Match) and agrees(typed, m.file) for _, _, typed, m in rows)
+    found, doubts = {}, []
+    for name, source, typed, match in rows:
+        if isinstance(match, BadSample):
+            table.drop(name, str(match))
+            continue
+        record = table.records[name]
+        doubt = folder.folders.doubt(record, source, typed, match.file)
+        if match.by_base_name and folders_count and not agrees(typed, match.file):
+            table.drop(name, str(folder.lacks(typed)))
+        elif doubt and record.origin:
+            table.drop(name, doubt)
+        else:
+            found[name] = match.file, name.removesuffix(typed) + match.spelled
+            # A lone file may well split a dataset anew, and stored runs have read it so.
+            doubts += [f"{record.where}: {doubt}"] if doubt else []
+    if doubts:
+        table.warnings.append(
+            f"{len(doubts):,} images may be the wrong ones. {doubts[0]}. "
+            "Put the folder before each such name."
+        )
+    return found
+
+
+def _searched(
+    table: CaptionTable, folder: _Folder
+) -> Iterator[tuple[str, Location, str, _Match | BadSample]]:
+    """Each record's name, its caption file, its name in that, and what was found."""
+    is_folder = table.file.is_dir()
+    for name, record in table.records.items():
+        source, typed = record.origin or (table.file, name)
+        beside = source if is_folder and not record.origin else source.parent
         try:
             if record.image is None:
-                file, spelled = folder.find(typed, origin, record.entry.split)
-                found[name] = file, name.removesuffix(typed) + spelled
+                yield name, source, typed, folder.find(typed, beside, record.entry.split)
         except BadSample as error:
-            table.drop(name, str(error))
-    return found
+            yield name, source, typed, error
 
 
 def _one_name_for_each_file(table: CaptionTable) -> None:
@@ -148,9 +198,11 @@ def _held_out(records: list[Record]) -> Record | None:
     return None
 
 
-def _warn_of_unnamed(table: CaptionTable, images: list[Location], named: set[Location]) -> None:
+def _warn_of_unnamed(
+    table: CaptionTable, images: list[Location], named: set[Location], whole: bool
+) -> None:
     folders = {file.parent for file in named}
-    unnamed = (file for file in images if file not in named and file.parent in folders)
+    unnamed = (file for file in images if file not in named and (whole or file.parent in folders))
     # Where the images are the rows, those without captions are problems already.
     reported = {problem.where for problem in table.problems}
     if rest := [file for file in unnamed if file.uri not in reported]:

@@ -42,6 +42,28 @@ def describe(
     )
 
 
+def rival_of(entry: Entry, parts: dict[str, Member]) -> str | None:
+    """The extension of a text among `parts` that says something else than the entry's captions."""
+    texts = [name for name in parts if name.rpartition(".")[2] in TEXT_EXTENSIONS]
+    if not entry.captions or len(texts) + ("json" in parts) < 2:
+        return None
+    used = {
+        line.strip() for text in entry.captions + entry.paragraphs for line in text.splitlines()
+    }
+    for name in texts:
+        with contextlib.suppress(BadSample):
+            if any(line.strip() not in used for line in _lines(parts, name)):
+                return name
+    return None
+
+
+def rival_warning(where: str, extension: str) -> str:
+    return (
+        f"{where}: its .{extension} differs from the captions that were read, and is not used. "
+        f"Other images may have such files too. To use those, add --caption-column {extension}."
+    )
+
+
 def _named(field: str, meta: dict[str, Any], parts: dict[str, Member]) -> list[str]:
     value: Any = meta
     for step in [field] if field in meta else field.split("."):

@@ -92,7 +92,7 @@ class Record:
     entry: Entry
     where: str
     image: ImageFile | None = None
-    # Where several files were merged: this one's folder, and the image's name in it.
+    # Where several files were merged: this one's file, and the image's name in it.
     origin: tuple[Location, str] | None = None
 
 
@@ -104,6 +104,7 @@ class Sample:
     entry: Entry
     image: bytes
     extent: tuple[int, int] | None = None  # The image's offset and size in an uncompressed shard.
+    rival: str | None = None  # The extension of a member with other captions, which are not used.
 
 
 def warn_of(problems: list[Problem], warnings: Iterable[str] = ()) -> None:
@@ -123,6 +124,12 @@ def split_named(name: object) -> str | None:
 def split_in(name: str) -> str | None:
     """The last split among the words of a name such as captions_val2014.json."""
     return next(filter(None, map(split_named, reversed(re.split(r"[\W\d_]+", name)))), None)
+
+
+def split_of_folder(path: str) -> str | None:
+    """That of the nearest folder such as val, val2017 or val_images, but not train_station."""
+    bare = re.sub(r"images?|imgs?|set|data|split|[\d_ -]", "", path.lower())
+    return next(filter(None, map(split_named, reversed(bare.split("/")))), None)
 
 
 def split_field(value: object) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raycap.data import images
 from raycap.data.members import Group, allowance, grouped
-from raycap.data.sample_texts import describe
+from raycap.data.sample_texts import describe, rival_of
 from raycap.data.samples import (
     BadSample,
     Entry,
@@ -52,7 +52,8 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
     """Every sample in order, or why it is unusable. Raises DamagedShard rather than stop short."""
     seen: set[str] = set()
     count = 0
-    for group in grouped(read_members(shard.location, shard.sha256, allowance)):
+    members = read_members(shard.location, shard.sha256, allowance)
+    for group in grouped(members, shard.caption_fields):
         count += 1
         where = f"{shard.location}: {group.key}"
         yield from [Problem(where, "a later image of the same name replaces it")] * group.replaced
@@ -83,7 +84,9 @@ def _sample(group: Group, shard: Shard, need_captions: bool) -> Sample:
     entry.split = shard.split or split_field(entry.fields.get(shard.split_field))
     entry.fields.pop("split", None)
     _, image, offset, _ = group.parts[extension]
-    return Sample(group.key, entry, image, None if offset is None else (offset, len(image)))
+    extent = None if offset is None else (offset, len(image))
+    rival = None if shard.sha256 or shard.caption_fields else rival_of(entry, group.parts)
+    return Sample(group.key, entry, image, extent, rival)
 
 
 def _drop_wordless(entry: Entry, where: str) -> Iterator[Problem]:

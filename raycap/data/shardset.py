@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from raycap.config import DataConfig
 from raycap.data.listing import Listing, list_files
 from raycap.data.rejects import Account
+from raycap.data.sample_texts import rival_warning
 from raycap.data.samples import Problem, Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.data.tars import DamagedShard, is_tar
@@ -57,10 +58,34 @@ def shards_in(listing: Listing, config: DataConfig) -> ShardSet | None:
     if not tars:
         return None
     shards = list(map(Shard, tars, listing.splits_of(tars)))
-    found = _as_configured(ShardSet(shards, warnings=listing.gap_warnings()), config)
+    warnings = listing.gap_warnings() + _split_warnings(shards, listing)
+    found = _as_configured(ShardSet(shards, warnings=warnings), config)
     if _keys_restart(found.shards) if config.prefix_keys is None else config.prefix_keys:
         found.shards = _prefixed(found.shards)
     return found
+
+
+def _split_warnings(shards: list[Shard], listing: Listing) -> list[str]:
+    """Such folders are not taken for splits, which would change what stored runs held out."""
+    likely = listing.likely_splits([shard.location for shard in shards])
+    return [
+        f"{shard.location.parent} looks like a split, but its name states none, so its samples "
+        f"are split anew unless they have a `split` field. To keep them apart, rename it {split}, "
+        "and the other splits' folders likewise."
+        for shard, split in zip(shards, likely, strict=True)
+        if split and not shard.split
+    ][:1]
+
+
+def rival_warnings(shards: list[Shard]) -> list[str]:
+    """Of the first among the first samples of other tools' shards that has rival captions."""
+    return [
+        rival_warning(f"{shard.location}: {sample.key}", sample.rival)
+        for shard in shards
+        if not shard.sha256
+        for sample in _first_samples(shard)
+        if sample.rival
+    ][:1]
 
 
 def _has_shard_name(file: Location) -> bool:
@@ -83,11 +108,15 @@ def _keys_restart(shards: list[Shard]) -> bool:
 
 
 def _first_names(shard: Shard) -> set[str]:
+    return {sample.entry.file_name for sample in _first_samples(shard)}
+
+
+def _first_samples(shard: Shard) -> list[Sample]:
     # A few, since a download that failed leaves its key out.
     with contextlib.suppress(DamagedShard):
         items = itertools.islice(read_shard(shard, need_captions=False), 8)
-        return {item.entry.file_name for item in items if isinstance(item, Sample)}
-    return set()
+        return [item for item in items if isinstance(item, Sample)]
+    return []
 
 
 def _prefixed(shards: list[Shard]) -> list[Shard]:

@@ -6,7 +6,7 @@ from raycap.data.formats.search import read_captions
 from raycap.data.formats.table import CaptionTable
 from raycap.data.listing import Listing, list_files
 from raycap.data.locate import locate_images
-from raycap.data.shardset import ENDINGS, ShardSet, shards_in
+from raycap.data.shardset import ENDINGS, ShardSet, rival_warnings, shards_in
 from raycap.errors import RaycapError
 from raycap.storage import Location, each
 
@@ -17,10 +17,12 @@ def open_source(data: str, config: DataConfig) -> ShardSet | CaptionTable:
     source = _recognise(listing, config)
     if isinstance(source, ShardSet):
         stated = {shard.split for shard in source.shards}
+        source.warnings += rival_warnings(source.shards[:1])
     else:
         _require_records(source, "has no usable row", "")
         if any(record.image is None for record in source.records.values()):
-            locate_images(source, _image_files(source, listing, config), config.follow_links)
+            files = _image_files(source, listing, config)
+            locate_images(source, files, config.follow_links, whole=listing.is_folder)
         _require_records(
             source, "none of its images was found", " Name their folder with --images."
         )

@@ -12,6 +12,7 @@ from raycap.data.checking import check_images, digest_of, split_records
 from raycap.data.damage import as_problem
 from raycap.data.formats.table import CaptionTable
 from raycap.data.rejects import Account
+from raycap.data.sample_texts import rival_warning
 from raycap.data.samples import SPLITS, BadSample, Entry, Problem, Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.data.shardset import ShardSet, check_size
@@ -110,14 +111,17 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
     elif len(shards) > 10 * QUICK_SHARDS:
         say(_SLOW)
     items, damages = [], []
+    rivals: list[str] = []
+    most = QUICK_IMAGES // len(shards) if quick else None
     with Progress("inspect", len(shards), "shards") as progress:
         for shard in shards:
             try:
                 # A damaged shard counts for nothing, however much of it could be read.
-                items += list(_read(shard, config, QUICK_IMAGES // len(shards) if quick else None))
+                items += list(_read(shard, config, most, rivals))
             except DamagedShard as error:
                 damages.append(error)
             progress.advance()
+    warnings += [warning for warning in rivals if warning not in warnings]
     pictured = [item for item in items if not isinstance(item, Problem)]
     rejects = [item for item in items if isinstance(item, Problem)]
     entries = [entry for entry, _ in pictured]
@@ -133,8 +137,10 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
 
 
 def _read(
-    shard: Shard, config: DataConfig, most: int | None
+    shard: Shard, config: DataConfig, most: int | None, rivals: list[str]
 ) -> Iterator[tuple[Entry, bytes] | Problem]:
+    """Adds to `rivals`, if it is empty, the warning of the first sample with rival captions."""
+
     def checked(item: Sample | Problem) -> tuple[Entry, bytes] | Problem:
         if isinstance(item, Problem):
             return item
@@ -148,6 +154,9 @@ def _read(
     check_size(shard)
     items = itertools.islice(read_shard(shard), most)
     while batch := list(itertools.islice(items, _BATCH)):
+        for item in batch:
+            if isinstance(item, Sample) and item.rival and not rivals:
+                rivals.append(rival_warning(f"{shard.location}: {item.key}", item.rival))
         yield from each(checked, batch)
 
 

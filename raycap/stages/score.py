@@ -3,6 +3,7 @@
 from pathlib import PurePosixPath
 
 from raycap.data.formats.table import CaptionTable
+from raycap.data.images import has_image_extension
 from raycap.data.samples import Entry, Problem, Sample, warn_of
 from raycap.data.shards import read_shard
 from raycap.data.sources import recognise
@@ -70,7 +71,13 @@ def _paired(
         by_id.setdefault(str(entry.image_id), []).append(entry)
         for name in {entry.file_name, PurePosixPath(entry.file_name).name}:
             by_name.setdefault(name, []).append(entry)
-    matches = {image: by_id.get(image) or by_name.get(image, []) for image in results}
+
+    def named(image: str) -> list[Entry]:
+        # References may give only the id 1 for the file 1.jpg.
+        stem = PurePosixPath(image).stem if has_image_extension(image) else image
+        return by_id.get(image) or by_name.get(image) or by_name.get(stem, [])
+
+    matches = {image: named(image) for image in results}
     if unknown := [image for image, entries in matches.items() if not entries]:
         raise RaycapError(
             f"{results_file}: {len(unknown):,} of its {len(results):,} images, such as "

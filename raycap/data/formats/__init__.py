@@ -74,7 +74,7 @@ def _read_text(file: Location, text: str, kind: str | None, config: DataConfig) 
             return module.read(file, content)
     if kind not in (None, "json"):
         raise NotCaptions(f"{file}: is not in the format {kind}. Leave --format out.")
-    return jsonl.read_whole(file, content, config)
+    return jsonl.read_whole(file, text, content, config)
 
 
 def _json(file: Location, text: str) -> Any:

@@ -17,8 +17,8 @@ SAMPLE_ROWS = 200
 # These match a name without its spaces and signs. The earlier of them is the likelier.
 _LIKELY_IMAGES = (
     r"(image|img|photo|picture|pic|file)s?(file)?(name|path)?",
-    r"(image|img|photo|picture)id",
-    r"key|id|name",
+    r"(image|img|photo|picture|coco|flickr)id",
+    r"key|id|name",  # Often a row's number, or a title.
 )
 _LIKELY_CAPTIONS = (
     r"(image|img|photo)?captions?(text)?|(sentences?)?raw",
@@ -80,7 +80,7 @@ def choose_columns(
     captions, every = _caption_columns(table, others, len(rows), config)
     columns = Columns(image, captions, plain_name(config.split_column or "split"), every)
     table.fit = max(table.fit, fit_of(cells, config))
-    table.warnings += _doubts(table, columns, others, config)
+    table.warnings += _doubts(table, columns, others, config) + _twins(table, columns, rows)
     return columns
 
 
@@ -93,7 +93,8 @@ def _image_columns(
         return IMAGE_COLUMNS
     files = [name for name, values in cells.items() if _mostly(values, is_image_name)]
     local = [name for name in files if "://" not in str(cells[name][0])]
-    found = _like(local, _LIKELY_IMAGES) or local or _like(cells, _LIKELY_IMAGES) or files
+    found = _like(local, _LIKELY_IMAGES) or local or _like(cells, _LIKELY_IMAGES[:-1])
+    found = found or files or _like(cells, _LIKELY_IMAGES)
     if len(found) != 1:
         cause = f"'{found[0]}' and '{found[1]}' could both name" if found else "no column names"
         raise _unclear(table, f"{cause} the images", "--image-column", cells)
@@ -121,10 +122,13 @@ def _doubts(
     table: CaptionTable, columns: Columns, cells: dict[str, list[Any]], config: DataConfig
 ) -> list[str]:
     doubts = []
-    if fit_of([*cells, *columns.image], config) is Fit.GUESSED:
+    vague = not config.image_column and _like(columns.image, _LIKELY_IMAGES[-1:])
+    if vague or fit_of([*cells, *columns.image], config) is Fit.GUESSED:
+        texts = (name for name in (*columns.captions, *PARAGRAPH_COLUMNS) if name in cells)
+        text, image = next(texts, columns.captions[0]), columns.image[0]
         doubts.append(
-            f"took column '{columns.captions[0]}' for the captions and '{columns.image[0]}' for "
-            "the images. --caption-column and --image-column name others."
+            f"took column '{text}' for the captions and '{image}' for the images. "
+            "--caption-column and --image-column name others."
         )
     if not columns.all_captions and (more := _like(cells, [_NUMBERED])):
         doubts.append(f"column '{more[0]}' is not used. Name each one with --caption-column.")
@@ -132,6 +136,20 @@ def _doubts(
     if splits and columns.split not in cells:
         doubts.append(f"column '{splits[0]}' looks like splits. Name it with --split-column.")
     return [f"{table.file.name}: {doubt}" for doubt in doubts]
+
+
+def _twins(table: CaptionTable, columns: Columns, rows: list[Row]) -> list[str]:
+    """Of Caption and caption only the last serves, as it did in stored runs."""
+    used = {*columns.image, *columns.captions, *PARAGRAPH_COLUMNS, columns.split}
+    for row in rows:
+        last = {plain_name(name): name for name in row}
+        for name in row:
+            if plain_name(name) in used and (twin := last[plain_name(name)]) != name:
+                return [
+                    f"{table.file.name}: column '{name}' is not used, as '{twin}' has the same "
+                    "name. Rename them: caption_1 and caption_2 would both serve as captions."
+                ]
+    return []
 
 
 def _like(names: Iterable[str], patterns: Iterable[str]) -> list[str]:

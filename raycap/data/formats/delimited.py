@@ -8,10 +8,16 @@ import statistics
 from typing import Any, NamedTuple
 
 from raycap.config import DataConfig
-from raycap.data.formats.columns import SAMPLE_ROWS, choose_columns, fit_of, is_image_name
-from raycap.data.formats.quoting import read_rows, split_line
+from raycap.data.formats.columns import (
+    SAMPLE_ROWS,
+    choose_columns,
+    fit_of,
+    is_image_name,
+    plain_name,
+)
+from raycap.data.formats.quoting import Line, Swallowing, read_rows, split_line
 from raycap.data.formats.rows import entry_of
-from raycap.data.formats.table import CaptionTable, Fit, numbered_lines
+from raycap.data.formats.table import CaptionTable, Fit, NotCaptions, numbered_lines
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -42,12 +48,18 @@ def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
     while not names[-1]:  # A spreadsheet pads the header to its widest row.
         names.pop()
     if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise RaycapError(f"{file}: has two columns called '{repeated[0]}'. Rename one.")
+        # A table of something else must not stop the search of a folder.
+        error = RaycapError if fit_of(names, config) is Fit.USUAL else NotCaptions
+        raise error(f"{file}: has two columns called '{repeated[0]}'. Rename one.")
     table = CaptionTable(file, "TSV table" if header.delimiter == "\t" else "CSV table")
-    lines = read_rows(text.split("\n"), header.line, header.delimiter)
-    rows = [row for row in lines if row.cells is None or any(map(str.strip, row.cells))]
+    rows = _filled_rows(text, header)
     sample = [_row(names, row.cells) for row in rows[:SAMPLE_ROWS] if row.cells]
     columns = choose_columns(table, sample, config, names)
+    if any("\n" in cell for row in rows for cell in row.cells or ()):
+        plain = list(map(plain_name, names))
+        image = next(plain.index(name) for name in columns.image if name in plain)
+        rows = _filled_rows(text, header, swallowing := Swallowing(header.delimiter, image))
+        table.warnings += swallowing.warnings(file)
     for number, cells in rows:
         with table.row(where := f"{file}:{number}"):
             if cells is None:
@@ -62,6 +74,11 @@ def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
                 )
             table.add(entry_of(_row(names, cells), columns), where)
     return table
+
+
+def _filled_rows(text: str, header: _Header, swallowing: Swallowing | None = None) -> list[Line]:
+    lines = read_rows(text.split("\n"), header.line, header.delimiter, swallowing)
+    return [row for row in lines if row.cells is None or any(map(str.strip, row.cells))]
 
 
 def _row(names: list[str], cells: list[str]) -> dict[str, Any]:

@@ -33,8 +33,8 @@ def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
     return table
 
 
-def read_whole(file: Location, content: Any, config: DataConfig) -> CaptionTable:
-    table, rows = CaptionTable(file, "JSON table", fit=Fit.LIKELY), _rows(content)
+def read_whole(file: Location, text: str, content: Any, config: DataConfig) -> CaptionTable:
+    table, rows = CaptionTable(file, "JSON table", fit=Fit.LIKELY), _rows(text, content)
     if not (sample := [row for row in rows[:SAMPLE_ROWS] if isinstance(row, dict)]):
         raise NotCaptions(f"{file}: holds no list of rows, and no captions of a known format.")
     columns = choose_columns(table, sample, config)
@@ -46,16 +46,28 @@ def read_whole(file: Location, content: Any, config: DataConfig) -> CaptionTable
     return table
 
 
-def _rows(content: Any) -> list[Any]:
+def _rows(text: str, content: Any) -> list[Any]:
     if not isinstance(content, dict):
         return content if isinstance(content, list) else []
     if any(map(is_image_name, itertools.islice(content, 10))):
         return [
             {"file_name": name} | (value if isinstance(value, dict) else {"captions": value})
-            for name, value in content.items()
+            for name, value in _pairs(text)
         ]
     lists = [rows for rows in content.values() if isinstance(rows, list) and rows]
     return lists[0] if len(lists) == 1 else []  # As in {"data": [...]}.
+
+
+def _pairs(text: str) -> list[tuple[str, Any]]:
+    """Those of the outermost object, where a dict would keep only the last of a repeated name."""
+    outermost: list[tuple[str, Any]] = []
+
+    def keep(pairs: list[tuple[str, Any]]) -> Row:
+        outermost[:] = pairs  # It closes last.
+        return dict(pairs)
+
+    json.loads(text, object_pairs_hook=keep)
+    return outermost
 
 
 def _objects(lines: list[str]) -> list[Row]:

@@ -41,7 +41,7 @@ def merged(tables: list[CaptionTable], listing: Listing) -> CaptionTable:
         whole.warnings += table.warnings
         for name, record in table.records.items():
             record.entry.split = record.entry.split or split
-            record.origin = (table.file.parent, name)
+            record.origin = (table.file, name)
             prefix = split if splits_with[name] > 1 else ""
             prefix = prefix if in_one_folder else _folder(table.file, listing)
             qualify = prefix and not name.startswith(f"{prefix}/")

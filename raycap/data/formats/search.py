@@ -24,6 +24,7 @@ _PASSED_OVER = re.compile(
 )
 _DEEPEST = 3
 _MOST_TEXT_FILES = 30  # More in one folder are not a caption file each.
+_MOST_OTHERS, _LARGEST_OTHER = 16, 16 << 20  # Files that are opened only to warn of them.
 
 
 def read_captions(listing: Listing, config: DataConfig, usual: bool = False) -> CaptionTable | None:
@@ -59,6 +60,7 @@ class _Search:
             return found
         beside = self._sidecars() if self.paired and not self.config.format else None
         if beside and 2 * len(beside.records) > len(self.pairs):
+            beside.warnings += self._unread(set())
             return beside
         if found := self._first(_ENDINGS, Fit.LIKELY):
             return found
@@ -93,16 +95,56 @@ class _Search:
         """Add the other splits' files, which may be of another kind, and tell of unread ones."""
         found = {table.file for table in tables}
         akin = [f for f in self.files if f not in found and any(self._akin(f, g) for g in found)]
-        table = merged([*tables, *self._tables(akin)], self.listing)
+        tables = [*tables, *self._tables(akin)]
         for file, error in self._damaged().items():
             if file in akin or re.search("caption|dataset|token", file.name.lower()):
                 raise error
+        tables += self._other_splits(tables)
+        table = merged(tables, self.listing)
         table.warnings += [
             f"Not read: {self.results[file]}"
             for file in dict.fromkeys([*self._damaged(), *akin])
             if isinstance(self.results[file], RaycapError)
         ]
+        table.warnings += self._unread({table.file for table in tables})
         return table
+
+    def _other_splits(self, tables: list[CaptionTable]) -> list[CaptionTable]:
+        """As test.csv is to train.jsonl: one file for each split that is still lacking."""
+        stems = {self._pattern(table.file).rpartition(".")[0] for table in tables}
+        known = {self._split(table.file) for table in tables}
+        known |= {record.entry.split for table in tables for record in table.records.values()}
+        others = []
+        for file in self.files:
+            split = self._split(file)
+            if split and split not in known and self._pattern(file).rpartition(".")[0] in stems:
+                for table in self._tables([file]):
+                    if table.fit <= Fit.LIKELY and table.records:
+                        others.append(table)
+                        known.add(split)
+        return others
+
+    def _unread(self, read: set[Location]) -> list[str]:
+        """A warning of the other files that look like captions."""
+        # One stands for all that differ only in their numbers.
+        kinds = {
+            re.sub(r"\d+", "", file.uri): file for file in self.files[::-1] if file not in read
+        }
+        files = sorted(kinds.values(), key=lambda file: (self._depth(file), file))[:_MOST_OTHERS]
+        names = [f.relative_to(self.listing.root) for f in files if self._may_hold_captions(f)]
+        warning = (
+            f"Not read, though there may be captions in it: {', '.join(names[:5])}. To read other "
+            "files or several, name them with a pattern such as '{a.csv,b/*.parquet}'."
+        )
+        return [warning] if names else []
+
+    def _may_hold_captions(self, file: Location) -> bool:
+        if file not in self.results and (file.info().size or 0) > _LARGEST_OTHER:
+            return True
+        return any(table.fit <= Fit.LIKELY and table.records for table in self._tables([file]))
+
+    def _split(self, file: Location) -> str | None:
+        return split_in(file.relative_to(self.listing.root))
 
     def _damaged(self) -> dict[Location, RaycapError]:
         return {

@@ -9,7 +9,7 @@ from raycap.data.images import has_image_extension
 from raycap.data.links import Bounds
 from raycap.data.listing import Listing, read_at_most
 from raycap.data.members import MAX_TEXT_BYTES, TEXT_EXTENSIONS
-from raycap.data.sample_texts import describe
+from raycap.data.sample_texts import describe, rival_of, rival_warning
 from raycap.data.samples import BadSample, Entry, split_field
 from raycap.data.tars import Member
 from raycap.errors import RaycapError
@@ -42,25 +42,34 @@ def pair_up(files: list[Location]) -> Pairs:
 
 def read(listing: Listing, pairs: Pairs, config: DataConfig) -> CaptionTable:
     table = CaptionTable(listing.root, "images with text files")
-    # One folder called test is somebody's trial.
-    by_folder = len({listing.folder_split(image) for image in pairs}) > 1
-    guesses = []
+    splits, guesses = _folder_splits(listing, list(pairs)), []
+    rivals: list[str] = []
     for image, texts in _loaded(pairs, listing.root, config):
         with table.row(where := str(image)):
             if isinstance(texts, BadSample):
                 raise texts
             entry = _entry(image.relative_to(listing.root), texts.parts, config)
-            entry.split = (listing.folder_split(image) if by_folder else None) or entry.split
+            entry.split = splits.get(image) or entry.split
+            if not (rivals or config.caption_column) and (rival := rival_of(entry, texts.parts)):
+                rivals.append(rival_warning(where, rival))
             table.add(entry, where)
             guesses += texts.guessed
     for file in _orphans(listing, pairs):
         table.note(file, "has no image of the same name")
+    table.warnings += rivals
     if guesses:
         table.warnings.append(
             f"{len(guesses):,} text files, such as {guesses[0]}, are not UTF-8 and were read as "
             "Windows-1252. If that is wrong, set data.encoding."
         )
     return table
+
+
+def _folder_splits(listing: Listing, images: list[Location]) -> dict[Location, str | None]:
+    likely = zip(images, listing.likely_splits(images), strict=True)
+    splits = {image: split or listing.folder_split(image) for image, split in likely}
+    # One folder called test is somebody's trial.
+    return splits if len(set(splits.values())) > 1 else {}
 
 
 def _entry(name: str, parts: dict[str, Member], config: DataConfig) -> Entry:

@@ -1,0 +1,187 @@
+"""No caption is lost, or goes to the wrong image or split, without a word."""
+
+import json
+
+import pytest
+
+from raycap.config import DataConfig
+from raycap.data.sources import open_source
+from raycap.errors import RaycapError
+from raycap.stages.inspect import inspect
+from raycap.stages.score import score
+from tests.data.test_shards import outline
+from tests.data.test_tables import as_parquet, captions, read, splits
+from tests.datasets import image_bytes, plain_samples, write_files, write_tar
+
+PHOTOS = dict.fromkeys(["1.jpg", "2.jpg", "3.jpg"])
+
+
+def rows(*names):
+    return "\n".join(["image,caption", *(f"{name},words" for name in names)])
+
+
+def line(name):
+    return json.dumps({"image": name, "caption": "words"})
+
+
+def files_of(table, root):
+    return sorted(record.image.uri.removeprefix(f"{root}/") for record in table.records.values())
+
+
+def warned(found, words):
+    return sum(words in warning for warning in found.warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("tables", "images"),
+    [
+        ({"train.csv": rows("1.jpg", "2.jpg"), "test.csv": rows("1.jpg")}, ["test", "train"]),
+        ({"b/metadata.csv": rows("1.jpg", "2.jpg"), "a/metadata.csv": rows("1.jpg")}, ["a", "b"]),
+        ({"c.csv": rows("/me/a/1.jpg", "/me/b/2.jpg", "/me/b/1.jpg")}, ["all/a", "all/b"]),
+    ],
+)
+def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path, tables, images):
+    right = [f"{folder}/1.jpg" for folder in images]
+    table = read(tmp_path, tables | dict.fromkeys([*right, f"{images[0]}/2.jpg"]))
+    assert files_of(table, tmp_path) == right
+    assert len(table.problems) == 1 and "2.jpg" in table.problems[0].cause
+
+
+def test_splits_may_be_taken_from_another_splits_folder(tmp_path):
+    images = ["train/1.jpg", "train/2.jpg", "val2014/COCO_val2014_3.jpg"]
+    tables = {"train.csv": rows("1.jpg", "COCO_val2014_3.jpg"), "test.csv": rows("2.jpg")}
+    table = read(tmp_path, tables | dict.fromkeys(images))
+    assert (files_of(table, tmp_path), table.warnings) == (images, [])
+
+
+def test_a_lone_table_keeps_a_namesake_with_a_warning(tmp_path):
+    text = "image,caption,split\n1.jpg,x,train\n2.jpg,x,train"
+    table = read(tmp_path, {"c.csv": text, "train/1.jpg": None, "test/2.jpg": None})
+    assert len(table.records) == 2 and warned(table, "may be the wrong ones")
+
+
+@pytest.mark.parametrize(
+    "rest", ["image_url,caption\n1,http://x.invalid/2.jpg", "coco_id,text\n1,2"]
+)
+def test_a_rows_number_is_not_its_image(tmp_path, rest):
+    table = read(tmp_path, PHOTOS | {"c.csv": f"id,{rest},words"})
+    assert files_of(table, tmp_path) == ["2.jpg"]
+
+
+def test_a_vague_image_column_is_told_of(tmp_path):
+    files = PHOTOS | {"c.csv": "id,text\n1,words"}
+    assert warned(read(tmp_path, files), "'text' for the captions and 'id' for the images")
+    assert not warned(read(tmp_path, files, image_column="id"), "--image-column")
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"train.jsonl": line("train/1.jpg"), "train.csv": rows("x"), "test.csv": rows("2.jpg")},
+        {"train/captions.json": f"[{line('1.jpg')}]", "test/captions.csv": rows("2.jpg")},
+    ],
+)
+def test_splits_of_different_kinds_are_read_together(tmp_path, tables):
+    table = read(tmp_path, tables | {"train/1.jpg": None, "test/2.jpg": None})
+    assert sorted(splits(table).values()) == ["test", "train"] and not table.problems
+
+
+def test_other_caption_files_and_folders_of_images_are_told_of(tmp_path):
+    hub = as_parquet([{"image": {"bytes": image_bytes(), "path": None}, "text": "words"}])
+    files = {"metadata.csv": rows("1.jpg"), "more/metadata.csv": rows("2.jpg")}
+    others = {"data/train-00000-of-00001.parquet": hub, "sizes.csv": "w,h\n1,2"}
+    table = read(tmp_path, files | others | {"1.jpg": None, "more/2.jpg": None})
+    assert list(table.records) == ["1.jpg"] and warned(table, "more/2.jpg, are in no usable row")
+    assert warned(table, ": data/train-00000-of-00001.parquet, more/metadata.csv. ")
+    assert len(read(tmp_path, {}, "{metadata.csv,more/*.csv,data/*.parquet}").records) == 3
+
+
+def test_folders_that_look_like_splits(tmp_path):
+    images = dict.fromkeys(["train2017/1.jpg", "val2017/2.jpg"])
+    table = read(tmp_path / "table", images | {"metadata.csv": rows(*images)})
+    assert set(splits(table).values()) == {None} and warned(table, "give each row a `split`")
+    texts = {name.replace("jpg", "txt"): "words" for name in images}
+    assert list(splits(read(tmp_path / "texts", images | texts)).values()) == ["train", "val"]
+    for name in images:
+        write_tar(tmp_path / "tars" / name.replace("jpg", "tar"), plain_samples([name]))
+    found = open_source(str(tmp_path / "tars"), DataConfig())
+    assert {shard.split for shard in found.shards} == {None} and warned(found, "rename it train")
+
+
+def test_folders_of_subjects_are_no_splits(tmp_path):
+    images = dict.fromkeys(["train_station/1.jpg", "test_tubes/2.jpg"])
+    assert not read(tmp_path, images | {"c.csv": rows(*images)}).warnings
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("more", ["Cropped from IMG_1.jpg, by me", "2.jpg, too", "1,000 fleas"])
+def test_a_cell_of_several_lines_stays_whole(tmp_path, more, order):
+    cells = [("image", "caption"), ("1.jpg", f'"A dog, wet.\n{more}"'), ("2.jpg", "a cat")]
+    table = read(tmp_path, PHOTOS | {"c.csv": "\n".join(",".join(row[::order]) for row in cells)})
+    assert captions(table) == {"1.jpg": [f"A dog, wet.\n{more}"], "2.jpg": ["a cat"]}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("ending", ["", ".jpg"])
+def test_two_stray_quotes_swallow_no_rows(tmp_path, ending, order):
+    texts = ['"Open sign', "a dog", 'a pizza of 12"']
+    cells = [("image_id", "caption"), *((f"{n}{ending}", t) for n, t in enumerate(texts, 1))]
+    table = read(tmp_path, PHOTOS | {"c.csv": "\n".join(",".join(row[::order]) for row in cells)})
+    assert list(captions(table).values()) == [[text] for text in texts]
+    assert warned(table, "c.csv:2: a quote runs over")
+
+
+def test_dotted_keys_keep_their_own_parts(tmp_path):
+    names = ["cat.jpg", "cat.sleeping.jpg", "cat.txt", "st.john.jpg", "st.paul.txt"]
+    expected = [("cat.jpg", "cat.txt"), "has no capti", "has no capti", "has no image"]
+    assert outline(tmp_path, names) == expected
+    names = ["1.blip.txt", "1.jpg"]
+    assert outline(tmp_path, names) == ["has no image", "has no capti"]
+    assert outline(tmp_path, names, caption_fields=("blip.txt",)) == [("1.jpg", "1.blip.txt")]
+
+
+@pytest.mark.parametrize("first_rival", [0, 9])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("winner", "loser"), [("json", "txt"), ("txt", "caption")])
+def test_rival_captions_are_told_of_once(tmp_path, winner, loser, packed, first_rival):
+    files = {}
+    for n in range(11):
+        files[f"{n}.png"] = image_bytes((n, 0, 0))
+        files[f"{n}.{winner}"] = b'{"caption": "a dog"}' if winner == "json" else b"a dog"
+        files[f"{n}.{loser}"] = b"a dog\n" if n < first_rival else b"a cat"
+    write_tar(tmp_path / "0.tar", files.items()) if packed else write_files(tmp_path, files)
+    found = inspect(str(tmp_path), DataConfig())
+    assert {text for entry in found.entries for text in entry.captions} == {"a dog"}
+    assert warned(found, f"--caption-column {loser}")
+    named = inspect(str(tmp_path), DataConfig(caption_column=[loser]))
+    assert ["a cat"] in [entry.captions for entry in named.entries] and not named.warnings
+
+
+def test_another_tables_repeated_columns_do_no_harm(tmp_path):
+    files = {"captions.csv": rows(*PHOTOS), "dataset_stats.csv": "name,count,count\nx,1,2"}
+    assert len(read(tmp_path, PHOTOS | files).records) == 3
+    with pytest.raises(RaycapError, match="two columns called 'text'"):
+        read(tmp_path, {"captions.csv": "image,text,text\n1.jpg,x,y"})
+
+
+@pytest.mark.parametrize("ending", ["", ".jpg"])
+def test_an_id_stays_the_id_and_is_scored(tmp_path, ending):
+    table = read(tmp_path / "set", PHOTOS | {"c.csv": "image_id,caption\n1,a dog\n2,a cat"})
+    entries = [record.entry for record in table.records.values()]
+    assert [(e.image_id, e.file_name) for e in entries] == [("1", "1.jpg"), ("2", "2.jpg")]
+    results = [{"image_id": e.image_id + ending, "caption": e.captions[0]} for e in entries]
+    write_files(tmp_path, {"r.json": json.dumps(results)})
+    scores = score(str(tmp_path / "r.json"), str(tmp_path / "set"), ["rouge"], None, False)
+    assert scores == {"ROUGE_L": pytest.approx(1)}
+
+
+def test_repeated_names_lose_no_caption_silently(tmp_path):
+    table = read(tmp_path / "a", PHOTOS | {"c.json": '{"1.jpg": "a dog", "1.jpg": "a pup"}'})
+    assert captions(table) == {"1.jpg": ["a dog", "a pup"]}
+    table = read(tmp_path / "b", PHOTOS | {"c.csv": "image,Caption,caption\n1.jpg,a dog,a pup"})
+    assert captions(table) == {"1.jpg": ["a pup"]} and warned(table, "'Caption' is not used")
+
+
+def test_a_paragraph_of_several_lines_gives_no_warning(tmp_path):
+    files = {"1.jpg": None, "c.csv": 'image,caption\n1.jpg,"A dog.\nHowever, it is wet."'}
+    assert not read(tmp_path, files).warnings
