@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from raycap.config import ResourceConfig
 from raycap.errors import RaycapError
-from raycap.progress import duration, say
+from raycap.progress import Progress, duration, say
 from raycap.stages.capacity import TASK_CPUS, Capacity, Pool
 from raycap.stages.shared_disk import require_shared
 from raycap.stages.stopper import Stopper
@@ -96,6 +96,13 @@ class Cluster(contextlib.ExitStack):
         concurrency = self.start().cpus_per_node
         with self.needing(_TASK), self._explaining(name):
             yield from through_tasks(items, work, concurrency, name)
+
+    def map(self, name: str, work: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+        """One result for each item, in order, with progress."""
+        with Progress(name, len(items), "files") as progress:
+            for result in self.tasks(name, items, lambda item: [work(item)]):
+                progress.advance()
+                yield result
 
     @contextlib.contextmanager
     def needing(self, *pools: Pool, least: int = 1) -> Iterator[None]:

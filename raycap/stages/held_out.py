@@ -2,7 +2,6 @@
 
 from raycap.data.gathered import Gathering, gatherings
 from raycap.data.index import Block, DatasetIndex
-from raycap.progress import Progress
 from raycap.stages.cluster import Cluster
 
 
@@ -11,12 +10,5 @@ def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
         return index.blocks(split)
     present = set(planned[0].files.features.parent.children())
     if missing := [one for one in planned if one.files.features not in present]:
-        with Progress(f"gather {split}", len(missing), "files") as progress:
-            for _ in cluster.tasks("gather", missing, _write):
-                progress.advance()
+        list(cluster.map(f"gather-{split}", Gathering.write, missing))
     return [one.block for one in planned]
-
-
-def _write(gathering: Gathering) -> list[None]:
-    gathering.write()
-    return [None]

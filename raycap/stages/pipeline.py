@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 from raycap.config import Config, DataConfig, TextConfig
@@ -51,28 +52,17 @@ def run_stages(
         if last != "prepare" and (overwrite or not run.model.exists()):
             _refuse_the_unschedulable(config, cluster)
         with usage.of("prepare"):  # Before ingest, so that a wrong name fails in seconds.
-            if start:
-                encoder = prepare.adopt_encoder(start.encoder, run.cache)
-            else:
-                encoder = prepare.publish_encoder(Encoder.by_name(config.encoder), run.cache)
+            encoder = _cached_encoder(config, start, run.cache)
         with usage.of("ingest"), listed_in(run.problems):
-            found = ingest.shards_for(
-                source,
-                run.cache,
-                config.data,
-                lambda check, shards: cluster.tasks("check", shards, lambda one: [check(one)]),
-            )
+            found = ingest.shards_for(source, run.cache, config.data, partial(cluster.map, "check"))
             del source  # The caption table of a large set is worth freeing.
         with usage.of("prepare"):
             work = prepare.plan(found.shards, encoder, config, run.cache)
             if not overwrite:
                 run.refuse_other_data(work.key)
             index = prepare.prepare(work, config, cluster)
-        account = Account.of_shards(sum(map(index.size, SPLITS)), index.problems)
         with listed_in(run.problems):
-            account.enforce(data, index.problems + found.problems, config.data.max_rejected)
-        say(f"data: {account if index.problems else found.account or account}")
-        _summarise(found, index, config)
+            _summarise(data, found, index, config)
         # Only now is an old run replaced: a mistake in the data or settings must not cost it.
         _require_trainable(data, index, config)
         run.claim(config, str(Location.of(data)), work.key, start_key, overwrite)
@@ -200,7 +190,17 @@ def _trained(run: RunFolder) -> tuple[Config, DatasetIndex]:
     return run.load_config(), DatasetIndex.load(run.cache, run.final_dataset_key())
 
 
-def _summarise(found: ShardSet, index: DatasetIndex, config: Config) -> None:
+def _cached_encoder(config: Config, start: ModelFolder | None, cache: Location) -> Location:
+    if start:
+        return prepare.adopt_encoder(start.encoder, cache)
+    return prepare.publish_encoder(Encoder.by_name(config.encoder), cache)
+
+
+def _summarise(data: str, found: ShardSet, index: DatasetIndex, config: Config) -> None:
+    """Raises if too much was rejected."""
+    account = Account.of_shards(sum(map(index.size, SPLITS)), index.problems)
+    account.enforce(data, index.problems + found.problems, config.data.max_rejected)
+    say(f"data: {account if index.problems else found.account or account}")
     say("data: " + ", ".join(f"{index.size(split):,} {split}" for split in SPLITS) + " images")
     parsed = config.model.decoder == "skeleton"
     language = english_warning(index.all_words()) if parsed else None

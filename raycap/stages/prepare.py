@@ -2,10 +2,8 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -138,7 +136,7 @@ def _build_index(work: Preparation, config: Config, cluster: Cluster) -> Dataset
     group, rule = config.data.group, _split_rule(work.jobs, config, cluster)
     counts, problems, other_level = [], [], 0
     totals = {name: Counter[str]() for name in ("skeleton", "attributes", "tags")}
-    tallies = _for_each_shard("index", files, partial(index.tally, rule=rule, group=group), cluster)
+    tallies = cluster.map("index", partial(index.tally, rule=rule, group=group), files)
     tally: Tally
     for job, tally in zip(work.jobs, tallies, strict=True):
         counts.append(tally.blocks)
@@ -160,18 +158,9 @@ def _split_rule(jobs: list[Job], config: Config, cluster: Cluster) -> SplitRule:
     if {"val", "test"} <= {job.shard.split for job in jobs}:
         return SplitRule()
     files, group = [job.files for job in jobs], config.data.group
-    found = _for_each_shard("splits", files, partial(index.split_hashes, group=group), cluster)
+    found = cluster.map("splits", partial(index.split_hashes, group=group), files)
     pool, stated = array("q"), set()
     for hashes, splits in found:
         pool.frombytes(hashes.tobytes())
         stated |= splits
     return make_rule(np.frombuffer(pool, np.int64), stated, config.data)
-
-
-def _for_each_shard(
-    title: str, files: list[ShardFiles], work: Callable[[ShardFiles], Any], cluster: Cluster
-) -> Iterator[Any]:
-    with Progress(title, len(files), "shards") as progress:
-        for result in cluster.tasks(title, files, lambda shard: [work(shard)]):
-            progress.advance()
-            yield result

@@ -30,7 +30,7 @@ def tune_callbacks(run: RunFolder, tracking: TrackingConfig) -> list[Any]:
     if tracking.wandb:
         from ray.air.integrations.wandb import WandbLoggerCallback
 
-        callbacks.append(WandbLoggerCallback(tracking.wandb, group=run.place.name))
+        callbacks.append(WandbLoggerCallback(tracking.wandb, run.place.name, dir=_wandb_dir(run)))
     return callbacks
 
 
@@ -83,9 +83,14 @@ def _wandb(run: RunFolder, config: Config) -> Iterator[Log]:
         group=run.place.name,
         trial_id=fingerprint(run.place.uri, settings),  # A resumed run goes on with its curves.
         trial_name="train",
-        dir=run.logs.path if run.place.is_local else tempfile.gettempdir(),
+        dir=_wandb_dir(run),
     ) as active:
         yield lambda values, epoch: active.log(values | {"epoch": epoch})
+
+
+def _wandb_dir(run: RunFolder) -> str:
+    """Not a trial's folder, which Tune stores before W&B has written an offline run there."""
+    return run.logs.path if run.place.is_local else tempfile.gettempdir()
 
 
 def _first_line(error: Exception) -> str:

@@ -70,3 +70,9 @@ def test_features_travel_with_their_captions(blocks):
         stored |= {row.key: grid for row, grid in zip(rows.parsed, rows.features, strict=True)}
     for rows in Order.of(blocks, 64, 0, 0).stretches(0, 1)[0].read():
         np.testing.assert_array_equal(rows.features, [stored[row.key] for row in rows.parsed])
+
+
+def test_one_shard_feeds_more_workers_than_there_are_shards(tmp_path):
+    order = Order.of(prepared_index(tmp_path, [50]).blocks("train"), 8, seed=0, epoch=0)
+    assert batches(order, workers=4) == batches(order)
+    assert all(next(order.stretches(rank, 4)[0].read()) for rank in range(4))

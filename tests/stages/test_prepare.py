@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 
 import numpy as np
@@ -13,7 +14,7 @@ from raycap.stages.distill import read_lesson
 from raycap.stages.inspect import inspect
 from raycap.stages.prepare import plan, prepare, publish_encoder
 from raycap.storage import Location
-from tests.datasets import TINY_RUN, image_bytes, plain_samples, write_tar
+from tests.datasets import TINY_RUN, as_flags, image_bytes, plain_samples, write_tar
 from tests.text.samples import show
 from tests.text.tiny_stanza import build_tiny_stanza
 
@@ -89,3 +90,20 @@ def test_a_damaged_shard_stops_the_stage_by_name_and_commits_nothing_of_it(tmp_p
     with pytest.raises(RaycapError, match=r"\A\S*cut\.tar: damaged shard"):
         prepared(tmp_path, cluster)
     assert not list((tmp_path / "cache").rglob("*.parquet"))
+
+
+def test_a_run_on_shards_holds_rejects_to_the_limit_and_skips_damage_only_if_asked(
+    shared_ray, tmp_path, cli
+):
+    bad = [(f"bad{n}.{kind}", b"a caption") for n in range(6) for kind in ("jpg", "txt")]
+    write_tar(tmp_path / "data/0.tar", [*plain_samples(range(30)), *bad])
+    cut = write_tar(tmp_path / "data/1.tar", plain_samples(range(30, 40)))
+    cut.write_bytes(cut.read_bytes()[:3000])
+    command = ["prepare", tmp_path / "data", "--storage", tmp_path / "runs", *as_flags(TINY_RUN)]
+    status, _, message = cli(*command, "--skip-damaged")
+    assert status == 1 and "6 of 36 samples (16.7%) were rejected" in message
+    assert len(json.loads((tmp_path / "runs/default/problems.json").read_text())) == 7
+    lenient = [*command, "--set", "data.max_rejected=0.2"]
+    assert "36 samples read = 30 used + 6 rejected" in cli(*lenient, "--skip-damaged")[2]
+    status, _, message = cli(*lenient, "--name", "strict")
+    assert status == 1 and "1.tar: damaged shard" in message

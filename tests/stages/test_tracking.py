@@ -36,9 +36,8 @@ def test_curves_and_trials_reach_mlflow_and_wandb(finished, scenes, tmp_path, mo
     best = json.loads((folder / "tune/results.json").read_text())["best"]
     assert trial.data.metrics["best_CIDEr"] == best["CIDEr"]
 
-    for part, metric in (("logs", b"joint/CIDEr"), ("tune", b"best_CIDEr")):
-        [offline] = (folder / part).rglob("*.wandb")
-        assert metric in offline.read_bytes()
+    epochs, tried = (file.read_bytes() for file in sorted(folder.glob("logs/wandb/off*/*.wandb")))
+    assert b"joint/CIDEr" in epochs and b"best_CIDEr" in tried
 
 
 def test_a_missing_package_is_named(monkeypatch):
