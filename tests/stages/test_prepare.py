@@ -92,9 +92,7 @@ def test_a_damaged_shard_stops_the_stage_by_name_and_commits_nothing_of_it(tmp_p
     assert not list((tmp_path / "cache").rglob("*.parquet"))
 
 
-def test_a_run_on_shards_holds_rejects_to_the_limit_and_skips_damage_only_if_asked(
-    shared_ray, tmp_path, cli
-):
+def test_a_run_on_shards_limits_rejects_and_skips_damage_if_asked(shared_ray, tmp_path, cli):
     bad = [(f"bad{n}.{kind}", b"a caption") for n in range(6) for kind in ("jpg", "txt")]
     write_tar(tmp_path / "data/0.tar", [*plain_samples(range(30)), *bad])
     cut = write_tar(tmp_path / "data/1.tar", plain_samples(range(30, 40)))
