@@ -3,8 +3,6 @@
 import contextlib
 import logging
 import os
-import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -187,9 +185,7 @@ class Cluster(contextlib.ExitStack):
             except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
                 raise RaycapError(f"{self.address}: cannot join Ray there: {error}") from error
             self.callback(ray.shutdown)
-        if threading.current_thread() is threading.main_thread():
-            # Ray's native handler would abort the process three seconds into the clean-up.
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        self.stopper.catch_sigterm()
         if node := ray._private.worker._global_node:
             logging.getLogger("ray").info("Workers' logs are in %s", node.get_logs_dir_path())
 

@@ -2,7 +2,6 @@
 
 import signal
 import threading
-from types import TracebackType
 from typing import Any, Self
 
 from raycap.errors import RaycapError
@@ -12,30 +11,33 @@ class Stopper:
     """Only the main thread can be interrupted. In any other, `stop` does nothing."""
 
     def __init__(self) -> None:
-        self.cause: RaycapError | None = None
-        self._before: Any = None
-        self._armed = False
+        self.cause: BaseException | None = None
+        self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             # Not SIGINT, which a shell's background jobs ignore.
-            self._before = signal.signal(signal.SIGUSR2, self._interrupt)
-            self._armed = True
+            self._before[signal.SIGUSR2] = signal.signal(signal.SIGUSR2, self._interrupt)
+            self._before[signal.SIGTERM] = signal.getsignal(signal.SIGTERM)
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, _: TracebackType | None
-    ) -> None:
-        if self._armed:
-            self._armed = False
-            signal.signal(signal.SIGUSR2, self._before or signal.SIG_DFL)
+    def __exit__(self, *_: object) -> None:
+        while self._before:
+            number, handler = self._before.popitem()
+            signal.signal(number, handler or signal.SIG_DFL)
         if self.cause:
             raise self.cause from None
 
     def stop(self, cause: RaycapError) -> None:
-        if self._armed and not self.cause:
+        if self._before and not self.cause:
             self.cause = cause
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
 
-    def _interrupt(self, *_: object) -> None:
+    def catch_sigterm(self) -> None:
+        """Call it after Ray starts, whose own handler aborts three seconds into the clean-up."""
+        if self._before:
+            signal.signal(signal.SIGTERM, self._interrupt)
+
+    def _interrupt(self, number: int, _: object) -> None:
+        self.cause = self.cause or SystemExit(128 + number)
         raise KeyboardInterrupt  # The one exception that Ray's blocking calls pass on.

@@ -38,7 +38,7 @@ class Trainer(TorchTrainer):
     def fit(self) -> Any:
         try:
             return super().fit()
-        except (KeyboardInterrupt, SystemExit):
+        except KeyboardInterrupt:
             # On a Ray that outlives this call, the workers would otherwise train on.
             with contextlib.suppress(ray.exceptions.RayError):
                 if self._controller:
