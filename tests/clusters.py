@@ -82,8 +82,7 @@ class LocalCluster(contextlib.ExitStack):
         self.home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")))
         # Without this file, Ray asks cloud metadata services who hosts it.
         (self.home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-        self.address, self.token = f"127.0.0.1:{free_port()}", secrets.token_hex(32)
-        self.dashboard = f"http://127.0.0.1:{free_port()}" if dashboard else None
+        self.token, self.dashboard = secrets.token_hex(32), dashboard
         own = {"HOME": str(self.home), "RAY_AUTH_TOKEN": self.token, "RAY_worker_niceness": "0"}
         own["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         self.environment = os.environ | QUIET_ENVIRONMENT | own | environment
@@ -91,6 +90,20 @@ class LocalCluster(contextlib.ExitStack):
         self.heads_own.mkdir()
 
     def __enter__(self):
+        # A head has been seen to die in its first seconds, before raycap has any part in it.
+        for tries_left in (2, 1, 0):
+            try:
+                self._start_head()
+                return self
+            except BaseException as error:
+                if not (tries_left and isinstance(error, AssertionError)):
+                    self.close()
+                    raise
+                self.nodes.pop().kill()
+
+    def _start_head(self):
+        self.address = f"127.0.0.1:{free_port()}"
+        self.dashboard = self.dashboard and f"http://127.0.0.1:{free_port()}"
         flags = ["--head", "--num-cpus=0", f"--port={self.address.rpartition(':')[2]}"]
         flags += [f"--temp-dir={self.home}", f"--include-dashboard={bool(self.dashboard)}"]
         flags += [f"--ray-client-server-port={free_port()}"]
@@ -102,14 +115,16 @@ class LocalCluster(contextlib.ExitStack):
             fake = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
             ids = ("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING")
             fake |= dict.fromkeys(ids, _FAKE_HEAD)
-        try:
-            head = self._start_head(flags, fake)
-            if self.dashboard:
-                head.wait_for(self._dashboard_is_up)
-        except BaseException:
-            self.close()
-            raise
-        return self
+        flags += [f"--object-store-memory={_SMALL_STORE}", "--dashboard-agent-listen-port=0"]
+        flags += ["--min-worker-port=0", "--max-worker-port=0"]
+        self.nodes.append(head := self.start(BIN / "ray", "start", "--block", *flags, **fake))
+        self.callback(lambda: print(head.output()))  # pytest shows it if a test fails.
+        head.wait_for("Ray runtime started")
+        if self.dashboard:
+            head.wait_for(self._dashboard_is_up)
+        if self.autoscale:
+            log = self.home / "session_latest/logs/monitor.log"
+            head.wait_for(lambda: log.exists() and "RAY_RUNNING" in log.read_text())
 
     def add_worker(self):
         """As root, it cannot see the folder `heads_own`, which holds drivers' temporary files."""
@@ -151,14 +166,6 @@ class LocalCluster(contextlib.ExitStack):
     def _dashboard_is_up(self):
         with contextlib.suppress(requests.ConnectionError):
             return requests.get(self.dashboard, timeout=60) is not None
-
-    def _start_head(self, flags, environment):
-        flags += [f"--object-store-memory={_SMALL_STORE}", "--dashboard-agent-listen-port=0"]
-        flags += ["--min-worker-port=0", "--max-worker-port=0"]
-        node = self.start(BIN / "ray", "start", "--block", *flags, **environment)
-        node.wait_for("Ray runtime started")
-        self.nodes.append(node)
-        return node
 
     def _autoscaling_file(self):
         provider = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
