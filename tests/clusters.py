@@ -94,12 +94,13 @@ class LocalCluster(contextlib.ExitStack):
         for tries_left in (2, 1, 0):
             try:
                 self._start_head()
-                return self
+                break
             except BaseException as error:
                 if not (tries_left and isinstance(error, AssertionError)):
                     self.close()
                     raise
                 self.nodes.pop().kill()
+        return self
 
     def _start_head(self):
         self.address = f"127.0.0.1:{free_port()}"
