@@ -62,7 +62,9 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
             from raycap.stages.dry_run import describe_run
 
             plan = describe_run(data, config, run, overwrite, address)
-            print(yaml.safe_dump(plan, sort_keys=False, default_flow_style=None), end="")
+            resolved = {"config": plan.pop("config")}
+            print(yaml.safe_dump(plan, sort_keys=False), end="")
+            print(yaml.safe_dump(resolved, sort_keys=False, default_flow_style=None), end="")
             return
         from raycap.stages.pipeline import run_stages
 

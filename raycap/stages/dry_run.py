@@ -3,6 +3,7 @@
 import contextlib
 import math
 import tempfile
+from collections import Counter
 from typing import Any
 
 from raycap.config import Config
@@ -43,14 +44,19 @@ def describe_run(
         excess = source.account().excess(source.problems, config.data.max_rejected)
         source.warnings += [f"The run would stop: {excess}"] if excess else []
         images, about = len(entries), ""
-        shards = math.ceil(images / shard_size(images, config.data))
+        size, splits = shard_size(images, config.data), Counter(entry.split for entry in entries)
+        shards = sum(math.ceil(count / size) for count in splits.values())
         found = f"{source.format}, {images:,} images, to be written as shards"
     else:
         shards = len(source.shards)
         images, about = _count_images(source.shards, config.data.skip_damaged)
         found = f"{shards:,} shards, read in place"
     action = "start" if not run.record.exists() else "replace" if overwrite else "resume"
-    sizes = {"shards": shards, "images": f"{about}{images:,}", "cache": _cache(config, images)}
+    sizes = {
+        "shards": shards,
+        "images": f"{about}{images:,}" if about else images,
+        "cache": _cache(config, images),
+    }
     return {
         "run": str(run.place),
         "action": action,
