@@ -23,7 +23,6 @@ from raycap.storage.store import Info, Store
 
 _LOGIN = re.compile(r"^(s3|https?|hf)://(?:[^/]*|[^/:]*:(?!\d+/).*)@", re.IGNORECASE)
 _QUERY = re.compile(r"^((?:s3|https?)://[^?]*)\?.*=", re.IGNORECASE)
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _DISK = ArrowStore()
 _OPENING = threading.Lock()
 
@@ -197,8 +196,7 @@ class Location:
                     os.fsync(file.fileno())
             self.store.commit(partial, self.path)
         except OSError as error:
-            if error.errno in _NO_ROOM:
-                raise full_disk(self, folder) from error
+            explain_full_disk(error, self, folder)
             if file is None:
                 raise RaycapError(f"{self}: cannot be written: {error.strerror}.") from error
             raise
@@ -233,8 +231,9 @@ class Location:
         self.store.remove(self.path)
 
 
-def full_disk(file: object, folder: object) -> RaycapError:
-    return RaycapError(
-        f"{file}: cannot be written, as the disk of {folder} is full. Make room, and run the "
-        "command again: all that was finished is kept."
-    )
+def explain_full_disk(error: OSError, file: object, folder: object) -> None:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        raise RaycapError(
+            f"{file}: cannot be written, as the disk of {folder} is full. Make room, and run the "
+            "command again: all that was finished is kept."
+        ) from error

@@ -38,7 +38,8 @@ class WebStore(RemoteStore):
             self.session.mount(prefix, pool)
 
     def url(self, path: str) -> str:
-        return f"{self.scheme}://{path}"
+        """Where the bytes are, which for the hub is not the URI."""
+        return self._uri(path)
 
     def info(self, path: str) -> Info:
         try:

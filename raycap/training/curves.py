@@ -1,7 +1,6 @@
 """TensorBoard curves, a folder for each phase."""
 
 import contextlib
-import errno
 import tempfile
 import time
 import uuid
@@ -16,7 +15,7 @@ from tensorboardX.summary import scalar
 from raycap.config import Phase
 from raycap.metrics.scorer import METRICS
 from raycap.storage import Location
-from raycap.storage.location import full_disk
+from raycap.storage.location import explain_full_disk
 from raycap.training.checkpoints import Position
 
 _STEPS_BETWEEN_POINTS = 10
@@ -76,6 +75,5 @@ class Curves:
         try:
             yield
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise full_disk(self.folder, self._local) from error
+            explain_full_disk(error, self.folder, self._local)
             raise
