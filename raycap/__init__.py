@@ -10,12 +10,13 @@ from raycap.errors import RaycapError
 
 if TYPE_CHECKING:
     from raycap.api import RunResult, run
-    from raycap.captioner import Caption, Captioner
+    from raycap.captioner import Caption, Captioner, ScoredCaption
 
 __version__ = "0.1.0"
-__all__ = ["Caption", "Captioner", "RaycapError", "RunResult", "run"]
+__all__ = ["Caption", "Captioner", "RaycapError", "RunResult", "ScoredCaption", "run"]
 
-_HOMES = {"Caption": "captioner", "Captioner": "captioner", "RunResult": "api", "run": "api"}
+_HOMES = dict.fromkeys(("Caption", "Captioner", "ScoredCaption"), "captioner")
+_HOMES |= dict.fromkeys(("RunResult", "run"), "api")
 
 
 def __getattr__(name: str) -> Any:

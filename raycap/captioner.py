@@ -8,13 +8,14 @@ from typing import Self
 
 import numpy as np
 
-from raycap.config import DecodeConfig
+from raycap.errors import RaycapError
 from raycap.image_inputs import ImageLike, each_pixels
-from raycap.loading import load_model
-from raycap.models.decoders import Decoder
-from raycap.models.encoder import Encoder
+from raycap.loading import LoadedModel, load_ensemble
+from raycap.models.decoded import Decoded
+from raycap.models.writer import Writer
 
 _BATCH = 32
+MOST_CAPTIONS = 100
 
 
 @dataclass(frozen=True)
@@ -24,20 +25,36 @@ class Caption:
     attributes: list[list[str]]  # For each skeleton word, the words that stand before it.
 
 
+@dataclass(frozen=True)
+class ScoredCaption(Caption):
+    score: float  # The log-probability, plus γ for each word.
+
+    @classmethod
+    def of(cls, found: Decoded) -> Self:
+        return cls(found.parts.text(), found.parts.skeleton, found.parts.attributes, found.score)
+
+
 class Captioner:
     """Make one with `Captioner.load`."""
 
-    def __init__(self, encoder: Encoder, decoder: Decoder, tuned: DecodeConfig) -> None:
-        self._encoder, self._decoder, self._tuned = encoder, decoder, tuned
+    def __init__(self, models: list[LoadedModel]) -> None:
+        self._encoders = [model.encoder for model in models]
+        self._writer, self._tuned = Writer([model.decoder for model in models]), models[0].tuned
 
     @classmethod
-    def load(cls, model: str | os.PathLike[str], *, device: str | None = None) -> Self:
+    def load(
+        cls,
+        model: str | os.PathLike[str],
+        *others: str | os.PathLike[str],
+        device: str | None = None,
+    ) -> Self:
         """Load a run or its `model/` folder, by default onto a GPU if there is one.
 
         `model` is a folder, an S3 URI, or a Hugging Face repository: `owner/name[@revision]`.
         Where `owner` is also a local folder, the repository is written `hf://owner/name`.
+        With `others` that have its vocabulary it is an ensemble, which has its tuned settings.
         """
-        return cls(*load_model(model, device))
+        return cls(load_ensemble([model, *others], device))
 
     def caption(
         self, images: ImageLike | Iterable[ImageLike], **settings: float | None
@@ -50,13 +67,25 @@ class Captioner:
         `settings` override the tuned ones: skeleton_gamma (how many things are named),
         attribute_gamma (how richly each is described), skeleton_beam, attribute_beam,
         skeleton_words and attribute_words. For paragraphs, also stop_threshold (higher writes more
-        sentences) and sentences (the most).
+        sentences) and sentences (the most). Also candidates (skeletons that are ranked with their
+        attributes), no_repeat (the length of runs of words that may not recur), and top_p and
+        temperature, which sample with torch's global generator.
         """
-        chosen = self._tuned.updated(**settings)
-        stream = each_pixels(images, self._encoder.config)
+        found = (best for best, *_ in self.n_best(images, 1, **settings))
+        return [Caption(best.caption, best.skeleton, best.attributes) for best in found]
+
+    def n_best(
+        self, images: ImageLike | Iterable[ImageLike], n: int, **settings: float | None
+    ) -> list[list[ScoredCaption]]:
+        """For each image, up to `n` different captions, best first. With top_p, `n` samples."""
+        if not isinstance(n, int) or not 1 <= n <= MOST_CAPTIONS:
+            raise RaycapError(f"n_best: {n!r} is not a whole number from 1 to {MOST_CAPTIONS}.")
+        chosen, distinct = self._tuned.updated(**settings), list(dict.fromkeys(self._encoders))
+        stream = each_pixels(images, [encoder.config for encoder in distinct])
         captions = []
         while batch := list(itertools.islice(stream, _BATCH)):
-            features = self._encoder.encode(np.stack(batch))
-            for parts in (found.parts for found in self._decoder.decode(features, chosen)):
-                captions.append(Caption(parts.text(), parts.skeleton, parts.attributes))
+            by_encoder = zip(distinct, zip(*batch, strict=True), strict=True)
+            encoded = {encoder: encoder.encode(np.stack(own)) for encoder, own in by_encoder}
+            written = self._writer.write([encoded[x] for x in self._encoders], chosen, n)
+            captions += [list(map(ScoredCaption.of, some)) for some in written]
         return captions

@@ -21,14 +21,15 @@ _CHANNELS = (1, 3, 4)  # Grey, RGB and RGBA.
 _ROUNDING = 0.5 / 255
 
 
-def each_pixels(images: object, config: EncoderConfig) -> Iterator[np.ndarray]:
-    """The encoder's pixels for one image, or for each of many."""
+def each_pixels(images: object, configs: list[EncoderConfig]) -> Iterator[list[np.ndarray]]:
+    """Each encoder's pixels for one image, or for each of many."""
     for number, image in enumerate(_listed(images)):
         name = f"images[{number}]"
         if isinstance(image, str | os.PathLike):
             name, image = str(image), Location.of(image).read_bytes()
         try:
-            yield pixels(_readable(image), config)
+            readable = _readable(image)
+            yield [pixels(readable, config) for config in configs]
         except BadSample as error:
             raise RaycapError(f"{name}: {error}.") from error
 

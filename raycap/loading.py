@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,7 +43,31 @@ def load_model(model: str | os.PathLike[str], device: str | None = None) -> Load
     except (RuntimeError, AssertionError) as error:
         raise RaycapError(f"device {device!r}: torch cannot use it here: {error}") from error
     decoder, tuned = folder.decoder().to(target), folder.decoding()
-    return LoadedModel(Encoder.load(folder.encoder).to(target), decoder, tuned)
+    return LoadedModel(Encoder.load(folder.encoder).frozen_on(target), decoder, tuned)
+
+
+def load_ensemble(
+    models: Sequence[str | os.PathLike[str]], device: str | None = None
+) -> list[LoadedModel]:
+    """Members with the same encoder share one copy, so that an image is encoded once."""
+    members = [load_model(model, device) for model in models]
+    if len(members) == 1:
+        return members
+    encoders: dict[str, Encoder] = {}
+    for model, member in zip(models, members, strict=True):
+        if _language(member.decoder) != _language(members[0].decoder):
+            raise RaycapError(
+                f"{model}: cannot join {models[0]} in an ensemble, as its vocabulary, decoder or "
+                "level differs. Train both on the same data, with the same text settings."
+            )
+    return [
+        member._replace(encoder=encoders.setdefault(member.encoder.identity(), member.encoder))
+        for member in members
+    ]
+
+
+def _language(decoder: Decoder) -> object:
+    return decoder.config.level, {part: known.words for part, known in decoder.vocabularies.items()}
 
 
 def find_model(model: str | os.PathLike[str]) -> ModelFolder:

@@ -8,6 +8,7 @@ from docs.settings import PAGE, rendered
 from raycap.config import Config, Phase, Section
 from raycap.errors import RaycapError
 from raycap.recipes import load_config, parse_overrides, recipe_names
+from raycap.storage import fingerprint
 
 
 def with_flags(*assignments, recipe="default"):
@@ -147,3 +148,42 @@ def test_a_recipe_cannot_swell_or_nest_without_end(tmp_path):
         (tmp_path / "mine.yaml").write_text(text)
         with pytest.raises(RaycapError, match=r"mine\.yaml: .* over "):
             load_config(str(tmp_path / "mine.yaml"))
+
+
+def test_fingerprints_hold_only_the_newer_settings_that_are_in_use():
+    stored = {"skeleton_beam", "skeleton_gamma", "skeleton_words", "stop_threshold", "sentences"}
+    stored |= {"attribute_beam", "attribute_gamma", "attribute_words"}
+    assert load_config().decode.for_key().keys() == stored
+    assert load_config("default", {"decode.top_p": 1}).decode.for_key().keys() == {*stored, "top_p"}
+    # As the first release computed it.
+    assert fingerprint(load_config("post-word").for_key()) == "6644beac9a2a2bf0"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"train.phases.0.objective": "self_critical"}, "Train the attributes and skeleton in an"),
+        ({"train.phases.0": {"cosine": True, "decay_patience": 2}}, "two schedules"),
+        ({"model": {"sequence": "transformer", "heads": 7}}, "7 heads do not divide"),
+        ({"model": {"sequence": "transformer", "level": "paragraph"}}, "Paragraphs need"),
+        ({"search.space": {"encoder.size": [32, 64]}}, "'encoder.size' cannot be searched"),
+        ({"search.space": {"model.dropout": {"log": [0, 0.5]}}}, "above 0"),
+        ({"search.space": {"model.dropout": {"logs": [0.1, 0.5]}}}, "Did you mean 'log'"),
+    ],
+)
+def test_settings_that_do_not_go_together_are_explained(settings, message):
+    with pytest.raises(RaycapError, match=message):
+        load_config("default", settings)
+
+
+def test_a_search_draws_the_same_distinct_settings_each_time():
+    rate = "train.phases.0.learning_rate"
+    flags = [f"search.space.{rate}={{log: [1e-4, 1e-2]}}", "search.space.model.hidden=[8, 16]"]
+    search = load_config("default", parse_overrides([*flags, "search.trials=200"])).search
+    draws = search.draws(seed=1)
+    assert draws == search.draws(seed=1) != search.draws(seed=2)
+    assert len(set(map(str, draws))) == 200
+    assert {drawn["model.hidden"] for drawn in draws} == {8, 16}
+    assert all(1e-4 <= drawn[rate] <= 1e-2 for drawn in draws)
+    assert 70 < sum(drawn[rate] < 1e-3 for drawn in draws) < 130
+    assert len(load_config("default", parse_overrides(flags[1:])).search.draws(0)) == 2

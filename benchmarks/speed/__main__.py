@@ -14,6 +14,7 @@ from benchmarks.speed.timing import Options, Result
 
 # Each row is a module here with `measure(Options) -> Result`. It is imported only if it runs.
 TARGETS = {"train_step": 4.0, "beam_search": 12.0, "refinement": 2.5, "rescore": 100.0}
+TARGETS |= {"read_shards": 3.0, "encode": 0.9, "ray_feed": 0.9, "ddp_scaling": 1.6}
 HEADER = ("Row", "Unit", "raycap", "Baseline", "Ratio", "Target", "Of limit", "Notes")
 
 
@@ -49,7 +50,9 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
 
 def _print_result(name: str, result: Result) -> None:
     rates = (f"{rate:,.{0 if rate >= 100 else 1}f}" for rate in (result.ours, result.baseline))
-    ratios = (f"{ratio:.{0 if ratio >= 100 else 1}f}×" for ratio in (result.ratio, TARGETS[name]))
+    ratios = (
+        f"{ratio:.{(ratio < 100) + (ratio < 1.7)}f}×" for ratio in (result.ratio, TARGETS[name])
+    )
     share = f"{result.ours / result.limit:.0%}" if result.limit else ""
     _print_row(f"`{name}`", f"{result.unit}/s", *rates, *ratios, share, result.notes)
 

@@ -34,20 +34,22 @@ class Result:
         return self.ours / self.baseline
 
 
-def seconds(work: Work, device: torch.device) -> float:
-    """CPU time on a CPU, which other processes disturb least. On a GPU, time until it is done."""
-    if device.type == "cpu":
-        start = time.process_time()
-        work()
-        return time.process_time() - start
-    torch.cuda.synchronize()
-    start = time.perf_counter()
+def seconds(work: Work, device: torch.device | None) -> float:
+    """CPU time on a CPU, which other processes disturb least.
+
+    On a GPU, or with no `device` for work in other processes, the time until it is done.
+    """
+    kind = device.type if device else None
+    clock = time.process_time if kind == "cpu" else time.perf_counter
+    wait = torch.cuda.synchronize if kind == "cuda" else lambda: None
+    wait()
+    start = clock()
     work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+    wait()
+    return clock() - start
 
 
-def interleaved(sides: list[Work], rounds: int, device: torch.device) -> list[float]:
+def interleaved(sides: list[Work], rounds: int, device: torch.device | None) -> list[float]:
     """Each side's median seconds. They take turns, so that a slow spell falls on all."""
     times = [[seconds(side, device) for side in sides] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]

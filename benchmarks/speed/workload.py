@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from raycap.config import ModelConfig
-from raycap.models.decoders import FlatDecoder
+from raycap.models.decoders import Decoder
 from raycap.models.skel_lstm import SkelLSTM
 from raycap.text.vocabulary import END, PAD, UNKNOWN, Vocabulary
 
@@ -17,12 +17,12 @@ SIZE = 512
 CAPTIONS_PER_IMAGE = 5
 
 
-def new_decoder(device: torch.device) -> tuple[FlatDecoder, SkelLSTM]:
+def new_decoder(device: torch.device) -> tuple[Decoder, SkelLSTM]:
     torch.manual_seed(0)
     sizes = dict.fromkeys(["projection", "embedding", "hidden", "attention"], SIZE)
     config = ModelConfig.model_validate({"decoder": "flat", **sizes})
     vocabulary = Vocabulary(f"w{number}" for number in range(UNKNOWN + 1, WORDS))
-    decoder = FlatDecoder({"skeleton": vocabulary}, SHAPE, config).to(device)
+    decoder = Decoder({"skeleton": vocabulary}, SHAPE, config).to(device)
     assert isinstance(decoder.skeleton, SkelLSTM)
     return decoder, decoder.skeleton
 
@@ -42,7 +42,8 @@ def new_batch(images: int, captions_per_image: int = CAPTIONS_PER_IMAGE) -> Any:
     time = np.arange(lengths.max() + 1)
     words = rng.integers(UNKNOWN + 1, WORDS, (len(image), len(time)))
     targets = np.select([time < lengths, time == lengths], [words, END], PAD)
-    return SimpleNamespace(features=features.astype(np.float16), image=image, skeleton=targets)
+    fields = {"image": image, "skeleton": targets, "sentence": 0 * image, "advantage": None}
+    return SimpleNamespace(features=features.astype(np.float16), **fields)
 
 
 @torch.no_grad()

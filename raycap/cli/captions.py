@@ -19,6 +19,10 @@ SkeletonWords = Annotated[int | None, Option(help="The longest skeleton.")]
 AttributeWords = Annotated[int | None, Option(help="The most attributes of a word.")]
 StopThreshold = Annotated[float | None, Option(help="Higher writes more sentences.")]
 Sentences = Annotated[int | None, Option(help="The most sentences of a paragraph.")]
+Candidates = Annotated[int | None, Option(help="Skeletons to rank with their attributes.")]
+NoRepeat = Annotated[int | None, Option(help="Keep runs of this many words from recurring.")]
+TopP = Annotated[float | None, Option(help="Sample from this much of the probability.")]
+Temperature = Annotated[float | None, Option(help="Of that sampling.")]
 
 
 def _decoding(context: Context) -> dict[str, float | None]:
@@ -40,6 +44,17 @@ def caption(
     attribute_words: AttributeWords = None,
     stop_threshold: StopThreshold = None,
     sentences: Sentences = None,
+    candidates: Candidates = None,
+    no_repeat: NoRepeat = None,
+    top_p: TopP = None,
+    temperature: Temperature = None,
+    seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="Of that sampling.")] = None,
+    n_best: Annotated[
+        int | None, Option(min=1, max=100, help="This many captions an image, with scores.")
+    ] = None,
+    others: Annotated[
+        list[str] | None, Option("--with", help="Another model, for an ensemble.", metavar="MODEL")
+    ] = None,
     as_json: Json = False,
     out: Annotated[str | None, Option(help="Also write COCO results.", metavar="FILE")] = None,
     attention: Annotated[
@@ -49,17 +64,22 @@ def caption(
     """Caption images, a line each. Settings default to the tuned ones."""
     from raycap.data.samples import Problem
     from raycap.progress import say
-    from raycap.stages.caption import caption_all, check_results_file
+    from raycap.stages.caption import Wish, caption_all, check_results_file
 
     results_file = check_results_file(out) if out else None
     results, failed = [], False
-    for item in caption_all(model, images, _decoding(context), attention):
+    wish = Wish([model, *(others or [])], _decoding(context), n_best, seed, attention)
+    for item in caption_all(wish, images):
         if isinstance(item, Problem):
             say(f"Error: {item.where}: {item.cause}.")
             failed = True
             continue
         if as_json:
             print_json(item.line)
+        elif n_best:
+            for one in item.line["n_best"]:
+                name = plain(item.line["image"])
+                print(f"{name}\t{one['caption']}\t{one['score']:.3f}", flush=True)
         else:
             print(f"{plain(item.line['image'])}\t{item.line['caption']}", flush=True)
         if results_file:
@@ -87,6 +107,10 @@ def caption_shards(
     attribute_words: AttributeWords = None,
     stop_threshold: StopThreshold = None,
     sentences: Sentences = None,
+    candidates: Candidates = None,
+    no_repeat: NoRepeat = None,
+    top_p: TopP = None,
+    temperature: Temperature = None,
 ) -> None:
     """Caption shards on Ray, into a file for each. Run it again to resume."""
     from raycap.config import ResourceConfig

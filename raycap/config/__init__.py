@@ -8,7 +8,8 @@ from raycap.config.data import DataConfig, TextConfig
 from raycap.config.decoding import DecodeConfig, EvaluateConfig, TuneConfig
 from raycap.config.model import EncoderConfig, ModelConfig
 from raycap.config.running import ResourceConfig, TrackingConfig
-from raycap.config.section import Count, Positive, Section
+from raycap.config.search import SearchConfig
+from raycap.config.section import ADDED, Count, Positive, Section
 from raycap.config.training import Phase, TrainConfig
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Section",
     "TextConfig",
     "TrackingConfig",
+    "TuneConfig",
 ]
 
 
@@ -36,6 +38,7 @@ class Config(Section):
     encoder: EncoderConfig = EncoderConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
+    search: Annotated[SearchConfig, ADDED] = SearchConfig()
     decode: DecodeConfig = DecodeConfig()
     tune: TuneConfig = TuneConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
@@ -66,4 +69,26 @@ class Config(Section):
             )
         if self.model.attention is None and any(phase.post_word for phase in self.phases):
             raise ValueError("train.phases: post_word refines attention, which is set to null.")
+        if self.model.sequence != "lstm" and any(phase.post_word for phase in self.phases):
+            raise ValueError("train.phases: post_word (Eq. 6) needs `model.sequence: lstm`.")
+        return self
+
+    @model_validator(mode="after")
+    def _samples_are_worth_scoring(self) -> Self:
+        described = {"attributes"} if self.model.decoder == "skeleton" else set()
+        trained: set[str] = set()
+        for phase in self.phases:
+            needed = {"scaffold"} if phase.is_scaffold else {"skeleton"} | described
+            if phase.is_self_critical and not (needed <= trained or self.train.start_from):
+                raise ValueError(
+                    f"train.phases: '{phase.name}' is self_critical, which refines a model that "
+                    f"already writes. Train the {' and '.join(sorted(needed - trained))} in an "
+                    "earlier phase, or set train.start_from."
+                )
+            trained.update(phase.trains)
+        if self.search.space and any(phase.tunes_encoder for phase in self.phases):
+            raise ValueError(
+                "search.space: trials cannot fine-tune the encoder, as each would need features "
+                "of its own. Fine-tune in another run, and name that in train.start_from."
+            )
         return self

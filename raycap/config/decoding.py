@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from raycap.config.section import Positive, Probability, Section
+from raycap.config.section import ADDED, Positive, Probability, Section
 
 Beam = Annotated[int, Field(ge=1, le=100)]
 
@@ -28,6 +28,15 @@ class DecodeConfig(Section):
     """From 0 to 1. Higher writes more sentences."""
     sentences: Annotated[int, Field(ge=1, le=50)] = 6
     """The most sentences of a paragraph"""
+    candidates: Annotated[Beam, ADDED] = 1
+    """This many skeletons get attributes, and are [ranked with them](quality.md#decoding)"""
+    no_repeat: Annotated[int, Field(ge=0, le=10), ADDED] = 0
+    """Keep runs of this many words from occurring twice in a sentence. 0 allows them."""
+    top_p: Annotated[Probability, ADDED] = 0.0
+    """Above 0, sample each word from the likeliest ones that add up to this probability, in place
+    of beam search"""
+    temperature: Annotated[float, Field(ge=0.01, le=100), ADDED] = 1.0
+    """Of that sampling. Higher is more varied."""
 
     def updated(self, **settings: float | None) -> "DecodeConfig":
         given = {name: value for name, value in settings.items() if value is not None}
@@ -45,6 +54,10 @@ class TuneConfig(Section):
     """Values to try"""
     stop_threshold: Annotated[list[Probability], Field(min_length=1)] = [0.3, 0.5, 0.7]
     """Values to try"""
+    words: Annotated[Positive | None, ADDED] = None
+    """[Hold the search](quality.md#a-wanted-length) to captions of this mean length"""
+    words_within: Annotated[Positive, ADDED] = 0.5
+    """How far from that length a setting may be"""
 
 
 class EvaluateConfig(Section):

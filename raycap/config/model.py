@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raycap.config.section import Count, Section
+from raycap.config.section import ADDED, Count, Section, Share
 
 Pixels = Annotated[int, Field(ge=16, le=2048)]
 
@@ -43,6 +43,13 @@ class ModelConfig(Section):
     level: Literal["sentence", "paragraph"] = "sentence"
     """`paragraph` trains on [paragraphs](data.md#sentences-paragraphs-and-tags), with a topic LSTM
     above that decoder"""
+    sequence: Annotated[Literal["lstm", "transformer"], ADDED] = "lstm"
+    """What writes the skeleton, or a flat model's caption: the Skel-`lstm`, or a
+    [`transformer`](quality.md#a-transformer)"""
+    layers: Annotated[Count, ADDED] = 2
+    """Of the transformer"""
+    heads: Annotated[Count, ADDED] = 4
+    """Of the transformer's attention. They must divide `hidden`."""
     projection: Count | None = 384
     """Width of a ReLU layer between the features and the Skel-LSTM. Null, as in the paper, is
     none."""
@@ -50,8 +57,10 @@ class ModelConfig(Section):
     """Add a learned vector to each location, for encoders that carry little position"""
     embedding: Count = 256
     """Word embeddings of both LSTMs"""
+    tie_embeddings: Annotated[bool, ADDED] = False
+    """Each output layer shares its weights with its word embeddings"""
     hidden: Count = 512
-    """Units of the Skel-LSTM, and of the topic LSTM"""
+    """Units of the Skel-LSTM and of the topic LSTM, or the transformer's width"""
     attention: Count | None = 256
     """Width of the attention MLP (Eq. 1). Null is no attention: the LSTM sees only the mean
     feature, Eq. 5 has no image term, and `projection` and `positions` play no part."""
@@ -65,11 +74,23 @@ class ModelConfig(Section):
     attribute_state: Literal["previous", "current", "final"] = "current"
     """Which Skel-LSTM state feeds Eq. 5: the `current` one, which emits the word, the `previous`
     one, or the sentence's `final` one"""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.4
+    dropout: Share = 0.4
     """On features, LSTM inputs and LSTM outputs"""
 
     @model_validator(mode="after")
     def _topics_attend(self) -> Self:
         if self.level == "paragraph" and self.attention is None:
             raise ValueError("a paragraph's topic LSTM needs attention, which is set to null.")
+        return self
+
+    @model_validator(mode="after")
+    def _the_transformer_fits(self) -> Self:
+        if self.sequence != "transformer":
+            return self
+        if self.level == "paragraph":
+            raise ValueError("a transformer writes sentences. Paragraphs need `sequence: lstm`.")
+        if self.attention is None:
+            raise ValueError("a transformer always attends, but attention is set to null.")
+        if self.hidden % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide the width, hidden {self.hidden}.")
         return self

@@ -10,9 +10,12 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
     ValidationError,
     ValidatorFunctionWrapHandler,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -21,6 +24,10 @@ from raycap.errors import RaycapError
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+# Marks a setting that some stored fingerprints lack. At its default it must not change them.
+ADDED = "added"
 
 
 def _other_readings(value: Any) -> Iterator[Any]:
@@ -61,6 +68,18 @@ class Section(BaseModel):
                 with contextlib.suppress(ValidationError):
                     return validate(reading)
             raise
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        values = dump(self)
+        for name, field in type(self).model_fields.items() if info.context == ADDED else ():
+            if ADDED in field.metadata and getattr(self, name) == field.default:
+                values.pop(name, None)
+        return values
+
+    def for_key(self, **options: Any) -> dict[str, Any]:
+        """`model_dump`, for a fingerprint."""
+        return self.model_dump(context=ADDED, **options)
 
     @classmethod
     def checked(cls, values: Any, source: str) -> Self:

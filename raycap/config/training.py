@@ -4,9 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raycap.config.section import Count, Positive, Section
+from raycap.config.section import ADDED, Count, Positive, Section, Share
 
 Part = Literal["skeleton", "attributes", "scaffold", "encoder"]
+Epochs = Annotated[float, Field(ge=0)]
 
 
 class Phase(Section):
@@ -15,8 +16,18 @@ class Phase(Section):
     trains: Annotated[list[Part], Field(min_length=1)] = ["skeleton", "attributes"]
     """The parts that learn, of `skeleton`, `attributes`, `scaffold` and `encoder`. The rest is
     frozen."""
-    objective: Literal["cross_entropy"] = "cross_entropy"
-    """The only one: the mean over the real tokens of the parts that learn"""
+    objective: Literal["cross_entropy", "self_critical"] = "cross_entropy"
+    """`cross_entropy` is the mean over the real tokens of the parts that learn.
+    [`self_critical`](quality.md#self-critical-training) raises the CIDEr-D of sampled captions."""
+    samples: Annotated[int, Field(ge=2, le=100), ADDED] = 5
+    """Self-critical: captions drawn for each image"""
+    temperature: Annotated[float, Field(ge=0.01, le=100), ADDED] = 1.0
+    """Self-critical: below 1, they are drawn nearer to what a search would find"""
+    label_smoothing: Annotated[Share, ADDED] = 0.0
+    """Cross-entropy: the share of each target that is spread over all words"""
+    scheduled_sampling: Annotated[Share, ADDED] = 0.0
+    """Cross-entropy: the share of the skeleton's inputs that are its own guesses, by the last
+    epoch. It rises evenly from 0."""
     features: Literal["cached", "live"] = "cached"
     """`cached`, or `live`: photos stream from the shards through the encoder"""
     post_word: bool = False
@@ -31,12 +42,18 @@ class Phase(Section):
     """In the first epoch"""
     encoder_learning_rate: Positive = 1e-5
     """The same for the encoder"""
+    warmup: Annotated[Epochs, ADDED] = 0.0
+    """Both rates rise evenly from 0 over this many epochs, such as 0.5"""
+    cosine: Annotated[bool, ADDED] = False
+    """In place of `decay`, both rates fall along half a cosine, to 0 after the last epoch"""
     decay: Annotated[float, Field(gt=0, le=1)] = 0.8
     """Multiplies both rates after each epoch"""
     decay_patience: Count | None = None
     """Instead, decay whenever this many epochs have passed without a better validation score"""
     halve_on_plateau: bool = False
     """Halve both rates, once, after the first epoch that does not lower the validation loss"""
+    average: Annotated[Epochs, ADDED] = 0.0
+    """Validate and keep a moving average of the weights, over about this many epochs"""
     clip: Positive = 1.0
     """The largest gradient norm"""
     epochs: Count = 12
@@ -48,6 +65,10 @@ class Phase(Section):
     def is_scaffold(self) -> bool:
         """It trains a flat LSTM that serves to fine-tune the encoder, and is then dropped."""
         return "scaffold" in self.trains
+
+    @property
+    def is_self_critical(self) -> bool:
+        return self.objective == "self_critical"
 
     @property
     def tunes_encoder(self) -> bool:
@@ -70,6 +91,10 @@ class Phase(Section):
             raise ValueError("the encoder trains together with the scaffold or the skeleton.")
         if self.tunes_encoder and self.features != "live":
             raise ValueError("training the encoder needs `features: live`.")
+        if self.is_self_critical and (self.label_smoothing or self.scheduled_sampling):
+            raise ValueError("label_smoothing and scheduled_sampling are for cross_entropy alone.")
+        if self.cosine and self.decay_patience:
+            raise ValueError("cosine and decay_patience are two schedules. Choose one.")
         return self
 
 

@@ -1,7 +1,7 @@
 """A training batch as plain arrays: features once an image, word ids for each caption."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -21,6 +21,8 @@ class Batch:
     attributes: np.ndarray  # [captions, T, A] Likewise for each skeleton word; empty if flat.
     sentence: np.ndarray  # [captions] Each sentence of a paragraph is a caption. This is its place.
     weight: float = 1.0
+    references: list[list[list[str]]] | None = None  # For each image: its texts, word for word.
+    advantage: np.ndarray | None = None  # [captions] Multiplies each one's loss.
 
 
 def read_batches(
@@ -29,26 +31,37 @@ def read_batches(
     max_words: int,
     stretch: Stretch,
     photos: Photos | None = None,
+    references: bool = False,
 ) -> Iterator[Batch]:
     blank = photos.blank() if photos else np.zeros((1, *shape), np.float16)
     for rows in stretch.read(photos):
-        yield collate(rows, vocabularies, max_words) if rows else _placeholder(blank)
+        batch = collate(rows, vocabularies, max_words) if rows else _placeholder(blank)
+        if rows and references:
+            batch = replace(batch, references=[row.texts() for row in rows.parsed])
+        yield batch
 
 
 def collate(rows: Rows, vocabularies: Vocabularies, max_words: int) -> Batch:
+    return batch_of(rows.features, [row.parses for row in rows.parsed], vocabularies, max_words)
+
+
+def batch_of(
+    features: np.ndarray,
+    by_image: list[list[Decomposition]],
+    vocabularies: Vocabularies,
+    max_words: int,
+) -> Batch:
     """A sequence cut to `max_words` gets no END, which would teach the model to stop early."""
-    texts = [(n, text.sentences()) for n, row in enumerate(rows.parsed) for text in row.parses]
+    texts = [(n, text.sentences()) for n, own in enumerate(by_image) for text in own]
     parses = [parse for _, text in texts for parse in text]
     image, place = np.array([(n, place) for n, text in texts for place in range(len(text))]).T
     flat = "attributes" not in vocabularies
     sentences = [parse.words() if flat else parse.skeleton for parse in parses]
     skeleton = _padded([_ids(words, vocabularies, "skeleton", max_words) for words in sentences])
     if flat:
-        return Batch(
-            rows.features, image, skeleton, np.empty((*skeleton.shape, 0), np.int64), place
-        )
+        return Batch(features, image, skeleton, np.empty((*skeleton.shape, 0), np.int64), place)
     attributes = _attribute_ids(parses, vocabularies, skeleton.shape[1], max_words)
-    return Batch(rows.features, image, skeleton, attributes, place)
+    return Batch(features, image, skeleton, attributes, place)
 
 
 def _placeholder(blank: np.ndarray) -> Batch:

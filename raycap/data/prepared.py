@@ -48,6 +48,9 @@ class Parsed:
     parses: list[Decomposition]
     extent: tuple[int, int] | None = None  # As in Sample.
 
+    def texts(self) -> list[list[str]]:
+        return [parse.words() for parse in self.parses]
+
 
 @dataclass(frozen=True)
 class ShardFiles:

@@ -28,11 +28,17 @@ class _Counts:
     gram: np.ndarray
     count: np.ndarray
 
+    def of(self, sentences: range) -> "_Counts":
+        """Those sentences alone, numbered from 0."""
+        rows = slice(*np.searchsorted(self.sentence, [sentences.start, sentences.stop]))
+        first = sentences.start
+        return _Counts(self.codes, self.sentence[rows] - first, self.gram[rows], self.count[rows])
+
 
 class _ReferenceGrams:
     """The references' n-grams of one length, sorted by image and gram."""
 
-    def __init__(self, counts: _Counts, image: np.ndarray, images: int) -> None:
+    def __init__(self, counts: _Counts, image: np.ndarray, idf: np.ndarray | None = None) -> None:
         keys = image[counts.sentence] * _STRIDE + counts.gram
         by_key = np.argsort(keys)
         self.codes, self.image = counts.codes, image
@@ -40,10 +46,13 @@ class _ReferenceGrams:
         self.keys, holders = np.unique(keys, return_counts=True)
         # The references that hold a key lie between two of these. The last range is empty.
         self.bounds = np.cumsum(np.concatenate([[0], holders, [0]]))
-        documents = np.bincount(self.keys % _STRIDE, minlength=len(self.codes))
-        # The last entry serves every gram that no reference has.
-        self.idf = np.log(images) - np.log(np.append(documents, 1))
-        self.norms = _norms(counts.sentence, counts.count * self.idf[counts.gram], len(image))
+        if idf is None:
+            documents = np.bincount(self.keys % _STRIDE, minlength=len(self.codes))
+            # The last entry serves every gram that no reference has.
+            idf = np.log(image[-1] + 1) - np.log(np.append(documents, 1))
+        self.idf = idf
+        weights = counts.count * idf.take(counts.gram, mode="clip")
+        self.norms = _norms(counts.sentence, weights, len(image))
 
     def compare(self, candidates: _Counts, images: int) -> tuple[np.ndarray, np.ndarray]:
         """BLEU's clipped matches by image, and CIDEr-D's clipped cosine with each reference."""
@@ -56,7 +65,7 @@ class _ReferenceGrams:
         matches = np.zeros(len(keys), np.int64)
         np.maximum.at(matches, mine, shared)
 
-        idf = self.idf[np.minimum(candidates.gram, len(self.codes))]
+        idf = self.idf.take(candidates.gram, mode="clip")
         products = shared * self.count[theirs] * idf[mine] ** 2
         dots = np.bincount(self.sentence[theirs], products, len(self.image))
         norms = _norms(candidates.sentence, candidates.count * idf, images)[self.image] * self.norms
@@ -73,7 +82,7 @@ class NgramIndex:
         self.lengths = np.array([len(words) for words in sentences])
         self.word_ids: dict[str, int] = {}
         counted = _count(sentences, self.word_ids, known=None)
-        self.grams = [_ReferenceGrams(counts, self.image, len(references)) for counts in counted]
+        self.grams = [_ReferenceGrams(counts, self.image) for counts in counted]
 
     def score(self, candidates: Sequence[Words]) -> tuple[list[float], np.ndarray]:
         """Corpus BLEU-1 to 4, and each image's CIDEr-D, for one candidate an image."""
@@ -88,12 +97,24 @@ class NgramIndex:
         counted = _count(candidates, dict(self.word_ids), [grams.codes for grams in self.grams])
         compared = [g.compare(c, images) for g, c in zip(self.grams, counted, strict=True)]
         lengths = np.array([len(words) for words in candidates])
-        # pycocoevalcap takes a sentence's length from its bigrams.
-        gap = np.maximum(lengths - 1, 0)[self.image] - np.maximum(self.lengths - 1, 0)
-        similarity = np.mean([cosines for _, cosines in compared], axis=0)
-        similarity *= np.exp(-(gap**2) / (2 * _SIGMA**2))
-        cider = 10 * np.bincount(self.image, similarity, images) / self.per_image
+        cider = _cider([cosines for _, cosines in compared], lengths, self.lengths, self.image)
         return self._bleu_counts([matches for matches, _ in compared], lengths), cider
+
+    def cider_against(
+        self, candidates: Sequence[Words], references: Sequence[Sequence[Words]]
+    ) -> np.ndarray:
+        """CIDEr-D of each candidate against any references, with this index's weights."""
+        sentences = [*candidates, *itertools.chain.from_iterable(references)]
+        mine, theirs = range(len(candidates)), range(len(candidates), len(sentences))
+        image = np.repeat(mine, list(map(len, references)))
+        # In one count, so that a gram which this index lacks has one id on both sides.
+        counted = _count(sentences, dict(self.word_ids), [grams.codes for grams in self.grams])
+        cosines = [
+            _ReferenceGrams(both.of(theirs), image, known.idf).compare(both.of(mine), len(mine))[1]
+            for known, both in zip(self.grams, counted, strict=True)
+        ]
+        lengths = np.array(list(map(len, sentences)))
+        return _cider(cosines, lengths[mine], lengths[theirs], image)
 
     def _bleu_counts(self, matches: list[np.ndarray], lengths: np.ndarray) -> np.ndarray:
         guesses = [np.maximum(lengths - n, 0) for n in range(ORDERS)]
@@ -101,6 +122,16 @@ class NgramIndex:
         ranks = np.abs(self.lengths - lengths[self.image]) * _STRIDE + self.lengths
         closest = np.minimum.reduceat(ranks, np.cumsum(self.per_image) - self.per_image) % _STRIDE
         return np.stack([*matches, *guesses, closest], axis=1)
+
+
+def _cider(
+    cosines: list[np.ndarray], lengths: np.ndarray, theirs: np.ndarray, image: np.ndarray
+) -> np.ndarray:
+    """`cosines` of each order, and `theirs`, the lengths, are by reference."""
+    # pycocoevalcap takes a sentence's length from its bigrams.
+    gap = np.maximum(lengths - 1, 0)[image] - np.maximum(theirs - 1, 0)
+    similarity = np.mean(cosines, axis=0) * np.exp(-(gap**2) / (2 * _SIGMA**2))
+    return 10 * np.bincount(image, similarity) / np.bincount(image)
 
 
 def bleu_of(sums: np.ndarray) -> np.ndarray:

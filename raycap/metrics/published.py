@@ -11,6 +11,7 @@ import numpy as np
 from raycap.errors import RaycapError
 from raycap.jvm.runtime import TooSlow
 from raycap.metrics.bootstrap import Counts, averaged, scores_of
+from raycap.metrics.endings import ends_badly
 from raycap.metrics.meteor import meteor
 from raycap.metrics.ngrams import NgramIndex, Words
 from raycap.metrics.ptb import ptb_tokenize
@@ -85,6 +86,7 @@ def measure(
     copies = Counter(candidates)
     measures.add("captions.unique", averaged(np.array([1 / copies[text] for text in candidates])))
     measures.add("captions.mean_length", averaged(np.array(list(map(len, guesses)))))
+    measures.add("captions.bad_endings", averaged(np.array(list(map(ends_badly, guesses)))))
     return measures
 
 

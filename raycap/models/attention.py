@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raycap.config import ModelConfig
 from raycap.models.devices import pieces
+from raycap.models.sequence import WordModel
 
 # Eq. 1 makes L × A numbers for each row. A CPU takes as many at a time as stay in its cache.
 _CACHED_NUMBERS = 1 << 19
@@ -41,6 +43,26 @@ def weighted_sum(alpha: Tensor, values: Tensor, slots: Slots) -> Tensor:
     grid = alpha.new_zeros(images * slots.width, locations).index_copy(0, slots.slot, alpha)
     sums = grid.view(images, slots.width, locations) @ values
     return sums.flatten(0, 1).index_select(0, slots.slot)
+
+
+class AttendingModel(WordModel):
+    """It looks at v_ij: the features after their projection."""
+
+    def __init__(self, shape: tuple[int, int], config: ModelConfig) -> None:
+        super().__init__()
+        locations, channels = shape
+        self.value_size = config.projection or channels
+        self.project: nn.Module = nn.Identity()
+        if config.projection:
+            self.project = nn.Sequential(nn.Linear(channels, self.value_size), nn.ReLU())
+        self.positions = None
+        if config.positions:
+            self.positions = nn.Parameter(0.1 * torch.randn(locations, self.value_size))
+        self.dropout = nn.Dropout(config.dropout)
+
+    def _values(self, features: Tensor) -> Tensor:
+        values = self.dropout(self.project(features))
+        return values if self.positions is None else values + self.positions
 
 
 class SoftAttention(nn.Module):

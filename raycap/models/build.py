@@ -1,14 +1,14 @@
 """The decoder that a config asks for."""
 
 from raycap.config import ModelConfig
-from raycap.models.decoders import Decoder, FlatDecoder, SkeletonDecoder
-from raycap.models.paragraphs import FlatParagraphDecoder, SkeletonParagraphDecoder
+from raycap.models.decoders import Decoder, SkeletonDecoder
+from raycap.models.paragraphs import ParagraphDecoder, SkeletonParagraphDecoder
 from raycap.text.vocabulary import Vocabularies
 
 _DECODERS: dict[tuple[str, str], type[Decoder]] = {
-    ("sentence", "flat"): FlatDecoder,
+    ("sentence", "flat"): Decoder,
     ("sentence", "skeleton"): SkeletonDecoder,
-    ("paragraph", "flat"): FlatParagraphDecoder,
+    ("paragraph", "flat"): ParagraphDecoder,
     ("paragraph", "skeleton"): SkeletonParagraphDecoder,
 }
 

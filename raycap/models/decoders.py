@@ -1,10 +1,10 @@
-"""The flat and skeleton decoders: sequence models composed into a loss and a decode."""
+"""The flat and skeleton decoders: sequence models composed into a loss. A Writer searches them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,77 +12,52 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raycap.config import DecodeConfig, ModelConfig
-from raycap.errors import RaycapError
 from raycap.models.attention import Slots, weighted_sum
 from raycap.models.attr_lstm import AttrLSTM
+from raycap.models.decoded import Decoded
 from raycap.models.devices import autocast, to_device
+from raycap.models.output import Marking
 from raycap.models.primed_lstm import PlainLSTM
-from raycap.models.search import Found, beam_search
+from raycap.models.sampling import Nucleus
+from raycap.models.search import Condition, ended
 from raycap.models.sequence import Packing, Trace
 from raycap.models.skel_lstm import SkelLSTM
-from raycap.text.decompose import Decomposition
+from raycap.models.topics import Topics
+from raycap.models.transformer import Transformer
+from raycap.models.writer import Writer
 from raycap.text.vocabulary import END, Vocabularies
 
 if TYPE_CHECKING:  # It would load the libraries that read data, which the models do not need.
     from raycap.data.batches import Batch
 
-_DECODE_BATCH = 64
-
 # Gives Eq. 6 for some tokens of a trace, as SkelLSTM.post_word_alpha does.
 Refine = Callable[[Trace, Tensor], Tensor]
-# By part: the summed negative log-likelihood, and the number of tokens in the sum.
+# By part: the summed cross-entropy, and the number of tokens in the sum.
 Losses = dict[str, tuple[Tensor, int]]
 
 
 @dataclass(frozen=True)
-class Decoded:
-    """One image's caption."""
+class Teaching:
+    """What training may change about a teacher-forced pass."""
 
-    parts: Decomposition
-    score: float  # Eq. 7, summed over the skeleton and its attributes.
-    attention: np.ndarray  # [skeleton words, L] Post-word α if the model uses it, else pre-word.
-
-
-@dataclass(frozen=True)
-class Outline:
-    """For each sentence of some paragraphs: its image, and the topic LSTM's α."""
-
-    image: list[int]
-    attention: np.ndarray
+    smoothing: float = 0.0
+    own_words: float = 0.0  # The share of the skeleton's inputs that are its own guesses.
 
 
 @dataclass(frozen=True)
-class Draft:
-    """The sentences that the search found, and their trace."""
+class View:
+    """Some images, as a decoder sees them before its first word."""
 
-    found: Found
-    trace: Trace
-    outline: Outline | None = None
-
-    def __post_init__(self) -> None:
-        if not self.found.scores.isfinite().all():
-            raise RaycapError(
-                "The model's scores are not finite (NaN): its training diverged. "
-                "Train again with a lower learning_rate."
-            )
-
-    def words(self) -> Tensor:
-        """The trace's tokens in reading order, without the end tokens."""
-        tokens = self.trace.packing.row.argsort(stable=True)
-        return tokens[self.trace.packing.targets[tokens] != END]
-
-
-@dataclass(frozen=True)
-class Skeletons:
-    """The skeleton pass over some images. Any number of attribute passes can follow it."""
-
-    decoded: list[Decoded]  # One for each sentence.
-    first_inputs: Tensor | None  # Eq. 5 for every word, image after image.
-    outline: Outline | None
+    features: Tensor  # [images, L, D], normalised
+    memory: Any  # What the skeleton's sequence model remembers of them.
+    topics: Topics | None = None
 
 
 class Decoder(nn.Module):
-    """What all decoders share: a Skel-LSTM, and the search for its sentence."""
+    """The flat decoder, the paper's baseline: every word is a skeleton word.
+
+    A sentence is known by its `image`, and by its `place` in a paragraph.
+    """
 
     def __init__(self, vocabularies: Vocabularies, shape: tuple[int, int], config: ModelConfig):
         super().__init__()
@@ -104,80 +79,76 @@ class Decoder(nn.Module):
         parts: Collection[str],
         refine: Refine | None = None,
         features: Tensor | None = None,
+        teaching: Teaching = Teaching(),
     ) -> Losses:
         """The teacher-forced loss of each of `parts`. `features` replace those of the batch."""
-        grid = self._normalised(batch.features if features is None else features)
-        trace, more = self._teacher_forced(grid, batch)
-        losses = {}
+        sentences = int(batch.sentence.max()) + 2
+        view = self.look(batch.features if features is None else features, sentences)
+        image, place, targets = map(self._tensor, (batch.image, batch.sentence, batch.skeleton))
+        fed = None
+        if teaching.own_words and "skeleton" in parts:
+            fed = self._with_own_words(view, image, place, targets, teaching.own_words)
+        trace = self.follow(view, image, place, Packing.of(targets, fed))
+        weights = None if batch.advantage is None else self._tensor(batch.advantage)
+        marking, losses = Marking(teaching.smoothing, weights), {}
         if "skeleton" in parts:
-            losses = more | {"skeleton": self.skeleton.loss(trace.readout, trace.packing)}
+            losses = self._skeleton_losses(batch, view, trace, marking)
         if "attributes" in parts:
-            losses["attributes"] = self._attribute_loss(batch, grid, trace, refine)
+            losses["attributes"] = self._attribute_loss(batch, view, trace, marking, refine)
         return losses
 
-    def decode_skeletons(self, features: np.ndarray, settings: DecodeConfig) -> Skeletons:
-        raise NotImplementedError
-
-    def decode_attributes(self, skeletons: Skeletons, settings: DecodeConfig) -> list[Decoded]:
-        raise NotImplementedError
-
     def decode(self, features: np.ndarray, settings: DecodeConfig) -> list[Decoded]:
-        passes = (self.decode_skeletons(batch, settings) for batch in in_batches(features))
-        return [caption for done in passes for caption in self.decode_attributes(done, settings)]
+        return [best for best, *_ in Writer([self]).write([features], settings)]
+
+    def look(self, features: np.ndarray | Tensor, sentences: int) -> View:
+        values = to_device(features, self.device).to(self.skeleton.output.weight.dtype)
+        # Encoders differ widely in scale; this lets one learning rate serve them all.
+        values = F.layer_norm(values, values.shape[-1:])
+        return View(values, self.skeleton.remember(values))
+
+    def condition(self, view: View, image: Tensor, place: Tensor) -> Condition:
+        """What a search for those sentences starts from. Here there is one for each image."""
+        return view.memory
+
+    def follow(self, view: View, image: Tensor, place: Tensor, packing: Packing) -> Trace:
+        return self.skeleton(view.memory, image, packing)
+
+    def alpha(self, trace: Trace, tokens: Tensor, refine: Refine | None = None) -> Tensor:
+        if not self.post_word:
+            return trace.alpha[tokens]
+        assert isinstance(self.skeleton, SkelLSTM)
+        return (refine or self.skeleton.post_word_alpha)(trace, tokens)
+
+    def _skeleton_losses(self, batch: Batch, view: View, trace: Trace, marking: Marking) -> Losses:
+        return {"skeleton": self.skeleton.loss(trace.readout, trace.packing, marking)}
 
     def _attribute_loss(
-        self, batch: Batch, features: Tensor, trace: Trace, refine: Refine | None
+        self, batch: Batch, view: View, trace: Trace, marking: Marking, refine: Refine | None
     ) -> tuple[Tensor, int]:
         raise NotImplementedError
 
-    def _new_skeleton(self, words: int) -> SkelLSTM | PlainLSTM:
+    @torch.no_grad()
+    def _with_own_words(
+        self, view: View, image: Tensor, place: Tensor, targets: Tensor, share: float
+    ) -> Tensor:
+        """Scheduled sampling in two passes, which keeps the second one packed and parallel."""
+        trace = self.follow(view, image, place, packing := Packing.of(targets))
+        chosen = (torch.rand(len(packing.row), device=self.device) < share).nonzero().squeeze(1)
+        logits = self.skeleton.output(trace.readout[chosen]).float()
+        logits[:, END] = -torch.inf
+        return targets.index_put(
+            (packing.row[chosen], packing.time[chosen]), Nucleus().draw(logits)
+        )
+
+    def _new_skeleton(self, words: int) -> SkelLSTM | PlainLSTM | Transformer:
+        if self.config.sequence == "transformer":
+            return Transformer(words, self.shape, self.config)
         if self.config.attention:
             return SkelLSTM(words, self.shape, self.config)
         return PlainLSTM(words, self.shape[1], self.config)
 
-    def _teacher_forced(self, features: Tensor, batch: Batch) -> tuple[Trace, Losses]:
-        """The pass, and any loss of the Skel-LSTM's besides that of its words."""
-        image, targets = self._tensor(batch.image), self._tensor(batch.skeleton)
-        return self.skeleton(self.skeleton.remember(features), image, targets), {}
-
-    def _draft(self, features: Tensor, settings: DecodeConfig) -> Draft:
-        beam, gamma = settings.skeleton_beam, settings.skeleton_gamma
-        memory = self.skeleton.remember(features)
-        found = beam_search(self.skeleton, memory, beam, gamma, settings.skeleton_words, 1)
-        # Replaying the winners costs less than carrying each beam's history through the search.
-        image = torch.arange(len(features), device=self.device)
-        return Draft(found, self.skeleton(memory, image, found.ended()))
-
-    def _without_attributes(self, found: Found, alpha: Tensor) -> list[Decoded]:
-        sentences = list(map(self.vocabularies["skeleton"].decode, found.words.tolist()))
-        maps = np.split(alpha.float().cpu().numpy(), np.cumsum(list(map(len, sentences)))[:-1])
-        return [
-            Decoded(Decomposition(words, [[] for _ in words]), score, attention)
-            for words, score, attention in zip(sentences, found.scores.tolist(), maps, strict=True)
-        ]
-
     def _tensor(self, array: np.ndarray) -> Tensor:
         return to_device(array, self.device)
-
-    def _normalised(self, features: np.ndarray | Tensor) -> Tensor:
-        # Encoders differ widely in scale; this lets one learning rate serve them all.
-        values = features if isinstance(features, Tensor) else self._tensor(features)
-        values = values.to(self.skeleton.output.weight.dtype)
-        return F.layer_norm(values, values.shape[-1:])
-
-
-class FlatDecoder(Decoder):
-    """The baseline: every word is a skeleton word."""
-
-    @torch.no_grad()
-    def decode_skeletons(self, features: np.ndarray, settings: DecodeConfig) -> Skeletons:
-        with autocast(self.device):
-            draft = self._draft(self._normalised(features), settings)
-        sentences = self._without_attributes(draft.found, draft.trace.alpha[draft.words()])
-        return Skeletons(sentences, None, draft.outline)
-
-    def decode_attributes(self, skeletons: Skeletons, settings: DecodeConfig) -> list[Decoded]:
-        return skeletons.decoded
 
 
 class SkeletonDecoder(Decoder):
@@ -187,69 +158,33 @@ class SkeletonDecoder(Decoder):
         super().__init__(vocabularies, shape, config)
         self.attributes = AttrLSTM(len(vocabularies["attributes"]), shape[1], config)
 
-    @torch.no_grad()
-    def decode_skeletons(self, features: np.ndarray, settings: DecodeConfig) -> Skeletons:
-        with autocast(self.device):
-            grid = self._normalised(features)
-            draft = self._draft(grid, settings)
-            trace, tokens = draft.trace, draft.words()
-            alpha = self._alpha(trace, tokens)
-            first_inputs = self._first_inputs(grid, trace, tokens, alpha)
-        return Skeletons(self._without_attributes(draft.found, alpha), first_inputs, draft.outline)
+    def first_inputs(self, view: View, trace: Trace, tokens: Tensor, alpha: Tensor) -> Tensor:
+        """Eq. 5 for those tokens."""
+        context = None
+        if self.config.attention:
+            # z_T is over the encoder's own features: the projection may have shed colour.
+            context = weighted_sum(alpha, view.features, Slots.of(trace.image[tokens]))
+        word = self.skeleton.embedding(trace.packing.targets[tokens])
+        hidden = trace.hidden_at(tokens, self.config.attribute_state)
+        return self.attributes.first_input(context, word, hidden)
 
     @torch.no_grad()
-    def decode_attributes(self, skeletons: Skeletons, settings: DecodeConfig) -> list[Decoded]:
-        assert skeletons.first_inputs is not None
-        beam, gamma = settings.attribute_beam, settings.attribute_gamma
-        with autocast(self.device):
-            found = beam_search(
-                self.attributes, skeletons.first_inputs, beam, gamma, settings.attribute_words
-            )
-        phrases = list(map(self.vocabularies["attributes"].decode, found.words.tolist()))
-        scores, end, merged = found.scores.tolist(), 0, []
-        for bare in skeletons.decoded:
-            start, end = end, end + len(bare.parts.skeleton)
-            parts = Decomposition(bare.parts.skeleton, phrases[start:end])
-            merged.append(replace(bare, parts=parts, score=bare.score + sum(scores[start:end])))
-        return merged
-
-    @torch.no_grad()
-    def both_alphas(self, features: np.ndarray, settings: DecodeConfig) -> np.ndarray:
-        """Pre-word and post-word α of the decoded skeletons, to look at -> [words, 2, L]."""
+    def both_alphas(self, features: np.ndarray, skeleton: list[str]) -> np.ndarray:
+        """Pre-word and post-word α along one image's skeleton, to look at -> [words, 2, L]."""
         assert isinstance(self.skeleton, SkelLSTM)
+        words = self._tensor(np.array([self.vocabularies["skeleton"].encode(skeleton)]))
+        first, tokens = words.new_zeros(1), torch.arange(len(skeleton), device=self.device)
         with autocast(self.device):
-            draft = self._draft(self._normalised(features), settings)
-            trace, tokens = draft.trace, draft.words()
+            trace = self.follow(self.look(features, 1), first, first, Packing.of(ended(words)))
             both = trace.alpha[tokens], self.skeleton.post_word_alpha(trace, tokens)
         return torch.stack([alpha.float() for alpha in both], dim=1).cpu().numpy()
 
     def _attribute_loss(
-        self, batch: Batch, features: Tensor, trace: Trace, refine: Refine | None
+        self, batch: Batch, view: View, trace: Trace, marking: Marking, refine: Refine | None
     ) -> tuple[Tensor, int]:
         words = trace.packing
         tokens = (words.targets != END).nonzero().squeeze(1)
-        first = self._first_inputs(features, trace, tokens, self._alpha(trace, tokens, refine))
+        first = self.first_inputs(view, trace, tokens, self.alpha(trace, tokens, refine))
         packing = Packing.of(self._tensor(batch.attributes)[words.row[tokens], words.time[tokens]])
-        return self.attributes.loss(self.attributes(first, packing), packing)
-
-    def _alpha(self, trace: Trace, tokens: Tensor, refine: Refine | None = None) -> Tensor:
-        if not self.post_word:
-            return trace.alpha[tokens]
-        assert isinstance(self.skeleton, SkelLSTM)
-        return (refine or self.skeleton.post_word_alpha)(trace, tokens)
-
-    def _first_inputs(
-        self, features: Tensor, trace: Trace, tokens: Tensor, alpha: Tensor
-    ) -> Tensor:
-        context = None
-        if self.config.attention:
-            # z_T is over the encoder's own features: the projection may have shed colour.
-            context = weighted_sum(alpha, features, Slots.of(trace.image[tokens]))
-        word = self.skeleton.word_gates.embedding(trace.packing.targets[tokens])
-        hidden = trace.hidden_at(tokens, self.config.attribute_state)
-        return self.attributes.first_input(context, word, hidden)
-
-
-def in_batches(features: np.ndarray) -> list[np.ndarray]:
-    """Pieces that make large products, and logits of a bounded size."""
-    return [features[i : i + _DECODE_BATCH] for i in range(0, len(features), _DECODE_BATCH)]
+        hidden = self.attributes(first, packing)
+        return self.attributes.loss(hidden, packing, marking.of(words.row[tokens]))

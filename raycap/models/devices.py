@@ -15,8 +15,10 @@ def autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, dtype=torch.bfloat16, enabled=enabled)
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """A copy. From pinned memory, the host need not wait for the work that a GPU has queued."""
+def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, the host need not wait for the work that a GPU has queued."""
+    if isinstance(array, Tensor):
+        return array.to(device)
     if device.type != "cuda":
         return torch.tensor(array, device=device)
     return torch.tensor(array).pin_memory().to(device, non_blocking=True)

@@ -99,6 +99,13 @@ class Encoder(nn.Module):
         _, locations, channels = self.encode(np.zeros((1, size, size, 3), np.uint8)).shape
         return locations, channels
 
+    def frozen_on(self, device: torch.device | str) -> Self:
+        """Convolutions get their weights channels-last, as their images come. Not for training."""
+        for weights in self.to(device).parameters():
+            if weights.ndim == 4:
+                weights.data = weights.data.contiguous(memory_format=torch.channels_last)
+        return self
+
     def unfreeze(self) -> None:
         """Let the weights that make the grid learn. DDP would wait for the others' gradients."""
         weights, size = list(self.requires_grad_().parameters()), self.config.size
@@ -114,7 +121,7 @@ class Encoder(nn.Module):
         return F.adaptive_avg_pool2d(grid, side).flatten(2).transpose(1, 2)
 
     @torch.inference_mode()
-    def encode(self, pixels: np.ndarray) -> np.ndarray:
+    def encode(self, pixels: np.ndarray | Tensor) -> np.ndarray:
         """Features in fp16, as cached, so that captioning sees just what training saw."""
         with autocast(self.mean.device):
             features = self(to_device(pixels, self.mean.device))

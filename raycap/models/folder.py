@@ -21,7 +21,8 @@ FORMAT_VERSION = 1
 
 
 def write_tensors(target: Location, tensors: dict[str, Tensor]) -> None:
-    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # Copies, as safetensors refuses tensors that share memory, and tied embeddings do.
+    on_cpu = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
     target.write_bytes(safetensors.torch.save(on_cpu))
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from raycap.config import ModelConfig
 from raycap.models.output import OutputLayer
-from raycap.models.sequence import Packing, Trace, WordGates, lstm_cell, select_rows
+from raycap.models.sequence import Packing, Trace, WordGates, WordModel, lstm_cell, select_rows
 from raycap.models.step_linear import StepLinear
 
 
@@ -18,15 +18,19 @@ class PrimedState:
     width: int = 1
 
 
-class PrimedLSTM(nn.Module):
+class PrimedLSTM(WordModel):
     def __init__(self, words: int, hidden: int, config: ModelConfig) -> None:
         super().__init__()
         self.word_gates = WordGates(words, config.embedding, hidden, config.dropout)
         self.hidden_gates = nn.Linear(hidden, 4 * hidden, bias=False)
         self.dropout = nn.Dropout(config.dropout)
-        self.output = OutputLayer(hidden, words)
+        self.output = OutputLayer(hidden, self.embedding, config.tie_embeddings)
         # With its forget gates half shut, it would lose the subject before learning to use it.
         nn.init.constant_(self.word_gates.gates.bias[hidden : 2 * hidden], 2.0)
+
+    @property
+    def embedding(self) -> nn.Embedding:
+        return self.word_gates.embedding
 
     def start(self, first_input: Tensor) -> PrimedState:
         """Step -1, from a zero state. The start token comes next."""
@@ -44,10 +48,6 @@ class PrimedLSTM(nn.Module):
         both = (select_rows(x, state.width, groups, parents) for x in (state.hidden, state.cell))
         hidden, cell = both
         return PrimedState(hidden, cell, parents.shape[1])
-
-    def loss(self, hidden: Tensor, packing: Packing) -> tuple[Tensor, int]:
-        """As SkelLSTM.loss."""
-        return self.output.loss(self.dropout(hidden), packing.targets), len(hidden)
 
     def _unroll(
         self, state: PrimedState, packing: Packing
@@ -88,10 +88,9 @@ class PlainLSTM(PrimedLSTM):
         hidden, cell = embedded.tanh().chunk(2, dim=-1)  # Its Eqs. 1 and 6
         return PrimedState(hidden, cell)
 
-    def forward(self, features: Tensor, image: Tensor, targets: Tensor) -> Trace:
+    def forward(self, features: Tensor, image: Tensor, packing: Packing) -> Trace:
         """As SkelLSTM.forward. Its α is over no locations."""
-        packing, state = Packing.of(targets), self.start(features)
-        token_image = image[packing.row]
+        state, token_image = self.start(features), image[packing.row]
         rows = token_image[: packing.sizes[0]]
         hidden, before = self._unroll(PrimedState(state.hidden[rows], state.cell[rows]), packing)
         return Trace(packing, features, token_image, hidden, hidden, hidden[:, :0], before)

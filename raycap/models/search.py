@@ -1,7 +1,7 @@
 """Batched beam search with the length factor γ (Eq. 7), for any sequence model."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from raycap.models.sequence import SequenceModel
 from raycap.text.vocabulary import END, PAD, START, UNKNOWN
 
-_NEVER = -torch.inf
+NEVER = -torch.inf
 # Dropping settled groups makes the host wait for a GPU, so there it is done only now and then.
 _STEPS_BETWEEN_DROPS = {"cpu": 1, "cuda": 4}
 _BLOCK = 64
@@ -26,14 +26,46 @@ class Condition(Protocol):
 
 
 @dataclass(frozen=True)
-class Found:
-    words: Tensor  # [sequences, max_words], padded with PAD, without the end token.
-    scores: Tensor  # [sequences] log P + γ · length
+class Rules:
+    """What any way of writing a sequence keeps to."""
 
-    def ended(self) -> Tensor:
-        """The words with their end tokens, as targets for a teacher-forced pass."""
-        targets = F.pad(self.words, (0, 1), value=PAD)
-        return targets.scatter(1, (self.words != PAD).sum(1, keepdim=True), END)
+    gamma: float
+    max_words: int
+    min_words: int = 0
+    no_repeat: int = 0  # No run of this many words occurs twice.
+
+    def forbid(self, log_p: Tensor, words: Tensor) -> None:
+        """Strike from `log_p` [..., V] the words that may not follow `words` [..., length]."""
+        for token in (START, UNKNOWN):
+            log_p[..., token].fill_(NEVER)
+        size, length = self.no_repeat, words.shape[-1]
+        if 0 < size <= length:
+            runs = words.unfold(-1, size, 1)
+            begun_again = (runs[..., :-1] == words[..., None, length - size + 1 :]).all(-1)
+            log_p.scatter_(-1, runs[..., -1].where(begun_again, START).clamp(min=START), NEVER)
+
+
+@dataclass(frozen=True)
+class Found:
+    """Some sequences for each row of a condition. A place that stayed empty scores NEVER."""
+
+    words: Tensor  # [rows, places, max_words], padded with PAD, without the end token.
+    scores: Tensor  # [rows, places] log P + γ · length
+
+    @classmethod
+    def empty(cls, rows: int, places: int, rules: Rules, device: torch.device) -> Self:
+        words = torch.full((rows, places, rules.max_words), PAD, device=device)
+        return cls(words, torch.full((rows, places), NEVER, device=device))
+
+
+def ended(words: Tensor) -> Tensor:
+    """Found words [sequences, max_words] with their end tokens, as targets for teacher forcing."""
+    targets = F.pad(words, (0, 1), value=PAD)
+    return targets.scatter(1, (words != PAD).sum(1, keepdim=True), END)
+
+
+def may_drop(steps: int, device: torch.device) -> bool:
+    return steps % _STEPS_BETWEEN_DROPS.get(device.type, 1) == 0
 
 
 @torch.no_grad()
@@ -41,23 +73,18 @@ def beam_search(
     model: SequenceModel[Any],
     condition: Condition,
     beam: int,
-    gamma: float,
-    max_words: int,
-    min_words: int = 0,
+    rules: Rules,
+    keep: int = 1,
     barred: Tensor | None = None,
 ) -> Found:
-    """The best sequence for each row of `condition`, or the best unfinished one if none ends.
+    """The `keep` best sequences for each row of `condition`, best first; unfinished if none ends.
 
     A hypothesis ends when its end token is among the `beam` best continuations of its group.
-    `beam` others stay live, until none of them can overtake the best ended one.
+    `beam` others stay live, until none of them can overtake one that is kept.
     None may end as one of its row's `barred` sequences [rows, any number, max_words].
     """
-    count, device = len(condition), condition.device
-    best = Found(
-        torch.full((count, max_words), PAD, device=device),
-        torch.full((count,), _NEVER, device=device),
-    )
-    state = model.start(condition)
+    count, device, max_words = len(condition), condition.device, rules.max_words
+    best, state = Found.empty(count, keep, rules, device), model.start(condition)
     active = torch.arange(count, device=device)
     words = torch.empty(count, 1, 0, dtype=torch.long, device=device)  # [active, width, length]
     scores = torch.zeros(count, 1, device=device)  # [active, width]
@@ -67,29 +94,29 @@ def beam_search(
         logits, state = model.step(state, last)
         log_p = logits.float().log_softmax(-1).view(*scores.shape, -1)
         ending = scores + log_p[:, :, END]
+        padded = F.pad(words, (0, max_words - length), value=PAD)
         if barred is not None:
-            padded = F.pad(words, (0, max_words - length), value=PAD)
             is_barred = (padded[:, :, None] == barred[active, None]).all(-1).any(-1)
-            ending.masked_fill_(is_barred, _NEVER)
-        for token in (END, START, UNKNOWN):
-            log_p[:, :, token].fill_(_NEVER)
-        longer, parents, next_words = _best_continuations(log_p, scores + gamma, beam)
+            ending.masked_fill_(is_barred, NEVER)
+        log_p[:, :, END].fill_(NEVER)
+        rules.forbid(log_p, words)
+        longer, parents, next_words = _best_continuations(log_p, scores + rules.gamma, beam)
 
-        if length >= min_words:
+        if length >= rules.min_words:
             rivals = torch.cat([longer, ending], dim=1)
             bar = rivals.topk(min(beam, rivals.shape[1])).values[:, -1:]
-            _keep_better(best, active, words, ending.masked_fill(ending < bar, _NEVER))
+            _keep_better(best, active, padded, ending.masked_fill(ending < bar, NEVER))
         if length == max_words:
-            unended = best.scores[active, None] == _NEVER
+            unended = best.scores[active, :1] == NEVER
             unended = unended if barred is None else unended & ~is_barred
-            _keep_better(best, active, words, scores.masked_fill(~unended, _NEVER))
+            _keep_better(best, active, padded, scores.masked_fill(~unended, NEVER))
             break
 
         groups = torch.arange(len(active), device=device)
-        if (length + 1) % _STEPS_BETWEEN_DROPS.get(device.type, 1) == 0:
+        if may_drop(length + 1, device):
             # Each further word adds at most γ.
-            reach = longer[:, 0] + max(gamma, 0) * (max_words - length - 1)
-            groups = groups[reach > best.scores[active]]
+            reach = longer[:, 0] + max(rules.gamma, 0) * (max_words - length - 1)
+            groups = groups[reach > best.scores[active, -1]]
         if not len(groups):
             break
         parents, next_words = parents[groups], next_words[groups]
@@ -124,9 +151,9 @@ def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _keep_better(best: Found, active: Tensor, words: Tensor, scores: Tensor) -> None:
-    score, row = scores.max(1)
-    better, length = score > best.scores[active], words.shape[2]
-    best.scores[active] = score.where(better, best.scores[active])
-    # Later hypotheses are longer, so they cover the words of earlier ones.
-    chosen = words[torch.arange(len(row), device=row.device), row]
-    best.words[active, :length] = chosen.where(better[:, None], best.words[active, :length])
+    """Of equals, the one found first stays ahead."""
+    scores = torch.cat([best.scores[active], scores], dim=1)
+    places = scores.argsort(dim=1, descending=True, stable=True)[:, : best.scores.shape[1]]
+    rows = torch.arange(len(active), device=active.device)[:, None]
+    best.words[active] = torch.cat([best.words[active], words], dim=1)[rows, places]
+    best.scores[active] = scores[rows, places]

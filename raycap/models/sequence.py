@@ -6,6 +6,7 @@ from typing import Any, Protocol, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from raycap.models.output import PLAIN, Marking, OutputLayer
 from raycap.text.vocabulary import PAD, START
 
 State = TypeVar("State")
@@ -38,13 +39,13 @@ class Packing:
     targets: Tensor  # [tokens]
 
     @classmethod
-    def of(cls, targets: Tensor) -> Self:
-        """`targets` is [sequences, steps], padded on the right with PAD."""
+    def of(cls, targets: Tensor, fed: Tensor | None = None) -> Self:
+        """`targets` is [sequences, steps], padded on the right with PAD. `fed` is read instead."""
         real = targets != PAD
         order = real.sum(1).argsort(descending=True, stable=True)
         time, rank = real[order].T.nonzero(as_tuple=True)
         row = order[rank]
-        inputs = torch.where(time > 0, targets[row, time - 1], START)
+        inputs = torch.where(time > 0, (targets if fed is None else fed)[row, time - 1], START)
         return cls(row, time, time.bincount().tolist(), inputs, targets[row, time])
 
 
@@ -70,6 +71,20 @@ class Trace:
             last = row.new_zeros(self.packing.sizes[0]).scatter_reduce(0, row, places, "amax")
             return self.hidden[last[row[tokens]]]
         return self.hidden[tokens]
+
+
+class WordModel(nn.Module):
+    """A sequence model that learns: its readout goes through dropout to an output layer."""
+
+    dropout: nn.Dropout
+    output: OutputLayer
+
+    def loss(
+        self, readout: Tensor, packing: Packing, marking: Marking = PLAIN
+    ) -> tuple[Tensor, int]:
+        """The summed cross-entropy of the targets, and their number."""
+        losses = self.output.losses(self.dropout(readout), packing.targets, marking.smoothing)
+        return marking.total(losses, packing.row)
 
 
 def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:

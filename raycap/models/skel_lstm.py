@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from raycap.config import ModelConfig
-from raycap.models.attention import Slots, SoftAttention, weighted_sum
+from raycap.models.attention import AttendingModel, Slots, SoftAttention, weighted_sum
 from raycap.models.output import OutputLayer
 from raycap.models.sequence import Packing, Trace, WordGates, lstm_cell, select_rows
 from raycap.models.step_linear import StepLinear
@@ -39,33 +39,27 @@ class SkelState:
     cell: Tensor  # [rows, H]
 
 
-class SkelLSTM(nn.Module):
+class SkelLSTM(AttendingModel):
     def __init__(self, words: int, shape: tuple[int, int], config: ModelConfig) -> None:
-        super().__init__()
+        super().__init__(shape, config)
         assert config.attention
-        locations, channels = shape
-        size = config.projection or channels
-        self.project: nn.Module = nn.Identity()
-        if config.projection:
-            self.project = nn.Sequential(nn.Linear(channels, size), nn.ReLU())
-        self.positions = None
-        if config.positions:
-            self.positions = nn.Parameter(0.1 * torch.randn(locations, size))
+        size = self.value_size
         self.initial = nn.Linear(size, 2 * config.hidden)
         self.attention = SoftAttention(size, config.hidden, config.attention)
         self.word_gates = WordGates(words, config.embedding, config.hidden, config.dropout)
         self.context_gates = nn.Linear(size, 4 * config.hidden, bias=False)
         self.hidden_gates = nn.Linear(config.hidden, 4 * config.hidden, bias=False)
-        self.dropout = nn.Dropout(config.dropout)
-        self.output = OutputLayer(config.hidden, words)
+        self.output = OutputLayer(config.hidden, self.embedding, config.tie_embeddings)
         self.deep_output = None
         if config.deep_output:
             self.deep_output = nn.Linear(config.hidden + size, config.hidden, bias=False)
 
+    @property
+    def embedding(self) -> nn.Embedding:
+        return self.word_gates.embedding
+
     def remember(self, features: Tensor) -> Memory:
-        values = self.dropout(self.project(features))
-        if self.positions is not None:
-            values = values + self.positions
+        values = self._values(features)
         return Memory(values, self.attention.keys(values))
 
     def first_state(self, origin: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,13 +86,12 @@ class SkelLSTM(nn.Module):
         hidden, cell = (select_rows(x, width, groups, parents) for x in (state.hidden, state.cell))
         return SkelState(memory, hidden, cell)
 
-    def forward(self, memory: Memory, image: Tensor, targets: Tensor) -> Trace:
-        """Teacher forcing. image [captions]; targets [captions, T]."""
-        return self.unroll(memory, image, targets, memory.values.mean(1)[image])
+    def forward(self, memory: Memory, image: Tensor, packing: Packing) -> Trace:
+        """Teacher forcing. image [captions]."""
+        return self.unroll(memory, image, packing, memory.values.mean(1)[image])
 
-    def unroll(self, memory: Memory, image: Tensor, targets: Tensor, origin: Tensor) -> Trace:
+    def unroll(self, memory: Memory, image: Tensor, packing: Packing, origin: Tensor) -> Trace:
         """The same, with each caption's first state made from its row of `origin`."""
-        packing = Packing.of(targets)
         longest_first = packing.row[: packing.sizes[0]]
         slots = Slots.of(image[longest_first])
         hidden, cell = self.first_state(origin[longest_first])
@@ -114,10 +107,6 @@ class SkelLSTM(nn.Module):
         hidden, context, alpha = map(torch.cat, zip(*steps, strict=True))
         readout = self._readout(hidden, context)
         return Trace(packing, memory.values, image[packing.row], hidden, readout, alpha, before)
-
-    def loss(self, readout: Tensor, packing: Packing) -> tuple[Tensor, int]:
-        """The summed negative log-likelihood of the targets, and their number."""
-        return self.output.loss(self.dropout(readout), packing.targets), len(readout)
 
     @torch.no_grad()
     def post_word_alpha(self, trace: Trace, tokens: Tensor) -> Tensor:

@@ -45,32 +45,28 @@ class TopicLSTM(nn.Module):
         return Topics(*(torch.stack(column, dim=1) for column in zip(*by_step, strict=True)))
 
 
+@dataclass(frozen=True)
+class Subjects:
+    """What some sentences are about, a row for each."""
+
+    memory: Memory
+    topic: Tensor  # [sentences, H + D]
+
+    def __len__(self) -> int:
+        return len(self.topic)
+
+    @property
+    def device(self) -> torch.device:
+        return self.topic.device
+
+
 class WordLSTM(SkelLSTM):
     """The sentence decoder, with a topic vector in place of v_0 in Eq. 6."""
 
     def __init__(self, words: int, shape: tuple[int, int], config: ModelConfig) -> None:
         super().__init__(words, shape, config)
-        channels = self.initial.in_features
-        self.initial = nn.Linear(config.hidden + channels, 2 * config.hidden)
-        self.topics = TopicLSTM(channels, config)
+        self.initial = nn.Linear(config.hidden + self.value_size, 2 * config.hidden)
+        self.topics = TopicLSTM(self.value_size, config)
 
-
-@dataclass(frozen=True)
-class Sentences:
-    """A sequence model whose conditions are rows of `image` and `topic`: one for each sentence."""
-
-    lstm: WordLSTM
-    memory: Memory
-    image: Tensor  # [sentences]
-    topic: Tensor  # [sentences, H + D]
-
-    def start(self, rows: Tensor) -> SkelState:
-        image = self.image[rows]
-        memory = Memory(self.memory.values[image], self.memory.keys[image])
-        return SkelState(memory, *self.lstm.first_state(self.topic[rows]))
-
-    def step(self, state: SkelState, words: Tensor) -> tuple[Tensor, SkelState]:
-        return self.lstm.step(state, words)
-
-    def reorder(self, state: SkelState, groups: Tensor, parents: Tensor) -> SkelState:
-        return self.lstm.reorder(state, groups, parents)
+    def start(self, subjects: Subjects) -> SkelState:  # type: ignore[override]
+        return SkelState(subjects.memory, *self.first_state(subjects.topic))

@@ -9,7 +9,7 @@ from raycap.models.encoder import stored_config
 from raycap.models.folder import ModelFolder
 from raycap.text.vocabulary import UNKNOWN, Vocabulary
 
-_ROW_A_WORD = ("word_gates.embedding.weight", "output.weight", "output.bias")
+_ROW_A_WORD = ("word_gates.embedding.weight", "embedding.weight", "output.weight", "output.bias")
 
 
 def check_fit(source: ModelFolder, config: Config) -> None:

@@ -27,7 +27,7 @@ def run_name(recipe: str) -> str:
 def load_config(recipe: str = "default", overrides: Mapping[str, Any] | None = None) -> Config:
     """The recipe of that name or in that file, with dotted `overrides` applied."""
     config = _load(recipe, extending=[])
-    return _changed(config, overrides, "--set") if overrides else config
+    return changed(config, overrides, "--set") if overrides else config
 
 
 def _load(recipe: str, extending: list[str]) -> Config:
@@ -38,17 +38,17 @@ def _load(recipe: str, extending: list[str]) -> Config:
     if values.pop("format_version", CONFIG_VERSION) != CONFIG_VERSION:
         raise RaycapError(f"{recipe}: its format_version is of a later release. Upgrade raycap.")
     if "extends" not in values:
-        return _changed(Config(), values, recipe)
+        return changed(Config(), values, recipe)
     base = str(values.pop("extends"))
     if base not in recipe_names():
         is_absolute = "://" in base or base.startswith(("/", "~"))
         base = str(Location.of(base if is_absolute else Location.of(recipe).parent / base))
     if base in extending:
         raise RaycapError(f"{recipe}: extends {base}, which leads back to it.")
-    return _changed(_load(base, [*extending, base]), values, recipe)
+    return changed(_load(base, [*extending, base]), values, recipe)
 
 
-def _changed(config: Config, changes: Mapping[str, Any], source: str) -> Config:
+def changed(config: Config, changes: Mapping[str, Any], source: str) -> Config:
     values = config.model_dump()
     for key, value in changes.items():
         _assign(values, str(key), value, f"{source} {key}")

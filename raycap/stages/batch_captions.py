@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raycap.captioner import Captioner
-from raycap.config import ResourceConfig
+from raycap.config import DecodeConfig, ResourceConfig
 from raycap.data.samples import Problem, Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.data.shardset import check_size, find_shards
@@ -74,7 +74,7 @@ def caption_shards(
     refuse_job_folder(place)
     if not (found := find_shards(shards)):
         raise RaycapError(f"{shards}: holds no shards. For loose images, use `raycap caption`.")
-    decoding = folder.decoding().updated(**settings).model_dump()
+    decoding = folder.decoding().updated(**settings).for_key()
     weights = folder.checksum(), (folder.encoder / DESCRIPTION).read_json()["identity"]
     record = _claim(place, fingerprint(weights, decoding, kind), decoding)
     parts = each(partial(Part.of, place, kind), found.shards)
@@ -142,7 +142,7 @@ class CaptionShard:
     def __init__(self, model: ModelFolder, decoding: dict[str, float], pool: Pool) -> None:
         device = claim_device(pool.gpus > 0, pool.threads)
         self.captioner = Captioner.load(model.place.uri, device=str(device))
-        self.decoding = decoding
+        self.decoding = DecodeConfig.model_validate(decoding).model_dump()
 
     def __call__(self, part: Part) -> dict[str, int] | Problem:
         if part.file.is_file():

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import torch
+
 from raycap.captioner import Captioner
 from raycap.data import images
 from raycap.data.samples import BadSample, Problem
@@ -38,14 +40,23 @@ class CaptionedImage:
     line: dict[str, Any]  # image, caption, skeleton and attributes
 
 
-def caption_all(
-    model: str, arguments: list[str], settings: dict[str, float | None], attention: str | None
-) -> Iterator[CaptionedImage | Problem]:
+@dataclass(frozen=True)
+class Wish:
+    models: list[str]
+    settings: dict[str, float | None]
+    n_best: int | None = None
+    seed: int | None = None
+    attention: str | None = None  # A folder to draw in.
+
+
+def caption_all(wish: Wish, arguments: list[str]) -> Iterator[CaptionedImage | Problem]:
     """An unreadable image is reported, and costs the others nothing."""
     sources = _told_apart([source for argument in arguments for source in _sources(argument)])
-    captioner = Captioner.load(model)
+    captioner, settings = Captioner.load(*wish.models), wish.settings
     captioner.caption([], **settings)  # Checks the settings.
-    draw = _drawer(model, attention, settings) if attention else None
+    draw = _drawer(wish, wish.attention) if wish.attention else None
+    if wish.seed is not None:
+        torch.manual_seed(wish.seed)
     stream = (item for source in sources for item in _images(source))
     counts = [source.samples if isinstance(source, Shard) else 1 for source in sources]
     total = None if None in counts else sum(filter(None, counts))
@@ -53,21 +64,28 @@ def caption_all(
         while batch := list(itertools.islice(stream, _BATCH)):
             yield from (item for item in batch if isinstance(item, Problem))
             usable = [item for item in batch if isinstance(item, _Image)]
-            captions = captioner.caption([image.content for image in usable], **settings)
-            for image, caption in zip(usable, captions, strict=True):
-                line = {"image": image.name} | asdict(caption)
+            found = captioner.n_best([x.content for x in usable], wish.n_best or 1, **settings)
+            for image, captions in zip(usable, found, strict=True):
+                line = {"image": image.name} | asdict(captions[0])
+                del line["score"]
+                if wish.n_best:
+                    line["n_best"] = list(map(asdict, captions))
                 if draw:
                     line["attention"] = str(draw(image.name, image.content))
                 yield CaptionedImage(image.image_id, line)
             progress.advance(len(batch))
 
 
-def _drawer(
-    model: str, folder: str, settings: dict[str, float | None]
-) -> Callable[[str, bytes], Location]:
+def _drawer(wish: Wish, folder: str) -> Callable[[str, bytes], Location]:
     from raycap.web.attention.files import AttentionFiles
 
-    return AttentionFiles(find_model(model), Location.of(folder), settings).write
+    model = find_model(wish.models[0])
+    sampled = model.decoding().updated(**wish.settings).top_p
+    if sampled or len(wish.models) > 1 or (wish.n_best or 1) > 1:
+        raise RaycapError(
+            "--attention draws one model's best caption. Leave out --with, --n-best and --top-p."
+        )
+    return AttentionFiles(model, Location.of(folder), wish.settings).write
 
 
 def check_results_file(out: str) -> Location:

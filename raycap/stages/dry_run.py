@@ -111,4 +111,7 @@ def _workers(capacity: Capacity, config: Config, shards: int, images: int) -> di
         "train": pools.trainers(capacity, config, images),
         "tune": pools.decoders(capacity, resources, len(skeleton_settings(config))),
     }
+    if config.search.space:
+        trials = len(config.search.draws(config.seed))
+        planned["search"] = f"{trials} trials on {pools.decoders(capacity, resources, trials)}"
     return {stage: str(what) for stage, what in planned.items()}

@@ -55,7 +55,7 @@ def evaluate(
     """Write `captions-test.json` and `scores.json`, and return the latter."""
     model = ModelFolder(run.model)
     settings = model.decoding()
-    key = fingerprint(data.key, settings.model_dump(), config.evaluate.model_dump())
+    key = fingerprint(data.key, settings.for_key(), config.evaluate.model_dump())
     if not again and run.scores.exists() and (scores := read_scores(run))["key"] == key:
         return scores
     captioned = caption_blocks(model, held_out(data, "test", cluster), config.resources, cluster)

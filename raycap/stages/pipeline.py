@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from raycap.models.encoder import Encoder
 from raycap.models.folder import ModelFolder
 from raycap.models.transfer import check_fit
 from raycap.progress import say
-from raycap.stages import evaluate, ingest, pools, prepare, train, tune
+from raycap.stages import evaluate, ingest, pools, prepare, search, train, tune
 from raycap.stages.cluster import Cluster
 from raycap.stages.report import write_model_card, write_report
 from raycap.stages.run_folder import RunFolder
@@ -76,9 +77,13 @@ def run_stages(
             again = prepare.plan(found.shards, tuned, config, run.cache)
             return prepare.prepare(again, config, cluster)
 
+        shards = {job.files.captions: job.shard for job in work.jobs}
+        training = Training(config, index, run.checkpoints, shards, start)
+        if config.search.space:
+            with usage.of("search"):
+                search.search(run, training, cluster)
+            training = replace(training, config=(config := run.trained_config()))
         with usage.of("train"):
-            shards = {job.files.captions: job.shard for job in work.jobs}
-            training = Training(config, index, run.checkpoints, shards, start)
             index = train.train(run, training, cluster, prepare_with, may_borrow=not overwrite)
             run.record_final_dataset(index.key)
         if last == "train":
@@ -100,12 +105,14 @@ def check_setup(config: Config, run: RunFolder) -> ModelFolder | None:
     refuse_job_folder(run.place)
     check_tracking(config.tracking)
     prepare.check_parser(config.text)
+    variants = [config, *search.variants(config)]
     if not config.train.start_from:
         return None
     start = ModelFolder.find(Location.of(config.train.start_from))
     if start.place == run.model:
         raise RaycapError(f"train.start_from: {start.place} is this run's own. Use another --name.")
-    check_fit(start, config)
+    for variant in variants:
+        check_fit(start, variant)
     return start
 
 
@@ -187,7 +194,7 @@ def _trained(run: RunFolder) -> tuple[Config, DatasetIndex]:
             f"{run.cache}: no longer holds this run's prepared data. "
             "Repeat the `raycap run` command, which rebuilds it and keeps the model."
         )
-    return run.load_config(), DatasetIndex.load(run.cache, run.final_dataset_key())
+    return run.trained_config(), DatasetIndex.load(run.cache, run.final_dataset_key())
 
 
 def _cached_encoder(config: Config, start: ModelFolder | None, cache: Location) -> Location:

@@ -84,7 +84,7 @@ def prepare(work: Preparation, config: Config, cluster: Cluster) -> DatasetIndex
         work.distilling.run(config, cluster)
         say(work.distilling.report())
     if pending:
-        steps = _steps(work, config, cluster, sum(unparsed), sum(unencoded))
+        steps = actor_steps(work, config, cluster, sum(unparsed), sum(unencoded))
         cluster.require_shared(pending[0].shard.location)
         _stream(pending, steps, cluster)
     if not DatasetIndex.place(work.cache, work.key).exists():
@@ -98,7 +98,7 @@ def _missing(files: list[Location]) -> list[bool]:
     return [file not in present for file in files]
 
 
-def _steps(
+def actor_steps(
     work: Preparation, config: Config, cluster: Cluster, unparsed: int, unencoded: int
 ) -> list[Actors]:
     capacity, resources, text = cluster.start(), config.resources, config.text

@@ -60,7 +60,7 @@ class EncodeImages:
         from raycap.models.devices import claim_device
         from raycap.models.encoder import Encoder
 
-        self.encoder = Encoder.load(encoder).to(claim_device(pool.gpus > 0, pool.threads))
+        self.encoder = Encoder.load(encoder).frozen_on(claim_device(pool.gpus > 0, pool.threads))
         self.shape = self.encoder.shape()
         # On a CPU, small batches keep the activations in its caches.
         a_thread = max(_PIXELS_A_THREAD // self.encoder.config.size**2, 1)

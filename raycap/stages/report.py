@@ -40,7 +40,7 @@ def _write_card(facts: Facts, run: RunFolder) -> None:
 
 def _gather(run: RunFolder) -> Facts:
     data = run.record.read_versioned(run_folder.FORMAT_VERSION)["data"]
-    facts = Facts(run.place.name, data, run.load_config())
+    facts = Facts(run.place.name, data, run.trained_config())
     readers = {
         "The model": _read_model,
         "The scores": _read_scores,
@@ -106,6 +106,8 @@ def _read_curves(facts: Facts, run: RunFolder) -> None:
 
 
 def _read_search(facts: Facts, run: RunFolder) -> None:
+    if run.search_results.exists():
+        facts.trials = run.search_results.read_versioned(run_folder.FORMAT_VERSION)
     if (results := run.tune / "results.json").exists():
         facts.search = results.read_versioned(tune.FORMAT_VERSION)
 

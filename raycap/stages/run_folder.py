@@ -10,7 +10,7 @@ import yaml
 from raycap.config import Config
 from raycap.data.resuming import LENIENCIES
 from raycap.errors import RaycapError
-from raycap.recipes import CONFIG_VERSION, load_config
+from raycap.recipes import CONFIG_VERSION, changed, load_config
 from raycap.storage import Location
 from raycap.storage.lock import Busy, locked
 
@@ -29,6 +29,8 @@ class RunFolder:
         self.checkpoints = self.place / "checkpoints"
         self.tensorboard = self.place / "tensorboard"
         self.model = self.place / "model"
+        self.search = self.place / "search"
+        self.search_results = self.search / "results.json"
         self.tune = self.place / "tune"
         self.scores = self.place / "scores.json"
         self.test_captions = self.place / "captions-test.json"
@@ -62,6 +64,13 @@ class RunFolder:
     def load_config(self) -> Config:
         return load_config(str(self.config))
 
+    def trained_config(self) -> Config:
+        """With the settings that a search chose, once it has."""
+        if not self.search_results.exists():
+            return self.load_config()
+        chosen = self.search_results.read_versioned(FORMAT_VERSION)["best"]["settings"]
+        return changed(self.load_config(), chosen, str(self.search_results))
+
     def dataset_key(self) -> str:
         return str(self.record.read_versioned(FORMAT_VERSION)["dataset"])
 
@@ -76,11 +85,10 @@ class RunFolder:
         if not self.record.exists():
             return
         before, now = dotted_settings(self.load_config()), dotted_settings(config)
-        changed = [name for name in now | before if before.get(name) != now.get(name)]
-        if changed:
-            listed = "; ".join(f"{n} was {before.get(n)}, now {now.get(n)}" for n in changed[:3])
+        if others := [name for name in now | before if before.get(name) != now.get(name)]:
+            listed = "; ".join(f"{n} was {before.get(n)}, now {now.get(n)}" for n in others[:3])
             mend = _MEND
-            if all(name.startswith("tune.") for name in changed):
+            if all(name.startswith("tune.") for name in others):
                 mend = f"To keep its model, edit its config.yaml and run `raycap tune`. {mend}"
             raise RaycapError(f"{self.place}: holds a run with other settings ({listed}). {mend}")
 
@@ -142,6 +150,8 @@ class RunFolder:
             self.model,
             self.checkpoints,
             self.tensorboard,
+            self.search_results,
+            self.search,
             self.stages,
             self.problems,
             self.agreement,
@@ -149,11 +159,12 @@ class RunFolder:
             output.remove()
 
 
-def dotted_settings(config: Config) -> dict[str, Any]:
+def dotted_settings(config: Config, for_key: bool = False) -> dict[str, Any]:
     """Dotted names and values, without those that leave the model as it is."""
     places: dict[str, Any] = {"data": {"images", *LENIENCIES}, "text": {"parser_model"}}
     places |= dict.fromkeys(("resources", "evaluate", "tracking"), True)
-    return dict(_flattened("", config.model_dump(exclude=places)))
+    dump = config.for_key if for_key else config.model_dump
+    return dict(_flattened("", dump(exclude=places)))
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -76,12 +76,12 @@ def _mlflow(run: RunFolder, config: Config) -> Iterator[Log]:
 def _wandb(run: RunFolder, config: Config) -> Iterator[Log]:
     from ray.air.integrations.wandb import setup_wandb
 
-    settings = dotted_settings(config)
     with setup_wandb(
-        settings,
+        dotted_settings(config),
         project=config.tracking.wandb,
         group=run.place.name,
-        trial_id=fingerprint(run.place.uri, settings),  # A resumed run goes on with its curves.
+        # A resumed run goes on with its curves.
+        trial_id=fingerprint(run.place.uri, dotted_settings(config, for_key=True)),
         trial_name="train",
         dir=_wandb_dir(run),
     ) as active:

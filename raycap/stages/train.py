@@ -70,10 +70,7 @@ def _fit(run: RunFolder, training: Training, numbers: range, cluster: Cluster) -
     del decoder
     images = training.data.size("train")
     pool = pools.trainers(cluster.start(), training.config, images)
-    if training.start:
-        cluster.require_shared(training.start.weights)
-    if any(phase.features == "live" for phase in training.config.phases):
-        cluster.require_shared(next(iter(training.shards.values())).location)
+    cluster.require_shared(*training.inputs())
     training = replace(training, validation=held_out(training.data, "val", cluster))
     say(f"train: {images:,} images, {weights:,} decoder weights, on {pool}")
 

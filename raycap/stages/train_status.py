@@ -28,6 +28,7 @@ class StatusWriter:
         self.curves = Curves(run.tensorboard) if ranks.rank() == 0 else None
         self.written_at = 0.0
         self.histories: dict[str, list[dict[str, float]]] = {}
+        self.paces: dict[tuple[str, int], dict[str, float]] = {}
         self.attempt: dict[str, Any] = {}
 
     def stepped(self, phase: Phase, position: Position, values: dict[str, float]) -> None:
@@ -36,20 +37,23 @@ class StatusWriter:
             if time.monotonic() - self.written_at >= _SECONDS_BETWEEN_UPDATES:
                 self._write(phase, position)
 
-    def validated(self, phase: Phase, position: Position) -> None:
+    def validated(self, phase: Phase, position: Position, pace: dict[str, float]) -> None:
         import ray.train
 
         if self.curves:
-            self.curves.validated(phase, position)
+            self.curves.validated(phase, position, pace)
+            self.paces[phase.name, position.epoch - 1] = pace
             self._write(phase, position)
-        ray.train.report({"phase": phase.name, "epoch": position.epoch} | position.history[-1])
+        place = {"phase": phase.name, "epoch": position.epoch}
+        ray.train.report(place | position.history[-1] | pace)
 
     def close(self) -> None:
         if self.curves:
             self.curves.close()
 
     def _write(self, phase: Phase, position: Position) -> None:
-        self.histories[phase.name] = position.history
+        rows = enumerate(position.history)
+        self.histories[phase.name] = [row | self.paces.get((phase.name, n), {}) for n, row in rows]
         place = {"phase": phase.name, "epoch": position.epoch, "step": position.step}
         self.attempt = self.attempt or place | {"id": uuid.uuid4().hex, "workers": ranks.workers()}
         self.mailbox.post("status", place | {"histories": self.histories, "attempt": self.attempt})
@@ -130,10 +134,17 @@ def _epoch_line(phase: Phase, epoch: int, history: list[dict[str, float]], metri
         history[epoch],
         Position(metric=metric, history=history[: epoch + 1]).best_epoch or 0,
     )
-    losses = ", ".join(f"{k.replace('_', ' ')} {v:.3f}" for k, v in row.items() if "_loss" in k)
+    shown = (name for name in row if name.endswith(("_loss", "reward")))
+    losses = ", ".join(f"{name.replace('_', ' ')} {row[name]:.3f}" for name in shown)
+    if phase.is_self_critical:
+        losses += f", bad endings {row['bad_endings']:.1%}"
     remark = " (best)" if best == epoch else ""
     if epoch - best >= phase.patience:
         remark = f", stopping: epoch {best + 1} is still the best"
+    if row.get("images_per_second"):
+        remark += (
+            f"; {row['images_per_second']:,.1f} images/s, {row['waiting']:.1%} waiting for data"
+        )
     return (
         f"train {phase.name}: epoch {epoch + 1}/{phase.epochs}, {losses}, "
         f"validation {metric} {row[metric]:.3f}{remark}"

@@ -76,15 +76,18 @@ def _scaling(pool: Pool, resources: ResourceConfig, cluster: Cluster) -> Scaling
     )
 
 
+def ray_feed(threads: int) -> loop.Feed:
+    # Spread out, the feed would keep nodes up that training does not need.
+    name = f"train-{ranks.rank()}"
+    return partial(through_tasks, concurrency=2 * threads, name=name, nearby=True)
+
+
 def _work(run: RunFolder, training: Training, numbers: range, pool: Pool, mailbox: Mailbox) -> None:
     device = claim_device(pool.gpus > 0, pool.threads)
     monitor = StatusWriter(run, mailbox)
-    # Spread out, the feed would keep nodes up that training does not need.
-    name = f"train-{ranks.rank()}"
-    feed = partial(through_tasks, concurrency=2 * pool.threads, name=name, nearby=True)
     # Ray Train reports whichever worker fails first, which may be one that only lost its peer.
     try:
-        loop.train(training, numbers, device, feed, monitor)
+        loop.train(training, numbers, device, ray_feed(pool.threads), monitor)
         monitor.close()
     except RaycapError as error:
         mailbox.post("failure", str(error))

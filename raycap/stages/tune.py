@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from raycap.config import Config, DecodeConfig
+from raycap.config import Config, DecodeConfig, TuneConfig
 from raycap.data.index import DatasetIndex, first_images, with_readers
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
@@ -18,9 +18,11 @@ from raycap.stages.cluster import Cluster
 from raycap.stages.held_out import held_out
 from raycap.stages.run_folder import RunFolder
 from raycap.stages.tracking import tune_callbacks
-from raycap.storage import fingerprint
+from raycap.stages.tune_length import of_wanted_length, towards_length
+from raycap.storage import Location, fingerprint
 
 FORMAT_VERSION = 1
+_MOST_WIDENINGS = 4
 _SKELETON = ("skeleton_beam", "skeleton_gamma")
 _ATTRIBUTES = ("attribute_beam", "attribute_gamma")
 _SEARCHED = (*_SKELETON, *_ATTRIBUTES, "stop_threshold")
@@ -31,22 +33,42 @@ def tune(
 ) -> DecodeConfig:
     """Store the settings with the best score in `model/`. Of equals, the narrowest beams win."""
     model, results = ModelFolder(run.model), run.tune / "results.json"
-    inputs = [config.tune.model_dump(), config.decode.model_dump(), config.train.validation_images]
+    inputs = [config.tune.for_key(), config.decode.for_key(), config.train.validation_images]
     key = fingerprint(data.key, inputs)
     if not again and results.exists() and results.read_versioned(FORMAT_VERSION)["key"] == key:
         return model.decoding()
     run.tune.remove()
-    trials = _search(run, config, data, cluster)
+    trials = _search(run, config, data, cluster, run.tune)
+    for number in range(1, 1 + _MOST_WIDENINGS):
+        if not config.tune.words or of_wanted_length(trials, config.tune):
+            break
+        nearer = config.model_copy(update={"tune": towards_length(trials, config.tune)})
+        more = _search(run, nearer, data, cluster, run.tune / f"nearer-{number}")
+        trials += [row for row in more if row not in trials]
     trials.sort(key=lambda row: [row.get(name, 0) for name in _SEARCHED])
     metric = config.train.select_by
-    best = max(trials, key=lambda row: row[metric])
+    best = max(_eligible(trials, config.tune), key=lambda row: row[metric])
     chosen = {name: best[name] for name in _SEARCHED if name in best}
     winner = config.decode.updated(**chosen)
     model.save_decoding(winner)
     results.write_json({"format_version": FORMAT_VERSION, "key": key, "best": best, "all": trials})
     described = ", ".join(f"{name} {value}" for name, value in chosen.items())
-    say(f"tune: validation {metric} {best[metric]:.3f} with {described}")
+    length = f" at {best['words']:.1f} words," if config.tune.words else ""
+    say(f"tune: validation {metric} {best[metric]:.3f}{length} with {described}")
     return winner
+
+
+def _eligible(trials: list[dict[str, Any]], config: TuneConfig) -> list[dict[str, Any]]:
+    if (wanted := config.words) is None:
+        return trials
+    if fitting := of_wanted_length(trials, config):
+        return fitting
+    nearest = min(trials, key=lambda row: abs(row["words"] - wanted))
+    say(
+        f"Warning: tune.words: no setting wrote {wanted:g} words, so the nearest is kept. "
+        "Raise tune.words_within, or see whether decode.skeleton_words is in the way."
+    )
+    return [nearest]
 
 
 def _grid(config: Config, names: tuple[str, ...]) -> list[dict[str, float]]:
@@ -61,7 +83,7 @@ def skeleton_settings(config: Config) -> list[dict[str, float]]:
 
 
 def _search(
-    run: RunFolder, config: Config, data: DatasetIndex, cluster: Cluster
+    run: RunFolder, config: Config, data: DatasetIndex, cluster: Cluster, folder: Location
 ) -> list[dict[str, Any]]:
     skeletons = skeleton_settings(config)
     attributes = _grid(config, _ATTRIBUTES) if config.model.decoder == "skeleton" else [{}]
@@ -81,4 +103,4 @@ def _search(
     say(f"tune: {total} settings on {len(features):,} validation images, on {pool}")
     callbacks = tune_callbacks(run, config.tracking)
     with cluster.needing(pool), Progress("tune", total, "settings") as progress:
-        return run_trials(shared, skeletons, run.tune, callbacks, progress, cluster.log)
+        return run_trials(shared, skeletons, folder, callbacks, progress, cluster.log)

@@ -1,6 +1,5 @@
 """The trials of the decoding search. An actor loads the model and features once, for them all."""
 
-import tempfile
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +9,13 @@ from ray import tune
 from raycap.config import DecodeConfig
 from raycap.errors import RaycapError
 from raycap.metrics.scorer import METRICS, Scorer
-from raycap.models.decoders import Skeletons, in_batches
 from raycap.models.devices import claim_device
 from raycap.models.folder import ModelFolder
+from raycap.models.writer import Skeletons, Writer
 from raycap.progress import Progress
 from raycap.stages.capacity import Pool
-from raycap.stages.embedded import environment
+from raycap.stages.experiments import run_experiment
 from raycap.storage import Location
-
-_RESTARTS_OF_A_TRIAL = 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class DecodingTrial(tune.Trainable):
     def setup(self, config: dict[str, Any], shared: Shared) -> None:  # type: ignore[override]
         self.shared = shared
         device = claim_device(shared.pool.gpus > 0, shared.pool.threads)
-        self.decoder = shared.model.decoder().to(device)
+        self.writer = Writer([shared.model.decoder().to(device)])
         self.scorer = Scorer.of_texts(shared.references)
         self.reset_config(config)
 
@@ -49,14 +46,12 @@ class DecodingTrial(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        shared, decoder = self.shared, self.decoder
+        shared, writer = self.shared, self.writer
         chosen = self.skeleton_setting | shared.attribute_settings[len(self.rows)]
         settings = shared.base.updated(**chosen)
-        self.skeletons = self.skeletons or [
-            decoder.decode_skeletons(batch, settings) for batch in in_batches(shared.features)
-        ]
-        passes = (decoder.decode_attributes(batch, settings) for batch in self.skeletons)
-        captions = [caption.parts.words() for batch in passes for caption in batch]
+        self.skeletons = self.skeletons or list(writer.skeletons([shared.features], settings))
+        passes = (writer.finish(batch, settings) for batch in self.skeletons)
+        captions = [best.parts.words() for batch in passes for best, *_ in batch]
         words = float(np.mean(list(map(len, captions))))
         row = chosen | self.scorer.score(captions) | {"words": words}
         self.rows.append(row)
@@ -67,69 +62,29 @@ class DecodingTrial(tune.Trainable):
         return so_far | row | {"done": len(self.rows) == len(shared.attribute_settings)}
 
 
-class _Collector(tune.Callback):
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
-        self.rows: dict[str, dict[str, Any]] = {}  # By setting: a trial that is lost starts over.
-
-    def on_trial_result(
-        self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **_: Any
-    ) -> None:
-        setting = {name: result[name] for name in DecodeConfig.model_fields if name in result}
-        self.progress.advance(str(setting) not in self.rows)
-        self.rows[str(setting)] = setting | {name: result[name] for name in (*METRICS, "words")}
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Tune pickles its callbacks for a restore that raycap never asks for; a bar holds locks.
-        return {}
-
-
 def run_trials(
     shared: Shared,
-    skeleton_settings: list[dict[str, float]],
+    settings: list[dict[str, float]],
     folder: Location,
     callbacks: list[tune.Callback],
     progress: Progress,
     log: Location,
 ) -> list[dict[str, Any]]:
-    collector = _Collector(progress)
-    # Only the driver writes Tune's files. Copied from there, they need no second client for S3.
-    # Tune would swallow a first Ctrl-C and return a partial search as if it were whole.
-    with (
-        tempfile.TemporaryDirectory(prefix="raycap-tune-") as scratch,
-        environment({"TUNE_DISABLE_SIGINT_HANDLER": "1"}),
-    ):
-        errors = _tuner(shared, skeleton_settings, scratch, [collector, *callbacks]).fit().errors
-        Location(scratch).copy_folder(folder)
-    if len(collector.rows) != progress.total:
-        cause = str(errors[0]).strip().splitlines()[-1] if errors else "trials are missing"
-        raise RaycapError(f"Tuning failed: {cause}\nThe details are in {log}.")
-    return list(collector.rows.values())
+    rows: dict[str, dict[str, Any]] = {}  # By setting: a trial that is lost starts over.
 
+    def collect(result: dict[str, Any]) -> None:
+        setting = {name: result[name] for name in DecodeConfig.model_fields if name in result}
+        progress.advance(str(setting) not in rows)
+        rows[str(setting)] = setting | {name: result[name] for name in (*METRICS, "words")}
 
-def _tuner(
-    shared: Shared, settings: list[dict[str, float]], folder: str, callbacks: list[tune.Callback]
-) -> tune.Tuner:
-    pool, trainable = shared.pool, tune.with_parameters(DecodingTrial, shared=shared)
     values = {name: list(dict.fromkeys(row[name] for row in settings)) for name in settings[0]}
-    return tune.Tuner(
-        tune.with_resources(trainable, {"CPU": pool.cpus, "GPU": pool.gpus}),
-        param_space={name: tune.grid_search(choices) for name, choices in values.items()},
-        tune_config=tune.TuneConfig(
-            reuse_actors=True,
-            max_concurrent_trials=pool.size,
-            trial_name_creator=_name,
-            trial_dirname_creator=_name,
-        ),
-        run_config=tune.RunConfig(
-            name="trials",
-            storage_path=folder,
-            verbose=0,
-            callbacks=callbacks,
-            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-            failure_config=tune.FailureConfig(max_failures=_RESTARTS_OF_A_TRIAL),
-        ),
-    )
+    space = {name: tune.grid_search(choices) for name, choices in values.items()}
+    trainable = tune.with_parameters(DecodingTrial, shared=shared)
+    cause = run_experiment(trainable, space, shared.pool, folder, _name, collect, callbacks)
+    if len(rows) != progress.total:
+        cause = cause or "trials are missing"
+        raise RaycapError(f"Tuning failed: {cause}\nThe details are in {log}.")
+    return list(rows.values())
 
 
 def _name(trial: Any) -> str:

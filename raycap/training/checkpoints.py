@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from raycap.models.folder import read_tensors, write_tensors
 from raycap.storage import Location
+from raycap.training.average import Average, averaged
 
 FORMAT_VERSION = 1
 
@@ -60,14 +61,22 @@ class Checkpoints:
             return Position()
         return Position(**self.state.read_versioned(FORMAT_VERSION)["position"])
 
-    def save(self, position: Position, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def save(
+        self,
+        position: Position,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        average: Average | None = None,
+    ) -> None:
         best, latest = self._best(position), self._latest(position)
         if position.step == 0 and position.best_epoch == position.epoch - 1:
-            write_tensors(best, model.state_dict())
+            with averaged(average):
+                write_tensors(best, model.state_dict())
         if not position.finished:
             tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
             for index, moments in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer/{index}/{name}": value for name, value in moments.items()}
+            tensors |= {f"average/{n}": x for n, x in enumerate(average.means if average else ())}
             write_tensors(latest, tensors)
         self.state.write_json({"format_version": FORMAT_VERSION, "position": asdict(position)})
         needed = (self.state, best) if position.finished else (self.state, best, latest)
@@ -76,7 +85,11 @@ class Checkpoints:
                 file.remove()
 
     def restore(
-        self, position: Position, model: nn.Module, optimizer: torch.optim.Optimizer
+        self,
+        position: Position,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        average: Average | None = None,
     ) -> None:
         weights, state = {}, optimizer.state_dict()
         state["state"] = {}
@@ -86,6 +99,8 @@ class Checkpoints:
                     weights[name] = tensor
                 case ["optimizer", index, name]:
                     state["state"].setdefault(int(index), {})[name] = tensor
+                case ["average", index] if average:
+                    average.means[int(index)].copy_(tensor)
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
 

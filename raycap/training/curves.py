@@ -18,6 +18,7 @@ from raycap.storage import Location
 from raycap.storage.location import explain_full_disk
 from raycap.training.checkpoints import Position
 
+_OF_VALIDATION = (*METRICS, "validation_loss", "bad_endings")
 _STEPS_BETWEEN_POINTS = 10
 _SECONDS_BETWEEN_FLUSHES = 60.0
 
@@ -37,10 +38,10 @@ class Curves:
         if time.monotonic() - self._flushed_at >= _SECONDS_BETWEEN_FLUSHES:
             self._flush()
 
-    def validated(self, phase: Phase, position: Position) -> None:
+    def validated(self, phase: Phase, position: Position, pace: dict[str, float]) -> None:
         named = {
-            f"{'val' if name in (*METRICS, 'validation_loss') else 'epoch'}/{name}": value
-            for name, value in position.history[-1].items()
+            f"{'val' if name in _OF_VALIDATION else 'epoch'}/{name}": value
+            for name, value in (position.history[-1] | pace).items()
         }
         self._add(phase, position, named)
         self._flush()

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from raycap.config import Phase
 from raycap.data.batches import Batch, read_batches
@@ -18,11 +19,15 @@ from raycap.data.order import Order, Stretch
 from raycap.data.photos import Photos
 from raycap.data.prepared import ShardReader
 from raycap.errors import RaycapError
-from raycap.models.devices import autocast
+from raycap.models.devices import autocast, to_device
 from raycap.training import ranks
+from raycap.training.average import Average, averaged
 from raycap.training.checkpoints import Position
+from raycap.training.feeding import Pace, prefetched
 from raycap.training.plan import Training
 from raycap.training.refinement import RefinementCache
+from raycap.training.schedule import Schedule
+from raycap.training.self_critical import SelfCritic
 from raycap.training.trainee import Trainee
 from raycap.training.validation import validate
 
@@ -36,12 +41,22 @@ _OPTIMIZERS: dict[str, Any] = {
 Feed = Callable[[list[Stretch], Callable[[Stretch], Iterable[Batch]]], Iterator[Batch]]
 
 
+def read_here(
+    stretches: list[Stretch], read: Callable[[Stretch], Iterable[Batch]]
+) -> Iterator[Batch]:
+    return (batch for stretch in stretches for batch in read(stretch))
+
+
+class Diverged(RaycapError):
+    pass
+
+
 class Monitor(Protocol):
     """Every worker calls its own, at the same points."""
 
     def stepped(self, phase: Phase, position: Position, values: dict[str, float]) -> None: ...
 
-    def validated(self, phase: Phase, position: Position) -> None: ...
+    def validated(self, phase: Phase, position: Position, pace: dict[str, float]) -> None: ...
 
 
 def train(
@@ -92,111 +107,130 @@ class _PhaseRun:
         self.optimizer = _OPTIMIZERS[phase.optimizer](
             [{"params": group} for group in groups], phase.learning_rate, fused=fused
         )
+        self.batch_size = self.config.train.images_per_step(self.data.size("train"))
+        self.schedule = Schedule(phase, math.ceil(self.data.size("train") / self.batch_size))
+        horizon = phase.average * self.schedule.steps
+        self.average = Average(self.parameters, horizon) if horizon else None
+        self.critic = None
+        if phase.is_self_critical:
+            self.critic = SelfCritic(self.decoder, self.data.blocks("train"), phase, self.config)
         if position.total_steps:
-            self.checkpoints.restore(position, self.trainee, self.optimizer)
+            self.checkpoints.restore(position, self.trainee, self.optimizer, self.average)
         self.model = ranks.replicated(self.trainee)
         self.refinements = RefinementCache(self.decoder)
         self.saved_at = time.monotonic()
 
     def run(self, feed: Feed) -> None:
         while not self.position.finished:
-            self._train_epoch(feed)
-            self._close_epoch()
+            self._close_epoch(self._train_epoch(feed))
 
-    def _train_epoch(self, feed: Feed) -> None:
-        position, rates = (
-            self.position,
-            (self.phase.learning_rate, self.phase.encoder_learning_rate),
-        )
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
-            group["lr"] = rate * self._schedule()
-        self.trainee.begin_epoch()
-        for batch in self._batches(feed):
-            values = self._step(batch)
+    def _train_epoch(self, feed: Feed) -> dict[str, float]:
+        position, pace = self.position, Pace()
+        for batch, inputs in pace.timing(prefetched(self._batches(feed), self.decoder.device)):
+            values = self._step(batch, inputs)
             position.step += 1
             position.total_steps += 1
             if time.monotonic() - self.saved_at >= self.config.resources.checkpoint_seconds:
                 self._save()
             self.monitor.stepped(self.phase, position, values)
+        assert position.step == self.schedule.steps
+        return pace.summary()
 
     def _batches(self, feed: Feed) -> Iterator[Batch]:
         """What is left of this epoch."""
         config, position, live = self.config, self.position, self.encoder is not None
-        size = config.train.images_per_step(self.data.size("train"))
         # A phase that began with the order of the one before would fit those batches twice over.
         epoch = position.epoch + sum(phase.epochs for phase in self.phases_so_far[:-1])
-        order = Order.of(self.data.blocks("train"), size, config.seed, epoch)
+        order = Order.of(self.data.blocks("train"), self.batch_size, config.seed, epoch)
         image_bytes = 2 * math.prod(self.data.shape)
         stretches = order.stretches(ranks.rank(), ranks.workers(), position.step, live, image_bytes)
         photos = replace(self.photos, crop_seed=(config.seed, epoch)) if live else None
         layout = (self.decoder.vocabularies, self.data.shape, config.train.max_words)
-        read = partial(read_batches, *layout, photos=photos)
-        for batch in feed(stretches, read) if stretches else ():
-            if self.encoder and not self.phase.tunes_encoder:
-                batch = replace(batch, features=self.encoder.encode(batch.features))
-            yield batch
-        assert position.step == order.steps
+        read = partial(read_batches, *layout, photos=photos, references=self.critic is not None)
+        return feed(stretches, read) if stretches else iter(())
 
-    def _step(self, batch: Batch) -> dict[str, float]:
+    def _step(self, batch: Batch, inputs: Tensor) -> dict[str, float]:
         position, device = self.position, self.decoder.device
-        # Dropout then depends on the position alone, so a resumed run repeats it exactly.
+        # Dropout and samples then depend on the position alone, so a resumed run repeats them.
         where = [self.config.seed, self.number, position.total_steps, ranks.rank()]
         torch.manual_seed(int(np.random.SeedSequence(where).generate_state(1)[0]))
+        if self.encoder and not self.phase.tunes_encoder:
+            batch = replace(batch, features=self.encoder.encode(inputs))
+            inputs = to_device(batch.features, device)
+        rewards = []
+        if self.critic:
+            features = self.trainee.encoder.encode(inputs) if self.trainee.encoder else inputs
+            batch, earned = self.critic.sampled(batch, features)
+            rewards.append((torch.tensor(earned.sum(), device=device).float(), earned.size))
+        self.trainee.begin_step()
         with autocast(device):
-            losses = self.model(batch, partial(self.refinements.refine, batch))
-        summed = batch.weight * torch.stack([losses[term][0] for term in self.terms])
-        tokens = batch.weight * summed.new_tensor([losses[term][1] for term in self.terms])
-        totals = ranks.total(torch.stack([summed.detach(), tokens]))
+            refine = partial(self.refinements.refine, batch)
+            losses = self.model(batch, inputs, refine, self.schedule.teaching(position))
+        columns = [losses[term] for term in self.terms] + rewards
+        summed = batch.weight * torch.stack([total for total, _ in columns])
+        counts = batch.weight * summed.new_tensor([count for _, count in columns])
+        totals, terms = ranks.total(torch.stack([summed.detach(), counts])), len(self.terms)
         # DDP averages over workers; this makes it the mean over the global batch's real tokens.
-        ((summed * self.weights).sum() * ranks.workers() / totals[1].sum()).backward()
+        (
+            (summed[:terms] * self.weights).sum() * ranks.workers() / totals[1, :terms].sum()
+        ).backward()
+        norm = self._update(totals)
+        sums = np.array(totals.tolist())
+        position.loss_sums = (sums + (position.loss_sums or 0)).tolist()
+        return self._means(sums) | {"gradient_norm": norm}
+
+    def _update(self, totals: Tensor) -> float:
+        position, phase = self.position, self.phase
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, self.phase.clip)
         if not (norm.isfinite() and totals.isfinite().all()):
-            raise RaycapError(
+            raise Diverged(
                 f"Training stopped at step {position.step + 1} of epoch {position.epoch + 1} in "
                 f"phase '{self.phase.name}': the loss or its gradient is not finite (NaN). "
                 f"Lower train.phases.{self.config.train.phases.index(self.phase)}.learning_rate."
             )
+        rates = (phase.learning_rate, phase.encoder_learning_rate)
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate * self.schedule.rate(position, position.step)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        sums = np.array(totals.tolist())
-        position.loss_sums = (sums + (position.loss_sums or 0)).tolist()
-        return self._mean_losses(sums) | {"gradient_norm": float(norm)}
+        if self.average:
+            self.average.update(position.total_steps)
+        return float(norm)
 
-    def _close_epoch(self) -> None:
+    def _close_epoch(self, pace: dict[str, float]) -> None:
         config, position = self.config, self.position
         blocks = first_images(self.validation, config.train.validation_images)
         mine = starmap(self._validation_rows, with_readers(blocks[ranks.rank() :: ranks.workers()]))
         described = any("attributes" in phase.trains for phase in self.phases_so_far)
         bare = config.model.decoder == "skeleton" and not described
-        scores = validate(self.decoder, mine, config, self.parts, self.refinements, bare)
+        with averaged(self.average):
+            scores = validate(self.decoder, mine, config, self.parts, self.refinements, bare)
         self.refinements.share()
-        rate = {"learning_rate": self.phase.learning_rate * self._schedule()}
-        position.history.append(self._mean_losses(np.array(position.loss_sums)) | rate | scores)
+        midway = self.schedule.rate(position, self.schedule.steps // 2)
+        rate = {"learning_rate": self.phase.learning_rate * midway}
+        position.history.append(self._means(np.array(position.loss_sums)) | rate | scores)
         position.epoch, position.step, position.loss_sums = position.epoch + 1, 0, []
         since_best = position.epoch - 1 - (position.best_epoch or 0)
         position.finished = position.epoch >= self.phase.epochs or since_best >= self.phase.patience
         self._save()
-        self.monitor.validated(self.phase, position)
+        self.monitor.validated(self.phase, position, pace)
 
     def _validation_rows(self, block: Block, reader: ShardReader) -> Rows:
         if not self.trainee.encoder:
             return block.read(reader)
         rows = self.photos.read(block, range(block.count))
-        pieces = rows.in_batches(self.config.train.images_per_step(self.data.size("train")))
+        pieces = rows.in_batches(self.batch_size)
         encoded = [self.trainee.encoder.encode(piece.features) for piece in pieces]
         return Rows(rows.parsed, np.concatenate(encoded))
 
-    def _schedule(self) -> float:
-        phase, position = self.phase, self.position
-        decays = position.stalls(phase.decay_patience) if phase.decay_patience else position.epoch
-        halved = phase.halve_on_plateau and position.has_plateaued
-        return phase.decay**decays / (2 if halved else 1)
-
-    def _mean_losses(self, sums: np.ndarray) -> dict[str, float]:
-        means = zip(self.terms, (sums[0] / sums[1]).tolist(), strict=True)
-        return {f"{term}_loss": mean for term, mean in means}
+    def _means(self, sums: np.ndarray) -> dict[str, float]:
+        """Weighted by advantages, a loss hovers around 0 and says nothing. The reward does."""
+        means = (sums[0] / sums[1]).tolist()
+        if self.critic:
+            return {"reward": means[-1]}
+        return {f"{term}_loss": mean for term, mean in zip(self.terms, means, strict=True)}
 
     def _save(self) -> None:
         if ranks.rank() == 0:
-            self.checkpoints.save(self.position, self.trainee, self.optimizer)
+            self.checkpoints.save(self.position, self.trainee, self.optimizer, self.average)
         self.saved_at = time.monotonic()

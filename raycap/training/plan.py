@@ -30,6 +30,13 @@ class Training:
     def of_phase(self, phase: Phase) -> Checkpoints:
         return Checkpoints(self.checkpoints / phase.name)
 
+    def inputs(self) -> list[Location]:
+        """A file of each place outside the run's storage that the workers read."""
+        files = [self.start.weights] if self.start else []
+        if any(phase.features == "live" for phase in self.config.phases):
+            files.append(next(iter(self.shards.values())).location)
+        return files
+
     def rounds(self) -> list[range]:
         """Phases that can run in one go. After fine-tuning, the cached features are out of date."""
         tunes = [phase.tunes_encoder for phase in self.config.phases]
@@ -54,12 +61,12 @@ class Training:
     def key(self, number: int) -> str:
         """Two runs that have the same key for a phase have trained the same thing up to its end."""
         phases = self.config.phases[: number + 1]
-        settings = self.settings_of(phases[-1]).model_dump(
+        settings = self.settings_of(phases[-1]).for_key(
             include={"seed", "text", "model", "train", "decode"},
             exclude={"train": {"phases", "start_from"}, "text": {"parser_model"}},
         )
         start = self.start and self.start.checksum()
-        listed = [phase.model_dump() for phase in phases]
+        listed = [phase.for_key() for phase in phases]
         return fingerprint(raycap.__version__, self.data.key, settings, listed, start)
 
     def new_decoder(self, phase: Phase) -> Decoder:

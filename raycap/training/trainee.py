@@ -2,11 +2,10 @@
 
 from collections.abc import Collection
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raycap.data.batches import Batch
-from raycap.models.decoders import Decoder, Losses, Refine
+from raycap.models.decoders import Decoder, Losses, Refine, Teaching
 from raycap.models.encoder import Encoder
 
 
@@ -26,14 +25,13 @@ class Trainee(nn.Module):
         modules = self.children()
         return [[weights for weights in m.parameters() if weights.requires_grad] for m in modules]
 
-    def begin_epoch(self) -> None:
+    def begin_step(self) -> None:
         # The encoder stays in evaluation mode. Batch statistics would differ from worker to
         # worker, and from the features that are cached afterwards.
         for part, module in self.decoder.named_children():
             module.train(part in self.parts)
 
-    def forward(self, batch: Batch, refine: Refine) -> Losses:
-        features = None
-        if self.encoder:
-            features = self.encoder(torch.tensor(batch.features, device=self.decoder.device))
-        return self.decoder(batch, self.parts, refine, features)
+    def forward(self, batch: Batch, inputs: Tensor, refine: Refine, teaching: Teaching) -> Losses:
+        """`inputs` are features, or pixels for an encoder that learns."""
+        features = self.encoder(inputs) if self.encoder else inputs
+        return self.decoder(batch, self.parts, refine, features, teaching)

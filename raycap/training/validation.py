@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from functools import partial
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 from raycap.config import Config
 from raycap.data.batches import collate
 from raycap.data.index import Rows
+from raycap.metrics.endings import ends_badly
 from raycap.metrics.scorer import Scorer
 from raycap.models.decoders import Decoder
 from raycap.models.devices import autocast
@@ -48,4 +50,5 @@ def validate(
             losses += [(float(total), tokens) for total, tokens in found.values()]
     candidates, references = zip(*ranks.gathered(pairs), strict=True)
     total, tokens = np.sum(ranks.gathered(losses), axis=0).tolist()
-    return {"validation_loss": total / tokens} | Scorer(references).score(candidates)
+    endings = {"bad_endings": fmean(map(ends_badly, candidates))}
+    return {"validation_loss": total / tokens} | Scorer(references).score(candidates) | endings

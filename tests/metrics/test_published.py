@@ -29,7 +29,9 @@ def test_scores_without_a_are_those_of_texts_without_it():
     expected = Scorer.of_texts(bare).score(words([GUESSES[0][2:], *GUESSES[1:]]))
     assert found.section("without_a") == pytest.approx(expected)
     assert found.section("test") == pytest.approx(Scorer.of_texts(TRUTHS).score(words(GUESSES)))
-    assert found.section("captions") == pytest.approx({"unique": 4 / 5, "mean_length": 15 / 5})
+    assert found.section("captions") == pytest.approx(
+        {"unique": 4 / 5, "mean_length": 15 / 5, "bad_endings": 0}
+    )
 
 
 def test_a_resample_scores_as_its_images_would():

@@ -97,11 +97,42 @@ def primed_steps(lstm, first_input, targets, as_state=False):
         yield Step(lstm.output(state[0]).log_softmax(0), before, state[0], None, None)
 
 
+def transformer_steps(model, features, targets):
+    """The same by torch's own multi-head attention. It has no Eq. 6."""
+    values, width = _values(model, features), model.widen.out_features
+    words = torch.tensor([START, *targets[:-1]])
+    angles = torch.arange(len(words))[:, None] / 1000 ** (torch.arange(width // 2) / (width // 2))
+    x = model.widen(model.embedding(words) * model.embedding.embedding_dim**0.5)
+    x = x + torch.cat([angles.sin(), angles.cos()], dim=1)
+    later = torch.ones(len(words), len(words), dtype=torch.bool).triu(1)
+    for layer in model.layers:
+        normed = layer.norms[0](x)
+        weights = layer.own.weight.chunk(3), layer.own.bias, layer.from_words
+        x = x + _multi_head(normed, normed, layer.heads, *weights, later)[0]
+        both = layer.keys_and_values
+        weights = [layer.query.weight, *both.weight.chunk(2)]
+        bias = torch.cat([layer.query.bias, both.bias])
+        normed = layer.norms[1](x)
+        seen, alpha = _multi_head(normed, values, layer.heads, weights, bias, layer.from_image)
+        x = x + seen
+        x = x + layer.feed_forward(layer.norms[2](x))
+    hidden = model.norm(x)
+    for before, now, where in zip([0 * hidden[0], *hidden], hidden, alpha, strict=False):
+        yield Step(model.output(now).log_softmax(0), before, now, where, None)
+
+
+def _multi_head(queries, source, heads, weights, bias, out, mask=None):
+    names = dict(zip(("q_proj_weight", "k_proj_weight", "v_proj_weight"), weights, strict=True))
+    sizes, outwards = (queries.shape[1], heads), (out.weight, out.bias)
+    options = names | {"attn_mask": mask, "use_separate_proj_weight": True}
+    return F.multi_head_attention_forward(
+        queries, source, source, *sizes, None, bias, None, None, False, 0, *outwards, **options
+    )
+
+
 def attribute_log_probability(decoder, features, word, hidden, alpha, targets):
     lstm = decoder.attributes
-    x = lstm.from_word(decoder.skeleton.word_gates.embedding.weight[word]) + lstm.from_hidden(
-        hidden
-    )
+    x = lstm.from_word(decoder.skeleton.embedding.weight[word]) + lstm.from_hidden(hidden)
     if alpha is not None:
         x = x + lstm.from_image((alpha[:, None] * features).sum(0))
     steps = primed_steps(lstm, F.relu(x), targets)  # Eq. 5
@@ -116,7 +147,9 @@ def log_probability(decoder, raw_features, parts, topic=None):
     targets = [*decoder.vocabularies["skeleton"].encode(words), END]
     totals = dict.fromkeys(decoder.vocabularies, 0)
     lstm = decoder.skeleton
-    if decoder.config.attention:
+    if decoder.config.sequence == "transformer":
+        steps = list(transformer_steps(lstm, features, targets))
+    elif decoder.config.attention:
         steps = list(skeleton_steps(lstm, features, targets, topic))
     else:
         as_state = decoder.config.image_input == "state"

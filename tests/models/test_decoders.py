@@ -33,6 +33,9 @@ VARIANTS = [
     {"attribute_state": "final"},
     {"deep_output": True, "post_word": True},
     {"attention": None, "image_input": "state", "decoder": "flat"},
+    {"tie_embeddings": True, "post_word": True},
+    {"sequence": "transformer", "attribute_state": "previous"},
+    {"sequence": "transformer", "decoder": "flat", "layers": 1},
 ]
 
 

@@ -6,14 +6,19 @@ from raycap.models.output import OutputLayer
 
 
 @pytest.mark.parametrize("spread", [1, 3000])  # The second makes most probabilities underflow.
-def test_logits_loss_and_gradients_are_torchs_own(spread):
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+def test_logits_loss_and_gradients_are_torchs_own(spread, smoothing):
     torch.manual_seed(0)
-    layer, targets = OutputLayer(6, 2500).double(), torch.randint(2500, (9,))
+    layer, targets = (
+        OutputLayer(6, torch.nn.Embedding(2500, 4), tied=False).double(),
+        torch.randint(2500, (9,)),
+    )
     readout = (spread * torch.randn(9, 6)).double().requires_grad_()
     logits = F.linear(readout, layer.weight, layer.bias)
-    losses = layer.loss(readout, targets), F.cross_entropy(logits, targets, reduction="sum")
+    plain = F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+    losses, scale = (layer.losses(readout, targets, smoothing), plain), torch.randn(9).double()
     torch.testing.assert_close(*losses)
     inputs = [readout, *layer.parameters()]
-    torch.testing.assert_close(*(torch.autograd.grad(loss / 7, inputs) for loss in losses))
+    torch.testing.assert_close(*(torch.autograd.grad(loss @ scale, inputs) for loss in losses))
     with torch.no_grad():
         torch.testing.assert_close(layer(readout.view(3, 3, 6)), logits.view(3, 3, -1))

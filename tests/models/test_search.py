@@ -1,11 +1,15 @@
 import itertools
 import math
+from collections import Counter
 
 import pytest
 import torch
 
 from raycap.models import search as search_module
-from raycap.models.search import _largest, beam_search
+from raycap.models.ensemble import together
+from raycap.models.sampling import Nucleus, sample
+from raycap.models.search import Rules, _largest, beam_search
+from raycap.text.repeats import repeats
 from raycap.text.vocabulary import END, PAD, START, UNKNOWN
 
 WORDS = [3, 4, 5]
@@ -42,10 +46,13 @@ class Table:
         return self.logits((group, START, *words)).log_softmax(0).tolist()
 
 
-def search(model, groups, **settings):
-    found = beam_search(model, torch.arange(groups), **settings)
-    words = [tuple(word for word in row if word != PAD) for row in found.words.tolist()]
-    return words, found.scores.tolist()
+def listed(found):
+    rows = found.words.flatten(0, 1).tolist()
+    return [tuple(w for w in row if w != PAD) for row in rows], found.scores.flatten().tolist()
+
+
+def search(model, groups, beam, keep=1, **rules):
+    return listed(beam_search(model, torch.arange(groups), beam, Rules(**rules), keep))
 
 
 def plain_search(model, group, beam, gamma, max_words, min_words):
@@ -126,3 +133,76 @@ def test_search_stops_once_no_live_beam_can_win():
     model = Table({END: 12})
     assert search(model, 4, beam=3, gamma=0.1, max_words=16)[0] == [()] * 4
     assert model.steps == 1
+
+
+def eq_7(log_p, words, gamma):
+    return sum(log_p(words[:i])[word] for i, word in enumerate([*words, END])) + gamma * len(words)
+
+
+def sequences(most):
+    return [words for n in range(most + 1) for words in itertools.product(WORDS, repeat=n)]
+
+
+@pytest.mark.parametrize("no_repeat", [0, 1, 2, 3])
+def test_a_wide_beam_finds_the_n_best_that_repeat_nothing(no_repeat):
+    model = Table()
+    allowed = [words for words in sequences(4) if not (no_repeat and repeats(words, no_repeat))]
+    words, scores = search(model, 3, beam=400, keep=5, gamma=2, max_words=4, no_repeat=no_repeat)
+    for group in range(3):
+        score = {x: eq_7(lambda so_far, g=group: model.log_p(g, so_far), x, 2) for x in allowed}
+        best, mine = sorted(score, key=score.get, reverse=True)[:5], slice(5 * group, 5 * group + 5)
+        assert words[mine] == best
+        assert scores[mine] == pytest.approx([score[x] for x in best], abs=1e-4)
+
+
+def test_an_ensemble_searches_the_mean_of_its_members_probabilities():
+    one, other = Table(), Table({4: 1})
+
+    def mean(so_far):
+        pairs = zip(one.log_p(0, so_far), other.log_p(7, so_far), strict=True)
+        return [math.log((math.exp(a) + math.exp(b)) / 2) for a, b in pairs]
+
+    start = together([one, other], [torch.tensor([0]), torch.tensor([7])])
+    words, scores = listed(beam_search(*start, 200, Rules(1.5, 3), keep=3))
+    assert words == sorted(sequences(3), key=lambda x: -eq_7(mean, x, 1.5))[:3]
+    assert scores == pytest.approx([eq_7(mean, x, 1.5) for x in words], abs=1e-4)
+
+
+@pytest.mark.parametrize(("gamma", "top_p", "temperature"), [(0, 1, 1), (1, 0.7, 1), (-1, 0.9, 2)])
+def test_samples_come_as_often_as_the_nucleus_says(gamma, top_p, temperature):
+    model, count = Table(), 3000
+
+    def chances(group, so_far):
+        log_p = model.log_p(group, so_far)
+        odds = {w: math.exp((log_p[w] + gamma * (w != END)) / temperature) for w in [END, *WORDS]}
+        kept = {}
+        for word in sorted(odds, key=odds.get, reverse=True):
+            if sum(kept.values()) < top_p * sum(odds.values()):
+                kept[word] = odds[word]
+        return Counter({word: odd / sum(kept.values()) for word, odd in kept.items()})
+
+    torch.manual_seed(0)
+    found = sample(model, torch.arange(2), count, Rules(gamma, 2), Nucleus(top_p, temperature))
+    words, scores = listed(found)
+    for group in range(2):
+        drawn = Counter(words[group * count : (group + 1) * count])
+        for x in sequences(2):
+            chance = math.prod(chances(group, x[:i])[w] for i, w in enumerate([*x, END][:2]))
+            assert drawn[x] / count == pytest.approx(chance, abs=0.03 if chance else 0)
+    expected = [eq_7(lambda so_far: model.log_p(1, so_far), x, gamma) for x in words[-50:]]
+    assert scores[-50:] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("steps_between_drops", [1, 4])
+def test_samples_keep_to_the_rules(steps_between_drops, monkeypatch):
+    monkeypatch.setitem(search_module._STEPS_BETWEEN_DROPS, "cpu", steps_between_drops)
+    torch.manual_seed(0)
+    model, rules = Table({UNKNOWN: 9}), Rules(0.5, 9, min_words=2, no_repeat=2)
+    words, scores = listed(sample(model, torch.arange(5), 20, rules, Nucleus()))
+    assert {word for x in words for word in x} == set(WORDS)
+    assert min(map(len, words)) == 2 < 6 < max(map(len, words))
+    assert not any(repeats(x, 2) for x in words)
+    for n, (x, score) in enumerate(zip(words, scores, strict=True)):
+        assert score == pytest.approx(
+            eq_7(lambda y, n=n: model.log_p(n // 20, y), x, 0.5), abs=1e-3
+        )

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -59,3 +61,14 @@ def test_one_worker_and_two_fine_tune_alike(tmp_path, cluster):
 def test_nan_on_the_workers_reaches_the_user_as_one_message(tmp_path, cluster):
     with pytest.raises(RaycapError, match=r"\ATraining stopped at step \d.*NaN.*learning_rate\.\Z"):
         trained(tmp_path, cluster, "nan", {"train.phases.0.learning_rate": 1e30})
+
+
+def test_two_workers_raise_the_reward_together(tmp_path, cluster, capsys):
+    taught = {"epochs": 4, "patience": 4, "learning_rate": 0.01, "decay": 1}
+    critical = taught | {"name": "critical", "objective": "self_critical", "average": 0.5}
+    settings = {"resources.workers": 2, "train.phases": [taught, critical]}
+    training = trained(tmp_path, cluster, "critical", settings)
+    history = training.of_phase(training.config.phases[1]).position().history
+    assert history[-1]["reward"] > 1.2 * history[0]["reward"]
+    line = r"critical: epoch 4/4, .*reward .*bad endings 0.0%.* images/s, [\d.]+% waiting for data"
+    assert re.search(line, capsys.readouterr().err)

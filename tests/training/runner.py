@@ -18,16 +18,12 @@ class Watcher:
         if self.steps == self.kill_after:
             raise Killed
 
-    def validated(self, phase, position):
+    def validated(self, phase, position, pace):
         pass
 
 
 def run(training, kill_after=None):
     """Train the first round, and return the number of steps that this took."""
-
-    def feed(stretches, read):
-        return (batch for stretch in stretches for batch in read(stretch))
-
     watcher = Watcher(kill_after)
-    loop.train(training, training.rounds()[0], torch.device("cpu"), feed, watcher)
+    loop.train(training, training.rounds()[0], torch.device("cpu"), loop.read_here, watcher)
     return watcher.steps

@@ -6,7 +6,8 @@ import numpy as np
 
 from raycap.config import DecodeConfig
 from raycap.data.images import pixels
-from raycap.models.decoders import Decoded, SkeletonDecoder
+from raycap.models.decoded import Decoded
+from raycap.models.decoders import SkeletonDecoder
 from raycap.models.devices import best_device
 from raycap.models.encoder import Encoder
 from raycap.models.folder import ModelFolder
@@ -43,7 +44,7 @@ class Viewer:
     def __init__(self, model: ModelFolder, settings: DecodeConfig, gpu: bool = True) -> None:
         device = best_device() if gpu else "cpu"
         self.decoder = model.decoder().to(device)
-        self.encoder = Encoder.load(model.encoder).to(device)
+        self.encoder = Encoder.load(model.encoder).frozen_on(device)
         self.settings = settings
 
     def encode(self, image: bytes) -> np.ndarray:
@@ -62,8 +63,8 @@ class Viewer:
         if self.decoder.config.level == "paragraph":
             return _by_sentence(decoded)
         maps = [{"attention": alpha} for alpha in decoded.attention]
-        if isinstance(self.decoder, SkeletonDecoder):
-            both = self.decoder.both_alphas(features, self.settings)
+        if isinstance(self.decoder, SkeletonDecoder) and self.decoder.config.sequence == "lstm":
+            both = self.decoder.both_alphas(features, decoded.parts.skeleton)
             maps = [{"pre-word": before, "post-word": after} for before, after in both]
         words = zip(decoded.parts.skeleton, decoded.parts.attributes, maps, strict=True)
         return [Step(Decomposition([word], [more]), alphas) for word, more, alphas in words]

@@ -43,6 +43,7 @@ class Facts:
     index: DatasetIndex | None = None
     model: ModelFacts | None = None
     phases: dict[str, Position] = field(default_factory=dict)
+    trials: dict[str, Any] | None = None  # search/results.json
     search: dict[str, Any] | None = None  # tune/results.json
     scores: dict[str, Any] | None = None  # scores.json
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)

@@ -44,7 +44,8 @@ def _summary(facts: Facts, phase: Phase, position: Position) -> str:
     epochs, best = len(position.history), (position.best_epoch or 0) + 1
     flat = {} if facts.has_attributes else dict.fromkeys(("skeleton", "attributes"), "decoder")
     parts = dict.fromkeys(flat.get(part, part) for part in phase.trains)
-    text = f"Trains the {' and the '.join(parts)}. Epoch {best} of {epochs} was the best"
+    how = " on rewarded samples" * phase.is_self_critical
+    text = f"Trains the {' and the '.join(parts)}{how}. Epoch {best} of {epochs} was the best"
     if not position.finished:
         return f"{text} so far; the phase has not finished."
     if best == phase.epochs > 1:
@@ -67,10 +68,14 @@ def _curves(position: Position, skeletons_only: bool) -> list[Chart]:
     metric, scope = position.metric, ", skeletons only" * skeletons_only
     best = by_epoch(metric)[position.best_epoch or 0]
     others = [name for name in ("Bleu_4", "Bleu_1", "ROUGE_L") if name != metric]
+    rewarded = "reward" in position.history[0]
     return [
         chart(f"Validation {name_of(metric)}{scope}", [metric], best),
-        chart("Loss for each token", terms),
+        chart("Mean reward of a sample", ["reward"])
+        if rewarded
+        else chart("Loss for each token", terms),
         chart(f"Other validation scores{scope}", others),
+        *([chart("Share of captions that break off", ["bad_endings"])] if rewarded else []),
     ]
 
 

@@ -10,10 +10,12 @@ from raycap.web.report.names import name_of
 
 Rows = dict[str, str]
 _SPLIT_NAMES = ("Training images", "Validation images", "Test images")
+_OPTIONAL = ("candidates", "no_repeat", "top_p", "temperature")  # Shown where they are in use.
 _TRAITS = {
     ("captions", "mean_length"): ("Words in a caption", ".1f"),
     ("captions", "unique"): ("Distinct captions", ".1%"),
     ("captions", "seen_in_training"): ("Copies of a training caption", ".1%"),
+    ("captions", "bad_endings"): ("Captions that break off", ".1%"),
     ("tags", "named"): ("Tagged objects that are named", ".1%"),
     ("tags", "invented"): ("Named objects that are not tagged", ".1%"),
     ("tags", "named_per_caption"): ("Objects named in a caption", ".2f"),
@@ -56,6 +58,8 @@ def model_rows(facts: Facts) -> Rows:
         return rows
     kind = f"{'post' if model.post_word else 'pre'}-word, " * facts.has_attributes
     rows["Attention"] = f"{kind}{model.locations} locations" if facts.attends else "none"
+    if (config := facts.config.model).sequence == "transformer":
+        rows["Sequence model"] = f"transformer, {config.layers} layers of {config.heads} heads"
     rows["Decoder weights"] = f"{model.weights:,}"
     labels = {"skeleton": "Skeleton" if facts.has_attributes else "Word", "attributes": "Attribute"}
     return rows | {f"{labels[part]} vocabulary": f"{n:,}" for part, n in model.vocabularies.items()}
@@ -65,6 +69,7 @@ def decoding_rows(facts: Facts, settings: DecodeConfig) -> Rows:
     """Those that this kind of model reads."""
     prefixes = ["skeleton"] + ["attribute"] * facts.has_attributes
     prefixes += ["stop_threshold", "sentences"] * facts.writes_paragraphs
+    prefixes += [name for name in settings.for_key() if name in _OPTIONAL]
     return {name: f"{value:g}" for name, value in settings if name.startswith(tuple(prefixes))}
 
 
@@ -94,7 +99,7 @@ def setting_groups(config: Config) -> dict[str, list[tuple[str, str, bool]]]:
 def _settings(section: Section, default: Section) -> list[tuple[str, str, bool]]:
     return [
         (name, _as_typed(value), value != getattr(default, name))
-        for name, value in section.model_dump(exclude={"phases"}).items()
+        for name, value in section.model_dump(exclude={"phases", "space"}).items()
     ]
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from raycap.config import DecodeConfig
 from raycap.data.images import pixels
 from raycap.loading import LoadedModel
-from raycap.models.decoders import Decoded
+from raycap.models.decoded import Decoded
+from raycap.models.writer import Writer
 from raycap.web.server.schema import Attention
 
 _CACHE_BYTES = 128_000_000
@@ -21,6 +22,7 @@ class Job:
     """It comes with the image's pixels, or with features from an earlier request."""
 
     settings: DecodeConfig
+    count: int = 1
     pixels: np.ndarray | None = None
     features: np.ndarray | None = None
 
@@ -57,7 +59,7 @@ class Engine:
     def settings_read(self) -> dict[str, int | float]:
         config, unread = self.decoder.config, set()
         if config.decoder == "flat":
-            unread |= {"attribute_beam", "attribute_gamma", "attribute_words"}
+            unread |= {"attribute_beam", "attribute_gamma", "attribute_words", "candidates"}
         if config.level == "sentence":
             unread |= {"stop_threshold", "sentences"}
         return self.tuned.model_dump(exclude=unread)
@@ -65,7 +67,7 @@ class Engine:
     def pixels(self, content: bytes) -> np.ndarray:
         return pixels(content, self.encoder.config)
 
-    def run(self, jobs: list[Job]) -> list[Decoded | Exception]:
+    def run(self, jobs: list[Job]) -> list[list[Decoded] | Exception]:
         """Fills in each job's features. A job that fails costs the others nothing but time."""
         try:
             self._encode([job for job in jobs if job.features is None])
@@ -94,12 +96,13 @@ class Engine:
         self.images_encoded += len(jobs)
         self.encoder_batches += 1
 
-    def _decode(self, jobs: list[Job]) -> list[Decoded]:
-        alike: defaultdict[DecodeConfig, list[int]] = defaultdict(list)
+    def _decode(self, jobs: list[Job]) -> list[list[Decoded]]:
+        alike: defaultdict[tuple[DecodeConfig, int], list[int]] = defaultdict(list)
         for number, job in enumerate(jobs):
-            alike[job.settings].append(number)
-        found: dict[int, Decoded] = {}
-        for settings, numbers in alike.items():
+            alike[job.settings, job.count].append(number)
+        found: dict[int, list[Decoded]] = {}
+        for (settings, count), numbers in alike.items():
             features = np.array([jobs[number].features for number in numbers])
-            found.update(zip(numbers, self.decoder.decode(features, settings), strict=True))
+            written = Writer([self.decoder]).write([features], settings, count)
+            found.update(zip(numbers, written, strict=True))
         return [found[number] for number in range(len(jobs))]

@@ -22,6 +22,11 @@ class Asked(Section):
     attribute_words: int | None = _setting(0, 8, "The most attributes of a word.")
     stop_threshold: float | None = _setting(0, 1, "Higher writes more sentences.")
     sentences: int | None = _setting(1, 10, "The most sentences of a paragraph.")
+    candidates: int | None = _setting(1, 10, "Skeletons to rank with their attributes.")
+    no_repeat: int | None = _setting(0, 10, "Keeps runs of this many words from recurring.")
+    top_p: float | None = _setting(0, 1, "Above 0, samples from this much of the probability.")
+    temperature: float | None = _setting(0.01, 100, "Of that sampling.")
+    n_best: int | None = Field(None, ge=1, le=10, description="Also list this many, with scores.")
     attention: bool = Field(False, description="Also say where the model looked for each word.")
 
 
@@ -35,12 +40,20 @@ class Attention(BaseModel):
     )
 
 
-class Captioned(BaseModel):
+class _Caption(BaseModel):
     caption: str
     skeleton: list[str]
     attributes: list[list[str]] = Field(description="The words before each skeleton word.")
+
+
+class Scored(_Caption):
+    score: float = Field(description="The log-probability, plus γ for each word.")
+
+
+class Captioned(_Caption):
     key: str = Field(description="For GET /caption/{key}, which does not encode the image again.")
     attention: Attention | None = Field(description="Null unless asked for, and the model has it.")
+    n_best: list[Scored] | None = Field(description="Null unless asked for.")
 
 
 class About(BaseModel):

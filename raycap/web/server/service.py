@@ -6,17 +6,19 @@ import hashlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 from starlette.exceptions import HTTPException
 
+from raycap.captioner import ScoredCaption
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
-from raycap.models.decoders import Decoded
+from raycap.models.decoded import Decoded
 from raycap.web.server.engine import Engine, Job
-from raycap.web.server.schema import Asked, Captioned
+from raycap.web.server.schema import Asked, Captioned, Scored
 
 # Has `Engine.run` do a job, off the event loop and together with any others that wait.
-Submit = Callable[[Job], Awaitable[Decoded | Exception]]
+Submit = Callable[[Job], Awaitable[list[Decoded] | Exception]]
 _IMAGES_OPEN_AT_ONCE = 2  # A small file can decode to hundreds of megabytes.
 
 
@@ -60,8 +62,8 @@ class Service:
             self.requests -= 1
 
     def _job(self, key: str, asked: Asked) -> Job:
-        settings = self._engine.tuned.updated(**asked.model_dump(exclude={"attention"}))
-        return Job(settings, features=self._engine.cache.get(key))
+        settings = self._engine.tuned.updated(**asked.model_dump(exclude={"attention", "n_best"}))
+        return Job(settings, asked.n_best or 1, features=self._engine.cache.get(key))
 
     async def _finish(self, job: Job, key: str, asked: Asked) -> Captioned:
         found = await self._submit(job)
@@ -71,10 +73,10 @@ class Service:
             raise HTTPException(500, str(found) if known else "The model failed: see its log.")
         assert job.features is not None
         self._engine.cache.put(key, job.features)
+        scored = [Scored(**asdict(ScoredCaption.of(one))) for one in found]
         return Captioned(
-            caption=found.parts.text(),
-            skeleton=found.parts.skeleton,
-            attributes=found.parts.attributes,
+            **scored[0].model_dump(exclude={"score"}),
             key=key,
-            attention=self._engine.attention(found) if asked.attention else None,
+            attention=self._engine.attention(found[0]) if asked.attention else None,
+            n_best=scored if asked.n_best else None,
         )

@@ -1,0 +1,133 @@
+"""What each ingredient adds on the validation set: every row changes one thing about another.
+
+Usage: python -m benchmarks.ingredients RUN [ROW...]
+
+RUN is a run of `raycap prepare`. Rows are in ingredients.yaml. They train on one thread, so start
+one command a core. Finished work is kept under RUN/ingredients, and the table lists all of it.
+"""
+
+import argparse
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from raycap.config import Config, Phase
+from raycap.data.index import DatasetIndex
+from raycap.metrics.bootstrap import averaged, interval, resampled
+from raycap.metrics.endings import ends_badly
+from raycap.metrics.ngrams import NgramIndex
+from raycap.models.writer import Writer
+from raycap.progress import say
+from raycap.recipes import changed
+from raycap.stages.run_folder import RunFolder
+from raycap.storage import Location, fingerprint
+from raycap.training import loop
+from raycap.training.checkpoints import Checkpoints, Position
+from raycap.training.plan import Training
+
+ROWS: dict[str, Any] = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
+
+
+@dataclass(frozen=True)
+class Sharing(Training):
+    """Phases are kept by their key, so rows that begin alike train that part once."""
+
+    def of_phase(self, phase: Phase) -> Checkpoints:
+        return Checkpoints(self.checkpoints / self.key(self.config.phases.index(phase)))
+
+
+class Printer:
+    def stepped(self, phase: Phase, position: Position, values: dict[str, float]) -> None:
+        pass
+
+    def validated(self, phase: Phase, position: Position, pace: dict[str, float]) -> None:
+        row = {k: x for k, x in (position.history[-1] | pace).items() if k[:4] not in "BleuROUG"}
+        say(f"{phase.name} {position.epoch}: " + ", ".join(f"{k} {x:.3g}" for k, x in row.items()))
+
+
+class Row:
+    def __init__(self, name: str, run: RunFolder, index: DatasetIndex) -> None:
+        self.name, self.parent = name, ROWS[name].get("from")
+        self.members = [
+            Sharing(_config(member, run), index, run.place / "ingredients")
+            for member in ROWS[name].get("ensemble", [name])
+        ]
+        self.config, self.index = _config(name, run), index
+        self.decoding = self.config.decode.updated(**ROWS[name].get("decode", {}))
+        keys = [member.key(len(member.config.phases) - 1) for member in self.members]
+        key = fingerprint(keys, self.decoding.for_key(), self.config.tune.for_key())
+        self.file: Location = run.place / "ingredients" / f"{key}.json"
+
+    def measure(self) -> None:
+        """Train, and keep each image's CIDEr under the best pair of γ."""
+        for member in self.members:
+            phases = range(len(member.config.phases))
+            loop.train(member, phases, torch.device("cpu"), loop.read_here, Printer())
+        writer, tune = Writer([member.best_decoder() for member in self.members]), self.config.tune
+        blocks = [block.read() for block in self.index.blocks("val")]
+        features = [np.concatenate([rows.features for rows in blocks])] * len(self.members)
+        references = NgramIndex([row.texts() for rows in blocks for row in rows.parsed])
+        tried = []
+        for skeleton_gamma in tune.skeleton_gamma:
+            settings = self.decoding.updated(skeleton_gamma=skeleton_gamma)
+            skeletons = list(writer.skeletons(features, settings))
+            for attribute_gamma in tune.attribute_gamma:
+                settings = settings.updated(attribute_gamma=attribute_gamma)
+                found = itertools.chain(*(writer.finish(some, settings) for some in skeletons))
+                captions = [best.parts.words() for best, *_ in found]
+                ciders = references.score(captions)[1].tolist()
+                say(f"{self.name}: γ {skeleton_gamma}, {attribute_gamma}: {fmean(ciders):.3f}")
+                traits = [fmean(map(trait, captions)) for trait in (len, ends_badly)]
+                tried.append({"ciders": ciders, "traits": traits})
+        self.file.write_json(max(tried, key=lambda result: sum(result["ciders"])))
+
+
+def _config(name: str, run: RunFolder) -> Config:
+    parent = ROWS[name].get("from")
+    before = _config(parent, run) if parent else run.load_config()
+    config = changed(before, ROWS[name].get("set", {}), name)
+    phases = [phase.model_dump() for phase in config.train.phases] + ROWS[name].get("phases", [])
+    return changed(config, {"train.phases": phases}, name)
+
+
+def _print_table(rows: dict[str, Row]) -> None:
+    print(
+        "| Row | Against | CIDEr | Difference | Words | Bad endings |", "|" + " --- |" * 6, sep="\n"
+    )
+    results = {name: row.file.read_json() for name, row in rows.items() if row.file.exists()}
+    for name, result in results.items():
+        ciders, parent, difference = np.array(result["ciders"]), rows[name].parent, ""
+        if parent in results:
+            gains = ciders - results[parent]["ciders"]
+            low, high = interval(resampled({"gain": averaged(gains)})["gain"])
+            difference = f"{gains.mean():+.3f} [{low:+.3f}, {high:+.3f}]{' *' * (low * high > 0)}"
+        words, endings = result["traits"]
+        cells = [name, parent or "", f"{ciders.mean():.3f}", difference, f"{words:.1f}"]
+        print("|", " | ".join([*cells, f"{endings:.1%}"]), "|")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="by default, all")
+    asked = parser.parse_args()
+    if unknown := set(asked.rows) - ROWS.keys():
+        parser.error(f"there is no row {unknown.pop()}. Choose among {', '.join(ROWS)}.")
+    torch.set_num_threads(1)
+    run = RunFolder.existing(asked.run)
+    index = DatasetIndex.load(run.cache, run.dataset_key())
+    rows = {name: Row(name, run, index) for name in ROWS}
+    for row in (rows[name] for name in asked.rows or ROWS):
+        if not row.file.exists():
+            row.measure()
+    _print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""Two workers of one thread against one, on the same global batch, with batches in memory."""
+
+from statistics import median
+
+import ray
+
+from benchmarks.speed.crew import Worker, generated_training, together
+from benchmarks.speed.on_ray import own_ray
+from benchmarks.speed.timing import Options, Result
+
+_EPOCHS = ["memory", "memory"]  # The second is timed.
+
+
+def measure(options: Options) -> Result:
+    turns = []
+    with own_ray() as (_, folder):
+        training = generated_training(folder, 128 if options.quick else 256)
+        workers = [Worker.remote(training) for _ in range(2)]  # type: ignore[attr-defined]
+        for _ in range(1 if options.quick else 3):
+            one, two = ray.get(workers[0].train.remote(_EPOCHS)), together(workers, _EPOCHS)
+            # The machine's limit: two workers that have nothing to do with each other.
+            apart = ray.get([worker.train.remote(_EPOCHS) for worker in workers])
+            rates = [paces[-1]["images_per_second"] for paces in (one, two, *apart)]
+            turns.append((rates[0], rates[1], sum(rates[2:])))
+    single, both, limit = map(median, zip(*turns, strict=True))
+    return Result("images", both, single, limit, f"two separate runs give {limit / single:.2f}×")

@@ -1,0 +1,19 @@
+"""Whole epochs of two workers fed by Ray Data, against the same loop on batches in memory."""
+
+from statistics import median
+
+from benchmarks.speed.crew import Worker, generated_training, together
+from benchmarks.speed.on_ray import own_ray
+from benchmarks.speed.timing import Options, Result
+
+
+def measure(options: Options) -> Result:
+    images, turns = (256, 1) if options.quick else (1024, 3)
+    with own_ray() as (_, folder):
+        training = generated_training(folder, images)
+        workers = [Worker.remote(training) for _ in range(2)]  # type: ignore[attr-defined]
+        # The first epoch starts Ray Data's processes.
+        paces = together(workers, ["ray"] + ["memory", "ray"] * turns)[1:]
+    ours, theirs = (median(x["images_per_second"] for x in paces[side::2]) for side in (1, 0))
+    waiting = median(pace["waiting"] for pace in paces[1::2])
+    return Result("images", ours, theirs, notes=f"{waiting:.1%} of the time waiting for data")

@@ -1,0 +1,98 @@
+"""Settings for the search over training settings."""
+
+import math
+import random
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from raycap.config.section import Count, Section
+
+# The others change the data, or what a trial's epochs and scores mean.
+_SEARCHABLE = re.compile(
+    r"model\.(?!level$|decoder$)\w+"
+    r"|text\.\w+_threshold"
+    r"|train\.batch_size"
+    r"|train\.phases\.\d+\.(?!name$|trains$|objective$|features$|epochs$)\w+"
+)
+
+
+class Choices(Section):
+    """One of the three."""
+
+    values: Annotated[list[Any], Field(min_length=1)] | None = None
+    uniform: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    log: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if [self.values, self.uniform, self.log].count(None) != 2:
+            raise ValueError("give a list of values, {uniform: [low, high]} or {log: [low, high]}.")
+        low, high = self.uniform or self.log or (1, 2)
+        if low >= high or (self.log and low <= 0):
+            raise ValueError("a range is [low, high], and a log range lies above 0.")
+        return self
+
+    @property
+    def extremes(self) -> list[Any]:
+        return self.values or self.uniform or self.log or []
+
+    def draw(self, generator: random.Random) -> Any:
+        if self.values:
+            return generator.choice(self.values)
+        low, high = self.extremes
+        if self.uniform:
+            drawn = generator.uniform(low, high)
+        else:
+            drawn = math.exp(generator.uniform(math.log(low), math.log(high)))
+        return min(max(float(f"{drawn:.3g}"), low), high)
+
+
+class SearchConfig(Section):
+    """With a `space`, [trials compete](quality.md#searching-training-settings) to be the model."""
+
+    space: dict[str, Choices] = {}
+    """By a setting's dotted name: a list of values, `{uniform: [low, high]}` or
+    `{log: [low, high]}`"""
+    trials: Annotated[int, Field(ge=1, le=1000)] = 8
+    """Settings drawn from it, none twice"""
+    grace: Count = 2
+    """Epochs before a trial is first judged"""
+    reduction: Annotated[int, Field(ge=2)] = 3
+    """One trial in this many goes on, for this many times the epochs"""
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _of_training_settings(cls, space: Any) -> Any:
+        if not isinstance(space, dict):
+            return space
+        space = dict(_dotted("", space))
+        for name in space:
+            if not _SEARCHABLE.fullmatch(name):
+                raise ValueError(
+                    f"'{name}' cannot be searched. A space takes dotted names such as "
+                    "model.dropout, train.batch_size or train.phases.0.learning_rate."
+                )
+        return {name: {"values": x} if isinstance(x, list) else x for name, x in space.items()}
+
+    def draws(self, seed: int) -> list[dict[str, Any]]:
+        """The same ones each time, so that a search can resume. A small space gives fewer."""
+        generator, space = random.Random(seed), sorted(self.space.items())
+        drawn: list[dict[str, Any]] = []
+        for _ in range(100 * self.trials):
+            settings = {name: choices.draw(generator) for name, choices in space}
+            if len(drawn) < self.trials and settings not in drawn:
+                drawn.append(settings)
+        return drawn
+
+
+def _dotted(prefix: str, space: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """`--set search.space.model.dropout=…` nests the name, and so may a recipe."""
+    for key, inner in space.items():
+        name = f"{prefix}{key}"
+        if isinstance(inner, dict) and inner and not _SEARCHABLE.fullmatch(name):
+            yield from _dotted(f"{name}.", inner)
+        else:
+            yield name, inner

@@ -1,0 +1,69 @@
+"""Self-critical training (Rennie et al. 2017): the model's own samples, weighted by their reward.
+
+A sample's baseline is the mean reward of its image's other samples (Luo 2020), which saves a
+greedy search. The reward is that of the whole text, so every part that wrote some of it learns.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from raycap.config import Config, Phase
+from raycap.data.batches import Batch, batch_of
+from raycap.data.index import Block, with_readers
+from raycap.metrics.ngrams import NgramIndex, Words
+from raycap.models.decoders import Decoder
+from raycap.models.writer import Writer
+
+# About this many training images give CIDEr-D its weights, which bounds the table of n-grams.
+_IMAGES_FOR_WEIGHTS = 20_000
+# Unless the end is scored as a word, "a man with a" earns more than "a man".
+_END = "<end>"
+
+
+class Reward:
+    def __init__(self, training: list[Block]) -> None:
+        stride = math.ceil(sum(block.count for block in training) / _IMAGES_FOR_WEIGHTS)
+        blocks = with_readers(training[::stride])
+        rows = (row for block, reader in blocks for row in block.read_parsed(reader))
+        self.index = NgramIndex([list(map(_ended, row.texts())) for row in rows])
+
+    def __call__(self, samples: list[list[list[str]]], texts: list[list[list[str]]]) -> np.ndarray:
+        """Equally many samples of each image, against its texts -> [images, samples]."""
+        candidates = [_ended(words) for some in samples for words in some]
+        references = [list(map(_ended, own)) for own in texts]
+        repeated = [own for own in references for _ in samples[0]]
+        return self.index.cider_against(candidates, repeated).reshape(len(samples), -1)
+
+
+class SelfCritic:
+    def __init__(self, decoder: Decoder, training: list[Block], phase: Phase, config: Config):
+        self.decoder, self.count, self.reward = decoder, phase.samples, Reward(training)
+        # From the model's own distribution: the dials and the ban on repeats belong to decoding.
+        self.settings = config.decode.updated(
+            top_p=1,
+            temperature=phase.temperature,
+            skeleton_gamma=0,
+            attribute_gamma=0,
+            stop_threshold=0.5,
+            no_repeat=0,
+        )
+
+    def sampled(self, batch: Batch, features: np.ndarray | Tensor) -> tuple[Batch, np.ndarray]:
+        """The batch with samples in place of its captions, and their rewards."""
+        if batch.references is None:  # A placeholder, which counts for nothing.
+            return batch, np.zeros(0)
+        written = Writer([self.decoder.eval()]).write([features], self.settings, self.count)
+        samples = [[caption.parts for caption in some] for some in written]
+        rewards = self.reward([[x.words() for x in some] for some in samples], batch.references)
+        others = (rewards.sum(1, keepdims=True) - rewards) / (self.count - 1)
+        longest = max(self.settings.skeleton_words, self.settings.attribute_words)
+        own = batch_of(batch.features, samples, self.decoder.vocabularies, longest)
+        text = np.cumsum(own.sentence == 0) - 1  # Of each sentence
+        return replace(own, advantage=(rewards - others).astype(np.float32).ravel()[text]), rewards
+
+
+def _ended(words: Words) -> list[str]:
+    return [*words, _END]

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import torch
+from pycocoevalcap.cider.cider import Cider
+
+from raycap.config import Phase
+from raycap.data.batches import read_batches
+from raycap.data.order import Order
+from raycap.metrics.endings import ends_badly
+from raycap.metrics.ngrams import NgramIndex
+from raycap.models.writer import Writer
+from raycap.storage import Location
+from raycap.training.plan import Training
+from raycap.training.self_critical import Reward, SelfCritic
+from tests.datasets import SHAPE, photo_training, prepared_index, small_config
+from tests.models import reference
+from tests.training.runner import Killed, run
+
+CRITICAL = {"name": "critical", "objective": "self_critical", "decay": 1}
+KINDS = [{}, {"decoder": "flat"}, {"level": "paragraph"}, {"sequence": "transformer"}]
+
+
+def setup(folder, kind, phases):
+    index = prepared_index(folder / "cache", paragraphs="level" in kind)
+    settings = {f"model.{name}": value for name, value in kind.items()}
+    settings |= {"train.batch_size": 8, "train.phases": phases, "resources.checkpoint_seconds": 0}
+    return Training(small_config(**settings), index, Location.of(folder))
+
+
+def test_the_reward_is_pycocoevalcaps_cider_with_the_end_for_a_word(tmp_path):
+    blocks = prepared_index(tmp_path).blocks("train")
+    texts = [row.texts() for block in blocks for row in block.read_parsed()]
+    samples = [[own[0][:-1], texts[n - 1][0], ["new", "dog"]] for n, own in enumerate(texts)]
+    truths = {n: [" ".join([*words, "end"]) for words in own] for n, own in enumerate(texts)}
+    expected = [
+        Cider().compute_score(truths, {n: [" ".join([*x, "end"])] for n, x in enumerate(column)})[1]
+        for column in zip(*samples, strict=True)
+    ]
+    # A few images alone get the weights of the whole set.
+    np.testing.assert_allclose(Reward(blocks)(samples[3:7], texts[3:7]), np.array(expected).T[3:7])
+
+
+def test_words_that_the_weights_lack_match_only_themselves():
+    index = NgramIndex([[["a", "dog"]], [["a", "cat"]]])
+    same, other = index.cider_against([["an", "owl"]] * 2, [[["an", "owl"]], [["one", "bat"]]])
+    assert (same, other) == pytest.approx((5, 0))
+
+
+def test_breaking_off_is_noticed():
+    endings = ["a man with a", "a dog runs in", "a man and", "a man walks by", "a dog", ""]
+    assert [ends_badly(text.split()) for text in endings] == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_gradient_is_reinforce_with_the_other_samples_for_a_baseline(tmp_path, kind):
+    training = setup(tmp_path, kind, [{}])
+    blocks, decoder = training.data.blocks("train"), reference.make(training.data, **kind)
+    critic = SelfCritic(decoder, blocks, Phase(samples=3), training.config)
+    stretch = Order.of(blocks, 2, 0, 0).stretches(0, 1)[0]
+    batch = next(read_batches(decoder.vocabularies, SHAPE, 30, stretch, references=True))
+    torch.manual_seed(1)
+    own, rewards = critic.sampled(batch, batch.features)
+    torch.manual_seed(1)
+    samples = Writer([decoder]).write([batch.features], critic.settings, 3)
+    assert rewards.std(1).max() > 0
+
+    plain = reference.paragraph_log_probability if "level" in kind else reference.log_probability
+    slow = -sum(
+        (reward - (earned.sum() - reward) / 2) * sum(plain(decoder, grid, one.parts).values())
+        for grid, some, earned in zip(batch.features, samples, rewards, strict=True)
+        for one, reward in zip(some, earned, strict=True)
+    )
+    fast = sum(loss for loss, _ in decoder(own, decoder.vocabularies).values())
+    gradients = [torch.autograd.grad(loss, list(decoder.parameters())) for loss in (fast, slow)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_reward_rises(tmp_path, kind):
+    phases = [{"epochs": 4, "patience": 4, "learning_rate": 0.01, "decay": 1}]
+    phases += [CRITICAL | {"epochs": 6, "patience": 6, "learning_rate": 0.01}]
+    run(training := setup(tmp_path, kind, phases))
+    history = training.of_phase(training.config.phases[1]).position().history
+    assert history[-1]["reward"] > 1.3 * history[0]["reward"]
+
+
+def test_a_resumed_phase_draws_the_same_samples(tmp_path):
+    phases = [{"epochs": 1}, CRITICAL | {"epochs": 2, "average": 1}]
+    whole, broken = (setup(tmp_path / name, {"dropout": 0.3}, phases) for name in "ab")
+    run(whole)
+    with pytest.raises(Killed):
+        run(broken, kill_after=8)
+    run(broken)
+    weights = (side.best_decoder().state_dict() for side in (broken, whole))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_reward_reaches_an_encoder_that_learns(tmp_path):
+    live = {"features": "live", "trains": ["skeleton", "attributes", "encoder"], "epochs": 1}
+    training = photo_training(tmp_path, {"train.phases": [{"epochs": 1}, CRITICAL | live]})
+    run(training)
+    assert training.encoder_before(2).identity() != training.encoder_before(1).identity()
