@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import yaml
+from filelock import FileLock
 
 from raycap.config import Config, Phase
 from raycap.data.index import DatasetIndex
@@ -67,12 +68,17 @@ class Row:
     def measure(self) -> None:
         """Train, and keep each image's CIDEr under the best pair of γ."""
         for member in self.members:
-            phases = range(len(member.config.phases))
-            loop.train(member, phases, torch.device("cpu"), loop.read_here, Printer())
+            for number in range(len(member.config.phases)):
+                # Another command may be training the same phase.
+                with FileLock(f"{member.checkpoints.path}/{member.key(number)}.lock"):
+                    cpu, phase = torch.device("cpu"), range(number, number + 1)
+                    loop.train(member, phase, cpu, loop.read_here, Printer())
         writer, tune = Writer([member.best_decoder() for member in self.members]), self.config.tune
         blocks = [block.read() for block in self.index.blocks("val")]
         features = [np.concatenate([rows.features for rows in blocks])] * len(self.members)
-        references = NgramIndex([row.texts() for rows in blocks for row in rows.parsed])
+        references = NgramIndex(
+            [[x.words() for x in row.parses] for rows in blocks for row in rows.parsed]
+        )
         tried = []
         for skeleton_gamma in tune.skeleton_gamma:
             settings = self.decoding.updated(skeleton_gamma=skeleton_gamma)
@@ -83,7 +89,10 @@ class Row:
                 captions = [best.parts.words() for best, *_ in found]
                 ciders = references.score(captions)[1].tolist()
                 say(f"{self.name}: γ {skeleton_gamma}, {attribute_gamma}: {fmean(ciders):.3f}")
-                traits = [fmean(map(trait, captions)) for trait in (len, ends_badly)]
+                traits = [
+                    fmean(map(len, captions)),
+                    fmean(ends_badly(" ".join(x)) for x in captions),
+                ]
                 tried.append({"ciders": ciders, "traits": traits})
         self.file.write_json(max(tried, key=lambda result: sum(result["ciders"])))
 

@@ -3,3 +3,7 @@
 
 class RaycapError(Exception):
     """A problem that the user can mend. The message names the place, the cause and the mend."""
+
+
+class Diverged(RaycapError):
+    """Training met a NaN. In a search, that ends only its own trial."""

@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from typer.testing import CliRunner
 
 from raycap import Captioner, RaycapError
+from raycap.cli import app
 from raycap.config import EncoderConfig
 from raycap.image_inputs import each_pixels
 from raycap.loading import is_on_hub
@@ -34,7 +36,7 @@ def captioner(model):
 
 
 def pixels_of(images):
-    return np.stack(list(each_pixels(images, EncoderConfig(size=32))))
+    return np.concatenate(list(each_pixels(images, [EncoderConfig(size=32)])))
 
 
 @pytest.mark.parametrize("array", [RGB, GREY, RGBA], ids=["rgb", "grey", "rgba"])
@@ -198,3 +200,39 @@ def test_models_load_from_the_hub_and_then_from_its_cache(hub, captioner, tmp_pa
 def test_a_pil_image_of_a_cut_file_is_named():
     with pytest.raises(RaycapError, match=r"images\[0\]: the image cannot be decoded"):
         pixels_of(Image.open(io.BytesIO(png(RGB)[:500])))
+
+
+def test_the_command_lists_the_n_best_as_python_does(model, captioner, tmp_path):
+    (file := tmp_path / "a.png").write_bytes(png(RGB))
+    (found,) = captioner.n_best(file, 3)
+    command = ["caption", str(model), str(file), "--n-best", "3"]
+    line = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
+    assert line["n_best"] == list(map(vars, found)) and len(found) == 3
+    assert line["caption"] == found[0].caption
+    lines = [f"{file}\t{one.caption}\t{one.score:.3f}" for one in found]
+    assert CliRunner().invoke(app, command).stdout.splitlines() == lines
+    with pytest.raises(RaycapError, match="from 1 to 100"):
+        captioner.n_best(file, 0)
+
+
+def test_a_seed_repeats_the_samples(model, tmp_path):
+    (file := tmp_path / "a.png").write_bytes(png(RGB))
+    command = ["caption", str(model), str(file), "--top-p", "0.95", "--n-best", "4", "--seed"]
+    first, again, other = (CliRunner().invoke(app, [*command, seed]).stdout for seed in "112")
+    assert first == again != other
+    drawn = CliRunner().invoke(app, [*command, "1", "--attention", str(tmp_path / "maps")])
+    assert "--attention draws one model's best caption" in str(drawn.exception)
+
+
+def test_an_ensemble_encodes_once_for_each_different_encoder(model, captioner, tmp_path):
+    other = tiny_model("paragraph", tmp_path / "other")
+    twins, (alone,) = Captioner.load(model, other), captioner.n_best(RGB, 1)[0]
+    assert len(set(twins._encoders)) == 1
+    assert twins.n_best(RGB, 1)[0][0].score == pytest.approx(alone.score, abs=1e-5)
+
+    description = json.loads((file := other / "encoder" / "encoder.json").read_text())
+    description["config"]["size"] = 64
+    file.write_text(json.dumps(description))
+    assert Captioner.load(model, other).n_best(io.BytesIO(png(RGB)), 1)[0][0].score != alone.score
+    with pytest.raises(RaycapError, match=r"plain: cannot join .* vocabulary"):
+        Captioner.load(model, tiny_model("plain", tmp_path / "plain"))

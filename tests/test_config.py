@@ -154,7 +154,7 @@ def test_fingerprints_hold_only_the_newer_settings_that_are_in_use():
     stored = {"skeleton_beam", "skeleton_gamma", "skeleton_words", "stop_threshold", "sentences"}
     stored |= {"attribute_beam", "attribute_gamma", "attribute_words"}
     assert load_config().decode.for_key().keys() == stored
-    assert load_config("default", {"decode.top_p": 1}).decode.for_key().keys() == {*stored, "top_p"}
+    assert load_config().decode.updated(top_p=1).for_key().keys() == {*stored, "top_p"}
     # As the first release computed it.
     assert fingerprint(load_config("post-word").for_key()) == "6644beac9a2a2bf0"
 
@@ -166,6 +166,7 @@ def test_fingerprints_hold_only_the_newer_settings_that_are_in_use():
         ({"train.phases.0": {"cosine": True, "decay_patience": 2}}, "two schedules"),
         ({"model": {"sequence": "transformer", "heads": 7}}, "7 heads do not divide"),
         ({"model": {"sequence": "transformer", "level": "paragraph"}}, "Paragraphs need"),
+        ({"decode.top_p": 0.9}, "Sample when you caption"),
         ({"search.space": {"encoder.size": [32, 64]}}, "'encoder.size' cannot be searched"),
         ({"search.space": {"model.dropout": {"log": [0, 0.5]}}}, "above 0"),
         ({"search.space": {"model.dropout": {"logs": [0.1, 0.5]}}}, "Did you mean 'log'"),
@@ -186,4 +187,6 @@ def test_a_search_draws_the_same_distinct_settings_each_time():
     assert {drawn["model.hidden"] for drawn in draws} == {8, 16}
     assert all(1e-4 <= drawn[rate] <= 1e-2 for drawn in draws)
     assert 70 < sum(drawn[rate] < 1e-3 for drawn in draws) < 130
+    whole = load_config("default", {"search.space": {"train.batch_size": {"log": [8, 64]}}})
+    assert all(type(drawn["train.batch_size"]) is int for drawn in whole.search.draws(0))
     assert len(load_config("default", parse_overrides(flags[1:])).search.draws(0)) == 2

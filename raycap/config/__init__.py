@@ -86,6 +86,15 @@ class Config(Section):
                     "earlier phase, or set train.start_from."
                 )
             trained.update(phase.trains)
+        return self
+
+    @model_validator(mode="after")
+    def _the_searches_can_run(self) -> Self:
+        if self.decode.top_p:
+            raise ValueError(
+                "decode.top_p: a run is tuned and scored by beam search. "
+                "Sample when you caption, with --top-p."
+            )
         if self.search.space and any(phase.tunes_encoder for phase in self.phases):
             raise ValueError(
                 "search.space: trials cannot fine-tune the encoder, as each would need features "

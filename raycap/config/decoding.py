@@ -34,7 +34,7 @@ class DecodeConfig(Section):
     """Keep runs of this many words from occurring twice in a sentence. 0 allows them."""
     top_p: Annotated[Probability, ADDED] = 0.0
     """Above 0, sample each word from the likeliest ones that add up to this probability, in place
-    of beam search"""
+    of beam search. For captioning only, not for a run."""
     temperature: Annotated[float, Field(ge=0.01, le=100), ADDED] = 1.0
     """Of that sampling. Higher is more varied."""
 

@@ -8,7 +8,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from raycap.config.data import TextConfig
+from raycap.config.model import ModelConfig
 from raycap.config.section import Count, Section
+from raycap.config.training import Phase, TrainConfig
 
 # The others change the data, or what a trial's epochs and scores mean.
 _SEARCHABLE = re.compile(
@@ -39,7 +42,7 @@ class Choices(Section):
     def extremes(self) -> list[Any]:
         return self.values or self.uniform or self.log or []
 
-    def draw(self, generator: random.Random) -> Any:
+    def draw(self, generator: random.Random, whole: bool) -> Any:
         if self.values:
             return generator.choice(self.values)
         low, high = self.extremes
@@ -47,7 +50,7 @@ class Choices(Section):
             drawn = generator.uniform(low, high)
         else:
             drawn = math.exp(generator.uniform(math.log(low), math.log(high)))
-        return min(max(float(f"{drawn:.3g}"), low), high)
+        return round(drawn) if whole else min(max(float(f"{drawn:.3g}"), low), high)
 
 
 class SearchConfig(Section):
@@ -80,12 +83,19 @@ class SearchConfig(Section):
     def draws(self, seed: int) -> list[dict[str, Any]]:
         """The same ones each time, so that a search can resume. A small space gives fewer."""
         generator, space = random.Random(seed), sorted(self.space.items())
+        whole = _whole_settings()
         drawn: list[dict[str, Any]] = []
         for _ in range(100 * self.trials):
-            settings = {name: choices.draw(generator) for name, choices in space}
+            settings = {name: x.draw(generator, name.split(".")[-1] in whole) for name, x in space}
             if len(drawn) < self.trials and settings not in drawn:
                 drawn.append(settings)
         return drawn
+
+
+def _whole_settings() -> set[str]:
+    sections = (ModelConfig, TextConfig, TrainConfig, Phase)
+    fields = (field for section in sections for field in section.model_fields.items())
+    return {name for name, field in fields if re.search(r"\bint\b", str(field.annotation))}
 
 
 def _dotted(prefix: str, space: dict[Any, Any]) -> Iterator[tuple[str, Any]]:

@@ -21,7 +21,7 @@ class Batch:
     attributes: np.ndarray  # [captions, T, A] Likewise for each skeleton word; empty if flat.
     sentence: np.ndarray  # [captions] Each sentence of a paragraph is a caption. This is its place.
     weight: float = 1.0
-    references: list[list[list[str]]] | None = None  # For each image: its texts, word for word.
+    references: list[list[Decomposition]] | None = None  # Each image's texts, with every word.
     advantage: np.ndarray | None = None  # [captions] Multiplies each one's loss.
 
 
@@ -37,7 +37,7 @@ def read_batches(
     for rows in stretch.read(photos):
         batch = collate(rows, vocabularies, max_words) if rows else _placeholder(blank)
         if rows and references:
-            batch = replace(batch, references=[row.texts() for row in rows.parsed])
+            batch = replace(batch, references=[row.parses for row in rows.parsed])
         yield batch
 
 

@@ -48,9 +48,6 @@ class Parsed:
     parses: list[Decomposition]
     extent: tuple[int, int] | None = None  # As in Sample.
 
-    def texts(self) -> list[list[str]]:
-        return [parse.words() for parse in self.parses]
-
 
 @dataclass(frozen=True)
 class ShardFiles:

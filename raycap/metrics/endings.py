@@ -1,7 +1,5 @@
 """Captions that break off, as in "a man with a": the known failure of self-critical training."""
 
-from collections.abc import Sequence
-
 from raycap.text.lexicon import AUXILIARIES, CONJUNCTIONS, DETERMINERS
 
 # Not "by", "around" and the like, with which people do end captions, nor "her" or "another".
@@ -13,5 +11,6 @@ _UNFINISHED = (
 )
 
 
-def ends_badly(words: Sequence[str]) -> bool:
-    return bool(words) and words[-1] in _UNFINISHED
+def ends_badly(text: str) -> bool:
+    """Whether any sentence of a caption, as raycap writes it, breaks off."""
+    return any(sentence.rpartition(" ")[2] in _UNFINISHED for sentence in text.split("."))

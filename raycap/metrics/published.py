@@ -86,7 +86,7 @@ def measure(
     copies = Counter(candidates)
     measures.add("captions.unique", averaged(np.array([1 / copies[text] for text in candidates])))
     measures.add("captions.mean_length", averaged(np.array(list(map(len, guesses)))))
-    measures.add("captions.bad_endings", averaged(np.array(list(map(ends_badly, guesses)))))
+    measures.add("captions.bad_endings", averaged(np.array(list(map(ends_badly, candidates)))))
     return measures
 
 

@@ -136,6 +136,7 @@ class Decoder(nn.Module):
         chosen = (torch.rand(len(packing.row), device=self.device) < share).nonzero().squeeze(1)
         logits = self.skeleton.output(trace.readout[chosen]).float()
         logits[:, END] = -torch.inf
+        torch.clear_autocast_cache()  # Weights that it cast here would get no gradient.
         return targets.index_put(
             (packing.row[chosen], packing.time[chosen]), Nucleus().draw(logits)
         )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from raycap.config import DecodeConfig
-from raycap.errors import RaycapError
+from raycap.errors import Diverged
 from raycap.models.decoded import Decoded, best_first
 from raycap.models.devices import autocast
 from raycap.models.ensemble import together
@@ -92,7 +92,7 @@ class Writer:
             place = outline.place if outline else torch.zeros_like(image)
             found = self._search(views, image, place, outline, settings, count)
             if not found.scores[:, 0].isfinite().all():
-                raise RaycapError(
+                raise Diverged(
                     "The model's scores are not finite (NaN): its training diverged. "
                     "Train again with a lower learning_rate."
                 )

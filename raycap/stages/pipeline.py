@@ -234,4 +234,5 @@ def _require_trainable(data: str, index: DatasetIndex, config: Config) -> None:
                 f"{data}: no image is in the {split} split. A run needs train, val and test "
                 "images: add data, or check the splits that the source states."
             )
-    index.vocabularies(config)
+    for variant in [config, *search.variants(config)]:
+        index.vocabularies(variant)

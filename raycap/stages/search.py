@@ -28,23 +28,29 @@ def variants(config: Config) -> list[Config]:
 
 def search(run: RunFolder, training: Training, cluster: Cluster) -> None:
     """Leave the winner's checkpoints and curves as the run's own, and write the results last."""
+    work = run.search / "work"
     if not run.search_results.exists():
-        trials, config = _run(run, training, cluster), training.config
-        if not (sound := [row for row in trials if not row["failure"]]):
-            raise RaycapError(f"search: every trial failed. The first: {trials[0]['failure']}")
-        # Trials that were stopped count only if none finished, and then by how far they came.
-        best = max(
-            sound, key=lambda row: (math.inf if row["finished"] else row["epoch"], row["score"])
-        )
-        winner = RunFolder(run.search / "work" / str(best["trial"]))
+        # Kept at once, so that an interrupted copy goes on with the same winner.
+        if not (verdict := work / "verdict.json").exists():
+            verdict.write_json(_judged(_run(run, training, cluster), training.config))
+        best = (results := verdict.read_json())["best"]
+        winner = RunFolder(work / str(best["trial"]))
         winner.tensorboard.copy_folder(run.tensorboard)
-        for name in (phase.name for phase in config.phases):
-            if (winner.checkpoints / name).exists():
+        for name in (phase.name for phase in training.config.phases):
+            if (winner.checkpoints / name).is_dir():
                 (winner.checkpoints / name).copy_folder(run.checkpoints / name, last="state.json")
-        results = {"metric": config.train.select_by, "best": best, "all": trials}
-        run.search_results.write_json({"format_version": FORMAT_VERSION} | results)
+        run.search_results.write_json(results)
         say(f"search: trial {best['trial']} wins, with {_described(best['settings'])}")
-    (run.search / "work").remove()
+    work.remove()
+
+
+def _judged(trials: list[dict[str, Any]], config: Config) -> dict[str, Any]:
+    if not (sound := [row for row in trials if not row["failure"]]):
+        raise RaycapError(f"search: every trial failed. The first: {trials[0]['failure']}.")
+    # Trials that were stopped count only if none finished, and then by how far they came.
+    best = max(sound, key=lambda row: (math.inf if row["finished"] else row["epoch"], row["score"]))
+    metric = config.train.select_by
+    return {"format_version": FORMAT_VERSION, "metric": metric, "best": best, "all": trials}
 
 
 def _run(run: RunFolder, training: Training, cluster: Cluster) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
 from raycap.config import Phase
-from raycap.errors import RaycapError
+from raycap.errors import Diverged, RaycapError
 from raycap.models.devices import claim_device
 from raycap.progress import say
 from raycap.stages.capacity import Pool
@@ -20,8 +20,6 @@ from raycap.training.checkpoints import Position
 from raycap.training.curves import Curves
 from raycap.training.plan import Training
 
-_FIELDS = ("trial", "phase", "epoch", "score", "finished", "failure")
-
 
 def run_trials(
     trials: list[Training],
@@ -31,14 +29,18 @@ def run_trials(
     callbacks: list[tune.Callback],
     log: Location,
 ) -> list[dict[str, Any]]:
-    """The last word of each trial. `folder` keeps their checkpoints, from which they resume."""
-    config, last = trials[0].config, {}
+    """How far each trial came. `folder` keeps their checkpoints, from which they resume."""
+    config, failures = trials[0].config, {}
+    trials = [
+        replace(trial, checkpoints=RunFolder(folder / "work" / str(number)).checkpoints)
+        for number, trial in enumerate(trials, 1)
+    ]
 
     def hear(result: dict[str, Any]) -> None:
-        number = result["trial"]
-        last[number] = {name: result[name] for name in _FIELDS} | {"settings": draws[number - 1]}
+        failures[result["trial"]] = result["failure"]
         news = f"epoch {result['epoch']}, best {config.train.select_by} {result['score']:.3f}"
-        say(f"search trial {number}: {result['failure'] or news}")
+        if result["fresh"]:
+            say(f"search trial {result['trial']}: {result['failure'] or news}")
 
     epochs = sum(phase.epochs for phase in config.phases)
     asha = ASHAScheduler(
@@ -49,36 +51,51 @@ def run_trials(
         grace_period=config.search.grace,
         reduction_factor=config.search.reduction,
     )
-    trainable = tune.with_parameters(_trial, trials=trials, pool=pool, folder=folder / "work")
+    trainable = tune.with_parameters(_trial, trials=trials, pool=pool)
     space = {"drawn": tune.grid_search([{"trial": n} | x for n, x in enumerate(draws, 1)])}
     if cause := run_experiment(trainable, space, pool, folder, _name, hear, callbacks, asha):
         raise RaycapError(
             f"The search failed: {cause}\nThe details are in {log}. The same command resumes."
         )
-    return [last[number] for number in sorted(last)]
+    return [
+        {"trial": n, "settings": draws[n - 1], "failure": failures[n]} | _standing(trial)
+        for n, trial in enumerate(trials, 1)
+    ]
+
+
+def _standing(trial: Training) -> dict[str, Any]:
+    """From its checkpoints: on a resume, ASHA may stop a trial that had finished before."""
+    standing, phases = {"phase": "", "epoch": 0, "score": 0.0}, trial.config.phases
+    for phase in phases:
+        if (position := trial.of_phase(phase).position()).history:
+            standing = _after(position.epoch, phase, position, phases)
+    return standing | {"finished": position.finished}
+
+
+def _after(epoch: int, phase: Phase, position: Position, phases: list[Phase]) -> dict[str, Any]:
+    """Earlier phases count whole, so that trials of the same epoch are in the same phase."""
+    before = sum(earlier.epochs for earlier in phases[: phases.index(phase)])
+    score = max(row[position.metric] for row in position.history[:epoch])
+    return {"phase": phase.name, "epoch": before + epoch, "score": score}
 
 
 def _name(trial: Any) -> str:
     return f"trial-{trial.config['drawn']['trial']}"
 
 
-def _trial(config: dict[str, Any], trials: list[Training], pool: Pool, folder: Location) -> None:
+def _trial(config: dict[str, Any], trials: list[Training], pool: Pool) -> None:
     number = config["drawn"]["trial"]
-    own = RunFolder(folder / str(number))
-    training = replace(trials[number - 1], checkpoints=own.checkpoints)
-    reporter = _Reporter(number, training.config.phases, Curves(own.tensorboard))
+    training, phases = trials[number - 1], trials[number - 1].config.phases
+    reporter = _Reporter(number, phases, Curves(RunFolder(training.checkpoints.parent).tensorboard))
     try:
         # ASHA starts afresh on a resume, so it hears of the earlier epochs again.
-        for phase in training.config.phases:
-            position = training.of_phase(phase).position()
-            for epoch in range(1, position.epoch + 1):
-                reporter.report(phase, position, epoch)
+        for phase in phases:
+            reporter.report(phase, training.of_phase(phase).position(), 1, fresh=False)
         device = claim_device(pool.gpus > 0, pool.threads)
-        loop.train(training, range(len(training.config.phases)), device, loop.read_here, reporter)
-    except (loop.Diverged, torch.OutOfMemoryError) as error:  # Its settings are at fault.
-        failure = str(error).partition(". ")[0]
-        failed = {"phase": "", "epoch": 0, "score": 0.0, "finished": False, "failure": failure}
-        tune.report({"trial": number} | failed)
+        loop.train(training, range(len(phases)), device, loop.read_here, reporter)
+    except (Diverged, torch.OutOfMemoryError) as error:  # Its settings are at fault.
+        failed = {"failure": str(error).partition(". ")[0], "fresh": True}
+        tune.report({"trial": number, "phase": "", "epoch": 0, "score": 0.0} | failed)
     finally:
         reporter.curves.close()
 
@@ -90,12 +107,10 @@ class _Reporter:
 
     def validated(self, phase: Phase, position: Position, pace: dict[str, float]) -> None:
         self.curves.validated(phase, position, pace)
-        self.report(phase, position, position.epoch)
+        self.report(phase, position, position.epoch, fresh=True)
 
-    def report(self, phase: Phase, position: Position, epoch: int) -> None:
-        """Earlier phases count whole, so that trials of the same epoch are in the same phase."""
-        before = sum(earlier.epochs for earlier in self.phases[: self.phases.index(phase)])
-        ends = position.finished and epoch == position.epoch and phase == self.phases[-1]
-        score = max(row[position.metric] for row in position.history[:epoch])
-        place = {"trial": self.number, "phase": phase.name, "epoch": before + epoch}
-        tune.report(place | {"score": score, "finished": ends, "failure": ""})
+    def report(self, phase: Phase, position: Position, first: int, fresh: bool) -> None:
+        """A phase that ends early fills its other epochs, or the next would be judged in them."""
+        for epoch in range(first, 1 + (phase.epochs if position.finished else position.epoch)):
+            about = {"trial": self.number, "failure": "", "fresh": fresh and epoch == first}
+            tune.report(about | _after(epoch, phase, position, self.phases))

@@ -71,22 +71,25 @@ def _eligible(trials: list[dict[str, Any]], config: TuneConfig) -> list[dict[str
     return [nearest]
 
 
-def _grid(config: Config, names: tuple[str, ...]) -> list[dict[str, float]]:
-    values = (sorted(set(getattr(config.tune, name)), reverse=True) for name in names)
+def _grid(config: TuneConfig, names: tuple[str, ...]) -> list[dict[str, float]]:
+    values = (sorted(set(getattr(config, name)), reverse=True) for name in names)
     # Widest beams first: the slow trials should not be the last to start.
     return [dict(zip(names, chosen, strict=True)) for chosen in itertools.product(*values)]
 
 
 def skeleton_settings(config: Config) -> list[dict[str, float]]:
     stopping = ("stop_threshold",) if config.model.level == "paragraph" else ()
-    return _grid(config, _SKELETON + stopping)
+    # A beam is never narrower than the candidates that it has to give.
+    least = config.decode.candidates if config.model.decoder == "skeleton" else 1
+    beams = [max(beam, least) for beam in config.tune.skeleton_beam]
+    return _grid(config.tune.model_copy(update={"skeleton_beam": beams}), _SKELETON + stopping)
 
 
 def _search(
     run: RunFolder, config: Config, data: DatasetIndex, cluster: Cluster, folder: Location
 ) -> list[dict[str, Any]]:
     skeletons = skeleton_settings(config)
-    attributes = _grid(config, _ATTRIBUTES) if config.model.decoder == "skeleton" else [{}]
+    attributes = _grid(config.tune, _ATTRIBUTES) if config.model.decoder == "skeleton" else [{}]
     pool = pools.decoders(cluster.start(), config.resources, len(skeletons))
 
     from raycap.stages.tune_trials import Shared, run_trials

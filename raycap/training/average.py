@@ -1,7 +1,4 @@
-"""A moving average of the weights that learn.
-
-Not torch's AveragedModel, which copies the frozen parts too and cannot be swapped in place.
-"""
+"""A moving average of the weights that learn."""
 
 import contextlib
 from collections.abc import Iterator

@@ -18,7 +18,7 @@ from raycap.data.index import Block, Rows, first_images, with_readers
 from raycap.data.order import Order, Stretch
 from raycap.data.photos import Photos
 from raycap.data.prepared import ShardReader
-from raycap.errors import RaycapError
+from raycap.errors import Diverged
 from raycap.models.devices import autocast, to_device
 from raycap.training import ranks
 from raycap.training.average import Average, averaged
@@ -45,10 +45,6 @@ def read_here(
     stretches: list[Stretch], read: Callable[[Stretch], Iterable[Batch]]
 ) -> Iterator[Batch]:
     return (batch for stretch in stretches for batch in read(stretch))
-
-
-class Diverged(RaycapError):
-    pass
 
 
 class Monitor(Protocol):

@@ -13,14 +13,17 @@ from torch import Tensor
 from raycap.config import Config, Phase
 from raycap.data.batches import Batch, batch_of
 from raycap.data.index import Block, with_readers
-from raycap.metrics.ngrams import NgramIndex, Words
+from raycap.metrics.ngrams import NgramIndex
 from raycap.models.decoders import Decoder
 from raycap.models.writer import Writer
+from raycap.text.decompose import Decomposition
 
 # About this many training images give CIDEr-D its weights, which bounds the table of n-grams.
 _IMAGES_FOR_WEIGHTS = 20_000
-# Unless the end is scored as a word, "a man with a" earns more than "a man".
+# Unless each sentence's end is scored as a word, "a man with a" earns more than "a man".
 _END = "<end>"
+
+Texts = list[list[Decomposition]]  # Some for each image.
 
 
 class Reward:
@@ -28,11 +31,11 @@ class Reward:
         stride = math.ceil(sum(block.count for block in training) / _IMAGES_FOR_WEIGHTS)
         blocks = with_readers(training[::stride])
         rows = (row for block, reader in blocks for row in block.read_parsed(reader))
-        self.index = NgramIndex([list(map(_ended, row.texts())) for row in rows])
+        self.index = NgramIndex([list(map(_ended, row.parses)) for row in rows])
 
-    def __call__(self, samples: list[list[list[str]]], texts: list[list[list[str]]]) -> np.ndarray:
+    def __call__(self, samples: Texts, texts: Texts) -> np.ndarray:
         """Equally many samples of each image, against its texts -> [images, samples]."""
-        candidates = [_ended(words) for some in samples for words in some]
+        candidates = [_ended(sample) for some in samples for sample in some]
         references = [list(map(_ended, own)) for own in texts]
         repeated = [own for own in references for _ in samples[0]]
         return self.index.cider_against(candidates, repeated).reshape(len(samples), -1)
@@ -57,7 +60,7 @@ class SelfCritic:
             return batch, np.zeros(0)
         written = Writer([self.decoder.eval()]).write([features], self.settings, self.count)
         samples = [[caption.parts for caption in some] for some in written]
-        rewards = self.reward([[x.words() for x in some] for some in samples], batch.references)
+        rewards = self.reward(samples, batch.references)
         others = (rewards.sum(1, keepdims=True) - rewards) / (self.count - 1)
         longest = max(self.settings.skeleton_words, self.settings.attribute_words)
         own = batch_of(batch.features, samples, self.decoder.vocabularies, longest)
@@ -65,5 +68,5 @@ class SelfCritic:
         return replace(own, advantage=(rewards - others).astype(np.float32).ravel()[text]), rewards
 
 
-def _ended(words: Words) -> list[str]:
-    return [*words, _END]
+def _ended(text: Decomposition) -> list[str]:
+    return [word for sentence in text.sentences() for word in (*sentence.words(), _END)]

@@ -39,16 +39,17 @@ def validate(
 
     decoder.eval()
     settings = config.decode.updated(attribute_words=0 if skeletons_only else None)
-    pairs, losses = [], []
+    judged, losses = [], []
     for rows in mine:
         for row, caption in zip(rows.parsed, decoder.decode(rows.features, settings), strict=True):
-            pairs.append((words(caption.parts), list(map(words, row.parses))))
+            broken = ends_badly(caption.parts.text())
+            judged.append((words(caption.parts), list(map(words, row.parses)), broken))
         for some in rows.in_batches(_LOSS_BATCH):
             batch = collate(some, decoder.vocabularies, config.train.max_words)
             with autocast(decoder.device):
                 found = decoder(batch, parts, partial(refinements.refine, batch))
             losses += [(float(total), tokens) for total, tokens in found.values()]
-    candidates, references = zip(*ranks.gathered(pairs), strict=True)
+    candidates, references, breaks = zip(*ranks.gathered(judged), strict=True)
     total, tokens = np.sum(ranks.gathered(losses), axis=0).tolist()
-    endings = {"bad_endings": fmean(map(ends_badly, candidates))}
+    endings = {"bad_endings": fmean(breaks)}
     return {"validation_loss": total / tokens} | Scorer(references).score(candidates) | endings

@@ -10,6 +10,7 @@ from raycap.metrics.endings import ends_badly
 from raycap.metrics.ngrams import NgramIndex
 from raycap.models.writer import Writer
 from raycap.storage import Location
+from raycap.text.decompose import Decomposition
 from raycap.training.plan import Training
 from raycap.training.self_critical import Reward, SelfCritic
 from tests.datasets import SHAPE, photo_training, prepared_index, small_config
@@ -27,13 +28,18 @@ def setup(folder, kind, phases):
     return Training(small_config(**settings), index, Location.of(folder))
 
 
-def test_the_reward_is_pycocoevalcaps_cider_with_the_end_for_a_word(tmp_path):
-    blocks = prepared_index(tmp_path).blocks("train")
-    texts = [row.texts() for block in blocks for row in block.read_parsed()]
-    samples = [[own[0][:-1], texts[n - 1][0], ["new", "dog"]] for n, own in enumerate(texts)]
-    truths = {n: [" ".join([*words, "end"]) for words in own] for n, own in enumerate(texts)}
+@pytest.mark.parametrize("paragraphs", [False, True])
+def test_the_reward_is_pycocoevalcaps_cider_with_each_end_for_a_word(tmp_path, paragraphs):
+    def ended(text):
+        return (text.text().removesuffix(".") + ".").replace(".", " end")
+
+    blocks = prepared_index(tmp_path, paragraphs=paragraphs).blocks("train")
+    texts = [row.parses for block in blocks for row in block.read_parsed()]
+    new = Decomposition(["dog"], [["new"]])
+    samples = [[own[0], texts[n - 1][0], new] for n, own in enumerate(texts)]
+    truths = {n: list(map(ended, own)) for n, own in enumerate(texts)}
     expected = [
-        Cider().compute_score(truths, {n: [" ".join([*x, "end"])] for n, x in enumerate(column)})[1]
+        Cider().compute_score(truths, {n: [ended(x)] for n, x in enumerate(column)})[1]
         for column in zip(*samples, strict=True)
     ]
     # A few images alone get the weights of the whole set.
@@ -47,8 +53,8 @@ def test_words_that_the_weights_lack_match_only_themselves():
 
 
 def test_breaking_off_is_noticed():
-    endings = ["a man with a", "a dog runs in", "a man and", "a man walks by", "a dog", ""]
-    assert [ends_badly(text.split()) for text in endings] == [True] * 3 + [False] * 3
+    endings = ["a man with a", "a dog runs in", "a man and. a dog.", "a man walks by", "a dog", ""]
+    assert [ends_badly(text) for text in endings] == [True] * 3 + [False] * 3
 
 
 @pytest.mark.parametrize("kind", KINDS)

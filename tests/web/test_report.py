@@ -122,6 +122,7 @@ def test_markup_stays_text_and_nothing_comes_from_elsewhere(original):
         ("no-attention", set()),
         ("one-location", set()),
         ("paragraph", {"topic", "words"}),
+        ("transformer", {"attention"}),
     ],
 )
 def test_every_kind_of_model_is_reported(data, kind, maps):

@@ -85,6 +85,12 @@ def test_other_settings_do_not_encode_the_image_again(url, model):
     assert requests.get(f"{url}/caption/unknown").status_code == 404
 
 
+def test_the_n_best_come_with_their_scores(url, model):
+    assert post(url).json()["n_best"] is None
+    expected = Captioner.load(model).n_best(IMAGE, 3, no_repeat=2)[0]
+    assert post(url, n_best=3, no_repeat=2).json()["n_best"] == list(map(asdict, expected))
+
+
 def test_the_cache_drops_what_was_used_longest_ago():
     cache = FeatureCache(2)
     for key in "abac":
@@ -170,13 +176,13 @@ def test_a_batch_shares_the_encoder_and_equals_its_jobs_done_alone(model):
         settings = [engine.tuned.updated(skeleton_words=1 + n % 3) for n in range(7)]
         return [Job(one, engine.pixels(png(noise(n)))) for n, one in enumerate(settings)]
 
-    together = [found.parts for found in engine.run(jobs())]
+    together = [found.parts for (found,) in engine.run(jobs())]
     assert (engine.images_encoded, engine.encoder_batches) == (7, 1)
-    assert together == [engine.run([job])[0].parts for job in jobs()]
+    assert together == [engine.run([job])[0][0].parts for job in jobs()]
 
     spoilt = Job(engine.tuned, features=np.full(engine.decoder.shape, np.nan, np.float16))
     failed, *others = engine.run([spoilt, *jobs()])
-    assert isinstance(failed, Exception) and [found.parts for found in others] == together
+    assert isinstance(failed, Exception) and [found.parts for (found,) in others] == together
 
 
 def test_the_attention_box_is_what_a_cropping_encoder_sees(tmp_path):
@@ -198,7 +204,7 @@ def test_openapi_describes_the_form_and_the_answer(url):
     description = requests.get(f"{url}/openapi.json").json()
     route = description["paths"]["/caption"]["post"]
     form = route["requestBody"]["content"]["multipart/form-data"]["schema"]
-    assert set(form["properties"]) == {"image", "attention", *DecodeConfig.model_fields}
+    assert set(form["properties"]) == {"image", "attention", "n_best", *DecodeConfig.model_fields}
     for answer in (post(url, attention=True), post(url, b"junk")):
         schema = route["responses"][str(answer.status_code)]["content"]["application/json"]
         jsonschema.validate(answer.json(), description | schema["schema"])

@@ -34,6 +34,13 @@ KINDS = {
     "no-attention": {"model.attention": None},
     "one-location": {"encoder.grid": 1},
     "paragraph": {"model.level": "paragraph"},
+    "transformer": {
+        "model.sequence": "transformer",
+        "train.phases": [
+            {"epochs": 2},
+            {"name": "more", "objective": "self_critical", "epochs": 2},
+        ],
+    },
 }
 
 
