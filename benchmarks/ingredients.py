@@ -8,7 +8,8 @@ one command a core. Finished work is kept under RUN/ingredients, and the table l
 
 import argparse
 import itertools
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,7 +20,7 @@ import yaml
 from filelock import FileLock
 
 from raycap.config import Config, Phase
-from raycap.data.index import DatasetIndex
+from raycap.data.index import DatasetIndex, tally
 from raycap.metrics.bootstrap import averaged, interval, resampled
 from raycap.metrics.endings import ends_badly
 from raycap.metrics.ngrams import NgramIndex
@@ -55,6 +56,7 @@ class Printer:
 class Row:
     def __init__(self, name: str, run: RunFolder, index: DatasetIndex) -> None:
         self.name, self.parent = name, ROWS[name].get("from")
+        index = _cut(index, name)
         self.members = [
             Sharing(_config(member, run), index, run.place / "ingredients")
             for member in ROWS[name].get("ensemble", [name])
@@ -95,6 +97,19 @@ class Row:
                 ]
                 tried.append({"ciders": ciders, "traits": traits})
         self.file.write_json(max(tried, key=lambda result: sum(result["ciders"])))
+
+
+def _cut(index: DatasetIndex, name: str) -> DatasetIndex:
+    """To the first training shards, if the row or one that it comes from says so."""
+    if "shards" not in (row := ROWS[name]):
+        return _cut(index, row["from"]) if "from" in row else index
+    training = list(dict.fromkeys(block.files for block in index.blocks("train")))
+    kept = [files for files in index.shards if files not in training[row["shards"] :]]
+    tallies = [tally(files, index.rule, index.group) for files in kept]
+    parts = ("skeleton", "attributes")
+    words = {part: dict(sum((getattr(x, part) for x in tallies), Counter())) for part in parts}
+    key, counts = fingerprint(index.key, row["shards"]), [x.blocks for x in tallies]
+    return replace(index, key=key, shards=kept, counts=counts, word_counts=words)
 
 
 def _config(name: str, run: RunFolder) -> Config:

@@ -23,6 +23,9 @@ class Phase(Section):
     """Self-critical: captions drawn for each image"""
     temperature: Annotated[float, Field(ge=0.01, le=100), ADDED] = 1.0
     """Self-critical: below 1, they are drawn nearer to what a search would find"""
+    reference_weight: Annotated[float, Field(ge=0), ADDED] = 0.0
+    """Self-critical: also train on the image's own captions, each as if it were a sample that beat
+    the others by this much"""
     label_smoothing: Annotated[Share, ADDED] = 0.0
     """Cross-entropy: the share of each target that is spread over all words"""
     scheduled_sampling: Annotated[Share, ADDED] = 0.0

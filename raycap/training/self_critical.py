@@ -44,8 +44,10 @@ class Reward:
 class SelfCritic:
     def __init__(self, decoder: Decoder, training: list[Block], phase: Phase, config: Config):
         self.decoder, self.count, self.reward = decoder, phase.samples, Reward(training)
+        self.reference_weight, decode = phase.reference_weight, config.decode
+        self.longest = max(config.train.max_words, decode.skeleton_words, decode.attribute_words)
         # From the model's own distribution: the dials and the ban on repeats belong to decoding.
-        self.settings = config.decode.updated(
+        self.settings = decode.updated(
             top_p=1,
             temperature=phase.temperature,
             skeleton_gamma=0,
@@ -62,10 +64,14 @@ class SelfCritic:
         samples = [[caption.parts for caption in some] for some in written]
         rewards = self.reward(samples, batch.references)
         others = (rewards.sum(1, keepdims=True) - rewards) / (self.count - 1)
-        longest = max(self.settings.skeleton_words, self.settings.attribute_words)
-        own = batch_of(batch.features, samples, self.decoder.vocabularies, longest)
-        text = np.cumsum(own.sentence == 0) - 1  # Of each sentence
-        return replace(own, advantage=(rewards - others).astype(np.float32).ravel()[text]), rewards
+        texts, advantages = samples, (rewards - others).tolist()
+        if self.reference_weight:
+            for own, weights, theirs in zip(texts, advantages, batch.references, strict=True):
+                own += theirs
+                weights += [self.reference_weight] * len(theirs)
+        taught = batch_of(batch.features, texts, self.decoder.vocabularies, self.longest)
+        text = np.cumsum(taught.sentence == 0) - 1  # Of each sentence
+        return replace(taught, advantage=np.concatenate(advantages, dtype=np.float32)[text]), rewards
 
 
 def _ended(text: Decomposition) -> list[str]:

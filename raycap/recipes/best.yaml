@@ -1,0 +1,30 @@
+# The highest validation CIDEr found on Flickr8k, on the default recipe's features.
+# docs/results.md has what each ingredient adds.
+model:
+  deep_output: true
+  hidden: 320
+  attention: 128
+  attribute_hidden: 224
+  dropout: 0.45
+train:
+  phases:
+    - name: joint
+      learning_rate: 3.0e-3
+      decay: 0.87
+      average: 1
+      epochs: 11
+      patience: 4
+    - name: reward
+      objective: self_critical
+      temperature: 0.6
+      reference_weight: 0.05
+      learning_rate: 5.0e-4
+      decay: 0.95
+      average: 1
+      epochs: 12
+      patience: 4
+decode:
+  skeleton_beam: 3
+  skeleton_gamma: 0.4
+  attribute_beam: 1
+  attribute_gamma: 0.5
