@@ -21,7 +21,8 @@ transformer:
   decode: *beam
 self-critical:
   from: small
-  phases: [{name: reward, objective: self_critical, learning_rate: 5.0e-4, decay: 1, epochs: 2, average: 0.3}]
+  phases:
+    - {name: reward, objective: self_critical, temperature: 1, reference_weight: 0, learning_rate: 5.0e-4, decay: 1, epochs: 2, average: 0.3}
   decode: *beam
 cooler samples:
   from: self-critical
@@ -81,4 +82,17 @@ few, scheduled:
 few, cosine:
   from: few photos
   set: {train.phases.0.cosine: true, train.phases.0.warmup: 0.3}
+  decode: *beam
+few, transformer:
+  from: few photos
+  set: {model.sequence: transformer, model.hidden: 192, train.phases.0.warmup: 0.3, train.phases.0.learning_rate: 2.0e-3}
+  decode: *beam
+few, tied transformer:
+  from: few, transformer
+  set: {model.tie_embeddings: true}
+  decode: *beam
+longer reward:
+  from: averaging
+  phases:
+    - {name: reward, objective: self_critical, learning_rate: 1.0e-3, decay: 0.9, average: 1, epochs: 5, patience: 5}
   decode: *beam

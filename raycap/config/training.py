@@ -21,9 +21,9 @@ class Phase(Section):
     [`self_critical`](quality.md#self-critical-training) raises the CIDEr-D of sampled captions."""
     samples: Annotated[int, Field(ge=2, le=100), ADDED] = 5
     """Self-critical: captions drawn for each image"""
-    temperature: Annotated[float, Field(ge=0.01, le=100), ADDED] = 1.0
+    temperature: Annotated[float, Field(ge=0.01, le=100), ADDED] = 0.6
     """Self-critical: below 1, they are drawn nearer to what a search would find"""
-    reference_weight: Annotated[float, Field(ge=0), ADDED] = 0.0
+    reference_weight: Annotated[float, Field(ge=0), ADDED] = 0.05
     """Self-critical: also train on the image's own captions, each as if it were a sample that beat
     the others by this much"""
     label_smoothing: Annotated[Share, ADDED] = 0.0

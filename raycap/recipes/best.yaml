@@ -16,12 +16,10 @@ train:
       patience: 4
     - name: reward
       objective: self_critical
-      temperature: 0.6
-      reference_weight: 0.05
       learning_rate: 5.0e-4
       decay: 0.95
       average: 1
-      epochs: 12
+      epochs: 8
       patience: 4
 decode:
   skeleton_beam: 3

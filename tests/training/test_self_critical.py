@@ -76,6 +76,11 @@ def test_the_gradient_is_reinforce_with_the_other_samples_for_a_baseline(tmp_pat
         for grid, some, earned in zip(batch.features, samples, rewards, strict=True)
         for one, reward in zip(some, earned, strict=True)
     )
+    slow -= sum(
+        Phase().reference_weight * sum(plain(decoder, grid, text).values())
+        for grid, texts in zip(batch.features, batch.references, strict=True)
+        for text in texts
+    )
     fast = sum(loss for loss, _ in decoder(own, decoder.vocabularies).values())
     gradients = [torch.autograd.grad(loss, list(decoder.parameters())) for loss in (fast, slow)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)

@@ -22,9 +22,9 @@ class Job:
     """It comes with the image's pixels, or with features from an earlier request."""
 
     settings: DecodeConfig
-    count: int = 1
     pixels: np.ndarray | None = None
     features: np.ndarray | None = None
+    count: int = 1
 
 
 class FeatureCache:

@@ -63,7 +63,7 @@ class Service:
 
     def _job(self, key: str, asked: Asked) -> Job:
         settings = self._engine.tuned.updated(**asked.model_dump(exclude={"attention", "n_best"}))
-        return Job(settings, asked.n_best or 1, features=self._engine.cache.get(key))
+        return Job(settings, features=self._engine.cache.get(key), count=asked.n_best or 1)
 
     async def _finish(self, job: Job, key: str, asked: Asked) -> Captioned:
         found = await self._submit(job)
