@@ -91,8 +91,3 @@ few, tied transformer:
   from: few, transformer
   set: {model.tie_embeddings: true}
   decode: *beam
-longer reward:
-  from: averaging
-  phases:
-    - {name: reward, objective: self_critical, learning_rate: 1.0e-3, decay: 0.9, average: 1, epochs: 5, patience: 5}
-  decode: *beam

@@ -16,7 +16,7 @@ _SAMPLES_A_BLOCK = 256
 
 
 def measure(options: Options) -> Result:
-    count, each = (4, 256) if options.quick else (16, 1024)
+    count, each = (4, 256) if options.quick else (12, 2048)
     with own_ray() as (cluster, folder):
         shards = generated_shards(folder, count, each, (160, 120))
         sides = [lambda: ours(shards, cluster), lambda: stock(shards)]

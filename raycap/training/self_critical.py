@@ -71,7 +71,9 @@ class SelfCritic:
                 weights += [self.reference_weight] * len(theirs)
         taught = batch_of(batch.features, texts, self.decoder.vocabularies, self.longest)
         text = np.cumsum(taught.sentence == 0) - 1  # Of each sentence
-        return replace(taught, advantage=np.concatenate(advantages, dtype=np.float32)[text]), rewards
+        return replace(
+            taught, advantage=np.concatenate(advantages, dtype=np.float32)[text]
+        ), rewards
 
 
 def _ended(text: Decomposition) -> list[str]:
