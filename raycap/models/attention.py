@@ -45,6 +45,20 @@ def weighted_sum(alpha: Tensor, values: Tensor, slots: Slots) -> Tensor:
     return sums.flatten(0, 1).index_select(0, slots.slot)
 
 
+@dataclass(frozen=True)
+class Seen:
+    """Some images, as a condition for a search."""
+
+    values: Tensor  # [images, L, D] v_ij
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+
 class AttendingModel(WordModel):
     """It looks at v_ij: the features after their projection."""
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from raycap.config import ModelConfig
-from raycap.models.attention import AttendingModel, Slots, SoftAttention, weighted_sum
+from raycap.models.attention import AttendingModel, Seen, Slots, SoftAttention, weighted_sum
 from raycap.models.output import OutputLayer
 from raycap.models.sequence import Packing, Trace, WordGates, lstm_cell, select_rows
 from raycap.models.step_linear import StepLinear
@@ -20,16 +20,8 @@ _REFINED_LOGITS = 4 << 20
 
 
 @dataclass(frozen=True)
-class Memory:
-    values: Tensor  # [images, L, D] v_ij
+class Memory(Seen):
     keys: Tensor  # [images, L, A]
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
 
 
 @dataclass(frozen=True)

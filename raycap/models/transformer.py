@@ -12,24 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raycap.config import ModelConfig
-from raycap.models.attention import AttendingModel, Slots
+from raycap.models.attention import AttendingModel, Seen, Slots
 from raycap.models.output import OutputLayer
 from raycap.models.sequence import Packing, Trace, select_rows
 
 
 @dataclass(frozen=True)
-class Sight:
+class Sight(Seen):
     """Each image's keys and values, which all its captions or beams share."""
 
-    values: Tensor  # [images, L, D] v_ij
     layers: list[Tensor]  # [images, 2, N, L, d]
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
 
 
 @dataclass(frozen=True)
