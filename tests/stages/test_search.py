@@ -10,6 +10,7 @@ import raycap
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.stages import search, tune
+from raycap.stages.capacity import Pool
 from raycap.stages.run_folder import RunFolder
 from raycap.storage import Location
 from raycap.training.plan import Training
@@ -36,7 +37,11 @@ def test_a_run_searches_keeps_the_winner_and_writes_the_wanted_length(finished, 
     assert raycap.run(scenes, **options).scores == result.scores
 
 
-def test_asha_stops_poor_trials_and_an_interrupted_winner_is_an_ordinary_run(tmp_path, cluster):
+def test_asha_stops_poor_trials_and_an_interrupted_winner_is_an_ordinary_run(
+    tmp_path, cluster, monkeypatch
+):
+    # One at a time: what ASHA stops depends on the order of the reports.
+    monkeypatch.setattr(search.pools, "decoders", lambda *_: Pool(1, 0.5, 0, 1))
     rates = [0.02, 1e-7, 2e-7, 3e-7, 1e30]
     settings = {"train.batch_size": 8, "train.phases": [{"epochs": 6, "patience": 6}]}
     settings |= {"search": {"space": {RATE: rates}, "grace": 2, "reduction": 2}}
