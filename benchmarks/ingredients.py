@@ -49,7 +49,7 @@ class Printer:
         pass
 
     def validated(self, phase: Phase, position: Position, pace: dict[str, float]) -> None:
-        row = {k: x for k, x in (position.history[-1] | pace).items() if k[:4] not in "BleuROUG"}
+        row = position.history[-1] | pace
         say(f"{phase.name} {position.epoch}: " + ", ".join(f"{k} {x:.3g}" for k, x in row.items()))
 
 

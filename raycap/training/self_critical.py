@@ -57,19 +57,19 @@ class SelfCritic:
         )
 
     def sampled(self, batch: Batch, features: np.ndarray | Tensor) -> tuple[Batch, np.ndarray]:
-        """The batch with samples in place of its captions, and their rewards."""
+        """A batch of weighted samples and references, and the samples' rewards."""
         if batch.references is None:  # A placeholder, which counts for nothing.
             return batch, np.zeros(0)
         written = Writer([self.decoder.eval()]).write([features], self.settings, self.count)
         samples = [[caption.parts for caption in some] for some in written]
         rewards = self.reward(samples, batch.references)
         others = (rewards.sum(1, keepdims=True) - rewards) / (self.count - 1)
-        texts, advantages = samples, (rewards - others).tolist()
+        advantages = (rewards - others).tolist()
         if self.reference_weight:
-            for own, weights, theirs in zip(texts, advantages, batch.references, strict=True):
+            for own, weights, theirs in zip(samples, advantages, batch.references, strict=True):
                 own += theirs
                 weights += [self.reference_weight] * len(theirs)
-        taught = batch_of(batch.features, texts, self.decoder.vocabularies, self.longest)
+        taught = batch_of(batch.features, samples, self.decoder.vocabularies, self.longest)
         text = np.cumsum(taught.sentence == 0) - 1  # Of each sentence
         return replace(
             taught, advantage=np.concatenate(advantages, dtype=np.float32)[text]
