@@ -20,24 +20,24 @@ import yaml
 from filelock import FileLock
 
 from raycap.config import Config, Phase
-from raycap.data.index import DatasetIndex, tally
+from raycap.data.cache.index import DatasetIndex, shard_stats
 from raycap.metrics.bootstrap import averaged, interval, resampled
 from raycap.metrics.endings import ends_badly
 from raycap.metrics.ngrams import NgramIndex
-from raycap.models.writer import Writer
+from raycap.models.skeleton_key.generator import Generator
 from raycap.progress import say
 from raycap.recipes import changed
-from raycap.stages.run_folder import RunFolder
+from raycap.runs.folder import RunFolder
 from raycap.storage import Location, fingerprint
 from raycap.training import loop
-from raycap.training.checkpoints import Checkpoints, Position
-from raycap.training.plan import Training
+from raycap.training.checkpoints import Checkpoints, TrainerState
+from raycap.training.plan import TrainingPlan
 
 ROWS: dict[str, Any] = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
 
 
 @dataclass(frozen=True)
-class Sharing(Training):
+class Sharing(TrainingPlan):
     """Phases are kept by their key, so rows that begin alike train that part once."""
 
     def of_phase(self, phase: Phase) -> Checkpoints:
@@ -45,10 +45,10 @@ class Sharing(Training):
 
 
 class Printer:
-    def stepped(self, phase: Phase, position: Position, values: dict[str, float]) -> None:
+    def on_step_end(self, phase: Phase, position: TrainerState, values: dict[str, float]) -> None:
         pass
 
-    def validated(self, phase: Phase, position: Position, pace: dict[str, float]) -> None:
+    def on_epoch_end(self, phase: Phase, position: TrainerState, pace: dict[str, float]) -> None:
         row = position.history[-1] | pace
         say(f"{phase.name} {position.epoch}: " + ", ".join(f"{k} {x:.3g}" for k, x in row.items()))
 
@@ -74,8 +74,11 @@ class Row:
                 # Another command may be training the same phase.
                 with FileLock(f"{member.checkpoints.path}/{member.key(number)}.lock"):
                     cpu, phase = torch.device("cpu"), range(number, number + 1)
-                    loop.train(member, phase, cpu, loop.read_here, Printer())
-        writer, tune = Writer([member.best_decoder() for member in self.members]), self.config.tune
+                    loop.train(member, phase, cpu, loop.read_locally, Printer())
+        writer, tune = (
+            Generator([member.best_decoder() for member in self.members]),
+            self.config.tune,
+        )
         blocks = [block.read() for block in self.index.blocks("val")]
         features = [np.concatenate([rows.features for rows in blocks])] * len(self.members)
         references = NgramIndex(
@@ -105,7 +108,7 @@ def _cut(index: DatasetIndex, name: str) -> DatasetIndex:
         return _cut(index, row["from"]) if "from" in row else index
     training = list(dict.fromkeys(block.files for block in index.blocks("train")))
     kept = [files for files in index.shards if files not in training[row["shards"] :]]
-    tallies = [tally(files, index.rule, index.group) for files in kept]
+    tallies = [shard_stats(files, index.rule, index.group) for files in kept]
     parts = ("skeleton", "attributes")
     words = {part: dict(sum((getattr(x, part) for x in tallies), Counter())) for part in parts}
     key, counts = fingerprint(index.key, row["shards"]), [x.blocks for x in tallies]

@@ -12,15 +12,15 @@ import numpy as np
 from PIL import Image
 
 import raycap
-from raycap.data.index import DatasetIndex
-from raycap.data.prepared import Parsed
+from raycap.data.cache.files import CachedSample
+from raycap.data.cache.index import DatasetIndex
 from raycap.metrics.bootstrap import Counts, interval, resampled
 from raycap.metrics.published import measure
 from raycap.metrics.scorer import Scorer
 from raycap.metrics.tags import tag_counts
 from raycap.models.folder import ModelFolder
-from raycap.stages.run_folder import RunFolder
-from raycap.stages.scores_files import read_counts
+from raycap.runs.folder import RunFolder
+from raycap.runs.scores import read_counts
 from raycap.text.lexicon import plural
 
 SENTENCE, PARAGRAPH = "sketch-sentence-small", "sketch-paragraph-small"
@@ -34,7 +34,7 @@ MODELS: dict[str, tuple[str, dict[str, object]]] = {
 SCORES = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr")
 
 
-def rows_of(run: RunFolder, split: str) -> list[Parsed]:
+def rows_of(run: RunFolder, split: str) -> list[CachedSample]:
     index = DatasetIndex.load(run.cache, run.final_dataset_key())
     return [row for block in index.blocks(split) for row in block.read_parsed()]
 

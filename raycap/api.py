@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raycap.recipes import load_config, run_name
-from raycap.stages.run_folder import RunFolder
+from raycap.runs.folder import RunFolder
 from raycap.storage import Location
 
 

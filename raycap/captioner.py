@@ -9,10 +9,10 @@ from typing import Self
 import numpy as np
 
 from raycap.errors import RaycapError
-from raycap.image_inputs import ImageLike, each_pixels
-from raycap.loading import LoadedModel, load_ensemble
-from raycap.models.decoded import Decoded
-from raycap.models.writer import Writer
+from raycap.models.loading import LoadedModel, load_ensemble
+from raycap.models.outputs import Hypothesis
+from raycap.models.skeleton_key.generator import Generator
+from raycap.models.vision.inputs import ImageLike, each_pixels
 
 _BATCH = 32
 MOST_CAPTIONS = 100
@@ -30,7 +30,7 @@ class ScoredCaption(Caption):
     score: float  # The log-probability, plus γ for each word.
 
     @classmethod
-    def of(cls, found: Decoded) -> Self:
+    def of(cls, found: Hypothesis) -> Self:
         return cls(found.parts.text(), found.parts.skeleton, found.parts.attributes, found.score)
 
 
@@ -39,7 +39,7 @@ class Captioner:
 
     def __init__(self, models: list[LoadedModel]) -> None:
         self._encoders = [model.encoder for model in models]
-        self._writer, self._tuned = Writer([model.decoder for model in models]), models[0].tuned
+        self._writer, self._tuned = Generator([model.decoder for model in models]), models[0].tuned
 
     @classmethod
     def load(

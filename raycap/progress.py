@@ -15,13 +15,13 @@ _SECONDS_WORTH_A_LINE = 2.0
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n")}, "�")
 
 
-def harmless(text: object) -> str:
+def sanitize(text: object) -> str:
     """Messages quote users' file names and captions, which must not steer the terminal."""
     return str(text).translate(_CONTROLS).encode(errors="replace").decode()
 
 
 def say(message: str) -> None:
-    print(harmless(message), file=sys.stderr, flush=True)
+    print(sanitize(message), file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:

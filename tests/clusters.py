@@ -12,7 +12,7 @@ import psutil
 import requests
 import yaml
 
-from raycap.stages.embedded import QUIET_ENVIRONMENT
+from raycap.runtime.embedded import QUIET_ENVIRONMENT
 from tests.servers import free_port, wait_until
 
 ROOT = Path(__file__).parents[1]

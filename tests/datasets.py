@@ -7,20 +7,20 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from raycap.data.index import DatasetIndex, tally
-from raycap.data.prepared import Parsed, ShardFiles, write_captions, write_features
+from raycap.data.cache.files import CachedSample, ShardFiles, write_captions, write_features
+from raycap.data.cache.index import DatasetIndex, shard_stats
 from raycap.data.samples import Entry
-from raycap.data.shards import Shard
+from raycap.data.shards.shard import Shard
 from raycap.data.splits import SplitRule
-from raycap.models.encoder import Encoder
+from raycap.models.vision.encoder import GridEncoder
 from raycap.recipes import load_config
-from raycap.stages.capacity import Pool
-from raycap.stages.prepare import publish_encoder
-from raycap.stages.prepare_actors import EncodeImages, Job, ParseCaptions
+from raycap.runtime.capacity import Pool
+from raycap.stages.prepare.actors import EncodeImages, Job, ParseCaptions
+from raycap.stages.prepare.stage import publish_encoder
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
 from raycap.text.parsers import load_parser
-from raycap.training.plan import Training
+from raycap.training.plan import TrainingPlan
 
 SHAPE = (4, 12)
 NOUNS = ["dog", "cat", "boat", "tree"]
@@ -118,7 +118,7 @@ def photo_training(folder, settings):
     """A plain and a compressed training shard of 12 photos in all, prepared in this process."""
     more = {"encoder.resize": 40, "train.batch_size": 4, "resources.checkpoint_seconds": 0}
     config, cache = load_config("default", TINY_RUN | more | settings), Location.of(folder)
-    encoder = publish_encoder(Encoder.by_name(config.encoder), cache)
+    encoder = publish_encoder(GridEncoder.by_name(config.encoder), cache)
     steps = (
         ParseCaptions(lambda: load_parser("chunker"), "sentence"),
         EncodeImages(encoder, Pool(1, 1, 0, 1)),
@@ -136,11 +136,11 @@ def photo_training(folder, settings):
             step(jobs[-1])
     index = _index([job.files for job in jobs], encoder, steps[1].shape)
     shards = {job.files.captions: job.shard for job in jobs}
-    return Training(config, index, cache / "checkpoints", shards)
+    return TrainingPlan(config, index, cache / "checkpoints", shards)
 
 
 def _index(files, encoder, shape):
-    tallies = [tally(shard, SplitRule(), None) for shard in files]
+    tallies = [shard_stats(shard, SplitRule(), None) for shard in files]
     words = {
         part: dict(sum((getattr(t, part) for t in tallies[1:]), getattr(tallies[0], part)))
         for part in ("skeleton", "attributes")
@@ -161,7 +161,7 @@ def _image(rng, key, split, paragraphs):
     if paragraphs:
         parses = [Decomposition.paragraph(parses), Decomposition.paragraph(parses[-1:])]
     entry = Entry(key, f"{key}.png", [parse.text() for parse in parses], split)
-    return Parsed(key, entry, parses), features.astype(np.float16)
+    return CachedSample(key, entry, parses), features.astype(np.float16)
 
 
 def write_files(folder, files):

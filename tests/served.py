@@ -12,7 +12,7 @@ import numpy as np
 import uvicorn
 from PIL import Image
 
-from raycap.loading import load_model
+from raycap.models.loading import load_model
 from raycap.web.server.app import create_app
 from raycap.web.server.engine import Engine
 from raycap.web.server.options import ServerOptions

@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 from raycap import Captioner, RaycapError
 from raycap.cli import app
 from raycap.config import EncoderConfig
-from raycap.image_inputs import each_pixels
-from raycap.loading import is_on_hub
+from raycap.models.loading import is_on_hub
+from raycap.models.vision.inputs import each_pixels
 from tests.served import noise, png, tiny_model
 
 RGB, GREY, RGBA = noise(0), noise(1, (40, 56)), noise(2, (40, 56, 4))

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import raycap
-from raycap.data.shards import read_shard
-from raycap.data.shardset import find_shards
+from raycap.data.shards.shard import read_shard
+from raycap.data.shards.shard_set import find_shards
 
 V1 = Path(__file__).parent / "stored" / "v1"
 

@@ -4,9 +4,9 @@ from statistics import median
 
 import ray
 
-from benchmarks.speed.crew import Worker, generated_training, together
 from benchmarks.speed.on_ray import own_ray
 from benchmarks.speed.timing import Options, Result
+from benchmarks.speed.workers import Worker, generated_training, together
 
 _EPOCHS = ["memory", "memory"]  # The second is timed.
 

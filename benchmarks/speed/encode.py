@@ -9,11 +9,12 @@ import ray
 from benchmarks.speed.on_ray import generated_shards, own_ray
 from benchmarks.speed.timing import Options, Result
 from raycap.config import Config
-from raycap.models.encoder import Encoder
-from raycap.stages import pools, prepare
-from raycap.stages.capacity import Pool
-from raycap.stages.cluster import Cluster
-from raycap.stages.prepare_actors import EncodeImages
+from raycap.models.vision.encoder import GridEncoder
+from raycap.runtime import pools
+from raycap.runtime.capacity import Pool
+from raycap.runtime.cluster import Cluster
+from raycap.stages.prepare import stage as prepare
+from raycap.stages.prepare.actors import EncodeImages
 from raycap.storage import Location
 
 _PHOTOS_A_SHARD = 32
@@ -22,7 +23,7 @@ _PHOTOS_A_SHARD = 32
 def measure(options: Options) -> Result:
     config, timed = Config(), 2 if options.quick else 4  # Shards for each encoder.
     with own_ray() as (cluster, folder):
-        encoder = prepare.publish_encoder(Encoder.by_name(config.encoder), folder)
+        encoder = prepare.publish_encoder(GridEncoder.by_name(config.encoder), folder)
         pool = pools.encoders(cluster.start(), config.resources, cluster.start().cpus)
         shards = generated_shards(folder, (timed + 2) * pool.size, _PHOTOS_A_SHARD, (500, 375))
         bare = [_Bare.remote(encoder, pool) for _ in range(pool.size)]  # type: ignore[attr-defined]
@@ -36,7 +37,7 @@ def measure(options: Options) -> Result:
     return Result("images", statistics.fmean(ours), statistics.fmean(theirs), notes=notes)
 
 
-def _steady_rate(work: prepare.Preparation, config: Config, cluster: Cluster, pool: Pool) -> float:
+def _steady_rate(work: prepare.PreparePlan, config: Config, cluster: Cluster, pool: Pool) -> float:
     """Without each encoder's first shard, which loads it, and last, when others may be idle."""
     steps = prepare.actor_steps(work, config, cluster, len(work.jobs), len(work.jobs))
     done = [time.monotonic() for _ in cluster.actors("prepare", work.jobs, *steps)]

@@ -10,8 +10,8 @@ from PIL import Image
 
 from benchmarks.speed.rescore import generated_captions
 from raycap.data.samples import Entry, Sample
-from raycap.data.shards import Shard, write_shard
-from raycap.stages.cluster import Cluster
+from raycap.data.shards.shard import Shard, write_shard
+from raycap.runtime.cluster import Cluster
 from raycap.storage import Location
 
 _DIFFERENT_IMAGES = 32

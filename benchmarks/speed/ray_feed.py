@@ -2,9 +2,9 @@
 
 from statistics import median
 
-from benchmarks.speed.crew import Worker, generated_training, together
 from benchmarks.speed.on_ray import own_ray
 from benchmarks.speed.timing import Options, Result
+from benchmarks.speed.workers import Worker, generated_training, together
 
 
 def measure(options: Options) -> Result:

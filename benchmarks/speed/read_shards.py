@@ -9,8 +9,8 @@ import ray.data
 
 from benchmarks.speed.on_ray import generated_shards, own_ray
 from benchmarks.speed.timing import Options, Result, interleaved
-from raycap.data.shards import Shard, read_shard
-from raycap.stages.cluster import Cluster
+from raycap.data.shards.shard import Shard, read_shard
+from raycap.runtime.cluster import Cluster
 
 _SAMPLES_A_BLOCK = 256
 

@@ -7,8 +7,8 @@ from benchmarks.speed.textbook import Textbook
 from benchmarks.speed.timing import Options, Result, compare_models
 from benchmarks.speed.workload import imitate_training, new_batch, new_decoder
 from raycap.models.devices import autocast
-from raycap.models.sequence import Packing
-from raycap.text.vocabulary import END
+from raycap.models.skeleton_key.sequence import PackedTokens
+from raycap.models.skeleton_key.vocabulary import END
 
 
 @torch.no_grad()
@@ -19,7 +19,7 @@ def measure(options: Options) -> Result:
     arrays = (batch.features, batch.image, batch.skeleton)
     features, image, targets = (torch.from_numpy(array).to(device) for array in arrays)
     # Both sides start from the states of this pass, and skip padding and end tokens.
-    trace = lstm(lstm.remember(features.float()), image, Packing.of(targets))
+    trace = lstm(lstm.encode(features.float()), image, PackedTokens.of(targets))
     packing = trace.packing
     tokens = (packing.targets != END).nonzero().squeeze(1)
     by_step = tokens.split(packing.time[tokens].bincount().tolist())

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raycap.models.skel_lstm import SkelLSTM
-from raycap.text.vocabulary import END, PAD, START, UNKNOWN
+from raycap.models.skeleton_key.skel_lstm import SkelLSTM
+from raycap.models.skeleton_key.vocabulary import END, PAD, START, UNKNOWN
 
 State = tuple[Tensor, Tensor]
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from raycap.config import ModelConfig
-from raycap.models.decoders import Decoder
-from raycap.models.skel_lstm import SkelLSTM
-from raycap.text.vocabulary import END, PAD, UNKNOWN, Vocabulary
+from raycap.models.skeleton_key.decoders import Decoder
+from raycap.models.skeleton_key.skel_lstm import SkelLSTM
+from raycap.models.skeleton_key.vocabulary import END, PAD, UNKNOWN, Vocabulary
 
 WORDS = 9500
 SHAPE = (49, 2048)

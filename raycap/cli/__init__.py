@@ -41,6 +41,6 @@ def main(*command: str) -> None:
     try:
         app([*command, *sys.argv[1:]], prog_name="raycap")
     except (RaycapError, OSError) as error:  # The latter: a full disk or a missing permission.
-        from raycap.progress import harmless
+        from raycap.progress import sanitize
 
-        sys.exit(f"Error: {harmless(error)}")
+        sys.exit(f"Error: {sanitize(error)}")

@@ -62,14 +62,14 @@ def caption(
     ] = None,
 ) -> None:
     """Caption images, a line each. Settings default to the tuned ones."""
+    from raycap.commands.caption import CaptionRequest, caption_all, check_results_file
     from raycap.data.samples import Problem
     from raycap.progress import say
-    from raycap.stages.caption import Wish, caption_all, check_results_file
 
     results_file = check_results_file(out) if out else None
     results, failed = [], False
-    wish = Wish([model, *(others or [])], _decoding(context), n_best, seed, attention)
-    for item in caption_all(wish, images):
+    request = CaptionRequest([model, *(others or [])], _decoding(context), n_best, seed, attention)
+    for item in caption_all(request, images):
         if isinstance(item, Problem):
             say(f"Error: {item.where}: {item.cause}.")
             failed = True
@@ -113,9 +113,9 @@ def caption_shards(
     temperature: Temperature = None,
 ) -> None:
     """Caption shards on Ray, into a file for each. Run it again to resume."""
+    from raycap.commands.caption_shards import caption_shards
     from raycap.config import ResourceConfig
     from raycap.progress import say
-    from raycap.stages.batch_captions import caption_shards
 
     resources = ResourceConfig(encoders=workers, gpu=gpu)
     counts = caption_shards(model, shards, out, kind, _decoding(context), resources, address)

@@ -39,7 +39,7 @@ def ingest(
     """Write WebDataset shards and a manifest."""
     from raycap.data.samples import warn_of
     from raycap.progress import say
-    from raycap.stages.ingest import ingest
+    from raycap.stages.prepare.ingest import ingest
     from raycap.storage import Location
 
     columns = column_flags(image_column, caption_column, split_column)
@@ -67,9 +67,9 @@ def inspect(
     quick: Annotated[bool, Option("--quick", help="Open only a sample of the images.")] = False,
 ) -> None:
     """Count what is usable, and list every problem."""
+    from raycap.commands.inspect import inspect
     from raycap.data.samples import warn_of
     from raycap.errors import RaycapError
-    from raycap.stages.inspect import inspect
 
     columns = column_flags(image_column, caption_column, split_column)
     config = config_of(

@@ -13,9 +13,9 @@ def print_json(content: Any, indent: int | None = None) -> None:
 
 def plain(text: object) -> str:
     """A user's text on one line, unable to steer the terminal."""
-    from raycap.progress import harmless
+    from raycap.progress import sanitize
 
-    return harmless(str(text).translate(_BREAKS))
+    return sanitize(str(text).translate(_BREAKS))
 
 
 def print_scores(scores: Mapping[str, float | None]) -> None:

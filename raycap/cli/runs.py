@@ -50,7 +50,7 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
         import yaml
 
         from raycap.recipes import run_name
-        from raycap.stages.run_folder import RunFolder
+        from raycap.runs.folder import RunFolder
         from raycap.storage import Location
 
         columns = column_flags(image_column, caption_column, split_column)
@@ -90,8 +90,8 @@ commands.command("train", help="Prepare and train, without tuning or scoring.")(
 @commands.command()
 def tune(run: Run, address: Address = None) -> None:
     """Search beam sizes and γ again, on the validation set."""
+    from raycap.runs.folder import RunFolder
     from raycap.stages.pipeline import tune_again
-    from raycap.stages.run_folder import RunFolder
 
     print_json(tune_again(RunFolder.existing(run), address))
 
@@ -107,8 +107,8 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run on its test set again, or on other data."""
+    from raycap.runs.folder import RunFolder
     from raycap.stages.pipeline import evaluate_again, evaluate_on
-    from raycap.stages.run_folder import RunFolder
 
     folder = RunFolder.existing(run)
     scores = evaluate_on(folder, data, images, address) if data else evaluate_again(folder, address)
@@ -125,7 +125,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Print scores side by side, with paired bootstrap intervals."""
-    from raycap.stages.compare import compare
+    from raycap.commands.compare import compare
 
     if as_json:
         print_json(compare(runs), indent=1)

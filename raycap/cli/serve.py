@@ -29,7 +29,7 @@ def serve(
     address: Address = None,
 ) -> None:
     """Serve a web page and POST /caption, until Ctrl-C."""
-    from raycap.stages.serve import serve
+    from raycap.commands.serve import serve
     from raycap.web.server.options import ServerOptions
 
     limits = {

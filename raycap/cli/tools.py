@@ -54,7 +54,7 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Score any system's captions."""
-    from raycap.stages.score import score
+    from raycap.commands.score import score
 
     scores = score(results, references, metrics or [], time_limit, paragraphs)
     if as_json:
@@ -66,8 +66,8 @@ def score(
 @commands.command()
 def report(run: Run) -> None:
     """Write a run's report.html and its model card again."""
-    from raycap.stages.report import write_report
-    from raycap.stages.run_folder import RunFolder
+    from raycap.runs.folder import RunFolder
+    from raycap.stages.report.stage import write_report
 
     print(write_report(RunFolder.existing(run)))
 
@@ -89,7 +89,7 @@ def fetch(
     names: Annotated[list[str], Argument(help="Recipes, stanza, corenlp, corenlp-sr or spice.")],
 ) -> None:
     """Download encoder weights, parser models or jars, for offline use."""
-    from raycap.stages.fetch import fetch
+    from raycap.commands.fetch import fetch
 
     for name in names:
         print(f"{name}: {fetch(name)}")

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from raycap.data.samples import Problem
-from raycap.data.shards import WORDLESS
+from raycap.data.samples import WORDLESS, Problem
 from raycap.errors import RaycapError
 from raycap.storage import Location
 

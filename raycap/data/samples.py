@@ -12,6 +12,7 @@ from raycap.text.tokens import normalise
 SPLITS = ("train", "val", "test")
 MAX_CAPTION_LENGTH = 20_000
 MAX_NESTING = 64
+WORDLESS = "a caption has no words"  # The one problem that leaves its sample in use.
 _MAX_NAME_LENGTH = 4096
 _SPLIT_NAMES = {
     "train": "train",

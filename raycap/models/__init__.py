@@ -1,1 +1,1 @@
-"""Encoders, decoders and beam search, in plain single-device PyTorch."""
+"""The model interface and its families, in plain single-device PyTorch."""

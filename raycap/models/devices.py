@@ -30,7 +30,7 @@ def pieces(count: int, size: int, device: torch.device) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def claim_device(gpu: bool, threads: int) -> torch.device:
+def setup_device(gpu: bool, threads: int) -> torch.device:
     """The device of a worker process, which also takes its share of the CPU's threads."""
     torch.set_num_threads(threads)
     return torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")

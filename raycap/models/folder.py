@@ -11,11 +11,11 @@ from torch import Tensor
 import raycap
 from raycap.config import DecodeConfig, ModelConfig
 from raycap.errors import RaycapError
-from raycap.models.build import build_decoder
-from raycap.models.decoders import Decoder
+from raycap.models.skeleton_key.build import build_decoder
+from raycap.models.skeleton_key.decoders import Decoder
+from raycap.models.skeleton_key.vocabulary import Vocabulary
 from raycap.storage import Location
 from raycap.text.tokens import NORMALISER_VERSION
-from raycap.text.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
 

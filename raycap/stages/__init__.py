@@ -1,1 +1,1 @@
-"""The stages of a run. Only this package imports Ray."""
+"""The pipeline, and a folder for each of its stages."""

@@ -7,23 +7,23 @@ from collections import Counter
 from typing import Any
 
 from raycap.config import Config
-from raycap.data.formats.table import CaptionTable
-from raycap.data.resuming import as_begun
 from raycap.data.samples import BadSample, Sample
-from raycap.data.shards import Shard, read_shard
-from raycap.data.shardset import check_size
-from raycap.data.sources import open_source
+from raycap.data.shards.shard import Shard, read_shard
+from raycap.data.shards.shard_set import check_size
+from raycap.data.shards.tars import DamagedShard
+from raycap.data.sources.formats.table import CaptionTable
+from raycap.data.sources.source import open_source
 from raycap.data.splits import assign_splits
-from raycap.data.tars import DamagedShard
 from raycap.errors import RaycapError
-from raycap.models.encoder import Encoder
-from raycap.stages import pools
-from raycap.stages.capacity import Capacity
-from raycap.stages.cluster import Cluster
-from raycap.stages.ingest import shard_size
+from raycap.models.vision.encoder import GridEncoder
+from raycap.runs.folder import RunFolder
+from raycap.runs.resuming import as_begun
+from raycap.runtime import pools
+from raycap.runtime.capacity import Capacity
+from raycap.runtime.cluster import Cluster
 from raycap.stages.pipeline import check_setup
-from raycap.stages.run_folder import RunFolder
-from raycap.stages.tune import skeleton_settings
+from raycap.stages.prepare.ingest import shard_size
+from raycap.stages.tune.stage import skeleton_settings
 from raycap.storage import Location, each
 
 
@@ -85,7 +85,7 @@ def _count_images(shards: list[Shard], skip_damaged: bool) -> tuple[int, str]:
 def _cache(config: Config, images: int) -> str:
     try:
         # The shape needs no weights, so none are downloaded.
-        shape = Encoder.by_name(config.encoder.model_copy(update={"pretrained": False})).shape()
+        shape = GridEncoder.by_name(config.encoder.model_copy(update={"pretrained": False})).shape()
     except RaycapError as error:
         return f"unknown. {str(error).splitlines()[0]}"
     # Features are cached before fine-tuning, and again after each round of it.

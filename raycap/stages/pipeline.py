@@ -7,28 +7,34 @@ from functools import partial
 from typing import Any, Literal
 
 from raycap.config import Config, DataConfig, TextConfig
-from raycap.data.index import DatasetIndex
+from raycap.data.cache.index import DatasetIndex
 from raycap.data.rejects import Account, listed_in, write_rejects
-from raycap.data.resuming import as_begun
 from raycap.data.samples import SPLITS, warn_of
-from raycap.data.shardset import ShardSet
-from raycap.data.sources import open_source
-from raycap.data.survey import unknown_warning
+from raycap.data.shards.shard_set import ShardSet
+from raycap.data.sources.source import open_source
+from raycap.data.statistics import unknown_warning
 from raycap.errors import RaycapError
-from raycap.models.encoder import Encoder
 from raycap.models.folder import ModelFolder
-from raycap.models.transfer import check_fit
+from raycap.models.skeleton_key.transfer import check_fit
+from raycap.models.vision.encoder import GridEncoder
 from raycap.progress import say
-from raycap.stages import evaluate, ingest, pools, prepare, search, train, tune
-from raycap.stages.cluster import Cluster
-from raycap.stages.report import write_model_card, write_report
-from raycap.stages.run_folder import RunFolder
-from raycap.stages.shared_disk import refuse_job_folder
+from raycap.runs.folder import RunFolder
+from raycap.runs.profiler import StageProfiler
+from raycap.runs.resuming import as_begun
+from raycap.runtime import pools
+from raycap.runtime.cluster import Cluster
+from raycap.runtime.shared_disk import refuse_job_folder
+from raycap.stages.evaluate import stage as evaluate
+from raycap.stages.prepare import ingest
+from raycap.stages.prepare import stage as prepare
+from raycap.stages.report.stage import write_model_card, write_report
 from raycap.stages.tracking import check_tracking
-from raycap.stages.usage import Usage
+from raycap.stages.train import hyperparameters as search
+from raycap.stages.train import stage as train
+from raycap.stages.tune import stage as tune
 from raycap.storage import Location
 from raycap.text.language import english_warning
-from raycap.training.plan import Training
+from raycap.training.plan import TrainingPlan
 
 LastStage = Literal["prepare", "train", "evaluate"]
 
@@ -68,8 +74,8 @@ def run_stages(
         _require_trainable(data, index, config)
         run.claim(config, str(Location.of(data)), work.key, start_key, overwrite)
         write_rejects(run.problems, found.problems + index.problems)
-        if work.distilling and work.distilling.agreement.exists():
-            run.agreement.write_bytes(work.distilling.agreement.read_bytes())
+        if work.distillation and work.distillation.agreement.exists():
+            run.agreement.write_bytes(work.distillation.agreement.read_bytes())
         if last == "prepare":
             return None
 
@@ -78,13 +84,13 @@ def run_stages(
             return prepare.prepare(again, config, cluster)
 
         shards = {job.files.captions: job.shard for job in work.jobs}
-        training = Training(config, index, run.checkpoints, shards, start)
+        training = TrainingPlan(config, index, run.checkpoints, shards, start)
         if config.search.space:
             with usage.of("search"):
                 search.search(run, training, cluster)
             training = replace(training, config=(config := run.trained_config()))
         with usage.of("train"):
-            index = train.train(run, training, cluster, prepare_with, may_borrow=not overwrite)
+            index = train.train(run, training, cluster, prepare_with, may_reuse=not overwrite)
             run.record_final_dataset(index.key)
         if last == "train":
             write_model_card(run)
@@ -163,13 +169,13 @@ def evaluate_on(
 @contextlib.contextmanager
 def _working_on(
     run: RunFolder, config: Config, address: str | None, overwrite: bool = False
-) -> Iterator[tuple[Cluster, Usage]]:
-    usage, cluster = Usage(), Cluster(address, run.ray_log, config.resources)
-    with run.locked(cluster.stopper.stop), cluster:
+) -> Iterator[tuple[Cluster, StageProfiler]]:
+    usage, cluster = StageProfiler(), Cluster(address, run.ray_log, config.resources)
+    with run.locked(cluster.interrupter.stop), cluster:
         try:
             yield cluster, usage
         except KeyboardInterrupt:
-            if not cluster.stopper.cause:
+            if not cluster.interrupter.cause:
                 say(f"Interrupted. The same command{' without --overwrite' * overwrite} resumes.")
             raise
         finally:
@@ -200,7 +206,7 @@ def _trained(run: RunFolder) -> tuple[Config, DatasetIndex]:
 def _cached_encoder(config: Config, start: ModelFolder | None, cache: Location) -> Location:
     if start:
         return prepare.adopt_encoder(start.encoder, cache)
-    return prepare.publish_encoder(Encoder.by_name(config.encoder), cache)
+    return prepare.publish_encoder(GridEncoder.by_name(config.encoder), cache)
 
 
 def _summarise(data: str, found: ShardSet, index: DatasetIndex, config: Config) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from raycap.config import Config, TrackingConfig
 from raycap.errors import RaycapError
 from raycap.progress import say
-from raycap.stages.run_folder import RunFolder, dotted_settings
+from raycap.runs.folder import RunFolder, dotted_settings
 from raycap.storage import fingerprint
 
 Log = Callable[[dict[str, float], int], None]

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from raycap.models.folder import read_tensors, write_tensors
 from raycap.storage import Location
-from raycap.training.average import Average, averaged
+from raycap.training.ema import EMA, averaged
 
 FORMAT_VERSION = 1
 
 
 @dataclass
-class Position:
+class TrainerState:
     """How far a phase has come. With the seed, this also fixes the order and the random state."""
 
     key: str = ""  # Of the phase's data and settings.
@@ -56,17 +56,17 @@ class Checkpoints:
     def state(self) -> Location:
         return self.folder / "state.json"
 
-    def position(self) -> Position:
+    def position(self) -> TrainerState:
         if not self.state.exists():
-            return Position()
-        return Position(**self.state.read_versioned(FORMAT_VERSION)["position"])
+            return TrainerState()
+        return TrainerState(**self.state.read_versioned(FORMAT_VERSION)["position"])
 
     def save(
         self,
-        position: Position,
+        position: TrainerState,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        average: Average | None = None,
+        average: EMA | None = None,
     ) -> None:
         best, latest = self._best(position), self._latest(position)
         if position.step == 0 and position.best_epoch == position.epoch - 1:
@@ -86,10 +86,10 @@ class Checkpoints:
 
     def restore(
         self,
-        position: Position,
+        position: TrainerState,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        average: Average | None = None,
+        average: EMA | None = None,
     ) -> None:
         weights, state = {}, optimizer.state_dict()
         state["state"] = {}
@@ -110,8 +110,8 @@ class Checkpoints:
         prefix = f"{child}."
         return {k.removeprefix(prefix): weights for k, weights in named if k.startswith(prefix)}
 
-    def _best(self, position: Position) -> Location:
+    def _best(self, position: TrainerState) -> Location:
         return self.folder / f"best-epoch-{(position.best_epoch or 0) + 1}.safetensors"
 
-    def _latest(self, position: Position) -> Location:
+    def _latest(self, position: TrainerState) -> Location:
         return self.folder / f"epoch-{position.epoch + 1}-step-{position.step}.safetensors"

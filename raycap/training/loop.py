@@ -13,22 +13,22 @@ import torch
 from torch import Tensor
 
 from raycap.config import Phase
-from raycap.data.batches import Batch, read_batches
-from raycap.data.index import Block, Rows, first_images, with_readers
-from raycap.data.order import Order, Stretch
-from raycap.data.photos import Photos
-from raycap.data.prepared import ShardReader
+from raycap.data.cache.files import ShardReader
+from raycap.data.cache.index import Block, Samples, first_images, with_readers
+from raycap.data.loader.batches import Batch, read_batches
+from raycap.data.loader.pixels import PixelLoader
+from raycap.data.loader.sampler import EpochSampler, ReadTask
 from raycap.errors import Diverged
 from raycap.models.devices import autocast, to_device
-from raycap.training import ranks
-from raycap.training.average import Average, averaged
-from raycap.training.checkpoints import Position
-from raycap.training.feeding import Pace, prefetched
-from raycap.training.plan import Training
-from raycap.training.refinement import RefinementCache
-from raycap.training.schedule import Schedule
-from raycap.training.self_critical import SelfCritic
-from raycap.training.trainee import Trainee
+from raycap.models.skeleton_key.refinement import RefinementCache
+from raycap.training import distributed
+from raycap.training.checkpoints import TrainerState
+from raycap.training.ema import EMA, averaged
+from raycap.training.plan import TrainingPlan
+from raycap.training.prefetch import ThroughputMeter, prefetched
+from raycap.training.schedule import LRSchedule
+from raycap.training.self_critical import SelfCriticalSampler
+from raycap.training.train_module import TrainModule
 from raycap.training.validation import validate
 
 _OPTIMIZERS: dict[str, Any] = {
@@ -38,25 +38,29 @@ _OPTIMIZERS: dict[str, Any] = {
 }
 
 # Turns stretches into their batches, in order, with the given reader: here or in other processes.
-Feed = Callable[[list[Stretch], Callable[[Stretch], Iterable[Batch]]], Iterator[Batch]]
+Feed = Callable[[list[ReadTask], Callable[[ReadTask], Iterable[Batch]]], Iterator[Batch]]
 
 
-def read_here(
-    stretches: list[Stretch], read: Callable[[Stretch], Iterable[Batch]]
+def read_locally(
+    tasks: list[ReadTask], read: Callable[[ReadTask], Iterable[Batch]]
 ) -> Iterator[Batch]:
-    return (batch for stretch in stretches for batch in read(stretch))
+    return (batch for task in tasks for batch in read(task))
 
 
-class Monitor(Protocol):
+class Callback(Protocol):
     """Every worker calls its own, at the same points."""
 
-    def stepped(self, phase: Phase, position: Position, values: dict[str, float]) -> None: ...
+    def on_step_end(
+        self, phase: Phase, position: TrainerState, values: dict[str, float]
+    ) -> None: ...
 
-    def validated(self, phase: Phase, position: Position, pace: dict[str, float]) -> None: ...
+    def on_epoch_end(
+        self, phase: Phase, position: TrainerState, pace: dict[str, float]
+    ) -> None: ...
 
 
 def train(
-    training: Training, numbers: range, device: torch.device, feed: Feed, monitor: Monitor
+    training: TrainingPlan, numbers: range, device: torch.device, feed: Feed, monitor: Callback
 ) -> None:
     """Run what is left of one of `training.rounds()`."""
     for number in numbers:
@@ -64,24 +68,24 @@ def train(
         if not position.finished:
             position.key, position.metric = training.key(number), training.config.train.select_by
             _PhaseRun(training, number, device, position, monitor).run(feed)
-        ranks.wait_for_all()
+        distributed.barrier()
 
 
 class _PhaseRun:
     def __init__(
         self,
-        training: Training,
+        training: TrainingPlan,
         number: int,
         device: torch.device,
-        position: Position,
-        monitor: Monitor,
+        position: TrainerState,
+        monitor: Callback,
     ) -> None:
         self.number, self.position, self.monitor = number, position, monitor
         self.phases_so_far = training.config.phases[: number + 1]
         self.phase = phase = self.phases_so_far[-1]
         self.config, self.data = training.settings_of(phase), training.data
         self.checkpoints = training.of_phase(phase)
-        self.photos = Photos(training.shards, self.config.encoder)
+        self.photos = PixelLoader(training.shards, self.config.encoder)
 
         self.decoder = training.decoder_before(number).to(device)
         live = phase.features == "live"
@@ -95,7 +99,7 @@ class _PhaseRun:
         # Photos are found by way of the blocks that the index lists.
         gathered = None if tuned else training.validation
         self.validation = gathered or self.data.blocks("val")
-        self.trainee = Trainee(self.decoder, self.parts, tuned)
+        self.trainee = TrainModule(self.decoder, self.parts, tuned)
         groups = self.trainee.learning()
         self.parameters = [tensor for group in groups for tensor in group]
         # Fused Adagrad has no CUDA kernel in the older torch releases that raycap supports.
@@ -104,15 +108,17 @@ class _PhaseRun:
             [{"params": group} for group in groups], phase.learning_rate, fused=fused
         )
         self.batch_size = self.config.train.images_per_step(self.data.size("train"))
-        self.schedule = Schedule(phase, math.ceil(self.data.size("train") / self.batch_size))
+        self.schedule = LRSchedule(phase, math.ceil(self.data.size("train") / self.batch_size))
         horizon = phase.average * self.schedule.steps
-        self.average = Average(self.parameters, horizon) if horizon else None
+        self.average = EMA(self.parameters, horizon) if horizon else None
         self.critic = None
         if phase.is_self_critical:
-            self.critic = SelfCritic(self.decoder, self.data.blocks("train"), phase, self.config)
+            self.critic = SelfCriticalSampler(
+                self.decoder, self.data.blocks("train"), phase, self.config
+            )
         if position.total_steps:
             self.checkpoints.restore(position, self.trainee, self.optimizer, self.average)
-        self.model = ranks.replicated(self.trainee)
+        self.model = distributed.wrap_ddp(self.trainee)
         self.refinements = RefinementCache(self.decoder)
         self.saved_at = time.monotonic()
 
@@ -121,14 +127,14 @@ class _PhaseRun:
             self._close_epoch(self._train_epoch(feed))
 
     def _train_epoch(self, feed: Feed) -> dict[str, float]:
-        position, pace = self.position, Pace()
+        position, pace = self.position, ThroughputMeter()
         for batch, inputs in pace.timing(prefetched(self._batches(feed), self.decoder.device)):
             values = self._step(batch, inputs)
             position.step += 1
             position.total_steps += 1
             if time.monotonic() - self.saved_at >= self.config.resources.checkpoint_seconds:
                 self._save()
-            self.monitor.stepped(self.phase, position, values)
+            self.monitor.on_step_end(self.phase, position, values)
         assert position.step == self.schedule.steps
         return pace.summary()
 
@@ -137,18 +143,20 @@ class _PhaseRun:
         config, position, live = self.config, self.position, self.encoder is not None
         # A phase that began with the order of the one before would fit those batches twice over.
         epoch = position.epoch + sum(phase.epochs for phase in self.phases_so_far[:-1])
-        order = Order.of(self.data.blocks("train"), self.batch_size, config.seed, epoch)
+        order = EpochSampler.of(self.data.blocks("train"), self.batch_size, config.seed, epoch)
         image_bytes = 2 * math.prod(self.data.shape)
-        stretches = order.stretches(ranks.rank(), ranks.workers(), position.step, live, image_bytes)
+        tasks = order.tasks(
+            distributed.rank(), distributed.workers(), position.step, live, image_bytes
+        )
         photos = replace(self.photos, crop_seed=(config.seed, epoch)) if live else None
         layout = (self.decoder.vocabularies, self.data.shape, config.train.max_words)
         read = partial(read_batches, *layout, photos=photos, references=self.critic is not None)
-        return feed(stretches, read) if stretches else iter(())
+        return feed(tasks, read) if tasks else iter(())
 
     def _step(self, batch: Batch, inputs: Tensor) -> dict[str, float]:
         position, device = self.position, self.decoder.device
         # Dropout and samples then depend on the position alone, so a resumed run repeats them.
-        where = [self.config.seed, self.number, position.total_steps, ranks.rank()]
+        where = [self.config.seed, self.number, position.total_steps, distributed.rank()]
         torch.manual_seed(int(np.random.SeedSequence(where).generate_state(1)[0]))
         if self.encoder and not self.phase.tunes_encoder:
             batch = replace(batch, features=self.encoder.encode(inputs))
@@ -165,10 +173,10 @@ class _PhaseRun:
         columns = [losses[term] for term in self.terms] + rewards
         summed = batch.weight * torch.stack([total for total, _ in columns])
         counts = batch.weight * summed.new_tensor([count for _, count in columns])
-        totals, terms = ranks.total(torch.stack([summed.detach(), counts])), len(self.terms)
+        totals, terms = distributed.total(torch.stack([summed.detach(), counts])), len(self.terms)
         # DDP averages over workers; this makes it the mean over the global batch's real tokens.
         (
-            (summed[:terms] * self.weights).sum() * ranks.workers() / totals[1, :terms].sum()
+            (summed[:terms] * self.weights).sum() * distributed.workers() / totals[1, :terms].sum()
         ).backward()
         norm = self._update(totals)
         sums = np.array(totals.tolist())
@@ -196,7 +204,9 @@ class _PhaseRun:
     def _close_epoch(self, pace: dict[str, float]) -> None:
         config, position = self.config, self.position
         blocks = first_images(self.validation, config.train.validation_images)
-        mine = starmap(self._validation_rows, with_readers(blocks[ranks.rank() :: ranks.workers()]))
+        mine = starmap(
+            self._validation_rows, with_readers(blocks[distributed.rank() :: distributed.workers()])
+        )
         described = any("attributes" in phase.trains for phase in self.phases_so_far)
         bare = config.model.decoder == "skeleton" and not described
         with averaged(self.average):
@@ -209,15 +219,15 @@ class _PhaseRun:
         since_best = position.epoch - 1 - (position.best_epoch or 0)
         position.finished = position.epoch >= self.phase.epochs or since_best >= self.phase.patience
         self._save()
-        self.monitor.validated(self.phase, position, pace)
+        self.monitor.on_epoch_end(self.phase, position, pace)
 
-    def _validation_rows(self, block: Block, reader: ShardReader) -> Rows:
+    def _validation_rows(self, block: Block, reader: ShardReader) -> Samples:
         if not self.trainee.encoder:
             return block.read(reader)
         rows = self.photos.read(block, range(block.count))
         pieces = rows.in_batches(self.batch_size)
         encoded = [self.trainee.encoder.encode(piece.features) for piece in pieces]
-        return Rows(rows.parsed, np.concatenate(encoded))
+        return Samples(rows.parsed, np.concatenate(encoded))
 
     def _means(self, sums: np.ndarray) -> dict[str, float]:
         """Weighted by advantages, a loss hovers around 0 and says nothing. The reward does."""
@@ -227,6 +237,6 @@ class _PhaseRun:
         return {f"{term}_loss": mean for term, mean in zip(self.terms, means, strict=True)}
 
     def _save(self) -> None:
-        if ranks.rank() == 0:
+        if distributed.rank() == 0:
             self.checkpoints.save(self.position, self.trainee, self.optimizer, self.average)
         self.saved_at = time.monotonic()

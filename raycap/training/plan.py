@@ -7,19 +7,19 @@ import torch
 
 import raycap
 from raycap.config import Config, DecodeConfig, Phase
-from raycap.data.index import Block, DatasetIndex
-from raycap.data.shards import Shard
-from raycap.models.build import build_decoder
-from raycap.models.decoders import Decoder
-from raycap.models.encoder import Encoder
+from raycap.data.cache.index import Block, DatasetIndex
+from raycap.data.shards.shard import Shard
 from raycap.models.folder import ModelFolder
-from raycap.models.transfer import transfer
+from raycap.models.skeleton_key.build import build_decoder
+from raycap.models.skeleton_key.decoders import Decoder
+from raycap.models.skeleton_key.transfer import transfer
+from raycap.models.vision.encoder import GridEncoder
 from raycap.storage import Location, fingerprint
 from raycap.training.checkpoints import Checkpoints
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingPlan:
     config: Config
     data: DatasetIndex
     checkpoints: Location
@@ -86,8 +86,8 @@ class Training:
         decoder.post_word = _post_word([*earlier, phase])
         return decoder
 
-    def encoder_before(self, number: int) -> Encoder:
-        encoder = Encoder.load(self.data.encoder)
+    def encoder_before(self, number: int) -> GridEncoder:
+        encoder = GridEncoder.load(self.data.encoder)
         if number and (earlier := self.config.phases[number - 1]).tunes_encoder:
             encoder.load_state_dict(self.of_phase(earlier).best_weights("encoder"))
         return encoder

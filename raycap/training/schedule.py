@@ -4,16 +4,16 @@ import math
 from dataclasses import dataclass
 
 from raycap.config import Phase
-from raycap.models.decoders import Teaching
-from raycap.training.checkpoints import Position
+from raycap.models.skeleton_key.decoders import TeacherForcingOptions
+from raycap.training.checkpoints import TrainerState
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LRSchedule:
     phase: Phase
     steps: int  # In an epoch.
 
-    def rate(self, position: Position, step: int) -> float:
+    def rate(self, position: TrainerState, step: int) -> float:
         """The share of the learning rates at that step of the position's epoch."""
         phase, epochs = self.phase, position.epoch + step / self.steps
         warmed = min((epochs + 1 / self.steps) / phase.warmup, 1) if phase.warmup else 1
@@ -25,6 +25,8 @@ class Schedule:
             decayed = phase.decay**position.epoch
         return warmed * decayed / (2 if phase.halve_on_plateau and position.has_plateaued else 1)
 
-    def teaching(self, position: Position) -> Teaching:
+    def teaching(self, position: TrainerState) -> TeacherForcingOptions:
         progress = position.epoch / max(self.phase.epochs - 1, 1)
-        return Teaching(self.phase.label_smoothing, self.phase.scheduled_sampling * progress)
+        return TeacherForcingOptions(
+            self.phase.label_smoothing, self.phase.scheduled_sampling * progress
+        )

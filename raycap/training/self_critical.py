@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from raycap.config import Config, Phase
-from raycap.data.batches import Batch, batch_of
-from raycap.data.index import Block, with_readers
+from raycap.data.cache.index import Block, with_readers
+from raycap.data.loader.batches import Batch, batch_of
 from raycap.metrics.ngrams import NgramIndex
-from raycap.models.decoders import Decoder
-from raycap.models.writer import Writer
+from raycap.models.skeleton_key.decoders import Decoder
+from raycap.models.skeleton_key.generator import Generator
 from raycap.text.decompose import Decomposition
 
 # About this many training images give CIDEr-D its weights, which bounds the table of n-grams.
@@ -41,7 +41,7 @@ class Reward:
         return self.index.cider_against(candidates, repeated).reshape(len(samples), -1)
 
 
-class SelfCritic:
+class SelfCriticalSampler:
     def __init__(self, decoder: Decoder, training: list[Block], phase: Phase, config: Config):
         self.decoder, self.count, self.reward = decoder, phase.samples, Reward(training)
         self.reference_weight, decode = phase.reference_weight, config.decode
@@ -60,7 +60,7 @@ class SelfCritic:
         """A batch of weighted samples and references, and the samples' rewards."""
         if batch.references is None:  # A placeholder, which counts for nothing.
             return batch, np.zeros(0)
-        written = Writer([self.decoder.eval()]).write([features], self.settings, self.count)
+        written = Generator([self.decoder.eval()]).write([features], self.settings, self.count)
         samples = [[caption.parts for caption in some] for some in written]
         rewards = self.reward(samples, batch.references)
         others = (rewards.sum(1, keepdims=True) - rewards) / (self.count - 1)

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from raycap.config import Config
-from raycap.data.batches import collate
-from raycap.data.index import Rows
+from raycap.data.cache.index import Samples
+from raycap.data.loader.batches import collate
 from raycap.metrics.endings import ends_badly
 from raycap.metrics.scorer import Scorer
-from raycap.models.decoders import Decoder
 from raycap.models.devices import autocast
+from raycap.models.skeleton_key.decoders import Decoder
+from raycap.models.skeleton_key.refinement import RefinementCache
 from raycap.text.decompose import Decomposition
-from raycap.training import ranks
-from raycap.training.refinement import RefinementCache
+from raycap.training import distributed
 
 _LOSS_BATCH = 32
 
@@ -24,7 +24,7 @@ _LOSS_BATCH = 32
 @torch.no_grad()
 def validate(
     decoder: Decoder,
-    mine: Iterable[Rows],
+    mine: Iterable[Samples],
     config: Config,
     parts: Collection[str],
     refinements: RefinementCache,
@@ -49,7 +49,7 @@ def validate(
             with autocast(decoder.device):
                 found = decoder(batch, parts, partial(refinements.refine, batch))
             losses += [(float(total), tokens) for total, tokens in found.values()]
-    candidates, references, breaks = zip(*ranks.gathered(judged), strict=True)
-    total, tokens = np.sum(ranks.gathered(losses), axis=0).tolist()
+    candidates, references, breaks = zip(*distributed.gathered(judged), strict=True)
+    total, tokens = np.sum(distributed.gathered(losses), axis=0).tolist()
     endings = {"bad_endings": fmean(breaks)}
     return {"validation_loss": total / tokens} | Scorer(references).score(candidates) | endings

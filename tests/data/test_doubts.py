@@ -4,11 +4,11 @@ import json
 
 import pytest
 
+from raycap.commands.inspect import inspect
+from raycap.commands.score import score
 from raycap.config import DataConfig
-from raycap.data.sources import open_source
+from raycap.data.sources.source import open_source
 from raycap.errors import RaycapError
-from raycap.stages.inspect import inspect
-from raycap.stages.score import score
 from tests.data.test_shards import outline
 from tests.data.test_tables import as_parquet, captions, read, splits
 from tests.datasets import image_bytes, plain_samples, write_files, write_tar

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from raycap.config import DataConfig
-from raycap.data.sources import open_source
+from raycap.data.sources.source import open_source
 from raycap.errors import RaycapError
 from tests.datasets import plain_samples, write_images, write_table, write_tar
 

@@ -4,13 +4,13 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 
-from raycap.data.batches import collate
-from raycap.data.gathered import gatherings
-from raycap.data.index import DatasetIndex, first_images
+from raycap.data.cache.compaction import plan_compaction
+from raycap.data.cache.index import DatasetIndex, first_images
+from raycap.data.loader.batches import collate
 from raycap.errors import RaycapError
+from raycap.models.skeleton_key.vocabulary import END, PAD, UNKNOWN
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
-from raycap.text.vocabulary import END, PAD, UNKNOWN
 from tests.datasets import prepared_index, small_config
 
 
@@ -70,8 +70,8 @@ def test_columns_give_the_rows_and_counts_that_plain_reading_gives(tmp_path, par
 
 def test_gathered_images_are_the_scattered_ones_in_their_order(tmp_path):
     index = prepared_index(tmp_path, sizes=[5] * 70)
-    assert gatherings(index, "val") == []
-    planned = gatherings(index, "train")
+    assert plan_compaction(index, "val") == []
+    planned = plan_compaction(index, "train")
     assert [one.block.count for one in planned] == [255, 95]
     for one in planned:
         one.write()

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from raycap.data.order import LANES, Order
+from raycap.data.loader.sampler import LANES, EpochSampler
 from tests.datasets import prepared_index
 
 SIZES = (300, 7, 40, 1, 64, 33, 90, 20, 55, 18)
@@ -19,8 +19,8 @@ def batches(order, workers=1, first_step=0):
     by_rank = [
         [
             [row.key for row in rows.parsed] if rows else []
-            for stretch in order.stretches(rank, workers, first_step)
-            for rows in stretch.read()
+            for task in order.tasks(rank, workers, first_step)
+            for rows in task.read()
         ]
         for rank in range(workers)
     ]
@@ -29,7 +29,7 @@ def batches(order, workers=1, first_step=0):
 
 @pytest.mark.parametrize("size", [3, 8, 13, 157, 1000])
 def test_an_epoch_is_every_image_once_in_the_same_batches_for_any_workers(blocks, size):
-    order = Order.of(blocks, size, seed=1, epoch=2)
+    order = EpochSampler.of(blocks, size, seed=1, epoch=2)
     alone = batches(order)
     everything = [f"{shard}-{i}" for shard, count in enumerate(SIZES) for i in range(count)]
     assert sorted(itertools.chain(*alone)) == sorted(everything)
@@ -39,14 +39,14 @@ def test_an_epoch_is_every_image_once_in_the_same_batches_for_any_workers(blocks
 
 
 def test_resuming_continues_the_same_order(blocks):
-    order = Order.of(blocks, 16, seed=0, epoch=0)
+    order = EpochSampler.of(blocks, 16, seed=0, epoch=0)
     assert batches(order, workers=2, first_step=11) == batches(order)[11:]
-    assert order.stretches(0, 1, order.steps) == []
+    assert order.tasks(0, 1, order.steps) == []
 
 
 def test_the_order_depends_on_seed_and_epoch_alone(blocks):
     first, again, *others = (
-        batches(Order.of(blocks, 16, *pair)) for pair in [(0, 0), (0, 0), (0, 1), (1, 0)]
+        batches(EpochSampler.of(blocks, 16, *pair)) for pair in [(0, 0), (0, 0), (0, 1), (1, 0)]
     )
     assert first == again
     assert all(set(other[0]) != set(first[0]) for other in others)
@@ -54,13 +54,13 @@ def test_the_order_depends_on_seed_and_epoch_alone(blocks):
 
 def test_batches_mix_shards_and_a_reader_holds_few_blocks(tmp_path):
     blocks = prepared_index(tmp_path, [256] * 24).blocks("train")
-    order = Order.of(blocks, 32, seed=0, epoch=0)
-    stretches = order.stretches(0, 1)
-    assert max(len(stretch.blocks) for stretch in stretches) <= 2 * LANES
-    first = next(stretches[0].read())
+    order = EpochSampler.of(blocks, 32, seed=0, epoch=0)
+    tasks = order.tasks(0, 1)
+    assert max(len(task.blocks) for task in tasks) <= 2 * LANES
+    first = next(tasks[0].read())
     assert len({row.key.split("-")[0] for row in first.parsed}) == LANES
     # Two workers read no block twice.
-    halves = [{n for s in order.stretches(rank, 2) for n in s.blocks} for rank in range(2)]
+    halves = [{n for s in order.tasks(rank, 2) for n in s.blocks} for rank in range(2)]
     assert not halves[0] & halves[1]
 
 
@@ -68,11 +68,11 @@ def test_features_travel_with_their_captions(blocks):
     stored = {}
     for rows in (block.read() for block in blocks):
         stored |= {row.key: grid for row, grid in zip(rows.parsed, rows.features, strict=True)}
-    for rows in Order.of(blocks, 64, 0, 0).stretches(0, 1)[0].read():
+    for rows in EpochSampler.of(blocks, 64, 0, 0).tasks(0, 1)[0].read():
         np.testing.assert_array_equal(rows.features, [stored[row.key] for row in rows.parsed])
 
 
 def test_one_shard_feeds_more_workers_than_there_are_shards(tmp_path):
-    order = Order.of(prepared_index(tmp_path, [50]).blocks("train"), 8, seed=0, epoch=0)
+    order = EpochSampler.of(prepared_index(tmp_path, [50]).blocks("train"), 8, seed=0, epoch=0)
     assert batches(order, workers=4) == batches(order)
-    assert all(next(order.stretches(rank, 4)[0].read()) for rank in range(4))
+    assert all(next(order.tasks(rank, 4)[0].read()) for rank in range(4))

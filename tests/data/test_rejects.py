@@ -4,14 +4,14 @@ import pytest
 import yaml
 
 from raycap.config import Config, DataConfig
-from raycap.data.damage import without_damaged
 from raycap.data.rejects import Account, listed_in
-from raycap.data.resuming import LENIENCIES, as_begun
 from raycap.data.samples import Problem
-from raycap.data.shards import WORDLESS
-from raycap.data.shardset import find_shards
+from raycap.data.shards.damage import without_damaged
+from raycap.data.shards.shard import WORDLESS
+from raycap.data.shards.shard_set import find_shards
 from raycap.errors import RaycapError
 from raycap.recipes import load_config
+from raycap.runs.resuming import LENIENCIES, as_begun
 from raycap.storage import Location
 from tests.datasets import plain_samples, write_tar
 
@@ -53,7 +53,7 @@ def test_damaged_shards_are_left_out_and_whole_ones_read_once(tmp_path, monkeypa
     assert kept.shards == found.shards[::2] and [p.where for p in kept.problems] == [str(tars[1])]
     with pytest.raises(RaycapError, match="no other shard is whole"):
         without_damaged(find_shards(str(tars[1])), cache)
-    monkeypatch.setattr("raycap.data.damage.read_shard", None)
+    monkeypatch.setattr("raycap.data.shards.damage.read_shard", None)
     assert without_damaged(kept, cache) == kept
 
 

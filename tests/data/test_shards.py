@@ -7,10 +7,10 @@ import pytest
 from raycap.config import DataConfig
 from raycap.data.listing import list_files
 from raycap.data.samples import Entry, Problem, Sample
-from raycap.data.shards import Shard, read_shard, write_shard
-from raycap.data.shardset import find_shards
-from raycap.data.sources import open_source
-from raycap.data.tars import DamagedShard
+from raycap.data.shards.shard import Shard, read_shard, write_shard
+from raycap.data.shards.shard_set import find_shards
+from raycap.data.shards.tars import DamagedShard
+from raycap.data.sources.source import open_source
 from raycap.errors import RaycapError
 from raycap.storage import Location, fingerprint
 from tests.datasets import (

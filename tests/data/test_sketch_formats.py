@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from raycap.commands.inspect import inspect
 from raycap.config import DataConfig
 from raycap.data.levels import texts_at
-from raycap.stages.ingest import ingest
-from raycap.stages.inspect import inspect
+from raycap.stages.prepare.ingest import ingest
 from raycap.storage import Location
 from tests.datasets import write_images
 

@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from raycap.config import DataConfig
-from raycap.data.shards import read_shard
-from raycap.data.sources import open_source, recognise
+from raycap.data.shards.shard import read_shard
+from raycap.data.sources.source import open_source, recognise
 from raycap.errors import RaycapError
-from raycap.stages.ingest import ingest
+from raycap.stages.prepare.ingest import ingest
 from raycap.storage import Location
 from tests.datasets import image_bytes, random_caption, write_files
 

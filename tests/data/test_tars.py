@@ -9,8 +9,8 @@ import tracemalloc
 import pyarrow as pa
 import pytest
 
-from raycap.data.members import allowance
-from raycap.data.tars import MAX_MEMBER_BYTES, DamagedShard, read_members
+from raycap.data.shards.members import allowance
+from raycap.data.shards.tars import MAX_MEMBER_BYTES, DamagedShard, read_members
 from raycap.errors import RaycapError
 from raycap.storage import Location
 

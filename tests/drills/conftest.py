@@ -4,7 +4,7 @@ import pytest
 
 from raycap.config import DataConfig
 from raycap.data.scenes import write_scenes
-from raycap.stages.ingest import ingest
+from raycap.stages.prepare.ingest import ingest
 from raycap.storage import Location, location
 from tests import servers
 

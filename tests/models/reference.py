@@ -5,8 +5,8 @@ from collections import namedtuple
 import torch
 from torch.nn import functional as F
 
-from raycap.models.build import build_decoder
-from raycap.text.vocabulary import END, START
+from raycap.models.skeleton_key.build import build_decoder
+from raycap.models.skeleton_key.vocabulary import END, START
 from tests.datasets import SHAPE, small_config
 
 Step = namedtuple("Step", "log_p before hidden pre_word post_word")

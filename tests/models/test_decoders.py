@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from raycap.config import DecodeConfig
-from raycap.data.batches import collate
-from raycap.data.index import first_images
+from raycap.data.cache.index import first_images
+from raycap.data.loader.batches import collate
 from raycap.errors import RaycapError
-from raycap.text.vocabulary import END
+from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import SHAPE, prepared_index
 from tests.models import reference
 from tests.models.reference import make
@@ -68,9 +68,9 @@ def test_work_in_small_pieces_gives_the_same_results(index, rows, post_word, mon
         return total, torch.autograd.grad(total, list(decoder.parameters())), torch.tensor(scores)
 
     whole = results()
-    monkeypatch.setattr("raycap.models.attention._CACHED_NUMBERS", 200)
-    monkeypatch.setattr("raycap.models.output._BLOCK_WORDS", 3)
-    monkeypatch.setattr("raycap.models.skel_lstm._REFINED_LOGITS", 200)
+    monkeypatch.setattr("raycap.models.skeleton_key.attention._CACHED_NUMBERS", 200)
+    monkeypatch.setattr("raycap.models.skeleton_key.output._BLOCK_WORDS", 3)
+    monkeypatch.setattr("raycap.models.skeleton_key.skel_lstm._REFINED_LOGITS", 200)
     torch.testing.assert_close(results(), whole)
 
 
@@ -152,5 +152,5 @@ def test_bf16_autocast_stays_close_to_fp32(index, rows, variant, monkeypatch):
     sum(loss for loss, _ in rough.values()).backward()
     for part in exact:
         assert rough[part][0].item() == pytest.approx(exact[part][0].item(), rel=0.03)
-    monkeypatch.setattr("raycap.models.decoders.autocast", bf16)
+    monkeypatch.setattr("raycap.models.skeleton_key.decoders.autocast", bf16)
     assert all(found.parts.skeleton for found in decoder.decode(rows.features, DecodeConfig()))

@@ -4,8 +4,8 @@ import pytest
 
 from raycap.config import DecodeConfig
 from raycap.errors import RaycapError
-from raycap.models.build import build_decoder
 from raycap.models.folder import ModelFolder
+from raycap.models.skeleton_key.build import build_decoder
 from raycap.storage import Location
 from tests.datasets import SHAPE, prepared_index, small_config
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from raycap.models.output import OutputLayer
+from raycap.models.skeleton_key.output import OutputLayer
 
 
 @pytest.mark.parametrize("spread", [1, 3000])  # The second makes most probabilities underflow.

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from raycap.config import DecodeConfig
-from raycap.data.batches import collate
-from raycap.data.index import first_images
-from raycap.text.vocabulary import END
+from raycap.data.cache.index import first_images
+from raycap.data.loader.batches import collate
+from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import SHAPE, prepared_index
 from tests.models import reference
 from tests.models.reference import make
@@ -26,7 +26,7 @@ def rows(index):
 @pytest.fixture(autouse=True)
 def any_second_choice(monkeypatch):
     """Random weights have no likely ones, and most tests need a known number of sentences."""
-    monkeypatch.setattr("raycap.models.outlines._SECOND_CHOICE_MARGIN", np.inf)
+    monkeypatch.setattr("raycap.models.skeleton_key.sentence_plan._SECOND_CHOICE_MARGIN", np.inf)
 
 
 def ending(index, **variant):
@@ -77,7 +77,7 @@ def test_no_sentence_repeats_even_if_all_topics_are_alike(index, rows, variant):
 
 
 def test_a_repeat_without_a_likely_second_choice_is_dropped(index, rows, monkeypatch):
-    monkeypatch.setattr("raycap.models.outlines._SECOND_CHOICE_MARGIN", -np.inf)
+    monkeypatch.setattr("raycap.models.skeleton_key.sentence_plan._SECOND_CHOICE_MARGIN", -np.inf)
     decoder = ending(index)
     decoder.skeleton.initial.weight.data.zero_()
     for found in decoder.decode(rows.features, DecodeConfig(stop_threshold=1, sentences=5)):

@@ -5,12 +5,12 @@ from collections import Counter
 import pytest
 import torch
 
-from raycap.models import search as search_module
-from raycap.models.ensemble import together
-from raycap.models.sampling import Nucleus, sample
-from raycap.models.search import Rules, _largest, beam_search
-from raycap.text.repeats import repeats
-from raycap.text.vocabulary import END, PAD, START, UNKNOWN
+from raycap.models.generation import beam_search as search_module
+from raycap.models.generation.beam_search import GenerationConfig, _largest, beam_search
+from raycap.models.generation.ensemble import together
+from raycap.models.generation.sampling import NucleusSampler, sample
+from raycap.models.skeleton_key.repeats import repeats
+from raycap.models.skeleton_key.vocabulary import END, PAD, START, UNKNOWN
 
 WORDS = [3, 4, 5]
 SIZE = 6
@@ -52,7 +52,7 @@ def listed(found):
 
 
 def search(model, groups, beam, keep=1, **rules):
-    return listed(beam_search(model, torch.arange(groups), beam, Rules(**rules), keep))
+    return listed(beam_search(model, torch.arange(groups), beam, GenerationConfig(**rules), keep))
 
 
 def plain_search(model, group, beam, gamma, max_words, min_words):
@@ -163,7 +163,7 @@ def test_an_ensemble_searches_the_mean_of_its_members_probabilities():
         return [math.log((math.exp(a) + math.exp(b)) / 2) for a, b in pairs]
 
     start = together([one, other], [torch.tensor([0]), torch.tensor([7])])
-    words, scores = listed(beam_search(*start, 200, Rules(1.5, 3), keep=3))
+    words, scores = listed(beam_search(*start, 200, GenerationConfig(1.5, 3), keep=3))
     assert words == sorted(sequences(3), key=lambda x: -eq_7(mean, x, 1.5))[:3]
     assert scores == pytest.approx([eq_7(mean, x, 1.5) for x in words], abs=1e-4)
 
@@ -182,7 +182,13 @@ def test_samples_come_as_often_as_the_nucleus_says(gamma, top_p, temperature):
         return Counter({word: odd / sum(kept.values()) for word, odd in kept.items()})
 
     torch.manual_seed(0)
-    found = sample(model, torch.arange(2), count, Rules(gamma, 2), Nucleus(top_p, temperature))
+    found = sample(
+        model,
+        torch.arange(2),
+        count,
+        GenerationConfig(gamma, 2),
+        NucleusSampler(top_p, temperature),
+    )
     words, scores = listed(found)
     for group in range(2):
         drawn = Counter(words[group * count : (group + 1) * count])
@@ -197,8 +203,8 @@ def test_samples_come_as_often_as_the_nucleus_says(gamma, top_p, temperature):
 def test_samples_keep_to_the_rules(steps_between_drops, monkeypatch):
     monkeypatch.setitem(search_module._STEPS_BETWEEN_DROPS, "cpu", steps_between_drops)
     torch.manual_seed(0)
-    model, rules = Table({UNKNOWN: 9}), Rules(0.5, 9, min_words=2, no_repeat=2)
-    words, scores = listed(sample(model, torch.arange(5), 20, rules, Nucleus()))
+    model, rules = Table({UNKNOWN: 9}), GenerationConfig(0.5, 9, min_words=2, no_repeat=2)
+    words, scores = listed(sample(model, torch.arange(5), 20, rules, NucleusSampler()))
     assert {word for x in words for word in x} == set(WORDS)
     assert min(map(len, words)) == 2 < 6 < max(map(len, words))
     assert not any(repeats(x, 2) for x in words)

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from raycap.config import ModelConfig
-from raycap.models import search
-from raycap.models.attention import Slots
-from raycap.models.attr_lstm import AttrLSTM
-from raycap.models.sequence import Packing
-from raycap.models.skel_lstm import SkelLSTM
-from raycap.text.vocabulary import END, PAD
+from raycap.models.generation import beam_search as search
+from raycap.models.skeleton_key.attention import RowLayout
+from raycap.models.skeleton_key.attr_lstm import AttrLSTM
+from raycap.models.skeleton_key.sequence import PackedTokens
+from raycap.models.skeleton_key.skel_lstm import SkelLSTM
+from raycap.models.skeleton_key.vocabulary import END, PAD
 
 CONFIG = ModelConfig(projection=8, embedding=8, hidden=8, attention=8, attribute_hidden=8)
 META = torch.device("meta")
@@ -27,9 +27,9 @@ def on_meta(layout):
 
 def test_training_reads_no_value_once_the_batch_is_laid_out(lstm, monkeypatch):
     targets, image = torch.tensor([[5, 6, END], [7, END, PAD]]), torch.tensor([0, 1])
-    packing, slots = on_meta(Packing.of(targets)), on_meta(Slots.of(image))
-    monkeypatch.setattr(Slots, "of", lambda _: slots)
-    trace = lstm(lstm.remember(torch.empty(2, 4, 12, device=META)), image.to(META), packing)
+    packing, slots = on_meta(PackedTokens.of(targets)), on_meta(RowLayout.of(image))
+    monkeypatch.setattr(RowLayout, "of", lambda _: slots)
+    trace = lstm(lstm.encode(torch.empty(2, 4, 12, device=META)), image.to(META), packing)
     lstm.loss(trace.readout, packing)[0].backward()
     assert all(weights.grad is not None for weights in lstm.parameters())
     assert lstm.post_word_alpha(trace, packing.row).shape == (5, 4)
@@ -37,11 +37,11 @@ def test_training_reads_no_value_once_the_batch_is_laid_out(lstm, monkeypatch):
 
 def test_search_reads_values_only_to_drop_settled_groups(lstm, monkeypatch):
     monkeypatch.setitem(search._STEPS_BETWEEN_DROPS, "meta", 4)
-    memory = lstm.eval().remember(torch.empty(2, 4, 12, device=META))
-    rules = search.Rules(0.1, 3, no_repeat=2)
+    memory = lstm.eval().encode(torch.empty(2, 4, 12, device=META))
+    rules = search.GenerationConfig(0.1, 3, no_repeat=2)
     barred = torch.empty(2, 1, 3, dtype=torch.long, device=META)
     assert search.beam_search(lstm, memory, 3, rules, 2, barred).words.shape == (2, 2, 3)
     attributes, first = AttrLSTM(9, 12, CONFIG).to(META).eval(), torch.empty(5, 8, device=META)
     assert search.beam_search(attributes, first, 2, rules).words.shape == (5, 1, 3)
     with pytest.raises((RuntimeError, NotImplementedError), match="nonzero"):
-        search.beam_search(lstm, memory, 3, search.Rules(0.1, 4))
+        search.beam_search(lstm, memory, 3, search.GenerationConfig(0.1, 4))

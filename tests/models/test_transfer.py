@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from raycap.models.build import build_decoder
-from raycap.models.transfer import transfer
-from raycap.text.vocabulary import END, Vocabulary
+from raycap.models.skeleton_key.build import build_decoder
+from raycap.models.skeleton_key.transfer import transfer
+from raycap.models.skeleton_key.vocabulary import END, Vocabulary
 from tests.datasets import SHAPE, small_config
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from raycap.config import DecodeConfig
-from raycap.data.index import first_images
-from raycap.models.writer import Writer
-from raycap.text.repeats import repeats
-from raycap.text.vocabulary import END
+from raycap.data.cache.index import first_images
+from raycap.models.skeleton_key.generator import Generator
+from raycap.models.skeleton_key.repeats import repeats
+from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import prepared_index
 from tests.models import reference
 from tests.models.reference import make
@@ -37,7 +37,7 @@ def test_each_of_several_captions_has_its_own_eq_7_for_a_score(index, features, 
     for part in decoder.children():  # Random weights may never end a sequence.
         part.output.bias.data[END] += 5
     settings = SETTINGS.updated(top_p=top_p, skeleton_gamma=-0.3, attribute_words=30, sentences=1)
-    written = Writer([decoder]).write([features], settings, 3)
+    written = Generator([decoder]).write([features], settings, 3)
     for grid, captions in zip(features, written, strict=True):
         assert len(captions) == 3
         for found in captions:
@@ -54,7 +54,9 @@ def test_each_of_several_captions_has_its_own_eq_7_for_a_score(index, features, 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_n_best_differ_and_come_best_first(index, features, kind):
-    written = Writer([make(index, **kind)]).write([features], SETTINGS.updated(stop_threshold=1), 4)
+    written = Generator([make(index, **kind)]).write(
+        [features], SETTINGS.updated(stop_threshold=1), 4
+    )
     assert all(2 < len(set(some)) == len(some) <= 4 for some in texts(written))
     for scores in ([caption.score for caption in some] for some in written):
         assert scores == sorted(scores, reverse=True)
@@ -66,7 +68,7 @@ def test_ranking_with_attributes_finds_better_captions_than_the_best_skeleton(in
     gains = [better.score - first.score for first, better in zip(alone, ranked, strict=True)]
     assert min(gains) > -1e-4
     assert max(gains) > 0.01
-    best = [some[0] for some in texts(Writer([decoder]).write([features], settings, 5))]
+    best = [some[0] for some in texts(Generator([decoder]).write([features], settings, 5))]
     assert [caption.parts.text() for caption in ranked] == best
 
 
@@ -88,7 +90,7 @@ def test_no_run_of_words_recurs_in_the_merged_caption(index, features, kind):
 def test_an_ensemble_of_one_model_twice_is_that_model_and_another_changes_it(index, features, kind):
     one, other = make(index, **kind), make(index, **kind | {"hidden": 12, "sequence": "lstm"})
     alone, twice, mixed = (
-        Writer(members).write([features] * len(members), SETTINGS, 2)
+        Generator(members).write([features] * len(members), SETTINGS, 2)
         for members in ([one], [one, one], [one, other])
     )
     assert texts(twice) == texts(alone) != texts(mixed)
@@ -99,7 +101,7 @@ def test_sampled_paragraphs_stop_as_often_as_the_topic_lstm_says(index, features
     decoder = make(index, level="paragraph", decoder="flat")
     torch.manual_seed(0)
     settings = DecodeConfig(top_p=1, skeleton_words=1, sentences=3)
-    (drawn,) = Writer([decoder]).write([features[:1]], settings, 2000)
+    (drawn,) = Generator([decoder]).write([features[:1]], settings, 2000)
     steps = reference.topic_steps(decoder.skeleton, reference.normalised(features[0]), 3)
     _, second, third = (stop.item() for _, stop in steps)
     lengths = [len(caption.parts.sentences()) for caption in drawn]

@@ -7,8 +7,8 @@ import pytest
 import raycap
 from raycap.cli import main
 from raycap.data.scenes import write_scenes
-from raycap.stages.cluster import Cluster
-from raycap.stages.embedded import embedded_ray
+from raycap.runtime.cluster import Cluster
+from raycap.runtime.embedded import embedded_ray
 from raycap.storage import Location
 from tests.datasets import TINY_RUN
 

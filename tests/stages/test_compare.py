@@ -4,9 +4,9 @@ import pytest
 
 from raycap.config import DecodeConfig, EvaluateConfig
 from raycap.data.samples import Entry
-from raycap.stages.evaluate import Captioned, describe
-from raycap.stages.run_folder import RunFolder
-from raycap.stages.scores_files import write_counts
+from raycap.runs.folder import RunFolder
+from raycap.runs.scores import write_counts
+from raycap.stages.evaluate.stage import Captioned, describe
 from raycap.storage import Location
 
 

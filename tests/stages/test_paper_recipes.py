@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import raycap
-from raycap.models.encoder import Encoder
+from raycap.models.vision.encoder import GridEncoder
 from raycap.recipes import load_config
-from raycap.stages.run_folder import RunFolder
+from raycap.runs.folder import RunFolder
 from raycap.storage import Location
 from tests.datasets import SMALL_MODEL, TINY_RUN
 
@@ -29,13 +29,13 @@ def coco(shared_ray, scenes, tmp_path_factory):
 
 
 def identity(run):
-    return Encoder.load(Location.of(run.model) / "encoder").identity()
+    return GridEncoder.load(Location.of(run.model) / "encoder").identity()
 
 
 def test_the_tuned_encoder_ships_and_made_the_features_that_were_scored(coco, scenes, cli):
     phases = {folder.name for folder in Path(coco.path, "checkpoints").iterdir()}
     assert phases == {"fixed-cnn", "fine-tune", "skeleton", "attributes"}
-    assert identity(coco) != Encoder.by_name(load_config("coco", TINY).encoder).identity()
+    assert identity(coco) != GridEncoder.by_name(load_config("coco", TINY).encoder).identity()
     record = json.loads(Path(coco.path, "run.json").read_text())
     index = json.loads(Path(coco.path, f"../cache/datasets/{record['final']}.json").read_text())
     assert index["encoder"] == f"encoders/{identity(coco)}"

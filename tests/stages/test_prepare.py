@@ -4,15 +4,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from raycap.commands.inspect import inspect
 from raycap.data.images import pixels
 from raycap.data.samples import SPLITS
-from raycap.data.shardset import find_shards
+from raycap.data.shards.shard_set import find_shards
 from raycap.errors import RaycapError
-from raycap.models.encoder import Encoder
+from raycap.models.vision.encoder import GridEncoder
 from raycap.recipes import load_config
-from raycap.stages.distill import read_lesson
-from raycap.stages.inspect import inspect
-from raycap.stages.prepare import plan, prepare, publish_encoder
+from raycap.stages.prepare.distill import read_labels
+from raycap.stages.prepare.stage import plan, prepare, publish_encoder
 from raycap.storage import Location
 from tests.datasets import TINY_RUN, as_flags, image_bytes, plain_samples, write_tar
 from tests.text.samples import show
@@ -21,7 +21,7 @@ from tests.text.tiny_stanza import build_tiny_stanza
 
 def prepared(folder, cluster, **settings):
     config, cache = load_config("default", TINY_RUN | settings), Location.of(folder / "cache")
-    encoder = publish_encoder(Encoder.by_name(config.encoder), cache)
+    encoder = publish_encoder(GridEncoder.by_name(config.encoder), cache)
     shards = find_shards(str(folder / "shards")).shards
     return prepare(plan(shards, encoder, config, cache), config, cluster)
 
@@ -45,7 +45,7 @@ def test_foreign_shards_are_prepared_in_place_and_a_new_parser_encodes_nothing(t
     assert splits == {entry.file_name: entry.split for entry in inspected}
     [(row, features)] = [pair for pair in rows_of(index, None) if pair[0].key == "blue"]
     assert (row.parses[0].skeleton, row.parses[0].attributes) == (["dog"], [["a"]])
-    encoder = Encoder.load(index.encoder)
+    encoder = GridEncoder.load(index.encoder)
     direct = encoder.encode(np.stack([pixels(blue, encoder.config)]))[0]
     np.testing.assert_allclose(features, direct, rtol=2e-3, atol=1e-4)
 
@@ -77,7 +77,7 @@ def test_a_teacher_parses_a_sample_and_its_chunker_the_rest(tmp_path, cluster, c
         **{"resources.parsers": 1},
     )
     assert "100.0% of 13 held-out captions exactly as stanza does" in capsys.readouterr().err
-    lessons = [read_lesson(Location.of(file)) for file in tmp_path.rglob("lessons/*.json")]
+    lessons = [read_labels(Location.of(file)) for file in tmp_path.rglob("lessons/*.json")]
     assert list(map(len, lessons)) == [65, 65]
     assert Counter(show(row.parses[0]) for row, _ in rows_of(index, None)) == {
         "[a red dog] runs": 140

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import ray
 
-from benchmarks.speed import crew, read_shards
+from benchmarks.speed import read_shards
+from benchmarks.speed import workers as crew
 from benchmarks.speed.on_ray import generated_shards
 from raycap.models.folder import read_tensors
 from raycap.recipes import changed

@@ -9,11 +9,12 @@ import torch
 import raycap
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
-from raycap.stages import search, tune
-from raycap.stages.capacity import Pool
-from raycap.stages.run_folder import RunFolder
+from raycap.runs.folder import RunFolder
+from raycap.runtime.capacity import Pool
+from raycap.stages.train import hyperparameters as search
+from raycap.stages.tune import stage as tune
 from raycap.storage import Location
-from raycap.training.plan import Training
+from raycap.training.plan import TrainingPlan
 from tests.datasets import TINY_RUN, prepared_index, small_config
 from tests.training import runner
 
@@ -49,10 +50,10 @@ def test_asha_stops_poor_trials_and_an_interrupted_winner_is_an_ordinary_run(
     # The good trial comes first, so that ASHA has something to measure the others by.
     seed = next(n for n in range(99) if config.search.draws(n)[0][RATE] == 0.02)
     config, run = config.model_copy(update={"seed": seed}), RunFolder(Location.of(tmp_path / "run"))
-    training = Training(config, prepared_index(tmp_path / "cache"), run.checkpoints)
+    training = TrainingPlan(config, prepared_index(tmp_path / "cache"), run.checkpoints)
     winner = search.variants(config)[0]
     with pytest.raises(runner.Killed):
-        runner.run(Training(winner, training.data, run.search / "work/1/checkpoints"), 22)
+        runner.run(TrainingPlan(winner, training.data, run.search / "work/1/checkpoints"), 22)
 
     search.search(run, training, cluster)
     results = run.search_results.read_json()
@@ -61,8 +62,8 @@ def test_asha_stops_poor_trials_and_an_interrupted_winner_is_an_ordinary_run(
     assert "NaN" in by_rate[1e30]["failure"]
     assert min(by_rate[rate]["epoch"] for rate in rates[1:4]) == 2
     assert not (run.search / "work").exists()
-    runner.run(alone := Training(winner, training.data, Location.of(tmp_path / "alone")))
-    kept = Training(winner, training.data, run.checkpoints)
+    runner.run(alone := TrainingPlan(winner, training.data, Location.of(tmp_path / "alone")))
+    kept = TrainingPlan(winner, training.data, run.checkpoints)
     torch.testing.assert_close(kept.best_decoder().state_dict(), alone.best_decoder().state_dict())
 
 

@@ -5,8 +5,8 @@ import pytest
 import ray
 
 from raycap.errors import RaycapError
-from raycap.stages.held_out import held_out
-from raycap.stages.streaming import through_tasks
+from raycap.runtime.streaming import through_tasks
+from raycap.stages.prepare.held_out import held_out
 from tests.datasets import prepared_index
 
 
@@ -24,7 +24,7 @@ def test_tasks_run_in_order_where_no_whole_cpu_is_free(cluster):
 
 
 def test_work_that_always_kills_its_process_ends_with_a_message(cluster, monkeypatch):
-    monkeypatch.setattr("raycap.stages.streaming.RETRIES", 1)
+    monkeypatch.setattr("raycap.runtime.streaming.RETRIES", 1)
     with pytest.raises(RaycapError, match="deadly: one piece of work ended its process"):
         list(cluster.tasks("deadly", [1], os._exit))
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from raycap.errors import RaycapError
-from raycap.stages.run_folder import RunFolder
-from raycap.stages.train import train
+from raycap.runs.folder import RunFolder
+from raycap.stages.train.stage import train
 from raycap.storage import Location
-from raycap.training.plan import Training
+from raycap.training.plan import TrainingPlan
 from tests.datasets import photo_training, prepared_index, small_config
 
 # SGD without clipping, since Adam would hide a wrong scale of the gradient.
@@ -18,7 +18,9 @@ def trained(tmp_path, cluster, name, settings):
     # 41 images: the last batch has one, and so nothing for the second worker.
     index = prepared_index(tmp_path / name / "cache", sizes=(9, 14, 7, 11))
     run = RunFolder(Location.of(tmp_path / name / "run"))
-    training = Training(small_config(**{"train.batch_size": 8} | settings), index, run.checkpoints)
+    training = TrainingPlan(
+        small_config(**{"train.batch_size": 8} | settings), index, run.checkpoints
+    )
     train(run, training, cluster, prepare_with=None)
     return training
 

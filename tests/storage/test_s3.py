@@ -5,9 +5,9 @@ import tempfile
 
 import pytest
 
-from raycap.data.index import DatasetIndex
-from raycap.data.shards import Shard, read_shard
-from raycap.data.shardset import find_shards
+from raycap.data.cache.index import DatasetIndex
+from raycap.data.shards.shard import Shard, read_shard
+from raycap.data.shards.shard_set import find_shards
 from raycap.errors import RaycapError
 from raycap.storage import Location, aws, location, s3
 from tests import servers

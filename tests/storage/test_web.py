@@ -5,8 +5,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
-from raycap.data.shards import read_shard
-from raycap.data.shardset import find_shards
+from raycap.data.shards.shard import read_shard
+from raycap.data.shards.shard_set import find_shards
 from raycap.errors import RaycapError
 from raycap.storage import Location
 from tests.datasets import plain_samples, write_tar

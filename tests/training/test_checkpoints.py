@@ -5,7 +5,7 @@ import torch
 
 from raycap.storage import Location
 from raycap.storage.arrow import ArrowStore
-from raycap.training.plan import Training
+from raycap.training.plan import TrainingPlan
 from tests.datasets import prepared_index, small_config
 from tests.training.runner import Killed, run
 
@@ -18,11 +18,11 @@ SETTINGS = {
 
 def test_a_kill_at_any_point_of_a_checkpoint_leaves_a_whole_one(tmp_path, monkeypatch):
     index, config = prepared_index(tmp_path / "cache"), small_config(**SETTINGS)
-    whole = Training(config, index, Location.of(tmp_path / "whole"))
+    whole = TrainingPlan(config, index, Location.of(tmp_path / "whole"))
     run(whole)
     for point in itertools.count():
         broken, changes = (
-            Training(config, index, Location.of(tmp_path / str(point))),
+            TrainingPlan(config, index, Location.of(tmp_path / str(point))),
             itertools.count(),
         )
 

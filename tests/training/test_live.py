@@ -10,12 +10,12 @@ from PIL import Image
 
 from raycap.config import EncoderConfig
 from raycap.data.images import pixels
-from raycap.data.order import Order
-from raycap.data.photos import Photos
+from raycap.data.loader.pixels import PixelLoader
+from raycap.data.loader.sampler import EpochSampler
 from raycap.errors import RaycapError
-from raycap.models.encoder import Encoder
+from raycap.models.vision.encoder import GridEncoder
 from raycap.storage import Location
-from raycap.training.plan import Training
+from raycap.training.plan import TrainingPlan
 from tests.datasets import noise_bytes, photo_training
 from tests.training.runner import Killed, run
 
@@ -46,7 +46,10 @@ def test_crops_are_windows_of_the_resized_image_and_central_by_default():
 
 
 def test_photos_are_those_of_their_rows_in_plain_and_compressed_shards(training):
-    photos, blocks = Photos(training.shards, training.config.encoder), training.data.blocks("train")
+    photos, blocks = (
+        PixelLoader(training.shards, training.config.encoder),
+        training.data.blocks("train"),
+    )
     assert {row.extent is None for block in blocks for row in block.read_parsed()} == {True, False}
     for block in blocks:
         rows = photos.read(block, [2, 0])
@@ -58,12 +61,10 @@ def test_photos_are_those_of_their_rows_in_plain_and_compressed_shards(training)
 
 def test_crops_change_with_the_epoch_and_not_with_the_workers(training):
     def crops(epoch, workers):
-        photos = Photos(training.shards, training.config.encoder, (0, epoch))
-        order = Order.of(training.data.blocks("train"), 4, 0, epoch)
-        stretches = [
-            s for rank in range(workers) for s in order.stretches(rank, workers, live=True)
-        ]
-        steps = [rows for stretch in stretches for rows in stretch.read(photos) if rows]
+        photos = PixelLoader(training.shards, training.config.encoder, (0, epoch))
+        order = EpochSampler.of(training.data.blocks("train"), 4, 0, epoch)
+        tasks = [s for rank in range(workers) for s in order.tasks(rank, workers, live=True)]
+        steps = [rows for task in tasks for rows in task.read(photos) if rows]
         return {
             r.key: x.tobytes() for s in steps for r, x in zip(s.parsed, s.features, strict=True)
         }
@@ -79,7 +80,7 @@ def test_a_shard_that_changed_under_the_run_is_named(training, tmp_path):
         training.shards[block.files.captions], location=Location.of(tmp_path / "other.tar")
     )
     with pytest.raises(RaycapError, match=r"other\.tar: has changed"):
-        Photos({block.files.captions: moved}, training.config.encoder).read(block, [0])
+        PixelLoader({block.files.captions: moved}, training.config.encoder).read(block, [0])
 
 
 @pytest.mark.parametrize("kill_after", [STEPS + 1, 2 * STEPS + 1])
@@ -90,7 +91,7 @@ def test_fine_tuning_moves_the_encoder_and_resumes_exactly(training, tmp_path, k
     with pytest.raises(Killed):
         run(broken, kill_after)
     assert run(broken) == 3 * STEPS - kill_after
-    tuned, original = whole.encoder_before(2), Encoder.load(training.data.encoder)
+    tuned, original = whole.encoder_before(2), GridEncoder.load(training.data.encoder)
     torch.testing.assert_close(broken.encoder_before(2).state_dict(), tuned.state_dict())
     torch.testing.assert_close(list(tuned.buffers()), list(original.buffers()), rtol=0, atol=0)
     first = next(tuned.parameters()) - next(original.parameters())
@@ -111,7 +112,7 @@ def test_a_scaffolds_key_ignores_the_decoder_and_follows_its_settings(training):
     def keys(**model):
         changed = training.config.model.model_copy(update=model)
         config = training.config.model_copy(update={"model": changed})
-        return list(map(Training(config, training.data, training.checkpoints).key, range(3)))
+        return list(map(TrainingPlan(config, training.data, training.checkpoints).key, range(3)))
 
     def same(other):
         return [one == two for one, two in zip(keys(), other, strict=True)]

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from raycap.data.batches import collate
+from raycap.data.loader.batches import collate
 from raycap.errors import RaycapError
 from raycap.metrics.scorer import Scorer
-from raycap.models.skel_lstm import SkelLSTM
+from raycap.models.skeleton_key.refinement import RefinementCache
+from raycap.models.skeleton_key.skel_lstm import SkelLSTM
 from raycap.storage import Location
 from raycap.training import loop
-from raycap.training.plan import Training
-from raycap.training.refinement import RefinementCache
+from raycap.training.plan import TrainingPlan
 from tests.datasets import prepared_index, small_config
 from tests.training.runner import Killed, run
 
@@ -26,7 +26,7 @@ def index(tmp_path_factory):
 
 def setup(index, folder, phases, **more):
     settings = {"train.batch_size": 8, "train.phases": phases, "resources.checkpoint_seconds": 0}
-    return Training(small_config(**settings | more), index, Location.of(folder))
+    return TrainingPlan(small_config(**settings | more), index, Location.of(folder))
 
 
 def histories(training):

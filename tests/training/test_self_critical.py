@@ -4,15 +4,15 @@ import torch
 from pycocoevalcap.cider.cider import Cider
 
 from raycap.config import Phase
-from raycap.data.batches import read_batches
-from raycap.data.order import Order
+from raycap.data.loader.batches import read_batches
+from raycap.data.loader.sampler import EpochSampler
 from raycap.metrics.endings import ends_badly
 from raycap.metrics.ngrams import NgramIndex
-from raycap.models.writer import Writer
+from raycap.models.skeleton_key.generator import Generator
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
-from raycap.training.plan import Training
-from raycap.training.self_critical import Reward, SelfCritic
+from raycap.training.plan import TrainingPlan
+from raycap.training.self_critical import Reward, SelfCriticalSampler
 from tests.datasets import SHAPE, photo_training, prepared_index, small_config
 from tests.models import reference
 from tests.training.runner import Killed, run
@@ -25,7 +25,7 @@ def setup(folder, kind, phases):
     index = prepared_index(folder / "cache", paragraphs="level" in kind)
     settings = {f"model.{name}": value for name, value in kind.items()}
     settings |= {"train.batch_size": 8, "train.phases": phases, "resources.checkpoint_seconds": 0}
-    return Training(small_config(**settings), index, Location.of(folder))
+    return TrainingPlan(small_config(**settings), index, Location.of(folder))
 
 
 @pytest.mark.parametrize("paragraphs", [False, True])
@@ -61,13 +61,13 @@ def test_breaking_off_is_noticed():
 def test_the_gradient_is_reinforce_with_the_other_samples_for_a_baseline(tmp_path, kind):
     training = setup(tmp_path, kind, [{}])
     blocks, decoder = training.data.blocks("train"), reference.make(training.data, **kind)
-    critic = SelfCritic(decoder, blocks, Phase(samples=3), training.config)
-    stretch = Order.of(blocks, 2, 0, 0).stretches(0, 1)[0]
-    batch = next(read_batches(decoder.vocabularies, SHAPE, 30, stretch, references=True))
+    critic = SelfCriticalSampler(decoder, blocks, Phase(samples=3), training.config)
+    task = EpochSampler.of(blocks, 2, 0, 0).tasks(0, 1)[0]
+    batch = next(read_batches(decoder.vocabularies, SHAPE, 30, task, references=True))
     torch.manual_seed(1)
     own, rewards = critic.sampled(batch, batch.features)
     torch.manual_seed(1)
-    samples = Writer([decoder]).write([batch.features], critic.settings, 3)
+    samples = Generator([decoder]).write([batch.features], critic.settings, 3)
     assert rewards.std(1).max() > 0
 
     plain = reference.paragraph_log_probability if "level" in kind else reference.log_probability

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from raycap.config import DecodeConfig, Phase
-from raycap.data.batches import collate
-from raycap.models.decoders import Teaching
+from raycap.data.loader.batches import collate
 from raycap.models.folder import ModelFolder
+from raycap.models.skeleton_key.decoders import TeacherForcingOptions
 from raycap.storage import Location
-from raycap.training import feeding
-from raycap.training.average import Average
-from raycap.training.checkpoints import Position
-from raycap.training.schedule import Schedule
+from raycap.training import prefetch
+from raycap.training.checkpoints import TrainerState
+from raycap.training.ema import EMA
+from raycap.training.schedule import LRSchedule
 from tests.datasets import prepared_index
 from tests.models.reference import make
 from tests.training.runner import Killed, run
@@ -28,13 +28,13 @@ def index(tmp_path_factory):
 def test_the_average_is_validated_and_kept_while_training_goes_its_own_way(
     index, tmp_path, monkeypatch
 ):
-    steps, update = [], Average.update
+    steps, update = [], EMA.update
 
     def recording(self, steps_before):
         steps.append(self.weights[0].clone())
         update(self, steps_before)
 
-    monkeypatch.setattr(Average, "update", recording)
+    monkeypatch.setattr(EMA, "update", recording)
     seen = scripted_scores(monkeypatch, [1, 2, 3, 4] * 2)
     run(averaged := setup(index, tmp_path / "a", [{"epochs": 4, "average": 0.4}]))
     run(plain := setup(index, tmp_path / "b", [{"epochs": 4}]))
@@ -48,7 +48,7 @@ def test_the_average_is_validated_and_kept_while_training_goes_its_own_way(
 
 @pytest.mark.parametrize("kill_after", [STEPS + 1, 2 * STEPS + 3])
 def test_all_of_them_together_resume_exactly(index, tmp_path, kill_after, monkeypatch):
-    monkeypatch.setattr(Position, "best_epoch", property(lambda self: len(self.history) - 1))
+    monkeypatch.setattr(TrainerState, "best_epoch", property(lambda self: len(self.history) - 1))
     phase = {"epochs": 3, "average": 1, "warmup": 1.5, "cosine": True, "label_smoothing": 0.1}
     phase |= {"scheduled_sampling": 0.5}
     more = {"model.dropout": 0.3, "model.tie_embeddings": True}
@@ -62,8 +62,8 @@ def test_all_of_them_together_resume_exactly(index, tmp_path, kill_after, monkey
 
 
 def test_the_rate_warms_up_and_then_follows_the_cosine():
-    schedule = Schedule(Phase(epochs=4, warmup=0.5, cosine=True), steps=10)
-    rates = [schedule.rate(Position(epoch=n // 10), n % 10) for n in range(40)]
+    schedule = LRSchedule(Phase(epochs=4, warmup=0.5, cosine=True), steps=10)
+    rates = [schedule.rate(TrainerState(epoch=n // 10), n % 10) for n in range(40)]
     cosine = [math.cos(math.pi * n / 80) ** 2 for n in range(40)]
     assert rates == pytest.approx([min((n + 1) / 5, 1) * cosine[n] for n in range(40)])
 
@@ -85,27 +85,31 @@ def test_scheduled_sampling_feeds_that_share_of_the_models_own_guesses(index, mo
     decoder.skeleton.output.bias.data[favourite] = 99
     monkeypatch.setattr(decoder, "follow", lambda *x: packings.append(x[-1]) or follow(*x))
     torch.manual_seed(0)
-    decoder(batch, ["skeleton"], teaching=Teaching(own_words=0.4))
+    decoder(batch, ["skeleton"], teaching=TeacherForcingOptions(scheduled_sampling=0.4))
     plain, mixed = packings
     changed = mixed.inputs != plain.inputs
     assert torch.equal(mixed.targets, plain.targets)
     assert set(mixed.inputs[changed].tolist()) == {favourite}
     assert changed[plain.time > 0].float().mean() == pytest.approx(0.4, abs=0.12)
-    schedule = Schedule(Phase(epochs=3, scheduled_sampling=0.2), 9)
-    assert [schedule.teaching(Position(epoch=n)).own_words for n in range(3)] == [0, 0.1, 0.2]
+    schedule = LRSchedule(Phase(epochs=3, scheduled_sampling=0.2), 9)
+    assert [schedule.teaching(TrainerState(epoch=n)).scheduled_sampling for n in range(3)] == [
+        0,
+        0.1,
+        0.2,
+    ]
 
 
 def test_the_pace_tells_waiting_from_working(index, monkeypatch):
     batch = collate(index.blocks("val")[0].read(), make(index).vocabularies, 30)
     now = [0.0]
-    monkeypatch.setattr(feeding.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(prefetch.time, "monotonic", lambda: now[0])
 
     def slow():
         for _ in range(2):
             now[0] += 1
             yield batch, torch.tensor(batch.features)
 
-    pace = feeding.Pace()
+    pace = prefetch.ThroughputMeter()
     for _ in pace.timing(slow()):
         now[0] += 3
     assert pace.summary() == {"images_per_second": 2 * 8 / 8, "waiting": 0.25}

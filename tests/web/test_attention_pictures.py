@@ -9,9 +9,9 @@ from raycap.data.images import pixels
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location
+from raycap.web.attention.explainer import Explainer, runs_of
 from raycap.web.attention.files import AttentionFiles
 from raycap.web.attention.overlay import picture, spotlight
-from raycap.web.attention.study import Viewer, runs_of
 from tests.datasets import image_bytes, noise_bytes
 from tests.web.tiny_runs import KINDS, MARKUP, make_run, write_data
 
@@ -51,7 +51,7 @@ def test_a_cropped_border_stays_dark_and_a_sliver_is_drawn():
 
 @pytest.mark.parametrize(("kind", "used"), [("skeleton", "pre-word"), ("post-word", "post-word")])
 def test_one_of_the_two_maps_is_the_one_that_the_model_used(models, kind, used):
-    viewer = Viewer(models[kind], models[kind].decoding().updated(skeleton_gamma=3))
+    viewer = Explainer(models[kind], models[kind].decoding().updated(skeleton_gamma=3))
     features = viewer.encode(noise_bytes(0))
     study, decoded = viewer.study(features), viewer.caption(features)
     assert [step.parts.skeleton[0] for step in study.steps] == decoded.parts.skeleton
@@ -66,7 +66,9 @@ def test_one_of_the_two_maps_is_the_one_that_the_model_used(models, kind, used):
 
 
 def test_a_paragraph_has_a_step_for_each_sentence(models):
-    viewer = Viewer(models["paragraph"], models["paragraph"].decoding().updated(stop_threshold=1))
+    viewer = Explainer(
+        models["paragraph"], models["paragraph"].decoding().updated(stop_threshold=1)
+    )
     features = viewer.encode(noise_bytes(0))
     study, decoded = viewer.study(features), viewer.caption(features)
     assert len(study.steps) > 1 and [s.parts for s in study.steps] == decoded.parts.sentences()

@@ -13,13 +13,13 @@ from typer.testing import CliRunner
 
 from raycap.cli import app
 from raycap.config import DataConfig
-from raycap.data.shardset import read_manifest
+from raycap.data.shards.shard_set import read_manifest
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
-from raycap.stages import report_gallery
-from raycap.stages.ingest import ingest
-from raycap.stages.report import write_model_card, write_report
-from raycap.stages.run_folder import RunFolder
+from raycap.runs.folder import RunFolder
+from raycap.stages.prepare.ingest import ingest
+from raycap.stages.report import gallery as report_gallery
+from raycap.stages.report.stage import write_model_card, write_report
 from raycap.storage import Location
 from tests.web.tiny_runs import KINDS, MARKUP, colour_of, make_run, write_data
 

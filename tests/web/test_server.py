@@ -13,10 +13,10 @@ import requests
 
 from raycap import Captioner
 from raycap.config import DecodeConfig
-from raycap.loading import load_model
+from raycap.models.loading import load_model
 from raycap.web.server import uploads
 from raycap.web.server.engine import Engine, FeatureCache, Job
-from raycap.web.server.schema import Asked
+from raycap.web.server.schema import RequestSettings
 from tests.served import noise, png, serving, tiny_model
 from tests.servers import wait_until
 
@@ -211,7 +211,7 @@ def test_openapi_describes_the_form_and_the_answer(url):
 
 
 def test_the_ends_of_every_range_work(url):
-    fields = Asked.model_json_schema()["properties"]
+    fields = RequestSettings.model_json_schema()["properties"]
     for end in ("minimum", "maximum"):
         assert post(url, **{n: fields[n]["anyOf"][0][end] for n in DecodeConfig.model_fields}).ok
 

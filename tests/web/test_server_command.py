@@ -22,7 +22,7 @@ from typer.testing import CliRunner
 
 from raycap import Captioner, RaycapError
 from raycap.cli import app
-from raycap.stages.cluster import Cluster
+from raycap.runtime.cluster import Cluster
 from tests.served import noise, png, tiny_model
 from tests.servers import wait_until
 

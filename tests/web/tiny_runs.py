@@ -5,18 +5,21 @@ from dataclasses import replace
 from unittest import mock
 
 from raycap.config import DataConfig
-from raycap.data.sources import open_source
-from raycap.models.encoder import Encoder
+from raycap.data.sources.source import open_source
 from raycap.models.folder import ModelFolder
+from raycap.models.vision.encoder import GridEncoder
 from raycap.recipes import load_config
-from raycap.stages import evaluate, ingest, prepare, tune
-from raycap.stages.capacity import Pool
-from raycap.stages.prepare_actors import EncodeImages, ParseCaptions
-from raycap.stages.run_folder import RunFolder
-from raycap.stages.usage import Usage
+from raycap.runs.folder import RunFolder
+from raycap.runs.profiler import StageProfiler
+from raycap.runtime.capacity import Pool
+from raycap.stages.evaluate import stage as evaluate
+from raycap.stages.prepare import ingest
+from raycap.stages.prepare import stage as prepare
+from raycap.stages.prepare.actors import EncodeImages, ParseCaptions
+from raycap.stages.tune import stage as tune
 from raycap.storage import Location
 from raycap.text.parsers import load_parser
-from raycap.training.plan import Training
+from raycap.training.plan import TrainingPlan
 from tests.datasets import COLOURS, NOUNS, TINY_RUN, _index, image_bytes
 from tests.training import runner
 
@@ -66,12 +69,12 @@ def write_data(folder, test_images=30):
 
 def make_run(data, storage, name, settings=None, scored=True):
     config = load_config("default", TINY_RUN | {"data.shard_size": 8} | (settings or {}))
-    run, usage = RunFolder.named(Location.of(storage), name), Usage()
+    run, usage = RunFolder.named(Location.of(storage), name), StageProfiler()
     found = ingest.shards_for(open_source(str(data), DataConfig()), run.cache, config.data)
     index = _prepared(found.shards, config, run)
     run.claim(config, str(data), index.key, None, overwrite=False)
     run.problems.write_json(list(map(vars, found.problems)))
-    training = Training(config, index, run.checkpoints)
+    training = TrainingPlan(config, index, run.checkpoints)
     with usage.of("train"):
         runner.run(training)
     usage.add_to(run.stages)
@@ -86,7 +89,7 @@ def make_run(data, storage, name, settings=None, scored=True):
 
 
 def _prepared(shards, config, run):
-    encoder = prepare.publish_encoder(Encoder.by_name(config.encoder), run.cache)
+    encoder = prepare.publish_encoder(GridEncoder.by_name(config.encoder), run.cache)
     work = prepare.plan(shards, encoder, config, run.cache)
     parse = ParseCaptions(lambda: load_parser("chunker"), config.model.level)
     encode = EncodeImages(encoder, POOL)

@@ -9,9 +9,9 @@ from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location, fingerprint
+from raycap.web.attention.explainer import Explainer
 from raycap.web.attention.overlay import picture
 from raycap.web.attention.sheet import IMAGE_SIDE, draw_sheet
-from raycap.web.attention.study import Viewer
 
 _LONGEST_STEM = 48  # Characters of up to 4 bytes, in a name of at most 255.
 
@@ -24,7 +24,7 @@ class AttentionFiles:
         if folder.is_file():
             raise RaycapError(f"--attention {folder}: is a file. Name a folder.")
         self.folder = folder
-        self.viewer = Viewer(model, model.decoding().updated(**settings))
+        self.viewer = Explainer(model, model.decoding().updated(**settings))
 
     def write(self, name: str, content: bytes) -> Location:
         try:

@@ -6,7 +6,7 @@ import functools
 from PIL import Image, ImageDraw, ImageFont
 
 from raycap.text.decompose import Decomposition
-from raycap.web.attention.study import runs_of
+from raycap.web.attention.explainer import runs_of
 
 PAPER, INK, FAINT = "#ffffff", "#1a1f2b", "#5c6577"
 _ATTRIBUTE_INK, _ATTRIBUTE_TINT = "#8a3c00", "#ffe9d1"

@@ -6,15 +6,17 @@ from PIL import Image
 
 from raycap.config import EncoderConfig
 from raycap.web.attention import lettering
+from raycap.web.attention.explainer import DialExample, Explanation, Step
 from raycap.web.attention.overlay import fitted, spotlight
-from raycap.web.attention.study import Dialled, Step, Study
 
 IMAGE_SIDE = 416
 _TILE, _GAP, _COLUMNS, _MARGIN = 200, 16, 6, 28
 _WIDTH = _COLUMNS * (_TILE + _GAP) - _GAP
 
 
-def draw_sheet(name: str, image: Image.Image, study: Study, encoder: EncoderConfig) -> Image.Image:
+def draw_sheet(
+    name: str, image: Image.Image, study: Explanation, encoder: EncoderConfig
+) -> Image.Image:
     width = _WIDTH - image.width - _MARGIN
     heading = [lettering.label(name, 14, width), lettering.caption(study.parts, 24, width)]
     texts = [column(heading, 2), *(_dialled(each, width) for each in study.dialled)]
@@ -30,7 +32,7 @@ def draw_sheet(name: str, image: Image.Image, study: Study, encoder: EncoderConf
     return sheet
 
 
-def _dialled(dialled: Dialled, width: int) -> Image.Image:
+def _dialled(dialled: DialExample, width: int) -> Image.Image:
     setting = f"--skeleton-gamma {dialled.skeleton_gamma:g}"
     if dialled.attribute_gamma is not None:
         setting += f" --attribute-gamma {dialled.attribute_gamma:g}"

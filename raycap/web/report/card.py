@@ -7,14 +7,14 @@ from huggingface_hub import EvalResult, ModelCardData
 from raycap.progress import say
 from raycap.storage import Location, fingerprint
 from raycap.web.report import tables
-from raycap.web.report.facts import Facts
+from raycap.web.report.summary import RunSummary
 from raycap.web.report.templating import fill, without_secrets
 
 _SEAL = "\n<!-- raycap writes this card again until you edit it: {} -->\n"
 _HUB_ID = re.compile(r"(?!torchvision/)\w[\w.-]*/[\w.-]+")
 
 
-def write_card(facts: Facts, target: Location) -> None:
+def write_card(facts: RunSummary, target: Location) -> None:
     """A card that somebody has edited, to add a licence for instance, is theirs."""
     if target.exists():
         before = target.read_bytes().decode(errors="replace")
@@ -28,7 +28,7 @@ def _sealed(card: str) -> str:
     return card + _SEAL.format(fingerprint(card))
 
 
-def _card(facts: Facts) -> str:
+def _card(facts: RunSummary) -> str:
     name, data, encoder = _plain(facts.name), _last_name(facts.data), facts.config.encoder
     on_hub = _HUB_ID.fullmatch(encoder.name) and not Location.of(encoder.name).exists()
     dataset_id = re.sub(r"[^\w.-]+", "-", data, flags=re.ASCII)

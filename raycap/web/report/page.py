@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 
 from raycap.progress import duration
+from raycap.web.attention.explainer import runs_of
 from raycap.web.attention.overlay import fitted, spotlight
-from raycap.web.attention.study import runs_of
 from raycap.web.report import plots
-from raycap.web.report.facts import Example, Facts
 from raycap.web.report.names import SEARCHED
+from raycap.web.report.summary import Example, RunSummary
 from raycap.web.report.templating import fill
 
 IMAGE_SIDE = 384
@@ -20,7 +20,7 @@ _TILE_SIDE = 192
 _JPEG_QUALITY = 78
 
 
-def report_page(facts: Facts) -> str:
+def report_page(facts: RunSummary) -> str:
     def tile(image: Image.Image, alpha: np.ndarray) -> Image.Image:
         return spotlight(fitted(image, _TILE_SIDE, _TILE_SIDE), alpha, facts.config.encoder)
 
@@ -38,12 +38,12 @@ def report_page(facts: Facts) -> str:
     )
 
 
-def _studied(facts: Facts) -> Iterator[tuple[str, Example]]:
+def _studied(facts: RunSummary) -> Iterator[tuple[str, Example]]:
     for group, examples in facts.gallery.items():
         yield from ((group, example) for example in examples if example.study)
 
 
-def _usual_aspect(facts: Facts) -> float:
+def _usual_aspect(facts: RunSummary) -> float:
     """The gallery's frames take the shape that most of its images have."""
     images = [example.image for group in facts.gallery.values() for example in group]
     aspects = [image.width / image.height for image in images if image]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from raycap.config import Phase
-from raycap.training.checkpoints import Position
+from raycap.training.checkpoints import TrainerState
 from raycap.web.report.charts import Chart, Point, round_numbers
-from raycap.web.report.facts import Facts
 from raycap.web.report.names import SEARCHED, name_of
+from raycap.web.report.summary import RunSummary
 
 _BARS_A_TICK = 5
 
@@ -29,7 +29,7 @@ def cider_histogram(ciders: np.ndarray) -> Chart:
     return Chart("Test images by their own CIDEr", "CIDEr", bars=bars)
 
 
-def training_plots(facts: Facts) -> list[PhasePlots]:
+def training_plots(facts: RunSummary) -> list[PhasePlots]:
     plots, described = [], False
     for phase in facts.config.phases:
         described = described or "attributes" in phase.trains
@@ -40,7 +40,7 @@ def training_plots(facts: Facts) -> list[PhasePlots]:
     return plots
 
 
-def _summary(facts: Facts, phase: Phase, position: Position) -> str:
+def _summary(facts: RunSummary, phase: Phase, position: TrainerState) -> str:
     epochs, best = len(position.history), (position.best_epoch or 0) + 1
     flat = {} if facts.has_attributes else dict.fromkeys(("skeleton", "attributes"), "decoder")
     parts = dict.fromkeys(flat.get(part, part) for part in phase.trains)
@@ -53,7 +53,7 @@ def _summary(facts: Facts, phase: Phase, position: Position) -> str:
     return f"{text}; it then stopped early." if epochs < phase.epochs else f"{text}."
 
 
-def _curves(position: Position, skeletons_only: bool) -> list[Chart]:
+def _curves(position: TrainerState, skeletons_only: bool) -> list[Chart]:
     def by_epoch(name: str) -> list[Point]:
         rows = enumerate(position.history, 1)
         return [(epoch, row[name]) for epoch, row in rows if math.isfinite(row[name])]

@@ -5,8 +5,8 @@ from typing import Any
 
 from raycap.config import Config, DecodeConfig, Phase, Section
 from raycap.data.samples import SPLITS
-from raycap.web.report.facts import Facts
 from raycap.web.report.names import name_of
+from raycap.web.report.summary import RunSummary
 
 Rows = dict[str, str]
 _SPLIT_NAMES = ("Training images", "Validation images", "Test images")
@@ -22,7 +22,7 @@ _TRAITS = {
 }
 
 
-def kind_of(facts: Facts) -> str:
+def kind_of(facts: RunSummary) -> str:
     decoder = "skeleton-attribute" if facts.has_attributes else "flat"
     return f"{decoder} {'paragraph ' * facts.writes_paragraphs}captioner"
 
@@ -35,7 +35,7 @@ def traits(scores: dict[str, Any]) -> Rows:
     }
 
 
-def data_rows(facts: Facts) -> Rows:
+def data_rows(facts: RunSummary) -> Rows:
     rows = {}
     if index := facts.index:
         sizes = zip(_SPLIT_NAMES, map(index.size, SPLITS), strict=True)
@@ -45,7 +45,7 @@ def data_rows(facts: Facts) -> Rows:
     return rows | {"Problems in the data": f"{len(facts.problems):,}"}
 
 
-def model_rows(facts: Facts) -> Rows:
+def model_rows(facts: RunSummary) -> Rows:
     encoder, model = facts.config.encoder, facts.model
     tuned = any(phase.tunes_encoder for phase in facts.config.phases)
     origin = "pretrained" if encoder.pretrained else "random"
@@ -65,7 +65,7 @@ def model_rows(facts: Facts) -> Rows:
     return rows | {f"{labels[part]} vocabulary": f"{n:,}" for part, n in model.vocabularies.items()}
 
 
-def decoding_rows(facts: Facts, settings: DecodeConfig) -> Rows:
+def decoding_rows(facts: RunSummary, settings: DecodeConfig) -> Rows:
     """Those that this kind of model reads."""
     prefixes = ["skeleton"] + ["attribute"] * facts.has_attributes
     prefixes += ["stop_threshold", "sentences"] * facts.writes_paragraphs
@@ -73,7 +73,7 @@ def decoding_rows(facts: Facts, settings: DecodeConfig) -> Rows:
     return {name: f"{value:g}" for name, value in settings if name.startswith(tuple(prefixes))}
 
 
-def score_rows(facts: Facts) -> list[tuple[str, float, tuple[float, float] | None]]:
+def score_rows(facts: RunSummary) -> list[tuple[str, float, tuple[float, float] | None]]:
     """Each test score's name, value and 95% interval."""
     scores = facts.scores["test"] if facts.scores else {}
     return [

@@ -13,7 +13,7 @@ from raycap.web.server.options import ServerOptions
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from raycap.models.decoded import Decoded
+    from raycap.models.outputs import Hypothesis
     from raycap.web.server.engine import Job
 
 # Serve's own limits lie beyond the application's, so that uploads in progress, the page and the
@@ -26,7 +26,7 @@ _LOOPBACK = {"127.0.0.1": "127.0.0.1:0", "::1": "[::1]:0"}
 class Replica:
     def __init__(self, options: ServerOptions) -> None:
         # Here, so that the task that only builds the application need not load torch.
-        from raycap.loading import load_model
+        from raycap.models.loading import load_model
         from raycap.web.server.engine import Engine
 
         _keep_to_loopback()
@@ -41,7 +41,7 @@ class Replica:
 
     # No waiting: a batch is whatever came while the model was busy, so a lone client loses nothing.
     @serve.batch(max_batch_size=1, batch_wait_timeout_s=0)
-    async def _run(self, jobs: "list[Job]") -> "list[list[Decoded] | Exception]":
+    async def _run(self, jobs: "list[Job]") -> "list[list[Hypothesis] | Exception]":
         return await asyncio.wrap_future(self._thread.submit(self._engine.run, jobs))
 
 

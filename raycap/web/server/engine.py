@@ -8,9 +8,9 @@ import numpy as np
 
 from raycap.config import DecodeConfig
 from raycap.data.images import pixels
-from raycap.loading import LoadedModel
-from raycap.models.decoded import Decoded
-from raycap.models.writer import Writer
+from raycap.models.loading import LoadedModel
+from raycap.models.outputs import Hypothesis
+from raycap.models.skeleton_key.generator import Generator
 from raycap.web.server.schema import Attention
 
 _CACHE_BYTES = 128_000_000
@@ -67,7 +67,7 @@ class Engine:
     def pixels(self, content: bytes) -> np.ndarray:
         return pixels(content, self.encoder.config)
 
-    def run(self, jobs: list[Job]) -> list[list[Decoded] | Exception]:
+    def run(self, jobs: list[Job]) -> list[list[Hypothesis] | Exception]:
         """Fills in each job's features. A job that fails costs the others nothing but time."""
         try:
             self._encode([job for job in jobs if job.features is None])
@@ -75,7 +75,7 @@ class Engine:
         except Exception as error:  # Such as a GPU's memory, which may suffice for each alone.
             return [error] if len(jobs) == 1 else [self.run([job])[0] for job in jobs]
 
-    def attention(self, found: Decoded) -> Attention | None:
+    def attention(self, found: Hypothesis) -> Attention | None:
         if not self.attends:
             return None
         # As `pixels` squashes the image to a square and crops that in the centre.
@@ -96,13 +96,13 @@ class Engine:
         self.images_encoded += len(jobs)
         self.encoder_batches += 1
 
-    def _decode(self, jobs: list[Job]) -> list[list[Decoded]]:
+    def _decode(self, jobs: list[Job]) -> list[list[Hypothesis]]:
         alike: defaultdict[tuple[DecodeConfig, int], list[int]] = defaultdict(list)
         for number, job in enumerate(jobs):
             alike[job.settings, job.count].append(number)
-        found: dict[int, list[Decoded]] = {}
+        found: dict[int, list[Hypothesis]] = {}
         for (settings, count), numbers in alike.items():
             features = np.array([jobs[number].features for number in numbers])
-            written = Writer([self.decoder]).write([features], settings, count)
+            written = Generator([self.decoder]).write([features], settings, count)
             found.update(zip(numbers, written, strict=True))
         return [found[number] for number in range(len(jobs))]

@@ -11,7 +11,7 @@ def _setting(least: float, most: float, meaning: str) -> Any:
     return Field(None, ge=least, le=most, description=f"{meaning} By default, as tuned.")
 
 
-class Asked(Section):
+class RequestSettings(Section):
     """A request's settings. The ranges are narrower than a run's, to bound what one can cost."""
 
     skeleton_gamma: float | None = _setting(-10, 10, "Higher names more things.")
@@ -83,12 +83,12 @@ def upload_description() -> dict[str, Any]:
     form = {
         "type": "object",
         "required": ["image"],
-        "properties": {"image": image} | Asked.model_json_schema()["properties"],
+        "properties": {"image": image} | RequestSettings.model_json_schema()["properties"],
         "additionalProperties": False,
     }
     return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": form}}}}
 
 
 def query_description() -> dict[str, Any]:
-    settings = Asked.model_json_schema()["properties"].items()
+    settings = RequestSettings.model_json_schema()["properties"].items()
     return {"parameters": [{"name": name, "in": "query", "schema": it} for name, it in settings]}

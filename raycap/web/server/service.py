@@ -13,12 +13,12 @@ from starlette.exceptions import HTTPException
 from raycap.captioner import ScoredCaption
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
-from raycap.models.decoded import Decoded
+from raycap.models.outputs import Hypothesis
 from raycap.web.server.engine import Engine, Job
-from raycap.web.server.schema import Asked, Captioned, Scored
+from raycap.web.server.schema import Captioned, RequestSettings, Scored
 
 # Has `Engine.run` do a job, off the event loop and together with any others that wait.
-Submit = Callable[[Job], Awaitable[list[Decoded] | Exception]]
+Submit = Callable[[Job], Awaitable[list[Hypothesis] | Exception]]
 _IMAGES_OPEN_AT_ONCE = 2  # A small file can decode to hundreds of megabytes.
 
 
@@ -33,7 +33,7 @@ class Service:
             cause = f"The server is busy with {self.requests} requests. Try again in a moment."
             raise HTTPException(503, cause, {"Retry-After": "1"})
 
-    async def caption(self, content: bytes, asked: Asked) -> Captioned:
+    async def caption(self, content: bytes, asked: RequestSettings) -> Captioned:
         with self._admitted():
             key = await asyncio.to_thread(lambda: hashlib.sha256(content).hexdigest())
             job = self._job(key, asked)
@@ -45,7 +45,7 @@ class Service:
                     raise HTTPException(422, f"image: {error}.") from None
             return await self._finish(job, key, asked)
 
-    async def caption_again(self, key: str, asked: Asked) -> Captioned:
+    async def caption_again(self, key: str, asked: RequestSettings) -> Captioned:
         job = self._job(key, asked)
         if job.features is None:
             raise HTTPException(404, "This replica has no image of that key. POST it to /caption.")
@@ -61,11 +61,11 @@ class Service:
         finally:
             self.requests -= 1
 
-    def _job(self, key: str, asked: Asked) -> Job:
+    def _job(self, key: str, asked: RequestSettings) -> Job:
         settings = self._engine.tuned.updated(**asked.model_dump(exclude={"attention", "n_best"}))
         return Job(settings, features=self._engine.cache.get(key), count=asked.n_best or 1)
 
-    async def _finish(self, job: Job, key: str, asked: Asked) -> Captioned:
+    async def _finish(self, job: Job, key: str, asked: RequestSettings) -> Captioned:
         found = await self._submit(job)
         if isinstance(found, Exception):
             logging.getLogger(__name__).error("The model failed.", exc_info=found)

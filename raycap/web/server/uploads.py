@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
 from raycap.errors import RaycapError
-from raycap.web.server.schema import Asked
+from raycap.web.server.schema import RequestSettings
 
 SECONDS_TO_UPLOAD = 60.0
 _FORM_BYTES = 16_384  # Besides the image: boundaries, headers and settings.
@@ -18,7 +18,7 @@ _MOST_CHARACTERS = 64
 _HOW = "Send multipart/form-data with a file in the field 'image': curl -F image=@photo.jpg"
 
 
-async def read_upload(request: Request, most_bytes: int) -> tuple[bytes, Asked]:
+async def read_upload(request: Request, most_bytes: int) -> tuple[bytes, RequestSettings]:
     """The image, and the settings of the form and of the query."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise HTTPException(415, f"The request is no multipart form. {_HOW}")
@@ -41,14 +41,14 @@ async def read_upload(request: Request, most_bytes: int) -> tuple[bytes, Asked]:
         await form.close()
 
 
-def read_settings(fields: Iterable[tuple[str, str]]) -> Asked:
+def read_settings(fields: Iterable[tuple[str, str]]) -> RequestSettings:
     # An HTML form sends its blank fields too.
     given = {name: value for name, value in fields if value}
     for name, value in given.items():
         if max(len(name), len(value)) > _MOST_CHARACTERS:
             raise HTTPException(422, f"{name[:_MOST_CHARACTERS]}: too long for a setting.")
     try:
-        return Asked.checked(given, "")
+        return RequestSettings.checked(given, "")
     except RaycapError as error:
         raise HTTPException(422, str(error)) from None
 

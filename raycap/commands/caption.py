@@ -1,0 +1,151 @@
+"""`raycap caption`: finding the images that its arguments name, and captioning them in turn."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from raycap.captioner import Captioner
+from raycap.data import images
+from raycap.data.samples import BadSample, Problem
+from raycap.data.shards.shard import Shard, read_shard
+from raycap.data.shards.shard_set import expand, find_shards
+from raycap.errors import RaycapError
+from raycap.models.loading import find_model
+from raycap.progress import Progress
+from raycap.storage import Location
+
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class _File:
+    path: str
+    image_id: str
+
+
+@dataclass(frozen=True)
+class _Image:
+    name: str
+    image_id: int | str
+    content: bytes
+
+
+@dataclass(frozen=True)
+class CaptionedImage:
+    image_id: int | str
+    line: dict[str, Any]  # image, caption, skeleton and attributes
+
+
+@dataclass(frozen=True)
+class CaptionRequest:
+    models: list[str]
+    settings: dict[str, float | None]
+    n_best: int | None = None
+    seed: int | None = None
+    attention: str | None = None  # A folder to draw in.
+
+
+def caption_all(
+    request: CaptionRequest, arguments: list[str]
+) -> Iterator[CaptionedImage | Problem]:
+    """An unreadable image is reported, and costs the others nothing."""
+    sources = _told_apart([source for argument in arguments for source in _sources(argument)])
+    captioner, settings = Captioner.load(*request.models), request.settings
+    captioner.caption([], **settings)  # Checks the settings.
+    draw = _drawer(request, request.attention) if request.attention else None
+    if request.seed is not None:
+        torch.manual_seed(request.seed)
+    stream = (item for source in sources for item in _images(source))
+    counts = [source.samples if isinstance(source, Shard) else 1 for source in sources]
+    total = None if None in counts else sum(filter(None, counts))
+    with Progress("caption", total, "images", bar=False) as progress:
+        while batch := list(itertools.islice(stream, _BATCH)):
+            yield from (item for item in batch if isinstance(item, Problem))
+            usable = [item for item in batch if isinstance(item, _Image)]
+            found = captioner.n_best([x.content for x in usable], request.n_best or 1, **settings)
+            for image, captions in zip(usable, found, strict=True):
+                line = {"image": image.name} | asdict(captions[0])
+                del line["score"]
+                if request.n_best:
+                    line["n_best"] = list(map(asdict, captions))
+                if draw:
+                    line["attention"] = str(draw(image.name, image.content))
+                yield CaptionedImage(image.image_id, line)
+            progress.advance(len(batch))
+
+
+def _drawer(request: CaptionRequest, folder: str) -> Callable[[str, bytes], Location]:
+    from raycap.web.attention.files import AttentionFiles
+
+    model = find_model(request.models[0])
+    sampled = model.decoding().updated(**request.settings).top_p
+    if sampled or len(request.models) > 1 or (request.n_best or 1) > 1:
+        raise RaycapError(
+            "--attention draws one model's best caption. Leave out --with, --n-best and --top-p."
+        )
+    return AttentionFiles(model, Location.of(folder), request.settings).write
+
+
+def check_results_file(out: str) -> Location:
+    """Before the work, and because `--out *.jpg` would otherwise write over a photo."""
+    file = Location.of(out)
+    if file.is_dir():
+        raise RaycapError(f"--out {out}: is a folder. Name a .json file.")
+    if file.exists() and file.info().size and not _holds_results(file):
+        raise RaycapError(f"--out {out}: exists and is no results file. Choose another name.")
+    return file
+
+
+def _holds_results(file: Location) -> bool:
+    try:
+        return all(row.keys() == {"image_id", "caption"} for row in file.read_json())
+    except (RaycapError, AttributeError, TypeError):
+        return False
+
+
+def _sources(argument: str) -> list[Shard | _File]:
+    place = Location.of(argument)
+    root, files = expand(place)
+    loose = [f for f in files if images.has_image_extension(f.name) and not f.name.startswith(".")]
+    if not loose and (found := find_shards(argument)):
+        return list(found.shards)
+    if place.is_file():
+        return [_File(argument, place.name)]
+    if not loose:
+        raise RaycapError(f"{argument}: holds no images and no shards.")
+    folder = argument.rstrip("/") if place.is_dir() else root.uri
+    return [_File(f"{folder}/{name}", name) for name in (f.relative_to(root) for f in loose)]
+
+
+def _told_apart(sources: list[Shard | _File]) -> list[Shard | _File]:
+    """Files of one name in several folders get their paths for ids."""
+    ids = Counter(source.image_id for source in set(sources) if isinstance(source, _File))
+    return [
+        _File(one.path, one.path) if isinstance(one, _File) and ids[one.image_id] > 1 else one
+        for one in sources
+    ]
+
+
+def _images(source: Shard | _File) -> Iterator[_Image | Problem]:
+    if isinstance(source, _File):
+        content = Location.of(source.path).read_bytes()
+        yield _checked(_Image(source.path, source.image_id, content), source.path)
+        return
+    for item in read_shard(source, need_captions=False):
+        if isinstance(item, Problem):
+            yield item
+        else:
+            image = _Image(item.entry.file_name, item.entry.image_id, item.image)
+            yield _checked(image, f"{source.location}: {item.key}")
+
+
+def _checked(image: _Image, where: str) -> _Image | Problem:
+    try:
+        images.check(image.content)
+    except BadSample as error:
+        return Problem(where, str(error))
+    return image

@@ -1,0 +1,23 @@
+"""`raycap fetch`: bring what a recipe needs into the user's caches."""
+
+from raycap.jvm.jars import BUNDLES, fetch_jars, jars_folder
+from raycap.recipes import load_config
+from raycap.text.parsers import fetch_parser
+
+
+def fetch(name: str) -> str:
+    """Fetch stanza's models, jars or all that a recipe needs, and say what is now here."""
+    if name == "stanza":
+        fetch_parser(name)
+        return "the English models are ready"
+    if name in BUNDLES:
+        fetch_jars(name)
+        return f"the jars are in {jars_folder()}"
+    config = load_config(name)
+    if not config.text.parser_model:
+        fetch_parser(config.text.parser)
+
+    from raycap.models.vision.encoder import GridEncoder
+
+    GridEncoder.by_name(config.encoder)
+    return f"{config.encoder.name} is ready"

@@ -1,0 +1,171 @@
+"""`raycap inspect`: what raycap sees in a dataset. It writes nothing and starts no Ray."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+from raycap.config import DataConfig, TextConfig
+from raycap.data import images
+from raycap.data import statistics as survey
+from raycap.data.rejects import Account
+from raycap.data.samples import SPLITS, BadSample, Entry, Problem, Sample
+from raycap.data.shards.damage import as_problem
+from raycap.data.shards.sample_texts import rival_warning
+from raycap.data.shards.shard import Shard, read_shard
+from raycap.data.shards.shard_set import ShardSet, check_size
+from raycap.data.shards.tars import DamagedShard
+from raycap.data.sources.formats.table import CaptionTable
+from raycap.data.sources.source import open_source
+from raycap.data.sources.validation import check_images, digest_of, split_records
+from raycap.data.splits import assign_splits
+from raycap.progress import Progress, say
+from raycap.storage import each
+from raycap.text.language import english_warning
+from raycap.text.tokens import normalise
+
+T = TypeVar("T")
+QUICK_IMAGES, QUICK_SHARDS = 2000, 8
+_BATCH = 256
+_SLOW = "inspect: reading every image. --quick looks at a sample, in seconds."
+
+
+@dataclass(frozen=True)
+class Inspection:
+    format: str
+    entries: list[Entry]  # The usable ones, each with its split.
+    problems: list[Problem]
+    warnings: list[str]
+    account: Account
+    shared: list[dict[str, list[str]]]  # Images that are in several splits.
+    damage: DamagedShard | None = None  # Of the first damaged shard.
+
+    def summary(self, text: TextConfig | None = None) -> dict[str, Any]:
+        threshold = (text or TextConfig()).skeleton_threshold
+        splits = Counter(entry.split for entry in self.entries)
+        lengths, trained, held_out = Counter[int](), Counter[str](), Counter[str]()
+        for entry in self.entries:
+            for words in map(normalise, entry.captions or entry.paragraphs):
+                lengths[len(words)] += 1
+                (trained if entry.split == "train" else held_out).update(words)
+        doubts = [
+            english_warning(trained + held_out),
+            survey.unknown_warning(trained, threshold),
+            survey.leak_warning(self.shared),
+        ]
+        return {
+            "format": self.format,
+            "images": len(self.entries),
+            "captions": sum(len(entry.captions) for entry in self.entries),
+            "paragraphs": sum(len(entry.paragraphs) for entry in self.entries),
+            "tagged_images": sum(bool(entry.tags) for entry in self.entries),
+            "splits": {split: splits[split] for split in SPLITS},
+            "account": asdict(self.account),
+            "caption_words": survey.lengths(lengths),
+            "vocabulary": survey.vocabulary(trained, threshold),
+            "decompositions": survey.decompositions(self.entries),
+            "in_several_splits": self.shared,
+            "problems": list(map(asdict, self.problems)),
+            "warnings": [*self.warnings, *filter(None, doubts)],
+        }
+
+    def listing(self) -> Iterator[dict[str, Any]]:
+        for entry in self.entries:
+            line = {"key": entry.file_name, "split": entry.split, "captions": entry.captions}
+            more = {"paragraphs": entry.paragraphs, "tags": entry.tags}
+            yield line | {name: texts for name, texts in more.items() if texts}
+
+
+def inspect(data: str, config: DataConfig, quick: bool = False) -> Inspection:
+    source = open_source(data, config)
+    if isinstance(source, CaptionTable):
+        return _inspect_table(source, config, quick)
+    return _inspect_shards(source, config, quick)
+
+
+def _inspect_table(table: CaptionTable, config: DataConfig, quick: bool) -> Inspection:
+    records = list(table.records.values())
+    if quick and len(records) > QUICK_IMAGES:
+        table.warnings.append(f"--quick: {QUICK_IMAGES:,} of {len(records):,} images were opened.")
+        records = _spread(records, QUICK_IMAGES)
+    elif len(records) > 10 * QUICK_IMAGES:
+        say(_SLOW)
+    digests = check_images(table, records)
+    entries = [record.entry for record in split_records(table, config)]
+    shared = survey.across_splits(
+        [(entry, digests[entry.file_name]) for entry in entries if entry.file_name in digests]
+    )
+    account = table.account()
+    warnings = table.warnings + _would_stop(account, table.problems, config)
+    return Inspection(table.format, entries, table.problems, warnings, account, shared)
+
+
+def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspection:
+    shards, warnings = found.shards, list(found.warnings)
+    if quick:
+        shards = _spread(shards, QUICK_SHARDS)
+        warnings.append(
+            f"--quick: the counts are of up to {QUICK_IMAGES:,} samples from the beginnings of "
+            f"{len(shards):,} of the {len(found.shards):,} shards."
+        )
+    elif len(shards) > 10 * QUICK_SHARDS:
+        say(_SLOW)
+    items, damages = [], []
+    rivals: list[str] = []
+    most = QUICK_IMAGES // len(shards) if quick else None
+    with Progress("inspect", len(shards), "shards") as progress:
+        for shard in shards:
+            try:
+                # A damaged shard counts for nothing, however much of it could be read.
+                items += list(_read(shard, config, most, rivals))
+            except DamagedShard as error:
+                damages.append(error)
+            progress.advance()
+    warnings += [warning for warning in rivals if warning not in warnings]
+    pictured = [item for item in items if not isinstance(item, Problem)]
+    rejects = [item for item in items if isinstance(item, Problem)]
+    entries = [entry for entry, _ in pictured]
+    assign_splits(entries, config)
+    account = Account.of_shards(len(entries), rejects)
+    warnings += _would_stop(account, rejects, config)
+    if found.account and not (rejects or damages or quick):
+        account = found.account
+    problems = [*found.problems, *map(as_problem, damages), *rejects]
+    damage = damages[0] if damages and not config.skip_damaged else None
+    shared = survey.across_splits(pictured)
+    return Inspection("WebDataset shards", entries, problems, warnings, account, shared, damage)
+
+
+def _read(
+    shard: Shard, config: DataConfig, most: int | None, rivals: list[str]
+) -> Iterator[tuple[Entry, bytes] | Problem]:
+    """Adds to `rivals`, if it is empty, the warning of the first sample with rival captions."""
+
+    def checked(item: Sample | Problem) -> tuple[Entry, bytes] | Problem:
+        if isinstance(item, Problem):
+            return item
+        try:
+            images.check(item.image)
+            item.entry.split_hash(config.group)
+        except BadSample as error:
+            return Problem(f"{shard.location}: {item.key}", str(error))
+        return item.entry, digest_of(item.image)
+
+    check_size(shard)
+    items = itertools.islice(read_shard(shard), most)
+    while batch := list(itertools.islice(items, _BATCH)):
+        for item in batch:
+            if isinstance(item, Sample) and item.rival and not rivals:
+                rivals.append(rival_warning(f"{shard.location}: {item.key}", item.rival))
+        yield from each(checked, batch)
+
+
+def _spread(items: list[T], most: int) -> list[T]:
+    count = min(len(items), most)
+    return [items[number * len(items) // count] for number in range(count)]
+
+
+def _would_stop(account: Account, problems: list[Problem], config: DataConfig) -> list[str]:
+    excess = account.excess(problems, config.max_rejected)
+    return [f"A run would stop: {excess}"] if excess else []

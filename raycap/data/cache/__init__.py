@@ -1,0 +1,1 @@
+"""The captions and features that `prepare` caches, and their index."""

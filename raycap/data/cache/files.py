@@ -1,0 +1,206 @@
+"""What `prepare` caches for a shard: a captions file and a features file, matched by key.
+
+A row group of the features file is a block, the unit in which later stages read.
+"""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raycap.data.samples import Entry, Problem
+from raycap.errors import RaycapError
+from raycap.storage import Location
+from raycap.text.decompose import Decomposition
+
+FORMAT_VERSION = 1
+BLOCK_ROWS = 256
+
+_BARE_COLUMNS = ("key", "file_name", "split", "fields")
+_WORDS = pa.list_(pa.string())
+_CAPTIONS_SCHEMA = pa.schema(
+    {
+        "key": pa.string(),
+        "image_id": pa.string(),  # JSON, since an id may be a number or text.
+        "file_name": pa.string(),
+        "split": pa.string(),
+        "fields": pa.string(),
+        "captions": _WORDS,  # The texts of the level that was parsed.
+        "tags": _WORDS,
+        "skeletons": pa.list_(_WORDS),
+        "attributes": pa.list_(pa.list_(_WORDS)),
+        "extent": pa.list_(pa.int64()),
+    }
+)
+
+
+@dataclass
+class CachedSample:
+    key: str
+    entry: Entry
+    parses: list[Decomposition]
+    extent: tuple[int, int] | None = None  # As in Sample.
+
+
+@dataclass(frozen=True)
+class ShardFiles:
+    captions: Location
+    features: Location
+
+
+class ShardReader:
+    """Opens each of a shard's files once, however many blocks are read."""
+
+    def __init__(self, files: ShardFiles) -> None:
+        self.files = files
+
+    def problems(self) -> list[Problem]:
+        """Places are keys within the shard, as the same shard may later lie elsewhere."""
+        notes = map(_notes, (self._captions, self._features))
+        return [Problem(**problem) for note in notes for problem in note["problems"]]
+
+    def rows_of_other_level(self) -> int:
+        return int(_notes(self._captions)["other_level"])
+
+    @property
+    def blocks(self) -> range:
+        return range(self._features.num_row_groups)
+
+    def read_rows(self, block: int) -> list[int]:
+        """The rows of the captions file whose images are in that block."""
+        table = self._features.read_row_group(block, columns=["key"], use_threads=False)
+        return self._rows_of(table)
+
+    def read_features(self, block: int) -> tuple[list[int], np.ndarray]:
+        table = self._features.read_row_group(block, use_threads=False)
+        flat = np.frombuffer(table["features"].combine_chunks().buffers()[1], np.float16)
+        shape = (table.num_rows, *_notes(self._features)["shape"])
+        return self._rows_of(table), flat[: np.prod(shape)].reshape(shape)
+
+    def read_parsed(self, rows: list[int]) -> list[CachedSample]:
+        columns = self._columns(rows, self._table.column_names)
+        return [_parsed(dict(zip(self._table.column_names, row, strict=True))) for row in columns]
+
+    def read_bare(self, rows: list[int], fields: bool) -> list[tuple[str, Entry]]:
+        """Keys, with just what decides a split: several times quicker than `read_parsed`."""
+        return [
+            (key, Entry("", name, [], split, json.loads(text) if fields else {}))
+            for key, name, split, text in self._columns(rows, _BARE_COLUMNS)
+        ]
+
+    def count_words(self, rows: list[int], column: str) -> Counter[str]:
+        words = self._table[column].take(pa.array(rows, pa.int64())).combine_chunks()
+        while pa.types.is_list(words.type):
+            words = words.flatten()
+        return Counter(_values(words))
+
+    def _columns(self, rows: list[int], names: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+        chosen = self._table.select(names).take(pa.array(rows, pa.int64()))
+        return zip(*(_values(column.combine_chunks()) for column in chosen.columns), strict=True)
+
+    def _rows_of(self, table: pa.Table) -> list[int]:
+        try:
+            return [self._row_of[key] for key in _values(table["key"].combine_chunks())]
+        except KeyError as key:
+            raise RaycapError(
+                f"{self.files.captions}: lacks the image {key} of {self.files.features}. "
+                "Delete both, and `raycap run` makes them again."
+            ) from None
+
+    @cached_property
+    def _captions(self) -> pq.ParquetFile:
+        # It is always read whole, which is one request.
+        return _open(self.files.captions, pa.BufferReader(self.files.captions.read_bytes()))
+
+    @cached_property
+    def _features(self) -> pq.ParquetFile:
+        return _open(self.files.features, self.files.features.open())
+
+    @cached_property
+    def _table(self) -> pa.Table:
+        return self._captions.read(use_threads=False)
+
+    @cached_property
+    def _row_of(self) -> dict[str, int]:
+        return {key: row for row, key in enumerate(_values(self._table["key"].combine_chunks()))}
+
+
+def write_captions(
+    target: Location, rows: list[CachedSample], problems: list[Problem], other_level: int = 0
+) -> None:
+    """`other_level` counts the rows that lack the level, and hold texts of the other."""
+    table = pa.Table.from_pylist([_row(parsed) for parsed in rows], _CAPTIONS_SCHEMA)
+    with target.writing() as file, pq.ParquetWriter(file, table.schema) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata(_metadata(problems, other_level=other_level))
+
+
+def write_features(
+    target: Location,
+    rows: Iterable[tuple[str, np.ndarray]],
+    shape: tuple[int, int],
+    problems: list[Problem],
+) -> None:
+    """Stream `rows` to `target`. `problems` is read last, so making the rows may add to it."""
+    schema = pa.schema({"key": pa.string(), "features": pa.binary(2 * shape[0] * shape[1])})
+    # fp16 activations barely compress, and plain pages read at the speed of the disk.
+    plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    remaining = iter(rows)
+    with target.writing() as file, pq.ParquetWriter(file, schema, **plain) as writer:
+        while block := list(itertools.islice(remaining, BLOCK_ROWS)):
+            columns = [[key for key, _ in block], [features.tobytes() for _, features in block]]
+            writer.write_table(pa.table(columns, schema=schema))
+        writer.add_key_value_metadata(_metadata(problems, shape=shape))
+
+
+def _metadata(problems: list[Problem], **more: Any) -> dict[str, str]:
+    notes = {"format_version": FORMAT_VERSION, "problems": list(map(asdict, problems))}
+    return {"raycap": json.dumps(notes | more)}
+
+
+def _values(array: pa.Array) -> list[Any]:
+    """As `to_pylist`, which is slow on nested lists. A null list comes back empty."""
+    if not pa.types.is_list(array.type):
+        return list(array.to_numpy(zero_copy_only=False).tolist())
+    inner, offsets = _values(array.values), array.offsets.to_numpy().tolist()
+    return [inner[start:end] for start, end in itertools.pairwise(offsets)]
+
+
+def _notes(file: pq.ParquetFile) -> dict[str, Any]:
+    return dict(json.loads(file.metadata.metadata[b"raycap"]))
+
+
+def _open(place: Location, file: pa.NativeFile) -> pq.ParquetFile:
+    try:
+        return pq.ParquetFile(file, pre_buffer=False)
+    except pa.ArrowInvalid as error:
+        raise RaycapError(
+            f"{place}: this cache file is damaged. Delete it, and `raycap run` makes it again."
+        ) from error
+
+
+def _row(parsed: CachedSample) -> dict[str, Any]:
+    return vars(parsed.entry) | {
+        "key": parsed.key,
+        "extent": parsed.extent,
+        "image_id": json.dumps(parsed.entry.image_id),
+        "fields": json.dumps(parsed.entry.fields),
+        "skeletons": [parse.skeleton for parse in parsed.parses],
+        "attributes": [parse.attributes for parse in parsed.parses],
+    }
+
+
+def _parsed(row: dict[str, Any]) -> CachedSample:
+    image_id, fields = json.loads(row["image_id"]), json.loads(row["fields"])
+    entry = Entry(
+        image_id, row["file_name"], row["captions"], row["split"], fields, [], row["tags"]
+    )
+    parses = list(map(Decomposition, row["skeletons"], row["attributes"]))
+    return CachedSample(row["key"], entry, parses, tuple(row["extent"]) or None)

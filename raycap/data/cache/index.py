@@ -1,0 +1,218 @@
+"""The index of a prepared dataset: its blocks, their counts by split, and its word counts."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from raycap.config import Config
+from raycap.data.cache.files import CachedSample, ShardFiles, ShardReader
+from raycap.data.samples import BadSample, Entry, Problem
+from raycap.data.splits import SplitRule
+from raycap.errors import RaycapError
+from raycap.models.skeleton_key.vocabulary import Vocabularies, Vocabulary
+from raycap.storage import Location
+from raycap.text.decompose import FULL_STOP
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Samples:
+    """Images with all their captions."""
+
+    parsed: list[CachedSample]
+    features: np.ndarray  # fp16 [images, locations, channels], or uint8 pixels yet to be encoded.
+
+    def in_batches(self, size: int) -> Iterator["Samples"]:
+        for start in range(0, len(self.parsed), size):
+            yield Samples(self.parsed[start : start + size], self.features[start : start + size])
+
+
+@dataclass(frozen=True)
+class Block:
+    """The images of one split (of all splits, for None) in one row group of one shard."""
+
+    files: ShardFiles
+    number: int
+    split: str | None
+    count: int
+    rule: SplitRule
+    group: str | None
+
+    def read(self, reader: ShardReader | None = None) -> Samples:
+        """The first `count` of them. Blocks of one shard can share a `reader`."""
+        reader = reader or ShardReader(self.files)
+        rows, features = reader.read_features(self.number)
+        chosen = self._chosen(reader, rows)
+        return Samples(reader.read_parsed([rows[i] for i in chosen]), features[chosen])
+
+    def read_parsed(self, reader: ShardReader | None = None) -> list[CachedSample]:
+        """The same without their features."""
+        reader = reader or ShardReader(self.files)
+        rows = reader.read_rows(self.number)
+        return reader.read_parsed([rows[i] for i in self._chosen(reader, rows)])
+
+    def _chosen(self, reader: ShardReader, rows: list[int]) -> list[int]:
+        entries = enumerate(reader.read_bare(rows, self.group is not None))
+        chosen = [i for i, (_, entry) in entries if self._holds(entry)][: self.count]
+        if len(chosen) < self.count:
+            raise RaycapError(f"{self.files.features}: holds fewer images than when indexed.")
+        return chosen
+
+    def _holds(self, entry: Entry) -> bool:
+        return self.split is None or self.split == _split_of(entry, self.rule, self.group)
+
+
+@dataclass
+class ShardStats:
+    """What one shard adds to the index."""
+
+    blocks: list[dict[str, int]] = field(default_factory=list)
+    skeleton: Counter[str] = field(default_factory=Counter)
+    attributes: Counter[str] = field(default_factory=Counter)
+    tags: Counter[str] = field(default_factory=Counter)
+    other_level: int = 0
+    problems: list[Problem] = field(default_factory=list)
+
+
+@dataclass
+class DatasetIndex:
+    key: str
+    shards: list[ShardFiles]
+    counts: list[list[dict[str, int]]]  # [shard][block][split]
+    rule: SplitRule
+    group: str | None
+    encoder: Location
+    shape: tuple[int, int]
+    word_counts: dict[str, dict[str, int]]  # Of each part and of tags, in the training split.
+    problems: list[Problem]
+    other_level: int = 0  # Images that lack the model's level of text.
+
+    def blocks(self, split: str | None) -> list[Block]:
+        found = (
+            (files, number, sum(counts.values()) if split is None else counts.get(split, 0))
+            for files, shard in zip(self.shards, self.counts, strict=True)
+            for number, counts in enumerate(shard)
+        )
+        return [
+            Block(files, number, split, count, self.rule, self.group)
+            for files, number, count in found
+            if count
+        ]
+
+    def size(self, split: str | None) -> int:
+        return sum(block.count for block in self.blocks(split))
+
+    def all_words(self) -> Counter[str]:
+        return Counter(self.word_counts["skeleton"]) + Counter(self.word_counts["attributes"])
+
+    def vocabularies(self, config: Config) -> Vocabularies:
+        flat, text = config.model.decoder == "flat", config.text
+        counts = self.all_words() if flat else self.word_counts["skeleton"]
+        made = {"skeleton": Vocabulary.from_counts(counts, text.skeleton_threshold)}
+        if not made["skeleton"].words:
+            raise RaycapError(
+                f"text.skeleton_threshold: no word occurs {text.skeleton_threshold} times in the "
+                "training captions. Lower it, or add data."
+            )
+        if not flat:
+            attributes = self.word_counts["attributes"]
+            made["attributes"] = Vocabulary.from_counts(attributes, text.attribute_threshold)
+        return made
+
+    def save(self, cache: Location) -> None:
+        # Paths are relative, so that the storage folder can move.
+        shards = [
+            {name: file.relative_to(cache) for name, file in vars(files).items()}
+            for files in self.shards
+        ]
+        plain = {
+            "format_version": FORMAT_VERSION,
+            "shards": shards,
+            "rule": asdict(self.rule),
+            "encoder": self.encoder.relative_to(cache),
+            "problems": list(map(asdict, self.problems)),
+        }
+        self.place(cache, self.key).write_json(vars(self) | plain)
+
+    @staticmethod
+    def place(cache: Location, key: str) -> Location:
+        return cache / "datasets" / f"{key}.json"
+
+    @classmethod
+    def load(cls, cache: Location, key: str) -> Self:
+        stored = cls.place(cache, key).read_versioned(FORMAT_VERSION)
+        return cls(
+            key=key,
+            shards=[
+                ShardFiles(cache / row["captions"], cache / row["features"])
+                for row in stored["shards"]
+            ],
+            counts=stored["counts"],
+            rule=SplitRule(**stored["rule"]),
+            group=stored["group"],
+            encoder=cache / stored["encoder"],
+            shape=tuple(stored["shape"]),
+            word_counts=stored["word_counts"],
+            problems=[Problem(**row) for row in stored["problems"]],
+            other_level=stored["other_level"],
+        )
+
+
+def with_readers(blocks: Iterable[Block]) -> Iterator[tuple[Block, ShardReader]]:
+    for files, neighbours in itertools.groupby(blocks, lambda block: block.files):
+        yield from zip(neighbours, itertools.repeat(ShardReader(files)))
+
+
+def first_images(blocks: list[Block], limit: int) -> list[Block]:
+    """Cut `blocks` down to `limit` images."""
+    kept = []
+    for block in blocks:
+        if limit > 0:
+            kept.append(replace(block, count=min(block.count, limit)))
+        limit -= block.count
+    return kept
+
+
+def split_hashes(files: ShardFiles, group: str | None) -> tuple[np.ndarray, set[str | None]]:
+    """The hashes of the images that validation and test may be carved from, and stated splits."""
+    reader, pool, stated = ShardReader(files), [], set()
+    rows = [row for block in reader.blocks for row in reader.read_rows(block)]
+    for _, entry in reader.read_bare(rows, group is not None):
+        stated.add(entry.split)
+        if entry.split in (None, "train"):
+            with contextlib.suppress(BadSample):  # `tally` reports it.
+                pool.append(entry.split_hash(group))
+    return np.array(pool, dtype=np.int64), stated
+
+
+def shard_stats(files: ShardFiles, rule: SplitRule, group: str | None) -> ShardStats:
+    reader, training = ShardReader(files), []
+    result = ShardStats(problems=reader.problems(), other_level=reader.rows_of_other_level())
+    for rows in map(reader.read_rows, reader.blocks):
+        counts: Counter[str] = Counter()
+        for row, (key, entry) in zip(rows, reader.read_bare(rows, group is not None), strict=True):
+            if (split := _split_of(entry, rule, group)) is None:
+                result.problems.append(Problem(key, f"has no field '{group}' (data.group)"))
+                continue
+            counts[split] += 1
+            if split == "train":
+                training.append(row)
+        result.blocks.append(dict(counts))
+    result.skeleton = reader.count_words(training, "skeletons")
+    del result.skeleton[FULL_STOP]
+    result.attributes = reader.count_words(training, "attributes")
+    result.tags = reader.count_words(training, "tags")
+    return result
+
+
+def _split_of(entry: Entry, rule: SplitRule, group: str | None) -> str | None:
+    try:
+        return rule.split_of(entry.split, entry.split_hash(group))
+    except BadSample:
+        return None

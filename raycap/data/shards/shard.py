@@ -1,0 +1,130 @@
+"""WebDataset shards: reading samples from one, and writing one."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from raycap.data import images
+from raycap.data.samples import (
+    WORDLESS,
+    BadSample,
+    Entry,
+    Problem,
+    Sample,
+    split_field,
+)
+from raycap.data.shards.members import Group, allowance, grouped
+from raycap.data.shards.sample_texts import describe, rival_of
+from raycap.data.shards.tars import DamagedShard, read_members
+from raycap.storage import Location, fingerprint
+
+_HEAD_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A tar file. Its samples, checksum and size are known where a manifest lists it."""
+
+    location: Location
+    split: str | None = None
+    samples: int | None = None
+    sha256: str | None = None
+    size: int | None = None
+    caption_fields: tuple[str, ...] = ()  # JSON fields or extensions, instead of the usual ones.
+    split_field: str = "split"
+    prefix: str = ""  # For its images' names, where keys restart in each shard.
+
+    def identity(self) -> str:
+        """Changes whenever the samples may have."""
+        reading = (self.caption_fields, self.split_field, self.prefix)
+        unusual = [] if reading == ((), "split", "") else [reading]
+        if self.sha256:
+            return fingerprint(self.sha256, self.split, *unusual)
+        # Hashing all of it would read the dataset on every resume. Its path is left out, so that
+        # it can move; its first bytes tell it from another shard of the same size and age.
+        head = hashlib.sha256(self.location.read_range(0, _HEAD_BYTES)).hexdigest()
+        return fingerprint(head, *self.location.stamp(), self.split, *unusual)
+
+
+def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Problem]:
+    """Every sample in order, or why it is unusable. Raises DamagedShard rather than stop short."""
+    seen: set[str] = set()
+    count = 0
+    members = read_members(shard.location, shard.sha256, allowance)
+    for group in grouped(members, shard.caption_fields):
+        count += 1
+        where = f"{shard.location}: {group.key}"
+        yield from [Problem(where, "a later image of the same name replaces it")] * group.replaced
+        try:
+            if group.key in seen:
+                raise BadSample(
+                    "its key comes twice; a sample's files must be adjacent in the tar, "
+                    "as `tar --sort=name` puts them"
+                )
+            seen.add(group.key)
+            sample = _sample(group, shard, need_captions)
+            if need_captions:
+                sample.entry.check_limits()
+                yield from _drop_wordless(sample.entry, where)
+            yield sample
+        except BadSample as error:
+            yield Problem(where, str(error))
+    if shard.samples is not None and count != shard.samples:
+        cause = f"it holds {count:,} samples and the manifest says {shard.samples:,}"
+        raise DamagedShard(shard.location, cause)
+
+
+def _sample(group: Group, shard: Shard, need_captions: bool) -> Sample:
+    if (extension := group.image) is None:
+        raise BadSample("has no image next to it in the tar")
+    name = f"{shard.prefix}{group.key}.{extension}"
+    entry = describe(name, group.parts, shard.caption_fields, need_captions)
+    entry.split = shard.split or split_field(entry.fields.get(shard.split_field))
+    entry.fields.pop("split", None)
+    _, image, offset, _ = group.parts[extension]
+    extent = None if offset is None else (offset, len(image))
+    rival = None if shard.sha256 or shard.caption_fields else rival_of(entry, group.parts)
+    return Sample(group.key, entry, image, extent, rival)
+
+
+def _drop_wordless(entry: Entry, where: str) -> Iterator[Problem]:
+    dropped = entry.drop_wordless()
+    if not (entry.captions or entry.paragraphs):
+        raise BadSample(
+            "has no caption with words, in a .txt or a `captions` field of a .json "
+            "(--caption-column names another)"
+        )
+    yield from [Problem(where, WORDLESS)] * dropped
+
+
+def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Shard:
+    """The same samples give the same bytes, so that caches keyed by the checksum survive."""
+    # Imported here: webdataset loads torch, which readers should not wait for.
+    from webdataset import TarWriter
+
+    count = 0
+    with location.writing() as file:
+        with TarWriter(file, encoder=False, mtime=0, user="", group="", keep_meta=False) as writer:
+            for sample in samples:
+                writer.write(_files_of(sample, split))
+                count += 1
+        file.flush()
+        size = file.tell()
+        with Path(file.name).open("rb") as written:
+            sha256 = hashlib.file_digest(written, "sha256").hexdigest()
+    return Shard(location, split, count, sha256, size)
+
+
+def _files_of(sample: Sample, split: str) -> dict[str, str | bytes]:
+    entry = sample.entry
+    meta = {"image_id": entry.image_id, "file_name": entry.file_name, "split": split}
+    more = {name: texts for name in ("paragraphs", "tags") if (texts := getattr(entry, name))}
+    return {
+        "__key__": sample.key,
+        images.check(sample.image): sample.image,
+        "json": json.dumps(entry.fields | meta | {"captions": entry.captions} | more).encode(),
+        # For tools that expect one caption an image.
+        "txt": (entry.captions or entry.paragraphs)[0].encode(),
+    }

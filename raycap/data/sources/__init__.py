@@ -1,0 +1,1 @@
+"""Users' caption files and image folders."""

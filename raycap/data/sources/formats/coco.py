@@ -1,0 +1,60 @@
+"""COCO captions JSON: `images`, and `annotations` that point at them."""
+
+import contextlib
+from typing import Any
+
+from raycap.data.samples import BadSample, Entry, caption_list, id_field, split_field
+from raycap.data.sources.formats.columns import IMAGE_COLUMNS
+from raycap.data.sources.formats.table import CaptionTable
+from raycap.storage import Location
+
+
+def matches(content: Any) -> bool:
+    notes = content.get("annotations") if isinstance(content, dict) else None
+    return isinstance(notes, list) and any(
+        isinstance(note, dict) and "caption" in note for note in notes
+    )
+
+
+def read(file: Location, content: dict[str, Any]) -> CaptionTable:
+    table = CaptionTable(file, "COCO captions")
+    images = _images_by_id(content.get("images"))
+    captioned = set()
+    for index, note in enumerate(content["annotations"]):
+        with table.row(where := f"{file}: annotations[{index}]"):
+            captioned.add(str(id_field(note)))
+            table.add(_entry(note | {"image_id": id_field(note)}, images), where)
+    for image_id, group in images.items():
+        for image in group if image_id not in captioned else ():
+            table.note(f"{file}: image {image_id}", f"{image['file_name']} has no caption")
+    return table
+
+
+def _images_by_id(listed: Any) -> dict[str, list[dict[str, Any]]]:
+    images: dict[str, list[dict[str, Any]]] = {}
+    for image in listed if isinstance(listed, list) else []:
+        with contextlib.suppress(BadSample):  # Its annotations are rejected for it.
+            if isinstance(image, dict) and (name := _file_name(image)):
+                image_id = id_field(image, "id" if "id" in image else "image_id")
+                whole = image | {"id": image_id, "file_name": name}
+                images.setdefault(str(image_id), []).append(whole)
+    return images
+
+
+def _file_name(fields: dict[str, Any]) -> Any:
+    """Home-made files have other words for it."""
+    return next(filter(None, map(fields.get, (*IMAGE_COLUMNS, "file"))), None)
+
+
+def _entry(note: dict[str, Any], images: dict[str, list[dict[str, Any]]]) -> Entry:
+    captions = caption_list(note.get("caption"))
+    if not images:  # References for scoring often name no files.
+        return Entry(note["image_id"], str(_file_name(note) or note["image_id"]), captions)
+    if (group := images.get(str(note["image_id"]))) is None:
+        raise BadSample(f"no entry of `images` has id {note['image_id']!r} and a file_name")
+    image = group[0]
+    if others := [one["file_name"] for one in group if one["file_name"] != image["file_name"]]:
+        raise BadSample(f"{image['file_name']} and {others[0]} both have id {image['id']!r}")
+    fields = {key: value for key, value in image.items() if key not in ("id", "file_name", "split")}
+    split = split_field(image.get("split"))
+    return Entry(image["id"], str(image["file_name"]), captions, split, fields)

@@ -1,0 +1,73 @@
+"""A Flickr token file, `image.jpg#0<TAB>caption`, with Flickr8k's split lists beside it."""
+
+import re
+
+from raycap.data.samples import BadSample, Entry, split_named
+from raycap.data.sources.formats.table import CaptionTable, Fit, numbered_lines, read_text
+from raycap.errors import RaycapError
+from raycap.storage import Location
+
+_LINE = re.compile(r"\s*+([^\t]+?)#\d+\s*\t(.*)")
+# As a spreadsheet or an editor saves it again.
+_RESAVED = re.compile(r'\s*+"?([^\t"]+?\.\w{3,4}(?:\.\d)?)#\d+"? *([\t,;| ])(.*)')
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+_SPLIT_LIST = re.compile(r"flickr.*\.(train|dev|test)images\.txt", re.IGNORECASE)
+
+
+def matches(text: str, loosely: bool) -> bool:
+    lines = text[:4096].lstrip().split("\n")[:10]
+    return any(_LINE.match(line) or (loosely and _RESAVED.match(line)) for line in lines)
+
+
+def read(file: Location, text: str) -> CaptionTable:
+    fit = Fit.USUAL if matches(text, loosely=False) else Fit.LIKELY
+    table, splits = CaptionTable(file, "Flickr token file", fit=fit), _read_split_lists(file.parent)
+    lines = [(n, _parts(line)) for n, line in numbered_lines(text) if line.strip(' \t,;|"')]
+    if all("\t" in parts[1] for _, parts in lines if parts):  # A further column.
+        lines = [(n, parts and (parts[0], parts[1].split("\t")[0])) for n, parts in lines]
+    quoted = _are_quoted([parts[1] for _, parts in lines if parts])
+    for number, parts in lines:
+        with table.row(where := f"{file}:{number}"):
+            if not parts:
+                raise BadSample("expected image.jpg#0, a tab and a caption")
+            name, caption = parts
+            if quoted and (inside := _QUOTED.fullmatch(caption)):
+                caption = inside[1].replace('""', '"').strip()
+            table.add(Entry(name, name, [caption], splits.get(name)), where)
+    for name, split in splits.items():
+        if name not in table.records:
+            table.note(file, f"{name} is listed for {split} but has no caption")
+    # Published scores train on the listed images alone.
+    table.only_listed = "train" in splits.values()
+    return table
+
+
+def _parts(line: str) -> tuple[str, str] | None:
+    if match := _LINE.match(line):
+        return match[1], match[2].strip()
+    if match := _RESAVED.match(line):
+        return match[1], match[3].strip().rstrip(match[2]).strip()
+    return None
+
+
+def _are_quoted(captions: list[str]) -> bool:
+    """A spreadsheet quotes all captions or those that need it, and leaves no other quote."""
+    marked = [caption for caption in captions if '"' in caption]
+    if not marked or not all(map(_QUOTED.fullmatch, marked)):
+        return False
+    return len(marked) == len(captions) or all(re.search(r'""|[\t,;|]', one) for one in marked)
+
+
+def _read_split_lists(folder: Location) -> dict[str, str]:
+    splits: dict[str, str] = {}
+    for file in folder.children() if folder.is_dir() else ():
+        if not (match := _SPLIT_LIST.fullmatch(file.name)):
+            continue
+        split = str(split_named(match[1]))
+        for number, line in numbered_lines(read_text(file)):
+            if (other := splits.setdefault(line.strip(), split)) != split:
+                raise RaycapError(
+                    f"{file}:{number}: {line.strip()} is also listed for {other}. "
+                    "Keep each image in one list."
+                )
+    return splits

@@ -1,0 +1,67 @@
+"""Several caption files as one dataset: its splits, or its parts."""
+
+import re
+from collections import Counter
+
+from raycap.data.listing import Listing
+from raycap.data.samples import split_in
+from raycap.data.sources.formats.table import CaptionTable
+from raycap.errors import RaycapError
+from raycap.storage import Location
+
+_PART = re.compile(r"-of-\d+|^part[-_]\d+|^\d+\.", re.IGNORECASE)
+
+
+def is_metadata(file: Location) -> bool:
+    """Whether it describes its own folder, as in Hugging Face's imagefolder."""
+    return file.name.lower() in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+
+
+def merged(tables: list[CaptionTable], listing: Listing) -> CaptionTable:
+    if len(tables) == 1:
+        return tables[0]
+    files = [table.file for table in tables]
+    splits = [split_in(file.name) or split_in(_folder(file, listing)) for file in files]
+    if listing.is_folder and not _belong_together(files, splits):
+        names = ", ".join(file.relative_to(listing.root) for file in files[:5])
+        raise RaycapError(
+            f"{listing.root}: holds several caption files ({names}). "
+            "Name one of them, or several with a pattern such as 'captions_{train,val}.json'."
+        )
+    splits = splits if len(set(splits)) > 1 else [None] * len(splits)
+    formats = " and ".join(dict.fromkeys(table.format for table in tables))
+    whole = CaptionTable(listing.root, f"{formats}, {len(tables)} files")
+    in_one_folder = len({file.parent for file in files}) == 1
+    # 0.jpg of train.csv need not be 0.jpg of test.csv.
+    pairs = {(name, split) for t, split in zip(tables, splits, strict=True) for name in t.records}
+    splits_with = Counter(name for name, _ in pairs)
+    for table, split in zip(tables, splits, strict=True):
+        whole.read, whole.rejected = whole.read + table.read, whole.rejected + table.rejected
+        whole.problems += table.problems
+        whole.warnings += table.warnings
+        for name, record in table.records.items():
+            record.entry.split = record.entry.split or split
+            record.origin = (table.file, name)
+            prefix = split if splits_with[name] > 1 else ""
+            prefix = prefix if in_one_folder else _folder(table.file, listing)
+            qualify = prefix and not name.startswith(f"{prefix}/")
+            whole.put(record, f"{prefix}/{name}" if qualify else name)
+    return whole
+
+
+def _folder(file: Location, listing: Listing) -> str:
+    return file.parent.relative_to(listing.root)
+
+
+def _belong_together(files: list[Location], splits: list[str | None]) -> bool:
+    """Not, for instance, COCO's 2014 and 2017 files, which hold the same photos."""
+    if None in splits and any(splits):
+        return False
+    for split in set(splits):
+        group = [file for file, own in zip(files, splits, strict=True) if own == split]
+        folders = {file.parent for file in group}
+        described = len(folders) == len(group) and all(map(is_metadata, group))
+        parts = len(folders) == 1 and all(_PART.search(file.name) for file in group)
+        if len(group) > 1 and not (described or parts):
+            return False
+    return True

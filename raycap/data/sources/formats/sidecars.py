@@ -1,0 +1,121 @@
+"""Images that each have a text file of the same name beside them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from raycap.config import DataConfig
+from raycap.data.images import has_image_extension
+from raycap.data.listing import Listing, read_at_most
+from raycap.data.samples import BadSample, Entry, split_field
+from raycap.data.shards.members import MAX_TEXT_BYTES, TEXT_EXTENSIONS
+from raycap.data.shards.sample_texts import describe, rival_of, rival_warning
+from raycap.data.shards.tars import Member
+from raycap.data.sources.formats.table import CaptionTable
+from raycap.data.sources.links import Bounds
+from raycap.errors import RaycapError
+from raycap.plaintext import NotText, decode
+from raycap.storage import Location, each
+
+Pairs = dict[Location, dict[str, Location]]  # Each image's text files, by extension.
+_NOT_CAPTIONS = ("readme", "license", "licence", "notes", "classes")
+_AT_ONCE = 1024
+
+
+class _Texts(NamedTuple):
+    parts: dict[str, Member]  # In UTF-8.
+    guessed: list[Location]  # The files whose encoding was guessed.
+
+
+def pair_up(files: list[Location]) -> Pairs:
+    """photo.jpg goes with photo.txt or photo.jpg.txt."""
+    texts: dict[str, dict[str, Location]] = {}
+    for file in files:
+        stem, _, extension = file.uri.rpartition(".")
+        if extension.lower() in (*TEXT_EXTENSIONS, "json"):
+            texts.setdefault(stem, {})[extension.lower()] = file
+    return {
+        file: texts.get(file.uri.rpartition(".")[0], {}) | texts.get(file.uri, {})
+        for file in files
+        if has_image_extension(file.name)
+    }
+
+
+def read(listing: Listing, pairs: Pairs, config: DataConfig) -> CaptionTable:
+    table = CaptionTable(listing.root, "images with text files")
+    splits, guesses = _folder_splits(listing, list(pairs)), []
+    rivals: list[str] = []
+    for image, texts in _loaded(pairs, listing.root, config):
+        with table.row(where := str(image)):
+            if isinstance(texts, BadSample):
+                raise texts
+            entry = _entry(image.relative_to(listing.root), texts.parts, config)
+            entry.split = splits.get(image) or entry.split
+            if not (rivals or config.caption_column) and (rival := rival_of(entry, texts.parts)):
+                rivals.append(rival_warning(where, rival))
+            table.add(entry, where)
+            guesses += texts.guessed
+    for file in _orphans(listing, pairs):
+        table.note(file, "has no image of the same name")
+    table.warnings += rivals
+    if guesses:
+        table.warnings.append(
+            f"{len(guesses):,} text files, such as {guesses[0]}, are not UTF-8 and were read as "
+            "Windows-1252. If that is wrong, set data.encoding."
+        )
+    return table
+
+
+def _folder_splits(listing: Listing, images: list[Location]) -> dict[Location, str | None]:
+    likely = zip(images, listing.likely_splits(images), strict=True)
+    splits = {image: split or listing.folder_split(image) for image, split in likely}
+    # One folder called test is somebody's trial.
+    return splits if len(set(splits.values())) > 1 else {}
+
+
+def _entry(name: str, parts: dict[str, Member], config: DataConfig) -> Entry:
+    entry = describe(name, parts, tuple(config.caption_column or ()))
+    entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
+    entry.file_name, entry.captions = name, [text.strip() for text in entry.captions]
+    entry.split = split_field(entry.fields.pop(config.split_column or "split", None))
+    return entry
+
+
+def _loaded(
+    pairs: Pairs, root: Location, config: DataConfig
+) -> Iterator[tuple[Location, _Texts | BadSample]]:
+    images = list(pairs)
+    bounds = Bounds.around(root, images, config.follow_links)
+    for start in range(0, len(images), _AT_ONCE):
+        batch = images[start : start + _AT_ONCE]
+        texts = each(lambda image: _load(pairs[image], bounds, config.encoding), batch)
+        yield from zip(batch, texts, strict=True)
+
+
+def _load(files: dict[str, Location], bounds: Bounds, encoding: str | None) -> _Texts | BadSample:
+    parts, guesses = {}, []
+    try:
+        if not files:
+            raise BadSample("has no .txt file of the same name")
+        for extension, file in files.items():
+            bounds.check(file)
+            content = read_at_most(file, MAX_TEXT_BYTES)
+            text, guessed = decode(content or b"", file, encoding)
+            recoded = text.encode(errors="surrogateescape")
+            parts[extension] = Member(file.name, recoded, None, too_large=content is None)
+            guesses += [file] * guessed
+    except (BadSample, RaycapError) as error:
+        if isinstance(error, RaycapError) and not isinstance(error, NotText) and not file.is_local:
+            raise  # The store's trouble, which says nothing about the sample.
+        return BadSample(str(error).rstrip("."))
+    return _Texts(parts, guesses)
+
+
+def _orphans(listing: Listing, pairs: Pairs) -> list[Location]:
+    used = {file for files in pairs.values() for file in files.values()}
+    folders = {file.parent for file in used}
+    return [
+        file
+        for file in listing.visible()
+        if file.name.lower().endswith(".txt") and file not in used and file.parent in folders
+        if not file.name.lower().startswith(_NOT_CAPTIONS)
+    ]

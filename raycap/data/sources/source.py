@@ -1,0 +1,101 @@
+"""A user's dataset: shards as they are, or a caption table joined to its image files."""
+
+from raycap.config import DataConfig
+from raycap.data import images
+from raycap.data.listing import Listing, list_files
+from raycap.data.shards.shard_set import ENDINGS, ShardSet, rival_warnings, shards_in
+from raycap.data.sources.formats.discovery import read_captions
+from raycap.data.sources.formats.table import CaptionTable
+from raycap.data.sources.locate import locate_images
+from raycap.errors import RaycapError
+from raycap.storage import Location, each
+
+
+def open_source(data: str, config: DataConfig) -> ShardSet | CaptionTable:
+    """Recognise `data`. A table comes back with only the records whose image files exist."""
+    listing = list_files(Location.of(data), gaps=True)
+    source = _recognise(listing, config)
+    if isinstance(source, ShardSet):
+        stated = {shard.split for shard in source.shards}
+        source.warnings += rival_warnings(source.shards[:1])
+    else:
+        _require_records(source, "has no usable row", "")
+        if any(record.image is None for record in source.records.values()):
+            files = _image_files(source, listing, config)
+            locate_images(source, files, config.follow_links, whole=listing.is_folder)
+        _require_records(
+            source, "none of its images was found", " Name their folder with --images."
+        )
+        _leave_out_unlisted(source)
+        stated = {record.entry.split for record in source.records.values()}
+    source.warnings += [
+        f"data.{split} is not used, as the source has a {split} split of its own."
+        for split in ("val", "test")
+        if split in stated and getattr(config, split) is not None
+    ]
+    return source
+
+
+def recognise(data: str) -> ShardSet | CaptionTable:
+    """The captions alone, whether or not their images are there."""
+    return _recognise(list_files(Location.of(data), gaps=True), DataConfig())
+
+
+def _recognise(listing: Listing, config: DataConfig) -> ShardSet | CaptionTable:
+    found = shards_in(listing, config) if config.format in (None, "webdataset") else None
+    if not found and config.format == "webdataset":
+        raise RaycapError(f"{listing.root}: holds no shard ({', '.join(ENDINGS)}).")
+    if not found:
+        table = read_captions(listing, config)
+        assert table
+        return table
+    # Tars beside captioned images are their download or their old shards, and would be stale.
+    is_foreign = listing.is_folder and not config.format and not found.shards[0].sha256
+    loose = is_foreign and any(images.has_image_extension(file.name) for file in listing.files)
+    if not loose:
+        return found
+    if not (table := read_captions(listing, config, usual=True)):
+        found.warnings.append(
+            f"Read the shards in {listing.root}, and not its loose images. To use those, name "
+            "their caption file, or add --format txt."
+        )
+        return found
+    table.warnings.append(
+        f"Read {table.file.name} and its images, and not the tar files in the same folder, "
+        f"such as {found.shards[0].location}. To use those, name them."
+    )
+    return table
+
+
+def _image_files(table: CaptionTable, listing: Listing, config: DataConfig) -> Listing:
+    root = Location.of(config.images) if config.images else listing.root
+    if listing.is_folder and root == listing.root:
+        return listing
+    if root.is_dir():
+        return Listing(root, root.files(), is_folder=True)
+    if not root.uri.startswith(("http://", "https://")):
+        raise RaycapError(f"{root}: no such folder of images.")
+    # A web server lists nothing, so ask it for each plain name.
+    names = [name for name in table.records if ".." not in name and "%" not in name]
+    files = [root / name for name in names if "://" not in name]
+    there = each(Location.is_file, files)
+    return Listing(root, [file for file, exists in zip(files, there, strict=True) if exists])
+
+
+def _require_records(table: CaptionTable, cause: str, mend: str) -> None:
+    if not table.records:
+        example = "".join(f" {last.where}: {last.cause}." for last in table.problems[-1:])
+        if "the image http" in example:
+            mend = " raycap downloads no images: fetch them first, for instance with img2dataset."
+        raise RaycapError(f"{table.file}: {cause}.{example}{mend}")
+
+
+def _leave_out_unlisted(table: CaptionTable) -> None:
+    unlisted = [name for name, record in table.records.items() if not record.entry.split]
+    if table.only_listed and unlisted:
+        # They are no part of the dataset that the lists define, so they do not count as read.
+        table.read -= sum(table.records.pop(name).entry.text_count for name in unlisted)
+        table.warnings.append(
+            f"{len(unlisted):,} images, such as {unlisted[0]}, are in none of the split lists "
+            "and are left out."
+        )

@@ -1,0 +1,99 @@
+"""Proving that a table's images decode, before any is written or counted."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+from raycap.config import DataConfig
+from raycap.data import images
+from raycap.data.listing import read_at_most
+from raycap.data.samples import BadSample, Record
+from raycap.data.shards.tars import MAX_MEMBER_BYTES
+from raycap.data.sources.formats import parquet
+from raycap.data.sources.formats.parquet import Embedded
+from raycap.data.sources.formats.table import CaptionTable
+from raycap.data.splits import assign_splits
+from raycap.errors import RaycapError
+from raycap.progress import Progress
+from raycap.storage import Location, each
+
+_BATCH = 256
+
+
+@dataclass(frozen=True)
+class _Spooled:
+    file: IO[bytes]
+    offset: int
+    size: int
+
+    def read_bytes(self) -> bytes:
+        return os.pread(self.file.fileno(), self.size, self.offset)
+
+    def stamp(self) -> tuple[int, int]:
+        return self.size, self.offset
+
+
+def digest_of(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:16]
+
+
+def check_images(
+    table: CaptionTable, records: list[Record], spool: IO[bytes] | None = None
+) -> dict[str, bytes]:
+    """Drop those that do not decode, and return the others' digests by name.
+
+    Parquet is read well only in order. So its images are copied to `spool`, to be read in any.
+    """
+    digests, loaded = {}, _with_embedded(records)
+    with Progress("check", len(records), "images") as progress:
+        while batch := list(itertools.islice(loaded, _BATCH)):
+            for (record, content), result in zip(batch, each(_check, batch), strict=True):
+                if isinstance(result, str):
+                    table.drop(record.entry.file_name, result)
+                    continue
+                digests[record.entry.file_name] = result
+                if spool and content:
+                    record.image = _Spooled(spool, spool.tell(), spool.write(content))
+            progress.advance(len(batch))
+    if spool:
+        spool.flush()
+    return digests
+
+
+def split_records(table: CaptionTable, config: DataConfig) -> list[Record]:
+    """Give each record its final split, and drop those that lack data.group's field."""
+    for name, record in list(table.records.items()) if config.group else ():
+        try:
+            record.entry.split_hash(config.group)
+        except BadSample as error:
+            table.drop(name, str(error))
+    assign_splits([record.entry for record in table.records.values()], config)
+    return list(table.records.values())
+
+
+def _with_embedded(records: list[Record]) -> Iterator[tuple[Record, bytes | None]]:
+    yield from ((record, None) for record in records if not isinstance(record.image, Embedded))
+    cells = {r.image: r for r in records if isinstance(r.image, Embedded)}
+    in_order = sorted(cells, key=lambda image: (image.file, image.row))
+    yield from zip(map(cells.__getitem__, in_order), parquet.contents(in_order), strict=True)
+
+
+def _check(item: tuple[Record, bytes | None]) -> bytes | str:
+    """The image's digest, or why it is unusable."""
+    record, content = item
+    try:
+        if isinstance(record.image, Location):
+            content = read_at_most(record.image, MAX_MEMBER_BYTES)
+        if content is None or len(content) > MAX_MEMBER_BYTES:
+            raise BadSample(f"the file is over {MAX_MEMBER_BYTES >> 20} MiB")
+        images.check(content)
+    except BadSample as error:
+        return f"{record.image}: {error}"
+    except RaycapError as error:
+        if isinstance(record.image, Location) and not record.image.is_local:
+            raise  # The store's trouble, which says nothing about the image.
+        return str(error)
+    return digest_of(content)

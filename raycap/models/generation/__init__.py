@@ -1,0 +1,1 @@
+"""Beam search, sampling and ensembles, for any model that predicts the next token."""

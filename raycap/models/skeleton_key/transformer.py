@@ -1,0 +1,152 @@
+"""A transformer in the Skel-LSTM's place: pre-norm layers over the words so far and the image.
+
+Shapes: L locations, H the width, N heads of d = H / N numbers, T words so far.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from raycap.config import ModelConfig
+from raycap.models.skeleton_key.attention import AttendingModel, ImageMemory, RowLayout
+from raycap.models.skeleton_key.output import OutputLayer
+from raycap.models.skeleton_key.sequence import DecoderOutput, PackedTokens, select_rows
+
+
+@dataclass(frozen=True)
+class CrossAttentionCache(ImageMemory):
+    """Each image's keys and values, which all its captions or beams share."""
+
+    layers: list[Tensor]  # [images, 2, N, L, d]
+
+
+@dataclass(frozen=True)
+class TransformerState:
+    sight: list[Tensor]  # For each layer, as in Sight.
+    cache: list[Tensor]  # For each layer, the words' keys and values [rows, 2, N, T, d].
+
+
+class _Layer(nn.Module):
+    def __init__(self, channels: int, config: ModelConfig) -> None:
+        super().__init__()
+        width, self.heads = config.hidden, config.heads
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
+        self.own, self.from_words = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.query, self.from_image = nn.Linear(width, width), nn.Linear(width, width)
+        self.keys_and_values = nn.Linear(channels, 2 * width)
+        self.feed_forward = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+        # It strikes three times in each layer, where an LSTM's strikes once.
+        self.dropout = nn.Dropout(config.dropout / 2)
+
+    def see(self, values: Tensor) -> Tensor:
+        both = self.keys_and_values(values).unflatten(-1, (2, self.heads, -1))
+        return both.permute(0, 2, 3, 1, 4).contiguous()
+
+    def forward(
+        self, x: Tensor, recall: Callable[[Tensor], Tensor], sight: Tensor, slots: RowLayout
+    ) -> tuple[Tensor, Tensor]:
+        """x [rows, H] -> the same, and α [rows, L]. `recall` is attention to the earlier words."""
+        own = self.own(self.norms[0](x)).unflatten(-1, (3, self.heads, -1))
+        x = x + self.dropout(self.from_words(recall(own).flatten(1)))
+        seen, alpha = self._look(self.query(self.norms[1](x)), sight, slots)
+        x = x + self.dropout(self.from_image(seen))
+        return x + self.dropout(self.feed_forward(self.norms[2](x))), alpha
+
+    def _look(self, queries: Tensor, sight: Tensor, slots: RowLayout) -> tuple[Tensor, Tensor]:
+        """Written out, as the fused kernel does not give α."""
+        images, _, heads, _, size = sight.shape
+        grid = queries.new_zeros(images * slots.width, heads * size)
+        grid = grid.index_copy(0, slots.slot, queries * size**-0.5)
+        grid = grid.view(images, slots.width, heads, size).transpose(1, 2)
+        alpha = (grid @ sight[:, 0].mT).softmax(-1)  # [images, N, width, L]
+        seen = (alpha @ sight[:, 1]).transpose(1, 2).reshape(-1, heads * size)
+        return seen[slots.slot], alpha.mean(1).flatten(0, 1)[slots.slot]
+
+
+class Transformer(AttendingModel):
+    """Its α is the last layer's attention to the image, averaged over the heads."""
+
+    def __init__(self, words: int, shape: tuple[int, int], config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        self.embedding = nn.Embedding(words, config.embedding)
+        nn.init.normal_(self.embedding.weight, std=config.embedding**-0.5)
+        self.widen = nn.Linear(config.embedding, config.hidden)
+        self.layers = nn.ModuleList(_Layer(self.value_size, config) for _ in range(config.layers))
+        self.norm = nn.LayerNorm(config.hidden)
+        self.output = OutputLayer(config.hidden, self.embedding, config.tie_embeddings)
+
+    def encode(self, features: Tensor) -> CrossAttentionCache:
+        values = self._values(features)
+        return CrossAttentionCache(values, [layer.see(values) for layer in self.layers])  # type: ignore[operator]
+
+    def start(self, sight: CrossAttentionCache) -> TransformerState:
+        return TransformerState(sight.layers, [seen[:, :, :, :0] for seen in sight.layers])
+
+    def step(self, state: TransformerState, words: Tensor) -> tuple[Tensor, TransformerState]:
+        cache = list(state.cache)
+
+        def recall(layer: int, own: Tensor) -> Tensor:
+            cache[layer] = past = torch.cat([cache[layer], own[:, 1:, :, None]], dim=3)
+            return F.scaled_dot_product_attention(own[:, 0, :, None], past[:, 0], past[:, 1])
+
+        rows, width = torch.arange(len(words), device=words.device), self._width(state)
+        time = torch.full_like(words, cache[0].shape[3])
+        hidden, _ = self._run(
+            words, time, recall, state.sight, RowLayout(rows // width, rows, width)
+        )
+        return self.output(self.dropout(hidden)), TransformerState(state.sight, cache)
+
+    def reorder(self, state: TransformerState, groups: Tensor, parents: Tensor) -> TransformerState:
+        sight = [seen[groups] if len(groups) < len(seen) else seen for seen in state.sight]
+        cache = [select_rows(past, self._width(state), groups, parents) for past in state.cache]
+        return TransformerState(sight, cache)
+
+    def forward(
+        self, sight: CrossAttentionCache, image: Tensor, packing: PackedTokens
+    ) -> DecoderOutput:
+        """Teacher forcing, as SkelLSTM.forward. Only attention among the words sees padding."""
+
+        def recall(_: int, own: Tensor) -> Tensor:
+            padded = own.new_zeros(len(image), len(packing.sizes), *own.shape[1:])
+            padded = padded.index_put((packing.row, packing.time), own)
+            queries, keys, values = padded.permute(2, 0, 3, 1, 4)
+            recalled = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
+            return recalled[packing.row, :, packing.time]
+
+        slots = RowLayout.of(image[packing.row])
+        hidden, alpha = self._run(packing.inputs, packing.time, recall, sight.layers, slots)
+        steps = hidden.split(packing.sizes)
+        earlier = zip([torch.zeros_like(steps[0]), *steps], packing.sizes, strict=False)
+        before = [(step[:live], step[:live, :0]) for step, live in earlier]  # It has no cell.
+        return DecoderOutput(packing, sight.values, slots.image, hidden, hidden, alpha, before)
+
+    def _run(
+        self,
+        words: Tensor,
+        time: Tensor,
+        recall: Callable[[int, Tensor], Tensor],
+        sight: list[Tensor],
+        slots: RowLayout,
+    ) -> tuple[Tensor, Tensor]:
+        x = self.widen(self.dropout(self.embedding(words) * self.embedding.embedding_dim**0.5))
+        x = x + _sinusoids(time, x.shape[1]).to(x.dtype)
+        for number, (layer, seen) in enumerate(zip(self.layers, sight, strict=True)):
+            x, alpha = layer(x, partial(recall, number), seen, slots)
+        return self.norm(x), alpha
+
+    @staticmethod
+    def _width(state: TransformerState) -> int:
+        return len(state.cache[0]) // len(state.sight[0])
+
+
+def _sinusoids(time: Tensor, width: int) -> Tensor:
+    """Fixed positions, so that a search may write more words than training saw."""
+    half = (width + 1) // 2
+    angles = time[:, None] * 1000 ** -(torch.arange(half, device=time.device) / half)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :width]

@@ -1,0 +1,1 @@
+"""Image encoders, and the kinds of image that they take."""

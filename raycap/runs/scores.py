@@ -1,0 +1,33 @@
+"""`scores.json`, and beside it each image's counts, from which `compare` resamples."""
+
+from typing import Any
+
+import numpy as np
+
+from raycap.data.samples import Entry
+from raycap.metrics.bootstrap import Counts
+from raycap.runs.folder import RunFolder
+from raycap.storage import fingerprint
+
+FORMAT_VERSION = 1
+SECTIONS = ("test", "spice", "without_a", "captions", "tags")
+
+
+def read_scores(run: RunFolder) -> dict[str, Any]:
+    return run.scores.read_versioned(FORMAT_VERSION)
+
+
+def write_counts(run: RunFolder, entries: list[Entry], counts: Counts) -> None:
+    images = [
+        {"image_id": entry.image_id, "references": fingerprint(sorted(entry.captions))}
+        | {name: rows[number].tolist() for name, rows in counts.items()}
+        for number, entry in enumerate(entries)
+    ]
+    run.image_scores.write_json({"format_version": FORMAT_VERSION, "images": images}, indent=None)
+
+
+def read_counts(run: RunFolder) -> tuple[list[str], Counts]:
+    """A name for each image with its references, and the counts."""
+    images = run.image_scores.read_versioned(FORMAT_VERSION)["images"]
+    names = [f"{image.pop('image_id')} {image.pop('references')}" for image in images]
+    return names, {name: np.array([image[name] for image in images]) for name in images[0]}

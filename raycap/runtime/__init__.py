@@ -1,0 +1,1 @@
+"""Starting or joining Ray, sharing out its resources, and running work on it."""

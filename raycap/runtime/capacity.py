@@ -1,0 +1,111 @@
+"""Sharing out a cluster's CPUs and GPUs, so that it grows with the work and nothing starves."""
+
+from dataclasses import dataclass
+
+from raycap.errors import RaycapError
+
+# Pools hold their CPUs while they live. If they held all, the tasks that feed them would never run.
+_CPU_SHARE_OF_POOLS = 0.75
+TASK_CPUS = 0.125
+_MOST_WORKERS_A_CPU = 8
+# More threads a worker would rent whole machines for little gain.
+_MOST_RENTED_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A number of like processes, and what each asks of Ray."""
+
+    size: int
+    cpus: float
+    gpus: int
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{self.size} {'GPU' if self.gpus else 'CPU'} worker{'s' * (self.size > 1)}"
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Machines of one kind."""
+
+    cpus: int
+    gpus: int = 0
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The nodes that are up, or if the cluster `grows`, all that it may have."""
+
+    nodes: tuple[Nodes, ...]
+    grows: bool = False
+
+    def __str__(self) -> str:
+        cpus = sum(kind.cpus * kind.count for kind in self.nodes)
+        return f"{'up to ' * self.grows}{cpus} CPUs and {self.gpus} GPUs"
+
+    @property
+    def cpus(self) -> int:
+        return sum(kind.cpus * kind.count for kind in self._for_cpu_work)
+
+    @property
+    def gpus(self) -> int:
+        return sum(kind.gpus * kind.count for kind in self.nodes)
+
+    @property
+    def cpus_per_node(self) -> int:
+        return min(kind.cpus for kind in self._for_cpu_work)
+
+    @property
+    def _for_cpu_work(self) -> list[Nodes]:
+        with_cpus = [kind for kind in self.nodes if kind.cpus and kind.count]
+        if not with_cpus:
+            raise RaycapError(
+                "The Ray cluster has no CPUs, and no autoscaler that would add any. "
+                "Start a worker node."
+            )
+        cheap = [kind for kind in with_cpus if not kind.gpus]
+        return cheap if self.grows and cheap else with_cpus
+
+    def uses_gpus(self, request: bool | None) -> bool:
+        return self.gpus > 0 if request is None else request
+
+    def pool(
+        self,
+        wanted: int | None,
+        most: int,
+        gpu: bool | None = False,
+        threaded: bool = True,
+        beside_another: bool = False,
+    ) -> Pool:
+        """`wanted` processes, or one a device up to `most`. With `gpu` None, on GPUs if any."""
+        cpus = self.cpus
+        if self.uses_gpus(gpu):
+            return self._gpu_pool(wanted or max(min(self.gpus, most), 1))
+        # Where nodes are up anyway, a pool uses more than it reserves. An autoscaler, though, adds
+        # only the nodes that are reserved.
+        # With a small share, the workers of a lost node would all crowd onto the others.
+        alone = (self.grows or len(self.nodes) > 1) and not beside_another
+        budget = cpus * _CPU_SHARE_OF_POOLS / (1 if alone else 2)
+        usable = max(int(budget), 1) if self.grows else cpus
+        size = wanted or max(min(usable, most), 1)
+        if size > _MOST_WORKERS_A_CPU * cpus:
+            raise RaycapError(
+                f"resources: {size} CPU workers are asked for, and Ray has {self}. Ask for fewer."
+            )
+        limit = (_MOST_RENTED_THREADS if self.grows else cpus) if threaded else 1
+        threads = max(min(usable // size, self.cpus_per_node, limit), 1)
+        share = min(budget / size, threads)
+        # Ray takes fractions only below one, to four decimals.
+        return Pool(size, int(share) or round(share, 3), 0, threads)
+
+    def _gpu_pool(self, size: int) -> Pool:
+        if size > self.gpus:
+            raise RaycapError(
+                f"resources: {size} GPU worker{'s are' if size > 1 else ' is'} asked for, and Ray "
+                f"has {self}. Ask for fewer, or set resources.gpu=false."
+            )
+        threads = min(kind.cpus // kind.gpus for kind in self.nodes if kind.gpus)
+        # It reserves no CPU, so that CPU work on its node can never keep it from its GPU.
+        return Pool(size, 0, 1, max(threads, 1))

@@ -1,0 +1,197 @@
+"""Joining a Ray cluster or starting one, and waiting for its nodes."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from raycap.config import ResourceConfig
+from raycap.errors import RaycapError
+from raycap.progress import Progress, duration, say
+from raycap.runtime.capacity import TASK_CPUS, Capacity, Pool
+from raycap.runtime.interrupts import Interrupter
+from raycap.runtime.nodes import live_nodes, survey, this_machine
+from raycap.runtime.shared_disk import require_shared
+from raycap.runtime.streaming import RETRIES, ActorStep, through_actors, through_tasks
+from raycap.storage import Location
+
+_WORKER_ENVIRONMENT = {"RAY_DATA_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_TASK = Pool(1, TASK_CPUS, 0, 1)
+_SECONDS_BETWEEN_LOOKS = 2.0
+
+
+class Cluster(contextlib.ExitStack):
+    """Ray, started when a stage first needs it: a finished run starts none."""
+
+    def __init__(
+        self, address: str | None, log: Location, resources: ResourceConfig | None = None
+    ) -> None:
+        super().__init__()
+        self.address = address or os.environ.get("RAY_ADDRESS") or None
+        self.log, self.wait_seconds = log, (resources or ResourceConfig()).wait_seconds
+        self.interrupter = Interrupter()
+        self._capacity: Capacity | None = None
+        self._checked = False
+        self._folder = Path.cwd()
+
+    @property
+    def started(self) -> bool:
+        return self._capacity is not None
+
+    @property
+    def is_own(self) -> bool:
+        return self.address in (None, "local")
+
+    @property
+    def one_node(self) -> bool:
+        capacity = self.start()
+        return len(capacity.nodes) == 1 and not capacity.grows
+
+    @property
+    def embedded(self) -> bool:
+        """Whether Ray is confined to this machine, be it started here or by the caller."""
+        import ray
+
+        return self.one_node and ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
+
+    def __enter__(self) -> Self:
+        self.enter_context(self.interrupter)
+        return self
+
+    def start(self) -> Capacity:
+        self._keep_folder()
+        if not self._checked:
+            self._checked = True
+            self.require_shared(self.log.parent)
+        return self._survey()
+
+    def capacity(self) -> Capacity:
+        """What `start` would find. It runs nothing, and starts no Ray of our own."""
+        import ray
+
+        return this_machine() if self.is_own and not ray.is_initialized() else self._survey()
+
+    def _survey(self) -> Capacity:
+        if self._capacity is None:
+            self._connect()
+            self._capacity = survey()
+            if not self.is_own:
+                say(f"The cluster has {self._capacity}")
+        return self._capacity
+
+    def actors(self, name: str, items: Sequence[Any], *steps: ActorStep) -> Iterator[Any]:
+        with self.needing(*(step.pool for step in steps)), self._explaining(name):
+            yield from through_actors(items, *steps, name=name)
+
+    def tasks(
+        self, name: str, items: Sequence[Any], work: Callable[[Any], Iterable[Any]]
+    ) -> Iterator[Any]:
+        """Tasks reserve so little that all may land on one node, so only a node's worth run."""
+        concurrency = self.start().cpus_per_node
+        with self.needing(_TASK), self._explaining(name):
+            yield from through_tasks(items, work, concurrency, name)
+
+    def map(self, name: str, work: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+        """One result for each item, in order, with progress."""
+        with Progress(name, len(items), "files") as progress:
+            for result in self.tasks(name, items, lambda item: [work(item)]):
+                progress.advance()
+                yield result
+
+    @contextlib.contextmanager
+    def needing(self, *pools: Pool, least: int = 1) -> Iterator[None]:
+        """Without nodes for `least` workers, Ray would wait without a word, and for good."""
+        done = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=(pools, least, done), daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+            self._keep_folder()
+
+    def require_shared(self, *places: Location) -> None:
+        """Refuse local paths that another node of the cluster cannot see."""
+        if local := [place for place in places if place.is_local and not self.one_node]:
+            with self.needing(_TASK):
+                require_shared(local)
+
+    @contextlib.contextmanager
+    def _explaining(self, name: str) -> Iterator[None]:
+        from ray import exceptions
+
+        deaths = (
+            exceptions.RayActorError,
+            exceptions.WorkerCrashedError,
+            exceptions.OutOfMemoryError,
+        )
+        try:
+            yield
+        except deaths as error:
+            raise RaycapError(
+                f"{name}: one piece of work ended its process {RETRIES + 1} times, most likely for "
+                f"lack of memory. The details are in {self.log}. The same command resumes."
+            ) from error
+
+    def _watch(self, pools: Sequence[Pool], least: int, done: threading.Event) -> None:
+        since: float | None = None
+        while not done.wait(_SECONDS_BETWEEN_LOOKS):
+            self._keep_folder()
+            missing = next(filter(None, (_shortage(pool, least) for pool in pools)), None)
+            if missing and since is None:
+                since = time.monotonic()
+                say(f"Waiting for {missing}")
+            elif since and not missing:
+                say(f"The wait took {duration(time.monotonic() - since)}")
+                since = None
+            elif since and time.monotonic() - since > self.wait_seconds:
+                self.interrupter.stop(
+                    RaycapError(
+                        f"Waited {duration(self.wait_seconds)} in vain for {missing}. See why "
+                        "with `ray status`, or raise resources.wait_seconds. The same command "
+                        "resumes."
+                    )
+                )
+
+    def _keep_folder(self) -> None:
+        """Each new node that shares this machine unpacks the job's folder anew, under our feet."""
+        try:
+            Path.cwd()
+        except FileNotFoundError:
+            with contextlib.suppress(FileNotFoundError):
+                os.chdir(self._folder)
+
+    def _connect(self) -> None:
+        import ray
+
+        from raycap.runtime.embedded import embedded_ray
+        from raycap.runtime.logs import logs_to
+
+        self.enter_context(logs_to(self.log))
+        if ray.is_initialized():
+            return
+        if self.is_own:
+            say(f"Starting Ray on this machine. Its log is {self.log}")
+            self.enter_context(embedded_ray(_WORKER_ENVIRONMENT))
+        else:
+            say(f"Joining Ray at {self.address}. Its log is {self.log}")
+            try:
+                ray.init(self.address, log_to_driver=False, configure_logging=False)
+            except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+                raise RaycapError(f"{self.address}: cannot join Ray there: {error}") from error
+            self.callback(ray.shutdown)
+        self.interrupter.catch_sigterm()
+        if node := ray._private.worker._global_node:
+            logging.getLogger("ray").info("Workers' logs are in %s", node.get_logs_dir_path())
+
+
+def _shortage(pool: Pool, least: int) -> str | None:
+    kind, each = ("GPU", pool.gpus) if pool.gpus else ("CPU", pool.cpus)
+    if sum(node["Resources"].get(kind, 0) // each for node in live_nodes()) >= least:
+        return None
+    return f"a node with a {kind}" if least == 1 else f"nodes for {least} {kind} workers"

@@ -1,0 +1,69 @@
+"""Running a Ray Tune experiment whose results go to the driver, and whose files go to the run."""
+
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from ray import tune
+from ray.tune.schedulers import TrialScheduler
+
+from raycap.runtime.capacity import Pool
+from raycap.runtime.embedded import environment
+from raycap.storage import Location
+
+_RESTARTS_OF_A_TRIAL = 3
+
+
+class _Listener(tune.Callback):
+    def __init__(self, hear: Callable[[dict[str, Any]], None]) -> None:
+        self.hear = hear
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **_: Any
+    ) -> None:
+        self.hear(result)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Tune pickles its callbacks for a restore that raycap never asks for; a bar holds locks.
+        return {}
+
+
+def run_experiment(
+    trainable: Any,
+    space: dict[str, Any],
+    pool: Pool,
+    folder: Location,
+    name: Callable[[Any], str],
+    hear: Callable[[dict[str, Any]], None],
+    callbacks: list[tune.Callback],
+    scheduler: TrialScheduler | None = None,
+) -> str | None:
+    """`hear` gets every result. Returns the cause of the first trial that failed for good."""
+    # Only the driver writes Tune's files. Copied from there, they need no second client for S3.
+    # Tune would swallow a first Ctrl-C and return a partial search as if it were whole.
+    with (
+        tempfile.TemporaryDirectory(prefix="raycap-tune-") as scratch,
+        environment({"TUNE_DISABLE_SIGINT_HANDLER": "1"}),
+    ):
+        tuner = tune.Tuner(
+            tune.with_resources(trainable, {"CPU": pool.cpus, "GPU": pool.gpus}),
+            param_space=space,
+            tune_config=tune.TuneConfig(
+                reuse_actors=True,
+                scheduler=scheduler,
+                max_concurrent_trials=pool.size,
+                trial_name_creator=name,
+                trial_dirname_creator=name,
+            ),
+            run_config=tune.RunConfig(
+                name="trials",
+                storage_path=scratch,
+                verbose=0,
+                callbacks=[_Listener(hear), *callbacks],
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                failure_config=tune.FailureConfig(max_failures=_RESTARTS_OF_A_TRIAL),
+            ),
+        )
+        errors = tuner.fit().errors
+        Location(scratch).copy_folder(folder)
+    return str(errors[0]).strip().splitlines()[-1] if errors else None

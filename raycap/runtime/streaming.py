@@ -1,0 +1,160 @@
+"""Python objects streamed through Ray Data, one to a block, so that each is a unit of retry."""
+
+import functools
+import gc
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from raycap.errors import RaycapError
+from raycap.runtime.capacity import TASK_CPUS, Pool
+
+# Ray Data would read ahead until the object store is full.
+_READ_AHEAD_BYTES = 256 << 20
+# Ray Data would try for good an item that kills its process.
+RETRIES = 10
+_SECONDS_A_TURN = 0.05
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+@dataclass(frozen=True)
+class ActorStep:
+    """A step for a pool of actors. Each calls `build` once, and the result on each item."""
+
+    build: Callable[[], Callable[[Any], Any]]
+    pool: Pool
+
+
+def through_actors(items: Sequence[Any], *steps: ActorStep, name: str) -> Iterator[Any]:
+    """Each item after all the steps, in the order in which they finish."""
+    from ray.data import ActorPoolStrategy
+
+    dataset = _dataset(items)
+    for step in steps:
+        # Ray's dashboard shows the class's name.
+        title = getattr(step.build, "func", step.build).__name__
+        dataset = dataset.map_batches(
+            type(title, (_Actor,), {}),
+            fn_constructor_args=(step.build,),
+            compute=ActorPoolStrategy(size=step.pool.size, max_tasks_in_flight_per_actor=1),
+            num_cpus=step.pool.cpus,
+            num_gpus=step.pool.gpus,
+            max_task_retries=RETRIES,
+            batch_size=None,
+            batch_format="pyarrow",
+        )
+    return _results(dataset, name)
+
+
+def through_tasks(
+    items: Sequence[Any],
+    work: Callable[[Any], Iterable[Any]],
+    concurrency: int,
+    name: str,
+    nearby: bool = False,
+) -> Iterator[Any]:
+    """Everything that `work` yields for each item, in order.
+
+    `nearby` tasks are part of the caller's own work: they run on its node, and reserve nothing.
+    """
+    import ray
+    from ray.data import ExecutionResources, TaskPoolStrategy
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    node = ray.get_runtime_context().get_node_id()
+    here = NodeAffinitySchedulingStrategy(node, soft=True)
+    dataset = _dataset(items)
+    options = dataset.context.execution_options
+    options.preserve_order = True
+    options.resource_limits = ExecutionResources.for_limits(object_store_memory=_READ_AHEAD_BYTES)
+    dataset = dataset.map_batches(
+        _apply,
+        fn_args=(work,),
+        compute=TaskPoolStrategy(size=concurrency),
+        num_cpus=0 if nearby else TASK_CPUS,
+        max_retries=RETRIES,
+        scheduling_strategy=here if nearby else "SPREAD",
+        batch_size=None,
+        batch_format="pyarrow",
+    )
+    return _results(dataset, name)
+
+
+def start_services_here() -> None:
+    """Ray Data's own actors stay for good on the node of the first Dataset, and keep it up."""
+    list(_results(_dataset([None]), "start"))
+
+
+class _Actor:
+    def __init__(self, build: Callable[[], Callable[[Any], Any]]) -> None:
+        self.build = build
+        self.work: Callable[[Any], Any] | None = None
+
+    def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
+        yield from _apply(table, self._process)
+
+    def _process(self, item: Any) -> list[Any]:
+        # Built here, where a user's mistake can travel back as a result.
+        self.work = self.work or self.build()
+        return [self.work(item)]
+
+
+def _apply(table: pa.Table, work: Callable[[Any], Iterable[Any]]) -> Iterator[pa.Table]:
+    # Rows are many small lists with no cycles, among which the collector would search in vain.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        for item in _unpack(table):
+            # One by one, so that Ray Data can bound its blocks and hold the task back.
+            yield from map(_pack, work(item))
+    except RaycapError as error:  # Raised, it would reach the user inside Ray's tracebacks.
+        yield _pack(error)
+
+
+def _pack(item: Any) -> pa.Table:
+    return pa.table({"item": pa.array([pickle.dumps(item)], pa.large_binary())})
+
+
+def _unpack(table: pa.Table) -> Iterator[Any]:
+    for cell in table["item"]:
+        item = pickle.loads(cell.as_buffer())
+        if isinstance(item, RaycapError):
+            raise item
+        yield item
+
+
+def _dataset(items: Sequence[Any]) -> Any:
+    import ray.data
+
+    # from_arrow would run a task that needs a whole free CPU, and hang where there is none.
+    dataset = ray.data.from_blocks(list(map(_pack, items)))
+    dataset.context.enable_progress_bars = False
+    dataset.context.print_on_execution_start = False
+    callbacks = dataset.context.custom_execution_callback_classes
+    dataset.context.custom_execution_callback_classes = [*callbacks, _pacer()]
+    return dataset
+
+
+@functools.cache
+def _pacer() -> type:
+    from ray.data._internal.execution.execution_callback import ExecutionCallback
+
+    class Pacer(ExecutionCallback):
+        """While its consumer is the slower side, Ray Data's scheduler spins, and takes a core."""
+
+        last_turn = 0.0
+
+        def on_execution_step(self, executor: Any) -> None:
+            time.sleep(max(self.last_turn + _SECONDS_A_TURN - time.monotonic(), 0))
+            self.last_turn = time.monotonic()
+
+    return Pacer
+
+
+def _results(dataset: Any, name: str) -> Iterator[Any]:
+    dataset.set_name(name)
+    for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+        yield from _unpack(table)

@@ -1,0 +1,136 @@
+"""Evaluate: caption every image on Ray Data, then score them all at once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+import raycap
+from raycap.config import Config, DecodeConfig, EvaluateConfig, ResourceConfig
+from raycap.data.cache.index import Block, DatasetIndex, with_readers
+from raycap.data.samples import Entry
+from raycap.metrics.bootstrap import Counts, averaged
+from raycap.metrics.published import JAVA_TOOLS, measure
+from raycap.metrics.scorer import ONE_IMAGE_WARNING
+from raycap.metrics.tags import tag_counts
+from raycap.models.devices import setup_device
+from raycap.models.folder import ModelFolder
+from raycap.progress import Progress, say
+from raycap.runs.folder import RunFolder
+from raycap.runs.scores import FORMAT_VERSION, SECTIONS, read_scores, write_counts
+from raycap.runtime import pools
+from raycap.runtime.capacity import Pool
+from raycap.runtime.cluster import Cluster
+from raycap.runtime.streaming import ActorStep
+from raycap.stages.prepare.held_out import held_out
+from raycap.storage import fingerprint
+
+_BLOCKS_A_TASK = 32
+
+
+@dataclass(frozen=True)
+class Captioned:
+    entry: Entry
+    caption: str
+
+
+class CaptionBlocks:
+    def __init__(self, model: ModelFolder, settings: DecodeConfig, pool: Pool) -> None:
+        self.decoder = model.decoder().to(setup_device(pool.gpus > 0, pool.threads))
+        self.settings = settings
+
+    def __call__(self, numbered: tuple[int, Block]) -> tuple[int, list[Captioned]]:
+        number, block = numbered
+        rows = block.read()
+        pairs = zip(rows.parsed, self.decoder.decode(rows.features, self.settings), strict=True)
+        return number, [Captioned(row.entry, said.parts.text()) for row, said in pairs]
+
+
+def evaluate(
+    run: RunFolder, data: DatasetIndex, config: Config, cluster: Cluster, again: bool = False
+) -> dict[str, Any]:
+    """Write `captions-test.json` and `scores.json`, and return the latter."""
+    model = ModelFolder(run.model)
+    settings = model.decoding()
+    key = fingerprint(data.key, settings.for_key(), config.evaluate.model_dump())
+    if not again and run.scores.exists() and (scores := read_scores(run))["key"] == key:
+        return scores
+    captioned = caption_blocks(model, held_out(data, "test", cluster), config.resources, cluster)
+    if len({row.entry.image_id for row in captioned}) < len(captioned):
+        say(
+            f"Warning: test images share ids, so other tools cannot score {run.test_captions.name}."
+        )
+    seen = seen_in_training(captioned, data, cluster)
+    scores, counts = describe(captioned, seen, data.word_counts["tags"], settings, config.evaluate)
+    run.scores.remove()
+    run.test_captions.write_json(
+        [{"image_id": row.entry.image_id, "caption": row.caption} for row in captioned]
+    )
+    write_counts(run, [row.entry for row in captioned], counts)
+    run.scores.write_json(scores := scores | {"key": key})
+    return scores
+
+
+def caption_blocks(
+    model: ModelFolder, blocks: list[Block], resources: ResourceConfig, cluster: Cluster
+) -> list[Captioned]:
+    pool = pools.decoders(cluster.start(), resources, len(blocks))
+    step = ActorStep(partial(CaptionBlocks, model, model.decoding(), pool), pool)
+    done = {}
+    with Progress("evaluate", sum(block.count for block in blocks), "images") as progress:
+        for number, rows in cluster.actors("evaluate", list(enumerate(blocks)), step):
+            done[number] = rows
+            progress.advance(len(rows))
+    return [row for number in range(len(blocks)) for row in done[number]]
+
+
+def seen_in_training(captioned: list[Captioned], data: DatasetIndex, cluster: Cluster) -> set[str]:
+    """The captions that are, word for word, a training caption."""
+    wanted, blocks = {row.caption for row in captioned}, data.blocks("train")
+
+    def search(some: list[Block]) -> list[set[str]]:
+        rows = (row for block, reader in with_readers(some) for row in block.read_parsed(reader))
+        parses = (parse for row in rows for parse in row.parses)
+        return [wanted.intersection(parse.text() for parse in parses)]
+
+    groups = [blocks[i : i + _BLOCKS_A_TASK] for i in range(0, len(blocks), _BLOCKS_A_TASK)]
+    return set().union(*cluster.tasks("seen-in-training", groups, search))
+
+
+def describe(
+    captioned: list[Captioned],
+    seen: set[str] | None,
+    known_tags: Iterable[str],
+    decoding: DecodeConfig,
+    config: EvaluateConfig,
+) -> tuple[dict[str, Any], Counts]:
+    if len(captioned) == 1:
+        say(f"Warning: {ONE_IMAGE_WARNING}")
+    captions = [row.caption for row in captioned]
+    references = [row.entry.captions for row in captioned]
+    measures = measure(captions, references, JAVA_TOOLS if config.java else (), config.time_limit)
+    if not config.java:
+        measures.missing = dict.fromkeys(JAVA_TOOLS, "Set evaluate.java to true.")
+    if seen is not None:
+        known = np.array([caption in seen for caption in captions])
+        measures.add("captions.seen_in_training", averaged(known))
+    if any(tags := [row.entry.tags for row in captioned]):
+        for name, counts in tag_counts(captions, tags, known_tags).items():
+            measures.add(name, counts)
+    spread = captioned[:: max(len(captioned) // 4, 1)][:4]
+    return {
+        "format_version": FORMAT_VERSION,
+        **{section: measures.section(section) for section in SECTIONS},
+        "missing": measures.missing,
+        "images": len(captioned),
+        "decoding": decoding.model_dump(),
+        "tokenizer": measures.tokenizer,
+        "versions": {"raycap": raycap.__version__, **{p: version(p) for p in ("ray", "torch")}},
+        "samples": [
+            {"image": r.entry.file_name, "caption": r.caption, "reference": r.entry.captions[0]}
+            for r in spread
+        ],
+    }, measures.counts

@@ -1,0 +1,96 @@
+"""The two actors of `prepare`. Each takes a shard, and commits one file for it."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from raycap.data.cache.files import CachedSample, ShardFiles, write_captions, write_features
+from raycap.data.images import pixels
+from raycap.data.levels import lacks, sentences_to_parse, take_parses, texts_at
+from raycap.data.samples import BadSample, Problem, Sample
+from raycap.data.shards.shard import Shard, read_shard
+from raycap.runtime.capacity import Pool
+from raycap.stages.prepare.distill import read_labels
+from raycap.storage import Location
+from raycap.text.decompose import decompose
+from raycap.text.parsers import Parser
+
+_PIXELS_A_THREAD = 4 * 224 * 224
+_LARGEST_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Job:
+    shard: Shard
+    files: ShardFiles
+    lesson: Location | None = None  # A teacher's parses of the shard's first captions.
+
+
+class ParseCaptions:
+    def __init__(self, load: Callable[[], Parser], level: str) -> None:
+        self.parser, self.level = load(), level
+
+    def __call__(self, job: Job) -> Job:
+        if job.files.captions.exists():
+            return job
+        rows, problems = [], []
+        for item in read_shard(job.shard):
+            if isinstance(item, Problem):
+                problems.append(Problem(item.where.split(f"{job.shard.location}: ")[1], item.cause))
+            else:
+                rows.append(CachedSample(item.key, item.entry, [], item.extent))
+        texts = [text for row in rows for text in sentences_to_parse(row.entry, self.level)]
+        examples = read_labels(job.lesson) if job.lesson else []
+        taught = [decompose(example.words, example.phrases) for example in examples]
+        parses = iter(taught + self.parser.parse(texts[len(taught) :]))
+        other_level = sum(lacks(row.entry, self.level) for row in rows)
+        for row in rows:
+            row.parses = take_parses(row.entry, self.level, parses)
+            row.entry.captions = texts_at(row.entry, self.level)
+        write_captions(job.files.captions, rows, problems, other_level)
+        return job
+
+
+class EncodeImages:
+    def __init__(self, encoder: Location, pool: Pool) -> None:
+        # Imported here, so that parser actors start without torch.
+        from raycap.models.devices import setup_device
+        from raycap.models.vision.encoder import GridEncoder
+
+        self.encoder = GridEncoder.load(encoder).frozen_on(
+            setup_device(pool.gpus > 0, pool.threads)
+        )
+        self.shape = self.encoder.shape()
+        # On a CPU, small batches keep the activations in its caches.
+        a_thread = max(_PIXELS_A_THREAD // self.encoder.config.size**2, 1)
+        self.batch_size = 128 if pool.gpus else min(a_thread * pool.threads, _LARGEST_BATCH)
+        self.map = ThreadPoolExecutor(pool.threads).map if pool.threads > 1 else map
+
+    def __call__(self, job: Job) -> Job:
+        if not job.files.features.exists():
+            problems: list[Problem] = []
+            rows = self._encode(job.shard, problems)
+            write_features(job.files.features, rows, self.shape, problems)
+        return job
+
+    def _encode(self, shard: Shard, problems: list[Problem]) -> Iterator[tuple[str, np.ndarray]]:
+        samples = (item for item in read_shard(shard) if isinstance(item, Sample))
+        while batch := list(itertools.islice(samples, self.batch_size)):
+            usable = {}
+            for sample, result in zip(batch, self.map(self._pixels, batch), strict=True):
+                if isinstance(result, Problem):
+                    problems.append(result)
+                else:
+                    usable[sample.key] = result
+            if usable:
+                features = self.encoder.encode(np.stack(list(usable.values())))
+                yield from zip(usable, features, strict=True)
+
+    def _pixels(self, sample: Sample) -> np.ndarray | Problem:
+        try:
+            return pixels(sample.image, self.encoder.config)
+        except BadSample as error:
+            return Problem(sample.key, str(error))

@@ -1,0 +1,166 @@
+"""Ingest: a caption table and its image files become WebDataset shards and a manifest."""
+
+import contextlib
+import itertools
+import re
+import tempfile
+from collections.abc import Iterator
+
+from raycap.config import DataConfig
+from raycap.data.rejects import REJECTS_FILE, Rejected, listed_in, write_rejects
+from raycap.data.samples import SPLITS, Record, Sample
+from raycap.data.shards.damage import Spread, without_damaged
+from raycap.data.shards.shard import write_shard
+from raycap.data.shards.shard_set import (
+    MANIFEST,
+    MANIFEST_VERSION,
+    UNFINISHED,
+    ShardSet,
+    check_size,
+    has_manifest,
+    read_manifest,
+    write_manifest,
+)
+from raycap.data.shards.tars import DamagedShard
+from raycap.data.sources.formats.table import CaptionTable
+from raycap.data.sources.source import open_source
+from raycap.data.sources.validation import check_images, split_records
+from raycap.errors import RaycapError
+from raycap.progress import Progress
+from raycap.storage import Location, each, fingerprint, stable_hash
+
+_OWN_SHARD = re.compile(r"(train|val|test)/\d{6}\.tar")
+_STAMPS_AT_ONCE = 4096
+_READS_AT_ONCE = 64
+
+
+def ingest(data: str, out: Location, config: DataConfig, overwrite: bool = False) -> ShardSet:
+    source = open_source(data, config)
+    if isinstance(source, ShardSet):
+        raise RaycapError(f"{data}: these are shards already. Other commands read them in place.")
+    with listed_in(out / REJECTS_FILE):
+        return _ingest_table(source, out, config, _fingerprint(source, config), overwrite)
+
+
+def shards_for(
+    source: ShardSet | CaptionTable, cache: Location, config: DataConfig, spread: Spread = each
+) -> ShardSet:
+    """Existing shards in place; anything else by way of the cache."""
+    if isinstance(source, CaptionTable):
+        key = _fingerprint(source, config)
+        source = _ingest_table(source, cache / "shards" / key, config, key, overwrite=False)
+    elif config.skip_damaged:
+        return without_damaged(source, cache, spread)
+    return _with_sizes_checked(source)
+
+
+def _with_sizes_checked(found: ShardSet) -> ShardSet:
+    each(check_size, found.shards)
+    return found
+
+
+def _fingerprint(table: CaptionTable, config: DataConfig) -> str:
+    remarks = list(map(vars, table.problems))
+    # How a file is read shows in its records and remarks, so those settings play no part.
+    settings = config.model_dump(include={"val", "test", "group", "shard_size"})
+    key, records = fingerprint(MANIFEST_VERSION, settings, remarks), iter(table.records.values())
+    while batch := list(itertools.islice(records, _STAMPS_AT_ONCE)):
+        for record, stamp in zip(batch, each(_stamp, batch), strict=True):
+            key = fingerprint(key, vars(record.entry), *stamp)
+    return key
+
+
+def _stamp(record: Record) -> tuple[int | None, int | str | None]:
+    assert record.image
+    return record.image.stamp()
+
+
+def _ingest_table(
+    table: CaptionTable, out: Location, config: DataConfig, key: str, overwrite: bool
+) -> ShardSet:
+    if has_manifest(out) and not overwrite:
+        if (out / MANIFEST).read_json().get("source") != key:
+            raise RaycapError(
+                f"{out}: holds shards of other data or settings. "
+                "Choose another --out, or replace them with --overwrite."
+            )
+        with contextlib.suppress(DamagedShard):  # The source is at hand, so write them again.
+            found = _with_sizes_checked(read_manifest(out))
+            if found.account:
+                found.account.enforce(table.file, found.problems, config.max_rejected)
+            return found
+    _refuse_foreign_folder(out)
+    if not has_manifest(out):
+        (out / UNFINISHED).write_bytes(b"")  # So that a list of rejects is known to be ours.
+    with tempfile.TemporaryFile() as spool:
+        check_images(table, list(table.records.values()), spool)
+        if not (records := split_records(table, config)):
+            last = table.problems[-1]
+            cause = f"{table.file}: no usable image. {last.where}: {last.cause}."
+            raise Rejected(cause, table.problems)
+        table.account().enforce(table.file, table.problems, config.max_rejected)
+        return _write(table, records, out, config, key)
+
+
+def _write(
+    table: CaptionTable, records: list[Record], out: Location, config: DataConfig, key: str
+) -> ShardSet:
+    _clear(out)
+    size = shard_size(len(records), config)
+    written = ShardSet([], table.problems, table.warnings, table.account())
+    with Progress("ingest", len(records), "images") as progress:
+        for split, number, batch in _deal(records, size):
+            name = f"{split}/{number:06}.tar"
+            written.shards.append(write_shard(out / name, split, _samples(batch)))
+            progress.advance(len(batch))
+    if table.problems:
+        write_rejects(out / REJECTS_FILE, table.problems)
+    write_manifest(out, written, source=key)
+    (out / UNFINISHED).remove()
+    return written
+
+
+def shard_size(images: int, config: DataConfig) -> int:
+    # Small shards keep small sets parallel; large ones keep listings of large sets short.
+    return config.shard_size or min(max(images // 1000, 128), 2048)
+
+
+def _refuse_foreign_folder(out: Location) -> None:
+    ours = has_manifest(out) or (out / UNFINISHED).exists()
+    if out.is_file() or (out.children() and not ours):
+        raise RaycapError(f"{out}: is not empty, and raycap did not fill it. Choose another --out.")
+
+
+def _clear(out: Location) -> None:
+    (out / UNFINISHED).write_bytes(b"")
+    (out / MANIFEST).remove()
+    (out / REJECTS_FILE).remove()
+    for file in out.files():
+        if _OWN_SHARD.fullmatch(file.relative_to(out)):
+            file.remove()
+
+
+def _deal(records: list[Record], size: int) -> Iterator[tuple[str, int, list[Record]]]:
+    # In hash order, each shard is a fair sample even where the source is sorted by subject.
+    mixed = sorted(records, key=_key)
+    for split in SPLITS:
+        members = (record for record in mixed if record.entry.split == split)
+        for number in itertools.count():
+            if not (batch := list(itertools.islice(members, size))):
+                break
+            yield split, number, batch
+
+
+def _key(record: Record) -> str:
+    # File names may hold dots, at which WebDataset readers would cut the key.
+    return f"{stable_hash('key:' + record.entry.file_name):016x}"
+
+
+def _samples(records: list[Record]) -> Iterator[Sample]:
+    for start in range(0, len(records), _READS_AT_ONCE):
+        yield from each(_sample, records[start : start + _READS_AT_ONCE])
+
+
+def _sample(record: Record) -> Sample:
+    assert record.image
+    return Sample(_key(record), record.entry, record.image.read_bytes())

@@ -1,0 +1,176 @@
+"""Prepare: shards stream through parser actors and encoder actors into the cache."""
+
+from array import array
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from raycap.config import Config, TextConfig
+from raycap.data.cache import files as prepared
+from raycap.data.cache import index
+from raycap.data.cache.files import ShardFiles
+from raycap.data.cache.index import DatasetIndex, ShardStats
+from raycap.data.samples import Problem
+from raycap.data.shards.shard import Shard
+from raycap.data.splits import SplitRule, make_rule
+from raycap.errors import RaycapError
+from raycap.models.vision.encoder import DESCRIPTION, GridEncoder
+from raycap.progress import Progress, say
+from raycap.runtime import pools
+from raycap.runtime.cluster import Cluster
+from raycap.runtime.streaming import ActorStep
+from raycap.stages.prepare.actors import EncodeImages, Job, ParseCaptions
+from raycap.stages.prepare.distill import (
+    Distillation,
+    load_chunker,
+    parser_arguments,
+    publish_chunker,
+)
+from raycap.storage import Location, each, fingerprint
+from raycap.text.parsers import load_parser, parser_identity
+
+
+@dataclass(frozen=True)
+class PreparePlan:
+    """The files that a dataset needs in the cache, whether or not they are there yet."""
+
+    key: str
+    jobs: list[Job]
+    encoder: Location
+    cache: Location
+    distillation: Distillation | None
+
+
+def publish_encoder(encoder: GridEncoder, cache: Location) -> Location:
+    """Put the weights where every node reads them, so that only the driver needs the hub."""
+    folder = cache / "encoders" / encoder.identity()
+    if not (folder / DESCRIPTION).exists():
+        encoder.save(folder)
+    return folder
+
+
+def adopt_encoder(saved: Location, cache: Location) -> Location:
+    """The same for a model's own encoder, which finds the features of its training run."""
+    folder = cache / "encoders" / (saved / DESCRIPTION).read_json()["identity"]
+    if not (folder / DESCRIPTION).exists():
+        saved.copy_folder(folder, last=DESCRIPTION)
+    return folder
+
+
+def check_parser(text: TextConfig) -> None:
+    """Fail on a missing parser model before any long work."""
+    parser_identity(text.parser, text.parser_model)
+
+
+def plan(shards: list[Shard], encoder: Location, config: Config, cache: Location) -> PreparePlan:
+    text = config.text
+    distillation = Distillation.plan(shards, config, cache) if text.distill else None
+    lessons = {lesson.shard: lesson.file for lesson in distillation.lessons} if distillation else {}
+    parser = fingerprint(
+        distillation.folder.name
+        if distillation
+        else parser_identity(text.parser, text.parser_model)
+    )
+    names = each(Shard.identity, shards)
+    version = f"v{prepared.FORMAT_VERSION}"
+    captions = cache / "captions" / f"{version}-{config.model.level}-{parser}"
+    features = cache / "features" / f"{version}-{encoder.name}"
+    files = [ShardFiles(captions / f"{n}.parquet", features / f"{n}.parquet") for n in names]
+    jobs = list(map(Job, shards, files, map(lessons.get, shards)))
+    splitting = config.data.model_dump(include={"val", "test", "group"})
+    key = fingerprint(index.FORMAT_VERSION, names, captions.name, features.name, splitting)
+    return PreparePlan(key, jobs, encoder, cache, distillation)
+
+
+def prepare(work: PreparePlan, config: Config, cluster: Cluster) -> DatasetIndex:
+    unparsed = _missing([job.files.captions for job in work.jobs])
+    unencoded = _missing([job.files.features for job in work.jobs])
+    pending = [job for job, *gaps in zip(work.jobs, unparsed, unencoded, strict=True) if any(gaps)]
+    if work.distillation and any(unparsed):
+        work.distillation.run(config, cluster)
+        say(work.distillation.report())
+    if pending:
+        steps = actor_steps(work, config, cluster, sum(unparsed), sum(unencoded))
+        cluster.require_shared(pending[0].shard.location)
+        _stream(pending, steps, cluster)
+    if not DatasetIndex.place(work.cache, work.key).exists():
+        _build_index(work, config, cluster).save(work.cache)
+    return DatasetIndex.load(work.cache, work.key)
+
+
+def _missing(files: list[Location]) -> list[bool]:
+    """One listing of their folder, rather than a request for each."""
+    present = set(files[0].parent.children())
+    return [file not in present for file in files]
+
+
+def actor_steps(
+    work: PreparePlan, config: Config, cluster: Cluster, unparsed: int, unencoded: int
+) -> list[ActorStep]:
+    capacity, resources, text = cluster.start(), config.resources, config.text
+    steps = []
+    if unparsed:
+        name, load = str(text.parser), partial(load_parser, *parser_arguments(text))
+        if work.distillation:
+            name, load = "chunker", partial(load_chunker, work.distillation.chunker)
+        elif name == "chunker" and text.parser_model:
+            own = publish_chunker(Location.of(text.parser_model), work.cache)
+            load = partial(load_chunker, own)
+        pool = pools.parsers(capacity, config, unparsed)
+        steps.append(ActorStep(partial(ParseCaptions, load, config.model.level), pool))
+        say(f"prepare: parsing {unparsed:,} shards with {name} on {pool}")
+    if unencoded:
+        pool = pools.encoders(capacity, resources, unencoded)
+        steps.append(ActorStep(partial(EncodeImages, work.encoder, pool), pool))
+        say(f"prepare: encoding {unencoded:,} shards on {pool}")
+    return steps
+
+
+def _stream(jobs: list[Job], steps: list[ActorStep], cluster: Cluster) -> None:
+    counted = all(job.shard.samples for job in jobs)
+
+    def weight(job: Job) -> int:
+        return (counted and job.shard.samples) or 1
+
+    with Progress("prepare", sum(map(weight, jobs)), "images" if counted else "shards") as progress:
+        for job in cluster.actors("prepare", jobs, *steps):
+            progress.advance(weight(job))
+
+
+def _build_index(work: PreparePlan, config: Config, cluster: Cluster) -> DatasetIndex:
+    files = [job.files for job in work.jobs]
+    group, rule = config.data.group, _split_rule(work.jobs, config, cluster)
+    counts, problems, other_level = [], [], 0
+    totals = {name: Counter[str]() for name in ("skeleton", "attributes", "tags")}
+    tallies = cluster.map("index", partial(index.shard_stats, rule=rule, group=group), files)
+    shard_stats: ShardStats
+    for job, shard_stats in zip(work.jobs, tallies, strict=True):
+        counts.append(shard_stats.blocks)
+        other_level += shard_stats.other_level
+        for name, total in totals.items():
+            total.update(getattr(shard_stats, name))
+        problems += [
+            Problem(f"{job.shard.location}: {p.where}", p.cause) for p in shard_stats.problems
+        ]
+    if not any(block for shard in counts for block in shard):
+        example = f" {problems[0].where}: {problems[0].cause}." if problems else ""
+        raise RaycapError(f"{work.jobs[0].shard.location.parent}: no usable sample.{example}")
+    shape = (work.encoder / DESCRIPTION).read_json()["shape"]
+    words = {name: dict(total) for name, total in totals.items()}
+    return DatasetIndex(
+        work.key, files, counts, rule, group, work.encoder, shape, words, problems, other_level
+    )
+
+
+def _split_rule(jobs: list[Job], config: Config, cluster: Cluster) -> SplitRule:
+    if {"val", "test"} <= {job.shard.split for job in jobs}:
+        return SplitRule()
+    files, group = [job.files for job in jobs], config.data.group
+    found = cluster.map("splits", partial(index.split_hashes, group=group), files)
+    pool, stated = array("q"), set()
+    for hashes, splits in found:
+        pool.frombytes(hashes.tobytes())
+        stated |= splits
+    return make_rule(np.frombuffer(pool, np.int64), stated, config.data)

@@ -1,0 +1,1 @@
+"""Gathering what the report and the model card show."""

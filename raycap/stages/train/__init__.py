@@ -1,0 +1,1 @@
+"""The training loop on Ray Train, and the hyperparameter search on Ray Tune."""

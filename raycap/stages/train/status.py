@@ -1,0 +1,158 @@
+"""Training's progress, from the first worker to the terminal and the trackers."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from raycap.config import Phase
+from raycap.progress import Progress, say
+from raycap.runs.folder import RunFolder
+from raycap.runtime.status_store import StatusStore
+from raycap.stages.tracking import Log
+from raycap.training import distributed
+from raycap.training.checkpoints import TrainerState
+from raycap.training.plan import TrainingPlan
+from raycap.training.tensorboard import TensorBoardLogger
+
+_SECONDS_BETWEEN_UPDATES = 2.0
+
+
+class StatusWriter:
+    """The workers' side: curves and the status from rank 0, and a report to Ray from all."""
+
+    def __init__(self, run: RunFolder, status_store: StatusStore) -> None:
+        self.status_store = status_store
+        self.curves = TensorBoardLogger(run.tensorboard) if distributed.rank() == 0 else None
+        self.written_at = 0.0
+        self.histories: dict[str, list[dict[str, float]]] = {}
+        self.paces: dict[tuple[str, int], dict[str, float]] = {}
+        self.attempt: dict[str, Any] = {}
+
+    def on_step_end(self, phase: Phase, position: TrainerState, values: dict[str, float]) -> None:
+        if self.curves:
+            self.curves.on_step_end(phase, position, values)
+            if time.monotonic() - self.written_at >= _SECONDS_BETWEEN_UPDATES:
+                self._write(phase, position)
+
+    def on_epoch_end(self, phase: Phase, position: TrainerState, pace: dict[str, float]) -> None:
+        import ray.train
+
+        if self.curves:
+            self.curves.on_epoch_end(phase, position, pace)
+            self.paces[phase.name, position.epoch - 1] = pace
+            self._write(phase, position)
+        place = {"phase": phase.name, "epoch": position.epoch}
+        ray.train.report(place | position.history[-1] | pace)
+
+    def close(self) -> None:
+        if self.curves:
+            self.curves.close()
+
+    def _write(self, phase: Phase, position: TrainerState) -> None:
+        rows = enumerate(position.history)
+        self.histories[phase.name] = [row | self.paces.get((phase.name, n), {}) for n, row in rows]
+        place = {"phase": phase.name, "epoch": position.epoch, "step": position.step}
+        self.attempt = self.attempt or place | {
+            "id": uuid.uuid4().hex,
+            "workers": distributed.workers(),
+        }
+        self.status_store.post(
+            "status", place | {"histories": self.histories, "attempt": self.attempt}
+        )
+        self.written_at = time.monotonic()
+
+
+@contextlib.contextmanager
+def showing_status(
+    training: TrainingPlan, status_store: StatusStore, workers: int, log: Log
+) -> Iterator[None]:
+    """The driver's side. It needs a thread, as `fit` blocks the main one."""
+    stop, display = threading.Event(), _Display(training, workers, log)
+    thread = threading.Thread(target=display.follow, args=(status_store, stop), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+class _Display:
+    def __init__(self, training: TrainingPlan, workers: int, log: Log) -> None:
+        self.phases = {phase.name: phase for phase in training.config.phases}
+        self.metric, self.workers, self.log = training.config.train.select_by, workers, log
+        self.images = training.data.size("train")
+        self.batch = training.config.train.images_per_step(self.images)
+        self.shown: dict[str, int] = {}
+        self.done_before: dict[str, int] = {}
+        self.attempt: dict[str, Any] = {}
+        self.progress: Progress | None = None
+        self.open_bar = contextlib.ExitStack()
+        for name, phase in self.phases.items():
+            position = training.of_phase(phase).position()
+            self.shown[name] = position.epoch
+            self.done_before[name] = self._images_at(position.epoch, position.step)
+            if position.total_steps and not position.finished:
+                say(f"train {name}: resuming epoch {position.epoch + 1} after step {position.step}")
+
+    def follow(self, status_store: StatusStore, stop: threading.Event) -> None:
+        with self.open_bar:
+            stopped = False
+            while not stopped:
+                stopped = stop.wait(_SECONDS_BETWEEN_UPDATES / 2)
+                if status := status_store.read("status"):
+                    self._show_attempt(status["attempt"])
+                    self._show(status)
+
+    def _show_attempt(self, attempt: dict[str, Any]) -> None:
+        if attempt != self.attempt and (self.attempt or attempt["workers"] < self.workers):
+            say(
+                f"train {attempt['phase']}: {'restarted' if self.attempt else 'started'} at epoch "
+                f"{attempt['epoch'] + 1}, step {attempt['step']}, with {attempt['workers']} of "
+                f"{self.workers} workers"
+            )
+        self.attempt = attempt
+
+    def _show(self, status: dict[str, Any]) -> None:
+        for name, history in status["histories"].items():
+            for epoch in range(self.shown[name], len(history)):
+                say(_epoch_line(self.phases[name], epoch, history, self.metric))
+                self.log({f"{name}/{k}": value for k, value in history[epoch].items()}, epoch + 1)
+            self.shown[name] = max(self.shown[name], len(history))
+        phase = self.phases[status["phase"]]
+        done = self._images_at(status["epoch"], status["step"])
+        if not self.progress or self.progress.title != f"train {phase.name}":
+            self.open_bar.close()
+            total = phase.epochs * self.images
+            bar = Progress(f"train {phase.name}", total, "images", self.done_before[phase.name])
+            self.progress = self.open_bar.enter_context(bar)
+        if done > self.progress.done:
+            self.progress.advance(done - self.progress.done)
+
+    def _images_at(self, epoch: int, step: int) -> int:
+        return epoch * self.images + min(step * self.batch, self.images)
+
+
+def _epoch_line(phase: Phase, epoch: int, history: list[dict[str, float]], metric: str) -> str:
+    row, best = (
+        history[epoch],
+        TrainerState(metric=metric, history=history[: epoch + 1]).best_epoch or 0,
+    )
+    shown = (name for name in row if name.endswith(("_loss", "reward")))
+    losses = ", ".join(f"{name.replace('_', ' ')} {row[name]:.3f}" for name in shown)
+    if phase.is_self_critical:
+        losses += f", bad endings {row['bad_endings']:.1%}"
+    remark = " (best)" if best == epoch else ""
+    if epoch - best >= phase.patience:
+        remark = f", stopping: epoch {best + 1} is still the best"
+    if row.get("images_per_second"):
+        remark += (
+            f"; {row['images_per_second']:,.1f} images/s, {row['waiting']:.1%} waiting for data"
+        )
+    return (
+        f"train {phase.name}: epoch {epoch + 1}/{phase.epochs}, {losses}, "
+        f"validation {metric} {row[metric]:.3f}{remark}"
+    )

@@ -1,0 +1,78 @@
+"""What is known of a run. Whatever it has not reached yet, or has lost, is None or empty."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from raycap.config import Config, DecodeConfig
+from raycap.data.cache.index import DatasetIndex
+from raycap.text.decompose import Decomposition
+from raycap.training.checkpoints import TrainerState
+from raycap.web.attention.explainer import Explanation
+
+
+@dataclass
+class Example:
+    """A test image."""
+
+    name: str
+    caption: str | None = None  # As it was scored.
+    cider: float | None = None
+    references: list[str] = field(default_factory=list)
+    parts: Decomposition | None = None
+    image: Image.Image | None = None
+    study: Explanation | None = None
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    weights: int  # The decoder's.
+    vocabularies: dict[str, int]
+    locations: int
+    post_word: bool
+    decoding: DecodeConfig
+
+
+@dataclass
+class RunSummary:
+    name: str
+    data: str
+    config: Config
+    index: DatasetIndex | None = None
+    model: ModelSummary | None = None
+    phases: dict[str, TrainerState] = field(default_factory=dict)
+    trials: dict[str, Any] | None = None  # search/results.json
+    search: dict[str, Any] | None = None  # tune/results.json
+    scores: dict[str, Any] | None = None  # scores.json
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    ciders: np.ndarray | None = None  # Of each test image.
+    problems: list[dict[str, str]] = field(default_factory=list)
+    stages: dict[str, dict[str, float]] = field(default_factory=dict)
+    agreement: dict[str, Any] | None = None
+    gallery: dict[str, list[Example]] = field(default_factory=dict)
+    gaps: list[str] = field(default_factory=list)  # What is missing, each with its mend.
+
+    @property
+    def has_attributes(self) -> bool:
+        return self.config.model.decoder == "skeleton"
+
+    @property
+    def writes_paragraphs(self) -> bool:
+        return self.config.model.level == "paragraph"
+
+    @property
+    def attends(self) -> bool:
+        return bool(self.config.model.attention and self.model and self.model.locations > 1)
+
+    @property
+    def scored_decoding(self) -> DecodeConfig | None:
+        """The settings behind the scores, which a later `raycap tune` does not change."""
+        if self.scores:
+            return DecodeConfig.checked(self.scores["decoding"], "scores.json")
+        return self.model.decoding if self.model else None
+
+    @property
+    def scores_are_stale(self) -> bool:
+        return bool(self.model and self.model.decoding != self.scored_decoding)
