@@ -12,7 +12,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,7 +24,9 @@ from raycap.data.cache.index import DatasetIndex, shard_stats
 from raycap.metrics.bootstrap import averaged, interval, resampled
 from raycap.metrics.endings import ends_badly
 from raycap.metrics.ngrams import NgramIndex
+from raycap.models.skeleton_key.decoders import Decoder
 from raycap.models.skeleton_key.generator import Generator
+from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.progress import say
 from raycap.recipes import changed
 from raycap.runs.folder import RunFolder
@@ -40,17 +42,17 @@ ROWS: dict[str, Any] = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_t
 class Sharing(TrainingPlan):
     """Phases are kept by their key, so rows that begin alike train that part once."""
 
-    def of_phase(self, phase: Phase) -> Checkpoints:
-        return Checkpoints(self.checkpoints / self.key(self.config.phases.index(phase)))
+    def checkpoints(self, phase: Phase) -> Checkpoints:
+        return Checkpoints(self.folder / self.key(self.args.phases.index(phase)))
 
 
 class Printer:
-    def on_step_end(self, phase: Phase, position: TrainerState, values: dict[str, float]) -> None:
+    def on_step_end(self, phase: Phase, state: TrainerState, values: dict[str, float]) -> None:
         pass
 
-    def on_epoch_end(self, phase: Phase, position: TrainerState, pace: dict[str, float]) -> None:
-        row = position.history[-1] | pace
-        say(f"{phase.name} {position.epoch}: " + ", ".join(f"{k} {x:.3g}" for k, x in row.items()))
+    def on_epoch_end(self, phase: Phase, state: TrainerState, speed: dict[str, float]) -> None:
+        row = state.history[-1] | speed
+        say(f"{phase.name} {state.epoch}: " + ", ".join(f"{k} {x:.3g}" for k, x in row.items()))
 
 
 class Row:
@@ -58,25 +60,25 @@ class Row:
         self.name, self.parent = name, ROWS[name].get("from")
         index = _cut(index, name)
         self.members = [
-            Sharing(_config(member, run), index, run.place / "ingredients")
+            Sharing(_config(member, run).training, index, run.place / "ingredients")
             for member in ROWS[name].get("ensemble", [name])
         ]
         self.config, self.index = _config(name, run), index
         self.decoding = self.config.decode.updated(**ROWS[name].get("decode", {}))
-        keys = [member.key(len(member.config.phases) - 1) for member in self.members]
+        keys = [member.key(len(member.args.phases) - 1) for member in self.members]
         key = fingerprint(keys, self.decoding.for_key(), self.config.tune.for_key())
         self.file: Location = run.place / "ingredients" / f"{key}.json"
 
     def measure(self) -> None:
         """Train, and keep each image's CIDEr under the best pair of γ."""
         for member in self.members:
-            for number in range(len(member.config.phases)):
+            for number in range(len(member.args.phases)):
                 # Another command may be training the same phase.
-                with FileLock(f"{member.checkpoints.path}/{member.key(number)}.lock"):
+                with FileLock(f"{member.folder.path}/{member.key(number)}.lock"):
                     cpu, phase = torch.device("cpu"), range(number, number + 1)
                     loop.train(member, phase, cpu, loop.read_locally, Printer())
-        writer, tune = (
-            Generator([member.best_decoder() for member in self.members]),
+        generator, tune = (
+            Generator([_decoder(member) for member in self.members]),
             self.config.tune,
         )
         blocks = [block.read() for block in self.index.blocks("val")]
@@ -87,10 +89,12 @@ class Row:
         tried = []
         for skeleton_gamma in tune.skeleton_gamma:
             settings = self.decoding.updated(skeleton_gamma=skeleton_gamma)
-            skeletons = list(writer.skeletons(features, settings))
+            skeletons = list(generator.generate_skeletons(features, settings))
             for attribute_gamma in tune.attribute_gamma:
                 settings = settings.updated(attribute_gamma=attribute_gamma)
-                found = itertools.chain(*(writer.finish(some, settings) for some in skeletons))
+                found = itertools.chain(
+                    *(generator.add_attributes(some, settings) for some in skeletons)
+                )
                 captions = [best.parts.words() for best, *_ in found]
                 ciders = references.score(captions)[1].tolist()
                 say(f"{self.name}: γ {skeleton_gamma}, {attribute_gamma}: {fmean(ciders):.3f}")
@@ -100,6 +104,10 @@ class Row:
                 ]
                 tried.append({"ciders": ciders, "traits": traits})
         self.file.write_json(max(tried, key=lambda result: sum(result["ciders"])))
+
+
+def _decoder(plan: TrainingPlan) -> Decoder:
+    return cast(SkeletonKeyModel, plan.best_model()).decoder
 
 
 def _cut(index: DatasetIndex, name: str) -> DatasetIndex:

@@ -61,11 +61,11 @@ def blind(run: RunFolder) -> tuple[dict[str, Any], Counts]:
 def attention_in_boxes(run: RunFolder, data: Path) -> str:
     """Over the test captions' words that name an object that is there."""
     model, shares = ModelFolder(run.model), []
-    decoder = model.decoder()
+    decoder = model.load_model()
     for block in DatasetIndex.load(run.cache, run.final_dataset_key()).blocks("test"):
         rows = block.read()
         for row, said in zip(
-            rows.parsed, decoder.decode(rows.features, model.decoding()), strict=True
+            rows.parsed, decoder.generate_best(rows.features, model.decoding()), strict=True
         ):
             objects = row.entry.fields.get("objects", [])
             for word, alpha in zip(said.parts.skeleton, said.attention, strict=True):

@@ -36,7 +36,9 @@ def _rows(name: str) -> Iterator[str]:
 def _docstrings(section: type[Section]) -> dict[str, str]:
     """pydantic can read these too, but would do so at every start of raycap."""
     found = {}
-    for pair in itertools.pairwise(ast.parse(inspect.getsource(section)).body[0].body):  # type: ignore[attr-defined]
+    classes = [base for base in section.__mro__ if issubclass(base, Section)]
+    bodies = [ast.parse(inspect.getsource(base)).body[0].body for base in classes]  # type: ignore[attr-defined]
+    for pair in itertools.pairwise(itertools.chain(*bodies)):
         match pair:
             case ast.AnnAssign(ast.Name(key)), ast.Expr(ast.Constant(str(text))):
                 found[key] = " ".join(text.split())

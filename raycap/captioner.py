@@ -11,8 +11,7 @@ import numpy as np
 from raycap.errors import RaycapError
 from raycap.models.loading import LoadedModel, load_ensemble
 from raycap.models.outputs import Hypothesis
-from raycap.models.skeleton_key.generator import Generator
-from raycap.models.vision.inputs import ImageLike, each_pixels
+from raycap.models.vision.inputs import ImageLike, transform_images
 
 _BATCH = 32
 MOST_CAPTIONS = 100
@@ -31,7 +30,7 @@ class ScoredCaption(Caption):
 
     @classmethod
     def of(cls, found: Hypothesis) -> Self:
-        return cls(found.parts.text(), found.parts.skeleton, found.parts.attributes, found.score)
+        return cls(found.text, found.parts.skeleton, found.parts.attributes, found.score)
 
 
 class Captioner:
@@ -39,7 +38,9 @@ class Captioner:
 
     def __init__(self, models: list[LoadedModel]) -> None:
         self._encoders = [model.encoder for model in models]
-        self._writer, self._tuned = Generator([model.decoder for model in models]), models[0].tuned
+        self._model, self._tuned = models[0].model, models[0].tuned
+        others = [member.model for member in models[1:]]
+        self._ensemble = self._model.ensemble(others) if others else None
 
     @classmethod
     def load(
@@ -81,11 +82,15 @@ class Captioner:
         if not isinstance(n, int) or not 1 <= n <= MOST_CAPTIONS:
             raise RaycapError(f"n_best: {n!r} is not a whole number from 1 to {MOST_CAPTIONS}.")
         chosen, distinct = self._tuned.updated(**settings), list(dict.fromkeys(self._encoders))
-        stream = each_pixels(images, [encoder.config for encoder in distinct])
+        stream = transform_images(images, [encoder.transform for encoder in distinct])
         captions = []
         while batch := list(itertools.islice(stream, _BATCH)):
             by_encoder = zip(distinct, zip(*batch, strict=True), strict=True)
             encoded = {encoder: encoder.encode(np.stack(own)) for encoder, own in by_encoder}
-            written = self._writer.write([encoded[x] for x in self._encoders], chosen, n)
-            captions += [list(map(ScoredCaption.of, some)) for some in written]
+            features = [encoded[encoder] for encoder in self._encoders]
+            if self._ensemble:
+                generated = self._ensemble(features, chosen, n)
+            else:
+                generated = self._model.generate(features[0], chosen, n)
+            captions += [list(map(ScoredCaption.of, some)) for some in generated]
         return captions

@@ -2,8 +2,13 @@
 
 
 class RaycapError(Exception):
-    """A problem that the user can mend. The message names the place, the cause and the mend."""
+    """A problem that the user can fix. The message names the place, the cause and the fix."""
 
 
 class Diverged(RaycapError):
     """Training met a NaN. In a search, that ends only its own trial."""
+
+
+def first_line(error: Exception) -> str:
+    """Of another library's error, to quote in ours."""
+    return (str(error).strip() or repr(error)).splitlines()[0]

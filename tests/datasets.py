@@ -12,10 +12,10 @@ from raycap.data.cache.index import DatasetIndex, shard_stats
 from raycap.data.samples import Entry
 from raycap.data.shards.shard import Shard
 from raycap.data.splits import SplitRule
-from raycap.models.vision.encoder import GridEncoder
+from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.runtime.capacity import Pool
-from raycap.stages.prepare.actors import EncodeImages, Job, ParseCaptions
+from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ShardJob
 from raycap.stages.prepare.stage import publish_encoder
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
@@ -53,6 +53,13 @@ def as_flags(settings):
 
 def small_config(**overrides):
     return load_config("default", SMALL_MODEL | overrides)
+
+
+def plan_of(config, index, folder, **more):
+    seconds = config.resources.checkpoint_seconds
+    return TrainingPlan(
+        config.training, index, Location.of(folder), checkpoint_seconds=seconds, **more
+    )
 
 
 def image_bytes(colour="red", kind="PNG", size=(24, 16)):
@@ -118,10 +125,10 @@ def photo_training(folder, settings):
     """A plain and a compressed training shard of 12 photos in all, prepared in this process."""
     more = {"encoder.resize": 40, "train.batch_size": 4, "resources.checkpoint_seconds": 0}
     config, cache = load_config("default", TINY_RUN | more | settings), Location.of(folder)
-    encoder = publish_encoder(GridEncoder.by_name(config.encoder), cache)
+    encoder = publish_encoder(GridEncoder.from_config(config.encoder), cache)
     steps = (
         ParseCaptions(lambda: load_parser("chunker"), "sentence"),
-        EncodeImages(encoder, Pool(1, 1, 0, 1)),
+        EncodeImages(lambda: GridEncoder.load(encoder), Pool(1, 1, 0, 1)),
     )
     jobs = []
     for shard, (split, mode) in enumerate([("train", "w"), ("train", "w:gz"), ("val", "w")]):
@@ -131,12 +138,14 @@ def photo_training(folder, settings):
             for member in [(f"{n}.png", noise_bytes(n)), (f"{n}.txt", f"a {NOUNS[n % 4]}".encode())]
         ]
         tar = Location.of(write_tar(folder / f"{shard}.tar", members, mode))
-        jobs.append(Job(Shard(tar, split), ShardFiles(cache / f"c{shard}", cache / f"f{shard}")))
+        jobs.append(
+            ShardJob(Shard(tar, split), ShardFiles(cache / f"c{shard}", cache / f"f{shard}"))
+        )
         for step in steps:
             step(jobs[-1])
     index = _index([job.files for job in jobs], encoder, steps[1].shape)
     shards = {job.files.captions: job.shard for job in jobs}
-    return TrainingPlan(config, index, cache / "checkpoints", shards)
+    return plan_of(config, index, cache / "checkpoints", shards=shards)
 
 
 def _index(files, encoder, shape):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -17,8 +18,9 @@ from typer.testing import CliRunner
 from raycap import Captioner, RaycapError
 from raycap.cli import app
 from raycap.config import EncoderConfig
+from raycap.data.images import pixels
 from raycap.models.loading import is_on_hub
-from raycap.models.vision.inputs import each_pixels
+from raycap.models.vision.inputs import transform_images
 from tests.served import noise, png, tiny_model
 
 RGB, GREY, RGBA = noise(0), noise(1, (40, 56)), noise(2, (40, 56, 4))
@@ -36,7 +38,9 @@ def captioner(model):
 
 
 def pixels_of(images):
-    return np.concatenate(list(each_pixels(images, [EncoderConfig(size=32)])))
+    return np.concatenate(
+        list(transform_images(images, [partial(pixels, config=EncoderConfig(size=32))]))
+    )
 
 
 @pytest.mark.parametrize("array", [RGB, GREY, RGBA], ids=["rgb", "grey", "rgba"])

@@ -88,23 +88,23 @@ def test_a_recipe_extends_a_file_beside_it_or_a_named_one(tmp_path):
 @pytest.mark.parametrize("recipe", ["coco", "stock3m"])
 def test_a_baseline_has_its_rivals_settings_and_no_attribute_phase(recipe):
     rival, flat = load_config(recipe), load_config(f"{recipe}-flat")
-    assert flat.phases == rival.phases[:3]
+    assert flat.training.phases == rival.training.phases[:3]
     assert flat.model == rival.model.model_copy(update={"decoder": "flat"})
     assert (flat.encoder, flat.text, flat.data) == (rival.encoder, rival.text, rival.data)
 
 
 def test_the_manual_lists_every_setting():
     def names(section, prefix):
-        for name, field in section.model_fields.items():
-            if isinstance(field.default, Section):
-                yield from names(type(field.default), f"{name}.")
+        for name, value in section:
+            if isinstance(value, Section):
+                yield from names(value, f"{name}.")
             else:
                 yield prefix + name
 
     manual = PAGE.read_text()
     assert manual == rendered(manual), "run `make docs`"
     listed = set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE))
-    assert {*names(Config, ""), *names(Phase, "")} <= listed
+    assert {*names(Config(), ""), *names(Phase(), "")} <= listed
 
 
 @pytest.mark.parametrize(
@@ -180,13 +180,14 @@ def test_settings_that_do_not_go_together_are_explained(settings, message):
 def test_a_search_draws_the_same_distinct_settings_each_time():
     rate = "train.phases.0.learning_rate"
     flags = [f"search.space.{rate}={{log: [1e-4, 1e-2]}}", "search.space.model.hidden=[8, 16]"]
-    search = load_config("default", parse_overrides([*flags, "search.trials=200"])).search
-    draws = search.draws(seed=1)
-    assert draws == search.draws(seed=1) != search.draws(seed=2)
+    draws, again, other = (
+        with_flags(*flags, "search.trials=200", f"seed={seed}").trial_settings() for seed in "112"
+    )
+    assert draws == again != other
     assert len(set(map(str, draws))) == 200
     assert {drawn["model.hidden"] for drawn in draws} == {8, 16}
     assert all(1e-4 <= drawn[rate] <= 1e-2 for drawn in draws)
     assert 70 < sum(drawn[rate] < 1e-3 for drawn in draws) < 130
     whole = load_config("default", {"search.space": {"train.batch_size": {"log": [8, 64]}}})
-    assert all(type(drawn["train.batch_size"]) is int for drawn in whole.search.draws(0))
-    assert len(load_config("default", parse_overrides(flags[1:])).search.draws(0)) == 2
+    assert all(type(drawn["train.batch_size"]) is int for drawn in whole.trial_settings())
+    assert len(load_config("default", parse_overrides(flags[1:])).trial_settings()) == 2

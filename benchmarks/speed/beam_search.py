@@ -1,4 +1,4 @@
-"""`Decoder.decode` with beam 5, against the textbook's search of one image at a time."""
+"""`Generator.generate` with beam 5, against the textbook's search of one image at a time."""
 
 from statistics import fmean
 
@@ -9,6 +9,7 @@ from benchmarks.speed.timing import Options, Result, compare_models
 from benchmarks.speed.workload import imitate_training, new_batch, new_decoder
 from raycap.config import DecodeConfig
 from raycap.models.devices import autocast
+from raycap.models.skeleton_key.generator import Generator
 
 SETTINGS = DecodeConfig(skeleton_beam=5, skeleton_words=20)
 
@@ -20,7 +21,7 @@ def measure(options: Options) -> Result:
     search = (SETTINGS.skeleton_beam, SETTINGS.skeleton_gamma, SETTINGS.skeleton_words)
 
     def ours() -> list[list[str]]:
-        return [found.parts.skeleton for found in decoder.decode(features, SETTINGS)]
+        return [x.parts.skeleton for (x,) in Generator([decoder]).generate([features], SETTINGS)]
 
     def baseline() -> list[list[str]]:
         with autocast(options.device):

@@ -9,7 +9,7 @@ import ray
 from benchmarks.speed.on_ray import generated_shards, own_ray
 from benchmarks.speed.timing import Options, Result
 from raycap.config import Config
-from raycap.models.vision.encoder import GridEncoder
+from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.runtime import pools
 from raycap.runtime.capacity import Pool
 from raycap.runtime.cluster import Cluster
@@ -23,23 +23,23 @@ _PHOTOS_A_SHARD = 32
 def measure(options: Options) -> Result:
     config, timed = Config(), 2 if options.quick else 4  # Shards for each encoder.
     with own_ray() as (cluster, folder):
-        encoder = prepare.publish_encoder(GridEncoder.by_name(config.encoder), folder)
+        encoder = prepare.publish_encoder(GridEncoder.from_config(config.encoder), folder)
         pool = pools.encoders(cluster.start(), config.resources, cluster.start().cpus)
         shards = generated_shards(folder, (timed + 2) * pool.size, _PHOTOS_A_SHARD, (500, 375))
         bare = [_Bare.remote(encoder, pool) for _ in range(pool.size)]  # type: ignore[attr-defined]
-        ours, theirs = [], []
+        ours, theirs, sections = [], [], (config.data, config.text, config.model)
         for turn in range(1 if options.quick else 2):
             ray.get([actor.rate.remote(1) for actor in bare])
             theirs.append(sum(ray.get([x.rate.remote(timed * _PHOTOS_A_SHARD) for x in bare])))
-            work = prepare.plan(shards, encoder, config, folder / f"cache-{turn}")
-            ours.append(_steady_rate(work, config, cluster, pool))
+            work = prepare.plan(shards, encoder, folder / f"cache-{turn}", *sections)
+            ours.append(_steady_rate(work, cluster, pool))
     notes = f"{config.encoder.name} on {pool}; JPEGs of 500×375"
     return Result("images", statistics.fmean(ours), statistics.fmean(theirs), notes=notes)
 
 
-def _steady_rate(work: prepare.PreparePlan, config: Config, cluster: Cluster, pool: Pool) -> float:
+def _steady_rate(work: prepare.PreparePlan, cluster: Cluster, pool: Pool) -> float:
     """Without each encoder's first shard, which loads it, and last, when others may be idle."""
-    steps = prepare.actor_steps(work, config, cluster, len(work.jobs), len(work.jobs))
+    steps = prepare.actor_steps(work, cluster, len(work.jobs), len(work.jobs))
     done = [time.monotonic() for _ in cluster.actors("prepare", work.jobs, *steps)]
     first, last = done[: pool.size], done[-2 * pool.size : -pool.size]
     seconds = statistics.fmean(last) - statistics.fmean(first)
@@ -51,7 +51,7 @@ class _Bare:
     """The same encoder, threads and batch size, on pixels that are in memory."""
 
     def __init__(self, encoder: Location, pool: Pool) -> None:
-        self.actor = EncodeImages(encoder, pool)
+        self.actor = EncodeImages(lambda: GridEncoder.load(encoder), pool)
         shape = (self.actor.batch_size, *2 * [self.actor.encoder.config.size], 3)
         self.pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
 

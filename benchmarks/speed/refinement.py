@@ -16,11 +16,11 @@ def measure(options: Options) -> Result:
     (_, lstm), device = new_decoder(options.device), options.device
     imitate_training(lstm.eval())
     textbook, batch = Textbook(lstm), new_batch(4 if options.quick else 16, captions_per_image=1)
-    arrays = (batch.features, batch.image, batch.skeleton)
+    arrays = (batch.features, batch.targets.image, batch.targets.skeleton)
     features, image, targets = (torch.from_numpy(array).to(device) for array in arrays)
     # Both sides start from the states of this pass, and skip padding and end tokens.
     trace = lstm(lstm.encode(features.float()), image, PackedTokens.of(targets))
-    packing = trace.packing
+    packing = trace.packed
     tokens = (packing.targets != END).nonzero().squeeze(1)
     by_step = tokens.split(packing.time[tokens].bincount().tolist())
     hidden, cell = map(torch.cat, zip(*trace.states_before, strict=True))

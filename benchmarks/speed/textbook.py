@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from raycap.models.generation.config import PAD
 from raycap.models.skeleton_key.skel_lstm import SkelLSTM
-from raycap.models.skeleton_key.vocabulary import END, PAD, START, UNKNOWN
+from raycap.models.skeleton_key.vocabulary import END, START, UNKNOWN
 
 State = tuple[Tensor, Tensor]
 

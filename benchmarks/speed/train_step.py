@@ -16,7 +16,7 @@ def measure(options: Options) -> Result:
     decoder, lstm = new_decoder(options.device)
     batch = new_batch(10 if options.quick else 32)
     sides = our_step(decoder, batch), textbook_step(Textbook(lstm), batch)
-    return compare_models("captions", len(batch.image), *sides, options)
+    return compare_models("captions", len(batch.targets.image), *sides, options)
 
 
 def our_step(decoder: Decoder, batch: Any) -> Work:
@@ -24,7 +24,7 @@ def our_step(decoder: Decoder, batch: Any) -> Work:
 
     def step() -> float:
         with autocast(decoder.device):
-            total, tokens = decoder(batch, ["skeleton"])["skeleton"]
+            total, tokens = decoder(batch.features, batch.targets)["skeleton"]
         return _update(total / tokens, optimizer)
 
     return step
@@ -32,7 +32,9 @@ def our_step(decoder: Decoder, batch: Any) -> Work:
 
 def textbook_step(model: Textbook, batch: Any) -> Work:
     optimizer, device = torch.optim.Adam(model.parameters()), model.output.weight.device
-    features, targets = map(torch.from_numpy, (batch.features[batch.image], batch.skeleton))
+    features, targets = map(
+        torch.from_numpy, (batch.features[batch.targets.image], batch.targets.skeleton)
+    )
 
     def step() -> float:
         with autocast(device):

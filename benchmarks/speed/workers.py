@@ -17,7 +17,7 @@ from raycap.data.loader.sampler import ReadTask
 from raycap.data.samples import Entry
 from raycap.data.splits import SplitRule
 from raycap.models.devices import setup_device
-from raycap.recipes import changed, load_config
+from raycap.recipes import load_config
 from raycap.stages.train.workers import ray_feed
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
@@ -29,7 +29,7 @@ SHAPE = (49, 384)
 _SKELETON_WORDS, _ATTRIBUTE_WORDS = 2000, 1200
 _IMAGES_A_SHARD = 128
 
-Pace = dict[str, float]
+Speed = dict[str, float]
 
 
 def generated_training(folder: Location, images: int) -> TrainingPlan:
@@ -45,7 +45,7 @@ def generated_training(folder: Location, images: int) -> TrainingPlan:
     sizes = {"skeleton": _SKELETON_WORDS, "attributes": _ATTRIBUTE_WORDS}
     words = {part: {f"w{n}": 10 for n in range(size)} for part, size in sizes.items()}
     index = DatasetIndex("bench", files, counts, SplitRule(), None, folder, SHAPE, words, [])
-    return TrainingPlan(load_config("default", {"train.batch_size": 32}), index, folder)
+    return TrainingPlan(load_config("default", {"train.batch_size": 32}).training, index, folder)
 
 
 def _row(rng: np.random.Generator, key: str, split: str) -> CachedSample:
@@ -64,26 +64,26 @@ class Worker:
     def __init__(self, training: TrainingPlan) -> None:
         self.training, self.device = training, setup_device(gpu=False, threads=1)
 
-    def train(self, feeds: list[str], meeting: str | None = None, rank: int = 0) -> list[Pace]:
+    def train(self, feeds: list[str], meeting: str | None = None, rank: int = 0) -> list[Speed]:
         """An epoch for each of `feeds`, "ray" or "memory". With a `meeting`, as one of two."""
-        self.feeds, self.paces = iter(feeds), list[Pace]()
+        self.feeds, self.speeds = iter(feeds), list[Speed]()
         self.batches: list[Batch] = []
-        phases = [{"epochs": len(feeds), "patience": len(feeds)}]
-        config = changed(self.training.config, {"train.phases": phases}, "the benchmark")
-        folder = self.training.checkpoints / (meeting or uuid.uuid4().hex)
+        args, phase = self.training.args, Phase(epochs=len(feeds), patience=len(feeds))
+        args = replace(args, train=args.train.model_copy(update={"phases": [phase]}))
+        folder = self.training.folder / (meeting or uuid.uuid4().hex)
         if meeting:
             dist.init_process_group("gloo", f"file://{folder.path}.store", rank=rank, world_size=2)
-        training = replace(self.training, config=config, checkpoints=folder)
+        training = replace(self.training, args=args, folder=folder)
         loop.train(training, range(1), self.device, self._feed, self)
         if meeting:
             dist.destroy_process_group()
-        return self.paces
+        return self.speeds
 
-    def on_step_end(self, phase: Phase, position: TrainerState, values: dict[str, float]) -> None:
+    def on_step_end(self, phase: Phase, state: TrainerState, values: dict[str, float]) -> None:
         pass
 
-    def on_epoch_end(self, phase: Phase, position: TrainerState, pace: Pace) -> None:
-        self.paces.append(pace)
+    def on_epoch_end(self, phase: Phase, state: TrainerState, speed: Speed) -> None:
+        self.speeds.append(speed)
 
     def _feed(
         self, tasks: list[ReadTask], read: Callable[[ReadTask], Iterable[Batch]]
@@ -93,7 +93,7 @@ class Worker:
         return ray_feed(1)(tasks, read) if next(self.feeds) == "ray" else iter(self.batches)
 
 
-def together(workers: list[ray.actor.ActorHandle], feeds: list[str]) -> list[Pace]:
+def together(workers: list[ray.actor.ActorHandle], feeds: list[str]) -> list[Speed]:
     """Two workers under DDP."""
     meeting = uuid.uuid4().hex
     return ray.get([one.train.remote(feeds, meeting, n) for n, one in enumerate(workers)])[0]

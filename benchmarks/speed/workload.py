@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from raycap.config import ModelConfig
+from raycap.models.generation.config import PAD
+from raycap.models.skeleton_key.collator import Targets
+from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.decoders import Decoder
 from raycap.models.skeleton_key.skel_lstm import SkelLSTM
-from raycap.models.skeleton_key.vocabulary import END, PAD, UNKNOWN, Vocabulary
+from raycap.models.skeleton_key.vocabulary import END, UNKNOWN, Vocabulary
 
 WORDS = 9500
 SHAPE = (49, 2048)
@@ -20,7 +22,7 @@ CAPTIONS_PER_IMAGE = 5
 def new_decoder(device: torch.device) -> tuple[Decoder, SkelLSTM]:
     torch.manual_seed(0)
     sizes = dict.fromkeys(["projection", "embedding", "hidden", "attention"], SIZE)
-    config = ModelConfig.model_validate({"decoder": "flat", **sizes})
+    config = SkeletonKeyConfig.model_validate({"decoder": "flat", **sizes})
     vocabulary = Vocabulary(f"w{number}" for number in range(UNKNOWN + 1, WORDS))
     decoder = Decoder({"skeleton": vocabulary}, SHAPE, config).to(device)
     assert isinstance(decoder.skeleton, SkelLSTM)
@@ -33,7 +35,7 @@ def caption_lengths(count: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def new_batch(images: int, captions_per_image: int = CAPTIONS_PER_IMAGE) -> Any:
-    """What a flat decoder reads of a Batch. Importing that class would take pyarrow and PIL."""
+    """The `features` and `targets` of a Batch. Importing that class would take pyarrow and PIL."""
     rng = np.random.default_rng(0)
     # An image's locations have much in common, so that images still differ after averaging.
     features = rng.normal(size=(images, *SHAPE)) + rng.normal(size=(images, 1, SHAPE[1]))
@@ -42,8 +44,8 @@ def new_batch(images: int, captions_per_image: int = CAPTIONS_PER_IMAGE) -> Any:
     time = np.arange(lengths.max() + 1)
     words = rng.integers(UNKNOWN + 1, WORDS, (len(image), len(time)))
     targets = np.select([time < lengths, time == lengths], [words, END], PAD)
-    fields = {"image": image, "skeleton": targets, "sentence": 0 * image, "advantage": None}
-    return SimpleNamespace(features=features.astype(np.float16), **fields)
+    collated = Targets(image, 0 * image, targets, np.empty(0))
+    return SimpleNamespace(features=features.astype(np.float16), targets=collated)
 
 
 @torch.no_grad()

@@ -53,10 +53,10 @@ def caption_all(
     request: CaptionRequest, arguments: list[str]
 ) -> Iterator[CaptionedImage | Problem]:
     """An unreadable image is reported, and costs the others nothing."""
-    sources = _told_apart([source for argument in arguments for source in _sources(argument)])
+    sources = _with_unique_ids([source for argument in arguments for source in _sources(argument)])
     captioner, settings = Captioner.load(*request.models), request.settings
     captioner.caption([], **settings)  # Checks the settings.
-    draw = _drawer(request, request.attention) if request.attention else None
+    draw = _attention_writer(request, request.attention) if request.attention else None
     if request.seed is not None:
         torch.manual_seed(request.seed)
     stream = (item for source in sources for item in _images(source))
@@ -78,7 +78,7 @@ def caption_all(
             progress.advance(len(batch))
 
 
-def _drawer(request: CaptionRequest, folder: str) -> Callable[[str, bytes], Location]:
+def _attention_writer(request: CaptionRequest, folder: str) -> Callable[[str, bytes], Location]:
     from raycap.web.attention.files import AttentionFiles
 
     model = find_model(request.models[0])
@@ -121,7 +121,7 @@ def _sources(argument: str) -> list[Shard | _File]:
     return [_File(f"{folder}/{name}", name) for name in (f.relative_to(root) for f in loose)]
 
 
-def _told_apart(sources: list[Shard | _File]) -> list[Shard | _File]:
+def _with_unique_ids(sources: list[Shard | _File]) -> list[Shard | _File]:
     """Files of one name in several folders get their paths for ids."""
     ids = Counter(source.image_id for source in set(sources) if isinstance(source, _File))
     return [

@@ -48,7 +48,7 @@ _SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True)
-class Part:
+class OutputPart:
     shard: Shard
     file: Location
 
@@ -77,7 +77,7 @@ def caption_shards(
     decoding = folder.decoding().updated(**settings).for_key()
     weights = folder.checksum(), (folder.encoder / DESCRIPTION).read_json()["identity"]
     record = _claim(place, fingerprint(weights, decoding, kind), decoding)
-    parts = each(partial(Part.of, place, kind), found.shards)
+    parts = each(partial(OutputPart.of, place, kind), found.shards)
     listed = fingerprint([part.file.name for part in parts])
     if record.get("parts") == listed and {part.file for part in parts} <= set(place.children()):
         return dict(record["counts"])
@@ -111,7 +111,7 @@ def _claim(place: Location, key: str, decoding: dict[str, float]) -> dict[str, A
     return record
 
 
-def _remove_outdated(place: Location, parts: list[Part]) -> None:
+def _remove_outdated(place: Location, parts: list[OutputPart]) -> None:
     current, others = {part.file.name.rpartition("-")[0]: part.file for part in parts}, 0
     for file in (file for file in place.children() if not file.name.startswith(("_", "."))):
         if (successor := current.get(file.name.rpartition("-")[0])) is None:
@@ -122,7 +122,7 @@ def _remove_outdated(place: Location, parts: list[Part]) -> None:
         say(f"Warning: {place} also holds {others:,} files of other shards, which stay.")
 
 
-def _caption(parts: list[Part], step: ActorStep, cluster: Cluster) -> dict[str, int]:
+def _caption(parts: list[OutputPart], step: ActorStep, cluster: Cluster) -> dict[str, int]:
     counts, damaged = {"captioned": 0, "failed": 0}, []
     with Progress("caption", len(parts), "shards") as progress:
         for result in cluster.actors("caption", parts, step):
@@ -133,8 +133,8 @@ def _caption(parts: list[Part], step: ActorStep, cluster: Cluster) -> dict[str, 
             progress.advance()
     if damaged:
         head = f"{len(damaged):,} of {len(parts):,} shards are damaged, and the others are done."
-        mend = "Copy these again and repeat the command, which does only them:"
-        raise RaycapError("\n".join([f"{head} {mend}", *sorted(damaged)]))
+        hint = "Copy these again and repeat the command, which does only them:"
+        raise RaycapError("\n".join([f"{head} {hint}", *sorted(damaged)]))
     return counts
 
 
@@ -144,7 +144,7 @@ class CaptionShard:
         self.captioner = Captioner.load(model.place.uri, device=str(device))
         self.decoding = DecodeConfig.model_validate(decoding).model_dump()
 
-    def __call__(self, part: Part) -> dict[str, int] | Problem:
+    def __call__(self, part: OutputPart) -> dict[str, int] | Problem:
         if part.file.is_file():
             rows = _read(part.file)
         else:

@@ -17,7 +17,7 @@ def fetch(name: str) -> str:
     if not config.text.parser_model:
         fetch_parser(config.text.parser)
 
-    from raycap.models.vision.encoder import GridEncoder
+    from raycap.models.base import model_class
 
-    GridEncoder.by_name(config.encoder)
+    model_class(config.model).encoder_class.from_config(config.encoder, config.model)
     return f"{config.encoder.name} is ready"

@@ -24,6 +24,7 @@ from raycap.progress import Progress, say
 from raycap.storage import each
 from raycap.text.language import english_warning
 from raycap.text.tokens import normalise
+from raycap.text.word_counts import coverage, unknown_warning
 
 T = TypeVar("T")
 QUICK_IMAGES, QUICK_SHARDS = 2000, 8
@@ -51,7 +52,7 @@ class Inspection:
                 (trained if entry.split == "train" else held_out).update(words)
         doubts = [
             english_warning(trained + held_out),
-            survey.unknown_warning(trained, threshold),
+            unknown_warning(trained, threshold),
             survey.leak_warning(self.shared),
         ]
         return {
@@ -63,7 +64,7 @@ class Inspection:
             "splits": {split: splits[split] for split in SPLITS},
             "account": asdict(self.account),
             "caption_words": survey.lengths(lengths),
-            "vocabulary": survey.vocabulary(trained, threshold),
+            "vocabulary": coverage(trained, threshold),
             "decompositions": survey.decompositions(self.entries),
             "in_several_splits": self.shared,
             "problems": list(map(asdict, self.problems)),

@@ -10,6 +10,7 @@ from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.runtime.capacity import Pool
 from raycap.runtime.cluster import Cluster
+from raycap.runtime.compat import serve_http_address
 from raycap.runtime.shared_disk import require_shared
 from raycap.storage import Location
 from raycap.web.server.options import ServerOptions
@@ -78,19 +79,18 @@ def _deploy(options: ServerOptions, host: str, port: int, cluster: Cluster, pool
     """Returns the page's URL. When `cluster` closes, it is left as it was found."""
     from ray import serve
     from ray.exceptions import RayError
-    from ray.serve.context import _get_global_client
 
     from raycap.web.server.deployment import deployment
 
     logging.getLogger("ray.serve").handlers = logging.getLogger("ray").handlers
-    running = _get_global_client(raise_if_no_controller_running=False)
+    running = serve_http_address()
     if running and _APPLICATION in serve.status().applications:
         raise RaycapError(
             f"{cluster.address}: already serves an application named {_APPLICATION}. "
             "End that first."
         )
     if running:  # Its proxies stay where they are.
-        host, port = running.http_config.host, running.http_config.port
+        host, port = running
     if not cluster.is_own:
         cluster.callback(_withdraw, stop_serve=not running)
     resources = {"num_cpus": pool.cpus, "num_gpus": pool.gpus}

@@ -1,11 +1,13 @@
 """Settings for searching and scoring captions."""
 
+from collections.abc import Collection
 from typing import Annotated
 
 from pydantic import Field
 
 from raycap.config.section import ADDED, Positive, Probability, Section
 
+Grid = dict[str, list[float]]  # The values to try for each setting.
 Beam = Annotated[int, Field(ge=1, le=100)]
 
 
@@ -42,6 +44,16 @@ class DecodeConfig(Section):
         given = {name: value for name, value in settings.items() if value is not None}
         return DecodeConfig.checked(self.model_dump() | given, "decoding settings")
 
+    def for_sampling(self, temperature: float) -> "DecodeConfig":
+        """Sample from the model's own distribution: no dial pushes, and repeats are allowed."""
+        neutral = {"skeleton_gamma": 0, "attribute_gamma": 0, "stop_threshold": 0.5, "no_repeat": 0}
+        return self.updated(top_p=1, temperature=temperature, **neutral)
+
+    @property
+    def max_words(self) -> int:
+        """Of any one sequence that a search writes."""
+        return max(self.skeleton_words, self.attribute_words)
+
 
 class TuneConfig(Section):
     skeleton_beam: Annotated[list[Beam], Field(min_length=1)] = [1, 3, 5]
@@ -58,6 +70,10 @@ class TuneConfig(Section):
     """[Hold the search](quality.md#a-wanted-length) to captions of this mean length"""
     words_within: Annotated[Positive, ADDED] = 0.5
     """How far from that length a setting may be"""
+
+    def grid(self, settings: Collection[str]) -> Grid:
+        """For those of `settings` that can be tuned. The widest, slowest beams start first."""
+        return {name: sorted(set(x), reverse=True) for name, x in self if name in settings}
 
 
 class EvaluateConfig(Section):

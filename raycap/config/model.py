@@ -1,11 +1,18 @@
-"""Settings for the encoder and the decoder."""
+"""Settings for the image encoder, and those that every family of models has."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
-from raycap.config.section import ADDED, Count, Section, Share
+from raycap.config.capabilities import Capabilities
+from raycap.config.data import TextConfig
+from raycap.config.decoding import DecodeConfig, Grid, TuneConfig
+from raycap.config.families import DEFAULT_FAMILY, config_class
+from raycap.config.section import ADDED, Count, Section
+from raycap.config.training import Phase, TrainConfig
 
+WordCounts = Mapping[str, Mapping[str, int]]  # As DatasetIndex.word_counts.
 Pixels = Annotated[int, Field(ge=16, le=2048)]
 
 
@@ -37,60 +44,61 @@ class EncoderConfig(Section):
 
 
 class ModelConfig(Section):
-    decoder: Literal["skeleton", "flat"] = "skeleton"
-    """`skeleton` or `flat`. The `flat` recipe also raises `decode.skeleton_words` to fit whole
-    captions."""
+    """The `model` section. Each family subclasses it, and adds its own settings.
+
+    Its methods answer what must be known before a model exists, so a subclass imports no torch.
+    """
+
+    model_path: ClassVar[str]  # The family's CaptionModel, as "module:Class".
+    files: ClassVar[tuple[str, ...]] = ("decoder.safetensors",)  # In `model/`, the weights first.
+
+    family: Annotated[str, ADDED] = DEFAULT_FAMILY
+    """The [family of models](extending.md#a-family-of-models), which decides the other `model`
+    settings"""
     level: Literal["sentence", "paragraph"] = "sentence"
-    """`paragraph` trains on [paragraphs](data.md#sentences-paragraphs-and-tags), with a topic LSTM
-    above that decoder"""
-    sequence: Annotated[Literal["lstm", "transformer"], ADDED] = "lstm"
-    """What writes the skeleton, or a flat model's caption: the Skel-`lstm`, or a
-    [`transformer`](quality.md#a-transformer)"""
-    layers: Annotated[Count, ADDED] = 2
-    """Of the transformer"""
-    heads: Annotated[Count, ADDED] = 4
-    """Of the transformer's attention. They must divide `hidden`."""
-    projection: Count | None = 384
-    """Width of a ReLU layer between the features and the Skel-LSTM. Null, as in the paper, is
-    none."""
-    positions: bool = False
-    """Add a learned vector to each location, for encoders that carry little position"""
-    embedding: Count = 256
-    """Word embeddings of both LSTMs"""
-    tie_embeddings: Annotated[bool, ADDED] = False
-    """Each output layer shares its weights with its word embeddings"""
-    hidden: Count = 512
-    """Units of the Skel-LSTM and of the topic LSTM, or the transformer's width"""
-    attention: Count | None = 256
-    """Width of the attention MLP (Eq. 1). Null is no attention: the LSTM sees only the mean
-    feature, Eq. 5 has no image term, and `projection` and `positions` play no part."""
-    image_input: Literal["word", "state"] = "word"
-    """Without attention: the embedded mean feature is the first input (`word`), or sets the first
-    `state`"""
-    deep_output: bool = False
-    """With attention: predict each word from the attended features as well as the hidden state"""
-    attribute_hidden: Count = 256
-    """Units of the Attr-LSTM"""
-    attribute_state: Literal["previous", "current", "final"] = "current"
-    """Which Skel-LSTM state feeds Eq. 5: the `current` one, which emits the word, the `previous`
-    one, or the sentence's `final` one"""
-    dropout: Share = 0.4
-    """On features, LSTM inputs and LSTM outputs"""
+    """`paragraph` trains on [paragraphs](data.md#sentences-paragraphs-and-tags) instead of single
+    sentences"""
 
-    @model_validator(mode="after")
-    def _topics_attend(self) -> Self:
-        if self.level == "paragraph" and self.attention is None:
-            raise ValueError("a paragraph's topic LSTM needs attention, which is set to null.")
-        return self
+    @property
+    def capabilities(self) -> Capabilities:
+        raise NotImplementedError
 
-    @model_validator(mode="after")
-    def _the_transformer_fits(self) -> Self:
-        if self.sequence != "transformer":
-            return self
-        if self.level == "paragraph":
-            raise ValueError("a transformer writes sentences. Paragraphs need `sequence: lstm`.")
-        if self.attention is None:
-            raise ValueError("a transformer always attends, but attention is set to null.")
-        if self.hidden % self.heads:
-            raise ValueError(f"{self.heads} heads do not divide the width, hidden {self.hidden}.")
-        return self
+    def select_phases(self, phases: list[Phase]) -> list[Phase]:
+        """Those of `train.phases` that apply to this model."""
+        return phases
+
+    def check_phases(self, train: TrainConfig) -> None:
+        """Raise ValueError if they cannot train this model."""
+
+    def check_data(self, text: TextConfig, word_counts: WordCounts) -> list[str]:
+        """Warnings about the training captions. Raises RaycapError if nothing can be learnt."""
+        return []
+
+    def scaffold(self, text: TextConfig, train: TrainConfig) -> dict[str, Any]:
+        """The sections that differ for the temporary model that a scaffold phase trains."""
+        return {}
+
+    def trained_parts(self, phase: Phase) -> list[str]:
+        """What the phase trains, as the report says it."""
+        return ["decoder", "encoder"] if phase.tunes_encoder else ["decoder"]
+
+    def partial_scores(self, phases: list[Phase]) -> str | None:
+        """If the last of `phases` is validated on less than whole captions: on what."""
+        return None
+
+    def ignored_in_transfer(self, source: Self) -> set[str]:
+        """The settings in which a `train.start_from` model of this family may differ."""
+        return set()
+
+    def search_space(self, tune: TuneConfig, decode: DecodeConfig) -> tuple[Grid, Grid]:
+        """What varies between Tune's trials, and within each, by `CaptionModel.generate_grid`."""
+        return tune.grid(self.capabilities.settings), {}
+
+
+def _of_its_family(values: Any) -> Any:
+    if not isinstance(values, dict):
+        return values
+    return config_class(values.get("family", DEFAULT_FAMILY)).model_validate(values)
+
+
+AnyModelConfig = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(_of_its_family)]

@@ -15,7 +15,7 @@ from raycap.config.training import Phase, TrainConfig
 
 # The others change the data, or what a trial's epochs and scores mean.
 _SEARCHABLE = re.compile(
-    r"model\.(?!level$|decoder$)\w+"
+    r"model\.(?!family$|level$|decoder$)\w+"
     r"|text\.\w+_threshold"
     r"|train\.batch_size"
     r"|train\.phases\.\d+\.(?!name$|trains$|objective$|features$|epochs$)\w+"
@@ -42,7 +42,7 @@ class Choices(Section):
     def extremes(self) -> list[Any]:
         return self.values or self.uniform or self.log or []
 
-    def draw(self, generator: random.Random, whole: bool) -> Any:
+    def draw(self, generator: random.Random, integer: bool) -> Any:
         if self.values:
             return generator.choice(self.values)
         low, high = self.extremes
@@ -50,7 +50,7 @@ class Choices(Section):
             drawn = generator.uniform(low, high)
         else:
             drawn = math.exp(generator.uniform(math.log(low), math.log(high)))
-        return round(drawn) if whole else min(max(float(f"{drawn:.3g}"), low), high)
+        return round(drawn) if integer else min(max(float(f"{drawn:.3g}"), low), high)
 
 
 class SearchConfig(Section):
@@ -80,20 +80,19 @@ class SearchConfig(Section):
                 )
         return {name: {"values": x} if isinstance(x, list) else x for name, x in space.items()}
 
-    def draws(self, seed: int) -> list[dict[str, Any]]:
+    def draws(self, seed: int, model: ModelConfig) -> list[dict[str, Any]]:
         """The same ones each time, so that a search can resume. A small space gives fewer."""
         generator, space = random.Random(seed), sorted(self.space.items())
-        whole = _whole_settings()
+        integers = _integer_settings(type(model), TextConfig, TrainConfig, Phase)
         drawn: list[dict[str, Any]] = []
         for _ in range(100 * self.trials):
-            settings = {name: x.draw(generator, name.split(".")[-1] in whole) for name, x in space}
+            settings = {key: x.draw(generator, key.split(".")[-1] in integers) for key, x in space}
             if len(drawn) < self.trials and settings not in drawn:
                 drawn.append(settings)
         return drawn
 
 
-def _whole_settings() -> set[str]:
-    sections = (ModelConfig, TextConfig, TrainConfig, Phase)
+def _integer_settings(*sections: type[Section]) -> set[str]:
     fields = (field for section in sections for field in section.model_fields.items())
     return {name for name, field in fields if re.search(r"\bint\b", str(field.annotation))}
 

@@ -66,7 +66,7 @@ class Phase(Section):
 
     @property
     def is_scaffold(self) -> bool:
-        """It trains a flat LSTM that serves to fine-tune the encoder, and is then dropped."""
+        """It trains a temporary model that serves to fine-tune the encoder."""
         return "scaffold" in self.trains
 
     @property
@@ -77,23 +77,8 @@ class Phase(Section):
     def tunes_encoder(self) -> bool:
         return "encoder" in self.trains
 
-    @property
-    def trains_attributes_alone(self) -> bool:
-        return set(self.trains) == {"attributes"}
-
     @model_validator(mode="after")
-    def _its_parts_go_together(self) -> Self:
-        if self.post_word and not self.trains_attributes_alone:
-            raise ValueError(
-                "post_word is affordable only with the Skel-LSTM frozen. "
-                "Put it in a later phase with `trains: [attributes]`."
-            )
-        if self.is_scaffold and {"skeleton", "attributes"} & set(self.trains):
-            raise ValueError("the scaffold trains alone or with the encoder.")
-        if self.tunes_encoder and not {"scaffold", "skeleton"} & set(self.trains):
-            raise ValueError("the encoder trains together with the scaffold or the skeleton.")
-        if self.tunes_encoder and self.features != "live":
-            raise ValueError("training the encoder needs `features: live`.")
+    def _check_settings(self) -> Self:
         if self.is_self_critical and (self.label_smoothing or self.scheduled_sampling):
             raise ValueError("label_smoothing and scheduled_sampling are for cross_entropy alone.")
         if self.cosine and self.decay_patience:

@@ -2,7 +2,6 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 from raycap.data.levels import sentences_to_parse
@@ -10,8 +9,6 @@ from raycap.data.samples import SPLITS, Entry
 from raycap.storage import stable_hash
 from raycap.text.parsers import load_parser
 
-# Captions of a few hundred photos stay well below this.
-_MUCH_UNKNOWN = 0.4
 _EXAMPLES = 5
 
 
@@ -25,25 +22,6 @@ def lengths(counts: Counter[int]) -> dict[str, float]:
         "p99": ordered[len(ordered) * 99 // 100],
         "max": ordered[-1],
     }
-
-
-def vocabulary(counts: Mapping[str, int], threshold: int) -> dict[str, float]:
-    unknown = sum(count for count in counts.values() if count < threshold)
-    return {
-        "threshold": threshold,
-        "words": len(counts),
-        "kept": sum(count >= threshold for count in counts.values()),
-        "unknown_share": round(unknown / max(sum(counts.values()), 1), 4),
-    }
-
-
-def unknown_warning(counts: Mapping[str, int], threshold: int) -> str | None:
-    if (share := vocabulary(counts, threshold)["unknown_share"]) < _MUCH_UNKNOWN:
-        return None
-    return (
-        f"At text.skeleton_threshold={threshold}, {share:.0%} of the words in the training "
-        "captions are unknown to the vocabulary. Lower the threshold, or add data."
-    )
 
 
 def decompositions(entries: list[Entry]) -> list[dict[str, Any]]:

@@ -4,33 +4,19 @@ import hashlib
 from dataclasses import dataclass
 from typing import Self
 
-import safetensors
-import safetensors.torch
-from torch import Tensor
-
 import raycap
-from raycap.config import DecodeConfig, ModelConfig
+from raycap.config import DecodeConfig, ModelConfig, Section
+from raycap.config.families import DEFAULT_FAMILY
+from raycap.config.model import AnyModelConfig
 from raycap.errors import RaycapError
-from raycap.models.skeleton_key.build import build_decoder
-from raycap.models.skeleton_key.decoders import Decoder
-from raycap.models.skeleton_key.vocabulary import Vocabulary
+from raycap.models.base import FORMAT_VERSION, CaptionModel, model_class
+from raycap.models.vision.encoder import ImageEncoder
+from raycap.models.weights import read_tensors
 from raycap.storage import Location
-from raycap.text.tokens import NORMALISER_VERSION
-
-FORMAT_VERSION = 1
 
 
-def write_tensors(target: Location, tensors: dict[str, Tensor]) -> None:
-    # Copies, as safetensors refuses tensors that share memory, and tied embeddings do.
-    on_cpu = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
-    target.write_bytes(safetensors.torch.save(on_cpu))
-
-
-def read_tensors(file: Location) -> dict[str, Tensor]:
-    try:
-        return safetensors.torch.load(file.read_bytes())
-    except safetensors.SafetensorError as error:
-        raise RaycapError(f"{file}: damaged weights ({error}). Copy the file again.") from error
+class _Stored(Section):
+    model: AnyModelConfig
 
 
 @dataclass(frozen=True)
@@ -59,24 +45,18 @@ class ModelFolder:
 
     @property
     def weights(self) -> Location:
-        return self.place / "decoder.safetensors"
+        return self.place / self.config().files[0]
 
     def checksum(self) -> str:
         return hashlib.sha256(self.weights.read_bytes()).hexdigest()
 
-    def save(self, decoder: Decoder, encoder: Location, decoding: DecodeConfig) -> None:
+    def save(self, model: CaptionModel, encoder: Location, decoding: DecodeConfig) -> None:
         encoder.copy_folder(self.encoder)
-        write_tensors(self.weights, decoder.state_dict())
-        words = {part: vocabulary.words for part, vocabulary in decoder.vocabularies.items()}
-        self._write("vocabularies.json", {"normaliser": NORMALISER_VERSION, "words": words})
+        metadata = model.save(self.place)
         self.save_decoding(decoding)
-        description = {
-            "raycap": raycap.__version__,
-            "model": decoder.config.model_dump(),
-            "shape": decoder.shape,
-            "post_word": decoder.post_word,
-        }
-        self._write(self.description.name, description)
+        settings = model.config.model_dump()
+        header = {"raycap": raycap.__version__, "family": settings.pop("family"), "model": settings}
+        self._write(self.description.name, header | metadata)
 
     def save_decoding(self, settings: DecodeConfig) -> None:
         self._write("decoding.json", settings.model_dump())
@@ -85,23 +65,27 @@ class ModelFolder:
         return DecodeConfig.checked(self._read("decoding.json"), f"{self.place}/decoding.json")
 
     def config(self) -> ModelConfig:
-        settings = self._read(self.description.name).get("model")
-        return ModelConfig.checked(settings, str(self.description))
+        stored = self._read(self.description.name)
+        if isinstance(settings := stored.get("model"), dict):
+            settings["family"] = stored.get("family", DEFAULT_FAMILY)
+        return _Stored.checked({"model": settings}, str(self.description)).model
 
-    def decoder(self) -> Decoder:
-        description, words = self._read(self.description.name), self._read("vocabularies.json")
+    def load_encoder(self) -> ImageEncoder:
+        return model_class(self.config()).encoder_class.load(self.encoder)
+
+    def load_model(self) -> CaptionModel:
+        config, metadata = self.config(), self._read(self.description.name)
         weights = read_tensors(self.weights)
         try:
-            vocabularies = {part: Vocabulary(listed) for part, listed in words["words"].items()}
-            decoder = build_decoder(vocabularies, tuple(description["shape"]), self.config())
-            decoder.post_word = description["post_word"]
-            decoder.load_state_dict(weights)
+            metadata["shape"] = tuple(metadata["shape"])
+            model = model_class(config).from_files(config, self.place, metadata)
+            model.load_trained_state_dict(weights)
         except (KeyError, TypeError, RuntimeError) as error:
             cause = " ".join(str(error).split())[:200]
             raise RaycapError(
                 f"{self.place}: its files do not belong together ({cause}). Copy the folder again."
             ) from error
-        return decoder.eval()
+        return model.eval()
 
     def _write(self, name: str, content: dict) -> None:
         (self.place / name).write_json({"format_version": FORMAT_VERSION} | content)

@@ -9,30 +9,21 @@ from typing import NamedTuple
 import torch
 
 from raycap.config import DecodeConfig
-from raycap.errors import RaycapError
+from raycap.errors import RaycapError, first_line
+from raycap.models.base import CaptionModel
 from raycap.models.devices import best_device
 from raycap.models.folder import ModelFolder
-from raycap.models.skeleton_key.decoders import Decoder
-from raycap.models.vision.encoder import GridEncoder
+from raycap.models.vision.encoder import ImageEncoder
 from raycap.storage import Location
 
 _HUB = "hf://"
 _REPOSITORY = re.compile(r"\w[\w-]*/\w[\w.-]*(@(refs/pr/)?[\w.-]+)?", re.ASCII)
 _DEFAULT_STORAGE = "runs"
-# A repository may hold a whole run, whose checkpoints are large.
-_MODEL_FILES = [
-    "model.json",
-    "decoding.json",
-    "vocabularies.json",
-    "decoder.safetensors",
-    "encoder/*.json",
-    "encoder/model*.safetensors",
-]
 
 
 class LoadedModel(NamedTuple):
-    encoder: GridEncoder
-    decoder: Decoder
+    encoder: ImageEncoder
+    model: CaptionModel
     tuned: DecodeConfig
 
 
@@ -42,8 +33,8 @@ def load_model(model: str | os.PathLike[str], device: str | None = None) -> Load
         target = torch.empty(0, device=device or best_device()).device
     except (RuntimeError, AssertionError) as error:
         raise RaycapError(f"device {device!r}: torch cannot use it here: {error}") from error
-    decoder, tuned = folder.decoder().to(target), folder.decoding()
-    return LoadedModel(GridEncoder.load(folder.encoder).frozen_on(target), decoder, tuned)
+    loaded, tuned = folder.load_model().to(target), folder.decoding()
+    return LoadedModel(folder.load_encoder().to_inference(target), loaded, tuned)
 
 
 def load_ensemble(
@@ -53,34 +44,36 @@ def load_ensemble(
     members = [load_model(model, device) for model in models]
     if len(members) == 1:
         return members
-    encoders: dict[str, GridEncoder] = {}
-    for model, member in zip(models, members, strict=True):
-        if _language(member.decoder) != _language(members[0].decoder):
+    first, encoders = members[0].model, dict[str, ImageEncoder]()
+    for name, member in zip(models, members, strict=True):
+        try:
+            if member.model.config.family != first.config.family:
+                raise RaycapError("it is of another family.")
+            first.ensemble([member.model])
+        except RaycapError as cause:
             raise RaycapError(
-                f"{model}: cannot join {models[0]} in an ensemble, as its vocabulary, decoder or "
-                "level differs. Train both on the same data, with the same text settings."
-            )
+                f"{name}: cannot join {models[0]} in an ensemble, as {cause}"
+            ) from None
     return [
         member._replace(encoder=encoders.setdefault(member.encoder.identity(), member.encoder))
         for member in members
     ]
 
 
-def _language(decoder: Decoder) -> object:
-    return decoder.config.level, {part: known.words for part, known in decoder.vocabularies.items()}
-
-
 def find_model(model: str | os.PathLike[str]) -> ModelFolder:
     if not is_on_hub(model):
         return ModelFolder.find(Location.of(model))
-    snapshot = _download(str(model))
+    # Only the model's own files: a repository may hold a whole run, whose checkpoints are large.
+    snapshot = _download(str(model), ["model.json"])
     try:
-        return ModelFolder.find(Location.of(snapshot))
+        folder = ModelFolder.find(Location.of(snapshot))
     except RaycapError:
         raise RaycapError(
             f"{model}: this Hugging Face repository holds no raycap model. "
             "It needs the files of a run's model/ folder."
         ) from None
+    files = ["model.json", "decoding.json", "encoder/*.json", "encoder/model*.safetensors"]
+    return ModelFolder.find(Location.of(_download(str(model), [*files, *folder.config().files])))
 
 
 def is_on_hub(model: str | os.PathLike[str]) -> bool:
@@ -91,11 +84,11 @@ def is_on_hub(model: str | os.PathLike[str]) -> bool:
     return model.startswith(_HUB) or not (owner == _DEFAULT_STORAGE or Path(owner).exists())
 
 
-def _download(model: str) -> str:
+def _download(model: str, files: list[str]) -> str:
     from huggingface_hub import errors, snapshot_download
 
     repository, _, revision = model.removeprefix(_HUB).partition("@")
-    patterns = [folder + name for folder in ("", "model/") for name in _MODEL_FILES]
+    patterns = [folder + name for folder in ("", "model/") for name in files]
     try:
         return snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
     except errors.RepositoryNotFoundError:
@@ -107,6 +100,6 @@ def _download(model: str) -> str:
     except errors.LocalEntryNotFoundError:
         cause = "cannot be reached. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE"
     except Exception as error:  # Its HTTP client and its file transfer have errors of their own.
-        cause = f"failed: {(str(error).strip() or repr(error)).splitlines()[0].rstrip('.')}"
+        cause = f"failed: {first_line(error).rstrip('.')}"
     local = "" if model.startswith(_HUB) else f"no such folder in {Path.cwd()}, and "
     raise RaycapError(f"{model}: {local}the Hugging Face hub {cause}.")

@@ -1,22 +1,52 @@
-"""A caption as a model wrote it."""
+"""What a model returns: losses, captions, and its account of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
+from torch import Tensor
 
-from raycap.text.decompose import Decomposition
+from raycap.text.decompose import Decomposition, ParsedCaption
+from raycap.text.tokens import normalise
+
+Losses = dict[str, tuple[Tensor, int]]  # By name: a summed loss, and the tokens in the sum.
 
 
 @dataclass(frozen=True)
-class Hypothesis:
-    parts: Decomposition
-    score: float  # Eq. 7, summed over the skeleton and its attributes.
-    attention: np.ndarray  # [skeleton words, L] Post-word α if the model uses it, else pre-word.
+class Hypothesis(ParsedCaption):
+    """A generated caption."""
+
+    score: float  # Its log-probability, plus γ for each word.
+    # [skeleton words, locations], if the model has attention.
+    attention: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
+
+    @classmethod
+    def of_text(cls, text: str, score: float) -> Self:
+        """For a model that does not tell attributes from skeleton words."""
+        return cls(Decomposition.flat(normalise(text)), score, written=text)
+
+
+@dataclass(frozen=True)
+class AttentionStep:
+    """A phrase or a sentence of a caption, and where the model looked for it."""
+
+    caption: ParsedCaption
+    maps: dict[str, np.ndarray]  # By the kind of attention: weights [locations].
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """The family's own words in the report and the model card."""
+
+    rows: dict[str, str]  # A table of its parts and sizes.
+    about: str = ""  # A paragraph of Markdown.
+    attention: str = ""  # What its kinds of attention map show.
+    limits: tuple[str, ...] = ()
 
 
 def best_first(captions: list[Hypothesis]) -> list[Hypothesis]:
-    """Each text once: two skeletons can merge into the same caption."""
+    """Each text once: different token sequences can spell the same caption."""
     distinct: dict[str, Hypothesis] = {}
     for caption in sorted(captions, key=lambda caption: -caption.score):
-        distinct.setdefault(caption.parts.text(), caption)
+        distinct.setdefault(caption.text, caption)
     return list(distinct.values())

@@ -49,10 +49,19 @@ def _load(recipe: str, extending: list[str]) -> Config:
 
 
 def changed(config: Config, changes: Mapping[str, Any], source: str) -> Config:
-    values = config.model_dump()
+    # Without the family's defaults, which another `model.family` would not know.
+    values = config.model_dump() | {"model": config.model.model_dump(exclude_defaults=True)}
     for key, value in changes.items():
         _assign(values, str(key), value, f"{source} {key}")
     return Config.checked(values, source)
+
+
+def trial_configs(config: Config) -> list[Config]:
+    """One for each trial of the search. Raises if one, or an end of a range, is not valid."""
+    for name, choices in config.search.space.items():
+        for value in choices.extremes:
+            changed(config, {name: value}, "search.space")
+    return [changed(config, drawn, "search.space") for drawn in config.trial_settings()]
 
 
 def parse_overrides(assignments: list[str]) -> dict[str, Any]:

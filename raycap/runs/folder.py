@@ -8,14 +8,15 @@ from typing import Any, Self
 import yaml
 
 from raycap.config import Config
+from raycap.data.cache.index import DatasetIndex
 from raycap.errors import RaycapError
 from raycap.recipes import CONFIG_VERSION, changed, load_config
-from raycap.runs.resuming import LENIENCIES
+from raycap.runs.resuming import TOLERANCE_SETTINGS
 from raycap.storage import Location
 from raycap.storage.lock import Busy, locked
 
 FORMAT_VERSION = 1
-_MEND = "Choose another --name, or replace that run with --overwrite."
+_HINT = "Choose another --name, or replace that run with --overwrite."
 
 
 @dataclass
@@ -32,6 +33,7 @@ class RunFolder:
         self.search = self.place / "search"
         self.search_results = self.search / "results.json"
         self.tune = self.place / "tune"
+        self.tune_results = self.tune / "results.json"
         self.scores = self.place / "scores.json"
         self.test_captions = self.place / "captions-test.json"
         self.image_scores = self.place / "scores-by-image.json"
@@ -47,8 +49,8 @@ class RunFolder:
         if name in ("", ".", "..", "cache") or "/" in name:
             raise RaycapError(f"--name {name!r}: needs a plain folder name other than 'cache'.")
         run = cls(storage / name)
-        strangers = {child.name for child in run.place.children()} if run.place.is_dir() else set()
-        if run.place.is_file() or (strangers and not {"run.json", ".lock"} & strangers):
+        names = {child.name for child in run.place.children()} if run.place.is_dir() else set()
+        if run.place.is_file() or (names and not {"run.json", ".lock"} & names):
             raise RaycapError(
                 f"{run.place}: exists and is not a raycap run. Choose another --name."
             )
@@ -78,6 +80,12 @@ class RunFolder:
         """Of the features that the model reads, which fine-tuning changes."""
         return str(self.record.read_versioned(FORMAT_VERSION).get("final", self.dataset_key()))
 
+    def load_index(self) -> DatasetIndex | None:
+        """The data as the model's encoder sees it, unless the cache was deleted."""
+        key = self.final_dataset_key()
+        exists = DatasetIndex.place(self.cache, key).exists()
+        return DatasetIndex.load(self.cache, key) if exists else None
+
     def record_final_dataset(self, key: str) -> None:
         self.record.write_json(self.record.read_versioned(FORMAT_VERSION) | {"final": key})
 
@@ -87,22 +95,22 @@ class RunFolder:
         before, now = dotted_settings(self.load_config()), dotted_settings(config)
         if others := [name for name in now | before if before.get(name) != now.get(name)]:
             listed = "; ".join(f"{n} was {before.get(n)}, now {now.get(n)}" for n in others[:3])
-            mend = _MEND
+            hint = _HINT
             if all(name.startswith("tune.") for name in others):
-                mend = f"To keep its model, edit its config.yaml and run `raycap tune`. {mend}"
-            raise RaycapError(f"{self.place}: holds a run with other settings ({listed}). {mend}")
+                hint = f"To keep its model, edit its config.yaml and run `raycap tune`. {hint}"
+            raise RaycapError(f"{self.place}: holds a run with other settings ({listed}). {hint}")
 
     def refuse_other_data(self, dataset: str) -> None:
         if self.record.exists() and self.dataset_key() != dataset:
             raise RaycapError(
                 f"{self.place}: holds a run on other data (the images, captions, parser model or "
-                f"encoder weights differ). {_MEND}"
+                f"encoder weights differ). {_HINT}"
             )
 
     def refuse_other_start(self, checksum: str | None) -> None:
         if self.record.exists() and self.record.read_json().get("start") != checksum:
             raise RaycapError(
-                f"{self.place}: began from other weights than train.start_from now holds. {_MEND}"
+                f"{self.place}: began from other weights than train.start_from now holds. {_HINT}"
             )
 
     def claim(
@@ -161,7 +169,7 @@ class RunFolder:
 
 def dotted_settings(config: Config, for_key: bool = False) -> dict[str, Any]:
     """Dotted names and values, without those that leave the model as it is."""
-    places: dict[str, Any] = {"data": {"images", *LENIENCIES}, "text": {"parser_model"}}
+    places: dict[str, Any] = {"data": {"images", *TOLERANCE_SETTINGS}, "text": {"parser_model"}}
     places |= dict.fromkeys(("resources", "evaluate", "tracking"), True)
     dump = config.for_key if for_key else config.model_dump
     return dict(_flattened("", dump(exclude=places)))

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import psutil
 
+from raycap.runs.folder import FORMAT_VERSION
 from raycap.storage import Location
 
-FORMAT_VERSION = 1
 _SECONDS_BETWEEN_SAMPLES = 1.0
 
 

@@ -1,21 +1,21 @@
-"""A run that resumes keeps the leniency that it began with."""
+"""A run that resumes tolerates the bad data that it tolerated when it began."""
 
 from raycap.config import Config
 from raycap.recipes.values import parse_yaml
 from raycap.storage import Location
 
 # These may change under a run's name: if they change its data, the data's fingerprint says so.
-LENIENCIES = ("max_rejected", "skip_damaged", "follow_links", "prefix_keys")
+TOLERANCE_SETTINGS = ("max_rejected", "skip_damaged", "follow_links", "prefix_keys")
 # How runs were read whose config.yaml is from before these settings.
 _EARLIER = {"max_rejected": 1.0, "follow_links": True, "prefix_keys": False}
 
 
-def as_begun(config: Config, stored: Location) -> Config:
-    """`config`, with each leniency that it leaves at its default taken from `stored`, if any."""
+def with_stored_tolerance(config: Config, stored: Location) -> Config:
+    """`config`, with each tolerance that it leaves at its default taken from `stored`, if any."""
     if not stored.exists():
         return config
     values = parse_yaml(stored.read_bytes().decode(errors="replace"), str(stored))
     begun = _EARLIER | ((values.get("data") if isinstance(values, dict) else None) or {})
     given = config.data.model_dump(exclude_defaults=True)
-    kept = {name: begun[name] for name in LENIENCIES if name in begun}
+    kept = {name: begun[name] for name in TOLERANCE_SETTINGS if name in begun}
     return config.model_copy(update={"data": config.data.checked(kept | given, str(stored))})

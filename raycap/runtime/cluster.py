@@ -13,15 +13,16 @@ from raycap.config import ResourceConfig
 from raycap.errors import RaycapError
 from raycap.progress import Progress, duration, say
 from raycap.runtime.capacity import TASK_CPUS, Capacity, Pool
+from raycap.runtime.compat import worker_logs_folder
 from raycap.runtime.interrupts import Interrupter
-from raycap.runtime.nodes import live_nodes, survey, this_machine
+from raycap.runtime.nodes import cluster_capacity, live_nodes, local_capacity
 from raycap.runtime.shared_disk import require_shared
 from raycap.runtime.streaming import RETRIES, ActorStep, through_actors, through_tasks
 from raycap.storage import Location
 
 _WORKER_ENVIRONMENT = {"RAY_DATA_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _TASK = Pool(1, TASK_CPUS, 0, 1)
-_SECONDS_BETWEEN_LOOKS = 2.0
+_SECONDS_BETWEEN_POLLS = 2.0
 
 
 class Cluster(contextlib.ExitStack):
@@ -32,7 +33,7 @@ class Cluster(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self.address = address or os.environ.get("RAY_ADDRESS") or None
-        self.log, self.wait_seconds = log, (resources or ResourceConfig()).wait_seconds
+        self.log, self.resources = log, resources or ResourceConfig()
         self.interrupter = Interrupter()
         self._capacity: Capacity | None = None
         self._checked = False
@@ -63,28 +64,32 @@ class Cluster(contextlib.ExitStack):
         return self
 
     def start(self) -> Capacity:
-        self._keep_folder()
+        self._restore_working_folder()
         if not self._checked:
             self._checked = True
             self.require_shared(self.log.parent)
-        return self._survey()
+        return self._connected_capacity()
 
     def capacity(self) -> Capacity:
         """What `start` would find. It runs nothing, and starts no Ray of our own."""
         import ray
 
-        return this_machine() if self.is_own and not ray.is_initialized() else self._survey()
+        return (
+            local_capacity()
+            if self.is_own and not ray.is_initialized()
+            else self._connected_capacity()
+        )
 
-    def _survey(self) -> Capacity:
+    def _connected_capacity(self) -> Capacity:
         if self._capacity is None:
             self._connect()
-            self._capacity = survey()
+            self._capacity = cluster_capacity()
             if not self.is_own:
                 say(f"The cluster has {self._capacity}")
         return self._capacity
 
     def actors(self, name: str, items: Sequence[Any], *steps: ActorStep) -> Iterator[Any]:
-        with self.needing(*(step.pool for step in steps)), self._explaining(name):
+        with self.needing(*(step.pool for step in steps)), self._explaining_crashes(name):
             yield from through_actors(items, *steps, name=name)
 
     def tasks(
@@ -92,7 +97,7 @@ class Cluster(contextlib.ExitStack):
     ) -> Iterator[Any]:
         """Tasks reserve so little that all may land on one node, so only a node's worth run."""
         concurrency = self.start().cpus_per_node
-        with self.needing(_TASK), self._explaining(name):
+        with self.needing(_TASK), self._explaining_crashes(name):
             yield from through_tasks(items, work, concurrency, name)
 
     def map(self, name: str, work: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
@@ -113,7 +118,7 @@ class Cluster(contextlib.ExitStack):
         finally:
             done.set()
             watcher.join()
-            self._keep_folder()
+            self._restore_working_folder()
 
     def require_shared(self, *places: Location) -> None:
         """Refuse local paths that another node of the cluster cannot see."""
@@ -122,7 +127,7 @@ class Cluster(contextlib.ExitStack):
                 require_shared(local)
 
     @contextlib.contextmanager
-    def _explaining(self, name: str) -> Iterator[None]:
+    def _explaining_crashes(self, name: str) -> Iterator[None]:
         from ray import exceptions
 
         deaths = (
@@ -140,8 +145,9 @@ class Cluster(contextlib.ExitStack):
 
     def _watch(self, pools: Sequence[Pool], least: int, done: threading.Event) -> None:
         since: float | None = None
-        while not done.wait(_SECONDS_BETWEEN_LOOKS):
-            self._keep_folder()
+        limit = self.resources.wait_seconds
+        while not done.wait(_SECONDS_BETWEEN_POLLS):
+            self._restore_working_folder()
             missing = next(filter(None, (_shortage(pool, least) for pool in pools)), None)
             if missing and since is None:
                 since = time.monotonic()
@@ -149,17 +155,17 @@ class Cluster(contextlib.ExitStack):
             elif since and not missing:
                 say(f"The wait took {duration(time.monotonic() - since)}")
                 since = None
-            elif since and time.monotonic() - since > self.wait_seconds:
+            elif since and time.monotonic() - since > limit:
                 self.interrupter.stop(
                     RaycapError(
-                        f"Waited {duration(self.wait_seconds)} in vain for {missing}. See why "
+                        f"Waited {duration(limit)} in vain for {missing}. See why "
                         "with `ray status`, or raise resources.wait_seconds. The same command "
                         "resumes."
                     )
                 )
 
-    def _keep_folder(self) -> None:
-        """Each new node that shares this machine unpacks the job's folder anew, under our feet."""
+    def _restore_working_folder(self) -> None:
+        """Each new node that shares this machine replaces the job's folder, which is our cwd."""
         try:
             Path.cwd()
         except FileNotFoundError:
@@ -186,8 +192,8 @@ class Cluster(contextlib.ExitStack):
                 raise RaycapError(f"{self.address}: cannot join Ray there: {error}") from error
             self.callback(ray.shutdown)
         self.interrupter.catch_sigterm()
-        if node := ray._private.worker._global_node:
-            logging.getLogger("ray").info("Workers' logs are in %s", node.get_logs_dir_path())
+        if folder := worker_logs_folder():
+            logging.getLogger("ray").info("Workers' logs are in %s", folder)
 
 
 def _shortage(pool: Pool, least: int) -> str | None:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 import ray
-from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+from raycap.runtime import compat
 
 _OBJECT_STORE_SHARE = 0.1
 QUIET_ENVIRONMENT = {
@@ -28,16 +28,14 @@ QUIET_ENVIRONMENT = {
 
 @contextlib.contextmanager
 def environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
+    before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in values.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextlib.contextmanager
@@ -46,7 +44,7 @@ def embedded_ray(worker_environment: dict[str, str]) -> Iterator[None]:
     values = QUIET_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     others = set(psutil.Process().children())
     daemons: set[psutil.Process] | None = None
-    with environment(values), _settings_read_at_import(), _private_home() as home:
+    with environment(values), compat.local_only_settings(), _private_home() as home:
         # Workers get the real home back, with its credentials and model caches.
         for_workers = worker_environment | {"HOME": str(Path.home())}
         try:
@@ -67,24 +65,23 @@ def _start(worker_environment: dict[str, str]) -> None:
         configure_logging=False,
         object_store_memory=int(psutil.virtual_memory().total * _OBJECT_STORE_SHARE),
         runtime_env={"env_vars": worker_environment},
-        # Ray would end the readers between epochs, and each takes seconds of CPU to start again.
-        _system_config={"idle_worker_killing_time_threshold_ms": 600_000},
+        **compat.KEEP_IDLE_WORKERS,
     )
 
 
 def _stop(daemons: set[psutil.Process]) -> None:
-    family = list(daemons)
+    processes = list(daemons)
     for daemon in daemons:
         with contextlib.suppress(psutil.Error):
-            family += daemon.children(recursive=True)
+            processes += daemon.children(recursive=True)
     try:
         ray.shutdown()
     finally:
         # Workers and agents outlive their raylet by seconds, or for good when they are busy.
-        for process in family:
+        for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs(family, timeout=2)
+        psutil.wait_procs(processes, timeout=2)
 
 
 @contextlib.contextmanager
@@ -96,19 +93,6 @@ def _private_home() -> Iterator[str]:
         user_base = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))
         with environment({"PYTHONUSERBASE": user_base}):
             yield home
-
-
-@contextlib.contextmanager
-def _settings_read_at_import() -> Iterator[None]:
-    """The caller may have imported Ray long ago, too early for environment variables."""
-    before = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
-    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    AuthenticationTokenLoader.instance().reset_cache()
-    try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = before
-        AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextlib.contextmanager

@@ -14,14 +14,14 @@ from raycap.storage import Location
 _RESTARTS_OF_A_TRIAL = 3
 
 
-class _Listener(tune.Callback):
-    def __init__(self, hear: Callable[[dict[str, Any]], None]) -> None:
-        self.hear = hear
+class _ResultCallback(tune.Callback):
+    def __init__(self, on_result: Callable[[dict[str, Any]], None]) -> None:
+        self.on_result = on_result
 
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **_: Any
     ) -> None:
-        self.hear(result)
+        self.on_result(result)
 
     def __getstate__(self) -> dict[str, Any]:
         # Tune pickles its callbacks for a restore that raycap never asks for; a bar holds locks.
@@ -34,11 +34,11 @@ def run_experiment(
     pool: Pool,
     folder: Location,
     name: Callable[[Any], str],
-    hear: Callable[[dict[str, Any]], None],
+    on_result: Callable[[dict[str, Any]], None],
     callbacks: list[tune.Callback],
     scheduler: TrialScheduler | None = None,
 ) -> str | None:
-    """`hear` gets every result. Returns the cause of the first trial that failed for good."""
+    """`on_result` gets every result. Returns the cause of the first trial that failed for good."""
     # Only the driver writes Tune's files. Copied from there, they need no second client for S3.
     # Tune would swallow a first Ctrl-C and return a partial search as if it were whole.
     with (
@@ -59,7 +59,7 @@ def run_experiment(
                 name="trials",
                 storage_path=scratch,
                 verbose=0,
-                callbacks=[_Listener(hear), *callbacks],
+                callbacks=[_ResultCallback(on_result), *callbacks],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 failure_config=tune.FailureConfig(max_failures=_RESTARTS_OF_A_TRIAL),
             ),

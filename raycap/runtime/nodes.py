@@ -14,16 +14,14 @@ import yaml
 from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.runtime.capacity import Capacity, Nodes
+from raycap.runtime.compat import HEAD_RESOURCE, count_cpus
 
-_HEAD = "node:__internal_head__"
 
-
-def this_machine() -> Capacity:
+def local_capacity() -> Capacity:
     """As Ray would find it, without starting Ray."""
     import torch
-    from ray._private.utils import get_num_cpus
 
-    return Capacity((Nodes(int(get_num_cpus()), torch.cuda.device_count()),))
+    return Capacity((Nodes(count_cpus(), torch.cuda.device_count()),))
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -32,16 +30,16 @@ def live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def survey() -> Capacity:
+def cluster_capacity() -> Capacity:
     import ray
 
     nodes, context = live_nodes(), ray.get_runtime_context()
-    head = next(node for node in nodes if _HEAD in node["Resources"])
+    head = next(node for node in nodes if HEAD_RESOURCE in node["Resources"])
     port = str(context.gcs_address).rpartition(":")[2]
     if head["NodeID"] == context.get_node_id():
         stated, config, on_kubernetes = _ask_head(port)
     else:
-        there: Any = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_ask_head)
+        there: Any = ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001})(_ask_head)
         stated, config, on_kubernetes = ray.get(there.remote(port))
     if workers := stated_nodes(stated) if stated else configured_nodes(config):
         return Capacity((_nodes(head["Resources"], 1), *workers), grows=True)

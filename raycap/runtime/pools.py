@@ -1,21 +1,20 @@
 """The workers that each stage asks for. `--dry-run` prints the same answers."""
 
-from raycap.config import Config, ResourceConfig
+from raycap.config import ResourceConfig, TextConfig
 from raycap.runtime.capacity import Capacity, Pool
 
-# The chunker reads a shard in a blink, so more than a few of its actors would only idle.
+# The chunker is so fast that more than a few of its actors would only idle.
 _MOST_CHUNKERS = 8
 # With fewer images each, more workers only add to the cost of exchanging gradients.
 _IMAGES_PER_WORKER = {"cpu": 2, "gpu": 16}
 _MOST_CPU_WORKERS = 4
 
 
-def teachers(capacity: Capacity, config: Config, lessons: int) -> Pool:
-    return capacity.pool(config.resources.parsers, lessons, threaded=False)
+def teachers(capacity: Capacity, resources: ResourceConfig, shards: int) -> Pool:
+    return capacity.pool(resources.parsers, shards, threaded=False)
 
 
-def parsers(capacity: Capacity, config: Config, shards: int) -> Pool:
-    resources, text = config.resources, config.text
+def parsers(capacity: Capacity, resources: ResourceConfig, text: TextConfig, shards: int) -> Pool:
     most = min(shards, _MOST_CHUNKERS) if text.parser == "chunker" or text.distill else shards
     shares = not capacity.uses_gpus(resources.gpu)
     return capacity.pool(resources.parsers, most, threaded=False, beside_another=shares)
@@ -25,12 +24,11 @@ def encoders(capacity: Capacity, resources: ResourceConfig, shards: int) -> Pool
     return capacity.pool(resources.encoders, shards, resources.gpu, beside_another=True)
 
 
-def trainers(capacity: Capacity, config: Config, images: int) -> Pool:
-    resources, batch = config.resources, config.train.images_per_step(images)
+def trainers(capacity: Capacity, resources: ResourceConfig, batch_size: int) -> Pool:
     if capacity.uses_gpus(resources.gpu):
-        most = batch // _IMAGES_PER_WORKER["gpu"]
+        most = batch_size // _IMAGES_PER_WORKER["gpu"]
     else:
-        most = min(batch // _IMAGES_PER_WORKER["cpu"], _MOST_CPU_WORKERS)
+        most = min(batch_size // _IMAGES_PER_WORKER["cpu"], _MOST_CPU_WORKERS)
     return capacity.pool(resources.workers, most, resources.gpu)
 
 

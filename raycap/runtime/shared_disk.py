@@ -10,13 +10,13 @@ from raycap.runtime.capacity import TASK_CPUS
 from raycap.runtime.nodes import live_nodes
 from raycap.storage import Location
 
-_MEND = "Use a disk that all nodes mount, or an s3:// URI."
+_HINT = "Use a disk that all nodes mount, or an s3:// URI."
 
 
 def refuse_job_folder(output: Location) -> None:
     if output.is_local and "/runtime_resources/working_dir_files/" in output.path:
         raise RaycapError(
-            f"{output}: is inside the job's own folder, which Ray deletes after the job. {_MEND}"
+            f"{output}: is inside the job's own folder, which Ray deletes after the job. {_HINT}"
         )
 
 
@@ -39,7 +39,7 @@ def require_shared(places: list[Location]) -> None:
                     continue
                 if not sees:
                     address = node["NodeManagerAddress"]
-                    raise RaycapError(f"{place}: node {address} cannot see this path. {_MEND}")
+                    raise RaycapError(f"{place}: node {address} cannot see this path. {_HINT}")
 
 
 @contextlib.contextmanager

@@ -1,9 +1,7 @@
 """Python objects streamed through Ray Data, one to a block, so that each is a unit of retry."""
 
-import functools
 import gc
 import pickle
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +10,12 @@ import pyarrow as pa
 
 from raycap.errors import RaycapError
 from raycap.runtime.capacity import TASK_CPUS, Pool
+from raycap.runtime.compat import scheduler_throttle
 
 # Ray Data would read ahead until the object store is full.
 _READ_AHEAD_BYTES = 256 << 20
 # Ray Data would try for good an item that kills its process.
 RETRIES = 10
-_SECONDS_A_TURN = 0.05
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
@@ -134,24 +132,8 @@ def _dataset(items: Sequence[Any]) -> Any:
     dataset.context.enable_progress_bars = False
     dataset.context.print_on_execution_start = False
     callbacks = dataset.context.custom_execution_callback_classes
-    dataset.context.custom_execution_callback_classes = [*callbacks, _pacer()]
+    dataset.context.custom_execution_callback_classes = [*callbacks, scheduler_throttle()]
     return dataset
-
-
-@functools.cache
-def _pacer() -> type:
-    from ray.data._internal.execution.execution_callback import ExecutionCallback
-
-    class Pacer(ExecutionCallback):
-        """While its consumer is the slower side, Ray Data's scheduler spins, and takes a core."""
-
-        last_turn = 0.0
-
-        def on_execution_step(self, executor: Any) -> None:
-            time.sleep(max(self.last_turn + _SECONDS_A_TURN - time.monotonic(), 0))
-            self.last_turn = time.monotonic()
-
-    return Pacer
 
 
 def _results(dataset: Any, name: str) -> Iterator[Any]:

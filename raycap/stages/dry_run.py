@@ -15,22 +15,22 @@ from raycap.data.sources.formats.table import CaptionTable
 from raycap.data.sources.source import open_source
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
-from raycap.models.vision.encoder import GridEncoder
+from raycap.models.base import model_class
 from raycap.runs.folder import RunFolder
-from raycap.runs.resuming import as_begun
+from raycap.runs.resuming import with_stored_tolerance
 from raycap.runtime import pools
 from raycap.runtime.capacity import Capacity
 from raycap.runtime.cluster import Cluster
-from raycap.stages.pipeline import check_setup
+from raycap.stages.checks import check_setup
 from raycap.stages.prepare.ingest import shard_size
-from raycap.stages.tune.stage import skeleton_settings
+from raycap.stages.tune.stage import combinations
 from raycap.storage import Location, each
 
 
 def describe_run(
     data: str, config: Config, run: RunFolder, overwrite: bool, address: str | None = None
 ) -> dict[str, Any]:
-    config = config if overwrite else as_begun(config, run.config)
+    config = config if overwrite else with_stored_tolerance(config, run.config)
     check_setup(config, run)
     source = open_source(data, config.data)
     if not overwrite:
@@ -85,11 +85,12 @@ def _count_images(shards: list[Shard], skip_damaged: bool) -> tuple[int, str]:
 def _cache(config: Config, images: int) -> str:
     try:
         # The shape needs no weights, so none are downloaded.
-        shape = GridEncoder.by_name(config.encoder.model_copy(update={"pretrained": False})).shape()
+        untrained = config.encoder.model_copy(update={"pretrained": False})
+        shape = model_class(config.model).encoder_class.from_config(untrained, config.model).shape()
     except RaycapError as error:
         return f"unknown. {str(error).splitlines()[0]}"
     # Features are cached before fine-tuning, and again after each round of it.
-    tunes = [phase.tunes_encoder for phase in config.phases]
+    tunes = [phase.tunes_encoder for phase in config.training.phases]
     copies = 1 + sum(now and not then for now, then in zip(tunes, [*tunes[1:], False], strict=True))
     size = 2 * math.prod(shape) * images * copies
     amount = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
@@ -103,15 +104,14 @@ def _capacity(address: str | None) -> Capacity:
 
 
 def _workers(capacity: Capacity, config: Config, shards: int, images: int) -> dict[str, str]:
-    resources = config.resources
+    resources, (space, _) = config.resources, config.model.search_space(config.tune, config.decode)
     planned = {
         "cluster": capacity,
-        "parsers": pools.parsers(capacity, config, shards),
+        "parsers": pools.parsers(capacity, resources, config.text, shards),
         "encoders": pools.encoders(capacity, resources, shards),
-        "train": pools.trainers(capacity, config, images),
-        "tune": pools.decoders(capacity, resources, len(skeleton_settings(config))),
+        "train": pools.trainers(capacity, resources, config.train.images_per_step(images)),
+        "tune": pools.decoders(capacity, resources, len(combinations(space))),
     }
-    if config.search.space:
-        trials = len(config.search.draws(config.seed))
+    if trials := len(config.trial_settings()):
         planned["search"] = f"{trials} trials on {pools.decoders(capacity, resources, trials)}"
     return {stage: str(what) for stage, what in planned.items()}

@@ -1,7 +1,7 @@
 """A caption as skeleton words and their attributes (Wang et al. 2017, section 3.1)."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from raycap.text.lexicon import ARTICLES, NEVER_HEADS
@@ -25,6 +25,11 @@ class Decomposition:
 
     skeleton: list[str]
     attributes: list[list[str]]
+
+    @classmethod
+    def flat(cls, words: list[str]) -> Self:
+        """Without attributes."""
+        return cls(words, [[] for _ in words])
 
     @classmethod
     def paragraph(cls, sentences: Iterable["Decomposition"]) -> Self:
@@ -51,6 +56,18 @@ class Decomposition:
     def _merged(self) -> list[str]:
         pairs = zip(self.skeleton, self.attributes, strict=True)
         return [word for head, attributes in pairs for word in (*attributes, head)]
+
+
+@dataclass(frozen=True)
+class ParsedCaption:
+    """A reference or a generated caption. Scores use the normalised words of its `parts`."""
+
+    parts: Decomposition
+    written: str | None = field(default=None, kw_only=True)  # With its capitals and punctuation.
+
+    @property
+    def text(self) -> str:
+        return self.parts.text() if self.written is None else self.written
 
 
 def decompose(words: Sequence[str], phrases: Iterable[Span]) -> Decomposition:

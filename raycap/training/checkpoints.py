@@ -5,11 +5,12 @@ import math
 from dataclasses import asdict, dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from raycap.models.folder import read_tensors, write_tensors
+from raycap.models.weights import read_tensors, write_tensors
 from raycap.storage import Location
 from raycap.training.ema import EMA, averaged
+from raycap.training.train_module import TrainModule, with_prefix
 
 FORMAT_VERSION = 1
 
@@ -33,7 +34,7 @@ class TrainerState:
         scores = [row[self.metric] for row in self.history]
         return scores.index(max(scores)) if scores else None
 
-    def stalls(self, patience: int) -> int:
+    def count_stalls(self, patience: int) -> int:
         """How often `patience` more epochs have passed without a better score."""
         best, waited, count = -math.inf, 0, 0
         for score in (row[self.metric] for row in self.history):
@@ -53,65 +54,63 @@ class Checkpoints:
     folder: Location
 
     @property
-    def state(self) -> Location:
+    def state_file(self) -> Location:
         return self.folder / "state.json"
 
-    def position(self) -> TrainerState:
-        if not self.state.exists():
+    def load_state(self) -> TrainerState:
+        if not self.state_file.exists():
             return TrainerState()
-        return TrainerState(**self.state.read_versioned(FORMAT_VERSION)["position"])
+        return TrainerState(**self.state_file.read_versioned(FORMAT_VERSION)["position"])
 
     def save(
         self,
-        position: TrainerState,
-        model: nn.Module,
+        state: TrainerState,
+        module: TrainModule,
         optimizer: torch.optim.Optimizer,
-        average: EMA | None = None,
+        ema: EMA | None = None,
     ) -> None:
-        best, latest = self._best(position), self._latest(position)
-        if position.step == 0 and position.best_epoch == position.epoch - 1:
-            with averaged(average):
-                write_tensors(best, model.state_dict())
-        if not position.finished:
-            tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+        best, latest = self._best(state), self._latest(state)
+        if state.step == 0 and state.best_epoch == state.epoch - 1:
+            with averaged(ema):
+                write_tensors(best, module.checkpoint_weights())
+        if not state.finished:
+            tensors = {f"model/{name}": x for name, x in module.checkpoint_weights().items()}
             for index, moments in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer/{index}/{name}": value for name, value in moments.items()}
-            tensors |= {f"average/{n}": x for n, x in enumerate(average.means if average else ())}
+            tensors |= {f"average/{n}": x for n, x in enumerate(ema.means if ema else ())}
             write_tensors(latest, tensors)
-        self.state.write_json({"format_version": FORMAT_VERSION, "position": asdict(position)})
-        needed = (self.state, best) if position.finished else (self.state, best, latest)
+        self.state_file.write_json({"format_version": FORMAT_VERSION, "position": asdict(state)})
+        needed = [self.state_file, best] + [latest] * (not state.finished)
         for file in self.folder.files():
             if file not in needed:
                 file.remove()
 
     def restore(
         self,
-        position: TrainerState,
-        model: nn.Module,
+        state: TrainerState,
+        module: TrainModule,
         optimizer: torch.optim.Optimizer,
-        average: EMA | None = None,
+        ema: EMA | None = None,
     ) -> None:
-        weights, state = {}, optimizer.state_dict()
-        state["state"] = {}
-        for key, tensor in read_tensors(self._latest(position)).items():
+        weights, moments = {}, optimizer.state_dict()
+        moments["state"] = {}
+        for key, tensor in read_tensors(self._latest(state)).items():
             match key.split("/"):
                 case ["model", name]:
                     weights[name] = tensor
                 case ["optimizer", index, name]:
-                    state["state"].setdefault(int(index), {})[name] = tensor
-                case ["average", index] if average:
-                    average.means[int(index)].copy_(tensor)
-        model.load_state_dict(weights)
-        optimizer.load_state_dict(state)
+                    moments["state"].setdefault(int(index), {})[name] = tensor
+                case ["average", index] if ema:
+                    ema.means[int(index)].copy_(tensor)
+        module.load_checkpoint_weights(weights)
+        optimizer.load_state_dict(moments)
 
     def best_weights(self, child: str) -> dict[str, Tensor]:
         """Those of the "decoder" or the "encoder"."""
-        named = read_tensors(self._best(self.position())).items()
-        prefix = f"{child}."
-        return {k.removeprefix(prefix): weights for k, weights in named if k.startswith(prefix)}
+        return with_prefix(f"{child}.", read_tensors(self._best(self.load_state())))
 
-    def _best(self, position: TrainerState) -> Location:
-        return self.folder / f"best-epoch-{(position.best_epoch or 0) + 1}.safetensors"
+    def _best(self, state: TrainerState) -> Location:
+        return self.folder / f"best-epoch-{(state.best_epoch or 0) + 1}.safetensors"
 
-    def _latest(self, position: TrainerState) -> Location:
-        return self.folder / f"epoch-{position.epoch + 1}-step-{position.step}.safetensors"
+    def _latest(self, state: TrainerState) -> Location:
+        return self.folder / f"epoch-{state.epoch + 1}-step-{state.step}.safetensors"

@@ -1,4 +1,4 @@
-"""A moving average of the weights that learn."""
+"""An exponential moving average of the weights that learn."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,14 +22,14 @@ class EMA:
 
 
 @contextlib.contextmanager
-def averaged(average: EMA | None) -> Iterator[None]:
+def averaged(ema: EMA | None) -> Iterator[None]:
     """Inside, the model has the average for its weights."""
-    if average is None:
+    if ema is None:
         yield
         return
-    own = [tensor.clone() for tensor in average.weights]
-    torch._foreach_copy_(average.weights, average.means)
+    own = [tensor.clone() for tensor in ema.weights]
+    torch._foreach_copy_(ema.weights, ema.means)
     try:
         yield
     finally:
-        torch._foreach_copy_(average.weights, own)
+        torch._foreach_copy_(ema.weights, own)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import starmap
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,21 +12,26 @@ import torch
 from torch import Tensor
 
 from raycap.config import Phase
-from raycap.data.cache.files import ShardReader
-from raycap.data.cache.index import Block, Samples, first_images, with_readers
+from raycap.data.cache.index import Samples, first_images, with_readers
 from raycap.data.loader.batches import Batch, read_batches
 from raycap.data.loader.pixels import PixelLoader
 from raycap.data.loader.sampler import EpochSampler, ReadTask
 from raycap.errors import Diverged
 from raycap.models.devices import autocast, to_device
-from raycap.models.skeleton_key.refinement import RefinementCache
-from raycap.training import distributed
 from raycap.training.checkpoints import TrainerState
+from raycap.training.distributed import (
+    all_gather,
+    all_reduce,
+    barrier,
+    get_rank,
+    get_world_size,
+    wrap_ddp,
+)
 from raycap.training.ema import EMA, averaged
 from raycap.training.plan import TrainingPlan
 from raycap.training.prefetch import ThroughputMeter, prefetched
 from raycap.training.schedule import LRSchedule
-from raycap.training.self_critical import SelfCriticalSampler
+from raycap.training.self_critical import Reward, SelfCritical
 from raycap.training.train_module import TrainModule
 from raycap.training.validation import validate
 
@@ -37,206 +41,188 @@ _OPTIMIZERS: dict[str, Any] = {
     "sgd": torch.optim.SGD,
 }
 
-# Turns stretches into their batches, in order, with the given reader: here or in other processes.
-Feed = Callable[[list[ReadTask], Callable[[ReadTask], Iterable[Batch]]], Iterator[Batch]]
+Read = Callable[[ReadTask], Iterable[Batch]]
+# Turns tasks into their batches, in order: in this process or in others.
+Feed = Callable[[list[ReadTask], Read], Iterator[Batch]]
+Values = dict[str, float]
 
 
-def read_locally(
-    tasks: list[ReadTask], read: Callable[[ReadTask], Iterable[Batch]]
-) -> Iterator[Batch]:
+def read_locally(tasks: list[ReadTask], read: Read) -> Iterator[Batch]:
     return (batch for task in tasks for batch in read(task))
 
 
 class Callback(Protocol):
     """Every worker calls its own, at the same points."""
 
-    def on_step_end(
-        self, phase: Phase, position: TrainerState, values: dict[str, float]
-    ) -> None: ...
+    def on_step_end(self, phase: Phase, state: TrainerState, values: Values) -> None: ...
 
-    def on_epoch_end(
-        self, phase: Phase, position: TrainerState, pace: dict[str, float]
-    ) -> None: ...
+    def on_epoch_end(self, phase: Phase, state: TrainerState, speed: Values) -> None: ...
 
 
 def train(
-    training: TrainingPlan, numbers: range, device: torch.device, feed: Feed, monitor: Callback
+    plan: TrainingPlan, numbers: range, device: torch.device, feed: Feed, callback: Callback
 ) -> None:
-    """Run what is left of one of `training.rounds()`."""
+    """Run what is left of one of `plan.rounds()`."""
     for number in numbers:
-        position = training.of_phase(training.config.phases[number]).position()
-        if not position.finished:
-            position.key, position.metric = training.key(number), training.config.train.select_by
-            _PhaseRun(training, number, device, position, monitor).run(feed)
-        distributed.barrier()
+        state = plan.checkpoints(plan.args.phases[number]).load_state()
+        if not state.finished:
+            state.key, state.metric = plan.key(number), plan.args.train.select_by
+            PhaseTrainer(plan, number, device, state, callback).run(feed)
+        barrier()
 
 
-class _PhaseRun:
+class PhaseTrainer:
     def __init__(
         self,
-        training: TrainingPlan,
+        plan: TrainingPlan,
         number: int,
         device: torch.device,
-        position: TrainerState,
-        monitor: Callback,
+        state: TrainerState,
+        callback: Callback,
     ) -> None:
-        self.number, self.position, self.monitor = number, position, monitor
-        self.phases_so_far = training.config.phases[: number + 1]
-        self.phase = phase = self.phases_so_far[-1]
-        self.config, self.data = training.settings_of(phase), training.data
-        self.checkpoints = training.of_phase(phase)
-        self.photos = PixelLoader(training.shards, self.config.encoder)
+        self.plan, self.number, self.device = plan, number, device
+        self.state, self.callback = state, callback
+        self.phase = phase = plan.args.phases[number]
+        self.args, self.data = plan.args.of_phase(phase), plan.data
 
-        self.decoder = training.decoder_before(number).to(device)
-        live = phase.features == "live"
-        self.encoder = training.encoder_before(number).to(device) if live else None
-        parts = self.decoder.vocabularies
-        self.parts = [part for part in parts if phase.is_scaffold or part in phase.trains]
-        self.terms = self.decoder.terms(self.parts)
-        weights = [phase.topic_weight if t == "topics" else phase.word_weight for t in self.terms]
-        self.weights = torch.tensor(weights, device=device)  # λ_T and λ_W
-        tuned = self.encoder if phase.tunes_encoder else None
-        # Photos are found by way of the blocks that the index lists.
-        gathered = None if tuned else training.validation
-        self.validation = gathered or self.data.blocks("val")
-        self.trainee = TrainModule(self.decoder, self.parts, tuned)
-        groups = self.trainee.learning()
+        self.model = plan.model_before(number).to(device)
+        self.encoder = plan.encoder_before(number).to(device) if phase.features == "live" else None
+        self.module = TrainModule(self.model, self.encoder if phase.tunes_encoder else None)
+        self.loss_weights = torch.tensor(list(self.model.loss_weights.values()), device=device)
+        groups = self.module.parameter_groups()
         self.parameters = [tensor for group in groups for tensor in group]
         # Fused Adagrad has no CUDA kernel in the older torch releases that raycap supports.
         fused = phase.optimizer != "adagrad" or device.type == "cpu"
         self.optimizer = _OPTIMIZERS[phase.optimizer](
             [{"params": group} for group in groups], phase.learning_rate, fused=fused
         )
-        self.batch_size = self.config.train.images_per_step(self.data.size("train"))
+        self.batch_size = self.args.train.images_per_step(self.data.size("train"))
         self.schedule = LRSchedule(phase, math.ceil(self.data.size("train") / self.batch_size))
         horizon = phase.average * self.schedule.steps
-        self.average = EMA(self.parameters, horizon) if horizon else None
-        self.critic = None
+        self.ema = EMA(self.parameters, horizon) if horizon else None
+        self.self_critical = None
         if phase.is_self_critical:
-            self.critic = SelfCriticalSampler(
-                self.decoder, self.data.blocks("train"), phase, self.config
-            )
-        if position.total_steps:
-            self.checkpoints.restore(position, self.trainee, self.optimizer, self.average)
-        self.model = distributed.wrap_ddp(self.trainee)
-        self.refinements = RefinementCache(self.decoder)
+            reward, words = Reward(self.data.blocks("train")), self.args.train.max_words
+            self.self_critical = SelfCritical(self.model, reward, phase, self.args.decode, words)
+        if state.total_steps:
+            plan.checkpoints(phase).restore(state, self.module, self.optimizer, self.ema)
+        self.ddp = wrap_ddp(self.module)
         self.saved_at = time.monotonic()
 
     def run(self, feed: Feed) -> None:
-        while not self.position.finished:
-            self._close_epoch(self._train_epoch(feed))
+        while not self.state.finished:
+            self._end_epoch(self._train_epoch(feed))
 
-    def _train_epoch(self, feed: Feed) -> dict[str, float]:
-        position, pace = self.position, ThroughputMeter()
-        for batch, inputs in pace.timing(prefetched(self._batches(feed), self.decoder.device)):
+    def _train_epoch(self, feed: Feed) -> Values:
+        state, meter = self.state, ThroughputMeter()
+        self.model.on_epoch_begin(self.phase, state.epoch)
+        for batch, inputs in meter.measure(prefetched(self._batches(feed), self.device)):
             values = self._step(batch, inputs)
-            position.step += 1
-            position.total_steps += 1
-            if time.monotonic() - self.saved_at >= self.config.resources.checkpoint_seconds:
+            state.step += 1
+            state.total_steps += 1
+            if time.monotonic() - self.saved_at >= self.plan.checkpoint_seconds:
                 self._save()
-            self.monitor.on_step_end(self.phase, position, values)
-        assert position.step == self.schedule.steps
-        return pace.summary()
+            self.callback.on_step_end(self.phase, state, values)
+        assert state.step == self.schedule.steps
+        return meter.summary()
 
     def _batches(self, feed: Feed) -> Iterator[Batch]:
         """What is left of this epoch."""
-        config, position, live = self.config, self.position, self.encoder is not None
+        seed, shape, pixels = self.args.seed, self.data.shape, None
         # A phase that began with the order of the one before would fit those batches twice over.
-        epoch = position.epoch + sum(phase.epochs for phase in self.phases_so_far[:-1])
-        order = EpochSampler.of(self.data.blocks("train"), self.batch_size, config.seed, epoch)
-        image_bytes = 2 * math.prod(self.data.shape)
-        tasks = order.tasks(
-            distributed.rank(), distributed.workers(), position.step, live, image_bytes
-        )
-        photos = replace(self.photos, crop_seed=(config.seed, epoch)) if live else None
-        layout = (self.decoder.vocabularies, self.data.shape, config.train.max_words)
-        read = partial(read_batches, *layout, photos=photos, references=self.critic is not None)
+        epoch = self.state.epoch + sum(x.epochs for x in self.plan.args.phases[: self.number])
+        if self.encoder:
+            pixels = PixelLoader(self.plan.shards, self.encoder.transform, (seed, epoch))
+        sampler = EpochSampler.of(self.data.blocks("train"), self.batch_size, seed, epoch)
+        workers, image_bytes = get_world_size(), 2 * math.prod(shape)
+        tasks = sampler.tasks(get_rank(), workers, self.state.step, bool(pixels), image_bytes)
+        collator = self.model.collator(self.args.train.max_words)
+        read = partial(read_batches, collator, shape, pixels, self.phase.is_self_critical)
         return feed(tasks, read) if tasks else iter(())
 
-    def _step(self, batch: Batch, inputs: Tensor) -> dict[str, float]:
-        position, device = self.position, self.decoder.device
-        # Dropout and samples then depend on the position alone, so a resumed run repeats them.
-        where = [self.config.seed, self.number, position.total_steps, distributed.rank()]
-        torch.manual_seed(int(np.random.SeedSequence(where).generate_state(1)[0]))
+    def _step(self, batch: Batch, inputs: Tensor) -> Values:
+        state, device, terms = self.state, self.device, len(self.loss_weights)
+        # Dropout and samples then depend on the step alone, so a resumed run repeats them.
+        entropy = [self.args.seed, self.number, state.total_steps, get_rank()]
+        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
         if self.encoder and not self.phase.tunes_encoder:
             batch = replace(batch, features=self.encoder.encode(inputs))
             inputs = to_device(batch.features, device)
         rewards = []
-        if self.critic:
-            features = self.trainee.encoder.encode(inputs) if self.trainee.encoder else inputs
-            batch, earned = self.critic.sampled(batch, features)
+        if self.self_critical:
+            features = self.module.encoder.encode(inputs) if self.module.encoder else inputs
+            batch, earned = self.self_critical.sample_batch(batch, features)
             rewards.append((torch.tensor(earned.sum(), device=device).float(), earned.size))
-        self.trainee.begin_step()
+        self.model.train()
         with autocast(device):
-            refine = partial(self.refinements.refine, batch)
-            losses = self.model(batch, inputs, refine, self.schedule.teaching(position))
-        columns = [losses[term] for term in self.terms] + rewards
+            losses = self.ddp(batch, inputs)
+        columns = [losses[name] for name in self.model.loss_weights] + rewards
         summed = batch.weight * torch.stack([total for total, _ in columns])
         counts = batch.weight * summed.new_tensor([count for _, count in columns])
-        totals, terms = distributed.total(torch.stack([summed.detach(), counts])), len(self.terms)
+        totals = all_reduce(torch.stack([summed.detach(), counts]))
         # DDP averages over workers; this makes it the mean over the global batch's real tokens.
-        (
-            (summed[:terms] * self.weights).sum() * distributed.workers() / totals[1, :terms].sum()
-        ).backward()
+        loss = (summed[:terms] * self.loss_weights).sum() * get_world_size()
+        (loss / totals[1, :terms].sum()).backward()
         norm = self._update(totals)
         sums = np.array(totals.tolist())
-        position.loss_sums = (sums + (position.loss_sums or 0)).tolist()
+        state.loss_sums = (sums + (state.loss_sums or 0)).tolist()
         return self._means(sums) | {"gradient_norm": norm}
 
     def _update(self, totals: Tensor) -> float:
-        position, phase = self.position, self.phase
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters, self.phase.clip)
+        state, phase = self.state, self.phase
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters, phase.clip)
         if not (norm.isfinite() and totals.isfinite().all()):
             raise Diverged(
-                f"Training stopped at step {position.step + 1} of epoch {position.epoch + 1} in "
-                f"phase '{self.phase.name}': the loss or its gradient is not finite (NaN). "
-                f"Lower train.phases.{self.config.train.phases.index(self.phase)}.learning_rate."
+                f"Training stopped at step {state.step + 1} of epoch {state.epoch + 1} in "
+                f"phase '{phase.name}': the loss or its gradient is not finite (NaN). "
+                f"Lower train.phases.{self.args.train.phases.index(phase)}.learning_rate."
             )
         rates = (phase.learning_rate, phase.encoder_learning_rate)
         for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
-            group["lr"] = rate * self.schedule.rate(position, position.step)
+            group["lr"] = rate * self.schedule.factor(state, state.step)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        if self.average:
-            self.average.update(position.total_steps)
+        if self.ema:
+            self.ema.update(state.total_steps)
         return float(norm)
 
-    def _close_epoch(self, pace: dict[str, float]) -> None:
-        config, position = self.config, self.position
-        blocks = first_images(self.validation, config.train.validation_images)
-        mine = starmap(
-            self._validation_rows, with_readers(blocks[distributed.rank() :: distributed.workers()])
-        )
-        described = any("attributes" in phase.trains for phase in self.phases_so_far)
-        bare = config.model.decoder == "skeleton" and not described
-        with averaged(self.average):
-            scores = validate(self.decoder, mine, config, self.parts, self.refinements, bare)
-        self.refinements.share()
-        midway = self.schedule.rate(position, self.schedule.steps // 2)
-        rate = {"learning_rate": self.phase.learning_rate * midway}
-        position.history.append(self._means(np.array(position.loss_sums)) | rate | scores)
-        position.epoch, position.step, position.loss_sums = position.epoch + 1, 0, []
-        since_best = position.epoch - 1 - (position.best_epoch or 0)
-        position.finished = position.epoch >= self.phase.epochs or since_best >= self.phase.patience
+    def _end_epoch(self, speed: Values) -> None:
+        state, phase, args = self.state, self.phase, self.args
+        with averaged(self.ema):
+            scores = validate(self.model, self._validation(), args.decode, args.train.max_words)
+        self.model.on_epoch_end(all_gather)
+        midway = self.schedule.factor(state, self.schedule.steps // 2)
+        rate = {"learning_rate": phase.learning_rate * midway}
+        state.history.append(self._means(np.array(state.loss_sums)) | rate | scores)
+        state.epoch, state.step, state.loss_sums = state.epoch + 1, 0, []
+        since_best = state.epoch - 1 - (state.best_epoch or 0)
+        state.finished = state.epoch >= phase.epochs or since_best >= phase.patience
         self._save()
-        self.monitor.on_epoch_end(self.phase, position, pace)
+        self.callback.on_epoch_end(phase, state, speed)
 
-    def _validation_rows(self, block: Block, reader: ShardReader) -> Samples:
-        if not self.trainee.encoder:
-            return block.read(reader)
-        rows = self.photos.read(block, range(block.count))
-        pieces = rows.in_batches(self.batch_size)
-        encoded = [self.trainee.encoder.encode(piece.features) for piece in pieces]
-        return Samples(rows.parsed, np.concatenate(encoded))
+    def _validation(self) -> Iterator[Samples]:
+        """This worker's share. An encoder that learns must encode the images again."""
+        encoder = self.module.encoder
+        # Compacted blocks no longer say in which shard their images lie.
+        blocks = (not encoder and self.plan.validation) or self.data.blocks("val")
+        blocks = first_images(blocks, self.args.train.validation_images)
+        for block, reader in with_readers(blocks[get_rank() :: get_world_size()]):
+            if not encoder:
+                yield block.read(reader)
+                continue
+            live = PixelLoader(self.plan.shards, encoder.transform).read(block, range(block.count))
+            encoded = [encoder.encode(some.features) for some in live.in_batches(self.batch_size)]
+            yield Samples(live.parsed, np.concatenate(encoded))
 
-    def _means(self, sums: np.ndarray) -> dict[str, float]:
+    def _means(self, sums: np.ndarray) -> Values:
         """Weighted by advantages, a loss hovers around 0 and says nothing. The reward does."""
         means = (sums[0] / sums[1]).tolist()
-        if self.critic:
+        if self.self_critical:
             return {"reward": means[-1]}
-        return {f"{term}_loss": mean for term, mean in zip(self.terms, means, strict=True)}
+        return {f"{name}_loss": x for name, x in zip(self.model.loss_weights, means, strict=True)}
 
     def _save(self) -> None:
-        if distributed.rank() == 0:
-            self.checkpoints.save(self.position, self.trainee, self.optimizer, self.average)
+        if get_rank() == 0:
+            checkpoints = self.plan.checkpoints(self.phase)
+            checkpoints.save(self.state, self.module, self.optimizer, self.ema)
         self.saved_at = time.monotonic()

@@ -6,101 +6,77 @@ from dataclasses import dataclass, field
 import torch
 
 import raycap
-from raycap.config import Config, DecodeConfig, Phase
+from raycap.config import Phase, TrainingArguments
 from raycap.data.cache.index import Block, DatasetIndex
 from raycap.data.shards.shard import Shard
+from raycap.models.base import CaptionModel, model_class
 from raycap.models.folder import ModelFolder
-from raycap.models.skeleton_key.build import build_decoder
-from raycap.models.skeleton_key.decoders import Decoder
-from raycap.models.skeleton_key.transfer import transfer
-from raycap.models.vision.encoder import GridEncoder
+from raycap.models.vision.encoder import ImageEncoder
 from raycap.storage import Location, fingerprint
 from raycap.training.checkpoints import Checkpoints
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    config: Config
+    args: TrainingArguments
     data: DatasetIndex
-    checkpoints: Location
+    folder: Location  # Of the checkpoints.
     shards: Mapping[Location, Shard] = field(default_factory=dict)  # By their captions file.
-    start: ModelFolder | None = None
-    validation: list[Block] | None = None  # The same images as the index's, gathered.
+    start: ModelFolder | None = None  # train.start_from
+    validation: list[Block] | None = None  # The index's validation images, compacted.
+    checkpoint_seconds: float = 60.0
 
-    def of_phase(self, phase: Phase) -> Checkpoints:
-        return Checkpoints(self.checkpoints / phase.name)
+    def checkpoints(self, phase: Phase) -> Checkpoints:
+        return Checkpoints(self.folder / phase.name)
 
     def inputs(self) -> list[Location]:
         """A file of each place outside the run's storage that the workers read."""
         files = [self.start.weights] if self.start else []
-        if any(phase.features == "live" for phase in self.config.phases):
+        if any(phase.features == "live" for phase in self.args.phases):
             files.append(next(iter(self.shards.values())).location)
         return files
 
     def rounds(self) -> list[range]:
         """Phases that can run in one go. After fine-tuning, the cached features are out of date."""
-        tunes = [phase.tunes_encoder for phase in self.config.phases]
+        tunes = [phase.tunes_encoder for phase in self.args.phases]
         ends = [n for n in range(1, len(tunes)) if tunes[n - 1] and not tunes[n]]
         return list(map(range, [0, *ends], [*ends, len(tunes)]))
 
-    def settings_of(self, phase: Phase) -> Config:
-        """A scaffold is the same for every decoder, so that a model and its baseline share it."""
-        config = self.config
-        if not phase.is_scaffold:
-            return config
-        unused = {"attribute_hidden": 1, "attribute_state": "current"}
-        flat = {
-            "model": config.model.model_copy(update={"decoder": "flat"} | unused),
-            "text": config.text.model_copy(update={"attribute_threshold": 1}),
-            "decode": DecodeConfig(
-                skeleton_beam=3, skeleton_words=min(config.train.max_words, 200)
-            ),
-        }
-        return config.model_copy(update=flat)
-
     def key(self, number: int) -> str:
         """Two runs that have the same key for a phase have trained the same thing up to its end."""
-        phases = self.config.phases[: number + 1]
-        settings = self.settings_of(phases[-1]).for_key(
-            include={"seed", "text", "model", "train", "decode"},
-            exclude={"train": {"phases", "start_from"}, "text": {"parser_model"}},
-        )
+        phases = self.args.phases[: number + 1]
+        settings, listed = self.args.of_phase(phases[-1]).for_key(), [x.for_key() for x in phases]
         start = self.start and self.start.checksum()
-        listed = [phase.for_key() for phase in phases]
         return fingerprint(raycap.__version__, self.data.key, settings, listed, start)
 
-    def new_decoder(self, phase: Phase) -> Decoder:
-        config = self.settings_of(phase)
+    def new_model(self, number: int, weights_of: Phase | None = None) -> CaptionModel:
+        """Configured for that phase. It is untrained, or has the best epoch of `weights_of`."""
+        *earlier, phase = self.args.phases[: number + 1]
+        args = self.args.of_phase(phase)
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(config.seed)
-            return build_decoder(self.data.vocabularies(config), self.data.shape, config.model)
+            torch.manual_seed(args.seed)
+            model = model_class(args.model).from_data(args.model, args.text, self.data)
+        if weights_of:
+            model.load_trained_state_dict(self.checkpoints(weights_of).best_weights("decoder"))
+        model.configure(phase, earlier)
+        return model
 
-    def decoder_before(self, number: int) -> Decoder:
+    def model_before(self, number: int) -> CaptionModel:
         """The best epoch of the phase before, unless that trained a scaffold and this does not."""
-        *earlier, phase = self.config.phases[: number + 1]
-        decoder = self.new_decoder(phase)
+        *earlier, phase = self.args.phases[: number + 1]
         if earlier and earlier[-1].is_scaffold == phase.is_scaffold:
-            decoder.load_state_dict(self.of_phase(earlier[-1]).best_weights("decoder"))
-        elif self.start:
-            transfer(self.start.decoder(), decoder)
-        decoder.post_word = _post_word([*earlier, phase])
-        return decoder
+            return self.new_model(number, earlier[-1])
+        model = self.new_model(number)
+        if self.start:
+            model.init_from(self.start.load_model())
+        return model
 
-    def encoder_before(self, number: int) -> GridEncoder:
-        encoder = GridEncoder.load(self.data.encoder)
-        if number and (earlier := self.config.phases[number - 1]).tunes_encoder:
-            encoder.load_state_dict(self.of_phase(earlier).best_weights("encoder"))
+    def encoder_before(self, number: int) -> ImageEncoder:
+        encoder = model_class(self.args.model).encoder_class.load(self.data.encoder)
+        if number and (earlier := self.args.phases[number - 1]).tunes_encoder:
+            encoder.load_state_dict(self.checkpoints(earlier).best_weights("encoder"))
         return encoder
 
-    def best_decoder(self) -> Decoder:
+    def best_model(self) -> CaptionModel:
         """The result: the best epoch of the last phase."""
-        phases = self.config.phases
-        decoder = self.new_decoder(phases[-1])
-        decoder.load_state_dict(self.of_phase(phases[-1]).best_weights("decoder"))
-        decoder.post_word = _post_word(phases)
-        return decoder.eval()
-
-
-def _post_word(phases: list[Phase]) -> bool:
-    """The Attr-LSTM must be fed the kind of attention that it last trained on."""
-    return next((phase.post_word for phase in phases[::-1] if "attributes" in phase.trains), False)
+        return self.new_model(len(self.args.phases) - 1, self.args.phases[-1]).eval()

@@ -11,14 +11,14 @@ from raycap.data.loader.batches import Batch
 from raycap.models.devices import to_device
 from raycap.training import distributed
 
-Fed = tuple[Batch, Tensor]  # The tensor is the batch's features or pixels, on the device.
+DeviceBatch = tuple[Batch, Tensor]  # The tensor is the batch's features or pixels, on the device.
 
 
-def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[Fed]:
+def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[DeviceBatch]:
     """A thread unpacks the next batch. For a GPU it pins and copies it, on a stream of its own."""
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def fetch() -> Fed | None:
+    def fetch() -> DeviceBatch | None:
         if (batch := next(batches, None)) is None:
             return None
         if stream is None:
@@ -31,28 +31,28 @@ def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[Fed]:
         return batch, inputs
 
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(fetch)
-        while fed := coming.result():
-            coming = thread.submit(fetch)
-            yield fed
+        future = thread.submit(fetch)
+        while ready := future.result():
+            future = thread.submit(fetch)
+            yield ready
 
 
 class ThroughputMeter:
-    """Of an epoch's steps, or of those since a resume. Validation is left out."""
+    """The speed of an epoch's steps, or of those since a resume. Validation is left out."""
 
     def __init__(self) -> None:
         self.started, self.waited, self.images = time.monotonic(), 0.0, 0
 
-    def timing(self, batches: Iterator[Fed]) -> Iterator[Fed]:
-        asked = self.started
-        for fed in batches:
-            self.waited += time.monotonic() - asked
-            self.images += len(fed[1]) if fed[0].weight else 0
-            yield fed
-            asked = time.monotonic()
+    def measure(self, batches: Iterator[DeviceBatch]) -> Iterator[DeviceBatch]:
+        requested = self.started
+        for ready in batches:
+            self.waited += time.monotonic() - requested
+            self.images += len(ready[1]) if ready[0].weight else 0
+            yield ready
+            requested = time.monotonic()
 
     def summary(self) -> dict[str, float]:
         """`waiting` is the share of the worker that waited longest."""
         seconds = max(time.monotonic() - self.started, 1e-9)
-        rates, waits = zip(*distributed.gathered([(self.images, self.waited)]), strict=True)
+        rates, waits = zip(*distributed.all_gather([(self.images, self.waited)]), strict=True)
         return {"images_per_second": sum(rates) / seconds, "waiting": min(max(waits) / seconds, 1)}

@@ -5,17 +5,15 @@ greedy search. The reward is that of the whole text, so every part that wrote so
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from raycap.config import Config, Phase
+from raycap.config import DecodeConfig, Phase
 from raycap.data.cache.index import Block, with_readers
-from raycap.data.loader.batches import Batch, batch_of
+from raycap.data.loader.batches import Batch
 from raycap.metrics.ngrams import NgramIndex
-from raycap.models.skeleton_key.decoders import Decoder
-from raycap.models.skeleton_key.generator import Generator
+from raycap.models.base import CaptionModel
 from raycap.text.decompose import Decomposition
 
 # About this many training images give CIDEr-D its weights, which bounds the table of n-grams.
@@ -41,39 +39,36 @@ class Reward:
         return self.index.cider_against(candidates, repeated).reshape(len(samples), -1)
 
 
-class SelfCriticalSampler:
-    def __init__(self, decoder: Decoder, training: list[Block], phase: Phase, config: Config):
-        self.decoder, self.count, self.reward = decoder, phase.samples, Reward(training)
-        self.reference_weight, decode = phase.reference_weight, config.decode
-        self.longest = max(config.train.max_words, decode.skeleton_words, decode.attribute_words)
-        # From the model's own distribution: the dials and the ban on repeats belong to decoding.
-        self.settings = decode.updated(
-            top_p=1,
-            temperature=phase.temperature,
-            skeleton_gamma=0,
-            attribute_gamma=0,
-            stop_threshold=0.5,
-            no_repeat=0,
-        )
+class SelfCritical:
+    def __init__(
+        self,
+        model: CaptionModel,
+        reward: Reward,
+        phase: Phase,
+        decode: DecodeConfig,
+        max_words: int,
+    ) -> None:
+        self.model, self.reward, self.phase = model, reward, phase
+        self.settings = decode.for_sampling(phase.temperature)
+        self.collator = model.collator(max(max_words, decode.max_words))  # No sample is truncated.
 
-    def sampled(self, batch: Batch, features: np.ndarray | Tensor) -> tuple[Batch, np.ndarray]:
+    def sample_batch(self, batch: Batch, features: np.ndarray | Tensor) -> tuple[Batch, np.ndarray]:
         """A batch of weighted samples and references, and the samples' rewards."""
-        if batch.references is None:  # A placeholder, which counts for nothing.
+        if (references := batch.references) is None:  # A placeholder, which counts for nothing.
             return batch, np.zeros(0)
-        written = Generator([self.decoder.eval()]).write([features], self.settings, self.count)
-        samples = [[caption.parts for caption in some] for some in written]
-        rewards = self.reward(samples, batch.references)
-        others = (rewards.sum(1, keepdims=True) - rewards) / (self.count - 1)
-        advantages = (rewards - others).tolist()
-        if self.reference_weight:
-            for own, weights, theirs in zip(samples, advantages, batch.references, strict=True):
-                own += theirs
-                weights += [self.reference_weight] * len(theirs)
-        taught = batch_of(batch.features, samples, self.decoder.vocabularies, self.longest)
-        text = np.cumsum(taught.sentence == 0) - 1  # Of each sentence
-        return replace(
-            taught, advantage=np.concatenate(advantages, dtype=np.float32)[text]
-        ), rewards
+        count, weight = self.phase.samples, self.phase.reference_weight
+        samples = self.model.eval().generate(features, self.settings, count)
+        rewards = self.reward(
+            *([[x.parts for x in own] for own in c] for c in (samples, references))
+        )
+        baselines = (rewards.sum(1, keepdims=True) - rewards) / (count - 1)
+        kept = [own if weight else [] for own in references]
+        rows = list(zip(samples, (rewards - baselines).tolist(), kept, strict=True))
+        targets = self.collator([[*drawn, *own] for drawn, _, own in rows])
+        advantages = np.concatenate(
+            [x + [weight] * len(own) for _, x, own in rows], dtype="float32"
+        )
+        return Batch(batch.features, targets, advantages=advantages), rewards
 
 
 def _ended(text: Decomposition) -> list[str]:

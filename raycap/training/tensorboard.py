@@ -32,18 +32,18 @@ class TensorBoardLogger:
         self._writers: dict[str, EventsWriter] = {}
         self._flushed_at = time.monotonic()
 
-    def on_step_end(self, phase: Phase, position: TrainerState, values: dict[str, float]) -> None:
-        due = position.total_steps % _STEPS_BETWEEN_POINTS == 1
-        self._add(phase, position, {f"train/{k}": value for k, value in values.items() if due})
+    def on_step_end(self, phase: Phase, state: TrainerState, values: dict[str, float]) -> None:
+        due = state.total_steps % _STEPS_BETWEEN_POINTS == 1
+        self._add(phase, state, {f"train/{k}": value for k, value in values.items() if due})
         if time.monotonic() - self._flushed_at >= _SECONDS_BETWEEN_FLUSHES:
             self._flush()
 
-    def on_epoch_end(self, phase: Phase, position: TrainerState, pace: dict[str, float]) -> None:
+    def on_epoch_end(self, phase: Phase, state: TrainerState, speed: dict[str, float]) -> None:
         named = {
             f"{'val' if name in _OF_VALIDATION else 'epoch'}/{name}": value
-            for name, value in (position.history[-1] | pace).items()
+            for name, value in (state.history[-1] | speed).items()
         }
-        self._add(phase, position, named)
+        self._add(phase, state, named)
         self._flush()
 
     def close(self) -> None:
@@ -51,8 +51,8 @@ class TensorBoardLogger:
         for writer in self._writers.values():
             writer.close()
 
-    def _add(self, phase: Phase, position: TrainerState, values: dict[str, float]) -> None:
-        moment = {"step": position.total_steps, "wall_time": time.time()}
+    def _add(self, phase: Phase, state: TrainerState, values: dict[str, float]) -> None:
+        moment = {"step": state.total_steps, "wall_time": time.time()}
         with self._writing():
             if phase.name not in self._writers:
                 (folder := Path(self._local.path, phase.name)).mkdir(parents=True, exist_ok=True)

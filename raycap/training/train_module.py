@@ -1,41 +1,45 @@
 """What a phase trains, as one module for DDP and for checkpoints."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
 from raycap.data.loader.batches import Batch
-from raycap.models.skeleton_key.decoders import Decoder, Losses, Refine, TeacherForcingOptions
-from raycap.models.vision.encoder import GridEncoder
+from raycap.models.base import CaptionModel
+from raycap.models.outputs import Losses
+from raycap.models.vision.encoder import ImageEncoder
 
 
 class TrainModule(nn.Module):
-    """`parts` of the decoder learn, and so does `encoder` if there is one."""
+    """A configured model, and the encoder if that learns too.
 
-    def __init__(
-        self, decoder: Decoder, parts: Collection[str], encoder: GridEncoder | None
-    ) -> None:
+    The encoder stays in evaluation mode. Batch statistics would differ from worker to worker, and
+    from the features that are cached afterwards.
+    """
+
+    def __init__(self, model: CaptionModel, encoder: ImageEncoder | None) -> None:
         super().__init__()
-        self.decoder, self.parts, self.encoder = decoder, parts, encoder
-        for part, module in decoder.named_children():
-            module.requires_grad_(part in parts)
+        self.model, self.encoder = model, encoder
         if encoder:
             encoder.unfreeze()
 
-    def learning(self) -> list[list[nn.Parameter]]:
-        """The decoder's, and then the encoder's: each has its own learning rate."""
-        modules = self.children()
-        return [[weights for weights in m.parameters() if weights.requires_grad] for m in modules]
+    def parameter_groups(self) -> list[list[nn.Parameter]]:
+        """The model's, and then the encoder's: each has its own learning rate."""
+        return [[x for x in child.parameters() if x.requires_grad] for child in self.children()]
 
-    def begin_step(self) -> None:
-        # The encoder stays in evaluation mode. Batch statistics would differ from worker to
-        # worker, and from the features that are cached afterwards.
-        for part, module in self.decoder.named_children():
-            module.train(part in self.parts)
-
-    def forward(
-        self, batch: Batch, inputs: Tensor, refine: Refine, teaching: TeacherForcingOptions
-    ) -> Losses:
+    def forward(self, batch: Batch, inputs: Tensor) -> Losses:
         """`inputs` are features, or pixels for an encoder that learns."""
-        features = self.encoder(inputs) if self.encoder else inputs
-        return self.decoder(batch, self.parts, refine, features, teaching)
+        return self.model(batch, self.encoder(inputs) if self.encoder else inputs)
+
+    def checkpoint_weights(self) -> dict[str, Tensor]:
+        encoder = self.encoder.state_dict(prefix="encoder.") if self.encoder else {}
+        return {f"decoder.{k}": x for k, x in self.model.trained_state_dict().items()} | encoder
+
+    def load_checkpoint_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self.model.load_trained_state_dict(with_prefix("decoder.", weights))
+        if self.encoder:
+            self.encoder.load_state_dict(with_prefix("encoder.", weights))
+
+
+def with_prefix(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): x for k, x in weights.items() if k.startswith(prefix)}

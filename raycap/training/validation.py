@@ -1,55 +1,42 @@
 """Validation loss and decoded scores. Workers share the images, and each scores the whole set."""
 
-from collections.abc import Collection, Iterable
-from functools import partial
+from collections.abc import Iterable
 from statistics import fmean
 
 import numpy as np
 import torch
 
-from raycap.config import Config
+from raycap.config import DecodeConfig
 from raycap.data.cache.index import Samples
-from raycap.data.loader.batches import collate
+from raycap.data.loader.batches import Batch
 from raycap.metrics.endings import ends_badly
 from raycap.metrics.scorer import Scorer
-from raycap.models.devices import autocast
-from raycap.models.skeleton_key.decoders import Decoder
-from raycap.models.skeleton_key.refinement import RefinementCache
-from raycap.text.decompose import Decomposition
-from raycap.training import distributed
+from raycap.models.base import CaptionModel
+from raycap.models.devices import autocast, to_device
+from raycap.training.distributed import all_gather
 
 _LOSS_BATCH = 32
 
 
 @torch.no_grad()
 def validate(
-    decoder: Decoder,
-    mine: Iterable[Samples],
-    config: Config,
-    parts: Collection[str],
-    refinements: RefinementCache,
-    skeletons_only: bool,
+    model: CaptionModel, shares: Iterable[Samples], decode: DecodeConfig, max_words: int
 ) -> dict[str, float]:
-    """Before the Attr-LSTM has trained, only skeletons can be compared: `skeletons_only`."""
-
-    def words(parse: Decomposition) -> list[str]:
-        if skeletons_only:
-            return [word for sentence in parse.sentences() for word in sentence.skeleton]
-        return parse.words()
-
-    decoder.eval()
-    settings = config.decode.updated(attribute_words=0 if skeletons_only else None)
-    judged, losses = [], []
-    for rows in mine:
-        for row, caption in zip(rows.parsed, decoder.decode(rows.features, settings), strict=True):
-            broken = ends_badly(caption.parts.text())
-            judged.append((words(caption.parts), list(map(words, row.parses)), broken))
-        for some in rows.in_batches(_LOSS_BATCH):
-            batch = collate(some, decoder.vocabularies, config.train.max_words)
-            with autocast(decoder.device):
-                found = decoder(batch, parts, partial(refinements.refine, batch))
+    collator, results, losses = model.eval().collator(max_words), [], []
+    for samples in shares:
+        settings, references = model.for_validation(decode, samples.captions)
+        captions = model.generate_best(samples.features, settings)
+        for caption, own in zip(captions, references, strict=True):
+            parts = caption.parts
+            results.append(
+                (parts.words(), [x.parts.words() for x in own], ends_badly(parts.text()))
+            )
+        for some in samples.in_batches(_LOSS_BATCH):
+            batch = Batch(some.features, collator(some.captions))
+            with autocast(model.device):
+                found = model(batch, to_device(batch.features, model.device))
             losses += [(float(total), tokens) for total, tokens in found.values()]
-    candidates, references, breaks = zip(*distributed.gathered(judged), strict=True)
-    total, tokens = np.sum(distributed.gathered(losses), axis=0).tolist()
-    endings = {"bad_endings": fmean(breaks)}
-    return {"validation_loss": total / tokens} | Scorer(references).score(candidates) | endings
+    candidates, truths, bad_endings = zip(*all_gather(results), strict=True)
+    total, tokens = np.sum(all_gather(losses), axis=0).tolist()
+    endings = {"bad_endings": fmean(bad_endings)}
+    return {"validation_loss": total / tokens} | Scorer(truths).score(candidates) | endings

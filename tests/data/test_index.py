@@ -8,7 +8,8 @@ from raycap.data.cache.compaction import plan_compaction
 from raycap.data.cache.index import DatasetIndex, first_images
 from raycap.data.loader.batches import collate
 from raycap.errors import RaycapError
-from raycap.models.skeleton_key.vocabulary import END, PAD, UNKNOWN
+from raycap.models.generation.config import PAD
+from raycap.models.skeleton_key.vocabulary import END, UNKNOWN
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
 from tests.datasets import prepared_index, small_config

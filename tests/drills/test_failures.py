@@ -57,11 +57,11 @@ def mended(s3):
 
 
 def steps(run):
-    return Checkpoints(run / "checkpoints/joint").position().total_steps
+    return Checkpoints(run / "checkpoints/joint").load_state().total_steps
 
 
 def assert_same_weights(run, other):
-    weights = (ModelFolder(place / "model").decoder().state_dict() for place in (run, other))
+    weights = (ModelFolder(place / "model").load_model().state_dict() for place in (run, other))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 

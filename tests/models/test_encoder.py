@@ -4,7 +4,7 @@ import torch
 
 from raycap.config import EncoderConfig
 from raycap.errors import RaycapError
-from raycap.models.vision.encoder import GridEncoder
+from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.storage import Location
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 64, 64, 3), dtype=np.uint8)
@@ -22,7 +22,7 @@ def tiny_dinov2(tmp_path_factory):
 
 def build(name, **settings):
     defaults = {"pretrained": False, "size": 64, "grid": 2}
-    return GridEncoder.by_name(EncoderConfig(name=name, **defaults | settings))
+    return GridEncoder.from_config(EncoderConfig(name=name, **defaults | settings))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_an_unknown_name_is_explained(name):
 @pytest.mark.parametrize("name", ["timm/test_resnet", "torchvision/shufflenet_v2_x0_5"])
 def test_a_classifiers_output_is_one_vector_and_survives_saving(tmp_path, name):
     config = EncoderConfig(name=name, pretrained=False, size=32, output="classifier")
-    encoder, images = GridEncoder.by_name(config), np.full((1, 32, 32, 3), 99, np.uint8)
+    encoder, images = GridEncoder.from_config(config), np.full((1, 32, 32, 3), 99, np.uint8)
     assert encoder.shape() == (1, 1000)
     encoder.save(Location.of(tmp_path))
     np.testing.assert_array_equal(

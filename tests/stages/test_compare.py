@@ -6,7 +6,7 @@ from raycap.config import DecodeConfig, EvaluateConfig
 from raycap.data.samples import Entry
 from raycap.runs.folder import RunFolder
 from raycap.runs.scores import write_counts
-from raycap.stages.evaluate.stage import Captioned, describe
+from raycap.stages.evaluate.stage import Captioned, score_captions
 from raycap.storage import Location
 
 
@@ -16,7 +16,7 @@ def scored(folder, wrong_every, images=range(60), **changes):
         Captioned(entry, entry.captions[0] if entry.image_id % wrong_every else "a cat")
         for entry in entries
     ]
-    scores, counts = describe(rows, {"a cat"}, [], DecodeConfig(), EvaluateConfig(java=False))
+    scores, counts = score_captions(rows, {"a cat"}, [], DecodeConfig(), EvaluateConfig(java=False))
     run = RunFolder(Location.of(folder))
     run.record.write_json({})
     run.scores.write_json(scores | changes)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import raycap
-from raycap.models.vision.encoder import GridEncoder
+from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.runs.folder import RunFolder
 from raycap.storage import Location
@@ -35,7 +35,7 @@ def identity(run):
 def test_the_tuned_encoder_ships_and_made_the_features_that_were_scored(coco, scenes, cli):
     phases = {folder.name for folder in Path(coco.path, "checkpoints").iterdir()}
     assert phases == {"fixed-cnn", "fine-tune", "skeleton", "attributes"}
-    assert identity(coco) != GridEncoder.by_name(load_config("coco", TINY).encoder).identity()
+    assert identity(coco) != GridEncoder.from_config(load_config("coco", TINY).encoder).identity()
     record = json.loads(Path(coco.path, "run.json").read_text())
     index = json.loads(Path(coco.path, f"../cache/datasets/{record['final']}.json").read_text())
     assert index["encoder"] == f"encoders/{identity(coco)}"

@@ -9,7 +9,7 @@ from raycap.data.images import pixels
 from raycap.data.samples import SPLITS
 from raycap.data.shards.shard_set import find_shards
 from raycap.errors import RaycapError
-from raycap.models.vision.encoder import GridEncoder
+from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.stages.prepare.distill import read_labels
 from raycap.stages.prepare.stage import plan, prepare, publish_encoder
@@ -21,9 +21,10 @@ from tests.text.tiny_stanza import build_tiny_stanza
 
 def prepared(folder, cluster, **settings):
     config, cache = load_config("default", TINY_RUN | settings), Location.of(folder / "cache")
-    encoder = publish_encoder(GridEncoder.by_name(config.encoder), cache)
+    encoder = publish_encoder(GridEncoder.from_config(config.encoder), cache)
     shards = find_shards(str(folder / "shards")).shards
-    return prepare(plan(shards, encoder, config, cache), config, cluster)
+    cluster.resources = config.resources
+    return prepare(plan(shards, encoder, cache, config.data, config.text, config.model), cluster)
 
 
 def rows_of(index, split):

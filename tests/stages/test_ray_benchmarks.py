@@ -4,13 +4,11 @@ from dataclasses import replace
 
 import ray
 
-from benchmarks.speed import read_shards
-from benchmarks.speed import workers as crew
+from benchmarks.speed import read_shards, workers
 from benchmarks.speed.on_ray import generated_shards
-from raycap.models.folder import read_tensors
-from raycap.recipes import changed
+from raycap.models.weights import read_tensors
 from raycap.storage import Location
-from tests.datasets import SMALL_MODEL
+from tests.datasets import small_config
 
 
 def test_both_readers_deliver_the_same_samples(tmp_path, cluster):
@@ -21,9 +19,9 @@ def test_both_readers_deliver_the_same_samples(tmp_path, cluster):
 
 
 def test_both_feeds_train_the_same_weights(tmp_path, shared_ray):
-    training = crew.generated_training(Location.of(tmp_path), 128)
-    small = replace(training, config=changed(training.config, SMALL_MODEL, "test"))
-    worker = crew.Worker.remote(small)
+    training = workers.generated_training(Location.of(tmp_path), 128)
+    small = replace(training, args=small_config(**{"train.batch_size": 32}).training)
+    worker = workers.Worker.remote(small)
     for feed in ("ray", "memory"):
         ray.get(worker.train.remote([feed]))
     one, other = (read_tensors(Location.of(file)) for file in tmp_path.rglob("best-*"))

@@ -3,12 +3,13 @@ import re
 import pytest
 import torch
 
+from raycap.config import Config, ResourceConfig
 from raycap.errors import RaycapError
 from raycap.runs.folder import RunFolder
+from raycap.stages.tracking import Tracker
 from raycap.stages.train.stage import train
 from raycap.storage import Location
-from raycap.training.plan import TrainingPlan
-from tests.datasets import photo_training, prepared_index, small_config
+from tests.datasets import photo_training, plan_of, prepared_index, small_config
 
 # SGD without clipping, since Adam would hide a wrong scale of the gradient.
 PLAIN = {"optimizer": "sgd", "learning_rate": 0.3, "clip": 1e9, "epochs": 2}
@@ -18,10 +19,9 @@ def trained(tmp_path, cluster, name, settings):
     # 41 images: the last batch has one, and so nothing for the second worker.
     index = prepared_index(tmp_path / name / "cache", sizes=(9, 14, 7, 11))
     run = RunFolder(Location.of(tmp_path / name / "run"))
-    training = TrainingPlan(
-        small_config(**{"train.batch_size": 8} | settings), index, run.checkpoints
-    )
-    train(run, training, cluster, prepare_with=None)
+    config = small_config(**{"train.batch_size": 8} | settings)
+    training, cluster.resources = plan_of(config, index, run.checkpoints), config.resources
+    train(run, training, cluster, Tracker(run, config), prepare_with=None)
     return training
 
 
@@ -33,12 +33,12 @@ def test_one_worker_and_two_give_the_same_update(tmp_path, cluster):
         )
         for n in (1, 2)
     )
-    weights = one.best_decoder().state_dict()
-    torch.testing.assert_close(two.best_decoder().state_dict(), weights, rtol=1e-4, atol=1e-5)
-    for name, initial in one.decoder_before(0).state_dict().items():
+    weights = one.best_model().decoder.state_dict()
+    torch.testing.assert_close(two.best_model().decoder.state_dict(), weights, rtol=1e-4, atol=1e-5)
+    for name, initial in one.model_before(0).decoder.state_dict().items():
         assert not torch.equal(initial, weights[name]), name
-    for phase in one.config.train.phases:
-        alone, shared = (side.of_phase(phase).position().history for side in (one, two))
+    for phase in one.args.train.phases:
+        alone, shared = (side.checkpoints(phase).load_state().history for side in (one, two))
         assert shared == [pytest.approx(row, rel=1e-4) for row in alone]
 
 
@@ -48,10 +48,11 @@ def test_one_worker_and_two_fine_tune_alike(tmp_path, cluster):
     tuned = []
     for workers in (1, 2):
         # Eleven to a batch: the last has one photo, and so none for the second worker.
-        settings = {"resources.workers": workers, "train.phases": phases, "train.batch_size": 11}
+        cluster.resources = ResourceConfig(workers=workers)
+        settings = {"train.phases": phases, "train.batch_size": 11}
         training = photo_training(tmp_path / str(workers), settings)
         run = RunFolder(Location.of(tmp_path / str(workers)))
-        train(run, training, cluster, lambda _, data=training.data: data)
+        train(run, training, cluster, Tracker(run, Config()), lambda _, data=training.data: data)
         tuned.append(training.encoder_before(1).state_dict())
     torch.testing.assert_close(*tuned, rtol=1e-3, atol=1e-5)
     with pytest.raises(AssertionError):
@@ -70,7 +71,7 @@ def test_two_workers_raise_the_reward_together(tmp_path, cluster, capsys):
     critical = taught | {"name": "critical", "objective": "self_critical", "average": 0.5}
     settings = {"resources.workers": 2, "train.phases": [taught, critical]}
     training = trained(tmp_path, cluster, "critical", settings)
-    history = training.of_phase(training.config.phases[1]).position().history
+    history = training.checkpoints(training.args.phases[1]).load_state().history
     assert history[-1]["reward"] > 1.2 * history[0]["reward"]
     line = r"critical: epoch 4/4, .*reward .*bad endings 0.0%.* images/s, [\d.]+% waiting for data"
     assert re.search(line, capsys.readouterr().err)

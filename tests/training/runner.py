@@ -13,12 +13,12 @@ class StepCounter:
     def __init__(self, kill_after=None):
         self.steps, self.kill_after = 0, kill_after
 
-    def on_step_end(self, phase, position, values):
+    def on_step_end(self, phase, state, values):
         self.steps += 1
         if self.steps == self.kill_after:
             raise Killed
 
-    def on_epoch_end(self, phase, position, pace):
+    def on_epoch_end(self, phase, state, speed):
         pass
 
 

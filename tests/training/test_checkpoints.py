@@ -5,8 +5,7 @@ import torch
 
 from raycap.storage import Location
 from raycap.storage.arrow import ArrowStore
-from raycap.training.plan import TrainingPlan
-from tests.datasets import prepared_index, small_config
+from tests.datasets import plan_of, prepared_index, small_config
 from tests.training.runner import Killed, run
 
 SETTINGS = {
@@ -18,11 +17,11 @@ SETTINGS = {
 
 def test_a_kill_at_any_point_of_a_checkpoint_leaves_a_whole_one(tmp_path, monkeypatch):
     index, config = prepared_index(tmp_path / "cache"), small_config(**SETTINGS)
-    whole = TrainingPlan(config, index, Location.of(tmp_path / "whole"))
+    whole = plan_of(config, index, Location.of(tmp_path / "whole"))
     run(whole)
     for point in itertools.count():
         broken, changes = (
-            TrainingPlan(config, index, Location.of(tmp_path / str(point))),
+            plan_of(config, index, Location.of(tmp_path / str(point))),
             itertools.count(),
         )
 
@@ -45,6 +44,6 @@ def test_a_kill_at_any_point_of_a_checkpoint_leaves_a_whole_one(tmp_path, monkey
             except Killed:
                 pass
         run(broken)
-        weights = (training.best_decoder().state_dict() for training in (broken, whole))
+        weights = (training.best_model().decoder.state_dict() for training in (broken, whole))
         torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert point > 15

@@ -13,9 +13,8 @@ from raycap.data.images import pixels
 from raycap.data.loader.pixels import PixelLoader
 from raycap.data.loader.sampler import EpochSampler
 from raycap.errors import RaycapError
-from raycap.models.vision.encoder import GridEncoder
+from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.storage import Location
-from raycap.training.plan import TrainingPlan
 from tests.datasets import noise_bytes, photo_training
 from tests.training.runner import Killed, run
 
@@ -34,7 +33,7 @@ def training(tmp_path_factory):
 
 
 def elsewhere(training, folder):
-    return replace(training, checkpoints=Location.of(folder))
+    return replace(training, folder=Location.of(folder))
 
 
 def test_crops_are_windows_of_the_resized_image_and_central_by_default():
@@ -47,7 +46,7 @@ def test_crops_are_windows_of_the_resized_image_and_central_by_default():
 
 def test_photos_are_those_of_their_rows_in_plain_and_compressed_shards(training):
     photos, blocks = (
-        PixelLoader(training.shards, training.config.encoder),
+        PixelLoader(training.shards, training.encoder_before(0).transform),
         training.data.blocks("train"),
     )
     assert {row.extent is None for block in blocks for row in block.read_parsed()} == {True, False}
@@ -56,12 +55,12 @@ def test_photos_are_those_of_their_rows_in_plain_and_compressed_shards(training)
         assert rows.parsed == [block.read().parsed[row] for row in (2, 0)]
         for row, image in zip(rows.parsed, rows.features, strict=True):
             original = Image.open(io.BytesIO(noise_bytes(int(row.key))))
-            np.testing.assert_array_equal(image, pixels(original, photos.encoder))
+            np.testing.assert_array_equal(image, photos.transform(original))
 
 
 def test_crops_change_with_the_epoch_and_not_with_the_workers(training):
     def crops(epoch, workers):
-        photos = PixelLoader(training.shards, training.config.encoder, (0, epoch))
+        photos = PixelLoader(training.shards, training.encoder_before(0).transform, (0, epoch))
         order = EpochSampler.of(training.data.blocks("train"), 4, 0, epoch)
         tasks = [s for rank in range(workers) for s in order.tasks(rank, workers, live=True)]
         steps = [rows for task in tasks for rows in task.read(photos) if rows]
@@ -80,7 +79,9 @@ def test_a_shard_that_changed_under_the_run_is_named(training, tmp_path):
         training.shards[block.files.captions], location=Location.of(tmp_path / "other.tar")
     )
     with pytest.raises(RaycapError, match=r"other\.tar: has changed"):
-        PixelLoader({block.files.captions: moved}, training.config.encoder).read(block, [0])
+        PixelLoader({block.files.captions: moved}, training.encoder_before(0).transform).read(
+            block, [0]
+        )
 
 
 @pytest.mark.parametrize("kill_after", [STEPS + 1, 2 * STEPS + 1])
@@ -104,15 +105,14 @@ def test_live_features_without_a_crop_train_as_cached_ones_do(tmp_path):
         phase = {"features": features, "epochs": 1, "optimizer": "sgd", "learning_rate": 0.1}
         settings = {"train.phases": [phase], "encoder.resize": None}
         run(training := photo_training(tmp_path / features, settings))
-        weights.append(training.best_decoder().state_dict())
+        weights.append(training.best_model().decoder.state_dict())
     torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)
 
 
 def test_a_scaffolds_key_ignores_the_decoder_and_follows_its_settings(training):
     def keys(**model):
-        changed = training.config.model.model_copy(update=model)
-        config = training.config.model_copy(update={"model": changed})
-        return list(map(TrainingPlan(config, training.data, training.checkpoints).key, range(3)))
+        args = replace(training.args, model=training.args.model.model_copy(update=model))
+        return list(map(replace(training, args=args).key, range(3)))
 
     def same(other):
         return [one == two for one, two in zip(keys(), other, strict=True)]

@@ -1,15 +1,14 @@
 import pytest
 import torch
 
-from raycap.data.loader.batches import collate
 from raycap.errors import RaycapError
 from raycap.metrics.scorer import Scorer
 from raycap.models.skeleton_key.refinement import RefinementCache
 from raycap.models.skeleton_key.skel_lstm import SkelLSTM
 from raycap.storage import Location
 from raycap.training import loop
-from raycap.training.plan import TrainingPlan
-from tests.datasets import prepared_index, small_config
+from tests.datasets import plan_of, prepared_index, small_config
+from tests.models.skeleton_key.reference import losses_of
 from tests.training.runner import Killed, run
 
 STEPS = 5  # An epoch of 40 images in batches of 8.
@@ -26,18 +25,20 @@ def index(tmp_path_factory):
 
 def setup(index, folder, phases, **more):
     settings = {"train.batch_size": 8, "train.phases": phases, "resources.checkpoint_seconds": 0}
-    return TrainingPlan(small_config(**settings | more), index, Location.of(folder))
+    return plan_of(small_config(**settings | more), index, Location.of(folder))
 
 
 def histories(training):
-    return [training.of_phase(phase).position().history for phase in training.config.train.phases]
+    return [
+        training.checkpoints(phase).load_state().history for phase in training.args.train.phases
+    ]
 
 
 def scripted_scores(monkeypatch, scores, losses=()):
     remaining, losses, seen = iter(scores), iter(losses), []
 
-    def fake(decoder, *_, **__):
-        seen.append({name: tensor.clone() for name, tensor in decoder.state_dict().items()})
+    def fake(model, *_, **__):
+        seen.append({name: tensor.clone() for name, tensor in model.decoder.state_dict().items()})
         return {"CIDEr": next(remaining), "validation_loss": next(losses, 1.0)}
 
     monkeypatch.setattr(loop, "validate", fake)
@@ -53,7 +54,7 @@ def test_it_learns_to_name_the_object_and_its_colour(tmp_path, decoder):
     training = setup(index, tmp_path, [phase], **more)
     run(training)
     rows = index.blocks("test")[0].read()
-    captions = training.best_decoder().decode(rows.features, training.config.decode)
+    captions = training.best_model().generate_best(rows.features, training.args.decode)
     assert [found.parts.words()[:3] for found in captions] == [
         row.parses[0].words()[:3] for row in rows.parsed
     ]
@@ -70,7 +71,7 @@ def test_a_resumed_run_equals_an_unbroken_one(index, tmp_path, kill_after, optim
     assert run(broken) == 4 * STEPS - kill_after
     assert run(broken) == 0
     torch.testing.assert_close(
-        broken.best_decoder().state_dict(), whole.best_decoder().state_dict()
+        broken.best_model().decoder.state_dict(), whole.best_model().decoder.state_dict()
     )
     for resumed, unbroken in zip(histories(broken), histories(whole), strict=True):
         assert resumed == [pytest.approx(row, rel=1e-6) for row in unbroken]
@@ -80,7 +81,7 @@ def test_it_stops_early_and_keeps_the_best_epoch(index, tmp_path, monkeypatch):
     seen = scripted_scores(monkeypatch, [0.1, 0.3, 0.2, 0.3, 0.9])
     training = setup(index, tmp_path, [{"epochs": 9, "patience": 2}])
     assert run(training) == 4 * STEPS
-    torch.testing.assert_close(training.best_decoder().state_dict(), seen[1], rtol=0, atol=0)
+    torch.testing.assert_close(training.best_model().decoder.state_dict(), seen[1], rtol=0, atol=0)
     names = {file.name for file in (tmp_path / "joint").iterdir()}
     assert names == {"state.json", "best-epoch-2.safetensors"}
 
@@ -89,7 +90,7 @@ def test_a_phase_starts_from_the_best_and_changes_only_its_part(index, tmp_path,
     seen = scripted_scores(monkeypatch, [0.5, 0.1, 0.2, 0.3])
     training = setup(index, tmp_path, TWO_PHASES)
     run(training)
-    final = training.best_decoder()
+    final = training.best_model().decoder
     assert final.post_word
     for name, tensor in final.state_dict().items():
         assert torch.equal(tensor, seen[0][name]) == name.startswith("skeleton."), name
@@ -103,7 +104,7 @@ def test_a_skeleton_phase_is_judged_on_skeletons(index, tmp_path):
     training = setup(index, tmp_path, phases)
     run(training)
     rows = index.blocks("val")[0].read()
-    captions = training.best_decoder().decode(rows.features, training.config.decode)
+    captions = training.best_model().generate_best(rows.features, training.args.decode)
     scorer = Scorer([[parse.skeleton for parse in row.parses] for row in rows.parsed])
     alone = scorer.score([found.parts.skeleton for found in captions])
     assert 0 < alone["CIDEr"] == max(row["CIDEr"] for row in histories(training)[0])
@@ -137,8 +138,8 @@ def test_each_lambda_scales_its_own_term(tmp_path):
         more = {"model.level": "paragraph", "train.batch_size": 40}
         run(training := setup(index, tmp_path / name, [phase], **more))
         before, after = (
-            training.decoder_before(0).state_dict(),
-            training.best_decoder().state_dict(),
+            training.model_before(0).decoder.state_dict(),
+            training.best_model().decoder.state_dict(),
         )
         return [after[k] - before[k] for k in ("skeleton.topics.stop.bias", "skeleton.output.bias")]
 
@@ -148,9 +149,8 @@ def test_each_lambda_scales_its_own_term(tmp_path):
 
 def test_the_validation_loss_is_the_mean_over_validation_tokens(index, tmp_path):
     run(training := setup(index, tmp_path, [{"epochs": 1}], **{"model.dropout": 0.5}))
-    decoder = training.best_decoder()
-    batch = collate(index.blocks("val")[0].read(), decoder.vocabularies, 30)
-    totals, tokens = zip(*decoder(batch, decoder.vocabularies).values(), strict=True)
+    losses = losses_of(training.best_model().decoder, index.blocks("val")[0].read())
+    totals, tokens = zip(*losses.values(), strict=True)
     expected = sum(totals).item() / sum(tokens)
     assert histories(training)[0][0]["validation_loss"] == pytest.approx(expected)
 
@@ -159,7 +159,7 @@ def test_nan_stops_training_before_it_reaches_a_checkpoint(index, tmp_path):
     training = setup(index, tmp_path, [{"learning_rate": 1e30}])
     with pytest.raises(RaycapError, match=r"NaN.*train\.phases\.0\.learning_rate"):
         run(training)
-    assert not training.of_phase(training.config.phases[0]).position().finished
+    assert not training.checkpoints(training.args.phases[0]).load_state().finished
 
 
 def test_cached_refinement_equals_fresh_and_is_computed_once(index, tmp_path, monkeypatch):
@@ -175,10 +175,11 @@ def test_cached_refinement_equals_fresh_and_is_computed_once(index, tmp_path, mo
     run(cached)
     assert sum(refined) == sum(index.word_counts["skeleton"].values())
     monkeypatch.setattr(
-        loop, "RefinementCache", lambda model: RefinementCache(model, limit_bytes=0)
+        "raycap.models.skeleton_key.model.RefinementCache",
+        lambda model: RefinementCache(model, limit_bytes=0),
     )
     run(fresh)
     assert sum(refined) == 3 * sum(index.word_counts["skeleton"].values())
     torch.testing.assert_close(
-        cached.best_decoder().state_dict(), fresh.best_decoder().state_dict()
+        cached.best_model().decoder.state_dict(), fresh.best_model().decoder.state_dict()
     )

@@ -8,13 +8,11 @@ from raycap.data.loader.batches import read_batches
 from raycap.data.loader.sampler import EpochSampler
 from raycap.metrics.endings import ends_badly
 from raycap.metrics.ngrams import NgramIndex
-from raycap.models.skeleton_key.generator import Generator
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
-from raycap.training.plan import TrainingPlan
-from raycap.training.self_critical import Reward, SelfCriticalSampler
-from tests.datasets import SHAPE, photo_training, prepared_index, small_config
-from tests.models import reference
+from raycap.training.self_critical import Reward, SelfCritical
+from tests.datasets import SHAPE, photo_training, plan_of, prepared_index, small_config
+from tests.models.skeleton_key import reference
 from tests.training.runner import Killed, run
 
 CRITICAL = {"name": "critical", "objective": "self_critical", "decay": 1}
@@ -25,7 +23,7 @@ def setup(folder, kind, phases):
     index = prepared_index(folder / "cache", paragraphs="level" in kind)
     settings = {f"model.{name}": value for name, value in kind.items()}
     settings |= {"train.batch_size": 8, "train.phases": phases, "resources.checkpoint_seconds": 0}
-    return TrainingPlan(small_config(**settings), index, Location.of(folder))
+    return plan_of(small_config(**settings), index, Location.of(folder))
 
 
 @pytest.mark.parametrize("paragraphs", [False, True])
@@ -60,14 +58,14 @@ def test_breaking_off_is_noticed():
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_gradient_is_reinforce_with_the_other_samples_for_a_baseline(tmp_path, kind):
     training = setup(tmp_path, kind, [{}])
-    blocks, decoder = training.data.blocks("train"), reference.make(training.data, **kind)
-    critic = SelfCriticalSampler(decoder, blocks, Phase(samples=3), training.config)
-    task = EpochSampler.of(blocks, 2, 0, 0).tasks(0, 1)[0]
-    batch = next(read_batches(decoder.vocabularies, SHAPE, 30, task, references=True))
+    blocks, model = training.data.blocks("train"), reference.make_model(training.data, **kind)
+    critic = SelfCritical(model, Reward(blocks), Phase(samples=3), training.args.decode, 30)
+    task, decoder = EpochSampler.of(blocks, 2, 0, 0).tasks(0, 1)[0], model.decoder
+    batch = next(read_batches(model.collator(30), SHAPE, None, True, task))
     torch.manual_seed(1)
-    own, rewards = critic.sampled(batch, batch.features)
+    own, rewards = critic.sample_batch(batch, batch.features)
     torch.manual_seed(1)
-    samples = Generator([decoder]).write([batch.features], critic.settings, 3)
+    samples = model.generate(batch.features, critic.settings, 3)
     assert rewards.std(1).max() > 0
 
     plain = reference.paragraph_log_probability if "level" in kind else reference.log_probability
@@ -77,11 +75,11 @@ def test_the_gradient_is_reinforce_with_the_other_samples_for_a_baseline(tmp_pat
         for one, reward in zip(some, earned, strict=True)
     )
     slow -= sum(
-        Phase().reference_weight * sum(plain(decoder, grid, text).values())
+        Phase().reference_weight * sum(plain(decoder, grid, text.parts).values())
         for grid, texts in zip(batch.features, batch.references, strict=True)
         for text in texts
     )
-    fast = sum(loss for loss, _ in decoder(own, decoder.vocabularies).values())
+    fast = sum(loss for loss, _ in model(own, own.features).values())
     gradients = [torch.autograd.grad(loss, list(decoder.parameters())) for loss in (fast, slow)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
@@ -91,7 +89,7 @@ def test_the_reward_rises(tmp_path, kind):
     phases = [{"epochs": 4, "patience": 4, "learning_rate": 0.01, "decay": 1}]
     phases += [CRITICAL | {"epochs": 6, "patience": 6, "learning_rate": 0.01}]
     run(training := setup(tmp_path, kind, phases))
-    history = training.of_phase(training.config.phases[1]).position().history
+    history = training.checkpoints(training.args.phases[1]).load_state().history
     assert history[-1]["reward"] > 1.3 * history[0]["reward"]
 
 
@@ -102,7 +100,7 @@ def test_a_resumed_phase_draws_the_same_samples(tmp_path):
     with pytest.raises(Killed):
         run(broken, kill_after=8)
     run(broken)
-    weights = (side.best_decoder().state_dict() for side in (broken, whole))
+    weights = (side.best_model().decoder.state_dict() for side in (broken, whole))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 

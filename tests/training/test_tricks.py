@@ -6,16 +6,15 @@ import pytest
 import torch
 
 from raycap.config import DecodeConfig, Phase
-from raycap.data.loader.batches import collate
+from raycap.data.loader.batches import Batch
 from raycap.models.folder import ModelFolder
-from raycap.models.skeleton_key.decoders import TeacherForcingOptions
 from raycap.storage import Location
 from raycap.training import prefetch
 from raycap.training.checkpoints import TrainerState
 from raycap.training.ema import EMA
 from raycap.training.schedule import LRSchedule
 from tests.datasets import prepared_index
-from tests.models.reference import make
+from tests.models.skeleton_key.reference import make_model
 from tests.training.runner import Killed, run
 from tests.training.test_loop import STEPS, scripted_scores, setup
 
@@ -41,9 +40,11 @@ def test_the_average_is_validated_and_kept_while_training_goes_its_own_way(
     mean = 0
     for number, weights in enumerate(steps):
         mean += max(1 / (0.4 * STEPS), 10 / (10 + number)) * (weights - mean)
-    torch.testing.assert_close(next(averaged.best_decoder().parameters()), mean)
-    torch.testing.assert_close(averaged.best_decoder().state_dict(), seen[3], rtol=0, atol=0)
-    torch.testing.assert_close(next(plain.best_decoder().parameters()), steps[-1], rtol=0, atol=0)
+    torch.testing.assert_close(next(averaged.best_model().decoder.parameters()), mean)
+    torch.testing.assert_close(averaged.best_model().decoder.state_dict(), seen[3], rtol=0, atol=0)
+    torch.testing.assert_close(
+        next(plain.best_model().decoder.parameters()), steps[-1], rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("kill_after", [STEPS + 1, 2 * STEPS + 3])
@@ -57,50 +58,54 @@ def test_all_of_them_together_resume_exactly(index, tmp_path, kill_after, monkey
     with pytest.raises(Killed):
         run(broken, kill_after)
     run(broken)
-    weights = (side.best_decoder().state_dict() for side in (broken, whole))
+    weights = (side.best_model().decoder.state_dict() for side in (broken, whole))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_the_rate_warms_up_and_then_follows_the_cosine():
     schedule = LRSchedule(Phase(epochs=4, warmup=0.5, cosine=True), steps=10)
-    rates = [schedule.rate(TrainerState(epoch=n // 10), n % 10) for n in range(40)]
+    rates = [schedule.factor(TrainerState(epoch=n // 10), n % 10) for n in range(40)]
     cosine = [math.cos(math.pi * n / 80) ** 2 for n in range(40)]
     assert rates == pytest.approx([min((n + 1) / 5, 1) * cosine[n] for n in range(40)])
 
 
 @pytest.mark.parametrize("sequence", ["lstm", "transformer"])
 def test_tied_embeddings_stay_one_tensor_in_a_stored_model(index, tmp_path, sequence):
-    decoder, model = make(index, tie_embeddings=True, sequence=sequence), Location.of(tmp_path)
+    tied, model = make_model(index, tie_embeddings=True, sequence=sequence), Location.of(tmp_path)
     (model / "source" / "encoder.json").write_json({})
-    ModelFolder(model).save(decoder.float(), model / "source", DecodeConfig())
-    loaded = ModelFolder(model).decoder()
-    torch.testing.assert_close(loaded.state_dict(), decoder.state_dict())
-    assert all(part.output.weight is part.embedding.weight for part in loaded.children())
+    ModelFolder(model).save(tied.float(), model / "source", DecodeConfig())
+    loaded = ModelFolder(model).load_model()
+    torch.testing.assert_close(loaded.state_dict(), tied.state_dict())
+    assert all(part.output.weight is part.embedding.weight for part in loaded.decoder.children())
 
 
 def test_scheduled_sampling_feeds_that_share_of_the_models_own_guesses(index, monkeypatch):
-    decoder = make(index, decoder="flat")
-    batch = collate(index.blocks("train")[1].read(), decoder.vocabularies, 30)
-    favourite, packings, follow = len(decoder.vocabularies["skeleton"]) - 1, [], decoder.follow
+    model, rows = make_model(index, decoder="flat"), index.blocks("train")[1].read()
+    decoder, batch = model.decoder, Batch(rows.features, model.collator(30)(rows.captions))
+    favourite, packings, force = (
+        len(decoder.vocabularies["skeleton"]) - 1,
+        [],
+        decoder.teacher_force,
+    )
     decoder.skeleton.output.bias.data[favourite] = 99
-    monkeypatch.setattr(decoder, "follow", lambda *x: packings.append(x[-1]) or follow(*x))
+    monkeypatch.setattr(decoder, "teacher_force", lambda *x: packings.append(x[-1]) or force(*x))
+    phase = Phase(epochs=3, scheduled_sampling=0.8)
     torch.manual_seed(0)
-    decoder(batch, ["skeleton"], teaching=TeacherForcingOptions(scheduled_sampling=0.4))
+    model.on_epoch_begin(phase, 1)  # Half-way.
+    model.train()(batch, batch.features)
     plain, mixed = packings
     changed = mixed.inputs != plain.inputs
     assert torch.equal(mixed.targets, plain.targets)
     assert set(mixed.inputs[changed].tolist()) == {favourite}
     assert changed[plain.time > 0].float().mean() == pytest.approx(0.4, abs=0.12)
-    schedule = LRSchedule(Phase(epochs=3, scheduled_sampling=0.2), 9)
-    assert [schedule.teaching(TrainerState(epoch=n)).scheduled_sampling for n in range(3)] == [
-        0,
-        0.1,
-        0.2,
-    ]
+    model.eval()(batch, batch.features)
+    model.on_epoch_begin(phase, 0)
+    model.train()(batch, batch.features)
+    assert [torch.equal(one.inputs, plain.inputs) for one in packings[2:]] == [True, True]
 
 
 def test_the_pace_tells_waiting_from_working(index, monkeypatch):
-    batch = collate(index.blocks("val")[0].read(), make(index).vocabularies, 30)
+    batch = Batch(index.blocks("val")[0].read().features, None)
     now = [0.0]
     monkeypatch.setattr(prefetch.time, "monotonic", lambda: now[0])
 
@@ -110,6 +115,6 @@ def test_the_pace_tells_waiting_from_working(index, monkeypatch):
             yield batch, torch.tensor(batch.features)
 
     pace = prefetch.ThroughputMeter()
-    for _ in pace.timing(slow()):
+    for _ in pace.measure(slow()):
         now[0] += 3
     assert pace.summary() == {"images_per_second": 2 * 8 / 8, "waiting": 0.25}

@@ -9,7 +9,7 @@ from raycap.data.images import pixels
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location
-from raycap.web.attention.explainer import Explainer, runs_of
+from raycap.web.attention.explainer import Explainer, text_spans
 from raycap.web.attention.files import AttentionFiles
 from raycap.web.attention.overlay import picture, spotlight
 from tests.datasets import image_bytes, noise_bytes
@@ -51,30 +51,32 @@ def test_a_cropped_border_stays_dark_and_a_sliver_is_drawn():
 
 @pytest.mark.parametrize(("kind", "used"), [("skeleton", "pre-word"), ("post-word", "post-word")])
 def test_one_of_the_two_maps_is_the_one_that_the_model_used(models, kind, used):
-    viewer = Explainer(models[kind], models[kind].decoding().updated(skeleton_gamma=3))
-    features = viewer.encode(noise_bytes(0))
-    study, decoded = viewer.study(features), viewer.caption(features)
-    assert [step.parts.skeleton[0] for step in study.steps] == decoded.parts.skeleton
-    assert np.array_equal([step.maps[used] for step in study.steps], decoded.attention)
-    assert not np.allclose(*study.steps[0].maps.values())
-    pairs = [(row.skeleton_gamma, row.attribute_gamma) for row in study.dialled]
+    explainer = Explainer(models[kind], models[kind].decoding().updated(skeleton_gamma=3))
+    features = explainer.encode(noise_bytes(0))
+    shown, decoded = explainer.explain(features), explainer.caption(features)
+    assert [step.caption.parts.skeleton[0] for step in shown.steps] == decoded.parts.skeleton
+    assert np.array_equal([step.maps[used] for step in shown.steps], decoded.attention)
+    assert not np.allclose(*shown.steps[0].maps.values())
+    pairs = [tuple(settings.values()) for settings, _ in shown.dial_examples]
     assert pairs == [(-1, -1), (1.5, -1), (-1, 1.5), (1.5, 1.5)]
     assert (
-        study.dialled[1].parts
-        == viewer.caption(features, skeleton_gamma=1.5, attribute_gamma=-1).parts
+        shown.dial_examples[1][1].parts
+        == explainer.caption(features, skeleton_gamma=1.5, attribute_gamma=-1).parts
     )
 
 
 def test_a_paragraph_has_a_step_for_each_sentence(models):
-    viewer = Explainer(
+    explainer = Explainer(
         models["paragraph"], models["paragraph"].decoding().updated(stop_threshold=1)
     )
-    features = viewer.encode(noise_bytes(0))
-    study, decoded = viewer.study(features), viewer.caption(features)
-    assert len(study.steps) > 1 and [s.parts for s in study.steps] == decoded.parts.sentences()
+    features = explainer.encode(noise_bytes(0))
+    shown, decoded = explainer.explain(features), explainer.caption(features)
+    assert (
+        len(shown.steps) > 1 and [s.caption.parts for s in shown.steps] == decoded.parts.sentences()
+    )
     stops = np.array(decoded.parts.skeleton) == "."
-    assert np.array_equal([step.maps["topic"] for step in study.steps], decoded.attention[stops])
-    assert " ".join(text for text, _ in runs_of(study.parts)) == decoded.parts.text()
+    assert np.array_equal([step.maps["topic"] for step in shown.steps], decoded.attention[stops])
+    assert " ".join(text for text, _ in text_spans(shown.caption)) == decoded.parts.text()
 
 
 @pytest.mark.parametrize("kind", ["skeleton", "flat", "no-attention", "paragraph"])

@@ -15,7 +15,7 @@ from raycap import Captioner
 from raycap.config import DecodeConfig
 from raycap.models.loading import load_model
 from raycap.web.server import uploads
-from raycap.web.server.engine import Engine, FeatureCache, Job
+from raycap.web.server.engine import CaptionJob, Engine, FeatureCache
 from raycap.web.server.schema import RequestSettings
 from tests.served import noise, png, serving, tiny_model
 from tests.servers import wait_until
@@ -66,6 +66,7 @@ def test_each_kind_of_model_answers_as_in_python(tmp_path, name, dials, attends)
         found = post(url, attention=True, skeleton_words=3).json()
     assert asdict(Captioner.load(model).caption(IMAGE, skeleton_words=3)[0]).items() < found.items()
     assert {name for name in about["settings"] if name.endswith(("gamma", "threshold"))} == dials
+    assert set(about["dials"]) == dials and about["family"] == "skeleton_key"
     assert about["attention"] == attends == bool(found["attention"])
     if attends:
         maps = np.array(found["attention"]["maps"])
@@ -174,13 +175,16 @@ def test_a_batch_shares_the_encoder_and_equals_its_jobs_done_alone(model):
 
     def jobs():
         settings = [engine.tuned.updated(skeleton_words=1 + n % 3) for n in range(7)]
-        return [Job(one, engine.pixels(png(noise(n)))) for n, one in enumerate(settings)]
+        return [
+            CaptionJob(one, engine.encoder.transform(png(noise(n))))
+            for n, one in enumerate(settings)
+        ]
 
     together = [found.parts for (found,) in engine.run(jobs())]
     assert (engine.images_encoded, engine.encoder_batches) == (7, 1)
     assert together == [engine.run([job])[0][0].parts for job in jobs()]
 
-    spoilt = Job(engine.tuned, features=np.full(engine.decoder.shape, np.nan, np.float16))
+    spoilt = CaptionJob(engine.tuned, features=np.full(engine.model.shape, np.nan, np.float16))
     failed, *others = engine.run([spoilt, *jobs()])
     assert isinstance(failed, Exception) and [found.parts for (found,) in others] == together
 
@@ -195,7 +199,7 @@ def test_the_attention_box_is_what_a_cropping_encoder_sees(tmp_path):
     image = png(np.dstack([columns, rows, rows]).round().astype(np.uint8))
     with serving(model) as (url, engine):
         box = post(url, image, attention=True).json()["attention"]["box"]
-    seen, half_a_pixel = engine.pixels(image) / 255, 0.5 / 51
+    seen, half_a_pixel = engine.encoder.transform(image) / 255, 0.5 / 51
     edges = [*seen[0, 0, :2] - half_a_pixel, *seen[-1, -1, :2] + half_a_pixel]
     assert box == pytest.approx(edges, abs=0.005)
 

@@ -7,7 +7,7 @@ from unittest import mock
 from raycap.config import DataConfig
 from raycap.data.sources.source import open_source
 from raycap.models.folder import ModelFolder
-from raycap.models.vision.encoder import GridEncoder
+from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.runs.folder import RunFolder
 from raycap.runs.profiler import StageProfiler
@@ -19,8 +19,7 @@ from raycap.stages.prepare.actors import EncodeImages, ParseCaptions
 from raycap.stages.tune import stage as tune
 from raycap.storage import Location
 from raycap.text.parsers import load_parser
-from raycap.training.plan import TrainingPlan
-from tests.datasets import COLOURS, NOUNS, TINY_RUN, _index, image_bytes
+from tests.datasets import COLOURS, NOUNS, TINY_RUN, _index, image_bytes, plan_of
 from tests.training import runner
 
 MARKUP = '<img src=x onerror="alert(1)">'
@@ -74,25 +73,25 @@ def make_run(data, storage, name, settings=None, scored=True):
     index = _prepared(found.shards, config, run)
     run.claim(config, str(data), index.key, None, overwrite=False)
     run.problems.write_json(list(map(vars, found.problems)))
-    training = TrainingPlan(config, index, run.checkpoints)
+    training = plan_of(config, index, run.checkpoints)
     with usage.of("train"):
         runner.run(training)
     usage.add_to(run.stages)
-    ModelFolder(run.model).save(training.best_decoder(), index.encoder, config.decode)
+    ModelFolder(run.model).save(training.best_model(), index.encoder, config.decode)
     if scored:
         with mock.patch.object(tune, "_search", _invented_trials):
-            tune.tune(run, config, index, None)
+            tune.tune(run, config.tune, config.training, index, None, None)
         stand_ins = {"caption_blocks": _captioned, "seen_in_training": lambda *_: set()}
         with mock.patch.multiple(evaluate, **stand_ins):
-            evaluate.evaluate(run, index, config, None)
+            evaluate.evaluate(run, config.evaluate, index, None)
     return run
 
 
 def _prepared(shards, config, run):
-    encoder = prepare.publish_encoder(GridEncoder.by_name(config.encoder), run.cache)
-    work = prepare.plan(shards, encoder, config, run.cache)
+    encoder = prepare.publish_encoder(GridEncoder.from_config(config.encoder), run.cache)
+    work = prepare.plan(shards, encoder, run.cache, config.data, config.text, config.model)
     parse = ParseCaptions(lambda: load_parser("chunker"), config.model.level)
-    encode = EncodeImages(encoder, POOL)
+    encode = EncodeImages(lambda: GridEncoder.load(encoder), POOL)
     for job in work.jobs:
         encode(parse(job))
     index = _index([job.files for job in work.jobs], encoder, encode.shape)

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from raycap.data.samples import Entry, Problem
 from raycap.errors import RaycapError
 from raycap.storage import Location
-from raycap.text.decompose import Decomposition
+from raycap.text.decompose import Decomposition, ParsedCaption
 
 FORMAT_VERSION = 1
 BLOCK_ROWS = 256
@@ -47,6 +47,11 @@ class CachedSample:
     entry: Entry
     parses: list[Decomposition]
     extent: tuple[int, int] | None = None  # As in Sample.
+
+    @property
+    def captions(self) -> list[ParsedCaption]:
+        pairs = zip(self.parses, self.entry.captions, strict=True)
+        return [ParsedCaption(parts, written=text) for parts, text in pairs]
 
 
 @dataclass(frozen=True)

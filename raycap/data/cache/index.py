@@ -9,14 +9,12 @@ from typing import Self
 
 import numpy as np
 
-from raycap.config import Config
 from raycap.data.cache.files import CachedSample, ShardFiles, ShardReader
 from raycap.data.samples import BadSample, Entry, Problem
 from raycap.data.splits import SplitRule
 from raycap.errors import RaycapError
-from raycap.models.skeleton_key.vocabulary import Vocabularies, Vocabulary
 from raycap.storage import Location
-from raycap.text.decompose import FULL_STOP
+from raycap.text.decompose import FULL_STOP, ParsedCaption
 
 FORMAT_VERSION = 1
 
@@ -27,6 +25,10 @@ class Samples:
 
     parsed: list[CachedSample]
     features: np.ndarray  # fp16 [images, locations, channels], or uint8 pixels yet to be encoded.
+
+    @property
+    def captions(self) -> list[list[ParsedCaption]]:
+        return [sample.captions for sample in self.parsed]
 
     def in_batches(self, size: int) -> Iterator["Samples"]:
         for start in range(0, len(self.parsed), size):
@@ -110,20 +112,6 @@ class DatasetIndex:
 
     def all_words(self) -> Counter[str]:
         return Counter(self.word_counts["skeleton"]) + Counter(self.word_counts["attributes"])
-
-    def vocabularies(self, config: Config) -> Vocabularies:
-        flat, text = config.model.decoder == "flat", config.text
-        counts = self.all_words() if flat else self.word_counts["skeleton"]
-        made = {"skeleton": Vocabulary.from_counts(counts, text.skeleton_threshold)}
-        if not made["skeleton"].words:
-            raise RaycapError(
-                f"text.skeleton_threshold: no word occurs {text.skeleton_threshold} times in the "
-                "training captions. Lower it, or add data."
-            )
-        if not flat:
-            attributes = self.word_counts["attributes"]
-            made["attributes"] = Vocabulary.from_counts(attributes, text.attribute_threshold)
-        return made
 
     def save(self, cache: Location) -> None:
         # Paths are relative, so that the storage folder can move.

@@ -1,31 +1,33 @@
 """Pixels straight from the shards, for phases that run the encoder themselves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
-from raycap.config import EncoderConfig
 from raycap.data.cache.files import CachedSample
 from raycap.data.cache.index import Block, Samples
-from raycap.data.images import pixels
 from raycap.data.samples import BadSample, Sample
 from raycap.data.shards.shard import Shard, read_shard
 from raycap.errors import RaycapError
 from raycap.storage import Location, each, stable_hash
 
+# From an image file or a PIL image to an encoder's input. With `random=`, it may augment.
+Transform = Callable[..., np.ndarray]
+
 
 @dataclass(frozen=True)
 class PixelLoader:
     shards: Mapping[Location, Shard]  # By their captions file.
-    encoder: EncoderConfig
+    transform: Transform
     crop_seed: tuple[int, ...] | None = None  # Without one, crops are central.
 
     def read(self, block: Block, rows: Sequence[int]) -> Samples:
         shard, parsed = self.shards[block.files.captions], block.read_parsed()
         chosen = [parsed[row] for row in rows]
         try:
-            images = list(map(self._pixels, chosen, contents_of(shard, chosen)))
+            images = list(map(self._pixels, chosen, read_images(shard, chosen)))
         except (BadSample, KeyError) as error:
             raise RaycapError(
                 f"{shard.location}: has changed since it was prepared ({error}). Copy it again."
@@ -33,17 +35,17 @@ class PixelLoader:
         return Samples(chosen, np.stack(images))
 
     def blank(self) -> np.ndarray:
-        return np.zeros((1, self.encoder.size, self.encoder.size, 3), np.uint8)
+        return np.zeros_like(self.transform(Image.new("RGB", (1, 1))))[None]
 
     def _pixels(self, row: CachedSample, content: bytes) -> np.ndarray:
         random = None
         if self.crop_seed:
-            # By the image and not its turn, so that no crop depends on the number of workers.
+            # Seeded by the image, so that no crop depends on the number of workers.
             random = np.random.default_rng([*self.crop_seed, stable_hash(row.key)])
-        return pixels(content, self.encoder, random)
+        return self.transform(content, random=random)
 
 
-def contents_of(shard: Shard, rows: list[CachedSample]) -> list[bytes]:
+def read_images(shard: Shard, rows: list[CachedSample]) -> list[bytes]:
     extents = [row.extent for row in rows if row.extent]
     if len(extents) == len(rows):
         return each(lambda extent: shard.location.read_range(*extent), extents)

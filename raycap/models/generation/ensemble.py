@@ -1,4 +1,4 @@
-"""Several sequence models as one, whose distribution over words is the mean of theirs."""
+"""Several sequence models as one, whose distribution over tokens is the mean of theirs."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raycap.models.generation.beam_search import Condition
-from raycap.models.skeleton_key.sequence import SequenceModel
+from raycap.models.generation.search import Condition, SequenceModel
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ class _Ensemble:
     def start(self, condition: _Conditions) -> list[Any]:
         return [m.start(own) for m, own in zip(self.members, condition.each, strict=True)]
 
-    def step(self, state: list[Any], words: Tensor) -> tuple[Tensor, list[Any]]:
-        steps = [m.step(own, words) for m, own in zip(self.members, state, strict=True)]
+    def step(self, state: list[Any], tokens: Tensor) -> tuple[Tensor, list[Any]]:
+        steps = [m.step(own, tokens) for m, own in zip(self.members, state, strict=True)]
         log_p = torch.stack([logits.float().log_softmax(-1) for logits, _ in steps])
         return log_p.logsumexp(0) - math.log(len(steps)), [after for _, after in steps]
 
@@ -40,7 +39,7 @@ class _Ensemble:
         return [m.reorder(own, groups, parents) for m, own in zip(self.members, state, strict=True)]
 
 
-def together(
+def ensemble_of(
     models: Sequence[SequenceModel[Any]], conditions: Sequence[Condition]
 ) -> tuple[SequenceModel[Any], Condition]:
     """The models must share a vocabulary. Each has its own condition, with the same rows."""

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raycap.models.generation.beam_search import (
+from raycap.models.generation.config import PAD, GenerationConfig
+from raycap.models.generation.search import (
     NEG_INF,
     Condition,
-    GenerationConfig,
     SearchOutput,
+    SequenceModel,
     may_drop,
+    suppress_tokens,
 )
-from raycap.models.skeleton_key.sequence import SequenceModel
-from raycap.models.skeleton_key.vocabulary import END, PAD, START
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,16 @@ class NucleusSampler:
     temperature: float = 1.0
 
     def draw(self, logits: Tensor) -> Tensor:
-        """[..., V] -> a word for each row, by torch's global generator."""
+        """[..., V] -> a token for each row, by torch's global generator."""
         p, order = (logits / self.temperature).softmax(-1), None
         if self.top_p < 1:
             p, order = p.sort(descending=True)
             p.masked_fill_(p.cumsum(-1) - p >= self.top_p, 0)
-        # One random number a row: torch.multinomial draws one for every word.
+        # One random number a row: torch.multinomial draws one for every token.
         running = p.cumsum(-1)
         point = (1 - torch.rand_like(running[..., :1])) * running[..., -1:]
-        place = torch.searchsorted(running, point).clamp(max=p.shape[-1] - 1)
-        return (place if order is None else order.gather(-1, place)).squeeze(-1)
+        slot = torch.searchsorted(running, point).clamp(max=p.shape[-1] - 1)
+        return (slot if order is None else order.gather(-1, slot)).squeeze(-1)
 
 
 @torch.no_grad()
@@ -40,35 +40,36 @@ def sample(
     model: SequenceModel[Any],
     condition: Condition,
     count: int,
-    rules: GenerationConfig,
-    nucleus: NucleusSampler,
+    config: GenerationConfig,
+    sampler: NucleusSampler,
 ) -> SearchOutput:
     """`count` independent sequences for each row of `condition`, scored as beam search would.
 
-    γ is added to the log-probability of every word but the end token before the draw.
+    γ is added to the log-probability of every token but the end token before the draw.
     """
-    rows, device = len(condition), condition.device
-    found = SearchOutput.empty(rows, count, rules, device)
+    rows, device, end = len(condition), condition.device, config.tokens.end
+    found = SearchOutput.empty(rows, count, config, device)
     found.scores.zero_()
     group = torch.arange(rows, device=device)[:, None]  # [active, 1]
-    place = torch.arange(count, device=device).expand(rows, -1)  # [active, width]
-    live, last = torch.ones_like(place, dtype=torch.bool), torch.full_like(place, START)
-    state = model.reorder(model.start(condition), group[:, 0], torch.zeros_like(place))
+    slot = torch.arange(count, device=device).expand(rows, -1)  # [active, width]
+    live = torch.ones_like(slot, dtype=torch.bool)
+    last = torch.full_like(slot, config.tokens.start)
+    state = model.reorder(model.start(condition), group[:, 0], torch.zeros_like(slot))
 
-    for length in range(rules.max_words + 1):
+    for length in range(config.max_length + 1):
         logits, state = model.step(state, last.flatten())
-        gains = logits.float().log_softmax(-1).view(*place.shape, -1).add_(rules.gamma)
-        gains[..., END] -= rules.gamma
-        if length == rules.max_words:
-            found.scores[group, place] += gains[..., END].where(live, 0)
+        scores = logits.float().log_softmax(-1).view(*slot.shape, -1).add_(config.gamma)
+        scores[..., end] -= config.gamma
+        if length == config.max_length:
+            found.scores[group, slot] += scores[..., end].where(live, 0)
             break
-        rules.forbid(gains, found.words[group, place, :length])
-        if length < rules.min_words:
-            gains[..., END].fill_(NEG_INF)
-        last = nucleus.draw(gains)
-        found.scores[group, place] += gains.gather(-1, last[..., None])[..., 0].where(live, 0)
-        live = live & (last != END)
-        found.words[group, place, length] = last.where(live, PAD)
+        suppress_tokens(scores, found.sequences[group, slot, :length], config)
+        if length < config.min_length:
+            scores[..., end].fill_(NEG_INF)
+        last = sampler.draw(scores)
+        found.scores[group, slot] += scores.gather(-1, last[..., None])[..., 0].where(live, 0)
+        live = live & (last != end)
+        found.sequences[group, slot, length] = last.where(live, PAD)
 
         if may_drop(length + 1, device):
             # Live rows move to the front of their groups, which shrink to the fullest one.
@@ -76,6 +77,6 @@ def sample(
             if not width:
                 break
             front = (~live[kept[:, 0]]).argsort(dim=1, stable=True)[:, :width]
-            place, live, last = place[kept, front], live[kept, front], last[kept, front]
+            slot, live, last = slot[kept, front], live[kept, front], last[kept, front]
             group, state = group[kept[:, 0]], model.reorder(state, kept[:, 0], front)
     return found

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raycap.config import ModelConfig
 from raycap.models.devices import pieces
+from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.sequence import LanguageModel
 
 # Eq. 1 makes L × A numbers for each row. A CPU takes as many at a time as stay in its cache.
@@ -37,17 +37,17 @@ class RowLayout:
         return RowLayout(self.image[:rows], self.slot[:rows], self.width)
 
 
-def weighted_sum(alpha: Tensor, values: Tensor, slots: RowLayout) -> Tensor:
+def weighted_sum(alpha: Tensor, values: Tensor, layout: RowLayout) -> Tensor:
     """Eq. 2 as one product per image: alpha [rows, L], values [images, L, D] -> [rows, D]."""
     images, locations, _ = values.shape
-    grid = alpha.new_zeros(images * slots.width, locations).index_copy(0, slots.slot, alpha)
-    sums = grid.view(images, slots.width, locations) @ values
-    return sums.flatten(0, 1).index_select(0, slots.slot)
+    grid = alpha.new_zeros(images * layout.width, locations).index_copy(0, layout.slot, alpha)
+    sums = grid.view(images, layout.width, locations) @ values
+    return sums.flatten(0, 1).index_select(0, layout.slot)
 
 
 @dataclass(frozen=True)
 class ImageMemory:
-    """Some images, as a condition for a search."""
+    """The projected features of some images, as a condition for a search."""
 
     values: Tensor  # [images, L, D] v_ij
 
@@ -62,7 +62,7 @@ class ImageMemory:
 class AttendingModel(LanguageModel):
     """It looks at v_ij: the features after their projection."""
 
-    def __init__(self, shape: tuple[int, int], config: ModelConfig) -> None:
+    def __init__(self, shape: tuple[int, int], config: SkeletonKeyConfig) -> None:
         super().__init__()
         locations, channels = shape
         self.value_size = config.projection or channels
@@ -93,7 +93,7 @@ class SoftAttention(nn.Module):
         weight = self.score.weight[0].to(keys.dtype)
         return _Energies.apply(keys, queries, weight, image).softmax(-1)
 
-    def regular(self, keys: Tensor, hidden: Tensor) -> Tensor:
+    def for_beams(self, keys: Tensor, hidden: Tensor) -> Tensor:
         """The same from h, for equally many adjacent rows an image -> α [images, width, L]."""
         width = len(hidden) // len(keys)
         image = torch.arange(len(hidden), device=keys.device) // width

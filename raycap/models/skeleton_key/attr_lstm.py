@@ -2,13 +2,13 @@
 
 from torch import Tensor, nn
 
-from raycap.config import ModelConfig
+from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.sequence import PackedTokens
 from raycap.models.skeleton_key.show_and_tell import ConditionedLSTM
 
 
 class AttrLSTM(ConditionedLSTM):
-    def __init__(self, words: int, channels: int, config: ModelConfig) -> None:
+    def __init__(self, words: int, channels: int, config: SkeletonKeyConfig) -> None:
         super().__init__(words, config.attribute_hidden, config)
         if config.attention:
             self.from_image = nn.Linear(channels, config.embedding, bias=False)  # W_I
@@ -23,7 +23,7 @@ class AttrLSTM(ConditionedLSTM):
         summed = self.from_word(word) + self.from_hidden(hidden)
         return (summed if context is None else summed + self.from_image(context)).relu()
 
-    def forward(self, first_input: Tensor, packing: PackedTokens) -> Tensor:
-        """Teacher forcing -> h_t [tokens, H], a row for each token of `packing`."""
-        state = self.start(first_input[packing.row[: packing.sizes[0]]])
-        return self._unroll(state, packing)[0]
+    def forward(self, first_input: Tensor, packed: PackedTokens) -> Tensor:
+        """Teacher forcing -> h_t [tokens, H], a row for each token of `packed`."""
+        state = self.start(first_input[packed.row[: packed.sizes[0]]])
+        return self._unroll(state, packed)[0]

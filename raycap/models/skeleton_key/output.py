@@ -16,7 +16,7 @@ _BLOCK_WORDS = 1024
 
 @dataclass(frozen=True)
 class LossWeights:
-    """How the tokens of some sequences count in a loss."""
+    """Label smoothing, and a weight for each sequence's tokens."""
 
     smoothing: float = 0.0
     weights: Tensor | None = None  # [sequences]
@@ -31,7 +31,7 @@ class LossWeights:
         return weighted.sum(), len(losses)
 
 
-PLAIN = LossWeights()
+UNWEIGHTED = LossWeights()
 
 
 class OutputLayer(nn.Linear):

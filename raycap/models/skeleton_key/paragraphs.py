@@ -3,7 +3,6 @@
 All sentences of a batch train and decode together, as if each were a caption of its image.
 """
 
-from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from raycap.data.loader.batches import Batch
-from raycap.models.skeleton_key.decoders import Decoder, EncoderOutput, Losses, SkeletonDecoder
+from raycap.models.outputs import Losses
+from raycap.models.skeleton_key.collator import Targets
+from raycap.models.skeleton_key.decoders import (
+    Decoder,
+    EncoderOutput,
+    SkeletonDecoder,
+    TeacherForcingOptions,
+)
 from raycap.models.skeleton_key.output import LossWeights
 from raycap.models.skeleton_key.sequence import DecoderOutput, PackedTokens
 from raycap.models.skeleton_key.skel_lstm import AttentionMemory
@@ -24,39 +29,45 @@ class ParagraphDecoder(Decoder):
 
     skeleton: WordLSTM
 
-    def terms(self, parts: Collection[str]) -> list[str]:
-        return ["topics"] * ("skeleton" in parts) + super().terms(parts)
+    def encode(self, features: np.ndarray | Tensor, sentences: int) -> EncoderOutput:
+        encoded = super().encode(features, sentences)
+        return replace(encoded, topics=self.skeleton.topics(encoded.memory.values, sentences))
 
-    def look(self, features: np.ndarray | Tensor, sentences: int) -> EncoderOutput:
-        view = super().look(features, sentences)
-        return replace(view, topics=self.skeleton.topics(view.memory.values, sentences))
+    def condition(self, encoded: EncoderOutput, image: Tensor, place: Tensor) -> TopicCondition:
+        assert encoded.topics
+        memory = AttentionMemory(encoded.memory.values[image], encoded.memory.keys[image])
+        return TopicCondition(memory, encoded.topics.vectors[image, place])
 
-    def condition(self, view: EncoderOutput, image: Tensor, place: Tensor) -> TopicCondition:
-        assert view.topics
-        memory = AttentionMemory(view.memory.values[image], view.memory.keys[image])
-        return TopicCondition(memory, view.topics.vectors[image, place])
-
-    def follow(
-        self, view: EncoderOutput, image: Tensor, place: Tensor, packing: PackedTokens
+    def teacher_force(
+        self, encoded: EncoderOutput, image: Tensor, place: Tensor, packed: PackedTokens
     ) -> DecoderOutput:
-        assert view.topics
-        return self.skeleton.unroll(view.memory, image, packing, view.topics.vectors[image, place])
+        assert encoded.topics
+        return self.skeleton.unroll(
+            encoded.memory, image, packed, encoded.topics.vectors[image, place]
+        )
 
     def _new_skeleton(self, words: int) -> WordLSTM:
         return WordLSTM(words, self.shape, self.config)
 
-    def _skeleton_losses(
-        self, batch: Batch, view: EncoderOutput, trace: DecoderOutput, marking: LossWeights
+    def _losses(
+        self,
+        targets: Targets,
+        encoded: EncoderOutput,
+        output: DecoderOutput,
+        weights: LossWeights,
+        options: TeacherForcingOptions,
     ) -> Losses:
-        assert view.topics
-        image, place = self._tensor(batch.image), self._tensor(batch.sentence)
+        if "skeleton" not in options.parts:
+            return super()._losses(targets, encoded, output, weights, options)
+        assert encoded.topics
+        image, place = self._tensor(targets.image), self._tensor(targets.sentence)
         # Eq. 9: g_t is 1 for each sentence, and 0 after a paragraph's last.
-        last = self._tensor(np.flatnonzero(np.append(batch.sentence[1:], 0) == 0))
-        stop = view.topics.stop
-        right = torch.cat([-stop[image, place], stop[image[last], place[last] + 1]])
+        last = self._tensor(np.flatnonzero(np.append(targets.sentence[1:], 0) == 0))
+        stop = encoded.topics.stop
+        logits = torch.cat([-stop[image, place], stop[image[last], place[last] + 1]])
         rows = torch.cat([torch.arange(len(image), device=self.device), last])
-        topics = marking.total(-F.logsigmoid(right), rows)
-        return {"topics": topics} | super()._skeleton_losses(batch, view, trace, marking)
+        topics = weights.total(-F.logsigmoid(logits), rows)
+        return {"topics": topics} | super()._losses(targets, encoded, output, weights, options)
 
 
 class SkeletonParagraphDecoder(ParagraphDecoder, SkeletonDecoder):

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raycap.models.generation.beam_search import SearchOutput
+from raycap.models.generation.config import PAD
+from raycap.models.generation.search import SearchOutput
 from raycap.models.outputs import Hypothesis, best_first
 from raycap.models.skeleton_key.topic_lstm import Topics
-from raycap.models.skeleton_key.vocabulary import PAD
 from raycap.text.decompose import Decomposition
 
 # In place of a repeat, a sentence must be a tenth as likely. Less likely ones are mostly false.
@@ -43,7 +43,7 @@ class SentencePlan:
         """Search for all at once. One that repeats an earlier one searches again, without it."""
         image, place, most = self.image, self.place, max(map(max, self.lengths))
         found = search(torch.arange(len(image), device=image.device), None)
-        best = found.words[:, 0]
+        best = found.sequences[:, 0]
         written = best.new_full((len(self.lengths), most, best.shape[1]), PAD)
         earlier = torch.arange(most, device=image.device) < place[:, None]
         open_to_change = torch.ones_like(image, dtype=torch.bool)
@@ -55,7 +55,7 @@ class SentencePlan:
                 break
             again = search(rows, written[image[rows]])
             likely = again.scores[:, 0] > found.scores[rows, 0] - _SECOND_CHOICE_MARGIN
-            found.words[rows[likely]] = again.words[likely]
+            found.sequences[rows[likely]] = again.sequences[likely]
             found.scores[rows[likely]] = again.scores[likely]
             open_to_change[rows[~likely]] = False
         return found

@@ -1,28 +1,21 @@
-"""What search needs of a sequence model, and the packed layout of teacher-forced passes."""
+"""What the LSTMs and the transformer share: packed teacher forcing, the loss and the gates."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from raycap.models.skeleton_key.output import PLAIN, LossWeights, OutputLayer
-from raycap.models.skeleton_key.vocabulary import PAD, START
+from raycap.models.generation.config import PAD
+from raycap.models.skeleton_key.output import UNWEIGHTED, LossWeights, OutputLayer
+from raycap.models.skeleton_key.vocabulary import END, START
 
-State = TypeVar("State")
 
-
-class SequenceModel(Protocol[State]):
-    """A state has rows in groups of equal width: one group a sequence, one row a hypothesis."""
-
-    def start(self, condition: Any) -> State:
-        """The state before the first word, with one row in each group."""
-
-    def step(self, state: State, words: Tensor) -> tuple[Tensor, State]:
-        """Feed each row its last word [rows]; return logits [rows, V] for the next."""
-
-    def reorder(self, state: State, groups: Tensor, parents: Tensor) -> State:
-        """Keep `groups` [G], with new rows copied from their rows `parents` [G, width]."""
+def with_end_tokens(sequences: Tensor) -> Tensor:
+    """A search's sequences [rows, max_length] as targets for teacher forcing."""
+    targets = F.pad(sequences, (0, 1), value=PAD)
+    return targets.scatter(1, (sequences != PAD).sum(1, keepdim=True), END)
 
 
 @dataclass(frozen=True)
@@ -40,7 +33,7 @@ class PackedTokens:
 
     @classmethod
     def of(cls, targets: Tensor, fed: Tensor | None = None) -> Self:
-        """`targets` is [sequences, steps], padded on the right with PAD. `fed` is read instead."""
+        """`targets` is [sequences, steps], padded on the right with PAD. `fed` replaces inputs."""
         real = targets != PAD
         order = real.sum(1).argsort(descending=True, stable=True)
         time, rank = real[order].T.nonzero(as_tuple=True)
@@ -51,9 +44,9 @@ class PackedTokens:
 
 @dataclass(frozen=True)
 class DecoderOutput:
-    """A teacher-forced pass over images, a row for each token of `packing`."""
+    """A teacher-forced pass over images, a row for each token of `packed`."""
 
-    packing: PackedTokens
+    packed: PackedTokens
     values: Tensor  # [images, L, D] v_ij
     image: Tensor  # [tokens]
     hidden: Tensor  # [tokens, H] h_t, which emits the target.
@@ -66,9 +59,9 @@ class DecoderOutput:
         if moment == "previous":
             return torch.cat([hidden for hidden, _ in self.states_before])[tokens]
         if moment == "final":
-            row = self.packing.row
+            row = self.packed.row
             places = torch.arange(len(row), device=row.device)
-            last = row.new_zeros(self.packing.sizes[0]).scatter_reduce(0, row, places, "amax")
+            last = row.new_zeros(self.packed.sizes[0]).scatter_reduce(0, row, places, "amax")
             return self.hidden[last[row[tokens]]]
         return self.hidden[tokens]
 
@@ -80,11 +73,11 @@ class LanguageModel(nn.Module):
     output: OutputLayer
 
     def loss(
-        self, readout: Tensor, packing: PackedTokens, marking: LossWeights = PLAIN
+        self, readout: Tensor, packed: PackedTokens, weights: LossWeights = UNWEIGHTED
     ) -> tuple[Tensor, int]:
         """The summed cross-entropy of the targets, and their number."""
-        losses = self.output.losses(self.dropout(readout), packing.targets, marking.smoothing)
-        return marking.total(losses, packing.row)
+        losses = self.output.losses(self.dropout(readout), packed.targets, weights.smoothing)
+        return weights.total(losses, packed.row)
 
 
 def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,11 +85,6 @@ def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     inward, forget, candidate, outward = gates.chunk(4, dim=-1)
     cell = forget.sigmoid() * cell + inward.sigmoid() * candidate.tanh()
     return outward.sigmoid() * cell.tanh(), cell
-
-
-def select_rows(rows: Tensor, width: int, groups: Tensor, parents: Tensor) -> Tensor:
-    """`reorder` for one tensor of a state whose groups are `width` rows wide."""
-    return rows.index_select(0, (groups[:, None] * width + parents).flatten())
 
 
 class WordGates(nn.Module):

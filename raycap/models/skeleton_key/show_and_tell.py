@@ -1,11 +1,12 @@
-"""An LSTM that sees its subject once, as the input before the start token (Vinyals et al. 2015)."""
+"""An LSTM that gets its condition once, before the start token (Vinyals et al. 2015)."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from raycap.config import ModelConfig
+from raycap.models.generation.search import select_rows
+from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.output import OutputLayer
 from raycap.models.skeleton_key.sequence import (
     DecoderOutput,
@@ -13,7 +14,6 @@ from raycap.models.skeleton_key.sequence import (
     PackedTokens,
     WordGates,
     lstm_cell,
-    select_rows,
 )
 from raycap.models.skeleton_key.step_linear import StepLinear
 
@@ -26,13 +26,13 @@ class LSTMState:
 
 
 class ConditionedLSTM(LanguageModel):
-    def __init__(self, words: int, hidden: int, config: ModelConfig) -> None:
+    def __init__(self, words: int, hidden: int, config: SkeletonKeyConfig) -> None:
         super().__init__()
         self.word_gates = WordGates(words, config.embedding, hidden, config.dropout)
         self.hidden_gates = nn.Linear(hidden, 4 * hidden, bias=False)
         self.dropout = nn.Dropout(config.dropout)
         self.output = OutputLayer(hidden, self.embedding, config.tie_embeddings)
-        # With its forget gates half shut, it would lose the subject before learning to use it.
+        # With its forget gates half shut, it would lose the condition before learning to use it.
         nn.init.constant_(self.word_gates.gates.bias[hidden : 2 * hidden], 2.0)
 
     @property
@@ -57,13 +57,13 @@ class ConditionedLSTM(LanguageModel):
         return LSTMState(hidden, cell, parents.shape[1])
 
     def _unroll(
-        self, state: LSTMState, packing: PackedTokens
+        self, state: LSTMState, packed: PackedTokens
     ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         """Teacher forcing from `state`, longest sequence first -> h_t, and the states before."""
         hidden, cell, hiddens, before = state.hidden, state.cell, [], []
-        by_word = self.word_gates(packing.inputs)
-        gates = StepLinear(by_word, packing.sizes, [self.hidden_gates.weight])
-        for live in packing.sizes:
+        by_word = self.word_gates(packed.inputs)
+        gates = StepLinear(by_word, packed.sizes, [self.hidden_gates.weight])
+        for live in packed.sizes:
             hidden, cell = hidden[:live], cell[:live]
             before.append((hidden, cell))
             hidden, cell = lstm_cell(gates(hidden), cell)
@@ -78,14 +78,14 @@ class ShowAndTellLSTM(ConditionedLSTM):
     their Eq. 8 is one linear map, which the output layer is.
     """
 
-    def __init__(self, words: int, channels: int, config: ModelConfig) -> None:
+    def __init__(self, words: int, channels: int, config: SkeletonKeyConfig) -> None:
         super().__init__(words, config.hidden, config)
         self.as_word = config.image_input == "word"
         size = config.embedding if self.as_word else 2 * config.hidden
         self.embed_image = nn.Linear(channels, size)
 
     def encode(self, features: Tensor) -> Tensor:
-        """As SkelLSTM.remember. Without attention there is nothing to prepare."""
+        """As SkelLSTM.encode. Without attention there is nothing to prepare."""
         return features
 
     def start(self, features: Tensor) -> LSTMState:
@@ -95,9 +95,9 @@ class ShowAndTellLSTM(ConditionedLSTM):
         hidden, cell = embedded.tanh().chunk(2, dim=-1)  # Its Eqs. 1 and 6
         return LSTMState(hidden, cell)
 
-    def forward(self, features: Tensor, image: Tensor, packing: PackedTokens) -> DecoderOutput:
+    def forward(self, features: Tensor, image: Tensor, packed: PackedTokens) -> DecoderOutput:
         """As SkelLSTM.forward. Its α is over no locations."""
-        state, token_image = self.start(features), image[packing.row]
-        rows = token_image[: packing.sizes[0]]
-        hidden, before = self._unroll(LSTMState(state.hidden[rows], state.cell[rows]), packing)
-        return DecoderOutput(packing, features, token_image, hidden, hidden, hidden[:, :0], before)
+        state, token_image = self.start(features), image[packed.row]
+        rows = token_image[: packed.sizes[0]]
+        hidden, before = self._unroll(LSTMState(state.hidden[rows], state.cell[rows]), packed)
+        return DecoderOutput(packed, features, token_image, hidden, hidden, hidden[:, :0], before)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from raycap.config import ModelConfig
+from raycap.models.generation.search import select_rows
 from raycap.models.skeleton_key.attention import (
     AttendingModel,
     ImageMemory,
@@ -17,13 +17,13 @@ from raycap.models.skeleton_key.attention import (
     SoftAttention,
     weighted_sum,
 )
+from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.output import OutputLayer
 from raycap.models.skeleton_key.sequence import (
     DecoderOutput,
     PackedTokens,
     WordGates,
     lstm_cell,
-    select_rows,
 )
 from raycap.models.skeleton_key.step_linear import StepLinear
 
@@ -44,7 +44,7 @@ class SkelState:
 
 
 class SkelLSTM(AttendingModel):
-    def __init__(self, words: int, shape: tuple[int, int], config: ModelConfig) -> None:
+    def __init__(self, words: int, shape: tuple[int, int], config: SkeletonKeyConfig) -> None:
         super().__init__(shape, config)
         assert config.attention
         size = self.value_size
@@ -74,7 +74,7 @@ class SkelLSTM(AttendingModel):
         return SkelState(memory, *self.first_state(memory.values.mean(1)))
 
     def step(self, state: SkelState, words: Tensor) -> tuple[Tensor, SkelState]:
-        alpha = self.attention.regular(state.memory.keys, state.hidden)  # Eq. 1
+        alpha = self.attention.for_beams(state.memory.keys, state.hidden)  # Eq. 1
         context = (alpha @ state.memory.values).flatten(0, 1)  # Eq. 2
         gates = torch.addmm(self.word_gates.look_up(words), context, self.context_gates.weight.T)
         gates = torch.addmm(gates, state.hidden, self.hidden_gates.weight.T)
@@ -91,52 +91,52 @@ class SkelLSTM(AttendingModel):
         return SkelState(memory, hidden, cell)
 
     def forward(
-        self, memory: AttentionMemory, image: Tensor, packing: PackedTokens
+        self, memory: AttentionMemory, image: Tensor, packed: PackedTokens
     ) -> DecoderOutput:
         """Teacher forcing. image [captions]."""
-        return self.unroll(memory, image, packing, memory.values.mean(1)[image])
+        return self.unroll(memory, image, packed, memory.values.mean(1)[image])
 
     def unroll(
-        self, memory: AttentionMemory, image: Tensor, packing: PackedTokens, origin: Tensor
+        self, memory: AttentionMemory, image: Tensor, packed: PackedTokens, origin: Tensor
     ) -> DecoderOutput:
         """The same, with each caption's first state made from its row of `origin`."""
-        longest_first = packing.row[: packing.sizes[0]]
-        slots = RowLayout.of(image[longest_first])
+        longest_first = packed.row[: packed.sizes[0]]
+        layout = RowLayout.of(image[longest_first])
         hidden, cell = self.first_state(origin[longest_first])
-        gates, query = self._step_linears(packing)
+        gates, query = self._step_linears(packed)
         steps, before = [], []
-        for live in packing.sizes:
-            hidden, cell, slots = hidden[:live], cell[:live], slots.first(live)
+        for live in packed.sizes:
+            hidden, cell, layout = hidden[:live], cell[:live], layout.first(live)
             before.append((hidden, cell))
-            alpha = self.attention(memory.keys, query(hidden), slots.image)  # Eq. 1
-            context = weighted_sum(alpha, memory.values, slots)  # Eq. 2
+            alpha = self.attention(memory.keys, query(hidden), layout.image)  # Eq. 1
+            context = weighted_sum(alpha, memory.values, layout)  # Eq. 2
             hidden, cell = lstm_cell(gates(context, hidden), cell)
             steps.append((hidden, context, alpha))
         hidden, context, alpha = map(torch.cat, zip(*steps, strict=True))
         readout = self._readout(hidden, context)
         return DecoderOutput(
-            packing, memory.values, image[packing.row], hidden, readout, alpha, before
+            packed, memory.values, image[packed.row], hidden, readout, alpha, before
         )
 
     @torch.no_grad()
-    def post_word_alpha(self, trace: DecoderOutput, tokens: Tensor) -> Tensor:
-        """Eq. 6 for those `tokens` of the trace: α_ij ∝ P_attend · P_ij -> [tokens, L].
+    def post_word_alpha(self, output: DecoderOutput, tokens: Tensor) -> Tensor:
+        """Eq. 6 for those `tokens` of the output: α_ij ∝ P_attend · P_ij -> [tokens, L].
 
         P_ij is the step run on v_ij in place of z. Its gates are a term of the token plus a term
         of the location, so each is computed once.
         """
-        hidden, cell = (torch.cat(x)[tokens] for x in zip(*trace.states_before, strict=True))
-        by_token = self.word_gates.look_up(trace.packing.inputs[tokens]) + self.hidden_gates(hidden)
-        by_location = self.context_gates(trace.values)  # [images, L, 4H]
-        attended = self.output(trace.readout[tokens]).softmax(-1)
+        hidden, cell = (torch.cat(x)[tokens] for x in zip(*output.states_before, strict=True))
+        by_token = self.word_gates.look_up(output.packed.inputs[tokens]) + self.hidden_gates(hidden)
+        by_location = self.context_gates(output.values)  # [images, L, 4H]
+        attended = self.output(output.readout[tokens]).softmax(-1)
         locations, words = by_location.shape[1], self.output.out_features
-        refined = trace.alpha.new_empty(len(tokens), locations)
+        refined = output.alpha.new_empty(len(tokens), locations)
         size = max(_REFINED_LOGITS // (locations * words), 1)
         for part in (slice(start, start + size) for start in range(0, len(tokens), size)):
-            gates = by_location[trace.image[tokens[part]]].add_(by_token[part, None])
+            gates = by_location[output.image[tokens[part]]].add_(by_token[part, None])
             readout = lstm_cell(gates, cell[part, None])[0]
             if self.deep_output:
-                readout = self._readout(readout, trace.values[trace.image[tokens[part]]])
+                readout = self._readout(readout, output.values[output.image[tokens[part]]])
             at_location = self.output(readout).softmax(-1)
             agreement = (at_location @ attended[part, :, None]).squeeze(-1).float()
             agreement.clamp_(min=torch.finfo(agreement.dtype).tiny)
@@ -147,11 +147,11 @@ class SkelLSTM(AttendingModel):
         """With a deep output, E_1 h_t + E_2 z_t: Eq. 8 of Sketchy Scene Captioning."""
         return self.deep_output(torch.cat([hidden, context], -1)) if self.deep_output else hidden
 
-    def _step_linears(self, packing: PackedTokens) -> tuple[StepLinear, StepLinear]:
+    def _step_linears(self, packed: PackedTokens) -> tuple[StepLinear, StepLinear]:
         """For a teacher-forced pass: the gates from z and h, and Eq. 1's query from h."""
-        by_word, query = self.word_gates(packing.inputs), self.attention.query.weight
+        by_word, query = self.word_gates(packed.inputs), self.attention.query.weight
         weights = [self.context_gates.weight, self.hidden_gates.weight]
         return (
-            StepLinear(by_word, packing.sizes, weights),
-            StepLinear(by_word.new_zeros(len(by_word), len(query)), packing.sizes, [query]),
+            StepLinear(by_word, packed.sizes, weights),
+            StepLinear(by_word.new_zeros(len(by_word), len(query)), packed.sizes, [query]),
         )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from raycap.config import ModelConfig
 from raycap.models.skeleton_key.attention import SoftAttention
+from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.sequence import lstm_cell
 from raycap.models.skeleton_key.skel_lstm import AttentionMemory, SkelLSTM, SkelState
 
@@ -21,7 +21,7 @@ class Topics:
 class TopicLSTM(nn.Module):
     """It never sees the words, so one pass serves all paragraphs of an image."""
 
-    def __init__(self, channels: int, config: ModelConfig) -> None:
+    def __init__(self, channels: int, config: SkeletonKeyConfig) -> None:
         super().__init__()
         assert config.attention
         self.initial = nn.Linear(channels, 2 * config.hidden)
@@ -36,7 +36,7 @@ class TopicLSTM(nn.Module):
         hidden, cell = self.initial(values.mean(1)).tanh().chunk(2, dim=-1)  # Eqs. 1 and 6
         keys, by_step = self.attention.keys(values), []
         for step in range(steps):
-            alpha = self.attention.regular(keys, hidden)  # Eqs. 3 and 4
+            alpha = self.attention.for_beams(keys, hidden)  # Eqs. 3 and 4
             context = (alpha @ values).squeeze(1)  # Eq. 5
             gates = self.gates(torch.cat([hidden, context], dim=1))
             hidden, cell = lstm_cell(gates + self.signal_gates[min(step, 1)], cell)
@@ -47,7 +47,7 @@ class TopicLSTM(nn.Module):
 
 @dataclass(frozen=True)
 class TopicCondition:
-    """What some sentences are about, a row for each."""
+    """Each sentence's image and topic vector."""
 
     memory: AttentionMemory
     topic: Tensor  # [sentences, H + D]
@@ -63,10 +63,10 @@ class TopicCondition:
 class WordLSTM(SkelLSTM):
     """The sentence decoder, with a topic vector in place of v_0 in Eq. 6."""
 
-    def __init__(self, words: int, shape: tuple[int, int], config: ModelConfig) -> None:
+    def __init__(self, words: int, shape: tuple[int, int], config: SkeletonKeyConfig) -> None:
         super().__init__(words, shape, config)
         self.initial = nn.Linear(config.hidden + self.value_size, 2 * config.hidden)
         self.topics = TopicLSTM(self.value_size, config)
 
-    def start(self, subjects: TopicCondition) -> SkelState:  # type: ignore[override]
-        return SkelState(subjects.memory, *self.first_state(subjects.topic))
+    def start(self, condition: TopicCondition) -> SkelState:  # type: ignore[override]
+        return SkelState(condition.memory, *self.first_state(condition.topic))

@@ -1,10 +1,16 @@
 """Words to ids and back."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Self
 
-PAD = -1
+from raycap.config import TextConfig
+from raycap.config.model import WordCounts
+from raycap.errors import RaycapError
+from raycap.models.generation.config import PAD, SpecialTokens
+
 END, START, UNKNOWN = 0, 1, 2
+SPECIAL_TOKENS = SpecialTokens(start=START, end=END, suppressed=(START, UNKNOWN))
 _SPECIAL = ("<end>", "<start>", "<unknown>")
 
 
@@ -32,3 +38,20 @@ class Vocabulary:
 
 # By part: "skeleton", and for a skeleton model also "attributes".
 Vocabularies = dict[str, Vocabulary]
+
+
+def all_words(counts: WordCounts) -> Counter[str]:
+    return Counter(counts["skeleton"]) + Counter(counts["attributes"])
+
+
+def build_vocabularies(counts: WordCounts, text: TextConfig, flat: bool) -> Vocabularies:
+    words = all_words(counts) if flat else counts["skeleton"]
+    made = {"skeleton": Vocabulary.from_counts(words, text.skeleton_threshold)}
+    if not made["skeleton"].words:
+        raise RaycapError(
+            f"text.skeleton_threshold: no word occurs {text.skeleton_threshold} times in the "
+            "training captions. Lower it, or add data."
+        )
+    if not flat:
+        made["attributes"] = Vocabulary.from_counts(counts["attributes"], text.attribute_threshold)
+    return made

@@ -1,20 +1,21 @@
-"""The image encoder: pixels in, a grid of feature vectors v_ij out."""
+"""The interface of image encoders: from pixels to the features that `prepare` caches."""
 
 import hashlib
-import tempfile
-from pathlib import Path
-from typing import Self
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from raycap.config import EncoderConfig
-from raycap.data.images import PIXELS_VERSION
-from raycap.errors import RaycapError
+from raycap.config import EncoderConfig, ModelConfig
+from raycap.data.images import PIXELS_VERSION, pixels
+from raycap.data.loader.pixels import Transform
 from raycap.models.devices import autocast, to_device
-from raycap.models.vision.backbones import Backbone, build_backbone
+from raycap.models.vision.backbones import WEIGHTS
+from raycap.models.weights import read_tensors, write_tensors
 from raycap.storage import Location, fingerprint
 
 DESCRIPTION = "encoder.json"
@@ -26,67 +27,55 @@ def stored_config(folder: Location) -> EncoderConfig:
     return EncoderConfig.checked(description["config"], str(folder / DESCRIPTION))
 
 
-class GridEncoder(nn.Module):
-    mean: Tensor
-    std: Tensor
+class ImageEncoder(nn.Module, ABC):
+    """A subclass implements `forward`. It is built frozen, and in evaluation mode."""
 
-    def __init__(self, backbone: Backbone) -> None:
+    blank: Tensor
+
+    def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.backbone, self.config = backbone, backbone.config
-        for name, values in zip(("mean", "std"), backbone.statistics, strict=True):
-            self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1))
-        self.eval().requires_grad_(False)
+        self.config = config
+        blank = torch.tensor(self.transform(Image.new("RGB", (1, 1))))[None]
+        self.register_buffer("blank", blank, persistent=False)  # It also tells the device.
 
     @classmethod
-    def by_name(cls, config: EncoderConfig) -> Self:
-        """Build the encoder, downloading its weights unless this machine has them."""
-        try:
-            with torch.random.fork_rng(devices=[]):
-                # Weights that are not published must be the same each time, as they key the cache.
-                torch.manual_seed(0)
-                encoder = cls(build_backbone(config))
-            encoder.shape()
-        except RaycapError:
-            raise
-        except Exception as error:  # Three libraries and a hub, each with errors of its own.
-            cause = (str(error).strip() or repr(error)).splitlines()[0]
-            raise RaycapError(
-                f"encoder.name: {config.name} cannot be loaded and run at {config.size} px: "
-                f"{cause}\nUse timm/NAME, torchvision/NAME, or a transformers model's id or "
-                "folder. For offline use, run `raycap fetch RECIPE` first."
-            ) from error
-        return encoder
+    def from_config(cls, config: EncoderConfig, model: ModelConfig) -> Self:
+        """With its published weights, which are downloaded unless this machine has them."""
+        return cls(config).eval().requires_grad_(False)
 
     @classmethod
     def load(cls, folder: Location) -> Self:
-        description = (folder / DESCRIPTION).read_versioned(FORMAT_VERSION)
-        config = stored_config(folder)
-        try:
-            with folder.local_folder() as saved:
-                backbone = build_backbone(config, saved)
-        except Exception as error:
-            raise RaycapError(f"{folder}: the encoder cannot be loaded: {error}") from error
-        backbone.statistics = (description["mean"], description["std"])
-        return cls(backbone)
+        encoder = cls(stored_config(folder))
+        encoder.load_state_dict(read_tensors(folder / WEIGHTS))
+        return encoder.eval().requires_grad_(False)
+
+    def save_weights(self, folder: Location) -> dict[str, Any]:
+        """Returns what `load` needs in `encoder.json`, besides the config."""
+        write_tensors(folder / WEIGHTS, self.state_dict())
+        return {}
+
+    @property
+    def transform(self) -> Transform:
+        """It is pickled for the data readers, and should need no torch."""
+        return partial(pixels, config=self.config)
+
+    @abstractmethod
+    def forward(self, pixels: Tensor) -> Tensor:
+        """A batch from `transform` -> [B, locations, channels]."""
 
     def save(self, folder: Location) -> None:
-        mean, std = self.backbone.statistics
-        description = {
-            "format_version": FORMAT_VERSION,
-            "config": self.config.model_dump(),
-            "mean": mean,
-            "std": std,
-            "identity": self.identity(),
-            "shape": self.shape(),
-        }
-        with tempfile.TemporaryDirectory() as staging:
-            self.backbone.save(Path(staging))
-            Location(staging).copy_folder(folder)
-        (folder / DESCRIPTION).write_json(description)
+        header = {"format_version": FORMAT_VERSION, "config": self.config.model_dump()}
+        facts = {"identity": self.identity(), "shape": self.shape()}
+        (folder / DESCRIPTION).write_json(header | self.save_weights(folder) | facts)
+
+    @property
+    def key_prefix(self) -> bytes:
+        """Two classes may make different features with the same weights."""
+        return type(self).__name__.encode()
 
     def identity(self) -> str:
         """Keyed by the weights, not their name, so that features follow a fine-tuned encoder."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(self.key_prefix)
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         settings = self.config.model_dump(include={"size", "grid", "stage"})
@@ -95,11 +84,10 @@ class GridEncoder(nn.Module):
 
     def shape(self) -> tuple[int, int]:
         """Locations and channels of one image's features."""
-        size = self.config.size
-        _, locations, channels = self.encode(np.zeros((1, size, size, 3), np.uint8)).shape
+        _, locations, channels = self.encode(self.blank).shape
         return locations, channels
 
-    def frozen_on(self, device: torch.device | str) -> Self:
+    def to_inference(self, device: torch.device | str) -> Self:
         """Convolutions get their weights channels-last, as their images come. Not for training."""
         for weights in self.to(device).parameters():
             if weights.ndim == 4:
@@ -108,22 +96,15 @@ class GridEncoder(nn.Module):
 
     def unfreeze(self) -> None:
         """Let the weights that make the grid learn. DDP would wait for the others' gradients."""
-        weights, size = list(self.requires_grad_().parameters()), self.config.size
-        blank = torch.zeros(1, size, size, 3, dtype=torch.uint8, device=self.mean.device)
-        gradients = torch.autograd.grad(self(blank).sum(), weights, allow_unused=True)
+        weights = list(self.requires_grad_().parameters())
+        gradients = torch.autograd.grad(self(self.blank).sum(), weights, allow_unused=True)
         for tensor, gradient in zip(weights, gradients, strict=True):
             tensor.requires_grad_(gradient is not None)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        """uint8 [B, S, S, 3] -> [B, L, D]. The permutation leaves the images channels-last."""
-        grid = self.backbone((pixels.permute(0, 3, 1, 2) - self.mean) / self.std)
-        side = min(self.config.grid, grid.shape[-1])
-        return F.adaptive_avg_pool2d(grid, side).flatten(2).transpose(1, 2)
 
     @torch.inference_mode()
     def encode(self, pixels: np.ndarray | Tensor) -> np.ndarray:
         """Features in fp16, as cached, so that captioning sees just what training saw."""
-        with autocast(self.mean.device):
-            features = self(to_device(pixels, self.mean.device))
+        with autocast(self.blank.device):
+            features = self(to_device(pixels, self.blank.device))
         limit = torch.finfo(torch.float16).max
         return features.float().clamp(-limit, limit).half().contiguous().cpu().numpy()

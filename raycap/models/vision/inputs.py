@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from raycap.config import EncoderConfig
-from raycap.data.images import pixels
+from raycap.data.loader.pixels import Transform
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -21,7 +20,7 @@ _CHANNELS = (1, 3, 4)  # Grey, RGB and RGBA.
 _ROUNDING = 0.5 / 255
 
 
-def each_pixels(images: object, configs: list[EncoderConfig]) -> Iterator[list[np.ndarray]]:
+def transform_images(images: object, transforms: list[Transform]) -> Iterator[list[np.ndarray]]:
     """Each encoder's pixels for one image, or for each of many."""
     for number, image in enumerate(_listed(images)):
         name = f"images[{number}]"
@@ -29,7 +28,7 @@ def each_pixels(images: object, configs: list[EncoderConfig]) -> Iterator[list[n
             name, image = str(image), Location.of(image).read_bytes()
         try:
             readable = _readable(image)
-            yield [pixels(readable, config) for config in configs]
+            yield [transform(readable) for transform in transforms]
         except BadSample as error:
             raise RaycapError(f"{name}: {error}.") from error
 

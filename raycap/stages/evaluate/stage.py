@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import raycap
-from raycap.config import Config, DecodeConfig, EvaluateConfig, ResourceConfig
+from raycap.config import DecodeConfig, EvaluateConfig
 from raycap.data.cache.index import Block, DatasetIndex, with_readers
 from raycap.data.samples import Entry
 from raycap.metrics.bootstrap import Counts, averaged
@@ -39,32 +39,38 @@ class Captioned:
 
 class CaptionBlocks:
     def __init__(self, model: ModelFolder, settings: DecodeConfig, pool: Pool) -> None:
-        self.decoder = model.decoder().to(setup_device(pool.gpus > 0, pool.threads))
+        self.model = model.load_model().to(setup_device(pool.gpus > 0, pool.threads))
         self.settings = settings
 
     def __call__(self, numbered: tuple[int, Block]) -> tuple[int, list[Captioned]]:
         number, block = numbered
         rows = block.read()
-        pairs = zip(rows.parsed, self.decoder.decode(rows.features, self.settings), strict=True)
-        return number, [Captioned(row.entry, said.parts.text()) for row, said in pairs]
+        pairs = zip(
+            rows.parsed, self.model.generate_best(rows.features, self.settings), strict=True
+        )
+        return number, [Captioned(row.entry, caption.text) for row, caption in pairs]
 
 
 def evaluate(
-    run: RunFolder, data: DatasetIndex, config: Config, cluster: Cluster, again: bool = False
+    run: RunFolder,
+    config: EvaluateConfig,
+    data: DatasetIndex,
+    cluster: Cluster,
+    again: bool = False,
 ) -> dict[str, Any]:
     """Write `captions-test.json` and `scores.json`, and return the latter."""
     model = ModelFolder(run.model)
     settings = model.decoding()
-    key = fingerprint(data.key, settings.for_key(), config.evaluate.model_dump())
+    key = fingerprint(data.key, settings.for_key(), config.model_dump())
     if not again and run.scores.exists() and (scores := read_scores(run))["key"] == key:
         return scores
-    captioned = caption_blocks(model, held_out(data, "test", cluster), config.resources, cluster)
+    captioned = caption_blocks(model, held_out(data, "test", cluster), cluster)
     if len({row.entry.image_id for row in captioned}) < len(captioned):
         say(
             f"Warning: test images share ids, so other tools cannot score {run.test_captions.name}."
         )
     seen = seen_in_training(captioned, data, cluster)
-    scores, counts = describe(captioned, seen, data.word_counts["tags"], settings, config.evaluate)
+    scores, counts = score_captions(captioned, seen, data.word_counts["tags"], settings, config)
     run.scores.remove()
     run.test_captions.write_json(
         [{"image_id": row.entry.image_id, "caption": row.caption} for row in captioned]
@@ -74,10 +80,8 @@ def evaluate(
     return scores
 
 
-def caption_blocks(
-    model: ModelFolder, blocks: list[Block], resources: ResourceConfig, cluster: Cluster
-) -> list[Captioned]:
-    pool = pools.decoders(cluster.start(), resources, len(blocks))
+def caption_blocks(model: ModelFolder, blocks: list[Block], cluster: Cluster) -> list[Captioned]:
+    pool = pools.decoders(cluster.start(), cluster.resources, len(blocks))
     step = ActorStep(partial(CaptionBlocks, model, model.decoding(), pool), pool)
     done = {}
     with Progress("evaluate", sum(block.count for block in blocks), "images") as progress:
@@ -93,14 +97,14 @@ def seen_in_training(captioned: list[Captioned], data: DatasetIndex, cluster: Cl
 
     def search(some: list[Block]) -> list[set[str]]:
         rows = (row for block, reader in with_readers(some) for row in block.read_parsed(reader))
-        parses = (parse for row in rows for parse in row.parses)
-        return [wanted.intersection(parse.text() for parse in parses)]
+        captions = (caption for row in rows for caption in row.captions)
+        return [wanted.intersection(text for x in captions for text in (x.text, x.parts.text()))]
 
     groups = [blocks[i : i + _BLOCKS_A_TASK] for i in range(0, len(blocks), _BLOCKS_A_TASK)]
     return set().union(*cluster.tasks("seen-in-training", groups, search))
 
 
-def describe(
+def score_captions(
     captioned: list[Captioned],
     seen: set[str] | None,
     known_tags: Iterable[str],

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from raycap.data.cache.files import CachedSample, ShardFiles, write_captions, write_features
-from raycap.data.images import pixels
 from raycap.data.levels import lacks, sentences_to_parse, take_parses, texts_at
 from raycap.data.samples import BadSample, Problem, Sample
 from raycap.data.shards.shard import Shard, read_shard
@@ -23,17 +23,17 @@ _LARGEST_BATCH = 128
 
 
 @dataclass(frozen=True)
-class Job:
+class ShardJob:
     shard: Shard
     files: ShardFiles
-    lesson: Location | None = None  # A teacher's parses of the shard's first captions.
+    labels: Location | None = None  # A teacher's parses of the shard's first captions.
 
 
 class ParseCaptions:
     def __init__(self, load: Callable[[], Parser], level: str) -> None:
         self.parser, self.level = load(), level
 
-    def __call__(self, job: Job) -> Job:
+    def __call__(self, job: ShardJob) -> ShardJob:
         if job.files.captions.exists():
             return job
         rows, problems = [], []
@@ -43,9 +43,9 @@ class ParseCaptions:
             else:
                 rows.append(CachedSample(item.key, item.entry, [], item.extent))
         texts = [text for row in rows for text in sentences_to_parse(row.entry, self.level)]
-        examples = read_labels(job.lesson) if job.lesson else []
-        taught = [decompose(example.words, example.phrases) for example in examples]
-        parses = iter(taught + self.parser.parse(texts[len(taught) :]))
+        examples = read_labels(job.labels) if job.labels else []
+        labelled = [decompose(example.words, example.phrases) for example in examples]
+        parses = iter(labelled + self.parser.parse(texts[len(labelled) :]))
         other_level = sum(lacks(row.entry, self.level) for row in rows)
         for row in rows:
             row.parses = take_parses(row.entry, self.level, parses)
@@ -55,21 +55,18 @@ class ParseCaptions:
 
 
 class EncodeImages:
-    def __init__(self, encoder: Location, pool: Pool) -> None:
+    def __init__(self, load: Callable[[], Any], pool: Pool) -> None:
         # Imported here, so that parser actors start without torch.
         from raycap.models.devices import setup_device
-        from raycap.models.vision.encoder import GridEncoder
 
-        self.encoder = GridEncoder.load(encoder).frozen_on(
-            setup_device(pool.gpus > 0, pool.threads)
-        )
+        self.encoder = load().to_inference(setup_device(pool.gpus > 0, pool.threads))
         self.shape = self.encoder.shape()
         # On a CPU, small batches keep the activations in its caches.
         a_thread = max(_PIXELS_A_THREAD // self.encoder.config.size**2, 1)
         self.batch_size = 128 if pool.gpus else min(a_thread * pool.threads, _LARGEST_BATCH)
         self.map = ThreadPoolExecutor(pool.threads).map if pool.threads > 1 else map
 
-    def __call__(self, job: Job) -> Job:
+    def __call__(self, job: ShardJob) -> ShardJob:
         if not job.files.features.exists():
             problems: list[Problem] = []
             rows = self._encode(job.shard, problems)
@@ -91,6 +88,6 @@ class EncodeImages:
 
     def _pixels(self, sample: Sample) -> np.ndarray | Problem:
         try:
-            return pixels(sample.image, self.encoder.config)
+            return self.encoder.transform(sample.image)
         except BadSample as error:
             return Problem(sample.key, str(error))

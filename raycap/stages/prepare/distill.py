@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from raycap.config import Config, TextConfig
+from raycap.config import TextConfig
 from raycap.data.levels import sentences_to_parse
 from raycap.data.samples import Sample
 from raycap.data.shards.shard import Shard, read_shard
@@ -39,22 +39,17 @@ class LabelTask:
 @dataclass(frozen=True)
 class Distillation:
     folder: Location
-    lessons: list[LabelTask]
+    tasks: list[LabelTask]
 
     @classmethod
-    def plan(cls, shards: list[Shard], config: Config, cache: Location) -> Self:
-        text = config.text
+    def plan(cls, shards: list[Shard], text: TextConfig, level: str, cache: Location) -> Self:
         assert text.distill
         pool = [shard for shard in shards if shard.split not in ("val", "test")] or shards
         count = min(len(pool), -(-text.distill // _CAPTIONS_A_SHARD))
         chosen = [pool[number * len(pool) // count] for number in range(count)]
         teacher, share = parser_identity(text.parser, text.parser_model), -(-text.distill // count)
         names = each(Shard.identity, chosen)
-        folder = (
-            cache
-            / "chunkers"
-            / fingerprint(FORMAT_VERSION, teacher, names, share, config.model.level)
-        )
+        folder = cache / "chunkers" / fingerprint(FORMAT_VERSION, teacher, names, share, level)
         files = [folder / "lessons" / f"{name}.json" for name in names]
         return cls(folder, list(map(LabelTask, chosen, itertools.repeat(share), files)))
 
@@ -67,18 +62,16 @@ class Distillation:
         """Written last."""
         return self.folder / "agreement.json"
 
-    def run(self, config: Config, cluster: Cluster) -> None:
+    def run(self, text: TextConfig, level: str, cluster: Cluster) -> None:
         if self.agreement.exists():
             return
-        text, capacity = config.text, cluster.start()
-        taught = set((self.folder / "lessons").children())
-        if pending := [lesson for lesson in self.lessons if lesson.file not in taught]:
+        capacity = cluster.start()
+        done = set((self.folder / "lessons").children())
+        if pending := [task for task in self.tasks if task.file not in done]:
             cluster.require_shared(pending[0].shard.location)
-            pool = pools.teachers(capacity, config, len(pending))
+            pool = pools.teachers(capacity, cluster.resources, len(pending))
             say(f"distill: parsing up to {text.distill:,} captions with {text.parser} on {pool}")
-            step = ActorStep(
-                partial(LabelCaptions, *parser_arguments(text), config.model.level), pool
-            )
+            step = ActorStep(partial(LabelCaptions, *parser_arguments(text), level), pool)
             with Progress("distill", len(pending), "shards") as progress:
                 for _ in cluster.actors("distill", pending, step):
                     progress.advance()
@@ -96,7 +89,7 @@ class Distillation:
         )
 
     def _train(self) -> dict[str, float]:
-        examples = [example for lesson in self.lessons for example in read_labels(lesson.file)]
+        examples = [example for task in self.tasks for example in read_labels(task.file)]
         model, figures = train_and_measure(examples, "The sample of text.distill")
         with tempfile.TemporaryDirectory() as staging:
             write_model(model, Path(staging, self.chunker.name))
@@ -108,15 +101,15 @@ class LabelCaptions:
     def __init__(self, name: str, model: str | None, level: str) -> None:
         self.teacher, self.level = load_parser(name, model), level
 
-    def __call__(self, lesson: LabelTask) -> None:
-        samples = (item for item in read_shard(lesson.shard) if isinstance(item, Sample))
+    def __call__(self, task: LabelTask) -> None:
+        samples = (item for item in read_shard(task.shard) if isinstance(item, Sample))
         captions = (
             (str(sample.entry.image_id), tokenize(text))
             for sample in samples
             for text in sentences_to_parse(sample.entry, self.level)
         )
-        examples = list(taught_by(self.teacher, itertools.islice(captions, lesson.captions)))
-        lesson.file.write_json({"format_version": FORMAT_VERSION, "examples": examples}, None)
+        examples = list(taught_by(self.teacher, itertools.islice(captions, task.captions)))
+        task.file.write_json({"format_version": FORMAT_VERSION, "examples": examples}, None)
 
 
 def parser_arguments(text: TextConfig) -> tuple[str, str | None]:

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from raycap.config import Config, TextConfig
-from raycap.data.cache import files as prepared
+from raycap.config import DataConfig, ModelConfig, TextConfig
+from raycap.data.cache import files as cached
 from raycap.data.cache import index
 from raycap.data.cache.files import ShardFiles
 from raycap.data.cache.index import DatasetIndex, ShardStats
@@ -16,12 +16,13 @@ from raycap.data.samples import Problem
 from raycap.data.shards.shard import Shard
 from raycap.data.splits import SplitRule, make_rule
 from raycap.errors import RaycapError
-from raycap.models.vision.encoder import DESCRIPTION, GridEncoder
+from raycap.models.base import model_class
+from raycap.models.vision.encoder import DESCRIPTION, ImageEncoder
 from raycap.progress import Progress, say
 from raycap.runtime import pools
 from raycap.runtime.cluster import Cluster
 from raycap.runtime.streaming import ActorStep
-from raycap.stages.prepare.actors import EncodeImages, Job, ParseCaptions
+from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ShardJob
 from raycap.stages.prepare.distill import (
     Distillation,
     load_chunker,
@@ -37,13 +38,16 @@ class PreparePlan:
     """The files that a dataset needs in the cache, whether or not they are there yet."""
 
     key: str
-    jobs: list[Job]
+    jobs: list[ShardJob]
     encoder: Location
     cache: Location
     distillation: Distillation | None
+    data: DataConfig
+    text: TextConfig
+    model: ModelConfig
 
 
-def publish_encoder(encoder: GridEncoder, cache: Location) -> Location:
+def publish_encoder(encoder: ImageEncoder, cache: Location) -> Location:
     """Put the weights where every node reads them, so that only the driver needs the hub."""
     folder = cache / "encoders" / encoder.identity()
     if not (folder / DESCRIPTION).exists():
@@ -59,44 +63,45 @@ def adopt_encoder(saved: Location, cache: Location) -> Location:
     return folder
 
 
-def check_parser(text: TextConfig) -> None:
-    """Fail on a missing parser model before any long work."""
-    parser_identity(text.parser, text.parser_model)
-
-
-def plan(shards: list[Shard], encoder: Location, config: Config, cache: Location) -> PreparePlan:
-    text = config.text
-    distillation = Distillation.plan(shards, config, cache) if text.distill else None
-    lessons = {lesson.shard: lesson.file for lesson in distillation.lessons} if distillation else {}
+def plan(
+    shards: list[Shard],
+    encoder: Location,
+    cache: Location,
+    data: DataConfig,
+    text: TextConfig,
+    model: ModelConfig,
+) -> PreparePlan:
+    distillation = Distillation.plan(shards, text, model.level, cache) if text.distill else None
+    labels = {task.shard: task.file for task in distillation.tasks} if distillation else {}
     parser = fingerprint(
         distillation.folder.name
         if distillation
         else parser_identity(text.parser, text.parser_model)
     )
     names = each(Shard.identity, shards)
-    version = f"v{prepared.FORMAT_VERSION}"
-    captions = cache / "captions" / f"{version}-{config.model.level}-{parser}"
+    version = f"v{cached.FORMAT_VERSION}"
+    captions = cache / "captions" / f"{version}-{model.level}-{parser}"
     features = cache / "features" / f"{version}-{encoder.name}"
     files = [ShardFiles(captions / f"{n}.parquet", features / f"{n}.parquet") for n in names]
-    jobs = list(map(Job, shards, files, map(lessons.get, shards)))
-    splitting = config.data.model_dump(include={"val", "test", "group"})
+    jobs = list(map(ShardJob, shards, files, map(labels.get, shards)))
+    splitting = data.model_dump(include={"val", "test", "group"})
     key = fingerprint(index.FORMAT_VERSION, names, captions.name, features.name, splitting)
-    return PreparePlan(key, jobs, encoder, cache, distillation)
+    return PreparePlan(key, jobs, encoder, cache, distillation, data, text, model)
 
 
-def prepare(work: PreparePlan, config: Config, cluster: Cluster) -> DatasetIndex:
+def prepare(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
     unparsed = _missing([job.files.captions for job in work.jobs])
     unencoded = _missing([job.files.features for job in work.jobs])
     pending = [job for job, *gaps in zip(work.jobs, unparsed, unencoded, strict=True) if any(gaps)]
     if work.distillation and any(unparsed):
-        work.distillation.run(config, cluster)
+        work.distillation.run(work.text, work.model.level, cluster)
         say(work.distillation.report())
     if pending:
-        steps = actor_steps(work, config, cluster, sum(unparsed), sum(unencoded))
+        steps = actor_steps(work, cluster, sum(unparsed), sum(unencoded))
         cluster.require_shared(pending[0].shard.location)
         _stream(pending, steps, cluster)
     if not DatasetIndex.place(work.cache, work.key).exists():
-        _build_index(work, config, cluster).save(work.cache)
+        _build_index(work, cluster).save(work.cache)
     return DatasetIndex.load(work.cache, work.key)
 
 
@@ -107,9 +112,9 @@ def _missing(files: list[Location]) -> list[bool]:
 
 
 def actor_steps(
-    work: PreparePlan, config: Config, cluster: Cluster, unparsed: int, unencoded: int
+    work: PreparePlan, cluster: Cluster, unparsed: int, unencoded: int
 ) -> list[ActorStep]:
-    capacity, resources, text = cluster.start(), config.resources, config.text
+    capacity, resources, text = cluster.start(), cluster.resources, work.text
     steps = []
     if unparsed:
         name, load = str(text.parser), partial(load_parser, *parser_arguments(text))
@@ -118,20 +123,21 @@ def actor_steps(
         elif name == "chunker" and text.parser_model:
             own = publish_chunker(Location.of(text.parser_model), work.cache)
             load = partial(load_chunker, own)
-        pool = pools.parsers(capacity, config, unparsed)
-        steps.append(ActorStep(partial(ParseCaptions, load, config.model.level), pool))
+        pool = pools.parsers(capacity, resources, text, unparsed)
+        steps.append(ActorStep(partial(ParseCaptions, load, work.model.level), pool))
         say(f"prepare: parsing {unparsed:,} shards with {name} on {pool}")
     if unencoded:
         pool = pools.encoders(capacity, resources, unencoded)
-        steps.append(ActorStep(partial(EncodeImages, work.encoder, pool), pool))
+        load_encoder = partial(model_class(work.model).encoder_class.load, work.encoder)
+        steps.append(ActorStep(partial(EncodeImages, load_encoder, pool), pool))
         say(f"prepare: encoding {unencoded:,} shards on {pool}")
     return steps
 
 
-def _stream(jobs: list[Job], steps: list[ActorStep], cluster: Cluster) -> None:
+def _stream(jobs: list[ShardJob], steps: list[ActorStep], cluster: Cluster) -> None:
     counted = all(job.shard.samples for job in jobs)
 
-    def weight(job: Job) -> int:
+    def weight(job: ShardJob) -> int:
         return (counted and job.shard.samples) or 1
 
     with Progress("prepare", sum(map(weight, jobs)), "images" if counted else "shards") as progress:
@@ -139,14 +145,14 @@ def _stream(jobs: list[Job], steps: list[ActorStep], cluster: Cluster) -> None:
             progress.advance(weight(job))
 
 
-def _build_index(work: PreparePlan, config: Config, cluster: Cluster) -> DatasetIndex:
+def _build_index(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
     files = [job.files for job in work.jobs]
-    group, rule = config.data.group, _split_rule(work.jobs, config, cluster)
+    group, rule = work.data.group, _split_rule(work.jobs, work.data, cluster)
     counts, problems, other_level = [], [], 0
     totals = {name: Counter[str]() for name in ("skeleton", "attributes", "tags")}
-    tallies = cluster.map("index", partial(index.shard_stats, rule=rule, group=group), files)
+    stats = cluster.map("index", partial(index.shard_stats, rule=rule, group=group), files)
     shard_stats: ShardStats
-    for job, shard_stats in zip(work.jobs, tallies, strict=True):
+    for job, shard_stats in zip(work.jobs, stats, strict=True):
         counts.append(shard_stats.blocks)
         other_level += shard_stats.other_level
         for name, total in totals.items():
@@ -164,13 +170,13 @@ def _build_index(work: PreparePlan, config: Config, cluster: Cluster) -> Dataset
     )
 
 
-def _split_rule(jobs: list[Job], config: Config, cluster: Cluster) -> SplitRule:
+def _split_rule(jobs: list[ShardJob], data: DataConfig, cluster: Cluster) -> SplitRule:
     if {"val", "test"} <= {job.shard.split for job in jobs}:
         return SplitRule()
-    files, group = [job.files for job in jobs], config.data.group
+    files, group = [job.files for job in jobs], data.group
     found = cluster.map("splits", partial(index.split_hashes, group=group), files)
     pool, stated = array("q"), set()
     for hashes, splits in found:
         pool.frombytes(hashes.tobytes())
         stated |= splits
-    return make_rule(np.frombuffer(pool, np.int64), stated, config.data)
+    return make_rule(np.frombuffer(pool, np.int64), stated, data)

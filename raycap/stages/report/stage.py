@@ -1,16 +1,13 @@
 """Report: gather what a run holds, and write `report.html` and the model card. Needs no Ray."""
 
-from raycap.data.cache.index import DatasetIndex
 from raycap.data.shards.shard import Shard
 from raycap.metrics.bootstrap import interval, resampled
 from raycap.models.folder import ModelFolder
+from raycap.models.vision.encoder import stored_config
 from raycap.progress import say
-from raycap.runs import folder as run_folder
-from raycap.runs import profiler as usage
-from raycap.runs.folder import RunFolder
+from raycap.runs.folder import FORMAT_VERSION, RunFolder
 from raycap.runs.scores import read_counts, read_scores
 from raycap.stages.report.gallery import fill_gallery, noting_gaps
-from raycap.stages.tune import stage as tune
 from raycap.storage import Location
 from raycap.training.checkpoints import Checkpoints
 from raycap.web.report.card import write_card
@@ -21,11 +18,11 @@ from raycap.web.report.templating import without_secrets
 
 def write_report(run: RunFolder, shards: list[Shard] | None = None) -> Location:
     """Write the report, and the card if there is a model. Without `shards`, it looks for them."""
-    facts = _gather(run)
-    fill_gallery(facts, run, shards)
-    run.report.write_bytes(report_page(facts).encode())
-    _write_card(facts, run)
-    for gap in facts.gaps:
+    summary = _gather(run)
+    fill_gallery(summary, run, shards)
+    run.report.write_bytes(report_page(summary).encode())
+    _write_card(summary, run)
+    for gap in summary.gaps:
         say(f"report: {without_secrets(gap)}")
     return run.report
 
@@ -35,14 +32,15 @@ def write_model_card(run: RunFolder) -> None:
     _write_card(_gather(run), run)
 
 
-def _write_card(facts: RunSummary, run: RunFolder) -> None:
-    if facts.model:
-        write_card(facts, run.model / "README.md")
+def _write_card(summary: RunSummary, run: RunFolder) -> None:
+    if summary.model:
+        write_card(summary, run.model / "README.md")
 
 
 def _gather(run: RunFolder) -> RunSummary:
-    data = run.record.read_versioned(run_folder.FORMAT_VERSION)["data"]
-    facts = RunSummary(run.place.name, data, run.trained_config())
+    data = run.record.read_versioned(FORMAT_VERSION)["data"]
+    config = run.trained_config()
+    summary = RunSummary(run.place.name, data, config, config.encoder)
     readers = {
         "The model": _read_model,
         "The scores": _read_scores,
@@ -52,70 +50,64 @@ def _gather(run: RunFolder) -> RunSummary:
         "The stage times": _read_stages,
     }
     for part, read in readers.items():
-        with noting_gaps(facts, part):
-            read(facts, run)
-    return facts
+        with noting_gaps(summary, part):
+            read(summary, run)
+    return summary
 
 
-def _read_model(facts: RunSummary, run: RunFolder) -> None:
+def _read_model(summary: RunSummary, run: RunFolder) -> None:
     model = ModelFolder(run.model)
     if not model.description.exists():
-        facts.gaps.append("Training has not finished. Repeat the `raycap run` command to resume.")
+        summary.gaps.append("Training has not finished. Repeat the `raycap run` command to resume.")
         return
-    decoder = model.decoder()
-    facts.model = ModelSummary(
-        weights=sum(tensor.numel() for tensor in decoder.parameters()),
-        vocabularies={part: len(known.words) for part, known in decoder.vocabularies.items()},
-        locations=decoder.shape[0],
-        post_word=decoder.post_word,
-        decoding=model.decoding(),
-    )
+    loaded = model.load_model()
+    summary.model = ModelSummary(loaded.describe(), loaded.has_attention, model.decoding())
+    summary.encoder = stored_config(model.encoder)
 
 
-def _read_scores(facts: RunSummary, run: RunFolder) -> None:
+def _read_scores(summary: RunSummary, run: RunFolder) -> None:
     if not run.scores.exists():
-        if facts.model:
-            facts.gaps.append("The model has not been scored. `raycap evaluate RUN` does that.")
+        if summary.model:
+            summary.gaps.append("The model has not been scored. `raycap evaluate RUN` does that.")
         return
-    facts.scores = read_scores(run)
-    if facts.scores_are_stale:
-        facts.gaps.append(
+    summary.scores = read_scores(run)
+    if summary.scores_are_stale:
+        summary.gaps.append(
             "The scores and captions here are of earlier decoding settings than the model now "
             "has. `raycap evaluate RUN` renews them."
         )
     counts = {name: rows for name, rows in read_counts(run)[1].items() if name.startswith("test.")}
-    facts.ciders = counts["test.CIDEr"][:, 0]
-    facts.intervals = {name: interval(values) for name, values in resampled(counts).items()}
+    summary.ciders = counts["test.CIDEr"][:, 0]
+    summary.intervals = {name: interval(values) for name, values in resampled(counts).items()}
 
 
-def _read_data(facts: RunSummary, run: RunFolder) -> None:
-    facts.problems = run.problems.read_json() if run.problems.exists() else []
-    facts.agreement = run.agreement.read_json() if run.agreement.exists() else None
-    if DatasetIndex.place(run.cache, run.final_dataset_key()).exists():
-        facts.index = DatasetIndex.load(run.cache, run.final_dataset_key())
-    else:
-        facts.gaps.append(
+def _read_data(summary: RunSummary, run: RunFolder) -> None:
+    summary.problems = run.problems.read_json() if run.problems.exists() else []
+    summary.agreement = run.agreement.read_json() if run.agreement.exists() else None
+    summary.index = run.load_index()
+    if not summary.index:
+        summary.gaps.append(
             f"The images, references and counts are missing: {run.cache} no longer holds this "
             "run's prepared data. Repeat the `raycap run` command, which keeps the model."
         )
 
 
-def _read_curves(facts: RunSummary, run: RunFolder) -> None:
-    for phase in facts.config.phases:
-        position = Checkpoints(run.checkpoints / phase.name).position()
-        if position.history:
-            facts.phases[phase.name] = position
+def _read_curves(summary: RunSummary, run: RunFolder) -> None:
+    for phase in summary.config.training.phases:
+        state = Checkpoints(run.checkpoints / phase.name).load_state()
+        if state.history:
+            summary.phases[phase.name] = state
 
 
-def _read_search(facts: RunSummary, run: RunFolder) -> None:
+def _read_search(summary: RunSummary, run: RunFolder) -> None:
     if run.search_results.exists():
-        facts.trials = run.search_results.read_versioned(run_folder.FORMAT_VERSION)
-    if (results := run.tune / "results.json").exists():
-        facts.search = results.read_versioned(tune.FORMAT_VERSION)
+        summary.trials = run.search_results.read_versioned(FORMAT_VERSION)
+    if run.tune_results.exists():
+        summary.tuning = run.tune_results.read_versioned(FORMAT_VERSION)
 
 
-def _read_stages(facts: RunSummary, run: RunFolder) -> None:
+def _read_stages(summary: RunSummary, run: RunFolder) -> None:
     if run.stages.exists():
-        stages = run.stages.read_versioned(usage.FORMAT_VERSION)["stages"]
+        stages = run.stages.read_versioned(FORMAT_VERSION)["stages"]
         # `prepare` starts its clock first, to load the encoder.
-        facts.stages = dict(sorted(stages.items(), key=lambda stage: stage[0] != "ingest"))
+        summary.stages = dict(sorted(stages.items(), key=lambda stage: stage[0] != "ingest"))

@@ -1,13 +1,12 @@
 """The trials of the training search. Each runs the one loop on one worker, through all phases."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
-from raycap.config import Phase
+from raycap.config import Phase, SearchConfig
 from raycap.errors import Diverged, RaycapError
 from raycap.models.devices import setup_device
 from raycap.progress import say
@@ -22,6 +21,7 @@ from raycap.training.tensorboard import TensorBoardLogger
 
 
 def run_trials(
+    config: SearchConfig,
     trials: list[TrainingPlan],
     draws: list[dict[str, Any]],
     pool: Pool,
@@ -29,53 +29,49 @@ def run_trials(
     callbacks: list[tune.Callback],
     log: Location,
 ) -> list[dict[str, Any]]:
-    """How far each trial came. `folder` keeps their checkpoints, from which they resume."""
-    config, failures = trials[0].config, {}
-    trials = [
-        replace(trial, checkpoints=RunFolder(folder / "work" / str(number)).checkpoints)
-        for number, trial in enumerate(trials, 1)
-    ]
+    """How far each trial came. They resume from their checkpoints."""
+    args, failures = trials[0].args, {}
 
-    def hear(result: dict[str, Any]) -> None:
+    def on_result(result: dict[str, Any]) -> None:
         failures[result["trial"]] = result["failure"]
-        news = f"epoch {result['epoch']}, best {config.train.select_by} {result['score']:.3f}"
+        news = f"epoch {result['epoch']}, best {args.train.select_by} {result['score']:.3f}"
         if result["fresh"]:
             say(f"search trial {result['trial']}: {result['failure'] or news}")
 
-    epochs = sum(phase.epochs for phase in config.phases)
+    epochs = sum(phase.epochs for phase in args.phases)
     asha = ASHAScheduler(
         time_attr="epoch",
         metric="score",
         mode="max",
-        max_t=max(epochs, config.search.grace) + 1,
-        grace_period=config.search.grace,
-        reduction_factor=config.search.reduction,
+        max_t=max(epochs, config.grace) + 1,
+        grace_period=config.grace,
+        reduction_factor=config.reduction,
     )
     trainable = tune.with_parameters(_trial, trials=trials, pool=pool)
     space = {"drawn": tune.grid_search([{"trial": n} | x for n, x in enumerate(draws, 1)])}
-    if cause := run_experiment(trainable, space, pool, folder, _name, hear, callbacks, asha):
+    if cause := run_experiment(trainable, space, pool, folder, _name, on_result, callbacks, asha):
         raise RaycapError(
             f"The search failed: {cause}\nThe details are in {log}. The same command resumes."
         )
     return [
-        {"trial": n, "settings": draws[n - 1], "failure": failures[n]} | _standing(trial)
+        {"trial": n, "settings": draws[n - 1], "failure": failures[n]} | _progress(trial)
         for n, trial in enumerate(trials, 1)
     ]
 
 
-def _standing(trial: TrainingPlan) -> dict[str, Any]:
+def _progress(trial: TrainingPlan) -> dict[str, Any]:
     """From its checkpoints: on a resume, ASHA may stop a trial that had finished before."""
-    standing, phases = {"phase": "", "epoch": 0, "score": 0.0}, trial.config.phases
+    progress, phases = {"phase": "", "epoch": 0, "score": 0.0}, trial.args.phases
     for phase in phases:
-        if (position := trial.of_phase(phase).position()).history:
-            standing = _after(position.epoch, phase, position, phases)
-    return standing | {"finished": position.finished}
+        if (state := trial.checkpoints(phase).load_state()).history:
+            progress = _after(state.epoch, phase, state, phases)
+    return progress | {"finished": state.finished}
 
 
-def _after(epoch: int, phase: Phase, position: TrainerState, phases: list[Phase]) -> dict[str, Any]:
+def _after(epoch: int, phase: Phase, state: TrainerState, phases: list[Phase]) -> dict[str, Any]:
     """Earlier phases count whole, so that trials of the same epoch are in the same phase."""
     before = sum(earlier.epochs for earlier in phases[: phases.index(phase)])
-    score = max(row[position.metric] for row in position.history[:epoch])
+    score = max(row[state.metric] for row in state.history[:epoch])
     return {"phase": phase.name, "epoch": before + epoch, "score": score}
 
 
@@ -85,34 +81,34 @@ def _name(trial: Any) -> str:
 
 def _trial(config: dict[str, Any], trials: list[TrainingPlan], pool: Pool) -> None:
     number = config["drawn"]["trial"]
-    training, phases = trials[number - 1], trials[number - 1].config.phases
+    plan, phases = trials[number - 1], trials[number - 1].args.phases
     reporter = _Reporter(
-        number, phases, TensorBoardLogger(RunFolder(training.checkpoints.parent).tensorboard)
+        number, phases, TensorBoardLogger(RunFolder(plan.folder.parent).tensorboard)
     )
     try:
-        # ASHA starts afresh on a resume, so it hears of the earlier epochs again.
+        # ASHA starts afresh on a resume, so it is told of the earlier epochs again.
         for phase in phases:
-            reporter.report(phase, training.of_phase(phase).position(), 1, fresh=False)
+            reporter.report(phase, plan.checkpoints(phase).load_state(), 1, fresh=False)
         device = setup_device(pool.gpus > 0, pool.threads)
-        loop.train(training, range(len(phases)), device, loop.read_locally, reporter)
+        loop.train(plan, range(len(phases)), device, loop.read_locally, reporter)
     except (Diverged, torch.OutOfMemoryError) as error:  # Its settings are at fault.
         failed = {"failure": str(error).partition(". ")[0], "fresh": True}
         tune.report({"trial": number, "phase": "", "epoch": 0, "score": 0.0} | failed)
     finally:
-        reporter.curves.close()
+        reporter.tensorboard.close()
 
 
 class _Reporter:
-    def __init__(self, number: int, phases: list[Phase], curves: TensorBoardLogger) -> None:
-        self.number, self.phases, self.curves = number, phases, curves
-        self.on_step_end = curves.on_step_end
+    def __init__(self, number: int, phases: list[Phase], tensorboard: TensorBoardLogger) -> None:
+        self.number, self.phases, self.tensorboard = number, phases, tensorboard
+        self.on_step_end = tensorboard.on_step_end
 
-    def on_epoch_end(self, phase: Phase, position: TrainerState, pace: dict[str, float]) -> None:
-        self.curves.on_epoch_end(phase, position, pace)
-        self.report(phase, position, position.epoch, fresh=True)
+    def on_epoch_end(self, phase: Phase, state: TrainerState, speed: dict[str, float]) -> None:
+        self.tensorboard.on_epoch_end(phase, state, speed)
+        self.report(phase, state, state.epoch, fresh=True)
 
-    def report(self, phase: Phase, position: TrainerState, first: int, fresh: bool) -> None:
+    def report(self, phase: Phase, state: TrainerState, first: int, fresh: bool) -> None:
         """A phase that ends early fills its other epochs, or the next would be judged in them."""
-        for epoch in range(first, 1 + (phase.epochs if position.finished else position.epoch)):
+        for epoch in range(first, 1 + (phase.epochs if state.finished else state.epoch)):
             about = {"trial": self.number, "failure": "", "fresh": fresh and epoch == first}
-            tune.report(about | _after(epoch, phase, position, self.phases))
+            tune.report(about | _after(epoch, phase, state, self.phases))

@@ -13,7 +13,7 @@ from raycap.runtime.cluster import Cluster
 from raycap.runtime.status_store import StatusStore
 from raycap.stages.prepare.held_out import held_out
 from raycap.stages.prepare.stage import adopt_encoder, publish_encoder
-from raycap.stages.tracking import epoch_log
+from raycap.stages.tracking import Tracker
 from raycap.stages.train.reuse import reuse_phases
 from raycap.stages.train.status import showing_status
 from raycap.storage import Location
@@ -22,8 +22,9 @@ from raycap.training.plan import TrainingPlan
 
 def train(
     run: RunFolder,
-    training: TrainingPlan,
+    plan: TrainingPlan,
     cluster: Cluster,
+    tracker: Tracker,
     prepare_with: Callable[[Location], DatasetIndex],
     may_reuse: bool = True,
 ) -> DatasetIndex:
@@ -32,31 +33,31 @@ def train(
     `prepare_with` caches the features of a fine-tuned encoder. Returns the data as the model's
     own encoder sees it.
     """
-    model, phases = ModelFolder(run.model), training.config.phases
+    model, phases = ModelFolder(run.model), plan.args.phases
     if model.description.exists():
         tuned = any(phase.tunes_encoder for phase in phases)
-        return prepare_with(adopt_encoder(model.encoder, run.cache)) if tuned else training.data
-    for numbers in training.rounds():
+        return prepare_with(adopt_encoder(model.encoder, run.cache)) if tuned else plan.data
+    for numbers in plan.rounds():
         if may_reuse:
-            reuse_phases(run, training, numbers)
-        if not training.of_phase(phases[numbers[-1]]).position().finished:
-            _fit(run, training, numbers, cluster)
+            reuse_phases(run, plan, numbers)
+        if not plan.checkpoints(phases[numbers[-1]]).load_state().finished:
+            _fit(run, plan, numbers, cluster, tracker)
         if phases[numbers[-1]].tunes_encoder:
-            encoder = publish_encoder(training.encoder_before(numbers.stop), run.cache)
-            training = replace(training, data=prepare_with(encoder))
-    _warn_of_a_worse_last_phase(training)
-    model.save(training.best_decoder(), training.data.encoder, training.config.decode)
-    return training.data
+            encoder = publish_encoder(plan.encoder_before(numbers.stop), run.cache)
+            plan = replace(plan, data=prepare_with(encoder))
+    _warn_of_a_worse_last_phase(plan)
+    model.save(plan.best_model(), plan.data.encoder, plan.args.decode)
+    return plan.data
 
 
-def _warn_of_a_worse_last_phase(training: TrainingPlan) -> None:
-    metric = training.config.train.select_by
+def _warn_of_a_worse_last_phase(plan: TrainingPlan) -> None:
+    metric, phases = plan.args.train.select_by, plan.args.phases
     best = {
-        phase.name: max(row[metric] for row in training.of_phase(phase).position().history)
-        for phase in training.config.phases
-        if "attributes" in phase.trains
+        phase.name: max(row[metric] for row in plan.checkpoints(phase).load_state().history)
+        for number, phase in enumerate(phases, 1)
+        if not (phase.is_scaffold or plan.args.model.partial_scores(phases[:number]))
     }
-    last = training.config.phases[-1].name
+    last = phases[-1].name
     if last in best and best[last] < best[winner := max(best, key=best.__getitem__)]:
         say(
             f"Warning: the model is that of the last phase, '{last}', with validation {metric} "
@@ -64,23 +65,25 @@ def _warn_of_a_worse_last_phase(training: TrainingPlan) -> None:
         )
 
 
-def _fit(run: RunFolder, training: TrainingPlan, numbers: range, cluster: Cluster) -> None:
-    decoder = training.new_decoder(training.config.phases[numbers[-1]])
-    weights = sum(tensor.numel() for tensor in decoder.parameters())
-    del decoder
-    images = training.data.size("train")
-    pool = pools.trainers(cluster.start(), training.config, images)
-    cluster.require_shared(*training.inputs())
-    training = replace(training, validation=held_out(training.data, "val", cluster))
+def _fit(
+    run: RunFolder, plan: TrainingPlan, numbers: range, cluster: Cluster, tracker: Tracker
+) -> None:
+    weights = sum(x.numel() for x in plan.new_model(numbers[-1]).parameters())
+    images = plan.data.size("train")
+    pool = pools.trainers(
+        cluster.start(), cluster.resources, plan.args.train.images_per_step(images)
+    )
+    cluster.require_shared(*plan.inputs())
+    plan = replace(plan, validation=held_out(plan.data, "val", cluster))
     say(f"train: {images:,} images, {weights:,} decoder weights, on {pool}")
 
     from raycap.stages.train.workers import run_workers
 
-    least = min(training.config.resources.min_workers, pool.size)
+    least = min(cluster.resources.min_workers, pool.size)
     with (
-        contextlib.closing(StatusStore()) as status_store,
-        epoch_log(run, training.config) as log,
+        contextlib.closing(StatusStore()) as store,
+        tracker.epoch_log() as log,
         cluster.needing(pool, least=least),
-        showing_status(training, status_store, pool.size, log),
+        showing_status(plan, store, pool.size, log),
     ):
-        run_workers(run, training, numbers, pool, status_store, cluster)
+        run_workers(run, plan, numbers, pool, store, cluster)

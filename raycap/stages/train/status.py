@@ -1,4 +1,4 @@
-"""Training's progress, from the first worker to the terminal and the trackers."""
+"""Training's progress, from the first worker to the terminal and the tracking services."""
 
 import contextlib
 import threading
@@ -23,55 +23,55 @@ _SECONDS_BETWEEN_UPDATES = 2.0
 class StatusWriter:
     """The workers' side: curves and the status from rank 0, and a report to Ray from all."""
 
-    def __init__(self, run: RunFolder, status_store: StatusStore) -> None:
-        self.status_store = status_store
-        self.curves = TensorBoardLogger(run.tensorboard) if distributed.rank() == 0 else None
+    def __init__(self, run: RunFolder, store: StatusStore) -> None:
+        self.store = store
+        self.tensorboard = (
+            TensorBoardLogger(run.tensorboard) if distributed.get_rank() == 0 else None
+        )
         self.written_at = 0.0
         self.histories: dict[str, list[dict[str, float]]] = {}
-        self.paces: dict[tuple[str, int], dict[str, float]] = {}
+        self.speeds: dict[tuple[str, int], dict[str, float]] = {}
         self.attempt: dict[str, Any] = {}
 
-    def on_step_end(self, phase: Phase, position: TrainerState, values: dict[str, float]) -> None:
-        if self.curves:
-            self.curves.on_step_end(phase, position, values)
+    def on_step_end(self, phase: Phase, state: TrainerState, values: dict[str, float]) -> None:
+        if self.tensorboard:
+            self.tensorboard.on_step_end(phase, state, values)
             if time.monotonic() - self.written_at >= _SECONDS_BETWEEN_UPDATES:
-                self._write(phase, position)
+                self._write(phase, state)
 
-    def on_epoch_end(self, phase: Phase, position: TrainerState, pace: dict[str, float]) -> None:
+    def on_epoch_end(self, phase: Phase, state: TrainerState, speed: dict[str, float]) -> None:
         import ray.train
 
-        if self.curves:
-            self.curves.on_epoch_end(phase, position, pace)
-            self.paces[phase.name, position.epoch - 1] = pace
-            self._write(phase, position)
-        place = {"phase": phase.name, "epoch": position.epoch}
-        ray.train.report(place | position.history[-1] | pace)
+        if self.tensorboard:
+            self.tensorboard.on_epoch_end(phase, state, speed)
+            self.speeds[phase.name, state.epoch - 1] = speed
+            self._write(phase, state)
+        place = {"phase": phase.name, "epoch": state.epoch}
+        ray.train.report(place | state.history[-1] | speed)
 
     def close(self) -> None:
-        if self.curves:
-            self.curves.close()
+        if self.tensorboard:
+            self.tensorboard.close()
 
-    def _write(self, phase: Phase, position: TrainerState) -> None:
-        rows = enumerate(position.history)
-        self.histories[phase.name] = [row | self.paces.get((phase.name, n), {}) for n, row in rows]
-        place = {"phase": phase.name, "epoch": position.epoch, "step": position.step}
+    def _write(self, phase: Phase, state: TrainerState) -> None:
+        rows = enumerate(state.history)
+        self.histories[phase.name] = [row | self.speeds.get((phase.name, n), {}) for n, row in rows]
+        place = {"phase": phase.name, "epoch": state.epoch, "step": state.step}
         self.attempt = self.attempt or place | {
             "id": uuid.uuid4().hex,
-            "workers": distributed.workers(),
+            "workers": distributed.get_world_size(),
         }
-        self.status_store.post(
-            "status", place | {"histories": self.histories, "attempt": self.attempt}
-        )
+        self.store.post("status", place | {"histories": self.histories, "attempt": self.attempt})
         self.written_at = time.monotonic()
 
 
 @contextlib.contextmanager
 def showing_status(
-    training: TrainingPlan, status_store: StatusStore, workers: int, log: Log
+    plan: TrainingPlan, store: StatusStore, workers: int, log: Log
 ) -> Iterator[None]:
     """The driver's side. It needs a thread, as `fit` blocks the main one."""
-    stop, display = threading.Event(), _Display(training, workers, log)
-    thread = threading.Thread(target=display.follow, args=(status_store, stop), daemon=True)
+    stop, display = threading.Event(), _Display(plan, workers, log)
+    thread = threading.Thread(target=display.follow, args=(store, stop), daemon=True)
     thread.start()
     try:
         yield
@@ -81,29 +81,29 @@ def showing_status(
 
 
 class _Display:
-    def __init__(self, training: TrainingPlan, workers: int, log: Log) -> None:
-        self.phases = {phase.name: phase for phase in training.config.phases}
-        self.metric, self.workers, self.log = training.config.train.select_by, workers, log
-        self.images = training.data.size("train")
-        self.batch = training.config.train.images_per_step(self.images)
+    def __init__(self, plan: TrainingPlan, workers: int, log: Log) -> None:
+        self.phases = {phase.name: phase for phase in plan.args.phases}
+        self.metric, self.workers, self.log = plan.args.train.select_by, workers, log
+        self.images = plan.data.size("train")
+        self.batch = plan.args.train.images_per_step(self.images)
         self.shown: dict[str, int] = {}
         self.done_before: dict[str, int] = {}
         self.attempt: dict[str, Any] = {}
         self.progress: Progress | None = None
         self.open_bar = contextlib.ExitStack()
         for name, phase in self.phases.items():
-            position = training.of_phase(phase).position()
-            self.shown[name] = position.epoch
-            self.done_before[name] = self._images_at(position.epoch, position.step)
-            if position.total_steps and not position.finished:
-                say(f"train {name}: resuming epoch {position.epoch + 1} after step {position.step}")
+            state = plan.checkpoints(phase).load_state()
+            self.shown[name] = state.epoch
+            self.done_before[name] = self._images_at(state.epoch, state.step)
+            if state.total_steps and not state.finished:
+                say(f"train {name}: resuming epoch {state.epoch + 1} after step {state.step}")
 
-    def follow(self, status_store: StatusStore, stop: threading.Event) -> None:
+    def follow(self, store: StatusStore, stop: threading.Event) -> None:
         with self.open_bar:
             stopped = False
             while not stopped:
                 stopped = stop.wait(_SECONDS_BETWEEN_UPDATES / 2)
-                if status := status_store.read("status"):
+                if status := store.read("status"):
                     self._show_attempt(status["attempt"])
                     self._show(status)
 

@@ -8,16 +8,15 @@ from ray.train import FailureConfig, RunConfig, TrainingFailedError
 from ray.train.torch import TorchConfig
 from ray.train.v2.api.config import ScalingConfig
 
-from raycap.config import ResourceConfig
 from raycap.errors import RaycapError
 from raycap.models.devices import setup_device
 from raycap.runs.folder import RunFolder
 from raycap.runtime.capacity import Pool
 from raycap.runtime.cluster import Cluster
+from raycap.runtime.compat import file_rendezvous_config, fit_torch_trainer
 from raycap.runtime.embedded import environment
 from raycap.runtime.status_store import StatusStore
 from raycap.runtime.streaming import start_services_here, through_tasks
-from raycap.runtime.torch_trainer import OneMachineConfig, Trainer
 from raycap.stages.train.status import StatusWriter
 from raycap.training import distributed, loop
 from raycap.training.plan import TrainingPlan
@@ -28,34 +27,34 @@ _SECONDS_BETWEEN_RESIZES = 120.0
 
 def run_workers(
     run: RunFolder,
-    training: TrainingPlan,
+    plan: TrainingPlan,
     numbers: range,
     pool: Pool,
-    status_store: StatusStore,
+    store: StatusStore,
     cluster: Cluster,
 ) -> None:
-    resources, backend = training.config.resources, "nccl" if pool.gpus else "gloo"
+    resources, backend = cluster.resources, "nccl" if pool.gpus else "gloo"
+    torch_config = file_rendezvous_config if cluster.embedded else TorchConfig
     if not cluster.one_node:
         start_services_here()
     # Lists the run in Ray's dashboard, at the cost of one more actor.
     listed = {} if cluster.is_own else {"RAY_TRAIN_ENABLE_STATE_TRACKING": "1"}
     # Ray Train's own storage gets nothing of worth: the checkpoints are ours.
     with tempfile.TemporaryDirectory(prefix="raycap-train-") as scratch, environment(listed):
-        trainer = Trainer(
-            status_store,
-            partial(_work, run, training, numbers, pool, status_store),
-            torch_config=(OneMachineConfig if cluster.embedded else TorchConfig)(backend=backend),
-            scaling_config=_scaling(pool, resources, cluster),
-            run_config=RunConfig(
-                name=run.place.name,
-                storage_path=scratch,
-                failure_config=FailureConfig(max_failures=resources.restarts),
-            ),
-        )
+        failures = FailureConfig(max_failures=resources.restarts)
         try:
-            trainer.fit()
+            fit_torch_trainer(
+                partial(_work, run, plan, numbers, pool, store),
+                # A failure that a worker has explained, such as a NaN or a full disk, would recur.
+                is_fatal=partial(store.read, "failure"),
+                torch_config=torch_config(backend=backend),
+                scaling_config=_scaling(pool, cluster),
+                run_config=RunConfig(
+                    name=run.place.name, storage_path=scratch, failure_config=failures
+                ),
+            )
         except TrainingFailedError as error:
-            if cause := status_store.read("failure"):
+            if cause := store.read("failure"):
                 raise RaycapError(cause) from error
             raise RaycapError(
                 f"Training failed, after {resources.restarts} restarts: "
@@ -64,7 +63,8 @@ def run_workers(
             ) from error
 
 
-def _scaling(pool: Pool, resources: ResourceConfig, cluster: Cluster) -> ScalingConfig:
+def _scaling(pool: Pool, cluster: Cluster) -> ScalingConfig:
+    resources = cluster.resources
     fixed = cluster.one_node or resources.min_workers >= pool.size
     return ScalingConfig(
         num_workers=pool.size if fixed else (resources.min_workers, pool.size),
@@ -78,23 +78,23 @@ def _scaling(pool: Pool, resources: ResourceConfig, cluster: Cluster) -> Scaling
 
 def ray_feed(threads: int) -> loop.Feed:
     # Spread out, the feed would keep nodes up that training does not need.
-    name = f"train-{distributed.rank()}"
+    name = f"train-{distributed.get_rank()}"
     return partial(through_tasks, concurrency=2 * threads, name=name, nearby=True)
 
 
 def _work(
-    run: RunFolder, training: TrainingPlan, numbers: range, pool: Pool, status_store: StatusStore
+    run: RunFolder, plan: TrainingPlan, numbers: range, pool: Pool, store: StatusStore
 ) -> None:
     device = setup_device(pool.gpus > 0, pool.threads)
-    monitor = StatusWriter(run, status_store)
+    callback = StatusWriter(run, store)
     # Ray Train reports whichever worker fails first, which may be one that only lost its peer.
     try:
-        loop.train(training, numbers, device, ray_feed(pool.threads), monitor)
-        monitor.close()
+        loop.train(plan, numbers, device, ray_feed(pool.threads), callback)
+        callback.close()
     except RaycapError as error:
-        status_store.post("failure", str(error))
+        store.post("failure", str(error))
         raise
     except torch.OutOfMemoryError:
-        mend = "Add workers, or lower train.batch_size under a new --name."
-        status_store.post("failure", f"Training ran out of GPU memory. {mend}")
+        hint = "Add workers, or lower train.batch_size under a new --name."
+        store.post("failure", f"Training ran out of GPU memory. {hint}")
         raise

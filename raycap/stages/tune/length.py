@@ -5,17 +5,16 @@ from typing import Any
 import numpy as np
 
 from raycap.config import TuneConfig
+from raycap.config.capabilities import Dial
 
 Row = dict[str, Any]
-# The dials, and the range in which each does something.
-_DIALS = {"skeleton_gamma": (-20, 20), "attribute_gamma": (-20, 20), "stop_threshold": (0, 1)}
 
 
 def of_wanted_length(trials: list[Row], config: TuneConfig) -> list[Row]:
     return [row for row in trials if abs(row["words"] - config.words) <= config.words_within]
 
 
-def towards_length(trials: list[Row], config: TuneConfig) -> TuneConfig:
+def towards_length(trials: list[Row], config: TuneConfig, dials: dict[str, Dial]) -> TuneConfig:
     """A small grid: between the nearest trials on either side, or else beyond the nearest one."""
     wanted = config.words
     assert wanted
@@ -24,17 +23,15 @@ def towards_length(trials: list[Row], config: TuneConfig) -> TuneConfig:
         trials,
         key=lambda row: (
             abs(row["words"] - wanted),
-            np.sign(row["words"] - wanted) * sum(row.get(dial, 0) for dial in _DIALS),
+            np.sign(row["words"] - wanted) * sum(row.get(dial, 0) for dial in dials),
         ),
     )
     nearest = by_nearness[0]
     direction = np.sign(wanted - nearest["words"])
     across = next((row for row in by_nearness if (row["words"] - wanted) * direction > 0), None)
-    grid: dict[str, list[float]] = {
-        name: [nearest[name]] for name in ("skeleton_beam", "attribute_beam") if name in nearest
-    }
-    for dial in _DIALS.keys() & nearest.keys():
-        low, high = _DIALS[dial]
+    grid = {name: [nearest[name]] for name in config.grid(nearest.keys() - {"words"})}
+    for dial in dials.keys() & nearest.keys():
+        low, high = dials[dial].limits
         end = across[dial] if across else nearest[dial] + direction * min(2, (high - low) / 4)
         steps = np.linspace(nearest[dial], end, 5 if across else 4)[1:4]
         grid[dial] = steps.clip(low, high).round(3).tolist()

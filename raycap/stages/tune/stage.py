@@ -1,61 +1,67 @@
-"""Tune: beam sizes and γ, searched on the validation set with Ray Tune.
-
-A trial is one skeleton setting, and its iterations are the attribute settings. So each skeleton is
-decoded once, which is most of the cost.
-"""
+"""Tune: a grid search over the model's decoding settings, on the validation set."""
 
 import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from raycap.config import Config, DecodeConfig, TuneConfig
+from raycap.config import DecodeConfig, TrainingArguments, TuneConfig
+from raycap.config.decoding import Grid
 from raycap.data.cache.index import DatasetIndex, first_images, with_readers
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
-from raycap.runs.folder import RunFolder
+from raycap.runs.folder import FORMAT_VERSION, RunFolder
 from raycap.runtime import pools
 from raycap.runtime.cluster import Cluster
 from raycap.stages.prepare.held_out import held_out
-from raycap.stages.tracking import tune_callbacks
+from raycap.stages.tracking import Tracker
 from raycap.stages.tune.length import of_wanted_length, towards_length
 from raycap.storage import Location, fingerprint
 
-FORMAT_VERSION = 1
 _MOST_WIDENINGS = 4
-_SKELETON = ("skeleton_beam", "skeleton_gamma")
-_ATTRIBUTES = ("attribute_beam", "attribute_gamma")
-_SEARCHED = (*_SKELETON, *_ATTRIBUTES, "stop_threshold")
 
 
 def tune(
-    run: RunFolder, config: Config, data: DatasetIndex, cluster: Cluster, again: bool = False
+    run: RunFolder,
+    config: TuneConfig,
+    args: TrainingArguments,
+    data: DatasetIndex,
+    cluster: Cluster,
+    tracker: Tracker,
+    again: bool = False,
 ) -> DecodeConfig:
     """Store the settings with the best score in `model/`. Of equals, the narrowest beams win."""
-    model, results = ModelFolder(run.model), run.tune / "results.json"
-    inputs = [config.tune.for_key(), config.decode.for_key(), config.train.validation_images]
+    model, results, metric = ModelFolder(run.model), run.tune_results, args.train.select_by
+    inputs = [config.for_key(), args.decode.for_key(), args.train.validation_images]
     key = fingerprint(data.key, inputs)
     if not again and results.exists() and results.read_versioned(FORMAT_VERSION)["key"] == key:
         return model.decoding()
     run.tune.remove()
-    trials = _search(run, config, data, cluster, run.tune)
+    capabilities, search = (
+        args.model.capabilities,
+        partial(_search, model, args, data, cluster, tracker),
+    )
+    trials = search(config, run.tune)
     for number in range(1, 1 + _MOST_WIDENINGS):
-        if not config.tune.words or of_wanted_length(trials, config.tune):
+        if not config.words or of_wanted_length(trials, config):
             break
-        nearer = config.model_copy(update={"tune": towards_length(trials, config.tune)})
-        more = _search(run, nearer, data, cluster, run.tune / f"nearer-{number}")
-        trials += [row for row in more if row not in trials]
-    trials.sort(key=lambda row: [row.get(name, 0) for name in _SEARCHED])
-    metric = config.train.select_by
-    best = max(_eligible(trials, config.tune), key=lambda row: row[metric])
-    chosen = {name: best[name] for name in _SEARCHED if name in best}
-    winner = config.decode.updated(**chosen)
+        nearer = towards_length(trials, config, capabilities.dials)
+        trials += [x for x in search(nearer, run.tune / f"nearer-{number}") if x not in trials]
+    names = [name for name in config.grid(capabilities.settings) if name in trials[0]]
+    trials.sort(key=lambda row: [row[name] for name in names])
+    best = max(_eligible(trials, config), key=lambda row: row[metric])
+    winner = args.decode.updated(**{name: best[name] for name in names})
     model.save_decoding(winner)
     results.write_json({"format_version": FORMAT_VERSION, "key": key, "best": best, "all": trials})
-    described = ", ".join(f"{name} {value}" for name, value in chosen.items())
-    length = f" at {best['words']:.1f} words," if config.tune.words else ""
-    say(f"tune: validation {metric} {best[metric]:.3f}{length} with {described}")
+    chosen = ", ".join(f"{name} {best[name]}" for name in names) or "no setting to tune"
+    length = f" at {best['words']:.1f} words," if config.words else ""
+    say(f"tune: validation {metric} {best[metric]:.3f}{length} with {chosen}")
     return winner
+
+
+def combinations(grid: Grid) -> list[dict[str, float]]:
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
 def _eligible(trials: list[dict[str, Any]], config: TuneConfig) -> list[dict[str, Any]]:
@@ -66,44 +72,35 @@ def _eligible(trials: list[dict[str, Any]], config: TuneConfig) -> list[dict[str
     nearest = min(trials, key=lambda row: abs(row["words"] - wanted))
     say(
         f"Warning: tune.words: no setting wrote {wanted:g} words, so the nearest is kept. "
-        "Raise tune.words_within, or see whether decode.skeleton_words is in the way."
+        "Raise tune.words_within, or raise the limits on length in `decode`."
     )
     return [nearest]
 
 
-def _grid(config: TuneConfig, names: tuple[str, ...]) -> list[dict[str, float]]:
-    values = (sorted(set(getattr(config, name)), reverse=True) for name in names)
-    # Widest beams first: the slow trials should not be the last to start.
-    return [dict(zip(names, chosen, strict=True)) for chosen in itertools.product(*values)]
-
-
-def skeleton_settings(config: Config) -> list[dict[str, float]]:
-    stopping = ("stop_threshold",) if config.model.level == "paragraph" else ()
-    # A beam is never narrower than the candidates that it has to give.
-    least = config.decode.candidates if config.model.decoder == "skeleton" else 1
-    beams = [max(beam, least) for beam in config.tune.skeleton_beam]
-    return _grid(config.tune.model_copy(update={"skeleton_beam": beams}), _SKELETON + stopping)
-
-
 def _search(
-    run: RunFolder, config: Config, data: DatasetIndex, cluster: Cluster, folder: Location
+    model: ModelFolder,
+    args: TrainingArguments,
+    data: DatasetIndex,
+    cluster: Cluster,
+    tracker: Tracker,
+    config: TuneConfig,
+    folder: Location,
 ) -> list[dict[str, Any]]:
-    skeletons = skeleton_settings(config)
-    attributes = _grid(config.tune, _ATTRIBUTES) if config.model.decoder == "skeleton" else [{}]
-    pool = pools.decoders(cluster.start(), config.resources, len(skeletons))
+    from raycap.stages.tune.trials import TrialInputs, run_trials
 
-    from raycap.stages.tune.trials import Shared, run_trials
-
-    blocks = first_images(held_out(data, "val", cluster), config.train.validation_images)
+    space, within = args.model.search_space(config, args.decode)
+    trials, steps = len(combinations(space)), combinations(within)
+    pool = pools.decoders(cluster.start(), cluster.resources, trials)
+    blocks = first_images(held_out(data, "val", cluster), args.train.validation_images)
     features = np.empty((sum(block.count for block in blocks), *data.shape), np.float16)
     references: list[list[str]] = []
-    for rows in (block.read(reader) for block, reader in with_readers(blocks)):
-        features[len(references) : len(references) + len(rows.parsed)] = rows.features
-        references += [row.entry.captions for row in rows.parsed]
-    model, metric = ModelFolder(run.model), config.train.select_by
-    shared = Shared(model, features, references, config.decode, attributes, metric, pool)
-    total = len(skeletons) * len(attributes)
+    for samples in (block.read(reader) for block, reader in with_readers(blocks)):
+        features[len(references) : len(references) + len(samples.parsed)] = samples.features
+        references += [sample.entry.captions for sample in samples.parsed]
+    inputs = TrialInputs(
+        model, features, references, args.decode, steps, args.train.select_by, pool
+    )
+    total = trials * len(steps)
     say(f"tune: {total} settings on {len(features):,} validation images, on {pool}")
-    callbacks = tune_callbacks(run, config.tracking)
     with cluster.needing(pool), Progress("tune", total, "settings") as progress:
-        return run_trials(shared, skeletons, folder, callbacks, progress, cluster.log)
+        return run_trials(inputs, space, folder, tracker.tune_callbacks(), progress, cluster.log)

@@ -7,11 +7,11 @@ import numpy as np
 from ray import tune
 
 from raycap.config import DecodeConfig
+from raycap.config.decoding import Grid
 from raycap.errors import RaycapError
 from raycap.metrics.scorer import METRICS, Scorer
 from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder
-from raycap.models.skeleton_key.generator import Generator, SkeletonPass
 from raycap.progress import Progress
 from raycap.runtime.capacity import Pool
 from raycap.runtime.experiments import run_experiment
@@ -19,52 +19,49 @@ from raycap.storage import Location
 
 
 @dataclass(frozen=True)
-class Shared:
+class TrialInputs:
     """It travels through the object store, where the actors of a node share the features."""
 
     model: ModelFolder
     features: np.ndarray
     references: list[list[str]]
     base: DecodeConfig
-    attribute_settings: list[dict[str, float]]
+    steps: list[dict[str, float]]  # The settings that every trial tries, one an iteration.
     metric: str
     pool: Pool
 
 
 class DecodingTrial(tune.Trainable):
-    def setup(self, config: dict[str, Any], shared: Shared) -> None:  # type: ignore[override]
-        self.shared = shared
-        device = setup_device(shared.pool.gpus > 0, shared.pool.threads)
-        self.writer = Generator([shared.model.decoder().to(device)])
-        self.scorer = Scorer.of_texts(shared.references)
+    def setup(self, config: dict[str, Any], inputs: TrialInputs) -> None:  # type: ignore[override]
+        self.inputs = inputs
+        device = setup_device(inputs.pool.gpus > 0, inputs.pool.threads)
+        self.model = inputs.model.load_model().to(device)
+        self.scorer = Scorer.of_texts(inputs.references)
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.skeleton_setting = new_config
+        self.settings = [new_config | step for step in self.inputs.steps]
+        grid = [self.inputs.base.updated(**chosen) for chosen in self.settings]
+        self.captions = self.model.generate_grid(self.inputs.features, grid)
         self.rows: list[dict[str, Any]] = []
-        self.skeletons: list[SkeletonPass] = []
         return True
 
     def step(self) -> dict[str, Any]:
-        shared, writer = self.shared, self.writer
-        chosen = self.skeleton_setting | shared.attribute_settings[len(self.rows)]
-        settings = shared.base.updated(**chosen)
-        self.skeletons = self.skeletons or list(writer.skeletons([shared.features], settings))
-        passes = (writer.finish(batch, settings) for batch in self.skeletons)
-        captions = [best.parts.words() for batch in passes for best, *_ in batch]
+        inputs, chosen = self.inputs, self.settings[len(self.rows)]
+        captions = [caption.parts.words() for caption in next(self.captions)]
         words = float(np.mean(list(map(len, captions))))
         row = chosen | self.scorer.score(captions) | {"words": words}
         self.rows.append(row)
         # Dashboards judge a trial by its last result, and show the first columns.
-        best = max(self.rows, key=lambda row: row[shared.metric])
-        shown = (shared.metric, *shared.attribute_settings[0], "words")
+        best = max(self.rows, key=lambda row: row[inputs.metric])
+        shown = (inputs.metric, *inputs.steps[0], "words")
         so_far = {f"best_{name}": best[name] for name in shown}
-        return so_far | row | {"done": len(self.rows) == len(shared.attribute_settings)}
+        return so_far | row | {"done": len(self.rows) == len(inputs.steps)}
 
 
 def run_trials(
-    shared: Shared,
-    settings: list[dict[str, float]],
+    inputs: TrialInputs,
+    grid: Grid,
     folder: Location,
     callbacks: list[tune.Callback],
     progress: Progress,
@@ -77,10 +74,9 @@ def run_trials(
         progress.advance(str(setting) not in rows)
         rows[str(setting)] = setting | {name: result[name] for name in (*METRICS, "words")}
 
-    values = {name: list(dict.fromkeys(row[name] for row in settings)) for name in settings[0]}
-    space = {name: tune.grid_search(choices) for name, choices in values.items()}
-    trainable = tune.with_parameters(DecodingTrial, shared=shared)
-    cause = run_experiment(trainable, space, shared.pool, folder, _name, collect, callbacks)
+    space = {name: tune.grid_search(choices) for name, choices in grid.items()}
+    trainable = tune.with_parameters(DecodingTrial, inputs=inputs)
+    cause = run_experiment(trainable, space, inputs.pool, folder, _name, collect, callbacks)
     if len(rows) != progress.total:
         cause = cause or "trials are missing"
         raise RaycapError(f"Tuning failed: {cause}\nThe details are in {log}.")
@@ -88,4 +84,4 @@ def run_trials(
 
 
 def _name(trial: Any) -> str:
-    return ",".join(f"{name}={value}" for name, value in trial.config.items())
+    return ",".join(f"{name}={value}" for name, value in trial.config.items()) or "default"

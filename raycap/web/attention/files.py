@@ -24,17 +24,17 @@ class AttentionFiles:
         if folder.is_file():
             raise RaycapError(f"--attention {folder}: is a file. Name a folder.")
         self.folder = folder
-        self.viewer = Explainer(model, model.decoding().updated(**settings))
+        self.explainer = Explainer(model, model.decoding().updated(**settings))
 
     def write(self, name: str, content: bytes) -> Location:
         try:
-            study = self.viewer.study(self.viewer.encode(content))
+            explanation = self.explainer.explain(self.explainer.encode(content))
             image = picture(content, IMAGE_SIDE)
         except BadSample as error:
             raise RaycapError(f"{name}: {error}.") from error
         path = PurePosixPath(name)
         title = "".join(c if c.isprintable() else " " for c in path.name[:200])
-        sheet = draw_sheet(title, image, study, self.viewer.encoder.config)
+        sheet = draw_sheet(title, image, explanation, self.explainer.encoder.config)
         # Images in other folders or shards may have the same name, and so may a user's own file.
         mark = fingerprint(name, hashlib.sha256(content).hexdigest())[:12]
         stem = re.sub(r"[^\w-]+", "_", path.stem)[:_LONGEST_STEM].strip("_-") or "image"

@@ -5,8 +5,8 @@ import functools
 
 from PIL import Image, ImageDraw, ImageFont
 
-from raycap.text.decompose import Decomposition
-from raycap.web.attention.explainer import runs_of
+from raycap.text.decompose import ParsedCaption
+from raycap.web.attention.explainer import text_spans
 
 PAPER, INK, FAINT = "#ffffff", "#1a1f2b", "#5c6577"
 _ATTRIBUTE_INK, _ATTRIBUTE_TINT = "#8a3c00", "#ffe9d1"
@@ -33,10 +33,10 @@ def label(text: str, size: int, width: int) -> Image.Image:
     return line
 
 
-def caption(parts: Decomposition, size: int, width: int) -> Image.Image:
+def caption(parsed: ParsedCaption, size: int, width: int) -> Image.Image:
     """Wrapped at `width`, and as tall as that makes it."""
     height, space = round(size * _LINE_HEIGHT), size * 0.4
-    words = [(word, tinted) for text, tinted in runs_of(parts) for word in text.split()]
+    words = [(word, tinted) for text, tinted in text_spans(parsed) for word in text.split()]
     placed, x, row = [], space / 2, 0
     for word, tinted in words:
         length = _font(size, not tinted).getlength(word)

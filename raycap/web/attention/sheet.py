@@ -1,12 +1,14 @@
-"""A study as one picture: the image and its captions above, and the attention below."""
+"""An explanation as one picture: the image and its captions above, and the attention below."""
 
 from collections.abc import Sequence
 
 from PIL import Image
 
 from raycap.config import EncoderConfig
+from raycap.models.outputs import AttentionStep
+from raycap.text.decompose import ParsedCaption
 from raycap.web.attention import lettering
-from raycap.web.attention.explainer import DialExample, Explanation, Step
+from raycap.web.attention.explainer import Explanation
 from raycap.web.attention.overlay import fitted, spotlight
 
 IMAGE_SIDE = 416
@@ -15,16 +17,16 @@ _WIDTH = _COLUMNS * (_TILE + _GAP) - _GAP
 
 
 def draw_sheet(
-    name: str, image: Image.Image, study: Explanation, encoder: EncoderConfig
+    name: str, image: Image.Image, shown: Explanation, encoder: EncoderConfig
 ) -> Image.Image:
     width = _WIDTH - image.width - _MARGIN
-    heading = [lettering.label(name, 14, width), lettering.caption(study.parts, 24, width)]
-    texts = [column(heading, 2), *(_dialled(each, width) for each in study.dialled)]
+    heading = [lettering.label(name, 14, width), lettering.caption(shown.caption, 24, width)]
+    texts = [column(heading, 2), *(_dial_example(*each, width) for each in shown.dial_examples)]
     blocks = [row([image, column(texts, _GAP)], _MARGIN)]
-    for start in range(0, len(study.steps), _COLUMNS):
-        blocks.append(_tiles(image, study.steps[start : start + _COLUMNS], encoder))
-    if not study.steps:
-        blocks.append(lettering.label("This model sees an image whole: no attention.", 16, _WIDTH))
+    for start in range(0, len(shown.steps), _COLUMNS):
+        blocks.append(_tiles(image, shown.steps[start : start + _COLUMNS], encoder))
+    if not shown.steps:
+        blocks.append(lettering.label("This model has no attention to show.", 16, _WIDTH))
     content = column(blocks, _MARGIN)
     size = (_WIDTH + 2 * _MARGIN, content.height + 2 * _MARGIN)
     sheet = Image.new("RGB", size, lettering.PAPER)
@@ -32,18 +34,16 @@ def draw_sheet(
     return sheet
 
 
-def _dialled(dialled: DialExample, width: int) -> Image.Image:
-    setting = f"--skeleton-gamma {dialled.skeleton_gamma:g}"
-    if dialled.attribute_gamma is not None:
-        setting += f" --attribute-gamma {dialled.attribute_gamma:g}"
-    return column(
-        [lettering.label(setting, 13, width), lettering.caption(dialled.parts, 16, width)], 0
-    )
+def _dial_example(settings: dict[str, float], caption: ParsedCaption, width: int) -> Image.Image:
+    flags = " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in settings.items())
+    return column([lettering.label(flags, 13, width), lettering.caption(caption, 16, width)], 0)
 
 
-def _tiles(image: Image.Image, steps: Sequence[Step], encoder: EncoderConfig) -> Image.Image:
+def _tiles(
+    image: Image.Image, steps: Sequence[AttentionStep], encoder: EncoderConfig
+) -> Image.Image:
     small = fitted(image, _TILE, _TILE)
-    lines = [row([lettering.caption(step.parts, 16, _TILE) for step in steps], _GAP)]
+    lines = [row([lettering.caption(step.caption, 16, _TILE) for step in steps], _GAP)]
     for kind in steps[0].maps:
         name = lettering.label(kind, 12, _TILE)
         maps = [spotlight(small, step.maps[kind], encoder) for step in steps]

@@ -1,1 +1,1 @@
-"""A run's report and its model card, from facts that `stages/report.py` gathers."""
+"""A run's report and its model card, from the summary that the report stage gathers."""

@@ -14,27 +14,27 @@ _SEAL = "\n<!-- raycap writes this card again until you edit it: {} -->\n"
 _HUB_ID = re.compile(r"(?!torchvision/)\w[\w.-]*/[\w.-]+")
 
 
-def write_card(facts: RunSummary, target: Location) -> None:
+def write_card(summary: RunSummary, target: Location) -> None:
     """A card that somebody has edited, to add a licence for instance, is theirs."""
     if target.exists():
         before = target.read_bytes().decode(errors="replace")
         if before != _sealed(before.rpartition("\n<!--")[0]):
             say(f"{target} was edited, so it stays as it is. Delete it to get a new one.")
             return
-    target.write_bytes(_sealed(_card(facts)).encode())
+    target.write_bytes(_sealed(_card(summary)).encode())
 
 
 def _sealed(card: str) -> str:
     return card + _SEAL.format(fingerprint(card))
 
 
-def _card(facts: RunSummary) -> str:
-    name, data, encoder = _plain(facts.name), _last_name(facts.data), facts.config.encoder
+def _card(summary: RunSummary) -> str:
+    name, data, encoder = _plain(summary.name), _last_name(summary.data), summary.encoder
     on_hub = _HUB_ID.fullmatch(encoder.name) and not Location.of(encoder.name).exists()
     dataset_id = re.sub(r"[^\w.-]+", "-", data, flags=re.ASCII)
     results = [
         EvalResult("image-to-text", dataset_id, data, metric, round(value, 4), dataset_split="test")
-        for metric, value, _ in tables.score_rows(facts)
+        for metric, value, _ in tables.score_rows(summary)
     ]
     metadata = ModelCardData(
         library_name="raycap",
@@ -47,7 +47,7 @@ def _card(facts: RunSummary) -> str:
     is_folder = not on_hub and not encoder.name.startswith("torchvision/")
     return fill(
         "card.md",
-        run=facts,
+        run=summary,
         metadata=metadata.to_yaml(),
         name=name,
         data=data,

@@ -8,10 +8,9 @@ import numpy as np
 from PIL import Image
 
 from raycap.progress import duration
-from raycap.web.attention.explainer import runs_of
+from raycap.web.attention.explainer import text_spans
 from raycap.web.attention.overlay import fitted, spotlight
 from raycap.web.report import plots
-from raycap.web.report.names import SEARCHED
 from raycap.web.report.summary import Example, RunSummary
 from raycap.web.report.templating import fill
 
@@ -20,32 +19,31 @@ _TILE_SIDE = 192
 _JPEG_QUALITY = 78
 
 
-def report_page(facts: RunSummary) -> str:
+def report_page(summary: RunSummary) -> str:
     def tile(image: Image.Image, alpha: np.ndarray) -> Image.Image:
-        return spotlight(fitted(image, _TILE_SIDE, _TILE_SIDE), alpha, facts.config.encoder)
+        return spotlight(fitted(image, _TILE_SIDE, _TILE_SIDE), alpha, summary.encoder)
 
     return fill(
         "report.html",
-        run=facts,
-        studied=list(_studied(facts)),
-        aspect=_usual_aspect(facts),
-        searched=SEARCHED,
+        run=summary,
+        explained=list(_explained(summary)),
+        aspect=_usual_aspect(summary),
         plots=plots,
-        runs_of=runs_of,
+        text_spans=text_spans,
         tile=tile,
         embedded=_embedded,
         duration=duration,
     )
 
 
-def _studied(facts: RunSummary) -> Iterator[tuple[str, Example]]:
-    for group, examples in facts.gallery.items():
-        yield from ((group, example) for example in examples if example.study)
+def _explained(summary: RunSummary) -> Iterator[tuple[str, Example]]:
+    for group, examples in summary.gallery.items():
+        yield from ((group, example) for example in examples if example.explanation)
 
 
-def _usual_aspect(facts: RunSummary) -> float:
+def _usual_aspect(summary: RunSummary) -> float:
     """The gallery's frames take the shape that most of its images have."""
-    images = [example.image for group in facts.gallery.values() for example in group]
+    images = [example.image for group in summary.gallery.values() for example in group]
     aspects = [image.width / image.height for image in images if image]
     return round(float(np.clip(np.median(aspects or [1]), 0.8, 1.8)), 3)
 

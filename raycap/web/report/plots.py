@@ -1,15 +1,16 @@
 """The report's charts, and what they suggest doing next."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from raycap.config import Phase
+from raycap.config import DecodeConfig, Phase
 from raycap.training.checkpoints import TrainerState
 from raycap.web.report.charts import Chart, Point, round_numbers
-from raycap.web.report.names import SEARCHED, name_of
+from raycap.web.report.names import name_of
 from raycap.web.report.summary import RunSummary
 
 _BARS_A_TICK = 5
@@ -29,33 +30,30 @@ def cider_histogram(ciders: np.ndarray) -> Chart:
     return Chart("Test images by their own CIDEr", "CIDEr", bars=bars)
 
 
-def training_plots(facts: RunSummary) -> list[PhasePlots]:
-    plots, described = [], False
-    for phase in facts.config.phases:
-        described = described or "attributes" in phase.trains
-        if position := facts.phases.get(phase.name):
-            bare = facts.has_attributes and not described and not phase.is_scaffold
-            summary = _summary(facts, phase, position)
-            plots.append(PhasePlots(phase.name, summary, _curves(position, bare)))
+def training_plots(summary: RunSummary) -> list[PhasePlots]:
+    plots, model, phases = [], summary.config.model, summary.config.training.phases
+    for number, phase in enumerate(phases, 1):
+        if state := summary.phases.get(phase.name):
+            text = _describe_phase(phase, model.trained_parts(phase), state)
+            charts = _curves(state, model.partial_scores(phases[:number]))
+            plots.append(PhasePlots(phase.name, text, charts))
     return plots
 
 
-def _summary(facts: RunSummary, phase: Phase, position: TrainerState) -> str:
-    epochs, best = len(position.history), (position.best_epoch or 0) + 1
-    flat = {} if facts.has_attributes else dict.fromkeys(("skeleton", "attributes"), "decoder")
-    parts = dict.fromkeys(flat.get(part, part) for part in phase.trains)
+def _describe_phase(phase: Phase, parts: list[str], state: TrainerState) -> str:
+    epochs, best = len(state.history), (state.best_epoch or 0) + 1
     how = " on rewarded samples" * phase.is_self_critical
     text = f"Trains the {' and the '.join(parts)}{how}. Epoch {best} of {epochs} was the best"
-    if not position.finished:
+    if not state.finished:
         return f"{text} so far; the phase has not finished."
     if best == phase.epochs > 1:
         return f"{text}, and the last allowed: more epochs may help."
     return f"{text}; it then stopped early." if epochs < phase.epochs else f"{text}."
 
 
-def _curves(position: TrainerState, skeletons_only: bool) -> list[Chart]:
+def _curves(state: TrainerState, partial: str | None) -> list[Chart]:
     def by_epoch(name: str) -> list[Point]:
-        rows = enumerate(position.history, 1)
+        rows = enumerate(state.history, 1)
         return [(epoch, row[name]) for epoch, row in rows if math.isfinite(row[name])]
 
     def chart(title: str, names: list[str], star: Point | None = None) -> Chart:
@@ -63,12 +61,12 @@ def _curves(position: TrainerState, skeletons_only: bool) -> list[Chart]:
         return Chart(title, "epoch", lines, star=star, whole_x=True)
 
     # Validation comes first, so that it has the same look in every chart.
-    terms = [name for name in position.history[0] if name.endswith("_loss")]
+    terms = [name for name in state.history[0] if name.endswith("_loss")]
     terms.sort(key=lambda name: name != "validation_loss")
-    metric, scope = position.metric, ", skeletons only" * skeletons_only
-    best = by_epoch(metric)[position.best_epoch or 0]
+    metric, scope = state.metric, f", {partial}" if partial else ""
+    best = by_epoch(metric)[state.best_epoch or 0]
     others = [name for name in ("Bleu_4", "Bleu_1", "ROUGE_L") if name != metric]
-    rewarded = "reward" in position.history[0]
+    rewarded = "reward" in state.history[0]
     return [
         chart(f"Validation {name_of(metric)}{scope}", [metric], best),
         chart("Mean reward of a sample", ["reward"])
@@ -79,10 +77,14 @@ def _curves(position: TrainerState, skeletons_only: bool) -> list[Chart]:
     ]
 
 
+def tuned_settings(search: dict[str, Any]) -> list[str]:
+    return [name for name in DecodeConfig.model_fields if name in search["best"]]
+
+
 def search_plots(search: dict[str, Any], metric: str) -> list[Chart]:
     """For each setting that was varied: every trial, and a line through the best at each value."""
     charts, best = [], search["best"]
-    for name in (name for name in SEARCHED if name in best):
+    for name in tuned_settings(search):
         dots = [(row[name], row[metric]) for row in search["all"]]
         if len(tops := dict(sorted(dots))) > 1:
             title, star = f"{name_of(metric)} by {name_of(name)}", (best[name], best[metric])
@@ -93,10 +95,10 @@ def search_plots(search: dict[str, Any], metric: str) -> list[Chart]:
     return [*charts, Chart(title, "mean words", dots=dots, star=star)]
 
 
-def at_the_edge(search: dict[str, Any], metric: str) -> list[str]:
-    """The γ and thresholds whose first or last value beat all others, so that more may be had."""
+def at_the_edge(search: dict[str, Any], metric: str, dials: Collection[str]) -> list[str]:
+    """The dials whose first or last value beat all others, so that more may be had."""
     found = []
-    for name in (name for name in SEARCHED if name in search["best"] and "beam" not in name):
+    for name in (name for name in tuned_settings(search) if name in dials):
         value, trials = search["best"][name], search["all"]
         others = [row for row in trials if row[name] != value]
         one_sided = len({row[name] > value for row in others}) == 1

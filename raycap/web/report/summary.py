@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from raycap.config import Config, DecodeConfig
+from raycap.config import Config, DecodeConfig, EncoderConfig
+from raycap.config.capabilities import Capabilities
 from raycap.data.cache.index import DatasetIndex
-from raycap.text.decompose import Decomposition
+from raycap.models.outputs import ModelDescription
+from raycap.text.decompose import ParsedCaption
 from raycap.training.checkpoints import TrainerState
 from raycap.web.attention.explainer import Explanation
 
@@ -21,17 +23,15 @@ class Example:
     caption: str | None = None  # As it was scored.
     cider: float | None = None
     references: list[str] = field(default_factory=list)
-    parts: Decomposition | None = None
+    parsed: ParsedCaption | None = None
     image: Image.Image | None = None
-    study: Explanation | None = None
+    explanation: Explanation | None = None
 
 
 @dataclass(frozen=True)
 class ModelSummary:
-    weights: int  # The decoder's.
-    vocabularies: dict[str, int]
-    locations: int
-    post_word: bool
+    description: ModelDescription
+    has_attention: bool
     decoding: DecodeConfig
 
 
@@ -40,11 +40,12 @@ class RunSummary:
     name: str
     data: str
     config: Config
+    encoder: EncoderConfig  # The model's own, once there is one.
     index: DatasetIndex | None = None
     model: ModelSummary | None = None
     phases: dict[str, TrainerState] = field(default_factory=dict)
     trials: dict[str, Any] | None = None  # search/results.json
-    search: dict[str, Any] | None = None  # tune/results.json
+    tuning: dict[str, Any] | None = None  # tune/results.json
     scores: dict[str, Any] | None = None  # scores.json
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     ciders: np.ndarray | None = None  # Of each test image.
@@ -52,19 +53,15 @@ class RunSummary:
     stages: dict[str, dict[str, float]] = field(default_factory=dict)
     agreement: dict[str, Any] | None = None
     gallery: dict[str, list[Example]] = field(default_factory=dict)
-    gaps: list[str] = field(default_factory=list)  # What is missing, each with its mend.
+    gaps: list[str] = field(default_factory=list)  # What is missing, each with its fix.
 
     @property
-    def has_attributes(self) -> bool:
-        return self.config.model.decoder == "skeleton"
+    def capabilities(self) -> Capabilities:
+        return self.config.model.capabilities
 
     @property
     def writes_paragraphs(self) -> bool:
         return self.config.model.level == "paragraph"
-
-    @property
-    def attends(self) -> bool:
-        return bool(self.config.model.attention and self.model and self.model.locations > 1)
 
     @property
     def scored_decoding(self) -> DecodeConfig | None:

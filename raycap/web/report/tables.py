@@ -1,4 +1,4 @@
-"""Facts as rows of text, which the report and the model card share."""
+"""A run's summary as rows of text, which the report and the model card share."""
 
 import json
 from typing import Any
@@ -10,7 +10,6 @@ from raycap.web.report.summary import RunSummary
 
 Rows = dict[str, str]
 _SPLIT_NAMES = ("Training images", "Validation images", "Test images")
-_OPTIONAL = ("candidates", "no_repeat", "top_p", "temperature")  # Shown where they are in use.
 _TRAITS = {
     ("captions", "mean_length"): ("Words in a caption", ".1f"),
     ("captions", "unique"): ("Distinct captions", ".1%"),
@@ -22,11 +21,6 @@ _TRAITS = {
 }
 
 
-def kind_of(facts: RunSummary) -> str:
-    decoder = "skeleton-attribute" if facts.has_attributes else "flat"
-    return f"{decoder} {'paragraph ' * facts.writes_paragraphs}captioner"
-
-
 def traits(scores: dict[str, Any]) -> Rows:
     return {
         label: format(value, form)
@@ -35,49 +29,39 @@ def traits(scores: dict[str, Any]) -> Rows:
     }
 
 
-def data_rows(facts: RunSummary) -> Rows:
+def data_rows(summary: RunSummary) -> Rows:
     rows = {}
-    if index := facts.index:
+    if index := summary.index:
         sizes = zip(_SPLIT_NAMES, map(index.size, SPLITS), strict=True)
         words = index.all_words()
         counts = dict(sizes) | {"Training words": words.total(), "Distinct words": len(words)}
         rows = {label: f"{count:,}" for label, count in counts.items()}
-    return rows | {"Problems in the data": f"{len(facts.problems):,}"}
+    return rows | {"Problems in the data": f"{len(summary.problems):,}"}
 
 
-def model_rows(facts: RunSummary) -> Rows:
-    encoder, model = facts.config.encoder, facts.model
-    tuned = any(phase.tunes_encoder for phase in facts.config.phases)
+def model_rows(summary: RunSummary) -> Rows:
+    encoder, model = summary.encoder, summary.model
+    tuned = any(phase.tunes_encoder for phase in summary.config.training.phases)
     origin = "pretrained" if encoder.pretrained else "random"
     crop = f", cropped to {encoder.size}" if encoder.resize else ""
     rows = {
         "Encoder weights": f"{origin}, {'fine-tuned' if tuned else 'frozen'}",
         "Input": f"squashed to {encoder.resize or encoder.size} px{crop}",
     }
-    if not model:
-        return rows
-    kind = f"{'post' if model.post_word else 'pre'}-word, " * facts.has_attributes
-    rows["Attention"] = f"{kind}{model.locations} locations" if facts.attends else "none"
-    if (config := facts.config.model).sequence == "transformer":
-        rows["Sequence model"] = f"transformer, {config.layers} layers of {config.heads} heads"
-    rows["Decoder weights"] = f"{model.weights:,}"
-    labels = {"skeleton": "Skeleton" if facts.has_attributes else "Word", "attributes": "Attribute"}
-    return rows | {f"{labels[part]} vocabulary": f"{n:,}" for part, n in model.vocabularies.items()}
+    return rows | (model.description.rows if model else {})
 
 
-def decoding_rows(facts: RunSummary, settings: DecodeConfig) -> Rows:
-    """Those that this kind of model reads."""
-    prefixes = ["skeleton"] + ["attribute"] * facts.has_attributes
-    prefixes += ["stop_threshold", "sentences"] * facts.writes_paragraphs
-    prefixes += [name for name in settings.for_key() if name in _OPTIONAL]
-    return {name: f"{value:g}" for name, value in settings if name.startswith(tuple(prefixes))}
+def decoding_rows(summary: RunSummary, settings: DecodeConfig) -> Rows:
+    """Those that this model reads. The optional ones are shown only where they are in use."""
+    read = summary.capabilities.settings
+    return {name: f"{value:g}" for name, value in settings.for_key().items() if name in read}
 
 
-def score_rows(facts: RunSummary) -> list[tuple[str, float, tuple[float, float] | None]]:
+def score_rows(summary: RunSummary) -> list[tuple[str, float, tuple[float, float] | None]]:
     """Each test score's name, value and 95% interval."""
-    scores = facts.scores["test"] if facts.scores else {}
+    scores = summary.scores["test"] if summary.scores else {}
     return [
-        (name_of(name), value, facts.intervals.get(f"test.{name}"))
+        (name_of(name), value, summary.intervals.get(f"test.{name}"))
         for name, value in scores.items()
         if value is not None
     ]
@@ -90,7 +74,7 @@ def setting_groups(config: Config) -> dict[str, list[tuple[str, str, bool]]]:
     groups = {"general": [("seed", str(config.seed), config.seed != Config().seed)]}
     for name, section in shown.items():
         if isinstance(section, Section):
-            groups[name] = _settings(section, getattr(Config(), name))
+            groups[name] = _settings(section, type(section)())
     for number, phase in enumerate(config.train.phases):
         groups[f"train.phases.{number}"] = _settings(phase, Phase())
     return groups

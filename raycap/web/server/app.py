@@ -15,6 +15,7 @@ from raycap.web.server.schema import (
     Captioned,
     Health,
     Refusal,
+    Slider,
     query_description,
     upload_description,
 )
@@ -67,11 +68,15 @@ def create_app(engine: Engine, submit: Submit, options: ServerOptions) -> FastAP
     @app.get("/model")
     async def model() -> About:
         """What kind of model this is, and its settings."""
+        config = engine.model.config
+        capabilities = config.capabilities
         return About(
-            decoder=engine.decoder.config.decoder,
-            level=engine.decoder.config.level,
-            attention=engine.attends,
-            settings=engine.settings_read(),
+            family=config.family,
+            decoder="skeleton" if capabilities.attributes else "flat",
+            level=config.level,
+            attention=engine.model.has_attention,
+            settings=engine.tuned.model_dump(include=set(capabilities.settings)),
+            dials={name: Slider(**vars(dial)) for name, dial in capabilities.dials.items()},
             max_upload_bytes=options.max_upload_bytes,
         )
 

@@ -8,13 +8,14 @@ import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig
 
+from raycap.runtime.compat import bind_replica_grpc
 from raycap.web.server.options import ServerOptions
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
     from raycap.models.outputs import Hypothesis
-    from raycap.web.server.engine import Job
+    from raycap.web.server.engine import CaptionJob
 
 # Serve's own limits lie beyond the application's, so that uploads in progress, the page and the
 # health route still reach a replica whose model is fully booked.
@@ -29,7 +30,8 @@ class Replica:
         from raycap.models.loading import load_model
         from raycap.web.server.engine import Engine
 
-        _keep_to_loopback()
+        if address := _LOOPBACK.get(ray.util.get_node_ip_address()):
+            bind_replica_grpc(address)
         self._options, self._engine = options, Engine(load_model(options.model))
         self._thread = ThreadPoolExecutor(1, "model")
         self._run.set_max_batch_size(options.batch_size)  # type: ignore[attr-defined]
@@ -41,7 +43,7 @@ class Replica:
 
     # No waiting: a batch is whatever came while the model was busy, so a lone client loses nothing.
     @serve.batch(max_batch_size=1, batch_wait_timeout_s=0)
-    async def _run(self, jobs: "list[Job]") -> "list[list[Hypothesis] | Exception]":
+    async def _run(self, jobs: "list[CaptionJob]") -> "list[list[Hypothesis] | Exception]":
         return await asyncio.wrap_future(self._thread.submit(self._engine.run, jobs))
 
 
@@ -59,15 +61,3 @@ def deployment(options: ServerOptions) -> serve.Deployment:
         backpressure_config=BackpressureConfig(retry_after_s=1),
         max_constructor_retry_count=3,
     )
-
-
-def _keep_to_loopback() -> None:
-    """Each replica opens a gRPC port on every interface, even in a Ray that keeps to loopback.
-
-    Serve has no setting for it. It opens the port after the constructor, by this function.
-    """
-    from ray.serve._private import replica
-
-    if address := _LOOPBACK.get(ray.util.get_node_ip_address()):
-        add_port = replica.add_port_to_grpc_server
-        replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)

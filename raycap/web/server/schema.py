@@ -56,11 +56,25 @@ class Captioned(_Caption):
     n_best: list[Scored] | None = Field(description="Null unless asked for.")
 
 
+class Slider(BaseModel):
+    label: str
+    low: str = Field(description="What the low end means.")
+    high: str
+    symbol: str
+    min: float
+    max: float
+    step: float
+
+
 class About(BaseModel):
+    family: str
     decoder: Literal["skeleton", "flat"]
     level: Literal["sentence", "paragraph"]
     attention: bool
     settings: dict[str, int | float] = Field(description="Those that this model reads, as tuned.")
+    dials: dict[str, Slider] = Field(
+        description="The settings that lengthen captions as they rise."
+    )
     max_upload_bytes: int
 
 

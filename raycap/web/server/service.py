@@ -14,11 +14,11 @@ from raycap.captioner import ScoredCaption
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
 from raycap.models.outputs import Hypothesis
-from raycap.web.server.engine import Engine, Job
+from raycap.web.server.engine import CaptionJob, Engine
 from raycap.web.server.schema import Captioned, RequestSettings, Scored
 
 # Has `Engine.run` do a job, off the event loop and together with any others that wait.
-Submit = Callable[[Job], Awaitable[list[Hypothesis] | Exception]]
+Submit = Callable[[CaptionJob], Awaitable[list[Hypothesis] | Exception]]
 _IMAGES_OPEN_AT_ONCE = 2  # A small file can decode to hundreds of megabytes.
 
 
@@ -33,24 +33,24 @@ class Service:
             cause = f"The server is busy with {self.requests} requests. Try again in a moment."
             raise HTTPException(503, cause, {"Retry-After": "1"})
 
-    async def caption(self, content: bytes, asked: RequestSettings) -> Captioned:
+    async def caption(self, content: bytes, request: RequestSettings) -> Captioned:
         with self._admitted():
             key = await asyncio.to_thread(lambda: hashlib.sha256(content).hexdigest())
-            job = self._job(key, asked)
+            job = self._job(key, request)
             if job.features is None:
-                read = self._readers.submit(self._engine.pixels, content)
+                read = self._readers.submit(self._engine.encoder.transform, content)
                 try:
                     job.pixels = await asyncio.wrap_future(read)
                 except BadSample as error:
                     raise HTTPException(422, f"image: {error}.") from None
-            return await self._finish(job, key, asked)
+            return await self._finish(job, key, request)
 
-    async def caption_again(self, key: str, asked: RequestSettings) -> Captioned:
-        job = self._job(key, asked)
+    async def caption_again(self, key: str, request: RequestSettings) -> Captioned:
+        job = self._job(key, request)
         if job.features is None:
             raise HTTPException(404, "This replica has no image of that key. POST it to /caption.")
         with self._admitted():
-            return await self._finish(job, key, asked)
+            return await self._finish(job, key, request)
 
     @contextlib.contextmanager
     def _admitted(self) -> Iterator[None]:
@@ -61,11 +61,11 @@ class Service:
         finally:
             self.requests -= 1
 
-    def _job(self, key: str, asked: RequestSettings) -> Job:
-        settings = self._engine.tuned.updated(**asked.model_dump(exclude={"attention", "n_best"}))
-        return Job(settings, features=self._engine.cache.get(key), count=asked.n_best or 1)
+    def _job(self, key: str, request: RequestSettings) -> CaptionJob:
+        settings = self._engine.tuned.updated(**request.model_dump(exclude={"attention", "n_best"}))
+        return CaptionJob(settings, features=self._engine.cache.get(key), count=request.n_best or 1)
 
-    async def _finish(self, job: Job, key: str, asked: RequestSettings) -> Captioned:
+    async def _finish(self, job: CaptionJob, key: str, request: RequestSettings) -> Captioned:
         found = await self._submit(job)
         if isinstance(found, Exception):
             logging.getLogger(__name__).error("The model failed.", exc_info=found)
@@ -77,6 +77,6 @@ class Service:
         return Captioned(
             **scored[0].model_dump(exclude={"score"}),
             key=key,
-            attention=self._engine.attention(found[0]) if asked.attention else None,
-            n_best=scored if asked.n_best else None,
+            attention=self._engine.attention(found[0]) if request.attention else None,
+            n_best=scored if request.n_best else None,
         )

@@ -5,22 +5,38 @@ from collections import namedtuple
 import torch
 from torch.nn import functional as F
 
-from raycap.models.skeleton_key.build import build_decoder
+from raycap.models.skeleton_key.collator import WordCollator
+from raycap.models.skeleton_key.decoders import TeacherForcingOptions
+from raycap.models.skeleton_key.generator import Generator
+from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.models.skeleton_key.vocabulary import END, START
-from tests.datasets import SHAPE, small_config
+from tests.datasets import small_config
 
 Step = namedtuple("Step", "log_p before hidden pre_word post_word")
 
 
-def make(index, post_word=False, **model):
-    config = small_config(**{f"model.{name}": value for name, value in model.items()})
+def make_model(index, post_word=False, **settings):
+    config = small_config(**{f"model.{name}": value for name, value in settings.items()})
     torch.manual_seed(0)
-    decoder = build_decoder(index.vocabularies(config), SHAPE, config.model).double()
+    model = SkeletonKeyModel.from_data(config.model, config.text, index).double()
     # Fresh weights give nearly uniform outputs, which would hide mistakes.
-    for weights in decoder.parameters():
+    for weights in model.parameters():
         torch.nn.init.normal_(weights, std=0.4)
-    decoder.post_word = post_word
-    return decoder.eval()
+    model.decoder.post_word = post_word
+    return model.eval()
+
+
+def make(index, post_word=False, **settings):
+    return make_model(index, post_word, **settings).decoder
+
+
+def losses_of(decoder, rows, **options):
+    targets = WordCollator(decoder.vocabularies, 30)(rows.captions)
+    return decoder(rows.features, targets, options=TeacherForcingOptions(**options))
+
+
+def decode(decoder, features, settings):
+    return [best for best, *_ in Generator([decoder]).generate([features], settings)]
 
 
 def _cell(input_weights, bias, hidden_weights, x, state):

@@ -3,15 +3,17 @@
 import pytest
 import torch
 
-from raycap.config import ModelConfig
-from raycap.models.generation import beam_search as search
+from raycap.models.generation import search
+from raycap.models.generation.beam_search import beam_search
+from raycap.models.generation.config import PAD, GenerationConfig
 from raycap.models.skeleton_key.attention import RowLayout
 from raycap.models.skeleton_key.attr_lstm import AttrLSTM
+from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.sequence import PackedTokens
 from raycap.models.skeleton_key.skel_lstm import SkelLSTM
-from raycap.models.skeleton_key.vocabulary import END, PAD
+from raycap.models.skeleton_key.vocabulary import END, SPECIAL_TOKENS
 
-CONFIG = ModelConfig(projection=8, embedding=8, hidden=8, attention=8, attribute_hidden=8)
+CONFIG = SkeletonKeyConfig(projection=8, embedding=8, hidden=8, attention=8, attribute_hidden=8)
 META = torch.device("meta")
 
 
@@ -38,10 +40,10 @@ def test_training_reads_no_value_once_the_batch_is_laid_out(lstm, monkeypatch):
 def test_search_reads_values_only_to_drop_settled_groups(lstm, monkeypatch):
     monkeypatch.setitem(search._STEPS_BETWEEN_DROPS, "meta", 4)
     memory = lstm.eval().encode(torch.empty(2, 4, 12, device=META))
-    rules = search.GenerationConfig(0.1, 3, no_repeat=2)
+    rules = GenerationConfig(SPECIAL_TOKENS, 0.1, 3, no_repeat=2)
     barred = torch.empty(2, 1, 3, dtype=torch.long, device=META)
-    assert search.beam_search(lstm, memory, 3, rules, 2, barred).words.shape == (2, 2, 3)
+    assert beam_search(lstm, memory, 3, rules, 2, barred).sequences.shape == (2, 2, 3)
     attributes, first = AttrLSTM(9, 12, CONFIG).to(META).eval(), torch.empty(5, 8, device=META)
-    assert search.beam_search(attributes, first, 2, rules).words.shape == (5, 1, 3)
+    assert beam_search(attributes, first, 2, rules).sequences.shape == (5, 1, 3)
     with pytest.raises((RuntimeError, NotImplementedError), match="nonzero"):
-        search.beam_search(lstm, memory, 3, search.GenerationConfig(0.1, 4))
+        beam_search(lstm, memory, 3, GenerationConfig(SPECIAL_TOKENS, 0.1, 4))

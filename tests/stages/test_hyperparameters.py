@@ -9,13 +9,14 @@ import torch
 import raycap
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
+from raycap.recipes import trial_configs
 from raycap.runs.folder import RunFolder
 from raycap.runtime.capacity import Pool
+from raycap.stages.tracking import Tracker
 from raycap.stages.train import hyperparameters as search
 from raycap.stages.tune import stage as tune
 from raycap.storage import Location
-from raycap.training.plan import TrainingPlan
-from tests.datasets import TINY_RUN, prepared_index, small_config
+from tests.datasets import TINY_RUN, plan_of, prepared_index, small_config
 from tests.training import runner
 
 RATE = "train.phases.0.learning_rate"
@@ -48,23 +49,26 @@ def test_asha_stops_poor_trials_and_an_interrupted_winner_is_an_ordinary_run(
     settings |= {"search": {"space": {RATE: rates}, "grace": 2, "reduction": 2}}
     config = small_config(**settings | {"resources.checkpoint_seconds": 0})
     # The good trial comes first, so that ASHA has something to measure the others by.
-    seed = next(n for n in range(99) if config.search.draws(n)[0][RATE] == 0.02)
+    seed = next(n for n in range(99) if config.search.draws(n, config.model)[0][RATE] == 0.02)
     config, run = config.model_copy(update={"seed": seed}), RunFolder(Location.of(tmp_path / "run"))
-    training = TrainingPlan(config, prepared_index(tmp_path / "cache"), run.checkpoints)
-    winner = search.variants(config)[0]
+    index, variants = prepared_index(tmp_path / "cache"), trial_configs(config)
+    winner, plans = variants[0], [plan_of(x, index, run.checkpoints) for x in variants]
     with pytest.raises(runner.Killed):
-        runner.run(TrainingPlan(winner, training.data, run.search / "work/1/checkpoints"), 22)
+        runner.run(plan_of(winner, index, run.search / "work/1/checkpoints"), 22)
 
-    search.search(run, training, cluster)
+    trials = list(map(search.Trial, config.trial_settings(), plans))
+    search.search(run, config.search, trials, cluster, Tracker(run, config))
     results = run.search_results.read_json()
     by_rate = {row["settings"][RATE]: row for row in results["all"]}
     assert results["best"] == by_rate[0.02] and by_rate[0.02]["finished"]
     assert "NaN" in by_rate[1e30]["failure"]
     assert min(by_rate[rate]["epoch"] for rate in rates[1:4]) == 2
     assert not (run.search / "work").exists()
-    runner.run(alone := TrainingPlan(winner, training.data, Location.of(tmp_path / "alone")))
-    kept = TrainingPlan(winner, training.data, run.checkpoints)
-    torch.testing.assert_close(kept.best_decoder().state_dict(), alone.best_decoder().state_dict())
+    runner.run(alone := plan_of(winner, index, Location.of(tmp_path / "alone")))
+    kept = plan_of(winner, index, run.checkpoints)
+    torch.testing.assert_close(
+        kept.best_model().decoder.state_dict(), alone.best_model().decoder.state_dict()
+    )
 
 
 @pytest.mark.parametrize(
@@ -83,8 +87,8 @@ def test_a_bad_space_is_refused_before_any_work(scenes, tmp_path, space, message
 
 @pytest.mark.parametrize(("wanted", "reached"), [(2, 2), (9.3, 9.3), (11, 11), (19, 19), (50, 25)])
 def test_the_grid_moves_to_a_length_that_it_missed(tmp_path, monkeypatch, capsys, wanted, reached):
-    def trials(_, config, *__):
-        rows = [{"skeleton_beam": 3, "skeleton_gamma": x} for x in config.tune.skeleton_gamma]
+    def trials(*arguments):
+        rows = [{"skeleton_beam": 3, "skeleton_gamma": x} for x in arguments[-2].skeleton_gamma]
         lengths = [min(max(8 + 3 * row["skeleton_gamma"], 1), 25) for row in rows]
         return [
             row | {"words": n, "CIDEr": -abs(n - 9)} for row, n in zip(rows, lengths, strict=True)
@@ -93,6 +97,6 @@ def test_the_grid_moves_to_a_length_that_it_missed(tmp_path, monkeypatch, capsys
     monkeypatch.setattr(tune, "_search", trials)
     config = small_config(tune={"skeleton_gamma": [0, 1], "words": wanted, "words_within": 0.2})
     run = RunFolder(Location.of(tmp_path))
-    winner = tune.tune(run, config, prepared_index(tmp_path / "cache"), None)
+    winner = tune.tune(run, config.tune, config.training, prepared_index(tmp_path), None, None)
     assert min(8 + 3 * winner.skeleton_gamma, 25) == pytest.approx(reached, abs=0.2)
     assert ("no setting wrote" in capsys.readouterr().err) == (wanted != reached)

@@ -9,8 +9,8 @@ from raycap.models.skeleton_key.generator import Generator
 from raycap.models.skeleton_key.repeats import repeats
 from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import prepared_index
-from tests.models import reference
-from tests.models.reference import make
+from tests.models.skeleton_key import reference
+from tests.models.skeleton_key.reference import decode, make
 
 SETTINGS = DecodeConfig(skeleton_gamma=0.5, attribute_gamma=0.4, skeleton_words=30)
 KINDS = [{}, {"decoder": "flat"}, {"sequence": "transformer"}, {"level": "paragraph"}]
@@ -37,7 +37,7 @@ def test_each_of_several_captions_has_its_own_eq_7_for_a_score(index, features, 
     for part in decoder.children():  # Random weights may never end a sequence.
         part.output.bias.data[END] += 5
     settings = SETTINGS.updated(top_p=top_p, skeleton_gamma=-0.3, attribute_words=30, sentences=1)
-    written = Generator([decoder]).write([features], settings, 3)
+    written = Generator([decoder]).generate([features], settings, 3)
     for grid, captions in zip(features, written, strict=True):
         assert len(captions) == 3
         for found in captions:
@@ -54,7 +54,7 @@ def test_each_of_several_captions_has_its_own_eq_7_for_a_score(index, features, 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_n_best_differ_and_come_best_first(index, features, kind):
-    written = Generator([make(index, **kind)]).write(
+    written = Generator([make(index, **kind)]).generate(
         [features], SETTINGS.updated(stop_threshold=1), 4
     )
     assert all(2 < len(set(some)) == len(some) <= 4 for some in texts(written))
@@ -64,11 +64,11 @@ def test_the_n_best_differ_and_come_best_first(index, features, kind):
 
 def test_ranking_with_attributes_finds_better_captions_than_the_best_skeleton(index, features):
     decoder, settings = make(index), SETTINGS.updated(skeleton_gamma=1.5)
-    alone, ranked = (decoder.decode(features, settings.updated(candidates=n)) for n in (1, 5))
+    alone, ranked = (decode(decoder, features, settings.updated(candidates=n)) for n in (1, 5))
     gains = [better.score - first.score for first, better in zip(alone, ranked, strict=True)]
     assert min(gains) > -1e-4
     assert max(gains) > 0.01
-    best = [some[0] for some in texts(Generator([decoder]).write([features], settings, 5))]
+    best = [some[0] for some in texts(Generator([decoder]).generate([features], settings, 5))]
     assert [caption.parts.text() for caption in ranked] == best
 
 
@@ -79,7 +79,7 @@ def test_no_run_of_words_recurs_in_the_merged_caption(index, features, kind):
     free, blocked = (
         sum(
             repeats(x.parts.words(), 3)
-            for x in decoder.decode(features, eager.updated(no_repeat=n))
+            for x in decode(decoder, features, eager.updated(no_repeat=n))
         )
         for n in (0, 3)
     )
@@ -90,7 +90,7 @@ def test_no_run_of_words_recurs_in_the_merged_caption(index, features, kind):
 def test_an_ensemble_of_one_model_twice_is_that_model_and_another_changes_it(index, features, kind):
     one, other = make(index, **kind), make(index, **kind | {"hidden": 12, "sequence": "lstm"})
     alone, twice, mixed = (
-        Generator(members).write([features] * len(members), SETTINGS, 2)
+        Generator(members).generate([features] * len(members), SETTINGS, 2)
         for members in ([one], [one, one], [one, other])
     )
     assert texts(twice) == texts(alone) != texts(mixed)
@@ -101,9 +101,18 @@ def test_sampled_paragraphs_stop_as_often_as_the_topic_lstm_says(index, features
     decoder = make(index, level="paragraph", decoder="flat")
     torch.manual_seed(0)
     settings = DecodeConfig(top_p=1, skeleton_words=1, sentences=3)
-    (drawn,) = Generator([decoder]).write([features[:1]], settings, 2000)
+    (drawn,) = Generator([decoder]).generate([features[:1]], settings, 2000)
     steps = reference.topic_steps(decoder.skeleton, reference.normalised(features[0]), 3)
     _, second, third = (stop.item() for _, stop in steps)
     lengths = [len(caption.parts.sentences()) for caption in drawn]
     expected = [second, (1 - second) * third, (1 - second) * (1 - third)]
     assert [lengths.count(n) / 2000 for n in (1, 2, 3)] == pytest.approx(expected, abs=0.04)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_grid_of_settings_gives_what_each_gives_alone(index, features, kind):
+    model = reference.make_model(index, **kind)
+    pairs = [(0, 0), (0, 3), (2, 3), (2, -1), (0, 3)]
+    grid = [SETTINGS.updated(skeleton_gamma=s, attribute_gamma=a) for s, a in pairs]
+    alone = texts(model.generate_best(features, settings) for settings in grid)
+    assert texts(model.generate_grid(features, grid)) == alone and alone[1] != alone[2]

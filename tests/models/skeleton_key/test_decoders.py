@@ -4,12 +4,11 @@ import torch
 
 from raycap.config import DecodeConfig
 from raycap.data.cache.index import first_images
-from raycap.data.loader.batches import collate
 from raycap.errors import RaycapError
 from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import SHAPE, prepared_index
-from tests.models import reference
-from tests.models.reference import make
+from tests.models.skeleton_key import reference
+from tests.models.skeleton_key.reference import decode, losses_of, make
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +41,7 @@ VARIANTS = [
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_packed_loss_and_gradients_equal_the_plain_equations(index, rows, variant):
     decoder = make(index, **variant)
-    losses = decoder(collate(rows, decoder.vocabularies, 30), decoder.vocabularies)
+    losses = losses_of(decoder, rows)
     plain = [
         reference.log_probability(decoder, features, parse)
         for row, features in zip(rows.parsed, rows.features, strict=True)
@@ -62,9 +61,9 @@ def test_work_in_small_pieces_gives_the_same_results(index, rows, post_word, mon
     decoder = make(index, post_word)
 
     def results():
-        losses = decoder(collate(rows, decoder.vocabularies, 30), decoder.vocabularies)
+        losses = losses_of(decoder, rows)
         total = sum(loss for loss, _ in losses.values())
-        scores = [found.score for found in decoder.decode(rows.features, DecodeConfig())]
+        scores = [found.score for found in decode(decoder, rows.features, DecodeConfig())]
         return total, torch.autograd.grad(total, list(decoder.parameters())), torch.tensor(scores)
 
     whole = results()
@@ -76,7 +75,7 @@ def test_work_in_small_pieces_gives_the_same_results(index, rows, post_word, mon
 
 def test_token_counts_are_of_real_words_and_their_ends(index, rows):
     decoder = make(index)
-    losses = decoder(collate(rows, decoder.vocabularies, 30), decoder.vocabularies)
+    losses = losses_of(decoder, rows)
     parses = [parse for row in rows.parsed for parse in row.parses]
     assert losses["skeleton"][1] == sum(len(parse.skeleton) + 1 for parse in parses)
     assert losses["attributes"][1] == sum(len(parse.words()) for parse in parses)
@@ -88,7 +87,9 @@ def test_a_decoded_score_is_eq_7_of_its_caption(index, rows, variant):
     for lstm in decoder.children():
         lstm.output.bias.data[END] += 5  # So that every sequence ends within its limit.
     settings = DecodeConfig(skeleton_beam=8, attribute_beam=8, attribute_gamma=0.3)
-    for features, found in zip(rows.features, decoder.decode(rows.features, settings), strict=True):
+    for features, found in zip(
+        rows.features, decode(decoder, rows.features, settings), strict=True
+    ):
         skeleton, words = len(found.parts.skeleton), len(found.parts.words())
         log_p = sum(reference.log_probability(decoder, features, found.parts).values()).item()
         assert found.score == pytest.approx(log_p + 0.1 * skeleton + 0.3 * (words - skeleton), 1e-5)
@@ -100,32 +101,32 @@ def test_a_decoded_score_is_eq_7_of_its_caption(index, rows, variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_an_image_gets_the_same_caption_alone_and_in_a_batch(index, rows, variant):
     decoder, settings = make(index, **variant), DecodeConfig(skeleton_gamma=1.0)
-    together = [found.parts for found in decoder.decode(rows.features, settings)]
-    assert together == [decoder.decode(one[None], settings)[0].parts for one in rows.features]
+    together = [found.parts for found in decode(decoder, rows.features, settings)]
+    assert together == [decode(decoder, one[None], settings)[0].parts for one in rows.features]
     assert len({tuple(parts.words()) for parts in together}) > 1
 
 
 def test_each_gamma_moves_its_own_part(index, rows):
     decoder = make(index)
 
-    def decode(**gammas):
-        return [found.parts for found in decoder.decode(rows.features, DecodeConfig(**gammas))]
+    def parts_at(**gammas):
+        return [found.parts for found in decode(decoder, rows.features, DecodeConfig(**gammas))]
 
-    bare, rich = decode(attribute_gamma=-30), decode(attribute_gamma=30)
+    bare, rich = parts_at(attribute_gamma=-30), parts_at(attribute_gamma=30)
     assert [parts.skeleton for parts in bare] == [parts.skeleton for parts in rich]
     assert {len(words) for parts in bare for words in parts.attributes} == {0}
     assert {len(words) for parts in rich for words in parts.attributes} == {5}
-    assert {len(parts.skeleton) for parts in decode(skeleton_gamma=-30)} == {1}
-    assert {len(parts.skeleton) for parts in decode(skeleton_gamma=30)} == {16}
+    assert {len(parts.skeleton) for parts in parts_at(skeleton_gamma=-30)} == {1}
+    assert {len(parts.skeleton) for parts in parts_at(skeleton_gamma=30)} == {16}
 
 
 def test_the_word_table_follows_the_weights(index, rows):
     decoder, other, settings = make(index), make(index), DecodeConfig()
-    decoder.decode(rows.features, settings)
+    decode(decoder, rows.features, settings)
     other.skeleton.word_gates.embedding.weight.data.neg_()
     decoder.load_state_dict(other.state_dict())
     scores = [
-        [f.score for f in model.decode(rows.features, settings)] for model in (decoder, other)
+        [f.score for f in decode(model, rows.features, settings)] for model in (decoder, other)
     ]
     assert scores[0] == scores[1]
 
@@ -134,7 +135,7 @@ def test_a_diverged_model_says_so(index, rows):
     decoder = make(index)
     decoder.skeleton.output.weight.data.fill_(torch.nan)
     with pytest.raises(RaycapError, match="not finite"):
-        decoder.decode(rows.features, DecodeConfig())
+        decode(decoder, rows.features, DecodeConfig())
 
 
 @pytest.mark.parametrize("variant", VARIANTS[:4])
@@ -145,12 +146,11 @@ def test_bf16_autocast_stays_close_to_fp32(index, rows, variant, monkeypatch):
         return torch.autocast("cpu", torch.bfloat16)
 
     decoder = make(index, **variant).float()
-    batch = collate(rows, decoder.vocabularies, 30)
-    exact = decoder(batch, decoder.vocabularies)
+    exact = losses_of(decoder, rows)
     with bf16():
-        rough = decoder(batch, decoder.vocabularies)
+        rough = losses_of(decoder, rows)
     sum(loss for loss, _ in rough.values()).backward()
     for part in exact:
         assert rough[part][0].item() == pytest.approx(exact[part][0].item(), rel=0.03)
-    monkeypatch.setattr("raycap.models.skeleton_key.decoders.autocast", bf16)
-    assert all(found.parts.skeleton for found in decoder.decode(rows.features, DecodeConfig()))
+    monkeypatch.setattr("raycap.models.skeleton_key.generator.autocast", bf16)
+    assert all(found.parts.skeleton for found in decode(decoder, rows.features, DecodeConfig()))

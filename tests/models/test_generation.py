@@ -5,14 +5,17 @@ from collections import Counter
 import pytest
 import torch
 
-from raycap.models.generation import beam_search as search_module
-from raycap.models.generation.beam_search import GenerationConfig, _largest, beam_search
-from raycap.models.generation.ensemble import together
+from raycap.models.generation import search as search_module
+from raycap.models.generation.beam_search import _largest, beam_search
+from raycap.models.generation.config import PAD, GenerationConfig, SpecialTokens
+from raycap.models.generation.ensemble import ensemble_of
 from raycap.models.generation.sampling import NucleusSampler, sample
 from raycap.models.skeleton_key.repeats import repeats
-from raycap.models.skeleton_key.vocabulary import END, PAD, START, UNKNOWN
 
-WORDS = [3, 4, 5]
+# Not the ids of skeleton_key: a subword tokeniser has its own, and 0 may be an ordinary token.
+END, START, UNKNOWN = 5, 3, 1
+TOKENS = SpecialTokens(START, END, (START, UNKNOWN))
+WORDS = [0, 2, 4]
 SIZE = 6
 
 
@@ -47,37 +50,39 @@ class Table:
 
 
 def listed(found):
-    rows = found.words.flatten(0, 1).tolist()
+    rows = found.sequences.flatten(0, 1).tolist()
     return [tuple(w for w in row if w != PAD) for row in rows], found.scores.flatten().tolist()
 
 
 def search(model, groups, beam, keep=1, **rules):
-    return listed(beam_search(model, torch.arange(groups), beam, GenerationConfig(**rules), keep))
+    return listed(
+        beam_search(model, torch.arange(groups), beam, GenerationConfig(TOKENS, **rules), keep)
+    )
 
 
-def plain_search(model, group, beam, gamma, max_words, min_words):
+def plain_search(model, group, beam, gamma, max_length, min_length):
     """One sequence, with lists, sorting, and no early stop."""
     live, ended = [(0.0, ())], []
-    for length in range(max_words + 1):
+    for length in range(max_length + 1):
         longer = [
             (score + model.log_p(group, words)[word] + gamma, (*words, word))
             for score, words in live
             for word in WORDS
         ]
         ending = [(score + model.log_p(group, words)[END], words) for score, words in live]
-        if length >= min_words:
+        if length >= min_length:
             ended += [one for one in sorted(longer + ending, reverse=True)[:beam] if one in ending]
-        if length < max_words:
+        if length < max_length:
             live = sorted(longer, reverse=True)[:beam]
     return max(ended or live)
 
 
 @pytest.mark.parametrize("gamma", [-1.0, 0.0, 0.9, 2.5])
-@pytest.mark.parametrize(("beam", "min_words"), [(1, 0), (2, 1), (5, 0), (5, 1)])
-def test_batched_search_equals_the_plain_one(beam, gamma, min_words):
+@pytest.mark.parametrize(("beam", "min_length"), [(1, 0), (2, 1), (5, 0), (5, 1)])
+def test_batched_search_equals_the_plain_one(beam, gamma, min_length):
     model, settings = (
         Table(),
-        {"beam": beam, "gamma": gamma, "max_words": 6, "min_words": min_words},
+        {"beam": beam, "gamma": gamma, "max_length": 6, "min_length": min_length},
     )
     words, scores = search(model, 12, **settings)
     plain = [plain_search(model, group, **settings) for group in range(12)]
@@ -87,7 +92,7 @@ def test_batched_search_equals_the_plain_one(beam, gamma, min_words):
 
 @pytest.mark.parametrize("gamma", [-1.0, 0.0, 0.9])
 def test_dropping_settled_groups_late_as_on_a_gpu_changes_nothing(gamma, monkeypatch):
-    settings = {"beam": 3, "gamma": gamma, "max_words": 9}
+    settings = {"beam": 3, "gamma": gamma, "max_length": 9}
     at_once = search(Table(), 12, **settings)
     monkeypatch.setitem(search_module._STEPS_BETWEEN_DROPS, "cpu", 4)
     assert search(Table(), 12, **settings) == at_once
@@ -111,19 +116,19 @@ def test_a_wide_beam_finds_the_exhaustive_optimum_of_eq_7(gamma):
         return sum(steps) + gamma * len(words)
 
     everything = [words for n in range(4) for words in itertools.product(WORDS, repeat=n)]
-    words, _ = search(model, 6, beam=200, gamma=gamma, max_words=3)
+    words, _ = search(model, 6, beam=200, gamma=gamma, max_length=3)
     assert words == [max(everything, key=lambda w: score(group, w)) for group in range(6)]
 
 
 @pytest.mark.parametrize("beam", [1, 3, 50])
 def test_the_unknown_and_start_tokens_never_come_out(beam):
-    words, _ = search(Table({UNKNOWN: 20, START: 20}), 8, beam=beam, gamma=20, max_words=3)
+    words, _ = search(Table({UNKNOWN: 20, START: 20}), 8, beam=beam, gamma=20, max_length=3)
     assert {word for sequence in words for word in sequence} == set(WORDS)
 
 
 def test_when_no_beam_ends_the_best_unfinished_one_is_returned():
     model = Table({END: -math.inf})
-    words, scores = search(model, 4, beam=3, gamma=0, max_words=5)
+    words, scores = search(model, 4, beam=3, gamma=0, max_length=5)
     assert words == [plain_search(model, group, 3, 0, 5, 0)[1] for group in range(4)]
     assert all(len(sequence) == 5 for sequence in words)
     assert all(map(math.isfinite, scores))
@@ -131,7 +136,7 @@ def test_when_no_beam_ends_the_best_unfinished_one_is_returned():
 
 def test_search_stops_once_no_live_beam_can_win():
     model = Table({END: 12})
-    assert search(model, 4, beam=3, gamma=0.1, max_words=16)[0] == [()] * 4
+    assert search(model, 4, beam=3, gamma=0.1, max_length=16)[0] == [()] * 4
     assert model.steps == 1
 
 
@@ -147,7 +152,7 @@ def sequences(most):
 def test_a_wide_beam_finds_the_n_best_that_repeat_nothing(no_repeat):
     model = Table()
     allowed = [words for words in sequences(4) if not (no_repeat and repeats(words, no_repeat))]
-    words, scores = search(model, 3, beam=400, keep=5, gamma=2, max_words=4, no_repeat=no_repeat)
+    words, scores = search(model, 3, beam=400, keep=5, gamma=2, max_length=4, no_repeat=no_repeat)
     for group in range(3):
         score = {x: eq_7(lambda so_far, g=group: model.log_p(g, so_far), x, 2) for x in allowed}
         best, mine = sorted(score, key=score.get, reverse=True)[:5], slice(5 * group, 5 * group + 5)
@@ -162,8 +167,8 @@ def test_an_ensemble_searches_the_mean_of_its_members_probabilities():
         pairs = zip(one.log_p(0, so_far), other.log_p(7, so_far), strict=True)
         return [math.log((math.exp(a) + math.exp(b)) / 2) for a, b in pairs]
 
-    start = together([one, other], [torch.tensor([0]), torch.tensor([7])])
-    words, scores = listed(beam_search(*start, 200, GenerationConfig(1.5, 3), keep=3))
+    start = ensemble_of([one, other], [torch.tensor([0]), torch.tensor([7])])
+    words, scores = listed(beam_search(*start, 200, GenerationConfig(TOKENS, 1.5, 3), keep=3))
     assert words == sorted(sequences(3), key=lambda x: -eq_7(mean, x, 1.5))[:3]
     assert scores == pytest.approx([eq_7(mean, x, 1.5) for x in words], abs=1e-4)
 
@@ -186,7 +191,7 @@ def test_samples_come_as_often_as_the_nucleus_says(gamma, top_p, temperature):
         model,
         torch.arange(2),
         count,
-        GenerationConfig(gamma, 2),
+        GenerationConfig(TOKENS, gamma, 2),
         NucleusSampler(top_p, temperature),
     )
     words, scores = listed(found)
@@ -203,7 +208,7 @@ def test_samples_come_as_often_as_the_nucleus_says(gamma, top_p, temperature):
 def test_samples_keep_to_the_rules(steps_between_drops, monkeypatch):
     monkeypatch.setitem(search_module._STEPS_BETWEEN_DROPS, "cpu", steps_between_drops)
     torch.manual_seed(0)
-    model, rules = Table({UNKNOWN: 9}), GenerationConfig(0.5, 9, min_words=2, no_repeat=2)
+    model, rules = Table({UNKNOWN: 9}), GenerationConfig(TOKENS, 0.5, 9, min_length=2, no_repeat=2)
     words, scores = listed(sample(model, torch.arange(5), 20, rules, NucleusSampler()))
     assert {word for x in words for word in x} == set(WORDS)
     assert min(map(len, words)) == 2 < 6 < max(map(len, words))

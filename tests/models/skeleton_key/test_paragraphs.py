@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from raycap.config import DecodeConfig
+from raycap.config import DecodeConfig, Phase
 from raycap.data.cache.index import first_images
-from raycap.data.loader.batches import collate
+from raycap.data.loader.batches import Batch
 from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import SHAPE, prepared_index
-from tests.models import reference
-from tests.models.reference import make
+from tests.models.skeleton_key import reference
+from tests.models.skeleton_key.reference import decode, losses_of, make
 
 VARIANTS = [{"decoder": "flat", "deep_output": True}, {}, {"post_word": True, "deep_output": True}]
 
@@ -39,8 +39,8 @@ def ending(index, **variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_batched_loss_and_gradients_equal_eq_9_one_sentence_at_a_time(index, rows, variant):
     decoder = make(index, level="paragraph", **variant)
-    losses = decoder(collate(rows, decoder.vocabularies, 30), decoder.vocabularies)
-    assert list(losses) == decoder.terms(decoder.vocabularies)
+    losses = losses_of(decoder, rows)
+    assert list(losses) == ["topics", *decoder.vocabularies]
     plain = [
         reference.paragraph_log_probability(decoder, features, parse)
         for row, features in zip(rows.parsed, rows.features, strict=True)
@@ -59,10 +59,12 @@ def test_a_paragraph_is_scored_by_its_words_and_is_the_same_alone(index, rows, v
     decoder = ending(index, **variant)
     wide = {"skeleton_beam": 8, "attribute_beam": 8, "skeleton_gamma": 0, "attribute_gamma": 0}
     settings = DecodeConfig(stop_threshold=1, sentences=3, **wide)
-    for features, found in zip(rows.features, decoder.decode(rows.features, settings), strict=True):
+    for features, found in zip(
+        rows.features, decode(decoder, rows.features, settings), strict=True
+    ):
         totals = reference.paragraph_log_probability(decoder, features, found.parts)
         assert found.score == pytest.approx((sum(totals.values()) - totals["topics"]).item(), 1e-5)
-        assert decoder.decode(features[None], settings)[0].parts == found.parts
+        assert decode(decoder, features[None], settings)[0].parts == found.parts
         assert found.attention.shape == (len(found.parts.skeleton), SHAPE[0])
         np.testing.assert_allclose(found.attention.sum(1), 1, rtol=1e-5)
 
@@ -71,7 +73,7 @@ def test_a_paragraph_is_scored_by_its_words_and_is_the_same_alone(index, rows, v
 def test_no_sentence_repeats_even_if_all_topics_are_alike(index, rows, variant):
     decoder = ending(index, **variant)
     decoder.skeleton.initial.weight.data.zero_()
-    for found in decoder.decode(rows.features, DecodeConfig(stop_threshold=1, sentences=5)):
+    for found in decode(decoder, rows.features, DecodeConfig(stop_threshold=1, sentences=5)):
         assert len({tuple(part.words()) for part in found.parts.sentences()}) == 5
         assert found.parts.text().count(".") == 5 and found.parts.text().endswith(".")
 
@@ -80,7 +82,7 @@ def test_a_repeat_without_a_likely_second_choice_is_dropped(index, rows, monkeyp
     monkeypatch.setattr("raycap.models.skeleton_key.sentence_plan._SECOND_CHOICE_MARGIN", -np.inf)
     decoder = ending(index)
     decoder.skeleton.initial.weight.data.zero_()
-    for found in decoder.decode(rows.features, DecodeConfig(stop_threshold=1, sentences=5)):
+    for found in decode(decoder, rows.features, DecodeConfig(stop_threshold=1, sentences=5)):
         assert len(found.parts.sentences()) == 1 and len(found.attention) == len(
             found.parts.skeleton
         )
@@ -90,7 +92,7 @@ def test_the_stop_signal_ends_a_paragraph_at_the_threshold(index, rows):
     decoder, counts = ending(index), set()
     decoder.skeleton.topics.stop.weight.data.mul_(-3)  # So that it rises from step to step.
     for threshold in np.linspace(0, 1, 21):
-        found = decoder.decode(rows.features, DecodeConfig(stop_threshold=threshold, sentences=4))
+        found = decode(decoder, rows.features, DecodeConfig(stop_threshold=threshold, sentences=4))
         for features, paragraph in zip(rows.features, found, strict=True):
             steps = reference.topic_steps(decoder.skeleton, reference.normalised(features), 4)
             stops = [n for n, (_, stop) in enumerate(steps) if n and stop > threshold]
@@ -104,7 +106,7 @@ def test_each_of_the_three_dials_moves_its_own_part(index, rows):
     base = DecodeConfig(stop_threshold=1, sentences=2, skeleton_gamma=-30, attribute_gamma=-30)
 
     def shape(**dials):
-        [found] = decoder.decode(rows.features[:1], base.updated(**dials))
+        [found] = decode(decoder, rows.features[:1], base.updated(**dials))
         return [(len(part.skeleton), len(part.words())) for part in found.parts.sentences()]
 
     assert shape() == [(1, 1)] * 2
@@ -114,6 +116,7 @@ def test_each_of_the_three_dials_moves_its_own_part(index, rows):
 
 
 def test_an_attribute_phase_has_no_topic_loss(index, rows):
-    decoder = make(index, level="paragraph")
-    batch = collate(rows, decoder.vocabularies, 30)
-    assert list(decoder(batch, ["attributes"])) == decoder.terms(["attributes"]) == ["attributes"]
+    model = reference.make_model(index, level="paragraph")
+    model.configure(Phase(trains=["attributes"]), [])
+    losses = model(Batch(rows.features, model.collator(30)(rows.captions)), rows.features)
+    assert list(losses) == list(model.loss_weights) == ["attributes"]

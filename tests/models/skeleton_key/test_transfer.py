@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from raycap.models.skeleton_key.build import build_decoder
+from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.models.skeleton_key.transfer import transfer
 from raycap.models.skeleton_key.vocabulary import END, Vocabulary
 from tests.datasets import SHAPE, small_config
@@ -10,7 +10,7 @@ from tests.datasets import SHAPE, small_config
 def decoder(kind, words):
     parts = ["skeleton", "attributes"] if kind == "skeleton" else ["skeleton"]
     config = small_config(**{"model.decoder": kind}).model
-    return build_decoder({part: Vocabulary(words) for part in parts}, SHAPE, config)
+    return SkeletonKeyModel(config, SHAPE, {part: Vocabulary(words) for part in parts}).decoder
 
 
 @pytest.mark.parametrize("kind", ["skeleton", "flat"])

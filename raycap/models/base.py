@@ -1,0 +1,141 @@
+"""The one interface through which training, Tune, evaluation, serving and the report see a model.
+
+A family implements `collator`, `forward` and `generate`. The other methods have defaults.
+"""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
+from raycap.data.cache.index import DatasetIndex
+from raycap.data.loader.batches import Batch, Collator
+from raycap.errors import RaycapError
+from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription
+from raycap.models.vision.encoder import ImageEncoder
+from raycap.models.vision.grid_encoder import GridEncoder
+from raycap.models.weights import write_tensors
+from raycap.storage import Location
+from raycap.text.decompose import ParsedCaption
+
+FORMAT_VERSION = 1  # Of the JSON files in `model/`.
+References = list[list[ParsedCaption]]  # Some for each image.
+AllGather = Callable[[list[Any]], list[Any]]  # Joins a list from each training worker.
+# As `generate`, with features for each member.
+Ensemble = Callable[[Sequence[np.ndarray], DecodeConfig, int], list[list[Hypothesis]]]
+
+
+class CaptionModel(nn.Module, ABC):
+    """From an encoder's features [images, locations, channels] to losses and captions."""
+
+    encoder_class: ClassVar[type[ImageEncoder]] = GridEncoder
+
+    def __init__(self, config: ModelConfig, shape: tuple[int, int]) -> None:
+        super().__init__()
+        self.config, self.shape = config, shape
+        self.loss_weights = {"caption": 1.0}  # For each loss that `forward` returns.
+        self._restored: set[str] = set()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def has_attention(self) -> bool:
+        return self.config.capabilities.attention and self.shape[0] > 1
+
+    # Building, saving and loading
+
+    @classmethod
+    def from_data(cls, config: ModelConfig, text: TextConfig, data: DatasetIndex) -> Self:
+        """An untrained model. torch is seeded."""
+        return cls(config, data.shape)
+
+    @classmethod
+    def from_files(cls, config: ModelConfig, folder: Location, metadata: dict[str, Any]) -> Self:
+        """The model that `save` wrote, before its trained weights are loaded."""
+        return cls(config, metadata["shape"])
+
+    def save(self, folder: Location) -> dict[str, Any]:
+        """Write `config.files`, and return metadata for `model.json`."""
+        write_tensors(folder / self.config.files[0], self.trained_state_dict())
+        return {"shape": self.shape}
+
+    def trained_state_dict(self) -> dict[str, Tensor]:
+        """All that checkpoints and `model/` hold: the weights that learn, or did so earlier."""
+        named = self.named_parameters()
+        return {k: x.detach() for k, x in named if x.requires_grad or k in self._restored}
+
+    def load_trained_state_dict(self, weights: Mapping[str, Tensor]) -> None:
+        if unknown := self.load_state_dict(weights, strict=False).unexpected_keys:
+            raise KeyError(unknown[0])
+        self._restored |= weights.keys()
+
+    def init_from(self, source: Self) -> None:
+        """Take over the weights of `train.start_from`."""
+        self.load_trained_state_dict(source.trained_state_dict())
+
+    # Training
+
+    @abstractmethod
+    def collator(self, max_words: int) -> Collator:
+        """It owns the tokeniser, and makes `Batch.targets`."""
+
+    def configure(self, phase: Phase, earlier: list[Phase]) -> None:
+        """Set `requires_grad` on the weights that learn in `phase`, and `loss_weights`."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, features: Tensor) -> Losses:
+        """`features` are the batch's, on the device. The loop divides by the tokens."""
+
+    def on_epoch_begin(self, phase: Phase, epoch: int) -> None:
+        """Also called when an epoch resumes."""
+
+    def on_epoch_end(self, all_gather: AllGather) -> None:
+        """Called on every worker, after validation."""
+
+    def for_validation(
+        self, settings: DecodeConfig, references: References
+    ) -> tuple[DecodeConfig, References]:
+        """What validation decodes with and compares against, in the configured phase."""
+        return settings, references
+
+    # Generation
+
+    @abstractmethod
+    def generate(
+        self, features: np.ndarray | Tensor, settings: DecodeConfig, count: int = 1
+    ) -> list[list[Hypothesis]]:
+        """For each image, up to `count` captions, best first. With top_p, `count` samples."""
+
+    def generate_best(self, features: np.ndarray, settings: DecodeConfig) -> list[Hypothesis]:
+        return [best for best, *_ in self.generate(features, settings)]
+
+    def generate_grid(
+        self, features: np.ndarray, grid: Sequence[DecodeConfig]
+    ) -> Iterator[list[Hypothesis]]:
+        """`generate_best` for each of the settings in turn. A family may share work among them."""
+        return (self.generate_best(features, settings) for settings in grid)
+
+    def ensemble(self, others: Sequence[Self]) -> Ensemble:
+        """Raises RaycapError with the cause if they cannot generate together."""
+        raise RaycapError(f"the family {self.config.family} has no ensembles.")
+
+    # The report
+
+    def attention_steps(self, features: np.ndarray, caption: Hypothesis) -> list[AttentionStep]:
+        """For one image. Called only if the model `has_attention`."""
+        raise NotImplementedError
+
+    def describe(self) -> ModelDescription:
+        count = sum(tensor.numel() for tensor in self.trained_state_dict().values())
+        return ModelDescription({"Trained weights": f"{count:,}"})
+
+
+def model_class(config: ModelConfig) -> type[CaptionModel]:
+    return pkgutil.resolve_name(config.model_path)

@@ -1,0 +1,23 @@
+"""What limits a search. It needs no torch, so that collators can share its tokens."""
+
+from dataclasses import dataclass
+
+PAD = -1
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    """The ids that a family's tokeniser gives them."""
+
+    start: int  # Fed at the first step.
+    end: int
+    suppressed: tuple[int, ...] = ()  # Never generated.
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    tokens: SpecialTokens
+    gamma: float  # Added to the log-probability of every token but the end (Eq. 7).
+    max_length: int  # Without the end token.
+    min_length: int = 0
+    no_repeat: int = 0  # No n-gram of this size occurs twice.

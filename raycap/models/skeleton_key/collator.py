@@ -1,0 +1,62 @@
+"""Captions as padded arrays of word ids. It runs in the data readers, which load no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from raycap.models.generation.config import PAD
+from raycap.models.skeleton_key.vocabulary import END, Vocabularies
+from raycap.text.decompose import Decomposition, ParsedCaption
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A row for each sentence."""
+
+    image: np.ndarray  # [rows] The image that it describes.
+    sentence: np.ndarray  # [rows] Its place in its paragraph, or 0.
+    skeleton: np.ndarray  # [rows, T] Ids, then END, then PAD.
+    attributes: np.ndarray  # [rows, T, A] Likewise for each skeleton word; empty if flat.
+
+
+@dataclass(frozen=True)
+class WordCollator:
+    vocabularies: Vocabularies
+    max_words: int
+
+    def __call__(self, captions: Sequence[Sequence[ParsedCaption]]) -> Targets:
+        texts = [(n, text.parts.sentences()) for n, own in enumerate(captions) for text in own]
+        parses = [parse for _, text in texts for parse in text]
+        image, place = np.array([(n, place) for n, text in texts for place in range(len(text))]).T
+        flat = "attributes" not in self.vocabularies
+        sentences = [parse.words() if flat else parse.skeleton for parse in parses]
+        skeleton = _padded([self._ids(words, "skeleton") for words in sentences])
+        if flat:
+            return Targets(image, place, skeleton, np.empty((*skeleton.shape, 0), np.int64))
+        return Targets(image, place, skeleton, self._attribute_ids(parses, skeleton.shape[1]))
+
+    def _ids(self, words: list[str], part: str) -> list[int]:
+        """A truncated sequence gets no END, which would teach the model to stop early."""
+        ids = self.vocabularies[part].encode(words[: self.max_words])
+        return ids + [END] * (len(words) <= self.max_words)
+
+    def _attribute_ids(self, parses: list[Decomposition], steps: int) -> np.ndarray:
+        phrases = [
+            (row, time, self._ids(words, "attributes") if words else [END])
+            for row, parse in enumerate(parses)
+            for time, words in enumerate(parse.attributes[: self.max_words])
+        ]
+        rows, times, sequences = zip(*phrases, strict=True)
+        padded = _padded(sequences)
+        ids = np.full((len(parses), steps, padded.shape[1]), PAD, np.int64)
+        ids[rows, times] = padded
+        return ids
+
+
+def _padded(sequences: Sequence[list[int]]) -> np.ndarray:
+    lengths = np.array(list(map(len, sequences)))
+    padded = np.full((len(sequences), lengths.max()), PAD, np.int64)
+    padded[np.arange(lengths.max()) < lengths[:, None]] = list(chain.from_iterable(sequences))
+    return padded

@@ -1,0 +1,127 @@
+"""The family's `model` settings, and what follows from them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import model_validator
+
+from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig, TrainConfig, TuneConfig
+from raycap.config.capabilities import Capabilities
+from raycap.config.decoding import Grid
+from raycap.config.model import WordCounts
+from raycap.config.section import ADDED, Count, Share
+from raycap.models.skeleton_key.capabilities import ATTRIBUTE_SETTINGS, capabilities_of
+from raycap.models.skeleton_key.phases import check_phases, trains_attributes_alone
+from raycap.models.skeleton_key.vocabulary import all_words, build_vocabularies
+from raycap.text.language import english_warning
+from raycap.text.word_counts import unknown_warning
+
+
+class SkeletonKeyConfig(ModelConfig):
+    model_path = "raycap.models.skeleton_key.model:SkeletonKeyModel"
+    files = ("decoder.safetensors", "vocabularies.json")
+
+    decoder: Literal["skeleton", "flat"] = "skeleton"
+    """`skeleton` or `flat`. The `flat` recipe also raises `decode.skeleton_words` to fit whole
+    captions."""
+    sequence: Annotated[Literal["lstm", "transformer"], ADDED] = "lstm"
+    """What writes the skeleton, or a flat model's caption: the Skel-`lstm`, or a
+    [`transformer`](quality.md#a-transformer)"""
+    layers: Annotated[Count, ADDED] = 2
+    """Of the transformer"""
+    heads: Annotated[Count, ADDED] = 4
+    """Of the transformer's attention. They must divide `hidden`."""
+    projection: Count | None = 384
+    """Width of a ReLU layer between the features and the Skel-LSTM. Null, as in the paper, is
+    none."""
+    positions: bool = False
+    """Add a learned vector to each location, for encoders that carry little position"""
+    embedding: Count = 256
+    """Word embeddings of both LSTMs"""
+    tie_embeddings: Annotated[bool, ADDED] = False
+    """Each output layer shares its weights with its word embeddings"""
+    hidden: Count = 512
+    """Units of the Skel-LSTM and of the topic LSTM, or the transformer's width"""
+    attention: Count | None = 256
+    """Width of the attention MLP (Eq. 1). Null is no attention: the LSTM sees only the mean
+    feature, Eq. 5 has no image term, and `projection` and `positions` play no part."""
+    image_input: Literal["word", "state"] = "word"
+    """Without attention: the embedded mean feature is the first input (`word`), or sets the first
+    `state`"""
+    deep_output: bool = False
+    """With attention: predict each word from the attended features as well as the hidden state"""
+    attribute_hidden: Count = 256
+    """Units of the Attr-LSTM"""
+    attribute_state: Literal["previous", "current", "final"] = "current"
+    """Which Skel-LSTM state feeds Eq. 5: the `current` one, which emits the word, the `previous`
+    one, or the sentence's `final` one"""
+    dropout: Share = 0.4
+    """On features, LSTM inputs and LSTM outputs"""
+
+    @model_validator(mode="after")
+    def _check_architecture(self) -> Self:
+        if self.level == "paragraph" and self.attention is None:
+            raise ValueError("a paragraph's topic LSTM needs attention, which is set to null.")
+        if self.sequence != "transformer":
+            return self
+        if self.level == "paragraph":
+            raise ValueError("a transformer writes sentences. Paragraphs need `sequence: lstm`.")
+        if self.attention is None:
+            raise ValueError("a transformer always attends, but attention is set to null.")
+        if self.hidden % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide the width, hidden {self.hidden}.")
+        return self
+
+    @property
+    def is_flat(self) -> bool:
+        return self.decoder == "flat"
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return capabilities_of(self.is_flat, self.level == "paragraph", self.attention is not None)
+
+    def select_phases(self, phases: list[Phase]) -> list[Phase]:
+        """A flat model skips the attributes' phases, so that one list serves both decoders."""
+        return [p for p in phases if not (self.is_flat and trains_attributes_alone(p))]
+
+    def check_phases(self, train: TrainConfig) -> None:
+        check_phases(train, self.is_flat)
+        if any(phase.post_word for phase in self.select_phases(train.phases)):
+            if self.attention is None:
+                raise ValueError("train.phases: post_word refines attention, which is set to null.")
+            if self.sequence != "lstm":
+                raise ValueError("train.phases: post_word (Eq. 6) needs `model.sequence: lstm`.")
+
+    def check_data(self, text: TextConfig, word_counts: WordCounts) -> list[str]:
+        build_vocabularies(word_counts, text, self.is_flat)
+        words = all_words(word_counts)
+        language = None if self.is_flat else english_warning(words)
+        return list(filter(None, [language, unknown_warning(words, text.skeleton_threshold)]))
+
+    def scaffold(self, text: TextConfig, train: TrainConfig) -> dict[str, Any]:
+        """The same flat model for both decoders, so that a run and its baseline can share it."""
+        flat = {"decoder": "flat", "attribute_hidden": 1, "attribute_state": "current"}
+        return {
+            "model": self.model_copy(update=flat),
+            "text": text.model_copy(update={"attribute_threshold": 1}),
+            "decode": DecodeConfig(skeleton_beam=3, skeleton_words=min(train.max_words, 200)),
+        }
+
+    def trained_parts(self, phase: Phase) -> list[str]:
+        names = {"skeleton": "decoder", "attributes": "decoder"} if self.is_flat else {}
+        return list(dict.fromkeys(names.get(part, part) for part in phase.trains))
+
+    def partial_scores(self, phases: list[Phase]) -> str | None:
+        whole = self.is_flat or phases[-1].is_scaffold
+        return None if whole or any("attributes" in p.trains for p in phases) else "skeletons only"
+
+    def ignored_in_transfer(self, source: Self) -> set[str]:
+        ignored = {"decoder", "dropout", "attribute_state"}
+        return ignored | {"attribute_hidden"} if self.is_flat or source.is_flat else ignored
+
+    def search_space(self, tune: TuneConfig, decode: DecodeConfig) -> tuple[Grid, Grid]:
+        """A trial decodes its skeletons once, which is most of the cost, then tries attributes."""
+        read = self.capabilities.settings
+        if not self.is_flat:  # A beam is never narrower than the candidates that it has to give.
+            beams = [max(beam, decode.candidates) for beam in tune.skeleton_beam]
+            tune = tune.model_copy(update={"skeleton_beam": beams})
+        return tune.grid(read - ATTRIBUTE_SETTINGS), tune.grid(read & ATTRIBUTE_SETTINGS)

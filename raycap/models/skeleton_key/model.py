@@ -1,0 +1,159 @@
+"""The family's CaptionModel: a decoder behind the interface that the rest of raycap uses."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, cast
+
+import numpy as np
+from torch import Tensor
+
+from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
+from raycap.data.cache.index import DatasetIndex
+from raycap.data.loader.batches import Batch
+from raycap.errors import RaycapError
+from raycap.models.base import FORMAT_VERSION, AllGather, CaptionModel, Ensemble, References
+from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription
+from raycap.models.skeleton_key import explain
+from raycap.models.skeleton_key.capabilities import ATTRIBUTE_SETTINGS
+from raycap.models.skeleton_key.collator import WordCollator
+from raycap.models.skeleton_key.config import SkeletonKeyConfig
+from raycap.models.skeleton_key.decoders import Decoder, SkeletonDecoder, TeacherForcingOptions
+from raycap.models.skeleton_key.generator import Generator
+from raycap.models.skeleton_key.paragraphs import ParagraphDecoder, SkeletonParagraphDecoder
+from raycap.models.skeleton_key.refinement import RefinementCache
+from raycap.models.skeleton_key.transfer import transfer
+from raycap.models.skeleton_key.vocabulary import Vocabularies, Vocabulary, build_vocabularies
+from raycap.storage import Location
+from raycap.text.decompose import Decomposition, ParsedCaption
+from raycap.text.tokens import NORMALISER_VERSION
+
+_DECODERS: dict[tuple[str, str], type[Decoder]] = {
+    ("sentence", "flat"): Decoder,
+    ("sentence", "skeleton"): SkeletonDecoder,
+    ("paragraph", "flat"): ParagraphDecoder,
+    ("paragraph", "skeleton"): SkeletonParagraphDecoder,
+}
+
+
+class SkeletonKeyModel(CaptionModel):
+    config: SkeletonKeyConfig
+
+    def __init__(self, config: ModelConfig, shape: tuple[int, int], vocabularies: Vocabularies):
+        super().__init__(config, shape)
+        kind = _DECODERS[self.config.level, self.config.decoder]
+        self.decoder = kind(vocabularies, shape, self.config)
+        self._options = TeacherForcingOptions()
+        self._refinements: RefinementCache | None = None
+        self._skeletons_only = False
+
+    @classmethod
+    def from_data(cls, config: ModelConfig, text: TextConfig, data: DatasetIndex) -> Self:
+        flat = cast(SkeletonKeyConfig, config).is_flat
+        return cls(config, data.shape, build_vocabularies(data.word_counts, text, flat))
+
+    @classmethod
+    def from_files(cls, config: ModelConfig, folder: Location, metadata: dict[str, Any]) -> Self:
+        words = (folder / "vocabularies.json").read_versioned(FORMAT_VERSION)["words"]
+        vocabularies = {part: Vocabulary(listed) for part, listed in words.items()}
+        model = cls(config, metadata["shape"], vocabularies)
+        model.decoder.post_word = metadata["post_word"]
+        return model
+
+    def save(self, folder: Location) -> dict[str, Any]:
+        header = {"format_version": FORMAT_VERSION, "normaliser": NORMALISER_VERSION}
+        (folder / "vocabularies.json").write_json(header | {"words": self._words()})
+        return super().save(folder) | {"post_word": self.decoder.post_word}
+
+    def trained_state_dict(self) -> dict[str, Tensor]:
+        """The whole decoder: it has no pretrained part."""
+        return self.decoder.state_dict()
+
+    def load_trained_state_dict(self, weights: Mapping[str, Tensor]) -> None:
+        self.decoder.load_state_dict(weights)
+
+    def init_from(self, source: Self) -> None:
+        transfer(source.decoder, self.decoder)
+
+    def collator(self, max_words: int) -> WordCollator:
+        return WordCollator(self.decoder.vocabularies, max_words)
+
+    def configure(self, phase: Phase, earlier: list[Phase]) -> None:
+        parts = [x for x in self.decoder.vocabularies if phase.is_scaffold or x in phase.trains]
+        for part, module in self.decoder.named_children():
+            module.requires_grad_(part in parts)
+        self.loss_weights = dict.fromkeys(parts, phase.word_weight)
+        if self.config.level == "paragraph" and "skeleton" in parts:
+            self.loss_weights = {"topics": phase.topic_weight} | self.loss_weights
+        # The Attr-LSTM must be fed the kind of attention that it last trained on.
+        fed = [one.post_word for one in [*earlier, phase] if "attributes" in one.trains]
+        self.decoder.post_word = any(fed[-1:])
+        self._options = TeacherForcingOptions(parts, phase.label_smoothing)
+        self._refinements = RefinementCache(self.decoder)
+        self._skeletons_only = bool(self.config.partial_scores([*earlier, phase]))
+
+    def on_epoch_begin(self, phase: Phase, epoch: int) -> None:
+        share = phase.scheduled_sampling * (epoch / max(phase.epochs - 1, 1))
+        self._options = replace(self._options, scheduled_sampling=share)
+
+    def on_epoch_end(self, all_gather: AllGather) -> None:
+        if self._refinements:
+            self._refinements.share(all_gather)
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen part gets no dropout."""
+        self.training = mode
+        for part, module in self.decoder.named_children():
+            module.train(mode and part in self._options.parts)
+        return self
+
+    def forward(self, batch: Batch, features: Tensor) -> Losses:
+        options = self._options if self.training else TeacherForcingOptions(self._options.parts)
+        if self._refinements:
+            options = replace(options, refine=partial(self._refinements.refine, batch))
+        return self.decoder(features, batch.targets, batch.advantages, options)
+
+    def for_validation(
+        self, settings: DecodeConfig, references: References
+    ) -> tuple[DecodeConfig, References]:
+        """Until the Attr-LSTM has trained, only skeletons can be compared."""
+        if not self._skeletons_only:
+            return settings, references
+        skeletons = [
+            [ParsedCaption(Decomposition.flat(one.parts.skeleton)) for one in own]
+            for own in references
+        ]
+        return settings.updated(attribute_words=0), skeletons
+
+    def generate(
+        self, features: np.ndarray | Tensor, settings: DecodeConfig, count: int = 1
+    ) -> list[list[Hypothesis]]:
+        return Generator([self.decoder]).generate([features], settings, count)
+
+    def generate_grid(
+        self, features: np.ndarray, grid: Sequence[DecodeConfig]
+    ) -> Iterator[list[Hypothesis]]:
+        """Settings that differ only in the attributes share one skeleton pass."""
+        generator, last, passes = Generator([self.decoder]), None, []
+        for settings in grid:
+            if last != (last := settings.model_dump(exclude=ATTRIBUTE_SETTINGS)):
+                passes = list(generator.generate_skeletons([features], settings))
+            batches = (generator.add_attributes(skeletons, settings) for skeletons in passes)
+            yield [best for batch in batches for best, *_ in batch]
+
+    def ensemble(self, others: Sequence[Self]) -> Ensemble:
+        if any((x.config.level, x._words()) != (self.config.level, self._words()) for x in others):
+            raise RaycapError(
+                "its vocabulary, decoder or level differs. "
+                "Train both on the same data, with the same text settings."
+            )
+        return Generator([model.decoder for model in (self, *others)]).generate
+
+    def attention_steps(self, features: np.ndarray, caption: Hypothesis) -> list[AttentionStep]:
+        return explain.attention_steps(self.decoder, features, caption)
+
+    def describe(self) -> ModelDescription:
+        return explain.describe(self.decoder, self.has_attention)
+
+    def _words(self) -> dict[str, list[str]]:
+        return {part: vocabulary.words for part, vocabulary in self.decoder.vocabularies.items()}

@@ -1,0 +1,72 @@
+"""The default encoder: any pretrained backbone's feature map, pooled to a grid."""
+
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from raycap.config import EncoderConfig, ModelConfig
+from raycap.errors import RaycapError, first_line
+from raycap.models.vision.backbones import Backbone, build_backbone
+from raycap.models.vision.encoder import DESCRIPTION, FORMAT_VERSION, ImageEncoder, stored_config
+from raycap.storage import Location
+
+
+class GridEncoder(ImageEncoder):
+    key_prefix = b""  # As in the caches of the first release.
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__(backbone.config)
+        self.backbone = backbone
+        for name, values in zip(("mean", "std"), backbone.statistics, strict=True):
+            self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1))
+        self.eval().requires_grad_(False)
+
+    @classmethod
+    def from_config(cls, config: EncoderConfig, model: ModelConfig | None = None) -> Self:
+        try:
+            with torch.random.fork_rng(devices=[]):
+                # Weights that are not published must be the same each time, as they key the cache.
+                torch.manual_seed(0)
+                encoder = cls(build_backbone(config))
+            encoder.shape()
+        except RaycapError:
+            raise
+        except Exception as error:  # Three libraries and a hub, each with errors of its own.
+            cause = first_line(error)
+            raise RaycapError(
+                f"encoder.name: {config.name} cannot be loaded and run at {config.size} px: "
+                f"{cause}\nUse timm/NAME, torchvision/NAME, or a transformers model's id or "
+                "folder. For offline use, run `raycap fetch RECIPE` first."
+            ) from error
+        return encoder
+
+    @classmethod
+    def load(cls, folder: Location) -> Self:
+        description = (folder / DESCRIPTION).read_versioned(FORMAT_VERSION)
+        config = stored_config(folder)
+        try:
+            with folder.local_folder() as saved:
+                backbone = build_backbone(config, saved)
+        except Exception as error:
+            raise RaycapError(f"{folder}: the encoder cannot be loaded: {error}") from error
+        backbone.statistics = (description["mean"], description["std"])
+        return cls(backbone)
+
+    def save_weights(self, folder: Location) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as staging:
+            self.backbone.save(Path(staging))
+            Location(staging).copy_folder(folder)
+        mean, std = self.backbone.statistics
+        return {"mean": mean, "std": std}
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """uint8 [B, S, S, 3] -> [B, L, D]. The permutation leaves the images channels-last."""
+        grid = self.backbone((pixels.permute(0, 3, 1, 2) - self.mean) / self.std)
+        side = min(self.config.grid, grid.shape[-1])
+        return F.adaptive_avg_pool2d(grid, side).flatten(2).transpose(1, 2)

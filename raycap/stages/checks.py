@@ -1,0 +1,93 @@
+"""What a run checks before its long work, so that a mistake costs seconds and not hours."""
+
+from raycap.config import Config, DataConfig
+from raycap.data.cache.index import DatasetIndex
+from raycap.data.rejects import Account
+from raycap.data.samples import SPLITS, warn_of
+from raycap.data.shards.shard_set import ShardSet
+from raycap.errors import RaycapError
+from raycap.models.folder import ModelFolder
+from raycap.models.vision.encoder import stored_config
+from raycap.progress import say
+from raycap.recipes import trial_configs
+from raycap.runs.folder import RunFolder
+from raycap.runtime import pools
+from raycap.runtime.capacity import Capacity
+from raycap.runtime.shared_disk import refuse_job_folder
+from raycap.stages.tracking import check_tracking
+from raycap.storage import Location
+from raycap.text.parsers import parser_identity
+
+
+def check_setup(config: Config, run: RunFolder) -> ModelFolder | None:
+    """Fail on all that can be known without the data. Returns the model to start from, if any."""
+    refuse_job_folder(run.place)
+    check_tracking(config.tracking)
+    parser_identity(config.text.parser, config.text.parser_model)  # Raises if it cannot run here.
+    variants = [config, *trial_configs(config)]
+    if not config.train.start_from:
+        return None
+    start = ModelFolder.find(Location.of(config.train.start_from))
+    if start.place == run.model:
+        raise RaycapError(f"train.start_from: {start.place} is this run's own. Use another --name.")
+    for variant in variants:
+        _check_transfer(start, variant)
+    return start
+
+
+def _check_transfer(source: ModelFolder, config: Config) -> None:
+    """Refuse settings under which the weights would have other shapes or meanings."""
+    model = source.config()
+    if model.family != config.model.family:
+        raise RaycapError(f"train.start_from: {source.place} is of another family, {model.family}.")
+    theirs = {
+        "encoder": stored_config(source.encoder).model_dump(),
+        "model": model.model_dump(exclude=config.model.ignored_in_transfer(model)),
+    }
+    needed = [
+        f"--set {section}.{name}={'null' if value is None else value}"
+        for section, settings in theirs.items()
+        for name, value in settings.items()
+        if value != getattr(getattr(config, section), name)
+    ]
+    if needed:
+        raise RaycapError(
+            f"train.start_from: {source.place} has another encoder or other sizes. "
+            f"To match it, add {' '.join(needed)}"
+        )
+
+
+def check_capacity(config: Config, capacity: Capacity) -> None:
+    """Raises if the cluster can never have the workers that are asked for."""
+    pools.parsers(capacity, config.resources, config.text, 1)
+    pools.encoders(capacity, config.resources, 1)
+    pools.trainers(capacity, config.resources, config.train.images_per_step(1))
+
+
+def report_data(
+    data: str, found: ShardSet, index: DatasetIndex, config: DataConfig, level: str
+) -> None:
+    """Raises if too much was rejected."""
+    account = Account.of_shards(sum(map(index.size, SPLITS)), index.problems)
+    account.enforce(data, index.problems + found.problems, config.max_rejected)
+    say(f"data: {account if index.problems else found.account or account}")
+    say("data: " + ", ".join(f"{index.size(split):,} {split}" for split in SPLITS) + " images")
+    warn_of(found.problems + index.problems, found.warnings + level_warnings(index, level))
+
+
+def level_warnings(index: DatasetIndex, level: str) -> list[str]:
+    others = "captions" if level == "paragraph" else "paragraphs' sentences"
+    warning = f"{index.other_level:,} images have no {level}, so their {others} serve."
+    return [warning] if index.other_level else []
+
+
+def check_trainable(data: str, index: DatasetIndex, config: Config) -> None:
+    for split in SPLITS:
+        if not index.size(split):
+            raise RaycapError(
+                f"{data}: no image is in the {split} split. A run needs train, val and test "
+                "images: add data, or check the splits that the source states."
+            )
+    warn_of([], config.model.check_data(config.text, index.word_counts))
+    for variant in trial_configs(config):
+        variant.model.check_data(variant.text, index.word_counts)

@@ -1,0 +1,25 @@
+"""Rules of the layout that the import linter cannot state."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import raycap
+
+PRIVATE_RAY = re.compile(r"\bray(\.\w+)*(\.| import (\w+, )*)_[a-z]|internal_kv import|__internal_")
+
+
+def test_only_compat_uses_the_private_api_of_ray():
+    root = Path(raycap.__file__).parent
+    users = [file for file in root.rglob("*.py") if PRIVATE_RAY.search(file.read_text())]
+    assert users == [root / "runtime" / "compat.py"]
+
+
+def test_the_config_the_parsers_and_the_training_readers_load_no_torch():
+    code = (
+        "import sys, raycap.config, raycap.data.loader.batches, raycap.stages.prepare.actors;"
+        "import raycap.models.skeleton_key.collator; raycap.config.Config();"
+        "print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
