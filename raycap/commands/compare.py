@@ -14,7 +14,7 @@ from raycap.runs.scores import SECTIONS, read_counts, read_scores
 
 
 @dataclass(frozen=True)
-class _Scored:
+class _ScoredRun:
     run: RunFolder
     scores: dict[str, Any]
     images: list[str]
@@ -26,7 +26,7 @@ def compare(places: list[str]) -> dict[str, Any]:
         raise RaycapError("compare needs two runs or more. The first is the baseline.")
     baseline, *others = runs = [_load(RunFolder.existing(place)) for place in places]
     for other in others:
-        _require_pairs(baseline, other)
+        _check_comparable(baseline, other)
     sections = {
         section: {
             name: [_cell(section, name, run, baseline) for run in runs]
@@ -39,7 +39,7 @@ def compare(places: list[str]) -> dict[str, Any]:
     return {"runs": names, "images": len(baseline.images), "resamples": RESAMPLES} | sections
 
 
-def _load(run: RunFolder) -> _Scored:
+def _load(run: RunFolder) -> _ScoredRun:
     if not (run.scores.exists() and run.image_scores.exists()):
         raise RaycapError(f"{run.place}: has no scores yet. Run `raycap evaluate {run.place}`.")
     scores, (images, counts) = read_scores(run), read_counts(run)
@@ -48,10 +48,10 @@ def _load(run: RunFolder) -> _Scored:
     # Two runs may hold the same images in other shards, and so in another order.
     order = np.argsort(images)
     samples = resampled({name: rows[order] for name, rows in counts.items()})
-    return _Scored(run, scores, sorted(images), samples)
+    return _ScoredRun(run, scores, sorted(images), samples)
 
 
-def _require_pairs(baseline: _Scored, other: _Scored) -> None:
+def _check_comparable(baseline: _ScoredRun, other: _ScoredRun) -> None:
     if other.images != baseline.images:
         raise RaycapError(
             f"{other.run.place}: its test images or their captions are not those of "
@@ -65,7 +65,7 @@ def _require_pairs(baseline: _Scored, other: _Scored) -> None:
         )
 
 
-def _cell(section: str, name: str, run: _Scored, baseline: _Scored) -> dict[str, Any] | None:
+def _cell(section: str, name: str, run: _ScoredRun, baseline: _ScoredRun) -> dict[str, Any] | None:
     if (value := run.scores[section].get(name)) is None:
         return None
     samples = run.samples[f"{section}.{name}"]

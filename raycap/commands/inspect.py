@@ -7,18 +7,16 @@ from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from raycap.config import DataConfig, TextConfig
-from raycap.data import images
-from raycap.data import statistics as survey
+from raycap.data import images, statistics
 from raycap.data.rejects import Account
 from raycap.data.samples import SPLITS, BadSample, Entry, Problem, Sample
-from raycap.data.shards.damage import as_problem
 from raycap.data.shards.sample_texts import rival_warning
 from raycap.data.shards.shard import Shard, read_shard
-from raycap.data.shards.shard_set import ShardSet, check_size
+from raycap.data.shards.shard_set import ShardSet, as_problem, check_size
 from raycap.data.shards.tars import DamagedShard
 from raycap.data.sources.formats.table import CaptionTable
 from raycap.data.sources.source import open_source
-from raycap.data.sources.validation import check_images, digest_of, split_records
+from raycap.data.sources.validation import check_images, image_digest, split_records
 from raycap.data.splits import assign_splits
 from raycap.progress import Progress, say
 from raycap.storage import each
@@ -40,7 +38,7 @@ class Inspection:
     warnings: list[str]
     account: Account
     shared: list[dict[str, list[str]]]  # Images that are in several splits.
-    damage: DamagedShard | None = None  # Of the first damaged shard.
+    damage: DamagedShard | None = None  # The error of the first damaged shard.
 
     def summary(self, text: TextConfig | None = None) -> dict[str, Any]:
         threshold = (text or TextConfig()).skeleton_threshold
@@ -50,10 +48,10 @@ class Inspection:
             for words in map(normalise, entry.captions or entry.paragraphs):
                 lengths[len(words)] += 1
                 (trained if entry.split == "train" else held_out).update(words)
-        doubts = [
+        warnings = [
             english_warning(trained + held_out),
             unknown_warning(trained, threshold),
-            survey.leak_warning(self.shared),
+            statistics.leak_warning(self.shared),
         ]
         return {
             "format": self.format,
@@ -63,12 +61,12 @@ class Inspection:
             "tagged_images": sum(bool(entry.tags) for entry in self.entries),
             "splits": {split: splits[split] for split in SPLITS},
             "account": asdict(self.account),
-            "caption_words": survey.lengths(lengths),
+            "caption_words": statistics.length_stats(lengths),
             "vocabulary": coverage(trained, threshold),
-            "decompositions": survey.decompositions(self.entries),
+            "decompositions": statistics.example_parses(self.entries),
             "in_several_splits": self.shared,
             "problems": list(map(asdict, self.problems)),
-            "warnings": [*self.warnings, *filter(None, doubts)],
+            "warnings": [*self.warnings, *filter(None, warnings)],
         }
 
     def listing(self) -> Iterator[dict[str, Any]]:
@@ -89,23 +87,23 @@ def _inspect_table(table: CaptionTable, config: DataConfig, quick: bool) -> Insp
     records = list(table.records.values())
     if quick and len(records) > QUICK_IMAGES:
         table.warnings.append(f"--quick: {QUICK_IMAGES:,} of {len(records):,} images were opened.")
-        records = _spread(records, QUICK_IMAGES)
+        records = _sample_evenly(records, QUICK_IMAGES)
     elif len(records) > 10 * QUICK_IMAGES:
         say(_SLOW)
     digests = check_images(table, records)
     entries = [record.entry for record in split_records(table, config)]
-    shared = survey.across_splits(
+    shared = statistics.find_split_leaks(
         [(entry, digests[entry.file_name]) for entry in entries if entry.file_name in digests]
     )
     account = table.account()
-    warnings = table.warnings + _would_stop(account, table.problems, config)
+    warnings = table.warnings + _limit_warnings(account, table.problems, config)
     return Inspection(table.format, entries, table.problems, warnings, account, shared)
 
 
 def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspection:
     shards, warnings = found.shards, list(found.warnings)
     if quick:
-        shards = _spread(shards, QUICK_SHARDS)
+        shards = _sample_evenly(shards, QUICK_SHARDS)
         warnings.append(
             f"--quick: the counts are of up to {QUICK_IMAGES:,} samples from the beginnings of "
             f"{len(shards):,} of the {len(found.shards):,} shards."
@@ -114,34 +112,34 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
         say(_SLOW)
     items, damages = [], []
     rivals: list[str] = []
-    most = QUICK_IMAGES // len(shards) if quick else None
+    limit = QUICK_IMAGES // len(shards) if quick else None
     with Progress("inspect", len(shards), "shards") as progress:
         for shard in shards:
             try:
-                # A damaged shard counts for nothing, however much of it could be read.
-                items += list(_read(shard, config, most, rivals))
+                # A damaged shard is dropped whole, however much of it could be read.
+                items += list(_read(shard, config, limit, rivals))
             except DamagedShard as error:
                 damages.append(error)
             progress.advance()
     warnings += [warning for warning in rivals if warning not in warnings]
-    pictured = [item for item in items if not isinstance(item, Problem)]
+    usable = [item for item in items if not isinstance(item, Problem)]
     rejects = [item for item in items if isinstance(item, Problem)]
-    entries = [entry for entry, _ in pictured]
+    entries = [entry for entry, _ in usable]
     assign_splits(entries, config)
     account = Account.of_shards(len(entries), rejects)
-    warnings += _would_stop(account, rejects, config)
+    warnings += _limit_warnings(account, rejects, config)
     if found.account and not (rejects or damages or quick):
         account = found.account
     problems = [*found.problems, *map(as_problem, damages), *rejects]
     damage = damages[0] if damages and not config.skip_damaged else None
-    shared = survey.across_splits(pictured)
+    shared = statistics.find_split_leaks(usable)
     return Inspection("WebDataset shards", entries, problems, warnings, account, shared, damage)
 
 
 def _read(
-    shard: Shard, config: DataConfig, most: int | None, rivals: list[str]
+    shard: Shard, config: DataConfig, limit: int | None, rivals: list[str]
 ) -> Iterator[tuple[Entry, bytes] | Problem]:
-    """Adds to `rivals`, if it is empty, the warning of the first sample with rival captions."""
+    """Yield (entry, image digest) or a Problem. Put the first unused-text warning in `rivals`."""
 
     def checked(item: Sample | Problem) -> tuple[Entry, bytes] | Problem:
         if isinstance(item, Problem):
@@ -151,10 +149,10 @@ def _read(
             item.entry.split_hash(config.group)
         except BadSample as error:
             return Problem(f"{shard.location}: {item.key}", str(error))
-        return item.entry, digest_of(item.image)
+        return item.entry, image_digest(item.image)
 
     check_size(shard)
-    items = itertools.islice(read_shard(shard), most)
+    items = itertools.islice(read_shard(shard), limit)
     while batch := list(itertools.islice(items, _BATCH)):
         for item in batch:
             if isinstance(item, Sample) and item.rival and not rivals:
@@ -162,11 +160,11 @@ def _read(
         yield from each(checked, batch)
 
 
-def _spread(items: list[T], most: int) -> list[T]:
-    count = min(len(items), most)
+def _sample_evenly(items: list[T], limit: int) -> list[T]:
+    count = min(len(items), limit)
     return [items[number * len(items) // count] for number in range(count)]
 
 
-def _would_stop(account: Account, problems: list[Problem], config: DataConfig) -> list[str]:
+def _limit_warnings(account: Account, problems: list[Problem], config: DataConfig) -> list[str]:
     excess = account.excess(problems, config.max_rejected)
     return [f"A run would stop: {excess}"] if excess else []

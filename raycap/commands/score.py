@@ -6,7 +6,7 @@ from raycap.data.images import has_image_extension
 from raycap.data.samples import Entry, Problem, Sample, warn_of
 from raycap.data.shards.shard import read_shard
 from raycap.data.sources.formats.table import CaptionTable
-from raycap.data.sources.source import recognise
+from raycap.data.sources.source import open_captions
 from raycap.errors import RaycapError
 from raycap.metrics.published import JAVA_TOOLS, METRICS, measure
 from raycap.metrics.scorer import ONE_IMAGE_WARNING
@@ -17,23 +17,24 @@ from raycap.storage import Location
 def score(
     results: str, references: str, metrics: list[str], time_limit: float | None, paragraphs: bool
 ) -> dict[str, float | None]:
-    """Without `metrics`, every one that can run. Words are PTB tokens where Java is present."""
-    wanted = _chosen(metrics) or list(METRICS)
-    candidates, entries = _paired(_read_results(Location.of(results)), results, references)
+    """Compute `metrics`, or all that can run. The PTB tokenizer is used if Java is installed."""
+    wanted = _parse_metrics(metrics) or list(METRICS)
+    captions = _read_results(Location.of(results))
+    candidates, entries = _match_references(captions, results, references)
     groups = [(e.paragraphs if paragraphs else []) or e.captions or e.paragraphs for e in entries]
     if len(candidates) == 1 and "CIDEr" in wanted:
         say(f"Warning: {ONE_IMAGE_WARNING}")
     tools = [tool for tool in JAVA_TOOLS if tool in ("PTB", *wanted)]
-    measures = measure(candidates, groups, tools, time_limit, without_a=False)
-    for tool, cause in measures.missing.items():
+    scored = measure(candidates, groups, tools, time_limit, without_a=False)
+    for tool, cause in scored.missing.items():
         if metrics and tool in wanted:
             raise RaycapError(f"{cause} Or leave {tool} out of --metrics.")
         say(f"Warning: scored without {tool}. {cause}")
-    say(f"score: {len(candidates):,} images, on {measures.tokenizer} tokens")
-    return {name: value for name, value in measures.section("test").items() if name in wanted}
+    say(f"score: {len(candidates):,} images, on {scored.tokenizer} tokens")
+    return {name: value for name, value in scored.section("test").items() if name in wanted}
 
 
-def _chosen(metrics: list[str]) -> list[str]:
+def _parse_metrics(metrics: list[str]) -> list[str]:
     names = {name.lower(): [name] for name in METRICS}
     names |= {"bleu": list(METRICS[:4]), "rouge": ["ROUGE_L"]}
     chosen = []
@@ -51,9 +52,8 @@ def _read_results(file: Location) -> dict[str, str]:
         raise RaycapError(f"{file}: holds no results. {expected}")
     results: dict[str, str] = {}
     for index, row in enumerate(rows):
-        if not (
-            isinstance(row, dict) and "image_id" in row and isinstance(row.get("caption"), str)
-        ):
+        has_id = isinstance(row, dict) and "image_id" in row
+        if not (has_id and isinstance(row.get("caption"), str)):
             raise RaycapError(f"{file}: entry {index} lacks an image_id or a caption. {expected}")
         if (image := str(row["image_id"])) in results:
             raise RaycapError(f"{file}: image {image} has two captions. Keep one for each image.")
@@ -61,7 +61,7 @@ def _read_results(file: Location) -> dict[str, str]:
     return results
 
 
-def _paired(
+def _match_references(
     results: dict[str, str], results_file: str, references: str
 ) -> tuple[list[str], list[Entry]]:
     """Results may name an image by its id, its file name, or that name without its folders."""
@@ -83,15 +83,15 @@ def _paired(
             f"{results_file}: {len(unknown):,} of its {len(results):,} images, such as "
             f"{unknown[0]}, have no caption in {references}. Check that the two belong together."
         )
-    if doubtful := [image for image, entries in matches.items() if len(entries) > 1]:
+    if ambiguous := [image for image, entries in matches.items() if len(entries) > 1]:
         raise RaycapError(
-            f"{references}: several images answer to {doubtful[0]}. Give each an id of its own."
+            f"{references}: several images match {ambiguous[0]}. Give each an id of its own."
         )
     return list(results.values()), [entries[0] for entries in matches.values()]
 
 
 def _reference_entries(references: str) -> list[Entry]:
-    source = recognise(references)
+    source = open_captions(references)
     if isinstance(source, CaptionTable):
         warn_of(source.problems, source.warnings)
         return [record.entry for record in source.records.values()]

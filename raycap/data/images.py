@@ -21,7 +21,7 @@ _LARGEST_SIDE = 1 << 16  # Of a JPEG.
 _FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM"]
 _FORMATS += ["AVIF"] if "avif" in features.modules and features.check_module("avif") else []
 # Threads decode images above this size one at a time, which bounds their memory.
-_LARGE, _LARGE_TURN = 1 << 25, threading.Lock()
+_LARGE, _LARGE_LOCK = 1 << 25, threading.Lock()
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
@@ -39,7 +39,7 @@ def decode(content: bytes, size: int) -> Image.Image:
             raise Image.DecompressionBombError
         # JPEG decodes several times faster at a fraction of its size.
         image.draft("RGB", (2 * size, 2 * size))
-        with _LARGE_TURN if image.width * image.height > _LARGE else contextlib.nullcontext():
+        with _LARGE_LOCK if image.width * image.height > _LARGE else contextlib.nullcontext():
             image.load()
     except UnidentifiedImageError:
         if content.startswith(b"version https://git-lfs"):
@@ -53,7 +53,7 @@ def decode(content: bytes, size: int) -> Image.Image:
 
 
 def check(content: bytes) -> str:
-    """Prove that `content` decodes, and return the usual extension of its format."""
+    """Check that `content` decodes, and return the usual extension of its format."""
     kind = str(decode(content, size=16).format).lower()
     return "jpg" if kind in ("jpeg", "mpo") else kind
 
@@ -72,36 +72,27 @@ def pixels(
         image = decode(image, _LARGEST_SIDE if config.keep_lines else side)
     rgb = as_seen(image)
     if config.keep_lines:
-        rgb = _thickened(rgb, side)
+        rgb = _thicken_lines(rgb, side)
     square = rgb.resize((side, side), Image.Resampling.BICUBIC)
     top, left = random.integers(side - size + 1, size=2) if random else [(side - size) // 2] * 2
     return np.asarray(square)[top : top + size, left : left + size]
 
 
-def _thickened(image: Image.Image, side: int) -> Image.Image:
-    """Spread the ink until the thinnest line will be about a pixel wide at `side`."""
+def _thicken_lines(image: Image.Image, side: int) -> Image.Image:
+    """Dilate the strokes, so that the thinnest is about a pixel wide once resized to `side`."""
     values = np.array(image)
-    inkier = np.minimum if values.mean() >= 128 else np.maximum
+    dilate = np.minimum if values.mean() >= 128 else np.maximum
     for axis in (0, 1):
         along, width = values.swapaxes(0, axis), round(values.shape[axis] / side)
         for step in range(1, width):
-            inkier(along[1:], along[:-1], out=along[1:] if step % 2 else along[:-1])
+            dilate(along[1:], along[:-1], out=along[1:] if step % 2 else along[:-1])
     return Image.fromarray(values)
 
 
 def as_seen(image: Image.Image) -> Image.Image:
-    """Upright RGB, with white behind what is transparent."""
-    return _on_white(_upright(image))
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    try:
-        return ImageOps.exif_transpose(image)
-    except Exception:  # Damaged EXIF data does not spoil the pixels.
-        return image
-
-
-def _on_white(image: Image.Image) -> Image.Image:
+    """Convert to RGB, rotated as its EXIF data says, with white behind what is transparent."""
+    with contextlib.suppress(Exception):  # Damaged EXIF data does not spoil the pixels.
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
         # Pillow would clip 16-bit grey to white rather than scale it.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))

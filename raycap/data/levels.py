@@ -12,23 +12,22 @@ def lacks(entry: Entry, level: str) -> bool:
 
 
 def texts_at(entry: Entry, level: str) -> list[str]:
-    """Where a sample lacks that level, the other serves."""
+    """The entry's sentences or paragraphs. If it has none at that level, use the other kind."""
     if level == "paragraph":
         return entry.paragraphs or entry.captions
     return entry.captions or [part for text in entry.paragraphs for part in split_sentences(text)]
 
 
 def sentences_to_parse(entry: Entry, level: str) -> list[str]:
-    return [sentence for text in texts_at(entry, level) for sentence in _sentences(text, level)]
+    texts = texts_at(entry, level)
+    if level == "sentence":
+        return texts
+    return [sentence for text in texts for sentence in split_sentences(text)]
 
 
 def take_parses(entry: Entry, level: str, parses: Iterator[Decomposition]) -> list[Decomposition]:
-    """One for each of `texts_at`, from the next `parses`, which are of `sentences_to_parse`."""
+    """Consume the parses of `sentences_to_parse`, and group them into one for each text."""
     texts = texts_at(entry, level)
     if level == "sentence":
         return [next(parses) for _ in texts]
     return [Decomposition.paragraph(next(parses) for _ in split_sentences(text)) for text in texts]
-
-
-def _sentences(text: str, level: str) -> list[str]:
-    return split_sentences(text) if level == "paragraph" else [text]

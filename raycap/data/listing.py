@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from braceexpand import braceexpand
 
-from raycap.data.samples import split_in, split_named, split_of_folder
+from raycap.data.samples import parse_split, split_from_folder, split_from_name
 from raycap.errors import RaycapError
 from raycap.storage import Location, each
 
 _GLOB = re.compile(r"[*?\[]")
-_MOST_NAMES = 1_000_000
+_MAX_NAMES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -23,24 +23,24 @@ class Listing:
     missing: list[Location] = field(default_factory=list)  # Gaps in a brace pattern.
 
     def visible(self) -> list[Location]:
-        """Without what macOS, git, Jupyter and the like leave in a folder."""
-        litter = re.compile(r"(^|/)(\.|__MACOSX/|~\$)")
-        return [file for file in self.files if not litter.search(file.relative_to(self.root))]
+        """The files, without the hidden ones that macOS, git, Jupyter and Office leave behind."""
+        hidden = re.compile(r"(^|/)(\.|__MACOSX/|~\$)")
+        return [file for file in self.files if not hidden.search(file.relative_to(self.root))]
 
     def folder_split(self, file: Location) -> str | None:
-        """That of the nearest folder with a split's name, up to the root."""
+        """The split that the nearest folder is named after, looking up to the root."""
         folders = file.parent.relative_to(self.root.parent).split("/")
-        return next(filter(None, map(split_named, reversed(folders))), None)
+        return next(filter(None, map(parse_split, reversed(folders))), None)
 
     def likely_splits(self, files: list[Location]) -> list[str | None]:
-        """By folders such as train2017 and val2017, if those tell several apart."""
-        splits = [split_of_folder(file.parent.relative_to(self.root)) for file in files]
+        """Guess splits from folders such as train2017 and val2017, if there are at least two."""
+        splits = [split_from_folder(file.parent.relative_to(self.root)) for file in files]
         return splits if len(set(splits) - {None}) > 1 else [None] * len(files)
 
     def splits_of(self, files: list[Location]) -> list[str | None]:
-        """By their folders, or else their names."""
-        names = [split_in(file.name) for file in files]
-        # A lone test.tar is somebody's trial. Names state splits only if they tell several apart.
+        """Each file's split, from its folder or else from its name."""
+        names = [split_from_name(file.name) for file in files]
+        # A lone test.tar is no test split: names count only if they give at least two splits.
         if len(set(names) - {None}) < 2:
             names = [None] * len(files)
         return [self.folder_split(file) or name for file, name in zip(files, names, strict=True)]
@@ -56,18 +56,18 @@ class Listing:
 def list_files(place: Location, gaps: bool = False) -> Listing:
     """With `gaps`, a brace pattern needs only its first and its last file."""
     first = re.search(r"[{*?\[]", place.uri)
-    # A name may hold such signs. Asking costs nothing on a disk, and elsewhere comes last.
-    if (not first or place.is_local) and (plain := _plain(place)):
+    # A real name may contain { * ? or [. Check that first on a disk, and last on remote stores.
+    if (not first or place.is_local) and (plain := _list_literal(place)):
         return plain
     if not first:
         raise RaycapError(f"{place}: no such file or folder.")
-    names = _names(place)
+    names = _expand_braces(place)
     if not any(map(_GLOB.search, names)):
         exists = each(Location.is_file, map(Location, names))
         matches = [[Location(name)] * found for name, found in zip(names, exists, strict=True)]
     else:
-        matches = _globbed(names)
-    if not any(matches) and (plain := _plain(place)):
+        matches = _glob(names)
+    if not any(matches) and (plain := _list_literal(place)):
         return plain
     missing = [name for name, found in zip(names, matches, strict=True) if not found]
     numbered = gaps and re.search(r"\{\d+\.\.\d+", place.uri)
@@ -87,14 +87,14 @@ def read_at_most(file: Location, limit: int) -> bytes | None:
         return bytes(opened.read()) if opened.size() <= limit else None
 
 
-def _plain(place: Location) -> Listing | None:
+def _list_literal(place: Location) -> Listing | None:
     if place.is_dir():
         return Listing(place, _without_runs(place, place.files()), is_folder=True)
     return Listing(place.parent, [place]) if place.exists() else None
 
 
 def _without_runs(root: Location, files: list[Location]) -> list[Location]:
-    """`raycap run .` puts its runs and their cache inside the dataset."""
+    """Leave out the runs and the cache that `raycap run .` writes inside the dataset."""
     storages = {file.parent.parent for file in files if file.name == ".lock"}
     if not (inside := [place for place in storages if f"{place}/".startswith(f"{root}/")]):
         return files
@@ -104,17 +104,17 @@ def _without_runs(root: Location, files: list[Location]) -> list[Location]:
     return [file for file in files if not file.uri.startswith(ours)]
 
 
-def _names(place: Location) -> list[str]:
+def _expand_braces(place: Location) -> list[str]:
     try:
-        names = list(itertools.islice(braceexpand(place.uri), _MOST_NAMES + 1))
+        names = list(itertools.islice(braceexpand(place.uri), _MAX_NAMES + 1))
     except ValueError:
         raise RaycapError(f"{place}: its braces do not pair up.") from None
-    if len(names) > _MOST_NAMES:
-        raise RaycapError(f"{place}: stands for over {_MOST_NAMES:,} names. Name their folder.")
+    if len(names) > _MAX_NAMES:
+        raise RaycapError(f"{place}: stands for over {_MAX_NAMES:,} names. Name their folder.")
     return names
 
 
-def _globbed(names: list[str]) -> list[list[Location]]:
+def _glob(names: list[str]) -> list[list[Location]]:
     folders = [Location(_GLOB.split(name)[0]).parent for name in names]
     below = {folder: folder.files() for folder in set(folders)}
     return [

@@ -1,4 +1,4 @@
-"""Counting what was left out, listing it, and stopping when it is too much."""
+"""Count and list the rejected samples, and stop when there are too many."""
 
 import contextlib
 import math
@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from raycap.data.samples import WORDLESS, Problem
+from raycap.data.samples import NO_WORDS, Problem
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
 REJECTS_FILE = "problems.json"
 DEFAULT_LIMIT = 0.01
-# In a tiny set one bad image is already over the limit. So this many pass, if most is usable.
-_GRACE = 5
+# One bad image puts a tiny dataset over 1%, so by default this many may always be rejected.
+_ALWAYS_ALLOWED = 5
 
 
 @dataclass(frozen=True)
@@ -27,29 +27,32 @@ class Account:
 
     @classmethod
     def of_shards(cls, used: int, problems: list[Problem]) -> Self:
-        rejected = sum(problem.cause != WORDLESS for problem in problems)
+        rejected = sum(problem.cause != NO_WORDS for problem in problems)
         return cls("samples", used + rejected, used, rejected)
 
     def __str__(self) -> str:
         return f"{self.read:,} {self.unit} read = {self.used:,} used + {self.rejected:,} rejected"
 
     def excess(self, problems: list[Problem], limit: float | None) -> str | None:
-        """Why this is more than `limit` allows, if it is."""
+        """The error message if more than the fraction `limit` was rejected, or else None."""
         share = self.rejected / max(self.read, 1)
-        few = min(len(problems), self.rejected) <= _GRACE and share < 0.5
+        few = min(len(problems), self.rejected) <= _ALWAYS_ALLOWED and share < 0.5
         if limit is None and few:
             return None
         if share <= (allowed := DEFAULT_LIMIT if limit is None else limit):
             return None
         return (
             f"{self.rejected:,} of {self.read:,} {self.unit} ({share:.1%}) were rejected, and the "
-            f"limit is {allowed * 100:g}%. Mend them, or go on without them with "
+            f"limit is {allowed * 100:g}%. Fix them, or go on without them with "
             f"--set data.max_rejected={math.ceil(100 * self.rejected / self.read) / 100:g}."
         )
 
     def enforce(self, data: object, problems: list[Problem], limit: float | None) -> None:
         if excess := self.excess(problems, limit):
-            examples = [f"\n  {problem.where}: {problem.cause}" for problem in _varied(problems)]
+            kinds: dict[str, Problem] = {}  # Causes that end alike are of one kind.
+            for problem in problems:
+                kinds.setdefault(problem.cause[-12:], problem)
+            examples = [f"\n  {one.where}: {one.cause}" for one in kinds.values()][:3]
             raise Rejected(f"{data}: {excess}{''.join(examples)}", problems)
 
 
@@ -70,17 +73,9 @@ def write_rejects(file: Location, problems: list[Problem]) -> None:
 
 @contextlib.contextmanager
 def listed_in(file: Location) -> Iterator[None]:
-    """If the block stops for its rejects, write them to `file` and say so."""
+    """If the block raises for too many rejects, write them to `file` and name it in the error."""
     try:
         yield
     except Rejected as error:
         write_rejects(file, error.problems)
         raise RaycapError(f"{error}\nAll are listed in {file}.") from None
-
-
-def _varied(problems: list[Problem]) -> list[Problem]:
-    """One each of up to three kinds, told by how their causes end."""
-    kinds: dict[str, Problem] = {}
-    for problem in problems:
-        kinds.setdefault(problem.cause[-12:], problem)
-    return list(kinds.values())[:3]

@@ -12,23 +12,17 @@ from raycap.text.tokens import normalise
 SPLITS = ("train", "val", "test")
 MAX_CAPTION_LENGTH = 20_000
 MAX_NESTING = 64
-WORDLESS = "a caption has no words"  # The one problem that leaves its sample in use.
+NO_WORDS = "a caption has no words"  # The only problem whose sample is still used.
 _MAX_NAME_LENGTH = 4096
 _SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "restval": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "dev": "val",
-    "test": "test",
-    "testing": "test",
+    **dict.fromkeys(("train", "training", "restval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
 
 
 class BadSample(Exception):
-    """One sample is unusable. The reader that catches this knows its place."""
+    """One sample is unusable. The reader catches this and reports it as a Problem."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +33,7 @@ class Problem:
 
 @dataclass
 class Entry:
-    """What is known of an image besides its pixels."""
+    """An image's annotations: everything but its pixels."""
 
     image_id: int | str
     file_name: str
@@ -93,7 +87,7 @@ class Record:
     entry: Entry
     where: str
     image: ImageFile | None = None
-    # Where several files were merged: this one's file, and the image's name in it.
+    # Set when several caption files were merged: this record's file, and the image's name in it.
     origin: tuple[Location, str] | None = None
 
 
@@ -105,7 +99,7 @@ class Sample:
     entry: Entry
     image: bytes
     extent: tuple[int, int] | None = None  # The image's offset and size in an uncompressed shard.
-    rival: str | None = None  # The extension of a member with other captions, which are not used.
+    rival: str | None = None  # The extension of a text file with other captions.
 
 
 def warn_of(problems: list[Problem], warnings: Iterable[str] = ()) -> None:
@@ -118,25 +112,25 @@ def warn_of(problems: list[Problem], warnings: Iterable[str] = ()) -> None:
         say("\n".join([head, *lines, *more * (len(problems) > 3)]))
 
 
-def split_named(name: object) -> str | None:
+def parse_split(name: object) -> str | None:
     return _SPLIT_NAMES.get(str(name).strip().lower())
 
 
-def split_in(name: str) -> str | None:
-    """The last split among the words of a name such as captions_val2014.json."""
-    return next(filter(None, map(split_named, reversed(re.split(r"[\W\d_]+", name)))), None)
+def split_from_name(name: str) -> str | None:
+    """The last split that a name such as captions_val2014.json mentions."""
+    return next(filter(None, map(parse_split, reversed(re.split(r"[\W\d_]+", name)))), None)
 
 
-def split_of_folder(path: str) -> str | None:
-    """That of the nearest folder such as val, val2017 or val_images, but not train_station."""
+def split_from_folder(path: str) -> str | None:
+    """The split of the nearest folder such as val, val2017 or val_images, but not train_station."""
     bare = re.sub(r"images?|imgs?|set|data|split|[\d_ -]", "", path.lower())
-    return next(filter(None, map(split_named, reversed(bare.split("/")))), None)
+    return next(filter(None, map(parse_split, reversed(bare.split("/")))), None)
 
 
 def split_field(value: object) -> str | None:
     if value is None or value == "":
         return None
-    if (split := split_named(value)) is None:
+    if (split := parse_split(value)) is None:
         raise BadSample(f"its split is {value!r}, not train, val or test")
     return split
 
@@ -175,12 +169,12 @@ def _check_nesting(fields: dict[str, Any]) -> None:
 
 
 def tag_list(value: object) -> list[str]:
-    """From a list, or from text with commas or semicolons. Tags never cost an image its place."""
+    """Parse a list, or text with commas or semicolons. Bad tags are ignored, never an error."""
     listed = re.split("[,;]", value) if isinstance(value, str) else value
     names = (normalise(t) for t in listed if isinstance(t, str)) if isinstance(listed, list) else ()
     return list(dict.fromkeys(" ".join(words) for words in names if words))
 
 
 def with_words(captions: Iterable[str]) -> list[str]:
-    # Most captions open with a plain letter, which spares tokenising them here.
+    # Most captions start with a letter a-z, so they need not be tokenised here.
     return [text for text in captions if "a" <= text[:1].lower() <= "z" or normalise(text)]

@@ -1,4 +1,4 @@
-"""Splits: the source's own where it has them, and otherwise cuts in a stable hash."""
+"""Train, val and test: the dataset's own splits, or else ranges of a stable hash."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,15 @@ from raycap.errors import RaycapError
 
 DEFAULT_FRACTION = 0.1
 DEFAULT_LIMIT = 5000
-_BEYOND_ANY_HASH = 2**63
+_HASH_LIMIT = 2**63
 
 
 @dataclass(frozen=True)
 class SplitRule:
-    """Test takes the lowest hashes and validation the highest, so resizing one spares the other."""
+    """Test takes the lowest hashes and val the highest, so resizing one never changes the other."""
 
     test_below: int = 0
-    val_from: int = _BEYOND_ANY_HASH
+    val_from: int = _HASH_LIMIT
 
     def split_of(self, stated: str | None, split_hash: int) -> str:
         if stated in ("val", "test"):
@@ -29,7 +29,7 @@ class SplitRule:
 
 
 def make_rule(pool: np.ndarray, stated: set[str | None], config: DataConfig) -> SplitRule:
-    """Carve the splits that are not `stated` out of `pool`, the other images' hashes."""
+    """Choose the splits that are not `stated` from `pool`, the hashes of the remaining images."""
     hashes = np.sort(pool)
     tests = 0 if "test" in stated else _count(config.test, len(hashes))
     vals = 0 if "val" in stated else _count(config.val, len(hashes))
@@ -42,7 +42,7 @@ def make_rule(pool: np.ndarray, stated: set[str | None], config: DataConfig) -> 
         )
     return SplitRule(
         test_below=int(hashes[tests - 1]) + 1 if tests else 0,
-        val_from=int(hashes[-vals]) if vals else _BEYOND_ANY_HASH,
+        val_from=int(hashes[-vals]) if vals else _HASH_LIMIT,
     )
 
 

@@ -12,8 +12,8 @@ from raycap.text.parsers import load_parser
 _EXAMPLES = 5
 
 
-def lengths(counts: Counter[int]) -> dict[str, float]:
-    """From how many texts have each number of words."""
+def length_stats(counts: Counter[int]) -> dict[str, float]:
+    """Summarise a histogram of caption lengths, in words."""
     ordered = sorted(counts.elements()) or [0]
     return {
         "min": ordered[0],
@@ -24,8 +24,8 @@ def lengths(counts: Counter[int]) -> dict[str, float]:
     }
 
 
-def decompositions(entries: list[Entry]) -> list[dict[str, Any]]:
-    """By the built-in parser, of a few images that do not depend on the order of the rows."""
+def example_parses(entries: list[Entry]) -> list[dict[str, Any]]:
+    """Parse a few captions with the built-in parser. The choice does not depend on row order."""
     chosen = heapq.nsmallest(_EXAMPLES, entries, key=lambda e: stable_hash(f"show:{e.file_name}"))
     texts = [text for entry in chosen for text in sentences_to_parse(entry, "sentence")[:1]]
     return [
@@ -34,11 +34,11 @@ def decompositions(entries: list[Entry]) -> list[dict[str, Any]]:
     ]
 
 
-def across_splits(pictured: list[tuple[Entry, bytes]]) -> list[dict[str, list[str]]]:
-    """For each file's content that is in several splits, its names in each of them."""
-    copies = Counter(digest for _, digest in pictured)
+def find_split_leaks(digests: list[tuple[Entry, bytes]]) -> list[dict[str, list[str]]]:
+    """From (entry, image digest) pairs: each image in several splits, with its names by split."""
+    copies = Counter(digest for _, digest in digests)
     groups: dict[bytes, dict[str | None, list[str]]] = {}
-    for entry, digest in pictured:
+    for entry, digest in digests:
         if copies[digest] > 1:
             groups.setdefault(digest, {}).setdefault(entry.split, []).append(entry.file_name)
     return [
@@ -53,6 +53,6 @@ def leak_warning(shared: list[dict[str, list[str]]]) -> str | None:
         return None
     example = " and ".join(f"{names[0]} in {split}" for split, names in shared[0].items())
     return (
-        f"The same image is in two splits, which flatters the scores: {example}"
+        f"The same image is in two splits, which inflates the scores: {example}"
         f"{f', and {len(shared) - 1:,} more' if shared[1:] else ''}. Remove the copies."
     )

@@ -12,7 +12,7 @@ from raycap.progress import say
 _CORENLP = "edu.stanford.nlp:stanford-corenlp"
 _ASM = ("asm", "asm-analysis", "asm-commons", "asm-tree", "asm-util")
 
-# What each name of `raycap fetch` brings, as group:artifact:version[:classifier].
+# The jars that each `raycap fetch NAME` downloads, as group:artifact:version[:classifier].
 BUNDLES = {
     "corenlp": [f"{_CORENLP}:4.5.10", f"{_CORENLP}:4.5.10:models"],
     "corenlp-sr": [f"{_CORENLP}:4.5.10{part}" for part in ("", ":models", ":models-english")],
@@ -32,8 +32,8 @@ def jars_folder() -> Path:
     return Path(named).expanduser().absolute() if named else user_cache_path("raycap") / "jars"
 
 
-def jars_of(bundle: str) -> list[Path]:
-    jars = list(map(_place, BUNDLES[bundle]))
+def require_jars(bundle: str) -> list[Path]:
+    jars = list(map(_jar_path, BUNDLES[bundle]))
     if missing := [jar for jar in jars if not jar.is_file()]:
         raise RaycapError(f"{missing[0]} is missing. Run `raycap fetch {bundle}`.")
     return jars
@@ -41,12 +41,12 @@ def jars_of(bundle: str) -> list[Path]:
 
 def fetch_jars(bundle: str) -> None:
     for coordinates in BUNDLES[bundle]:
-        if not _place(coordinates).is_file():
+        if not _jar_path(coordinates).is_file():
             say(f"fetch: downloading {coordinates}")
             _download(coordinates)
 
 
-def _place(coordinates: str) -> Path:
+def _jar_path(coordinates: str) -> Path:
     return jars_folder() / ("-".join(coordinates.split(":")[1:]) + ".jar")
 
 
@@ -56,11 +56,11 @@ def _download(coordinates: str) -> None:
     group, artifact, version, *classifier = coordinates.split(":")
     try:
         jars_folder().mkdir(parents=True, exist_ok=True)
-        # jgo checks the published SHA-1, but writes in place: a cut download would look whole.
+        # jgo checks the published SHA-1, but writes in place: a partial file would look whole.
         with tempfile.TemporaryDirectory(prefix=".", dir=jars_folder()) as staging:
             maven = MavenContext(repo_cache=Path(staging), local_repos=[], timeout=120)
             component = maven.project(group, artifact).at_version(version)
-            component.artifact(*classifier).resolve().replace(_place(coordinates))
+            component.artifact(*classifier).resolve().replace(_jar_path(coordinates))
     except (OSError, RuntimeError, ValueError) as error:
         raise RaycapError(
             f"Cannot download {coordinates} into {jars_folder()}: {error}\nCheck the network, or "

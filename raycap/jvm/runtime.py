@@ -1,4 +1,4 @@
-"""Running Java, so that a program that fails or hangs becomes an error with its last words."""
+"""Run Java programs. One that fails or hangs raises an error that quotes its log."""
 
 import os
 import re
@@ -9,7 +9,6 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Self
 
 from raycap.errors import RaycapError
 
@@ -26,48 +25,42 @@ _JAVA = [
 _CHUNK = 1 << 16
 
 
-class TooSlow(RaycapError):
+class JavaTimeout(RaycapError):
     """A program ran past its time limit."""
 
 
-def java_version() -> int | None:
-    """Its major version, or None without Java."""
-    if not shutil.which("java"):
-        return None
-    # macOS has a `java` that only says that there is none.
-    done = subprocess.run(["java", "-version"], capture_output=True, check=False)
-    found = re.search(rb'version "(?:1\.)?(\d+)', done.stderr)
-    return int(found[1]) if found and done.returncode == 0 else None
-
-
 def require_java(tool: str) -> int:
-    if (version := java_version()) is None:
-        raise RaycapError(
-            f"{tool} needs Java. Install a Java runtime, such as Debian's default-jre-headless."
-        )
-    return version
+    """Return Java's major version, or raise if there is no Java."""
+    if shutil.which("java"):
+        # macOS has a stub called `java`, which fails if no runtime is installed.
+        done = subprocess.run(["java", "-version"], capture_output=True, check=False)
+        if done.returncode == 0 and (found := re.search(rb'version "(?:1\.)?(\d+)', done.stderr)):
+            return int(found[1])
+    raise RaycapError(
+        f"{tool} needs Java. Install a Java runtime, such as Debian's default-jre-headless."
+    )
 
 
 def class_path(jars: Iterable[Path]) -> list[str]:
     return ["-cp", os.pathsep.join(map(str, jars))]
 
 
-def run_java(tool: str, arguments: list[str], seconds: float, given: bytes = b"") -> bytes:
-    """What the program prints, with `given` as its input."""
+def run_java(tool: str, arguments: list[str], seconds: float, stdin: bytes = b"") -> bytes:
+    """Run a program to its end with `stdin` as input, and return its standard output."""
     require_java(tool)
     try:
         done = subprocess.run(
-            [*_JAVA, *arguments], input=given, capture_output=True, timeout=seconds, check=False
+            [*_JAVA, *arguments], input=stdin, capture_output=True, timeout=seconds, check=False
         )
     except subprocess.TimeoutExpired:
-        raise TooSlow(f"{tool} was stopped at its time limit.") from None
+        raise JavaTimeout(f"{tool} was stopped at its time limit.") from None
     if done.returncode:
-        raise _stopped(tool, done.stderr or done.stdout)
+        raise _crash_error(tool, done.stderr or done.stdout)
     return done.stdout
 
 
-class Pipe:
-    """A program that answers one line at a time. It ends with its input, so never outlives us."""
+class JavaProcess:
+    """A running program that answers line by line. It exits with us, as its input closes."""
 
     def __init__(self, tool: str, arguments: list[str], folder: str | None = None) -> None:
         require_java(tool)
@@ -80,25 +73,19 @@ class Pipe:
         self._in, self._out = process.stdin.fileno(), process.stdout.fileno()
         self._errors = process.stderr.fileno()
         os.set_blocking(self._in, False)
-        self.close = weakref.finalize(self, _end, process)
+        self.close = weakref.finalize(self, _kill, process)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def ask(self, line: str, is_whole: Callable[[bytes], bool], deadline: float) -> str:
-        """`deadline` is a time of `time.monotonic`."""
+    def query(self, line: str, is_complete: Callable[[bytes], bool], deadline: float) -> str:
+        """Send a line and read until the answer is complete. `deadline` is a `time.monotonic`."""
         request, answer = f"{line}\n".encode(errors="replace"), b""
         with selectors.DefaultSelector() as selector:
             selector.register(self._in, selectors.EVENT_WRITE)
             selector.register(self._out, selectors.EVENT_READ)
             selector.register(self._errors, selectors.EVENT_READ)
-            while not is_whole(answer):
+            while not is_complete(answer):
                 if time.monotonic() > deadline:
                     self.close()
-                    raise TooSlow(f"{self._tool} was stopped at its time limit.")
+                    raise JavaTimeout(f"{self._tool} was stopped at its time limit.")
                 for key, _ in selector.select(timeout=1):
                     if key.fd == self._in:
                         request = self._send(request)
@@ -109,22 +96,22 @@ class Pipe:
                     elif logged := os.read(self._errors, _CHUNK):
                         self._log = (self._log + logged)[-_CHUNK:]
                     else:
-                        raise _stopped(self._tool, self._log or answer)
+                        raise _crash_error(self._tool, self._log or answer)
         return answer.decode(errors="replace")
 
     def _send(self, request: bytes) -> bytes:
         try:
             return request[os.write(self._in, request) :]
-        except BrokenPipeError:  # Its log is about to end, and says why.
+        except BrokenPipeError:  # The program died. Its log will say why.
             return b""
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _kill(process: subprocess.Popen[bytes]) -> None:
     with process:
         process.kill()
 
 
-def _stopped(tool: str, log: bytes) -> RaycapError:
+def _crash_error(tool: str, log: bytes) -> RaycapError:
     lines = [line.strip() for line in log.decode(errors="replace").splitlines() if line.strip()]
     causes = [line for line in lines if re.search(r"Exception|Error", line)] or lines
     cause = causes[-1][:300] if causes else "it printed nothing, as when memory runs out"

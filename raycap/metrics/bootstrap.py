@@ -1,11 +1,9 @@
-"""Scores as functions of sums over images, which lets a resample be one matrix product."""
-
-from collections.abc import Iterator
+"""Bootstrap intervals. Each score is a function of per-image sums, so resampling is a matmul."""
 
 import numpy as np
 
-from raycap.metrics.meteor import meteor_of
-from raycap.metrics.ngrams import bleu_of
+from raycap.metrics.meteor import meteor_from_counts
+from raycap.metrics.ngrams import bleu_from_counts
 
 RESAMPLES = 2000
 _AT_ONCE = 100
@@ -15,39 +13,35 @@ Counts = dict[str, np.ndarray]
 
 
 def averaged(values: np.ndarray) -> np.ndarray:
-    """The counts of a mean over the images whose value is not NaN."""
+    """Per-image (sum, count) rows for a mean that ignores NaN values."""
     values = np.asarray(values, float)
     return np.stack([np.nan_to_num(values), ~np.isnan(values)], axis=1)
 
 
 def scores_of(name: str, sums: np.ndarray) -> dict[str, np.ndarray]:
-    """The scores that `sums` [..., counts] of the counts with that name stand for."""
+    """Compute the scores called `name` from counts summed over images, [..., counts]."""
     if name.endswith(".Bleu"):
-        orders = np.moveaxis(bleu_of(sums), -1, 0)
+        orders = np.moveaxis(bleu_from_counts(sums), -1, 0)
         return {f"{name}_{order}": values for order, values in enumerate(orders, 1)}
     if name.endswith(".METEOR"):
-        return {name: meteor_of(sums)}
+        return {name: meteor_from_counts(sums)}
     return {name: sums[..., 0] / np.where(sums[..., 1] > 0, sums[..., 1], np.nan)}
 
 
 def resampled(counts: Counts) -> dict[str, np.ndarray]:
     """Each score on each resample. Runs on equally many images get the same resamples."""
     images = len(next(iter(counts.values())))
-    sums = [{name: weights @ rows for name, rows in counts.items()} for weights in _weights(images)]
-    return {
-        score: values
-        for name in counts
-        for score, values in scores_of(name, np.concatenate([s[name] for s in sums])).items()
-    }
+    random, sums = np.random.default_rng(0), []
+    for _ in range(RESAMPLES // _AT_ONCE):
+        weights = random.multinomial(images, np.full(images, 1 / images), _AT_ONCE).astype(float)
+        sums.append({name: weights @ rows for name, rows in counts.items()})
+    scores: dict[str, np.ndarray] = {}
+    for name in counts:
+        scores |= scores_of(name, np.concatenate([chunk[name] for chunk in sums]))
+    return scores
 
 
 def interval(values: np.ndarray) -> tuple[float, float]:
-    """The central 95%."""
+    """The 95% percentile interval."""
     low, high = np.nanpercentile(values, [2.5, 97.5]).tolist()
     return low, high
-
-
-def _weights(images: int) -> Iterator[np.ndarray]:
-    random = np.random.default_rng(0)
-    for _ in range(RESAMPLES // _AT_ONCE):
-        yield random.multinomial(images, np.full(images, 1 / images), _AT_ONCE).astype(float)

@@ -12,5 +12,5 @@ _UNFINISHED = (
 
 
 def ends_badly(text: str) -> bool:
-    """Whether any sentence of a caption, as raycap writes it, breaks off."""
+    """Whether any sentence of a normalised caption ends in a word such as "a" or "with"."""
     return any(sentence.rpartition(" ")[2] in _UNFINISHED for sentence in text.split("."))

@@ -4,66 +4,59 @@ import contextlib
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from raycap.errors import RaycapError
-from raycap.jvm.runtime import Pipe
+from raycap.jvm.runtime import JavaProcess
 from raycap.metrics.ngrams import Words
 from raycap.metrics.ptb import package_folder
+from raycap.progress import say
 
+Corpus = tuple[Sequence[Words], Sequence[Sequence[Words]]]  # Candidates, and their references.
 # English, as the jar has them: exact, stem, synonym and paraphrase matches, then α, β, γ and δ.
 _MATCH_WEIGHTS = np.array([1.0, 0.6, 0.8, 0.6])
 _RECALL_WEIGHT, _PENALTY_POWER, _PENALTY, _CONTENT_WEIGHT = 0.85, 0.2, 0.6, 0.75
 
 
-class Meteor:
-    """One process for several sets of captions, since it takes half a minute to start."""
-
-    def __init__(self, pipe: Pipe, seconds: float) -> None:
-        self._pipe, self._deadline = pipe, time.monotonic() + seconds
-
-    def score(
-        self, candidates: Sequence[Words], references: Sequence[Sequence[Words]]
-    ) -> tuple[float, np.ndarray]:
-        """The corpus score, and for each image the counts that `meteor_of` takes sums of."""
-        counts = [
-            self._ask(["SCORE", *map(_field, [*group, candidate])], lines=1)
-            for candidate, group in zip(candidates, references, strict=True)
-        ]
-        try:
-            # A score for each image comes first, and then that of the corpus.
-            corpus = float(self._ask(["EVAL", *counts], lines=len(counts) + 1))
-            rows = np.array([line.split() for line in counts], float)
-        except ValueError as error:
-            raise RaycapError(f"METEOR printed no score: {error}") from error
-        # A perfect match counts as no chunk at all.
-        rows[(rows[:, 20] == 1) & (rows[:, 21:] == rows[:, :2]).all(1), 20] = 0
-        return corpus, rows
-
-    def _ask(self, fields: list[str], lines: int) -> str:
-        answer = self._pipe.ask(
-            " ||| ".join(fields), lambda answer: answer.count(b"\n") >= lines, self._deadline
-        )
-        return answer.splitlines()[-1].strip()
-
-
-@contextlib.contextmanager
-def meteor(seconds: float) -> Iterator[Meteor]:
+def compute_meteor(corpora: Iterable[Corpus], seconds: float) -> Iterator[tuple[float, np.ndarray]]:
+    """Each corpus's score and per-image counts. They share one process: it takes 30 s to start."""
     jar = package_folder("meteor") / "meteor-1.5.jar"
     with tempfile.TemporaryDirectory() as folder:
         # METEOR looks for its tables beside its jar, by a URL that breaks on spaces in the path.
         shutil.copy(jar, folder)
         Path(folder, "data").symlink_to(jar.parent / "data")
         arguments = ["-Xmx2G", "-jar", jar.name, "-", "-", "-stdio", "-l", "en", "-norm"]
-        with Pipe("METEOR", arguments, folder) as pipe:
-            yield Meteor(pipe, seconds)
+        with contextlib.closing(JavaProcess("METEOR", arguments, folder)) as process:
+            say("score: METEOR")
+            deadline = time.monotonic() + seconds
+            yield from (_score(process, corpus, deadline) for corpus in corpora)
 
 
-def meteor_of(sums: np.ndarray) -> np.ndarray:
-    """The jar's formula on summed counts [..., 23], for resamples too many to ask it about.
+def _score(process: JavaProcess, corpus: Corpus, deadline: float) -> tuple[float, np.ndarray]:
+    def query(fields: list[str], lines: int) -> str:
+        answer = process.query(" ||| ".join(fields), lambda b: b.count(b"\n") >= lines, deadline)
+        return answer.splitlines()[-1].strip()
+
+    counts = [
+        query(["SCORE", *(" ".join(words).replace("|||", "") for words in [*refs, hyp])], lines=1)
+        for hyp, refs in zip(*corpus, strict=True)
+    ]
+    try:
+        # A score for each image comes first, and then that of the corpus.
+        score = float(query(["EVAL", *counts], lines=len(counts) + 1))
+        rows = np.array([line.split() for line in counts], float)
+    except ValueError as error:
+        raise RaycapError(f"METEOR printed no score: {error}") from error
+    # A perfect match counts as no chunk at all.
+    rows[(rows[:, 20] == 1) & (rows[:, 21:] == rows[:, :2]).all(1), 20] = 0
+    return score, rows
+
+
+def meteor_from_counts(sums: np.ndarray) -> np.ndarray:
+    """METEOR from summed counts [..., 23], in NumPy: the jar is too slow for the bootstrap.
 
     Counts come in pairs, for candidate and reference: words, function words, then content and
     function matches of each kind. The chunks and a pair of matched words end the row.
@@ -81,7 +74,3 @@ def meteor_of(sums: np.ndarray) -> np.ndarray:
 
 def _weighted(content: np.ndarray, function: np.ndarray) -> np.ndarray:
     return _CONTENT_WEIGHT * content + (1 - _CONTENT_WEIGHT) * function
-
-
-def _field(words: Words) -> str:
-    return " ".join(words).replace("|||", "")

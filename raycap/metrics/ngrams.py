@@ -1,6 +1,6 @@
 """BLEU and CIDEr-D as pycocoevalcap computes them, on references that are indexed once.
 
-Our own, because training and tuning score the same references hundreds of times. N-grams are
+Hand-written because training and tuning score the same references hundreds of times. N-grams are
 integer ids, and candidates meet references in joins of sorted arrays.
 """
 
@@ -69,9 +69,8 @@ class _ReferenceGrams:
         products = shared * self.count[theirs] * idf[mine] ** 2
         dots = np.bincount(self.sentence[theirs], products, len(self.image))
         norms = _norms(candidates.sentence, candidates.count * idf, images)[self.image] * self.norms
-        return np.bincount(candidates.sentence, matches, images), dots / np.where(
-            norms > 0, norms, 1
-        )
+        cosines = dots / np.where(norms > 0, norms, 1)
+        return np.bincount(candidates.sentence, matches, images), cosines
 
 
 class NgramIndex:
@@ -87,10 +86,10 @@ class NgramIndex:
     def score(self, candidates: Sequence[Words]) -> tuple[list[float], np.ndarray]:
         """Corpus BLEU-1 to 4, and each image's CIDEr-D, for one candidate an image."""
         counts, cider = self.compare(candidates)
-        return bleu_of(counts.sum(0)).tolist(), cider
+        return bleu_from_counts(counts.sum(0)).tolist(), cider
 
     def compare(self, candidates: Sequence[Words]) -> tuple[np.ndarray, np.ndarray]:
-        """For each image, the counts that `bleu_of` takes sums of, and its CIDEr-D."""
+        """For each image, BLEU's sufficient statistics and its CIDEr-D."""
         images = len(self.per_image)
         if len(candidates) != images:
             raise ValueError(f"{len(candidates)} candidates for {images} images")
@@ -107,7 +106,7 @@ class NgramIndex:
         sentences = [*candidates, *itertools.chain.from_iterable(references)]
         mine, theirs = range(len(candidates)), range(len(candidates), len(sentences))
         image = np.repeat(mine, list(map(len, references)))
-        # In one count, so that a gram which this index lacks has one id on both sides.
+        # Count both together, so that an n-gram missing from this index has one id on both sides.
         counted = _count(sentences, dict(self.word_ids), [grams.codes for grams in self.grams])
         cosines = [
             _ReferenceGrams(both.of(theirs), image, known.idf).compare(both.of(mine), len(mine))[1]
@@ -125,16 +124,16 @@ class NgramIndex:
 
 
 def _cider(
-    cosines: list[np.ndarray], lengths: np.ndarray, theirs: np.ndarray, image: np.ndarray
+    cosines: list[np.ndarray], lengths: np.ndarray, ref_lengths: np.ndarray, image: np.ndarray
 ) -> np.ndarray:
-    """`cosines` of each order, and `theirs`, the lengths, are by reference."""
+    """`cosines` (one array for each order) and `ref_lengths` have an element for each reference."""
     # pycocoevalcap takes a sentence's length from its bigrams.
-    gap = np.maximum(lengths - 1, 0)[image] - np.maximum(theirs - 1, 0)
+    gap = np.maximum(lengths - 1, 0)[image] - np.maximum(ref_lengths - 1, 0)
     similarity = np.mean(cosines, axis=0) * np.exp(-(gap**2) / (2 * _SIGMA**2))
     return 10 * np.bincount(image, similarity) / np.bincount(image)
 
 
-def bleu_of(sums: np.ndarray) -> np.ndarray:
+def bleu_from_counts(sums: np.ndarray) -> np.ndarray:
     """[..., matches and n-grams of each order, and the references' length] -> [..., 4]."""
     matches, guesses, closest = np.split(sums, [ORDERS, 2 * ORDERS], axis=-1)
     precisions = (matches + _TINY) / (guesses + _SMALL)

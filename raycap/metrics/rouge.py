@@ -10,7 +10,7 @@ _WORD_BITS = 64
 
 
 class RougeIndex:
-    """`rouge_l` for all images at once: each step takes the next word of every reference."""
+    """Scores all images at once: each step takes the next word of every reference."""
 
     def __init__(self, references: Sequence[Sequence[Sequence[str]]]) -> None:
         sentences = list(chain.from_iterable(references))
@@ -32,6 +32,7 @@ class RougeIndex:
         np.add.at(places, found[shared], 1 << place[shared].astype(kind))
 
         ones = (1 << bits) - 1
+        # One integer holds a row of the usual LCS table: a zero bit is where its value rises.
         rows = np.full(len(self._image), ones, kind)
         for sentence, key in self._steps:
             row = rows[sentence]
@@ -56,24 +57,3 @@ class RougeIndex:
 
     def _key(self, image: np.ndarray, word: np.ndarray) -> np.ndarray:
         return image * (len(self._ids) + 1) + word
-
-
-def rouge_l(candidate: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    places: dict[str, int] = {}
-    for place, word in enumerate(candidate):
-        places[word] = places.get(word, 0) | 1 << place
-    common = [_common_length(places, len(candidate), words) for words in references]
-    if not any(common):
-        return 0.0
-    precision = max(common) / len(candidate)
-    recall = max(n / len(words) for n, words in zip(common, references, strict=True) if n)
-    return (1 + _BETA**2) * precision * recall / (recall + _BETA**2 * precision)
-
-
-def _common_length(places: dict[str, int], length: int, other: Sequence[str]) -> int:
-    """One integer holds a row of the usual table: a zero bit is a place where its value rises."""
-    ones = row = (1 << length) - 1
-    for word in other:
-        if matched := row & places.get(word, 0):
-            row = ((row + matched) | (row - matched)) & ones
-    return length - row.bit_count()

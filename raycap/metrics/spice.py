@@ -11,8 +11,8 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from raycap.errors import RaycapError
-from raycap.jvm.jars import jars_of
-from raycap.jvm.runtime import TooSlow, class_path, require_java, run_java
+from raycap.jvm.jars import require_jars
+from raycap.jvm.runtime import JavaTimeout, class_path, require_java, run_java
 from raycap.metrics.ngrams import Words
 from raycap.metrics.ptb import package_folder
 from raycap.progress import say
@@ -25,13 +25,13 @@ PARTS = {
     **{name.lower(): (name, "f") for name in ("Object", "Relation", "Attribute")},
     **{name.lower(): (name, "f") for name in ("Size", "Color", "Cardinality")},
 }
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _LONGEST_CACHE_KEY = 500  # LMDB's limit is 511 bytes.
-# The cache of parses reaches into these.
+# The jar's parse cache uses reflection on these packages, which Java 9+ must be told to open.
 _OPENED = ("nio", "lang", "math", "util", "util.concurrent", "net", "text")
 
 
-def spice(
+def compute_spice(
     candidates: Sequence[Words], references: Sequence[Sequence[Words]], seconds: float
 ) -> dict[str, np.ndarray]:
     """Each of PARTS for each image. It is NaN where the references have no tuple of the kind."""
@@ -59,7 +59,7 @@ def spice(
 def _program() -> list[str]:
     version, package = require_java("SPICE"), package_folder("spice")
     # Older Javas have a JavaScript engine of their own.
-    fetched = [jar for jar in jars_of("spice") if version >= 15 or "corenlp" in jar.name]
+    fetched = [jar for jar in require_jars("spice") if version >= 15 or "corenlp" in jar.name]
     jars = [package / "spice-1.0.jar", *sorted(package.glob("lib/*.jar")), *fetched]
     opens = [f"--add-opens=java.base/java.{name}=ALL-UNNAMED" for name in _OPENED if version >= 9]
     memory = f"-Xmx{2000 + 500 * _threads()}M"
@@ -67,7 +67,7 @@ def _program() -> list[str]:
 
 
 def _run(command: list[str], can_cache: bool, seconds: float) -> None:
-    """Parsing the references is most of the time, so the parses are kept where that works."""
+    """Run the jar, with its parse cache if that works: parsing references is most of the time."""
     command = [*command, "-subset", "-silent", "-threads", str(_threads())]
     started, cache = time.monotonic(), user_cache_path("raycap") / "spice"
     if can_cache:
@@ -75,7 +75,7 @@ def _run(command: list[str], can_cache: bool, seconds: float) -> None:
             cache.mkdir(parents=True, exist_ok=True)
             run_java("SPICE", [*command, "-cache", str(cache)], seconds)
             return
-        except TooSlow:
+        except JavaTimeout:
             raise
         except (RaycapError, OSError):  # A read-only home, or no LMDB library for this CPU.
             seconds -= time.monotonic() - started
@@ -84,4 +84,4 @@ def _run(command: list[str], can_cache: bool, seconds: float) -> None:
 
 def _threads() -> int:
     mine = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(mine or 1, _MOST_THREADS)
+    return min(mine or 1, _MAX_THREADS)

@@ -17,7 +17,7 @@ class TagFinder:
 
     def __init__(self, tags: Iterable[str]) -> None:
         spelled = {tag: tuple(words) for tag in sorted(tags) if (words := normalise(tag))}
-        # Keyed by the plural, which either form of a tag or of a word leads to.
+        # Keyed by the plural, so that singular and plural forms both match.
         self._tag_of = {_in_plural(words): tag for tag, words in spelled.items()}
         if people := next((tag for tag in ("people", "person") if tag in spelled), None):
             self._tag_of = {(plural(word),): people for word in _PEOPLE} | self._tag_of
@@ -41,7 +41,7 @@ def _in_plural(words: tuple[str, ...]) -> tuple[str, ...]:
 def tag_counts(
     captions: Sequence[str], tags: Sequence[Collection[str]], known: Iterable[str]
 ) -> Counts:
-    """Images without tags count for nothing. Only a `known` tag can be found to be invented."""
+    """Images without tags are ignored. Only `known` tags can count as invented (hallucinated)."""
     find, rows = TagFinder({*known, *(tag for own in tags for tag in own)}), []
     for caption, own in zip(captions, tags, strict=True):
         there = set().union(*map(find, own))

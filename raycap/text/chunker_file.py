@@ -16,19 +16,19 @@ FORMAT_VERSION = 1
 SHIPPED_MODEL = Path(__file__).parent / "model" / "english.chunker"
 
 _MAGIC = b"raycap-chunker "
-_MEND = "Make one with `raycap distill`, or name no model to use the shipped one."
+_ADVICE = "Make one with `raycap distill`, or name no model to use the shipped one."
 
 
 @dataclass(frozen=True)
 class ChunkerModel:
-    """CRF weights with the word classes they were trained on, which may differ from today's."""
+    """CRF weights, with the word classes they were trained on: the lexicon may change later."""
 
     crf: bytes
     word_classes: dict[str, str]
 
 
 def write_model(model: ChunkerModel, path: Path) -> None:
-    """Write the file whole or not at all."""
+    """Write the file atomically."""
     classes = json.dumps(model.word_classes, sort_keys=True).encode()
     body = zlib.compress(classes + b"\n" + model.crf, 9)
     partial = path.with_name(path.name + ".partial")
@@ -54,11 +54,11 @@ def _verified_body(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
-                raise RaycapError(f"{path} is not a raycap chunker file. {_MEND}")
+                raise RaycapError(f"{path} is not a raycap chunker file. {_ADVICE}")
             version, _, checksum = file.readline().strip().partition(b" ")
             body = file.read()
     except OSError as error:
-        raise RaycapError(f"Cannot read the chunker {path}: {error.strerror}. {_MEND}") from error
+        raise RaycapError(f"Cannot read the chunker {path}: {error.strerror}. {_ADVICE}") from error
     if version.isdigit() and int(version[:9]) > FORMAT_VERSION:
         raise RaycapError(
             f"{path} is a chunker of format {int(version[:9])}, and this raycap reads up to "

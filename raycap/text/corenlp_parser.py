@@ -1,16 +1,16 @@
 """Decomposition by Stanford CoreNLP: the paper's PCFG parser, or its faster shift-reduce parser.
 
-Through a pipe, because the CoreNLP server listens on every interface.
+It runs behind a pipe, because the CoreNLP server would listen on every network interface.
 """
 
 import contextlib
 import json
 import time
 
-from raycap.jvm.jars import jars_of
-from raycap.jvm.runtime import Pipe, class_path
+from raycap.jvm.jars import require_jars
+from raycap.jvm.runtime import JavaProcess, class_path
 from raycap.text.tree_parser import TreeParser
-from raycap.text.trees import Tree, escaped, read_tree
+from raycap.text.trees import BRACKET_ESCAPES, Tree, read_tree
 
 _MODELS = "edu/stanford/nlp/models"
 _PCFG = (
@@ -23,7 +23,7 @@ _SHIFT_REDUCE = (
     f"-parse.model {_MODELS}/srparser/englishSR.ser.gz -tokenize.whitespace -ssplit.eolonly "
     "-parse.buildgraphs false -outputFormat json -output.prettyPrint false"
 )
-_SECONDS_A_SENTENCE = 300  # The first one also waits for the models to load.
+_SENTENCE_TIMEOUT = 300  # The first one also waits for the models to load.
 
 
 class CoreNLPParser(TreeParser):
@@ -31,19 +31,20 @@ class CoreNLPParser(TreeParser):
         super().__init__()
         self._is_pcfg = name == "corenlp"
         program = _PCFG if self._is_pcfg else _SHIFT_REDUCE
-        self._pipe = Pipe("CoreNLP", ["-Xmx2G", *class_path(jars_of(name)), *program.split()])
+        jars = class_path(require_jars(name))
+        self._process = JavaProcess("CoreNLP", ["-Xmx2G", *jars, *program.split()])
 
     def trees(self, sentences: list[list[str]]) -> list[Tree]:
         return list(map(self._tree, sentences))
 
     def _tree(self, tokens: list[str]) -> Tree:
         # The space keeps the caption "q" from ending CoreNLP's shell.
-        line = " ".join(map(escaped, tokens)) + " "
-        deadline = time.monotonic() + _SECONDS_A_SENTENCE
+        line = " ".join(BRACKET_ESCAPES.get(token, token) for token in tokens) + " "
+        deadline = time.monotonic() + _SENTENCE_TIMEOUT
         if self._is_pcfg:
-            text = self._pipe.ask(line, lambda answer: answer.endswith(b"\n"), deadline)
+            text = self._process.query(line, lambda answer: answer.endswith(b"\n"), deadline)
         else:
-            sentences = json.loads(self._pipe.ask(line, _is_json, deadline))["sentences"]
+            sentences = json.loads(self._process.query(line, _is_json, deadline))["sentences"]
             text = sentences[0].get("parse", "") if sentences else ""
         with contextlib.suppress(ValueError):
             if len((tree := read_tree(text)).tags) == len(tokens):
@@ -53,7 +54,7 @@ class CoreNLPParser(TreeParser):
 
 
 def _is_json(answer: bytes) -> bool:
-    """No line break ends these answers."""
+    """Whether the answer is complete. CoreNLP prints no line break after JSON."""
     try:
         json.loads(answer)
     except ValueError:

@@ -12,7 +12,7 @@ from raycap.text.chunker import Chunker, train_chunker
 from raycap.text.chunker_file import ChunkerModel, write_model
 from raycap.text.decompose import Span, decompose
 from raycap.text.parsers import Parser, load_parser
-from raycap.text.repairs import repaired_phrases
+from raycap.text.repairs import repair_phrases
 from raycap.text.tokens import tokenize
 from raycap.text.trees import read_tree
 
@@ -38,7 +38,7 @@ def distill(source: Path, out: Path, parser: str | None = None) -> dict[str, flo
 
 
 def taught_by(teacher: Parser, captions: Iterable[tuple[str, list[str]]]) -> Iterator[Example]:
-    """The teacher's parses of pairs of image id and tokens."""
+    """Parse (image id, tokens) pairs with the teacher, as training examples for a chunker."""
     remaining = iter(captions)
     while batch := list(islice(remaining, _TEACHER_BATCH)):
         parses = teacher.chunk_all([tokens for _, tokens in batch])
@@ -103,7 +103,7 @@ def _from_trees(files: list[Path]) -> Iterator[Example]:
                 f"{place}: not a tree, because {error}. Give one bracketed tree a line, "
                 "or add --parser if these are captions."
             ) from error
-        yield _example(image, tree.tokens, *repaired_phrases(tree))
+        yield _example(image, tree.tokens, *repair_phrases(tree))
 
 
 def _from_captions(files: list[Path], parser: str) -> Iterator[Example]:
@@ -119,7 +119,7 @@ def _from_captions(files: list[Path], parser: str) -> Iterator[Example]:
 
 
 def _example(image: str, tokens: list[str], words: list[str], phrases: list[Span]) -> Example:
-    # Without an id the words serve as one, so that repeats cannot straddle the split.
+    # Without an id, use the words, so that a repeated caption cannot be in both splits.
     return Example(image or " ".join(words), tokens, words, phrases)
 
 

@@ -1,4 +1,4 @@
-"""What the chunker sees of a caption.
+"""The chunker's CRF features.
 
 Case and final punctuation are left out, so neither can change a decomposition. Stored chunkers
 depend on these exact strings: a change needs a new format in `chunker_file`, beside this one.
@@ -27,13 +27,13 @@ class _Word:
     one_back: tuple[bytes, ...]
     one_ahead: tuple[bytes, ...]
     two_ahead: tuple[bytes, ...]
-    # The pairs that it begins, which lack only the next word.
+    # Prefixes of the bigram features that start with this word.
     pair_back: bytes
     pair_ahead: bytes
 
 
 class Features:
-    """Word, affix, word-class and neighbour features. Bytes spare CRFsuite an encoding each."""
+    """Word, affix, word-class and neighbour features, as bytes so CRFsuite need not encode them."""
 
     def __init__(self, word_classes: Mapping[str, str]) -> None:
         self._classes = word_classes
@@ -100,7 +100,7 @@ def _kinds(left: bytes, own: bytes, right: bytes) -> tuple[bytes, ...]:
 
 
 def _words_and_pauses(tokens: Sequence[str]) -> list[str]:
-    """The words, with a marker wherever punctuation parts two of them.
+    """The words, with a marker wherever punctuation separates two of them.
 
     The marker is a neighbour like any word, so "toilet, sink" does not look like a compound.
     """

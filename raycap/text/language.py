@@ -29,7 +29,7 @@ def english_warning(word_counts: Mapping[str, int]) -> str | None:
         return None
     english = count(set(_ENGLISH.split()).__contains__)
     foreign_words = set(_FOREIGN.split())
-    foreign = count(lambda word: word in foreign_words or _has_foreign_letter(word))
+    foreign = count(lambda w: w in foreign_words or any(c.isalpha() and not c.isascii() for c in w))
     if foreign < 0.1 * total or foreign <= 2 * english:
         return None
     return (
@@ -37,7 +37,3 @@ def english_warning(word_counts: Mapping[str, int]) -> str | None:
         "function words or have letters beyond a-z. The parsers know only English, so the "
         "skeletons would be wrong. Use `--recipe flat`, which needs no parser."
     )
-
-
-def _has_foreign_letter(word: str) -> bool:
-    return any(letter.isalpha() and not letter.isascii() for letter in word)

@@ -9,7 +9,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 def _with_s(word: str) -> str:
-    if word.endswith("y") and word[-2] not in "aeiou":
+    if word.endswith("y") and word[-2:-1] not in "aeiou":
         return word[:-1] + "ies"
     return word + ("es" if word.endswith(("s", "x", "ch", "sh")) else "s")
 
@@ -104,8 +104,4 @@ def plural(noun: str) -> str:
         noun.endswith("s") and not noun.endswith(("ss", "us"))
     ):
         return noun
-    if noun in _IRREGULAR_PLURALS:
-        return _IRREGULAR_PLURALS[noun]
-    if noun.endswith("y") and noun[-2:-1] not in "aeiou":
-        return f"{noun[:-1]}ies"
-    return f"{noun}es" if noun.endswith(("s", "x", "ch", "sh")) else f"{noun}s"
+    return _IRREGULAR_PLURALS.get(noun) or _with_s(noun)

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Protocol
 
 from raycap.errors import RaycapError
-from raycap.jvm.jars import BUNDLES, fetch_jars, jars_of
+from raycap.jvm.jars import BUNDLES, fetch_jars, require_jars
 from raycap.jvm.runtime import require_java
 from raycap.text.chunker import Chunker
 from raycap.text.chunker_file import SHIPPED_MODEL, model_checksum, read_model
 from raycap.text.corenlp_parser import CoreNLPParser
 from raycap.text.decompose import RULES_VERSION, Decomposition, Span
-from raycap.text.stanza_models import fetch_stanza, models_fingerprint, models_folder
-from raycap.text.stanza_parser import StanzaParser
+from raycap.text.stanza_parser import StanzaParser, fetch_stanza, models_fingerprint, models_folder
 from raycap.text.tokens import NORMALISER_VERSION
 
 PARSERS = ("chunker", "stanza", "corenlp", "corenlp-sr")
@@ -51,7 +50,7 @@ def parser_identity(name: str, model: str | None = None) -> str:
         digest = models_fingerprint(models_folder(model))
     else:
         require_java("CoreNLP")
-        jars_of(name)
+        require_jars(name)
         digest = hashlib.sha256(" ".join(BUNDLES[name]).encode()).hexdigest()
     return f"{name}-{digest[:16]}-n{NORMALISER_VERSION}-r{RULES_VERSION}"
 
@@ -67,7 +66,7 @@ def _check(name: str, model: str | None) -> None:
     if name not in PARSERS:
         raise RaycapError(f"There is no parser called {name!r}. Choose {', '.join(PARSERS)}.")
     if model and name in BUNDLES:
-        raise RaycapError(f"{model}: the parser {name} takes no model of yours. Leave it out.")
+        raise RaycapError(f"{model}: the parser {name} takes no model. Leave it out.")
 
 
 def _chunker_path(model: str | None) -> Path:

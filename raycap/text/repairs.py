@@ -1,4 +1,4 @@
-"""Mend the noun phrases for which "the last word is the object" is wrong.
+"""Repair the noun phrases for which "the last word is the object" is wrong.
 
 Phrases are added where a parser left one out, joined where it cut one in two, and then cut where
 it ran two together.
@@ -15,7 +15,7 @@ _ALWAYS_OUTSIDE = lexicon.AUXILIARIES | {"while", "whilst"}
 _INSIDE_TAGS = ("NN", "JJ", "CD")
 
 
-def repaired_phrases(tree: Tree) -> tuple[list[str], list[Span]]:
+def repair_phrases(tree: Tree) -> tuple[list[str], list[Span]]:
     """A tree's normalised words, and its repaired noun phrases as spans of them."""
     caption = _Caption(tree)
     joined = caption.join(caption.add_missing(tree.phrases))
@@ -25,7 +25,7 @@ def repaired_phrases(tree: Tree) -> tuple[list[str], list[Span]]:
 
 class _Caption:
     def __init__(self, tree: Tree) -> None:
-        # A blank at the end answers for both index -1 and the index past the last token.
+        # The blank sentinel makes both index -1 and the index past the last token safe.
         self.words = [token.lower() for token in tree.tokens] + [""]
         self.tags = [*tree.tags, ""]
 
@@ -134,7 +134,7 @@ class _Caption:
             return before in lexicon.ACTORS
         if word in lexicon.PARTICIPLES:
             return is_last
-        # "A man polishes": an article for one rules out a plural noun.
+        # "A man polishes": the singular article rules out a plural noun.
         is_plural = self.tags[index] == "NNS" and word.endswith("s")
         is_single = before in lexicon.ACTOR and before not in ("couple", "baby")
         return is_plural and is_single and self.words[start] in ("a", "an")

@@ -1,6 +1,6 @@
 """Captions to tokens and words, by the Penn Treebank conventions that COCO scoring uses.
 
-Own tokenizer: pycocoevalcap's needs Java and writes into its package folder.
+Hand-written because pycocoevalcap's tokenizer needs Java and writes into its package folder.
 """
 
 import re

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from raycap.text.decompose import Decomposition, Span, decompose
-from raycap.text.repairs import repaired_phrases
+from raycap.text.repairs import repair_phrases
 from raycap.text.tokens import tokenize
 from raycap.text.trees import Tree
 
@@ -27,9 +27,9 @@ class TreeParser:
         return [decompose(*chunks) for chunks in self.chunk_all(list(map(tokenize, captions)))]
 
     def chunk_all(self, captions: Sequence[list[str]]) -> list[tuple[list[str], list[Span]]]:
-        cut = list(map(_pieces, captions))
+        cut = list(map(_split_long, captions))
         known = self._look_up([piece for pieces in cut for piece in pieces])
-        return [repaired_phrases(_joined(pieces, known)) for pieces in cut]
+        return [repair_phrases(_join_trees(pieces, known)) for pieces in cut]
 
     def _look_up(self, pieces: list[tuple[str, ...]]) -> dict[tuple[str, ...], Tree]:
         known = {piece: self._cache.pop(piece) for piece in pieces if piece in self._cache}
@@ -41,7 +41,7 @@ class TreeParser:
         return known
 
 
-def _pieces(tokens: list[str]) -> list[tuple[str, ...]]:
+def _split_long(tokens: list[str]) -> list[tuple[str, ...]]:
     """Cut text that is too long, after a full stop where there is one."""
     pieces, start = [], 0
     while start < len(tokens):
@@ -53,11 +53,11 @@ def _pieces(tokens: list[str]) -> list[tuple[str, ...]]:
     return pieces
 
 
-def _joined(pieces: list[tuple[str, ...]], trees: dict[tuple[str, ...], Tree]) -> Tree:
+def _join_trees(pieces: list[tuple[str, ...]], trees: dict[tuple[str, ...], Tree]) -> Tree:
     whole = Tree()
     for piece in pieces:
         offset = len(whole.tokens)
-        # Only the shape is the parser's: the tokens stay exactly as they went in.
+        # Take only tags and phrases from the parser, which may have altered the tokens.
         whole.tokens += piece
         whole.tags += trees[piece].tags
         whole.phrases += [(start + offset, end + offset) for start, end in trees[piece].phrases]

@@ -7,7 +7,7 @@ from raycap.text.decompose import Span
 from raycap.text.tokens import tokenize
 
 _ESCAPES = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}
-_BRACKETS = {bracket: escape for escape, bracket in _ESCAPES.items()}
+BRACKET_ESCAPES = {bracket: escape for escape, bracket in _ESCAPES.items()}
 _NOUN_PHRASE = re.compile(r"N[PX]($|[-=])")
 _ITEM = re.compile(
     r"\(\s*(?P<tag>[^\s()]+)\s+(?P<leaf>[^\s()]+)\s*\)|\(\s*(?P<label>[^\s()]*)|\)|[^\s()]+"
@@ -34,10 +34,6 @@ class Tree:
         has_one_below = bool(self.phrases) and self.phrases[-1][0] >= start
         if _NOUN_PHRASE.match(label) and not has_one_below and start < len(self.tokens):
             self.phrases.append((start, len(self.tokens)))
-
-
-def escaped(token: str) -> str:
-    return _BRACKETS.get(token, token)
 
 
 def read_tree(text: str) -> Tree:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-# Captions of a few hundred photos stay well below this.
-_MUCH_UNKNOWN = 0.4
+# Warn above this out-of-vocabulary rate. Captions of a few hundred photos stay well below it.
+_MAX_OOV_RATE = 0.4
 
 
 def coverage(counts: Mapping[str, int], threshold: int) -> dict[str, float]:
@@ -17,7 +17,7 @@ def coverage(counts: Mapping[str, int], threshold: int) -> dict[str, float]:
 
 
 def unknown_warning(counts: Mapping[str, int], threshold: int) -> str | None:
-    if (share := coverage(counts, threshold)["unknown_share"]) < _MUCH_UNKNOWN:
+    if (share := coverage(counts, threshold)["unknown_share"]) < _MAX_OOV_RATE:
         return None
     return (
         f"At text.skeleton_threshold={threshold}, {share:.0%} of the words in the training "

@@ -6,9 +6,8 @@ import yaml
 from raycap.config import Config, DataConfig
 from raycap.data.rejects import Account, listed_in
 from raycap.data.samples import Problem
-from raycap.data.shards.damage import without_damaged
-from raycap.data.shards.shard import WORDLESS
-from raycap.data.shards.shard_set import find_shards
+from raycap.data.shards.shard import NO_WORDS
+from raycap.data.shards.shard_set import drop_damaged_shards, find_shards
 from raycap.errors import RaycapError
 from raycap.recipes import load_config
 from raycap.runs.resuming import LENIENCIES, as_begun
@@ -31,7 +30,7 @@ BAD = Problem("0.tar: 7", "has no image")
     ],
 )
 def test_the_limit_and_its_grace(used, rejected, limit, stops):
-    problems = [BAD] * rejected + [Problem("0.tar: 8", WORDLESS)] * 9
+    problems = [BAD] * rejected + [Problem("0.tar: 8", NO_WORDS)] * 9
     account = Account.of_shards(used, problems)
     assert (account.read, bool(account.excess(problems, limit))) == (used + rejected, stops)
 
@@ -49,12 +48,12 @@ def test_damaged_shards_are_left_out_and_whole_ones_read_once(tmp_path, monkeypa
     tars = [write_tar(tmp_path / f"data/{key}.tar", plain_samples(key)) for key in "abc"]
     tars[1].write_bytes(tars[1].read_bytes()[:2048])
     found, cache = find_shards(str(tmp_path / "data")), Location.of(tmp_path / "cache")
-    kept = without_damaged(found, cache)
+    kept = drop_damaged_shards(found, cache)
     assert kept.shards == found.shards[::2] and [p.where for p in kept.problems] == [str(tars[1])]
     with pytest.raises(RaycapError, match="no other shard is whole"):
-        without_damaged(find_shards(str(tars[1])), cache)
-    monkeypatch.setattr("raycap.data.shards.damage.read_shard", None)
-    assert without_damaged(kept, cache) == kept
+        drop_damaged_shards(find_shards(str(tars[1])), cache)
+    monkeypatch.setattr("raycap.data.shards.shard_set.read_shard", None)
+    assert drop_damaged_shards(kept, cache) == kept
 
 
 def test_a_run_resumes_as_leniently_as_it_began(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 
 from raycap.config import DataConfig
 from raycap.data.shards.shard import read_shard
-from raycap.data.sources.source import open_source, recognise
+from raycap.data.sources.source import open_captions, open_source
 from raycap.errors import RaycapError
 from raycap.stages.prepare.ingest import ingest
 from raycap.storage import Location
@@ -64,7 +64,7 @@ def test_a_written_table_is_read_back(tmp_path, seed):
     ]
     encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
     content = as_parquet(objects) if seed % 6 == 5 else texts[seed % 6].encode(encoding)
-    table = recognise(str(write_files(tmp_path, {"table": content}) / "table"))
+    table = open_captions(str(write_files(tmp_path, {"table": content}) / "table"))
     assert captions(table) == {n: [text for name, text in rows if name == n] for n, _ in rows}
     assert (table.read, table.problems) == (20, [])
 

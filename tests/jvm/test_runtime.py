@@ -1,5 +1,6 @@
 """A script stands in for Java, so that it can misbehave."""
 
+import contextlib
 import os
 import time
 
@@ -7,7 +8,7 @@ import pytest
 
 from raycap.errors import RaycapError
 from raycap.jvm import jars
-from raycap.jvm.runtime import Pipe, TooSlow, java_version, run_java
+from raycap.jvm.runtime import JavaProcess, JavaTimeout, require_java, run_java
 
 
 @pytest.fixture
@@ -21,36 +22,36 @@ def java(tmp_path, monkeypatch):
     return install
 
 
-def ask(pipe, line, seconds=60):
-    return pipe.ask(line, lambda answer: answer.endswith(b"\n"), time.monotonic() + seconds)
+def query(pipe, line, seconds=60):
+    return pipe.query(line, lambda answer: answer.endswith(b"\n"), time.monotonic() + seconds)
 
 
 @pytest.mark.parametrize(("text", "major"), [("1.8.0_402", 8), ("11.0.2", 11), ("25", 25)])
 def test_versions(java, text, major):
     java("", text)
-    assert java_version() == major
+    assert require_java("Tool") == major
 
 
 def test_long_lines_and_a_long_log_block_nothing(java):
     java("head -c 300000 /dev/zero >&2; exec cat")
-    with Pipe("Echo", []) as pipe:
-        assert [ask(pipe, "é" * 300_000), ask(pipe, "b")] == ["é" * 300_000 + "\n", "b\n"]
+    with contextlib.closing(JavaProcess("Echo", [])) as pipe:
+        assert [query(pipe, "é" * 300_000), query(pipe, "b")] == ["é" * 300_000 + "\n", "b\n"]
 
 
 def test_a_crash_is_reported_with_its_cause(java):
     java("echo 'java.lang.OutOfMemoryError: heap' >&2; echo ' at Main' >&2; exit 1")
     message = r"Tool stopped: java\.lang\.OutOfMemoryError"
     with pytest.raises(RaycapError, match=message):
-        ask(Pipe("Tool", []), "x" * 300_000)
+        query(JavaProcess("Tool", []), "x" * 300_000)
     with pytest.raises(RaycapError, match=message):
         run_java("Tool", [], 60)
 
 
 def test_a_hang_ends_at_the_time_limit(java):
     java("exec sleep 600")
-    with pytest.raises(TooSlow, match="Tool was stopped"):
-        ask(Pipe("Tool", []), "x", seconds=0.1)
-    with pytest.raises(TooSlow, match="Tool was stopped"):
+    with pytest.raises(JavaTimeout, match="Tool was stopped"):
+        query(JavaProcess("Tool", []), "x", seconds=0.1)
+    with pytest.raises(JavaTimeout, match="Tool was stopped"):
         run_java("Tool", [], 0.1)
 
 
@@ -65,4 +66,4 @@ def test_a_cut_download_leaves_no_jar(tmp_path, monkeypatch):
         jars.fetch_jars("corenlp")
     assert not list(tmp_path.iterdir())
     with pytest.raises(RaycapError, match="raycap fetch corenlp"):
-        jars.jars_of("corenlp")
+        jars.require_jars("corenlp")

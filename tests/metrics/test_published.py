@@ -4,7 +4,7 @@ import pytest
 from raycap.jvm.jars import fetch_jars
 from raycap.metrics import published
 from raycap.metrics.bootstrap import averaged, interval, resampled, scores_of
-from raycap.metrics.meteor import meteor_of
+from raycap.metrics.meteor import meteor_from_counts
 from raycap.metrics.ptb import ptb_tokenize
 from raycap.metrics.published import measure
 from raycap.metrics.scorer import Scorer
@@ -81,8 +81,8 @@ def test_meteor_and_its_formula_equal_pycocoevalcaps():
     corpus, each = Meteor().compute_score(dict(enumerate(TRUTHS)), guesses)
     counts = found.counts["test.METEOR"]
     assert 0 < found.scores["test.METEOR"] == corpus != found.scores["without_a.METEOR"]
-    assert meteor_of(counts.sum(0)) == pytest.approx(corpus, abs=1e-9)
-    assert meteor_of(counts) == pytest.approx(each, abs=1e-9)
+    assert meteor_from_counts(counts.sum(0)) == pytest.approx(corpus, abs=1e-9)
+    assert meteor_from_counts(counts) == pytest.approx(each, abs=1e-9)
 
 
 @pytest.mark.jars

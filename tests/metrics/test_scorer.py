@@ -5,7 +5,7 @@ from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
-from raycap.metrics.rouge import RougeIndex, rouge_l
+from raycap.metrics.rouge import RougeIndex
 from raycap.metrics.scorer import METRICS, Scorer
 
 
@@ -36,12 +36,15 @@ def test_scores_equal_pycocoevalcaps(seed):
 
 
 @pytest.mark.parametrize("longest", [1, 63, 64, 65, 130])
-def test_indexed_rouge_equals_the_plain_one_around_the_width_of_an_integer(longest):
+def test_indexed_rouge_equals_pycocoevalcaps_around_the_width_of_an_integer(longest):
     rng = random.Random(longest)
     candidates = [rng.choices("abcx", k=length) for length in (longest, longest, 0, 1)]
     references = [[rng.choices("abc", k=length) for length in (0, 5, 70)] for _ in candidates]
     references[0].append(candidates[0])
-    expected = list(map(rouge_l, candidates, references))
+    expected = [
+        Rouge().calc_score([" ".join(words)], [" ".join(one) for one in group if one])
+        for words, group in zip(candidates, references, strict=True)
+    ]
     assert RougeIndex(references).score(candidates).tolist() == pytest.approx(expected, abs=1e-12)
 
 

@@ -85,7 +85,7 @@ def test_it_keeps_off_other_files_and_other_shards(data, tmp_path):
 
 def test_an_interrupted_ingest_is_no_dataset_and_can_be_repeated(data, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(stage, "write_manifest", lambda *_, **__: 1 / 0)
+        patch.setattr(stage.shard_set, "write_manifest", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             ingest(data, tmp_path / "out")
     with pytest.raises(RaycapError, match="did not finish"):

@@ -4,7 +4,7 @@ import pytest
 
 from raycap.text.decompose import decompose
 from raycap.text.parsers import load_parser
-from raycap.text.repairs import repaired_phrases
+from raycap.text.repairs import repair_phrases
 from raycap.text.trees import read_tree
 from tests.text.samples import show
 
@@ -37,7 +37,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("wanted", SHAPES)
 def test_shape_from_a_tree(wanted):
-    assert show(decompose(*repaired_phrases(read_tree(f"(ROOT {SHAPES[wanted]})")))) == wanted
+    assert show(decompose(*repair_phrases(read_tree(f"(ROOT {SHAPES[wanted]})")))) == wanted
 
 
 @pytest.mark.parametrize("wanted", SHAPES)

@@ -6,7 +6,7 @@ import pytest
 from raycap.errors import RaycapError
 from raycap.text.distill import distill
 from raycap.text.parsers import load_parser, parser_identity
-from raycap.text.stanza_models import fetch_stanza, models_folder
+from raycap.text.stanza_parser import fetch_stanza, models_folder
 from raycap.text.tokens import normalise
 from tests.text.samples import AWKWARD, random_texts, show
 from tests.text.tiny_stanza import build_tiny_stanza

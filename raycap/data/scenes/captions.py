@@ -1,4 +1,4 @@
-"""Write true captions from the kinds, colours, sizes and boxes of what was drawn.
+"""Write true captions and paragraphs from the kinds, colours, sizes and boxes that were drawn.
 
 Each caption picks how many groups it names and, separately, how fully it describes them, so
 that the skeleton's length and the number of attributes vary independently.
@@ -7,14 +7,23 @@ that the skeleton's length and the number of attributes vary independently.
 from dataclasses import dataclass
 from random import Random
 
-from raycap.data.scenes.kinds import Kind
-from raycap.data.scenes.pen import Box
+from raycap.data.scenes.kinds import CATALOGUE, Kind, Place
+from raycap.data.scenes.pen import SIDE, Box
 from raycap.text.lexicon import plural
 
 CAPTIONS_PER_SCENE = 5
+PARAGRAPHS_PER_SCENE = 2
 
 _NUMBERS = {2: "two", 3: "three"}
 _NEAR = 48  # pixels between two boxes
+_MIN_SENTENCES = 3
+_SIDES = ("on the left", "in the middle", "on the right")
+_PLACES = {
+    Place.SKY: "in the sky",
+    Place.GROUND: "on the ground",
+    Place.SURFACE: "on the water",
+    Place.WATER: "in the water",
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +31,8 @@ class Subject:
     """A drawn group: what one noun phrase refers to."""
 
     kind: str
-    habits: Kind
-    colour: str | None  # None in a scene that is all black, where it is not worth a word.
+    spec: Kind
+    colour: str | None  # None if the whole scene is black: then captions name no colour.
     size: str
     boxes: list[Box]
 
@@ -51,16 +60,16 @@ class _Detail:
 
 
 _BARE = _Detail(count=0.4, size=0.1, colour=0.0)
-USUAL = _Detail(count=0.85, size=0.15, colour=0.95)
+_USUAL = _Detail(count=0.85, size=0.15, colour=0.95)
 _FULL = _Detail(count=1.0, size=1.0, colour=1.0)
 
 
-def describe(subjects: list[Subject], rng: Random) -> list[str]:
+def make_captions(subjects: list[Subject], rng: Random) -> list[str]:
     """Captions in random order, one of which gives every group with all its attributes."""
     captions = [_caption(subjects, len(subjects), _FULL, rng)]
     while len(captions) < CAPTIONS_PER_SCENE:
         named = rng.choices(range(1, len(subjects) + 1), weights=(1, 3, 3)[: len(subjects)])[0]
-        detail = rng.choices((_BARE, USUAL, _FULL), weights=(2, 7, 1))[0]
+        detail = rng.choices((_BARE, _USUAL, _FULL), weights=(2, 7, 1))[0]
         caption = _caption(subjects, named, detail, rng)
         if caption not in captions:
             captions.append(caption)
@@ -76,9 +85,9 @@ def _caption(subjects: list[Subject], named: int, detail: _Detail, rng: Random) 
     phrases = [noun_phrase(subject, detail, rng) for subject in chosen]
     between = relations(chosen[0], chosen[1:])
     if named > 1 and (not between or rng.random() < 0.2):
-        return _opening(chosen[0], rng) + _listed(phrases)
-    rest = f" {rng.choice(between)} {_listed(phrases[1:])}" if between else ""
-    verb = chosen[0].habits.verb
+        return _opening(chosen[0], rng) + _join_with_and(phrases)
+    rest = f" {rng.choice(between)} {_join_with_and(phrases[1:])}" if between else ""
+    verb = chosen[0].spec.verb
     if verb and rng.random() < 0.35:
         be = f" {chosen[0].be}" if rng.random() < 0.35 else ""
         return f"{phrases[0]}{be} {verb}{rest}"
@@ -95,9 +104,9 @@ def _opening(first: Subject, rng: Random) -> str:
     return rng.choices(("", f"there {first.be} ", "a drawing of "), weights=(16, 3, 1))[0]
 
 
-def _listed(phrases: list[str]) -> str:
-    *most, last = phrases
-    return f"{', '.join(most)} and {last}" if most else last
+def _join_with_and(phrases: list[str]) -> str:
+    *rest, last = phrases
+    return f"{', '.join(rest)} and {last}" if rest else last
 
 
 def noun_phrase(subject: Subject, detail: _Detail, rng: Random) -> str:
@@ -118,7 +127,7 @@ def relations(subject: Subject, others: list[Subject]) -> list[str]:
 
 
 def _prepositions(a: Box, b: Box) -> tuple[str, ...]:
-    """How a stands to b. A word listed twice is used twice as often."""
+    """The prepositions true of a relative to b. One listed twice is used twice as often."""
     across = min(a[2], b[2]) - max(a[0], b[0])  # Overlap; a gap if negative.
     down = min(a[3], b[3]) - max(a[1], b[1])
     if down <= 0 < across:
@@ -126,3 +135,42 @@ def _prepositions(a: Box, b: Box) -> tuple[str, ...]:
     if across > -_NEAR and down > min(a[3] - a[1], b[3] - b[1]) / 2:
         return ("next to", "next to", "beside")
     return ("near",) if min(across, down) > -_NEAR / 2 else ()
+
+
+def make_paragraphs(subjects: list[Subject], rng: Random) -> list[str]:
+    """Paragraphs of three to six sentences, which name every group from left to right."""
+    ordered = sorted(subjects, key=_middle)
+    return [_paragraph(ordered, rng) for _ in range(PARAGRAPHS_PER_SCENE)]
+
+
+def _paragraph(subjects: list[Subject], rng: Random) -> str:
+    sentences = []
+    for number, subject in enumerate(subjects):
+        sentences.append(_introduction(subject, subjects[:number], rng))
+        if rng.random() < 0.4 or (number == 0 and len(subjects) < _MIN_SENTENCES):
+            sentences.append(_remark(subject, rng))
+    if len(sentences) < _MIN_SENTENCES:
+        sentences.append(rng.choice(("there is nothing else", "nothing else is in the picture")))
+    return " ".join(f"{sentence.capitalize()}." for sentence in sentences)
+
+
+def _introduction(subject: Subject, earlier: list[Subject], rng: Random) -> str:
+    places = [_SIDES[int(3 * _middle(subject) / SIDE)]]
+    if subject.kind in CATALOGUE:  # Other kinds have no known place: think of a moon or a whale.
+        places += [_PLACES[subject.spec.place]] * 2
+    places += [
+        f"{word} the {one.noun}" for one in earlier[-1:] for word in relations(subject, [one])
+    ]
+    phrase, where = noun_phrase(subject, _USUAL, rng), rng.choice(places)
+    if subject.spec.verb and rng.random() < 0.6:
+        return f"{phrase} {subject.be} {subject.spec.verb} {where}"
+    return f"there {subject.be} {phrase} {where}"
+
+
+def _remark(subject: Subject, rng: Random) -> str:
+    colour = f" and {subject.colour}" if subject.colour and rng.random() < 0.5 else ""
+    return f"the {subject.noun} {subject.be} {subject.size}{colour}"
+
+
+def _middle(subject: Subject) -> float:
+    return (subject.box[0] + subject.box[2]) / 2

@@ -6,8 +6,7 @@ from random import Random
 
 import numpy as np
 
-from raycap.data.scenes.cast import Pair
-from raycap.data.scenes.kinds import Catalogue, Kind, Place
+from raycap.data.scenes.kinds import Catalogue, Kind, Pair, Place
 from raycap.data.scenes.pen import SIDE
 from raycap.data.scenes.strokes import Sketch, extent, freehand
 
@@ -31,7 +30,7 @@ class Group:
     """All the objects of one kind in a scene. They share a colour and a size."""
 
     kind: str
-    habits: Kind
+    spec: Kind
     colour: str
     size: str
     sketches: list[Sketch]
@@ -46,28 +45,28 @@ class _Spot:
     depth: int
 
 
-def arrange(cast: list[Pair], catalogue: Catalogue, rng: Random) -> list[Group]:
+def arrange(objects: list[Pair], catalogue: Catalogue, rng: Random) -> list[Group]:
     """Return the groups with their sketches in page pixels, none overlapping another."""
-    groups = [_sketch_group(colour, name, catalogue[name], rng) for colour, name in cast]
+    groups = [_sketch_group(colour, name, catalogue[name], rng) for colour, name in objects]
     while True:
         rows = [_row(group, rng) for group in groups]
         spots = _find_spots(rows, rng)
         if spots:
             return [_moved(row, spot) for row, spot in zip(rows, spots, strict=True)]
-        # Thinning ends at three single small objects, which fit with room to spare.
+        # This ends: at worst three single small objects remain, and those always fit.
         crowded = rng.randrange(len(groups))
-        groups[crowded] = _thinned(groups[crowded])
+        groups[crowded] = _shrink(groups[crowded])
 
 
 def _sketch_group(colour: str, name: str, kind: Kind, rng: Random) -> Group:
     size = rng.choice(list(_LENGTHS))
     counts = (1, 1, 2) if size == "big" else (1, 1, 2, 2, 3, 3)
-    count = min(rng.choice(counts), kind.most)
+    count = min(rng.choice(counts), kind.max_count)
     sketches = [freehand(kind.outline(rng), kind.tilt, rng) for _ in range(count)]
     return Group(name, kind, colour, size, sketches)
 
 
-def _thinned(group: Group) -> Group:
+def _shrink(group: Group) -> Group:
     if len(group.sketches) > 1:
         return replace(group, sketches=group.sketches[:-1])
     return replace(group, size="small")
@@ -77,7 +76,7 @@ def _row(group: Group, rng: Random) -> Group:
     """Scale a group's sketches and set them side by side, starting from the origin."""
     lengths = [rng.uniform(*_LENGTHS[group.size]) for _ in group.sketches]
     sizes = np.array([extent(s) * n for s, n in zip(group.sketches, lengths, strict=True)])
-    stagger = 3 if group.habits.place is Place.GROUND else 18
+    stagger = 3 if group.spec.place is Place.GROUND else 18
     tops = np.array([-height - rng.uniform(0, stagger) for height in sizes[:, 1]])
     lefts = np.cumsum([0, *(sizes[:-1, 0] + _GAP)])
     placed = zip(group.sketches, lefts, tops - tops.min(), lengths, strict=True)
@@ -86,10 +85,10 @@ def _row(group: Group, rng: Random) -> Group:
 
 def _find_spots(rows: list[Group], rng: Random) -> list[_Spot] | None:
     sizes = [np.max([extent(sketch) for sketch in row.sketches], axis=0).tolist() for row in rows]
-    places = [row.habits.place for row in rows]
+    places = [row.spec.place for row in rows]
     for _ in range(_TRIES):
         spots = [_spot(w, h, place, rng) for (w, h), place in zip(sizes, places, strict=True)]
-        if not any(_clash(a, b) for a, b in permutations(spots, 2)):
+        if not any(_collide(a, b) for a, b in permutations(spots, 2)):
             return spots
     return None
 
@@ -101,7 +100,7 @@ def _spot(width: float, height: float, place: Place, rng: Random) -> _Spot:
     return _Spot(x, y, width, height, _DEPTHS[place])
 
 
-def _clash(a: _Spot, b: _Spot) -> bool:
+def _collide(a: _Spot, b: _Spot) -> bool:
     """Whether the two overlap, or the one that belongs higher reaches below the other's middle."""
     across = a.x < b.x + b.width + _GAP and b.x < a.x + a.width + _GAP
     down = a.y < b.y + b.height + _GAP and b.y < a.y + a.height + _GAP

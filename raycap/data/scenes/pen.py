@@ -9,7 +9,7 @@ Box = tuple[int, int, int, int]
 
 SIDE = 256
 
-# Line and wash. The wash carries the colour through a resize that thins the lines.
+# Line and fill colours. The fill keeps the colour visible when a resize thins the lines.
 _PALETTE = {
     "red": ("#cf1322", "#f7665f"),
     "orange": ("#ec6c00", "#ffab4d"),
@@ -24,14 +24,10 @@ COLOURS = tuple(_PALETTE)
 _ZOOM = 3  # Pillow does not anti-alias lines, so draw large and shrink.
 
 
-def blank_page() -> Image.Image:
-    return Image.new("RGB", (SIDE, SIDE), "white")
-
-
 def draw(page: Image.Image, sketch: Sketch, colour: str | None) -> Box:
     """Draw a sketch, given in pixels, on an empty part of the page. Return the box of its ink.
 
-    Without a colour it is black lines, with no wash.
+    Without a colour it is black lines, with no fill.
     """
     points = np.vstack([stroke.points for stroke in sketch])
     width = 2.0 + np.ptp(points, axis=0).max() / 60

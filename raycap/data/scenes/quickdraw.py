@@ -5,9 +5,9 @@ import json
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from itertools import cycle
+from operator import methodcaller
 from pathlib import Path
-from random import Random
 
 import numpy as np
 
@@ -18,9 +18,9 @@ from raycap.errors import RaycapError
 from raycap.storage import stable_hash
 
 _OUR_NAMES = {"sailboat": "boat", "hot air balloon": "balloon"}
-# How a kind's drawings are dealt out. A tenth would leave the test set a handful of each.
-_DEAL = (*SPLITS, "train", "train")
-_MOST_DRAWINGS = 5000  # Of a kind. Google's files hold over 100,000.
+# Of every five drawings, val and test get one each. A tenth would leave them too few.
+_SPLIT_CYCLE = (*SPLITS, "train", "train")
+_MAX_DRAWINGS = 5000  # Of a kind. Google's files hold over 100,000.
 
 
 def read_catalogues(file: Path, kinds: Sequence[str] = ()) -> dict[str, Catalogue]:
@@ -47,20 +47,16 @@ def read_catalogues(file: Path, kinds: Sequence[str] = ()) -> dict[str, Catalogu
 
 
 def _kind(name: str, drawings: dict[int, Sketch], split: str) -> Kind:
-    dealt = enumerate(sorted(drawings))
-    pick = partial(_pick, [drawings[key] for n, key in dealt if _DEAL[n % len(_DEAL)] == split])
+    assigned = zip(sorted(drawings), cycle(_SPLIT_CYCLE))
+    pick = methodcaller("choice", [drawings[key] for key, own in assigned if own == split])
     return replace(CATALOGUE[name], outline=pick) if name in CATALOGUE else Kind(pick, Place.GROUND)
 
 
-def _pick(drawings: list[Sketch], rng: Random) -> Sketch:
-    return rng.choice(drawings)
-
-
 def _read(file: Path, names: list[str]) -> dict[str, dict[int, Sketch]]:
-    """By a hash of the strokes, so that a drawing that comes twice counts once."""
+    """Each category's drawings, keyed by a hash of their strokes so that duplicates count once."""
     found: dict[str, dict[int, Sketch]] = {}
     for name, strokes, place in _rows(file):
-        is_wanted = name in names and len(found.get(name, ())) < _MOST_DRAWINGS
+        is_wanted = name in names and len(found.get(name, ())) < _MAX_DRAWINGS
         if is_wanted and (sketch := _sketch(strokes, place)):
             found.setdefault(name, {})[stable_hash(json.dumps(strokes))] = sketch
     return found

@@ -15,7 +15,7 @@ from raycap.data.shards.tars import MAX_MEMBER_BYTES, Member
 
 TEXT_EXTENSIONS = ("txt", "caption", "text")
 MAX_TEXT_BYTES = 16 << 20
-_ALLOWANCES = dict.fromkeys(images.EXTENSIONS, MAX_MEMBER_BYTES) | dict.fromkeys(
+_MAX_SIZES = dict.fromkeys(images.EXTENSIONS, MAX_MEMBER_BYTES) | dict.fromkeys(
     ("json", *TEXT_EXTENSIONS), MAX_TEXT_BYTES
 )
 _WORD = re.compile(r"[a-z_]{2,}\d?", re.IGNORECASE)
@@ -29,17 +29,17 @@ _TEXT_ROLES = "|".join(
         *sorted(images.EXTENSIONS),  # As in 1.jpg.txt.
     ]
 )
-_ABOUT_THE_SHARD = re.compile(
+_SHARD_METADATA = re.compile(
     r"(.*/)?(readme|licen[cs]e|meta(data)?|manifest|info|__\w+__|(\w*_)?stats)", re.IGNORECASE
 )
-_MOST_RELATIVES = 16
+_MAX_RELATED = 16
 
 
 @dataclass
 class Group:
     key: str
     parts: dict[str, Member] = field(default_factory=dict)  # By extension, in lower case.
-    replaced: int = 0  # Images that a later member of the same name took the place of.
+    replaced: int = 0  # How many images a later member of the same name overwrote.
 
     @property
     def image(self) -> str | None:
@@ -55,22 +55,22 @@ class Group:
 
 
 def allowance(name: str) -> int:
-    """The most bytes for a member of this name. Zero for one that is no part of a sample."""
+    """The size limit in bytes for a member of this name, or 0 if it is not part of a sample."""
     stem, _, extension = name.rpartition("/")[2].rpartition(".")
-    return _ALLOWANCES.get(extension.lower(), 0) if stem and stem[0] != "." else 0
+    return _MAX_SIZES.get(extension.lower(), 0) if stem and stem[0] != "." else 0
 
 
-def grouped(members: Iterable[Member], named: tuple[str, ...] = ()) -> Iterator[Group]:
-    """The extensions that the user `named` for captions, such as blip.txt, are roles too."""
+def group_members(members: Iterable[Member], named: tuple[str, ...] = ()) -> Iterator[Group]:
+    """Group members into samples. Caption extensions in `named`, like blip.txt, are roles too."""
     text_roles = "|".join([_TEXT_ROLES, *(re.escape(n.lstrip(".").split(".")[0]) for n in named)])
-    for _, family in itertools.groupby(_by_key(members), key=lambda group: _root(group.key)):
-        while relatives := list(itertools.islice(family, _MOST_RELATIVES)):
-            for group in _joined(relatives, text_roles) if len(relatives) > 1 else relatives:
-                if group.image or not _ABOUT_THE_SHARD.fullmatch(group.key):
+    for _, family in itertools.groupby(_group_by_key(members), key=_base_key):
+        while related := list(itertools.islice(family, _MAX_RELATED)):
+            for group in _merge_related(related, text_roles) if len(related) > 1 else related:
+                if group.image or not _SHARD_METADATA.fullmatch(group.key):
                     yield group
 
 
-def _by_key(members: Iterable[Member]) -> Iterator[Group]:
+def _group_by_key(members: Iterable[Member]) -> Iterator[Group]:
     group = None
     for member in members:
         key, _, extension = member.name.removeprefix("./").rpartition(".")
@@ -82,7 +82,8 @@ def _by_key(members: Iterable[Member]) -> Iterator[Group]:
     yield from filter(None, [group])
 
 
-def _root(key: str) -> str:
+def _base_key(group: Group) -> str:
+    key = group.key
     stem, dot, last = key.rpartition(".")
     while dot and _WORD.fullmatch(last):
         key = stem
@@ -90,32 +91,32 @@ def _root(key: str) -> str:
     return key
 
 
-def _joined(relatives: list[Group], text_roles: str) -> list[Group]:
+def _merge_related(related: list[Group], text_roles: str) -> list[Group]:
     by_key: dict[str, Group] = {}
-    for group in relatives:
+    for group in related:
         if (first := by_key.setdefault(group.key, group)) is not group:
             for extension, member in group.parts.items():
                 first.add(extension, member)
-    pictured = [group for group in by_key.values() if group.image]
+    with_image = [group for group in by_key.values() if group.image]
     for group in list(by_key.values()):
         roles = _IMAGE_ROLES if group.image else text_roles
-        if not (group.image and group.has_text) and (owner := _owner(group, pictured, roles)):
+        if not (group.image and group.has_text) and (owner := _owner(group, with_image, roles)):
             role = group.key.rpartition(".")[2].lower()
             owner.parts |= {f"{role}.{name}": part for name, part in group.parts.items()}
             del by_key[group.key]
-            pictured = [other for other in pictured if other is not group]
+            with_image = [other for other in with_image if other is not group]
     return list(by_key.values())
 
 
-def _owner(part: Group, pictured: list[Group], roles: str) -> Group | None:
-    if above := [group for group in pictured if _has_role(part.key, group.key, roles)]:
+def _owner(part: Group, with_image: list[Group], roles: str) -> Group | None:
+    if above := [group for group in with_image if _has_role(part.key, group.key, roles)]:
         return max(above, key=lambda group: len(group.key))
-    if len(pictured) != 1 or part.image or {"txt", "json"} & {*pictured[0].parts}:
+    if len(with_image) != 1 or part.image or {"txt", "json"} & {*with_image[0].parts}:
         return None
     # As with 1.image.jpg and 1.caption.txt.
-    stem = pictured[0].key.rpartition(".")[0]
-    alike = _has_role(pictured[0].key, stem, _IMAGE_ROLES) and _has_role(part.key, stem, roles)
-    return pictured[0] if alike else None
+    stem = with_image[0].key.rpartition(".")[0]
+    alike = _has_role(with_image[0].key, stem, _IMAGE_ROLES) and _has_role(part.key, stem, roles)
+    return with_image[0] if alike else None
 
 
 def _has_role(key: str, stem: str, roles: str) -> bool:

@@ -1,4 +1,4 @@
-"""What the .txt and .json files that go with an image say of it, in a shard or in a folder."""
+"""Read an image's annotations from its .txt and .json files, in a shard or in a folder."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ _OWN_FIELDS = ("image_id", "file_name", "tags", *_CAPTION_FIELDS, *_PARAGRAPH_FI
 def describe(
     name: str, parts: dict[str, Member], named: tuple[str, ...], search: bool = True
 ) -> Entry:
-    """The entry that the .json and .txt files among `parts` give the image `name`."""
+    """Build the entry of the image `name`. `named` lists the caption fields that the user chose."""
     meta = _json(parts, "json")
     file_name, image_id = str(meta.get("file_name") or name), meta.get("image_id")
     paragraphs = _texts(meta, _PARAGRAPH_FIELDS)
@@ -43,7 +43,7 @@ def describe(
 
 
 def rival_of(entry: Entry, parts: dict[str, Member]) -> str | None:
-    """The extension of a text among `parts` that says something else than the entry's captions."""
+    """The extension of a text file in `parts` with lines that are not in the entry's captions."""
     texts = [name for name in parts if name.rpartition(".")[2] in TEXT_EXTENSIONS]
     if not entry.captions or len(texts) + ("json" in parts) < 2:
         return None

@@ -7,15 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raycap.data import images
-from raycap.data.samples import (
-    WORDLESS,
-    BadSample,
-    Entry,
-    Problem,
-    Sample,
-    split_field,
-)
-from raycap.data.shards.members import Group, allowance, grouped
+from raycap.data.samples import NO_WORDS, BadSample, Problem, Sample, split_field
+from raycap.data.shards.members import Group, allowance, group_members
 from raycap.data.shards.sample_texts import describe, rival_of
 from raycap.data.shards.tars import DamagedShard, read_members
 from raycap.storage import Location, fingerprint
@@ -34,26 +27,26 @@ class Shard:
     size: int | None = None
     caption_fields: tuple[str, ...] = ()  # JSON fields or extensions, instead of the usual ones.
     split_field: str = "split"
-    prefix: str = ""  # For its images' names, where keys restart in each shard.
+    prefix: str = ""  # Put before image names, if keys restart in each shard.
 
     def identity(self) -> str:
-        """Changes whenever the samples may have."""
+        """A cache key that changes whenever the samples may have changed."""
         reading = (self.caption_fields, self.split_field, self.prefix)
         unusual = [] if reading == ((), "split", "") else [reading]
         if self.sha256:
             return fingerprint(self.sha256, self.split, *unusual)
-        # Hashing all of it would read the dataset on every resume. Its path is left out, so that
-        # it can move; its first bytes tell it from another shard of the same size and age.
+        # Hashing the whole file would read the dataset on every resume. The path is left out so
+        # that the file can move; the first bytes tell apart shards of the same size and age.
         head = hashlib.sha256(self.location.read_range(0, _HEAD_BYTES)).hexdigest()
         return fingerprint(head, *self.location.stamp(), self.split, *unusual)
 
 
 def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Problem]:
-    """Every sample in order, or why it is unusable. Raises DamagedShard rather than stop short."""
+    """Yield each sample, or a Problem for an unusable one. A truncated tar raises DamagedShard."""
     seen: set[str] = set()
     count = 0
     members = read_members(shard.location, shard.sha256, allowance)
-    for group in grouped(members, shard.caption_fields):
+    for group in group_members(members, shard.caption_fields):
         count += 1
         where = f"{shard.location}: {group.key}"
         yield from [Problem(where, "a later image of the same name replaces it")] * group.replaced
@@ -67,7 +60,13 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
             sample = _sample(group, shard, need_captions)
             if need_captions:
                 sample.entry.check_limits()
-                yield from _drop_wordless(sample.entry, where)
+                dropped = sample.entry.drop_wordless()
+                if not sample.entry.text_count:
+                    raise BadSample(
+                        "has no caption with words, in a .txt or a `captions` field of a .json "
+                        "(--caption-column names another)"
+                    )
+                yield from [Problem(where, NO_WORDS)] * dropped
             yield sample
         except BadSample as error:
             yield Problem(where, str(error))
@@ -89,16 +88,6 @@ def _sample(group: Group, shard: Shard, need_captions: bool) -> Sample:
     return Sample(group.key, entry, image, extent, rival)
 
 
-def _drop_wordless(entry: Entry, where: str) -> Iterator[Problem]:
-    dropped = entry.drop_wordless()
-    if not (entry.captions or entry.paragraphs):
-        raise BadSample(
-            "has no caption with words, in a .txt or a `captions` field of a .json "
-            "(--caption-column names another)"
-        )
-    yield from [Problem(where, WORDLESS)] * dropped
-
-
 def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Shard:
     """The same samples give the same bytes, so that caches keyed by the checksum survive."""
     # Imported here: webdataset loads torch, which readers should not wait for.
@@ -108,7 +97,7 @@ def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Sh
     with location.writing() as file:
         with TarWriter(file, encoder=False, mtime=0, user="", group="", keep_meta=False) as writer:
             for sample in samples:
-                writer.write(_files_of(sample, split))
+                writer.write(_sample_files(sample, split))
                 count += 1
         file.flush()
         size = file.tell()
@@ -117,7 +106,7 @@ def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Sh
     return Shard(location, split, count, sha256, size)
 
 
-def _files_of(sample: Sample, split: str) -> dict[str, str | bytes]:
+def _sample_files(sample: Sample, split: str) -> dict[str, str | bytes]:
     entry = sample.entry
     meta = {"image_id": entry.image_id, "file_name": entry.file_name, "split": split}
     more = {name: texts for name in ("paragraphs", "tags") if (texts := getattr(entry, name))}

@@ -1,9 +1,12 @@
-"""Finding shards by folder, glob or brace pattern, and the manifest that lists ingested ones."""
+"""Sets of shards: find them by folder or pattern, drop damaged ones, and keep their manifest."""
 
 import contextlib
 import itertools
 import posixpath
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 
 from raycap.config import DataConfig
 from raycap.data.listing import Listing, list_files
@@ -13,7 +16,7 @@ from raycap.data.shards.sample_texts import rival_warning
 from raycap.data.shards.shard import Shard, read_shard
 from raycap.data.shards.tars import DamagedShard, is_tar
 from raycap.errors import RaycapError
-from raycap.storage import Location
+from raycap.storage import Location, each
 
 MANIFEST = "manifest.json"
 MANIFEST_VERSION = 1
@@ -21,11 +24,13 @@ MANIFEST_VERSION = 1
 UNFINISHED = "ingest-unfinished"
 ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _MANIFEST_FORMAT = "raycap-shards"
+# An ordered `map` of a check over shards, which may run on a cluster.
+MapFn = Callable[[Callable[[Shard], Problem | None], list[Shard]], Iterable[Problem | None]]
 
 
 @dataclass
 class ShardSet:
-    """Shards, and what was rejected or doubtful when they were written."""
+    """Shards, with the problems and warnings from when they were written."""
 
     shards: list[Shard]
     problems: list[Problem] = field(default_factory=list)
@@ -35,8 +40,7 @@ class ShardSet:
 
 def find_shards(data: str) -> ShardSet | None:
     """The shards that `data` names, or None if it names something else."""
-    place = Location.of(data)
-    return shards_in(list_files(place, gaps=True), DataConfig())
+    return detect_shards(list_files(Location.of(data), gaps=True), DataConfig())
 
 
 def expand(place: Location) -> tuple[Location, list[Location]]:
@@ -45,13 +49,14 @@ def expand(place: Location) -> tuple[Location, list[Location]]:
     return listing.root, listing.files
 
 
-def shards_in(listing: Listing, config: DataConfig) -> ShardSet | None:
+def detect_shards(listing: Listing, config: DataConfig) -> ShardSet | None:
     root = listing.root
     if listing.is_folder and root / MANIFEST in listing.files and has_manifest(root):
-        return _as_configured(read_manifest(root), config)
+        return _apply_config(read_manifest(root), config)
     if listing.is_folder and root / UNFINISHED in listing.files:
         raise RaycapError(f"{root}: its ingest did not finish. Run `raycap ingest` again.")
-    tars = [file for file in listing.files if _has_shard_name(file)]
+    tars = [file for file in listing.files if file.name.lower().endswith(ENDINGS)]
+    tars = [file for file in tars if not file.name.startswith(".")]
     if not tars and not listing.is_folder:
         named = config.format == "webdataset" or is_tar(listing.files[0].read_range(0, 512))
         tars = listing.files if named else []
@@ -59,14 +64,17 @@ def shards_in(listing: Listing, config: DataConfig) -> ShardSet | None:
         return None
     shards = list(map(Shard, tars, listing.splits_of(tars)))
     warnings = listing.gap_warnings() + _split_warnings(shards, listing)
-    found = _as_configured(ShardSet(shards, warnings=warnings), config)
+    found = _apply_config(ShardSet(shards, warnings=warnings), config)
     if _keys_restart(found.shards) if config.prefix_keys is None else config.prefix_keys:
-        found.shards = _prefixed(found.shards)
+        above = Location(posixpath.commonprefix([tar.uri for tar in tars]).rpartition("/")[0])
+        found.shards = [
+            replace(shard, prefix=f"{shard.location.relative_to(above)}/") for shard in found.shards
+        ]
     return found
 
 
 def _split_warnings(shards: list[Shard], listing: Listing) -> list[str]:
-    """Such folders are not taken for splits, which would change what stored runs held out."""
+    """Only warn of folders like val2017: using them would change what existing runs held out."""
     likely = listing.likely_splits([shard.location for shard in shards])
     return [
         f"{shard.location.parent} looks like a split, but its name states none, so its samples "
@@ -77,22 +85,15 @@ def _split_warnings(shards: list[Shard], listing: Listing) -> list[str]:
     ][:1]
 
 
-def rival_warnings(shards: list[Shard]) -> list[str]:
-    """Of the first among the first samples of other tools' shards that has rival captions."""
-    return [
-        rival_warning(f"{shard.location}: {sample.key}", sample.rival)
-        for shard in shards
-        if not shard.sha256
-        for sample in _first_samples(shard)
-        if sample.rival
-    ][:1]
+def rival_warnings(shard: Shard) -> list[str]:
+    """Warn if one of the first samples of another tool's shard has captions that go unused."""
+    for sample in [] if shard.sha256 else _first_samples(shard):
+        if sample.rival:
+            return [rival_warning(f"{shard.location}: {sample.key}", sample.rival)]
+    return []
 
 
-def _has_shard_name(file: Location) -> bool:
-    return file.name.lower().endswith(ENDINGS) and not file.name.startswith(".")
-
-
-def _as_configured(found: ShardSet, config: DataConfig) -> ShardSet:
+def _apply_config(found: ShardSet, config: DataConfig) -> ShardSet:
     fields, split = tuple(config.caption_column or ()), config.split_column or "split"
     found.shards = [replace(s, caption_fields=fields, split_field=split) for s in found.shards]
     return found
@@ -102,26 +103,17 @@ def _keys_restart(shards: list[Shard]) -> bool:
     """Whether the first two shards of a split begin with some of the same names."""
     for split in dict.fromkeys(shard.split for shard in shards):
         if len(pair := [shard for shard in shards if shard.split == split][:2]) == 2:
-            first, second = map(_first_names, pair)
+            first, second = ({s.entry.file_name for s in _first_samples(one)} for one in pair)
             return bool(first & second)
     return False
 
 
-def _first_names(shard: Shard) -> set[str]:
-    return {sample.entry.file_name for sample in _first_samples(shard)}
-
-
 def _first_samples(shard: Shard) -> list[Sample]:
-    # A few, since a download that failed leaves its key out.
+    # Several, because img2dataset leaves out the key of each download that failed.
     with contextlib.suppress(DamagedShard):
         items = itertools.islice(read_shard(shard, need_captions=False), 8)
         return [item for item in items if isinstance(item, Sample)]
     return []
-
-
-def _prefixed(shards: list[Shard]) -> list[Shard]:
-    above = posixpath.commonprefix([shard.location.uri for shard in shards]).rpartition("/")[0]
-    return [replace(s, prefix=f"{s.location.relative_to(Location(above))}/") for s in shards]
 
 
 def has_manifest(folder: Location) -> bool:
@@ -149,7 +141,7 @@ def _listed_shard(folder: Location, row: dict) -> Shard:
 
 
 def check_size(shard: Shard) -> None:
-    """Catch a missing or cut shard without reading it."""
+    """Detect a missing or truncated shard without reading it."""
     size = shard.location.info().size
     if size is None:
         raise DamagedShard(shard.location, "the file is missing")
@@ -180,3 +172,31 @@ def write_manifest(folder: Location, found: ShardSet, source: str) -> None:
             "account": found.account and asdict(found.account),
         }
     )
+
+
+def as_problem(error: DamagedShard) -> Problem:
+    return Problem(str(error.shard), f"damaged shard: {error.cause}")
+
+
+def drop_damaged_shards(found: ShardSet, cache: Location, map_fn: MapFn = each) -> ShardSet:
+    """Read each shard to its end, unless `cache` records that it is intact.
+
+    A damaged shard is dropped whole. The others keep their identities, and so their caches.
+    """
+    results = list(map_fn(partial(_check_shard, cache / "whole"), found.shards))
+    whole = [shard for shard, damage in zip(found.shards, results, strict=True) if not damage]
+    damaged = list(filter(None, results))
+    if not whole:
+        raise RaycapError(f"{damaged[0].where}: {damaged[0].cause}, and no other shard is whole.")
+    return replace(found, shards=whole, problems=found.problems + damaged)
+
+
+def _check_shard(known: Location, shard: Shard) -> Problem | None:
+    try:
+        check_size(shard)
+        if not (mark := known / shard.identity()).exists():
+            deque(read_shard(shard, need_captions=False), maxlen=0)
+            mark.write_bytes(b"")
+    except DamagedShard as error:
+        return as_problem(error)
+    return None

@@ -1,7 +1,7 @@
 """A strict tar reader, in one forward pass.
 
-Our own, because tarfile, the webdataset library and Ray's reader all take a tar that is cut at a
-header, or has one damaged header, for a shorter good one.
+Hand-written because tarfile, webdataset and Ray's reader all stop silently, as if the tar were
+complete, when it is truncated at a header or has a damaged header.
 """
 
 import bz2
@@ -22,12 +22,12 @@ MAX_MEMBER_BYTES = 512 << 20
 MAX_HEADER_BYTES = 1 << 20  # Of all the long names and pax records before one member.
 _BLOCK = 512
 _END_MARK = bytes(_BLOCK)
-# More zeros than a tar is padded with are a download that reserved its space and stopped.
-_MOST_PADDING, _EMPTY_TAR = 4 << 20, 10240
+# More trailing zeros than this mean an unfinished download that had reserved its space.
+_MAX_PADDING, _EMPTY_TAR = 4 << 20, 10240
 _CHUNK = 1 << 20
 # The kinds of member, by their type flags.
 _FILES, _LINKS_AND_SPARSE, _WITHOUT_CONTENT, _EXTENDED = b"0\x007", b"12S", b"123456", b"xXgLK"
-_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
@@ -50,12 +50,12 @@ class DamagedShard(RaycapError):
 class Member(NamedTuple):
     name: str
     content: bytes
-    offset: int | None  # Of the content in the file, if it lies there as it is.
+    offset: int | None  # The content's position in the file, unless that is compressed.
     too_large: bool = False  # Then its content was not kept.
 
 
-class _Source(io.RawIOBase):
-    """Hashes what is read, and keeps a failed read from passing for damage."""
+class _HashingReader(io.RawIOBase):
+    """Hashes what is read, and keeps I/O errors from being reported as a damaged shard."""
 
     def __init__(self, shard: Location, file: Any, hashed: bool) -> None:
         self.shard, self.file = shard, file
@@ -78,69 +78,69 @@ class _Source(io.RawIOBase):
 def is_tar(head: bytes) -> bool:
     """Whether a file's first block is a tar header."""
     try:
-        _check_sum(head[:_BLOCK], 0)
+        _verify_checksum(head[:_BLOCK], 0)
     except ValueError:
         return False
     return True
 
 
 def read_members(
-    shard: Location, sha256: str | None, allowance: Callable[[str], int]
+    shard: Location, sha256: str | None, max_size: Callable[[str], int]
 ) -> Iterator[Member]:
-    """Stream each file whose name has an `allowance` of bytes. Only the end proves a tar whole."""
+    """Stream the files for which `max_size(name)` is not 0. Damage may show only at the end."""
     with shard.open() as file:
-        source = _Source(shard, file, hashed=bool(sha256))
+        source = _HashingReader(shard, file, hashed=bool(sha256))
         raw = io.BufferedReader(source, _CHUNK)
         head = raw.peek(_BLOCK)[:_BLOCK]
-        unpack = next((u for magic, u in _UNPACKERS.items() if head.startswith(magic)), None)
+        unpack = next((u for magic, u in _DECOMPRESSORS.items() if head.startswith(magic)), None)
         try:
             if unpack and not is_tar(head):
-                yield from (m._replace(offset=None) for m in _members(unpack(raw), allowance))
+                yield from (m._replace(offset=None) for m in _members(unpack(raw), max_size))
             else:
-                yield from _members(raw, allowance)
+                yield from _members(raw, max_size)
         except (ValueError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             raise DamagedShard(shard, str(error)) from error
         if source.digest and source.digest.hexdigest() != sha256:
             raise DamagedShard(shard, "its checksum differs from the manifest's")
 
 
-def _members(stream: IO[bytes], allowance: Callable[[str], int]) -> Iterator[Member]:
+def _members(stream: IO[bytes], max_size: Callable[[str], int]) -> Iterator[Member]:
     position, extended_bytes = 0, 0
     extended: dict[bytes, bytes] = {}
     while (header := stream.read(_BLOCK)) != _END_MARK:
-        _check_sum(header, position)
-        kind, size = header[156], _number(header[124:136])
+        _verify_checksum(header, position)
+        kind, size = header[156], _parse_number(header[124:136])
         position += _BLOCK
         if kind in _EXTENDED:
             if (extended_bytes := extended_bytes + size + _BLOCK) > MAX_HEADER_BYTES:
                 raise ValueError(f"a header at byte {position:,} is over 1 MiB")
-            extended |= _extension(kind, _content(stream, size))
+            extended |= _parse_extended(kind, _content(stream, size))
         else:
             name = (extended.get(b"path") or _name(header)).decode(errors="surrogateescape")
             size = 0 if kind in _WITHOUT_CONTENT else int(extended.get(b"size", size))
             extended, extended_bytes = {}, 0
             if not 0 <= size <= MAX_MEMBER_BYTES:
                 raise ValueError(f"{name} is over {MAX_MEMBER_BYTES >> 20} MiB")
-            most = allowance(name)
-            if most and kind in _FILES and size <= most:
+            limit = max_size(name)
+            if limit and kind in _FILES and size <= limit:
                 yield Member(name, _content(stream, size), position)
             else:
                 position += _skip(stream, header, size)
-                if most and kind in _FILES + _LINKS_AND_SPARSE:
+                if limit and kind in _FILES + _LINKS_AND_SPARSE:
                     # An empty member makes its sample a reported problem rather than a silent gap.
-                    yield Member(name, b"", None, too_large=size > most)
+                    yield Member(name, b"", None, too_large=size > limit)
         position += size + -size % _BLOCK
     if extended_bytes and b"path" in extended:
         raise ValueError(f"a member is missing at byte {position:,}")
     _check_end(stream, position)
 
 
-def _check_sum(header: bytes, position: int) -> None:
+def _verify_checksum(header: bytes, position: int) -> None:
     if len(header) < _BLOCK:
         raise ValueError(f"it is cut short at byte {position + len(header):,}")
     field = header[148:156]
     try:
-        stated = _number(field)
+        stated = _parse_number(field)
     except ValueError:
         stated = -1
     # The low half of Adler-32 is one more than the sum of the bytes, and far quicker than sum().
@@ -151,7 +151,7 @@ def _check_sum(header: bytes, position: int) -> None:
             raise ValueError(f"no valid tar header at byte {position:,}")
 
 
-def _number(field: bytes) -> int:
+def _parse_number(field: bytes) -> int:
     if field[0] == 0x80:  # GNU's form for large numbers.
         return int.from_bytes(field[1:])
     if (number := int(field.partition(b"\0")[0].strip() or b"0", 8)) < 0:
@@ -166,7 +166,7 @@ def _name(header: bytes) -> bytes:
     return name
 
 
-def _extension(kind: int, content: bytes) -> dict[bytes, bytes]:
+def _parse_extended(kind: int, content: bytes) -> dict[bytes, bytes]:
     """What a GNU long name or pax records say of the next member."""
     if kind == ord("L"):
         return {b"path": content.partition(b"\0")[0]}
@@ -189,7 +189,7 @@ def _content(stream: IO[bytes], size: int) -> bytes:
 
 
 def _skip(stream: IO[bytes], header: bytes, size: int) -> int:
-    """Pass over a member. Returns the size of the map that a GNU sparse file has before it."""
+    """Skip a member. Returns the size of the extra header blocks of a GNU sparse file."""
     extra, more = 0, header[156] == ord("S") and header[482]
     while more and extra < MAX_HEADER_BYTES:
         extra, more = extra + _BLOCK, _content(stream, _BLOCK)[504]
@@ -200,9 +200,9 @@ def _skip(stream: IO[bytes], header: bytes, size: int) -> int:
 
 def _check_end(stream: IO[bytes], position: int) -> None:
     # A header that was wiped to zeros looks like the end mark.
-    most = _MOST_PADDING if position else _EMPTY_TAR
+    limit = _MAX_PADDING if position else _EMPTY_TAR
     while rest := stream.read(1 << 16):
         if rest.count(0) < len(rest):
             raise ValueError(f"data follows the end mark at byte {position:,}")
-        if (most := most - len(rest)) < 0:
+        if (limit := limit - len(rest)) < 0:
             raise ValueError(f"it holds only zeros from byte {position:,} on")

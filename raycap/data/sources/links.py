@@ -1,4 +1,4 @@
-"""Keeping symbolic links from leading a reader out of a dataset."""
+"""Stop symbolic links from leading a reader out of a dataset."""
 
 import functools
 from dataclasses import dataclass, field
@@ -11,11 +11,11 @@ from raycap.storage import Location
 
 @dataclass
 class Bounds:
-    folders: list[Path]  # Real paths. Without any, everything is within bounds.
+    folders: list[Path]  # The allowed folders, resolved. If empty, everything is allowed.
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._holds = functools.cache(lambda folder: self._within(Path(folder).resolve()))
+        self._allows = functools.cache(lambda folder: self._within(Path(folder).resolve()))
 
     @classmethod
     def around(cls, root: Location, images: list[Location], follow_links: bool) -> Self:
@@ -26,18 +26,18 @@ class Bounds:
         blobs = [up.parent / "blobs" for up in real.parents if up.name == "snapshots"]
         tops = {root / image.relative_to(root).partition("/")[0] for image in images}
         linked = [Path(top.path) for top in sorted(tops)]
-        # A dataset that keeps all its images in linked folders: those are its folders.
+        # If all the images are in linked folders, the links are deliberate: allow their targets.
         if all(top.is_symlink() and top.is_dir() for top in linked):
-            aside = [top.resolve() for top in linked if not real.is_relative_to(top.resolve())]
-            warnings = [f"Images are read through a link, from {folder}." for folder in aside]
-            return cls([real, *blobs, *aside], warnings)
+            outside = [top.resolve() for top in linked if not real.is_relative_to(top.resolve())]
+            warnings = [f"Images are read through a link, from {folder}." for folder in outside]
+            return cls([real, *blobs, *outside], warnings)
         return cls([real, *blobs])
 
     def check(self, file: Location) -> None:
         if not self.folders:
             return
         path = Path(file.path)
-        if not (self._within(path.resolve()) if path.is_symlink() else self._holds(path.parent)):
+        if not (self._within(path.resolve()) if path.is_symlink() else self._allows(path.parent)):
             raise BadSample(
                 f"{file} leads out of the dataset through a link (data.follow_links allows that)"
             )

@@ -3,7 +3,7 @@
 from raycap.config import DataConfig
 from raycap.data import images
 from raycap.data.listing import Listing, list_files
-from raycap.data.shards.shard_set import ENDINGS, ShardSet, rival_warnings, shards_in
+from raycap.data.shards.shard_set import ENDINGS, ShardSet, detect_shards, rival_warnings
 from raycap.data.sources.formats.discovery import read_captions
 from raycap.data.sources.formats.table import CaptionTable
 from raycap.data.sources.locate import locate_images
@@ -12,12 +12,12 @@ from raycap.storage import Location, each
 
 
 def open_source(data: str, config: DataConfig) -> ShardSet | CaptionTable:
-    """Recognise `data`. A table comes back with only the records whose image files exist."""
+    """Detect the format of `data` and read it. A table keeps only records whose image exists."""
     listing = list_files(Location.of(data), gaps=True)
-    source = _recognise(listing, config)
+    source = _detect_source(listing, config)
     if isinstance(source, ShardSet):
         stated = {shard.split for shard in source.shards}
-        source.warnings += rival_warnings(source.shards[:1])
+        source.warnings += rival_warnings(source.shards[0]) if source.shards else []
     else:
         _require_records(source, "has no usable row", "")
         if any(record.image is None for record in source.records.values()):
@@ -26,7 +26,7 @@ def open_source(data: str, config: DataConfig) -> ShardSet | CaptionTable:
         _require_records(
             source, "none of its images was found", " Name their folder with --images."
         )
-        _leave_out_unlisted(source)
+        _drop_unlisted(source)
         stated = {record.entry.split for record in source.records.values()}
     source.warnings += [
         f"data.{split} is not used, as the source has a {split} split of its own."
@@ -36,25 +36,25 @@ def open_source(data: str, config: DataConfig) -> ShardSet | CaptionTable:
     return source
 
 
-def recognise(data: str) -> ShardSet | CaptionTable:
-    """The captions alone, whether or not their images are there."""
-    return _recognise(list_files(Location.of(data), gaps=True), DataConfig())
+def open_captions(data: str) -> ShardSet | CaptionTable:
+    """Read only the captions, without looking for their images."""
+    return _detect_source(list_files(Location.of(data), gaps=True), DataConfig())
 
 
-def _recognise(listing: Listing, config: DataConfig) -> ShardSet | CaptionTable:
-    found = shards_in(listing, config) if config.format in (None, "webdataset") else None
+def _detect_source(listing: Listing, config: DataConfig) -> ShardSet | CaptionTable:
+    found = detect_shards(listing, config) if config.format in (None, "webdataset") else None
     if not found and config.format == "webdataset":
         raise RaycapError(f"{listing.root}: holds no shard ({', '.join(ENDINGS)}).")
     if not found:
         table = read_captions(listing, config)
         assert table
         return table
-    # Tars beside captioned images are their download or their old shards, and would be stale.
+    # Prefer captioned images to tars beside them, which are usually their download or old shards.
     is_foreign = listing.is_folder and not config.format and not found.shards[0].sha256
     loose = is_foreign and any(images.has_image_extension(file.name) for file in listing.files)
     if not loose:
         return found
-    if not (table := read_captions(listing, config, usual=True)):
+    if not (table := read_captions(listing, config, exact_only=True)):
         found.warnings.append(
             f"Read the shards in {listing.root}, and not its loose images. To use those, name "
             "their caption file, or add --format txt."
@@ -82,15 +82,15 @@ def _image_files(table: CaptionTable, listing: Listing, config: DataConfig) -> L
     return Listing(root, [file for file, exists in zip(files, there, strict=True) if exists])
 
 
-def _require_records(table: CaptionTable, cause: str, mend: str) -> None:
+def _require_records(table: CaptionTable, cause: str, advice: str) -> None:
     if not table.records:
         example = "".join(f" {last.where}: {last.cause}." for last in table.problems[-1:])
         if "the image http" in example:
-            mend = " raycap downloads no images: fetch them first, for instance with img2dataset."
-        raise RaycapError(f"{table.file}: {cause}.{example}{mend}")
+            advice = " raycap downloads no images: fetch them first, for instance with img2dataset."
+        raise RaycapError(f"{table.file}: {cause}.{example}{advice}")
 
 
-def _leave_out_unlisted(table: CaptionTable) -> None:
+def _drop_unlisted(table: CaptionTable) -> None:
     unlisted = [name for name, record in table.records.items() if not record.entry.split]
     if table.only_listed and unlisted:
         # They are no part of the dataset that the lists define, so they do not count as read.

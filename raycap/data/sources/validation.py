@@ -1,4 +1,4 @@
-"""Proving that a table's images decode, before any is written or counted."""
+"""Check that a table's images decode, before any is written or counted."""
 
 import hashlib
 import itertools
@@ -13,7 +13,7 @@ from raycap.data.listing import read_at_most
 from raycap.data.samples import BadSample, Record
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
 from raycap.data.sources.formats import parquet
-from raycap.data.sources.formats.parquet import Embedded
+from raycap.data.sources.formats.parquet import EmbeddedImage
 from raycap.data.sources.formats.table import CaptionTable
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
@@ -24,7 +24,7 @@ _BATCH = 256
 
 
 @dataclass(frozen=True)
-class _Spooled:
+class _SpooledImage:
     file: IO[bytes]
     offset: int
     size: int
@@ -36,16 +36,16 @@ class _Spooled:
         return self.size, self.offset
 
 
-def digest_of(content: bytes) -> bytes:
+def image_digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:16]
 
 
 def check_images(
     table: CaptionTable, records: list[Record], spool: IO[bytes] | None = None
 ) -> dict[str, bytes]:
-    """Drop those that do not decode, and return the others' digests by name.
+    """Drop the records whose image does not decode, and return the others' digests by name.
 
-    Parquet is read well only in order. So its images are copied to `spool`, to be read in any.
+    Parquet is fast only in row order, so its images are copied to `spool` for random access.
     """
     digests, loaded = {}, _with_embedded(records)
     with Progress("check", len(records), "images") as progress:
@@ -56,7 +56,7 @@ def check_images(
                     continue
                 digests[record.entry.file_name] = result
                 if spool and content:
-                    record.image = _Spooled(spool, spool.tell(), spool.write(content))
+                    record.image = _SpooledImage(spool, spool.tell(), spool.write(content))
             progress.advance(len(batch))
     if spool:
         spool.flush()
@@ -75,10 +75,10 @@ def split_records(table: CaptionTable, config: DataConfig) -> list[Record]:
 
 
 def _with_embedded(records: list[Record]) -> Iterator[tuple[Record, bytes | None]]:
-    yield from ((record, None) for record in records if not isinstance(record.image, Embedded))
-    cells = {r.image: r for r in records if isinstance(r.image, Embedded)}
+    yield from ((record, None) for record in records if not isinstance(record.image, EmbeddedImage))
+    cells = {r.image: r for r in records if isinstance(r.image, EmbeddedImage)}
     in_order = sorted(cells, key=lambda image: (image.file, image.row))
-    yield from zip(map(cells.__getitem__, in_order), parquet.contents(in_order), strict=True)
+    yield from zip(map(cells.__getitem__, in_order), parquet.read_images(in_order), strict=True)
 
 
 def _check(item: tuple[Record, bytes | None]) -> bytes | str:
@@ -94,6 +94,6 @@ def _check(item: tuple[Record, bytes | None]) -> bytes | str:
         return f"{record.image}: {error}"
     except RaycapError as error:
         if isinstance(record.image, Location) and not record.image.is_local:
-            raise  # The store's trouble, which says nothing about the image.
+            raise  # A failure of the remote store does not make the image bad.
         return str(error)
-    return digest_of(content)
+    return image_digest(content)

@@ -9,18 +9,9 @@ from collections.abc import Iterator
 from raycap.config import DataConfig
 from raycap.data.rejects import REJECTS_FILE, Rejected, listed_in, write_rejects
 from raycap.data.samples import SPLITS, Record, Sample
-from raycap.data.shards.damage import Spread, without_damaged
+from raycap.data.shards import shard_set
 from raycap.data.shards.shard import write_shard
-from raycap.data.shards.shard_set import (
-    MANIFEST,
-    MANIFEST_VERSION,
-    UNFINISHED,
-    ShardSet,
-    check_size,
-    has_manifest,
-    read_manifest,
-    write_manifest,
-)
+from raycap.data.shards.shard_set import MANIFEST, UNFINISHED, MapFn, ShardSet, has_manifest
 from raycap.data.shards.tars import DamagedShard
 from raycap.data.sources.formats.table import CaptionTable
 from raycap.data.sources.source import open_source
@@ -43,27 +34,24 @@ def ingest(data: str, out: Location, config: DataConfig, overwrite: bool = False
 
 
 def shards_for(
-    source: ShardSet | CaptionTable, cache: Location, config: DataConfig, spread: Spread = each
+    source: ShardSet | CaptionTable, cache: Location, config: DataConfig, map_fn: MapFn = each
 ) -> ShardSet:
-    """Existing shards in place; anything else by way of the cache."""
+    """Return existing shards as they are, or ingest a caption table into the cache."""
     if isinstance(source, CaptionTable):
         key = _fingerprint(source, config)
         source = _ingest_table(source, cache / "shards" / key, config, key, overwrite=False)
     elif config.skip_damaged:
-        return without_damaged(source, cache, spread)
-    return _with_sizes_checked(source)
-
-
-def _with_sizes_checked(found: ShardSet) -> ShardSet:
-    each(check_size, found.shards)
-    return found
+        return shard_set.drop_damaged_shards(source, cache, map_fn)
+    each(shard_set.check_size, source.shards)
+    return source
 
 
 def _fingerprint(table: CaptionTable, config: DataConfig) -> str:
-    remarks = list(map(vars, table.problems))
-    # How a file is read shows in its records and remarks, so those settings play no part.
+    problems = list(map(vars, table.problems))
+    # The settings for reading a file are left out: they show in its records and problems.
     settings = config.model_dump(include={"val", "test", "group", "shard_size"})
-    key, records = fingerprint(MANIFEST_VERSION, settings, remarks), iter(table.records.values())
+    key = fingerprint(shard_set.MANIFEST_VERSION, settings, problems)
+    records = iter(table.records.values())
     while batch := list(itertools.islice(records, _STAMPS_AT_ONCE)):
         for record, stamp in zip(batch, each(_stamp, batch), strict=True):
             key = fingerprint(key, vars(record.entry), *stamp)
@@ -84,14 +72,15 @@ def _ingest_table(
                 f"{out}: holds shards of other data or settings. "
                 "Choose another --out, or replace them with --overwrite."
             )
-        with contextlib.suppress(DamagedShard):  # The source is at hand, so write them again.
-            found = _with_sizes_checked(read_manifest(out))
+        with contextlib.suppress(DamagedShard):  # Damaged shards are written again below.
+            found = shard_set.read_manifest(out)
+            each(shard_set.check_size, found.shards)
             if found.account:
                 found.account.enforce(table.file, found.problems, config.max_rejected)
             return found
     _refuse_foreign_folder(out)
     if not has_manifest(out):
-        (out / UNFINISHED).write_bytes(b"")  # So that a list of rejects is known to be ours.
+        (out / UNFINISHED).write_bytes(b"")  # Marks the folder as ours, in case checks fail.
     with tempfile.TemporaryFile() as spool:
         check_images(table, list(table.records.values()), spool)
         if not (records := split_records(table, config)):
@@ -107,15 +96,19 @@ def _write(
 ) -> ShardSet:
     _clear(out)
     size = shard_size(len(records), config)
+    # In hash order, each shard is a fair sample even where the source is sorted by subject.
+    shuffled = sorted(records, key=_key)
     written = ShardSet([], table.problems, table.warnings, table.account())
     with Progress("ingest", len(records), "images") as progress:
-        for split, number, batch in _deal(records, size):
-            name = f"{split}/{number:06}.tar"
-            written.shards.append(write_shard(out / name, split, _samples(batch)))
-            progress.advance(len(batch))
+        for split in SPLITS:
+            members = [record for record in shuffled if record.entry.split == split]
+            for start in range(0, len(members), size):
+                file, batch = out / f"{split}/{start // size:06}.tar", members[start : start + size]
+                written.shards.append(write_shard(file, split, _samples(batch)))
+                progress.advance(len(batch))
     if table.problems:
         write_rejects(out / REJECTS_FILE, table.problems)
-    write_manifest(out, written, source=key)
+    shard_set.write_manifest(out, written, source=key)
     (out / UNFINISHED).remove()
     return written
 
@@ -138,17 +131,6 @@ def _clear(out: Location) -> None:
     for file in out.files():
         if _OWN_SHARD.fullmatch(file.relative_to(out)):
             file.remove()
-
-
-def _deal(records: list[Record], size: int) -> Iterator[tuple[str, int, list[Record]]]:
-    # In hash order, each shard is a fair sample even where the source is sorted by subject.
-    mixed = sorted(records, key=_key)
-    for split in SPLITS:
-        members = (record for record in mixed if record.entry.split == split)
-        for number in itertools.count():
-            if not (batch := list(itertools.islice(members, size))):
-                break
-            yield split, number, batch
 
 
 def _key(record: Record) -> str:

@@ -10,9 +10,9 @@ from raycap.storage import Location
 
 
 def matches(content: Any) -> bool:
-    notes = content.get("annotations") if isinstance(content, dict) else None
-    return isinstance(notes, list) and any(
-        isinstance(note, dict) and "caption" in note for note in notes
+    annotations = content.get("annotations") if isinstance(content, dict) else None
+    return isinstance(annotations, list) and any(
+        isinstance(ann, dict) and "caption" in ann for ann in annotations
     )
 
 
@@ -20,10 +20,10 @@ def read(file: Location, content: dict[str, Any]) -> CaptionTable:
     table = CaptionTable(file, "COCO captions")
     images = _images_by_id(content.get("images"))
     captioned = set()
-    for index, note in enumerate(content["annotations"]):
+    for index, ann in enumerate(content["annotations"]):
         with table.row(where := f"{file}: annotations[{index}]"):
-            captioned.add(str(id_field(note)))
-            table.add(_entry(note | {"image_id": id_field(note)}, images), where)
+            captioned.add(str(id_field(ann)))
+            table.add(_entry(ann | {"image_id": id_field(ann)}, images), where)
     for image_id, group in images.items():
         for image in group if image_id not in captioned else ():
             table.note(f"{file}: image {image_id}", f"{image['file_name']} has no caption")
@@ -33,7 +33,7 @@ def read(file: Location, content: dict[str, Any]) -> CaptionTable:
 def _images_by_id(listed: Any) -> dict[str, list[dict[str, Any]]]:
     images: dict[str, list[dict[str, Any]]] = {}
     for image in listed if isinstance(listed, list) else []:
-        with contextlib.suppress(BadSample):  # Its annotations are rejected for it.
+        with contextlib.suppress(BadSample):  # Reported later, through its annotations.
             if isinstance(image, dict) and (name := _file_name(image)):
                 image_id = id_field(image, "id" if "id" in image else "image_id")
                 whole = image | {"id": image_id, "file_name": name}
@@ -42,16 +42,16 @@ def _images_by_id(listed: Any) -> dict[str, list[dict[str, Any]]]:
 
 
 def _file_name(fields: dict[str, Any]) -> Any:
-    """Home-made files have other words for it."""
+    """Home-made COCO files use other keys than `file_name`."""
     return next(filter(None, map(fields.get, (*IMAGE_COLUMNS, "file"))), None)
 
 
-def _entry(note: dict[str, Any], images: dict[str, list[dict[str, Any]]]) -> Entry:
-    captions = caption_list(note.get("caption"))
+def _entry(ann: dict[str, Any], images: dict[str, list[dict[str, Any]]]) -> Entry:
+    captions = caption_list(ann.get("caption"))
     if not images:  # References for scoring often name no files.
-        return Entry(note["image_id"], str(_file_name(note) or note["image_id"]), captions)
-    if (group := images.get(str(note["image_id"]))) is None:
-        raise BadSample(f"no entry of `images` has id {note['image_id']!r} and a file_name")
+        return Entry(ann["image_id"], str(_file_name(ann) or ann["image_id"]), captions)
+    if (group := images.get(str(ann["image_id"]))) is None:
+        raise BadSample(f"no entry of `images` has id {ann['image_id']!r} and a file_name")
     image = group[0]
     if others := [one["file_name"] for one in group if one["file_name"] != image["file_name"]]:
         raise BadSample(f"{image['file_name']} and {others[0]} both have id {image['id']!r}")

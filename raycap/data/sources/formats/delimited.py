@@ -9,16 +9,9 @@ from typing import Any, NamedTuple
 
 from raycap.config import DataConfig
 from raycap.data.samples import BadSample
-from raycap.data.sources.formats.columns import (
-    SAMPLE_ROWS,
-    choose_columns,
-    fit_of,
-    is_image_name,
-    plain_name,
-)
-from raycap.data.sources.formats.quoting import Line, Swallowing, read_rows, split_line
-from raycap.data.sources.formats.rows import entry_of
-from raycap.data.sources.formats.table import CaptionTable, Fit, NotCaptions, numbered_lines
+from raycap.data.sources.formats import columns
+from raycap.data.sources.formats.quoting import Line, StrayQuoteDetector, read_rows, split_line
+from raycap.data.sources.formats.table import CaptionTable, MatchLevel, NotCaptions, numbered_lines
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -33,8 +26,8 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def has_headings(text: str, config: DataConfig) -> bool:
-    return _by_names(_first_lines(text, config), config) is not None
+def has_header(text: str, config: DataConfig) -> bool:
+    return _header_by_names(_first_lines(text, config), config) is not None
 
 
 def matches(text: str, config: DataConfig) -> bool:
@@ -48,18 +41,19 @@ def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
     while not names[-1]:  # A spreadsheet pads the header to its widest row.
         names.pop()
     if repeated := [name for name in names if name and names.count(name) > 1]:
-        # A table of something else must not stop the search of a folder.
-        error = RaycapError if fit_of(names, config) is Fit.USUAL else NotCaptions
+        # An unrelated table must not stop the search for captions in a folder.
+        is_exact = columns.match_header(names, config) is MatchLevel.EXACT
+        error = RaycapError if is_exact else NotCaptions
         raise error(f"{file}: has two columns called '{repeated[0]}'. Rename one.")
     table = CaptionTable(file, "TSV table" if header.delimiter == "\t" else "CSV table")
-    rows = _filled_rows(text, header)
-    sample = [_row(names, row.cells) for row in rows[:SAMPLE_ROWS] if row.cells]
-    columns = choose_columns(table, sample, config, names)
+    rows = _nonempty_rows(text, header)
+    sample = [_row(names, row.cells) for row in rows[: columns.SAMPLE_ROWS] if row.cells]
+    chosen = columns.choose_columns(table, sample, config, names)
     if any("\n" in cell for row in rows for cell in row.cells or ()):
-        plain = list(map(plain_name, names))
-        image = next(plain.index(name) for name in columns.image if name in plain)
-        rows = _filled_rows(text, header, swallowing := Swallowing(header.delimiter, image))
-        table.warnings += swallowing.warnings(file)
+        plain = list(map(columns.column_key, names))
+        image = next(plain.index(name) for name in chosen.image if name in plain)
+        rows = _nonempty_rows(text, header, detector := StrayQuoteDetector(header.delimiter, image))
+        table.warnings += detector.warnings(file)
     for number, cells in rows:
         with table.row(where := f"{file}:{number}"):
             if cells is None:
@@ -72,21 +66,24 @@ def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
                     f"has {len(cells)} cells under {len(names)} headings. "
                     f"Put quotes around text that holds {header.delimiter!r}"
                 )
-            table.add(entry_of(_row(names, cells), columns), where)
+            table.add(columns.row_to_entry(_row(names, cells), chosen), where)
     return table
 
 
-def _filled_rows(text: str, header: _Header, swallowing: Swallowing | None = None) -> list[Line]:
-    lines = read_rows(text.split("\n"), header.line, header.delimiter, swallowing)
+def _nonempty_rows(
+    text: str, header: _Header, detector: StrayQuoteDetector | None = None
+) -> list[Line]:
+    lines = read_rows(text.split("\n"), header.line, header.delimiter, detector)
     return [row for row in lines if row.cells is None or any(map(str.strip, row.cells))]
 
 
 def _row(names: list[str], cells: list[str]) -> dict[str, Any]:
-    return {name: _value(cell) for name, cell in zip(names, cells, strict=False) if cell.strip()}
+    pairs = zip(names, cells, strict=False)
+    return {name: _parse_cell(cell) for name, cell in pairs if cell.strip()}
 
 
-def _value(cell: str) -> str | list[str]:
-    """pandas writes a list of texts as Python would, and an array of them without the commas."""
+def _parse_cell(cell: str) -> str | list[str]:
+    """Parse the lists that pandas writes: ['a', 'b'] for a list and ['a' 'b'] for an array."""
     if cell.startswith(("['", '["')) and cell.endswith("]"):
         with contextlib.suppress(ValueError, SyntaxError):
             if not _LITERAL.sub("", cell[1:-1]).strip(", \n"):
@@ -97,32 +94,32 @@ def _value(cell: str) -> str | list[str]:
 def _header(text: str, config: DataConfig) -> _Header | None:
     lines = _first_lines(text, config)
     widest = max(lines, key=lambda line: (_width(line), -line.line), default=None)
-    # Failing all else, the widest line lets the message list the columns to choose from.
-    return _by_names(lines, config) or _by_content(lines) or widest
+    # Fall back on the widest line, so that the error can list the columns to choose from.
+    return _header_by_names(lines, config) or _header_by_content(lines) or widest
 
 
 def _first_lines(text: str, config: DataConfig) -> list[_Header]:
-    """Each line under each delimiter that parts it."""
+    """The candidate headers: each of the first lines, split by each delimiter that it contains."""
     lines = itertools.islice(numbered_lines(text[:65536]), _FIRST_LINES)
     delimiters = "\t" if config.format == "tsv" else _DELIMITERS
-    parted = (_Header(n, d, split_line(line, d)) for n, line in lines for d in delimiters)
-    return [line for line in parted if _width(line) > 1]
+    headers = (_Header(n, d, split_line(line, d)) for n, line in lines for d in delimiters)
+    return [line for line in headers if _width(line) > 1]
 
 
 def _width(line: _Header) -> int:
     return sum(bool(cell.strip()) for cell in line.names)
 
 
-def _by_names(lines: list[_Header], config: DataConfig) -> _Header | None:
-    best = min(lines, key=lambda line: fit_of(line.names, config), default=None)
-    return best if best and fit_of(best.names, config) < Fit.GUESSED else None
+def _header_by_names(lines: list[_Header], config: DataConfig) -> _Header | None:
+    best = min(lines, key=lambda line: columns.match_header(line.names, config), default=None)
+    return best if best and columns.match_header(best.names, config) < MatchLevel.GUESSED else None
 
 
-def _by_content(lines: list[_Header]) -> _Header | None:
+def _header_by_content(lines: list[_Header]) -> _Header | None:
     """The line above the first that names an image. Without one, the columns are numbered."""
 
     def names_an_image(line: _Header) -> bool:
-        return any(is_image_name(c) and not set(c) & set(_DELIMITERS) for c in line.names)
+        return any(columns.is_image_name(c) and not set(c) & set(_DELIMITERS) for c in line.names)
 
     if not (first := next(filter(names_an_image, lines), None)):
         return None

@@ -2,13 +2,13 @@
 
 import re
 
-from raycap.data.samples import BadSample, Entry, split_named
-from raycap.data.sources.formats.table import CaptionTable, Fit, numbered_lines, read_text
+from raycap.data.samples import BadSample, Entry, parse_split
+from raycap.data.sources.formats.table import CaptionTable, MatchLevel, numbered_lines, read_text
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
 _LINE = re.compile(r"\s*+([^\t]+?)#\d+\s*\t(.*)")
-# As a spreadsheet or an editor saves it again.
+# The same line after a spreadsheet or an editor has changed its delimiter and quotes.
 _RESAVED = re.compile(r'\s*+"?([^\t"]+?\.\w{3,4}(?:\.\d)?)#\d+"? *([\t,;| ])(.*)')
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _SPLIT_LIST = re.compile(r"flickr.*\.(train|dev|test)images\.txt", re.IGNORECASE)
@@ -20,10 +20,11 @@ def matches(text: str, loosely: bool) -> bool:
 
 
 def read(file: Location, text: str) -> CaptionTable:
-    fit = Fit.USUAL if matches(text, loosely=False) else Fit.LIKELY
-    table, splits = CaptionTable(file, "Flickr token file", fit=fit), _read_split_lists(file.parent)
-    lines = [(n, _parts(line)) for n, line in numbered_lines(text) if line.strip(' \t,;|"')]
-    if all("\t" in parts[1] for _, parts in lines if parts):  # A further column.
+    level = MatchLevel.EXACT if matches(text, loosely=False) else MatchLevel.LIKELY
+    table = CaptionTable(file, "Flickr token file", match=level)
+    splits = _read_split_lists(file.parent)
+    lines = [(n, _parse_line(line)) for n, line in numbered_lines(text) if line.strip(' \t,;|"')]
+    if all("\t" in parts[1] for _, parts in lines if parts):  # Drop an extra column.
         lines = [(n, parts and (parts[0], parts[1].split("\t")[0])) for n, parts in lines]
     quoted = _are_quoted([parts[1] for _, parts in lines if parts])
     for number, parts in lines:
@@ -42,7 +43,7 @@ def read(file: Location, text: str) -> CaptionTable:
     return table
 
 
-def _parts(line: str) -> tuple[str, str] | None:
+def _parse_line(line: str) -> tuple[str, str] | None:
     if match := _LINE.match(line):
         return match[1], match[2].strip()
     if match := _RESAVED.match(line):
@@ -51,7 +52,7 @@ def _parts(line: str) -> tuple[str, str] | None:
 
 
 def _are_quoted(captions: list[str]) -> bool:
-    """A spreadsheet quotes all captions or those that need it, and leaves no other quote."""
+    """Whether the quotes are CSV quoting: around every caption, or around those that need them."""
     marked = [caption for caption in captions if '"' in caption]
     if not marked or not all(map(_QUOTED.fullmatch, marked)):
         return False
@@ -63,7 +64,7 @@ def _read_split_lists(folder: Location) -> dict[str, str]:
     for file in folder.children() if folder.is_dir() else ():
         if not (match := _SPLIT_LIST.fullmatch(file.name)):
             continue
-        split = str(split_named(match[1]))
+        split = str(parse_split(match[1]))
         for number, line in numbered_lines(read_text(file)):
             if (other := splits.setdefault(line.strip(), split)) != split:
                 raise RaycapError(

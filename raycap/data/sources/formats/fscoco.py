@@ -14,7 +14,7 @@ from raycap.storage import Location
 _HELD_OUT_LISTS = ("val_normal.txt", "val_unseen_user.txt")
 
 
-def place_in(listing: Listing) -> Location | None:
+def detect(listing: Listing) -> Location | None:
     """The dataset's folder or the list of held-out ids to use, if one of them was named."""
     place = listing.root if listing.is_folder else listing.files[0]
     if not listing.is_folder and place.name not in _HELD_OUT_LISTS:

@@ -1,10 +1,10 @@
-"""Several caption files as one dataset: its splits, or its parts."""
+"""Merge several caption files, the splits or parts of one dataset, into one table."""
 
 import re
 from collections import Counter
 
 from raycap.data.listing import Listing
-from raycap.data.samples import split_in
+from raycap.data.samples import split_from_name
 from raycap.data.sources.formats.table import CaptionTable
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -17,11 +17,11 @@ def is_metadata(file: Location) -> bool:
     return file.name.lower() in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
-def merged(tables: list[CaptionTable], listing: Listing) -> CaptionTable:
+def merge_tables(tables: list[CaptionTable], listing: Listing) -> CaptionTable:
     if len(tables) == 1:
         return tables[0]
     files = [table.file for table in tables]
-    splits = [split_in(file.name) or split_in(_folder(file, listing)) for file in files]
+    splits = [split_from_name(f.name) or split_from_name(_folder(f, listing)) for f in files]
     if listing.is_folder and not _belong_together(files, splits):
         names = ", ".join(file.relative_to(listing.root) for file in files[:5])
         raise RaycapError(
@@ -54,7 +54,7 @@ def _folder(file: Location, listing: Listing) -> str:
 
 
 def _belong_together(files: list[Location], splits: list[str | None]) -> bool:
-    """Not, for instance, COCO's 2014 and 2017 files, which hold the same photos."""
+    """Whether these are splits or parts of one dataset, unlike COCO's 2014 and 2017 files."""
     if None in splits and any(splits):
         return False
     for split in set(splits):

@@ -14,14 +14,9 @@ from raycap.config import DataConfig
 from raycap.data.images import EXTENSIONS
 from raycap.data.samples import BadSample
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
-from raycap.data.sources.formats.columns import (
-    IMAGE_COLUMNS,
-    Row,
-    choose_columns,
-    plain_name,
-)
-from raycap.data.sources.formats.rows import entry_of
-from raycap.data.sources.formats.table import CaptionTable, Fit, NotCaptions
+from raycap.data.sources.formats import columns
+from raycap.data.sources.formats.columns import IMAGE_COLUMNS, Row, column_key
+from raycap.data.sources.formats.table import CaptionTable, MatchLevel, NotCaptions
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -30,15 +25,15 @@ _BATCH_ROWS = 32
 
 
 @dataclass(frozen=True)
-class Embedded:
-    """An image in a cell. Many are read with `contents`, in one pass."""
+class EmbeddedImage:
+    """An image stored in a Parquet cell. To read many in one pass, use `read_images`."""
 
     file: Location
     column: str
     row: int
     size: int
     digest: str
-    name: str  # The table's own for it, which need not be unique.
+    name: str  # Its name in the table, which need not be unique.
 
     def __str__(self) -> str:
         return self.name
@@ -47,39 +42,43 @@ class Embedded:
         return self.size, self.digest
 
     def read_bytes(self) -> bytes:
-        return next(contents([self]))
+        return next(read_images([self]))
 
 
 def read(file: Location, config: DataConfig) -> CaptionTable:
-    table = CaptionTable(file, "Parquet table", fit=Fit.LIKELY)
+    table = CaptionTable(file, "Parquet table", match=MatchLevel.LIKELY)
     rows = _rows(file)
     sample = list(itertools.islice(rows, _BATCH_ROWS))
     embedded = _embedded_column(file, sample, config)
     named = config.model_copy(update={"image_column": embedded}) if embedded else config
-    columns = choose_columns(table, sample, named)
+    chosen = columns.choose_columns(table, sample, named)
     for index, row in enumerate(itertools.chain(sample, rows)):
         with table.row(where := f"{file}: row {index}"):
             image = _take_image(file, index, row, embedded) if embedded else None
-            entry = entry_of(row, columns)
+            entry = columns.row_to_entry(row, chosen)
             # Embeddings, masks and the like would swell the table and the shards.
-            entry.fields = {name: _plain(v) for name, v in entry.fields.items() if _is_plain(v)}
+            entry.fields = {
+                name: value if isinstance(value, str | int | float) else str(value)
+                for name, value in entry.fields.items()
+                if not isinstance(value, bytes | list | dict | None)
+            }
             table.add(entry, where, image)
     return table
 
 
-def settle_names(table: CaptionTable) -> None:
+def restore_image_names(table: CaptionTable) -> None:
     """Give each embedded image the table's own name for it, where that is unique."""
     records = list(table.records.values())
-    names = Counter(r.image.name for r in records if isinstance(r.image, Embedded))
+    names = Counter(r.image.name for r in records if isinstance(r.image, EmbeddedImage))
     if not names:
         return
     table.records = {}
     for record in records:
-        unique = isinstance(record.image, Embedded) and names[record.image.name] == 1
+        unique = isinstance(record.image, EmbeddedImage) and names[record.image.name] == 1
         table.put(record, str(record.image) if unique else record.entry.file_name)
 
 
-def contents(images: list[Embedded]) -> Iterator[bytes]:
+def read_images(images: list[EmbeddedImage]) -> Iterator[bytes]:
     """The bytes of `images`, which must be in the order of their files and rows."""
     for (file, column), wanted in itertools.groupby(images, lambda one: (one.file, one.column)):
         rows = enumerate(_rows(file, [column]))
@@ -88,38 +87,35 @@ def contents(images: list[Embedded]) -> Iterator[bytes]:
             yield _bytes(row.get(column)) or b""
 
 
-def _rows(file: Location, columns: list[str] | None = None) -> Iterator[Row]:
+def _rows(file: Location, names: list[str] | None = None) -> Iterator[Row]:
     try:
         with file.open() as opened:
             reader = pq.ParquetFile(opened, buffer_size=8 << 20, pre_buffer=False)
             groups = map(reader.metadata.row_group, range(reader.num_row_groups))
             if any(g.total_byte_size > MAX_MEMBER_BYTES * max(g.num_rows, 1) for g in groups):
                 raise RaycapError(f"{file}: has rows of over {MAX_MEMBER_BYTES >> 20} MiB.")
-            for batch in reader.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
+            for batch in reader.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
                 yield from batch.to_pylist()
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise RaycapError(f"{file}: not a whole Parquet file ({error}). Copy it again.") from error
 
 
 def _embedded_column(file: Location, sample: list[Row], config: DataConfig) -> str | None:
-    def holds_bytes(name: str) -> bool:
-        return any(_bytes(row[name]) for row in sample)
-
-    found = list(filter(holds_bytes, sample[0] if sample else ()))
-    wanted = [plain_name(config.image_column)] if config.image_column else IMAGE_COLUMNS
-    named = [name for name in found if plain_name(name) in wanted]
+    found = [name for first in sample[:1] for name in first if any(_bytes(r[name]) for r in sample)]
+    wanted = [column_key(config.image_column)] if config.image_column else IMAGE_COLUMNS
+    named = [name for name in found if column_key(name) in wanted]
     if named or config.image_column:
         return next(iter(named), None)
     # Beside a column of file names, bytes are more likely a hash or a mask.
-    if found and any(plain_name(name) in IMAGE_COLUMNS for name in sample[0]):
+    if found and any(column_key(name) in IMAGE_COLUMNS for name in sample[0]):
         found = [name for name in found if isinstance(sample[0][name], dict) or name in EXTENSIONS]
     if len(found) > 1:
         raise NotCaptions(f"{file}: {' and '.join(found)} hold images. Choose with --image-column.")
     return next(iter(found), None)
 
 
-def _take_image(file: Location, index: int, row: Row, column: str) -> Embedded | None:
-    """Replaces the cell by a name. Rows merge if they have the same name and the same bytes."""
+def _take_image(file: Location, index: int, row: Row, column: str) -> EmbeddedImage | None:
+    """Replace the cell by a key, so that rows merge only if both name and bytes are the same."""
     cell = row[column]
     path = cell.get("path") if isinstance(cell, dict) else None
     if not (content := _bytes(cell)):
@@ -127,7 +123,7 @@ def _take_image(file: Location, index: int, row: Row, column: str) -> Embedded |
             raise BadSample(f"its '{column}' is empty")
         return None
     digest = hashlib.sha256(content).hexdigest()[:16]
-    image = Embedded(file, column, index, len(content), digest, digest)
+    image = EmbeddedImage(file, column, index, len(content), digest, digest)
     names = [path, *(row.get(name) for name in IMAGE_COLUMNS)]
     name = next((name for name in names if name and isinstance(name, str)), None)
     row[column] = f"{digest}/{name}" if name else digest
@@ -137,11 +133,3 @@ def _take_image(file: Location, index: int, row: Row, column: str) -> Embedded |
 def _bytes(cell: Any) -> bytes | None:
     content = cell.get("bytes") if isinstance(cell, dict) else cell
     return content if isinstance(content, bytes) else None
-
-
-def _is_plain(value: Any) -> bool:
-    return not isinstance(value, bytes | list | dict | None)
-
-
-def _plain(value: Any) -> Any:
-    return value if isinstance(value, str | int | float) else str(value)

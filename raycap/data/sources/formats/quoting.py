@@ -1,4 +1,4 @@
-"""The rows of CSV text, in which a stray quote costs at most its own row."""
+"""Split CSV text into rows, so that a stray quote spoils at most its own row."""
 
 import csv
 import re
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from raycap.data.images import has_image_extension
 from raycap.storage import Location
 
-# A caption's own limit is far lower, and rejects its row alone.
+# csv's limit would stop the whole file. MAX_CAPTION_LENGTH is lower, and rejects only the row.
 csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
 
 
@@ -19,33 +19,33 @@ class Line(NamedTuple):
 
 
 @dataclass
-class Swallowing:
-    """Tells a cell of several lines from the rows that two stray quotes make one cell of."""
+class StrayQuoteDetector:
+    """Tells a real multi-line cell from rows that two stray quotes have merged into one cell."""
 
     delimiter: str
-    image: int  # The column of images.
-    doubtful: list[int] = field(default_factory=list)  # Lines where such a cell begins.
+    image: int  # The index of the image column.
+    suspect_lines: list[int] = field(default_factory=list)  # Lines where a suspect cell begins.
 
     def has_rows(self, cells: list[str], number: int, first_line: str) -> bool:
         own = cells[self.image].strip() if self.image < len(cells) else ""
-        found = [(name, line) for name, line in self._as_rows(cells) if _may_be_like(name, own)]
-        self.doubtful += [number] * bool(found)
-        # Prose has a space after its commas, and rows only where this one has.
+        found = [(name, line) for name, line in self._as_rows(cells) if _may_be_image(name, own)]
+        self.suspect_lines += [number] * bool(found)
+        # Prose has a space after its commas. A row has one only if this file's rows do.
         gap = f"{self.delimiter} "
         spaced = gap in first_line.partition('"')[0] or self.delimiter not in ",;"
         return "\n" in own or any(
-            _alike(name, own) and (spaced or f"{name}{gap}" not in line) for name, line in found
+            _same_kind(name, own) and (spaced or f"{name}{gap}" not in line) for name, line in found
         )
 
     def warnings(self, file: Location) -> list[str]:
         return [
             f"{file}:{number}: a quote runs over lines that look like rows, so it may be a stray "
             'one. Check with `raycap inspect --list`. In a quoted cell, write a quote as "".'
-            for number in self.doubtful[:1]
+            for number in self.suspect_lines[:1]
         ]
 
     def _as_rows(self, cells: list[str]) -> Iterator[tuple[str, str]]:
-        """The lines inside cells that have a part where a row has its image, with that part."""
+        """Read each line inside a multi-line cell as a row: yield its image cell and the line."""
         for column, cell in enumerate(cells):
             lines, before = cell.split("\n"), self.image < column
             for line in lines[1:] if before else lines[:-1]:
@@ -55,14 +55,14 @@ class Swallowing:
                     yield "".join(parts[place : place + 1]).strip(), line
 
 
-def _may_be_like(name: str, own: str) -> bool:
-    """A file name, or where the row has an id, any one word."""
+def _may_be_image(name: str, own: str) -> bool:
+    """Whether `name` could be an image: a file name, or any word if the row's `own` is an id."""
     is_id = re.fullmatch(r"[\w/-]+", name) and not has_image_extension(own)
     return has_image_extension(name) or bool(is_id)
 
 
-def _alike(name: str, own: str) -> bool:
-    """Both are file names, or numbers, or ids with digits; and `name` has no more words."""
+def _same_kind(name: str, own: str) -> bool:
+    """Whether both are file names, numbers or ids with digits, and `name` has no more words."""
     kinds = {(has_image_extension(one), one.isdecimal()) for one in (name, own)}
     return len(kinds) == 1 and not name.isalpha() and name.count(" ") <= own.count(" ")
 
@@ -75,10 +75,10 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 
 def read_rows(
-    lines: list[str], start: int, delimiter: str, swallowing: Swallowing | None
+    lines: list[str], start: int, delimiter: str, detector: StrayQuoteDetector | None
 ) -> list[Line]:
-    """From `lines[start]` on. Where quotes neither pair up nor are needed, they are text."""
-    rows = list(_quoted(lines, start, delimiter, swallowing))
+    """Parse `lines[start:]`. If quotes do not pair up and no row needs them, they are text."""
+    rows = list(_parse_strict(lines, start, delimiter, detector))
     if all(row.cells is not None for row in rows) or _uses_quotes(rows, lines, delimiter):
         return rows
     return [
@@ -87,8 +87,8 @@ def read_rows(
     ]
 
 
-def _quoted(
-    lines: list[str], start: int, delimiter: str, swallowing: Swallowing | None
+def _parse_strict(
+    lines: list[str], start: int, delimiter: str, detector: StrayQuoteDetector | None
 ) -> Iterator[Line]:
     while start < len(lines):
         first, rest = start, (lines[index] + "\n" for index in range(start, len(lines)))
@@ -96,21 +96,18 @@ def _quoted(
         try:
             for cells in reader:
                 end = first + reader.line_num
-                if (
-                    end - start > 1
-                    and swallowing
-                    and swallowing.has_rows(cells, start + 1, lines[start])
-                ):
+                is_multiline = end - start > 1
+                if is_multiline and detector and detector.has_rows(cells, start + 1, lines[start]):
                     raise csv.Error
                 yield Line(start + 1, cells)
                 start = end
         except csv.Error:
-            yield Line(start + 1, _loosely_quoted(lines[start], delimiter))
+            yield Line(start + 1, _parse_lenient(lines[start], delimiter))
             start += 1
 
 
-def _loosely_quoted(line: str, delimiter: str) -> list[str] | None:
-    """With spaces after a closing quote, or with a backslash before a quote as Spark writes."""
+def _parse_lenient(line: str, delimiter: str) -> list[str] | None:
+    """Parse a line with spaces after a closing quote, or with backslash escapes as Spark writes."""
     tidied = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line.replace('\\"', '""'))
     try:
         return next(csv.reader([tidied], delimiter=delimiter, skipinitialspace=True, strict=True))

@@ -12,16 +12,16 @@ from raycap.plaintext import decode
 from raycap.storage import Location
 
 
-class Fit(enum.IntEnum):
-    """How plainly a file holds captions. In a folder, the plainest is read."""
+class MatchLevel(enum.IntEnum):
+    """How clearly a file is a caption file. In a folder, those with the lowest value are read."""
 
-    USUAL = 0
+    EXACT = 0
     LIKELY = 1
     GUESSED = 2
 
 
 class NotCaptions(RaycapError):
-    """A file holds something else. In a folder it is passed over."""
+    """A file is not a caption file. When searching a folder, it is skipped."""
 
 
 def read_text(file: Location) -> str:
@@ -42,8 +42,8 @@ class CaptionTable:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     only_listed: bool = False  # Images that the source puts in no split are left out.
-    fit: Fit = Fit.USUAL
-    # Captions. A row that cannot be read, or an image that has none, counts as one.
+    match: MatchLevel = MatchLevel.EXACT
+    # Counts of captions. An unreadable row, or an image without captions, counts as one.
     read: int = 0
     rejected: int = 0
 
@@ -72,7 +72,7 @@ class CaptionTable:
         self._reject(self.records.pop(name), cause)
 
     def add(self, entry: Entry, where: str, image: ImageFile | None = None) -> None:
-        """Rows of one image merge, wherever they stand."""
+        """Count and add a row. Rows of the same image are merged, even if they are not adjacent."""
         self.read += entry.text_count
         entry.check_limits()
         dropped = entry.drop_wordless()
@@ -84,7 +84,7 @@ class CaptionTable:
         self.put(Record(entry, where, image), name)
 
     def put(self, record: Record, name: str) -> None:
-        """File a record that is already counted under `name`."""
+        """Store a record that is already counted, under the key `name`."""
         entry = record.entry
         entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
         entry.file_name = name

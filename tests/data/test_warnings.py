@@ -1,4 +1,4 @@
-"""No caption is lost, or goes to the wrong image or split, without a word."""
+"""No caption is lost, or goes to the wrong image or split, without a warning."""
 
 import json
 
@@ -140,15 +140,15 @@ def test_dotted_keys_keep_their_own_parts(tmp_path):
     assert outline(tmp_path, names, caption_fields=("blip.txt",)) == [("1.jpg", "1.blip.txt")]
 
 
-@pytest.mark.parametrize("first_rival", [0, 9])
+@pytest.mark.parametrize("first_unused", [0, 9])
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(("winner", "loser"), [("json", "txt"), ("txt", "caption")])
-def test_rival_captions_are_told_of_once(tmp_path, winner, loser, packed, first_rival):
+def test_unused_captions_are_warned_of_once(tmp_path, winner, loser, packed, first_unused):
     files = {}
     for n in range(11):
         files[f"{n}.png"] = image_bytes((n, 0, 0))
         files[f"{n}.{winner}"] = b'{"caption": "a dog"}' if winner == "json" else b"a dog"
-        files[f"{n}.{loser}"] = b"a dog\n" if n < first_rival else b"a cat"
+        files[f"{n}.{loser}"] = b"a dog\n" if n < first_unused else b"a cat"
     write_tar(tmp_path / "0.tar", files.items()) if packed else write_files(tmp_path, files)
     found = inspect(str(tmp_path), DataConfig())
     assert {text for entry in found.entries for text in entry.captions} == {"a dog"}
