@@ -34,7 +34,11 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Train, tune and score controllable image captioners on your own data."""
+    """Train, tune and score image captioning models on your own data, with Ray.
+
+    Start with `raycap inspect DATA`, then `raycap run DATA`, then `raycap caption runs/default
+    IMAGE`. docs/tutorial.md walks through them.
+    """
 
 
 def main(*command: str) -> None:

@@ -10,19 +10,40 @@ from raycap.cli.output import plain, print_json
 
 commands = typer.Typer()
 
-Model = Annotated[str, Argument(help="A run, its model/ folder, or a Hugging Face id.")]
-SkeletonGamma = Annotated[float | None, Option(help="Higher names more things.")]
-AttributeGamma = Annotated[float | None, Option(help="Higher describes each more.")]
-SkeletonBeam = Annotated[int | None, Option(help="The skeleton's beam size.")]
-AttributeBeam = Annotated[int | None, Option(help="The attributes' beam size.")]
-SkeletonWords = Annotated[int | None, Option(help="The longest skeleton.")]
-AttributeWords = Annotated[int | None, Option(help="The most attributes of a word.")]
-StopThreshold = Annotated[float | None, Option(help="Higher writes more sentences.")]
-Sentences = Annotated[int | None, Option(help="The most sentences of a paragraph.")]
-Candidates = Annotated[int | None, Option(help="Skeletons to rank with their attributes.")]
-NoRepeat = Annotated[int | None, Option(help="Keep runs of this many words from recurring.")]
-TopP = Annotated[float | None, Option(help="Sample from this much of the probability.")]
-Temperature = Annotated[float | None, Option(help="Of that sampling.")]
+Model = Annotated[
+    str,
+    Argument(help="A run folder, its model/ folder, or a Hugging Face repository (owner/name)."),
+]
+SkeletonGamma = Annotated[
+    float | None,
+    Option(help="Length bonus per skeleton word. Higher names more things; try -1 to 1.5."),
+]
+AttributeGamma = Annotated[
+    float | None,
+    Option(help="Length bonus per attribute word. Higher adds more detail; try -1 to 1.5."),
+]
+SkeletonBeam = Annotated[int | None, Option(help="Beam size for the skeleton.")]
+AttributeBeam = Annotated[int | None, Option(help="Beam size for the attributes.")]
+SkeletonWords = Annotated[int | None, Option(help="Maximum skeleton words per sentence.")]
+AttributeWords = Annotated[int | None, Option(help="Maximum attributes per skeleton word.")]
+StopThreshold = Annotated[
+    float | None, Option(help="Paragraph models: from 0 to 1. Higher writes more sentences.")
+]
+Sentences = Annotated[int | None, Option(help="Paragraph models: maximum number of sentences.")]
+Candidates = Annotated[
+    int | None,
+    Option(help="Add attributes to this many skeletons, then rerank the whole captions."),
+]
+NoRepeat = Annotated[
+    int | None, Option(help="Block repeated n-grams of this length. 0 turns it off.")
+]
+TopP = Annotated[
+    float | None,
+    Option(help="Use nucleus sampling with this p, such as 0.9, instead of beam search."),
+]
+Temperature = Annotated[
+    float | None, Option(help="Temperature for --top-p. Higher is more varied.")
+]
 
 
 def _decoding(context: Context) -> dict[str, float | None]:
@@ -35,7 +56,9 @@ def _decoding(context: Context) -> dict[str, float | None]:
 def caption(
     context: Context,
     model: Model,
-    images: Annotated[list[str], Argument(help="Images, folders of them, or shards.")],
+    images: Annotated[
+        list[str], Argument(help="Image files, folders of images, or WebDataset shards.")
+    ],
     skeleton_gamma: SkeletonGamma = None,
     attribute_gamma: AttributeGamma = None,
     skeleton_beam: SkeletonBeam = None,
@@ -48,20 +71,36 @@ def caption(
     no_repeat: NoRepeat = None,
     top_p: TopP = None,
     temperature: Temperature = None,
-    seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="Of that sampling.")] = None,
+    seed: Annotated[
+        int | None, Option(min=0, max=2**63 - 1, help="Random seed for --top-p.")
+    ] = None,
     n_best: Annotated[
-        int | None, Option(min=1, max=100, help="This many captions an image, with scores.")
+        int | None,
+        Option(min=1, max=100, help="Print up to this many captions per image, with their scores."),
     ] = None,
     others: Annotated[
-        list[str] | None, Option("--with", help="Another model, for an ensemble.", metavar="MODEL")
+        list[str] | None,
+        Option("--with", help="Ensemble with this model. May be repeated.", metavar="MODEL"),
     ] = None,
     as_json: Json = False,
-    out: Annotated[str | None, Option(help="Also write COCO results.", metavar="FILE")] = None,
+    out: Annotated[
+        str | None,
+        Option(help="Also write a COCO results file, for `raycap score`.", metavar="FILE"),
+    ] = None,
     attention: Annotated[
-        str | None, Option(help="Also draw where the model looked.", metavar="DIR")
+        str | None,
+        Option(
+            help="Also write a PNG of each image's attention maps to this folder.", metavar="DIR"
+        ),
     ] = None,
 ) -> None:
-    """Caption images, a line each. Settings default to the tuned ones."""
+    """Caption images with a trained model.
+
+    Prints one line per image: its name, a tab and the caption. The model writes a skeleton ("dog
+    runs on grass"), then the attributes of each word ("a brown", "the green"). Decoding options
+    default to the values tuned for the model. A flat model has no attributes, and uses the
+    --skeleton options for the whole caption.
+    """
     from raycap.commands.caption import CaptionRequest, caption_all, check_results_file
     from raycap.data.samples import Problem
     from raycap.progress import say
@@ -93,11 +132,21 @@ def caption(
 def caption_shards(
     context: Context,
     model: Model,
-    shards: Annotated[str, Argument(help="A folder, glob or brace pattern.")],
-    out: Annotated[str, Option(help="The folder for the results.", metavar="URI")],
-    kind: Annotated[Literal["parquet", "jsonl"], Option("--format")] = "parquet",
-    workers: Annotated[int | None, Option(min=1, help="By default, one a device.")] = None,
-    gpu: Annotated[bool | None, Option(help="By default, GPUs if there are any.")] = None,
+    shards: Annotated[
+        str,
+        Argument(help="WebDataset shards: a folder, a glob, or a pattern such as {000..127}.tar."),
+    ],
+    out: Annotated[str, Option(help="Output folder, local or s3://.", metavar="URI")],
+    kind: Annotated[
+        Literal["parquet", "jsonl"], Option("--format", help="Format of the output files.")
+    ] = "parquet",
+    workers: Annotated[
+        int | None,
+        Option(min=1, help="Number of Ray actors. Default: one per GPU, or else per CPU."),
+    ] = None,
+    gpu: Annotated[
+        bool | None, Option(help="Require or avoid GPUs. Default: use them if there are any.")
+    ] = None,
     address: Address = None,
     skeleton_gamma: SkeletonGamma = None,
     attribute_gamma: AttributeGamma = None,
@@ -112,7 +161,11 @@ def caption_shards(
     top_p: TopP = None,
     temperature: Temperature = None,
 ) -> None:
-    """Caption shards on Ray, into a file for each. Run it again to resume."""
+    """Caption WebDataset shards in bulk, on Ray Data.
+
+    Writes one file per shard. Repeat the command to resume. The decoding options are those of
+    `raycap caption`, and default to the values tuned for the model.
+    """
     from raycap.commands.caption_shards import caption_shards
     from raycap.config import ResourceConfig
     from raycap.progress import say

@@ -27,16 +27,22 @@ commands = typer.Typer()
 @commands.command()
 def ingest(
     data: Data,
-    out: Annotated[str, Option(help="The folder for the shards.", metavar="URI")],
+    out: Annotated[str, Option(help="Output folder, local or s3://.", metavar="URI")],
     images: Images = None,
     kind: Format = None,
     image_column: ImageColumn = None,
     caption_column: CaptionColumn = None,
     split_column: SplitColumn = None,
     settings: Settings = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier shards.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace shards already in --out.")
+    ] = False,
 ) -> None:
-    """Write WebDataset shards and a manifest."""
+    """Convert a dataset to WebDataset shards.
+
+    `raycap run` does this by itself, in its cache. Use ingest to keep the shards, or to upload them
+    to S3. Only data.* settings apply.
+    """
     from raycap.data.samples import warn_of
     from raycap.progress import say
     from raycap.stages.prepare.ingest import ingest
@@ -63,10 +69,18 @@ def inspect(
     skip_damaged: SkipDamaged = False,
     settings: Settings = None,
     as_json: Json = False,
-    listing: Annotated[bool, Option("--list", help="Print a JSON line for each image.")] = False,
-    quick: Annotated[bool, Option("--quick", help="Open only a sample of the images.")] = False,
+    listing: Annotated[
+        bool, Option("--list", help="Print each image's split and captions as JSON Lines.")
+    ] = False,
+    quick: Annotated[
+        bool, Option("--quick", help="Open only 2,000 images, from at most 8 shards.")
+    ] = False,
 ) -> None:
-    """Count what is usable, and list every problem."""
+    """Check a dataset before training.
+
+    Prints its format, splits, caption lengths, vocabulary size, a few parsed captions, and the rows
+    and images that cannot be used.
+    """
     from raycap.commands.inspect import inspect
     from raycap.data.samples import warn_of
     from raycap.errors import RaycapError
@@ -92,18 +106,25 @@ def inspect(
 
 @commands.command()
 def scenes(
-    out: Annotated[Path, Option(help="The folder for the scenes.", metavar="DIR")],
-    count: Annotated[int, Option(help="How many to draw.")] = 2000,
-    seed: Annotated[int, Option(min=0, help="The same seed draws the same scenes.")] = 0,
-    black: Annotated[bool, Option("--black", help="Draw in black lines only.")] = False,
+    out: Annotated[Path, Option(help="Output folder.", metavar="DIR")],
+    count: Annotated[int, Option(help="Number of scenes.")] = 2000,
+    seed: Annotated[int, Option(min=0, help="Random seed.")] = 0,
+    black: Annotated[bool, Option("--black", help="Draw black lines, without colour.")] = False,
     drawings: Annotated[
-        Path | None, Option(help="Compose from this Quick, Draw! strokes file.", metavar="FILE")
+        Path | None,
+        Option(help="Take the objects from this Quick, Draw! strokes file.", metavar="FILE"),
     ] = None,
     kinds: Annotated[
-        str, Option(help="Its categories to use, as in cat,apple,chair.", metavar="NAMES")
+        str,
+        Option(
+            help="Categories to take from --drawings, such as cat,apple,chair.", metavar="NAMES"
+        ),
     ] = "",
 ) -> None:
-    """Draw sketch scenes, with generated captions."""
+    """Generate a toy dataset of captioned drawings.
+
+    Train on it with `raycap run DIR --recipe demo`.
+    """
     from raycap.data.scenes import write_scenes
     from raycap.progress import Progress
 

@@ -8,35 +8,65 @@ if TYPE_CHECKING:
     from raycap.config import Config
 
 Data = Annotated[
-    str, Argument(help="A folder, a caption file, or shards (folder, glob or brace pattern).")
+    str,
+    Argument(
+        help="A dataset: a folder, a caption file, or WebDataset shards. May be a glob or a URI."
+    ),
 ]
-Run = Annotated[str, Argument(help="A run's folder, <storage>/<name>.")]
-Recipe = Annotated[str, Option(help="A recipe's name, or a YAML file.", metavar="NAME|FILE")]
+Run = Annotated[str, Argument(help="A run folder, such as runs/default.")]
+Recipe = Annotated[
+    str,
+    Option(
+        help="A preset of settings, such as default, best, flat or demo, or your own YAML file.",
+        metavar="NAME|FILE",
+    ),
+]
 Settings = Annotated[
     list[str] | None,
-    Option("--set", help="Change a setting, as in train.phases.0.epochs=5.", metavar="KEY=VALUE"),
+    Option(
+        "--set",
+        help="Override a setting, such as data.val=0.2. May be repeated. See "
+        "docs/configuration.md.",
+        metavar="KEY=VALUE",
+    ),
 ]
 Images = Annotated[
-    str | None, Option(help="The images' folder, if not beside the captions.", metavar="DIR")
+    str | None,
+    Option(help="Folder of the images, if not beside or below the caption file.", metavar="DIR"),
 ]
-Address = Annotated[str | None, Option(help="A Ray cluster to join. By default, RAY_ADDRESS.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Address = Annotated[
+    str | None,
+    Option(help="Ray cluster to join. Default: $RAY_ADDRESS, or else start a local Ray."),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 Format = Annotated[
     str | None,
     Option(
         "--format",
-        help="coco, karpathy, flickr, stanford, fscoco, csv, tsv, jsonl, json, parquet, txt or "
-        "webdataset. By default the content decides.",
+        help="The data's format: coco, karpathy, flickr, stanford, fscoco, csv, tsv, jsonl, json, "
+        "parquet, txt or webdataset. Default: detect it.",
         metavar="NAME",
     ),
 ]
-ImageColumn = Annotated[str | None, Option(help="A table's column of images.", metavar="NAME")]
+ImageColumn = Annotated[
+    str | None, Option(help="Column that names the image. Default: detect it.", metavar="NAME")
+]
 CaptionColumn = Annotated[
     list[str] | None,
-    Option(help="A column or JSON field of captions. May be repeated.", metavar="NAME"),
+    Option(
+        help="Column or JSON field that holds captions. May be repeated. Default: detect it.",
+        metavar="NAME",
+    ),
 ]
-SplitColumn = Annotated[str | None, Option(help="That of the splits.", metavar="NAME")]
-SkipDamaged = Annotated[bool, Option("--skip-damaged", help="Go on without damaged shards.")]
+SplitColumn = Annotated[
+    str | None,
+    Option(
+        help="Column or JSON field that says train, val or test. Default: split.", metavar="NAME"
+    ),
+]
+SkipDamaged = Annotated[
+    bool, Option("--skip-damaged", help="Skip damaged shards instead of stopping.")
+]
 
 
 def column_flags(

@@ -32,9 +32,13 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
     def command(
         data: Data,
         recipe: Recipe = "default",
-        storage: Annotated[str, Option(help="Where runs and caches go.", metavar="URI")] = "runs",
+        storage: Annotated[
+            str,
+            Option(help="Folder for runs and their shared cache, local or s3://.", metavar="URI"),
+        ] = "runs",
         name: Annotated[
-            str | None, Option(help="The run's name. By default, the recipe's.")
+            str | None,
+            Option(help="The run is written to <storage>/<name>. Default: the recipe's name."),
         ] = None,
         settings: Settings = None,
         images: Images = None,
@@ -44,8 +48,19 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
         split_column: SplitColumn = None,
         skip_damaged: SkipDamaged = False,
         address: Address = None,
-        dry_run: Annotated[bool, Option("--dry-run", help="Check, and print the plan.")] = False,
-        overwrite: Annotated[bool, Option("--overwrite", help="Replace the run.")] = False,
+        dry_run: Annotated[
+            bool,
+            Option(
+                "--dry-run",
+                help="Check the data, settings and cluster, print the plan, and write nothing.",
+            ),
+        ] = False,
+        overwrite: Annotated[
+            bool,
+            Option(
+                "--overwrite", help="Replace an existing run of this name instead of resuming it."
+            ),
+        ] = False,
     ) -> None:
         import yaml
 
@@ -76,20 +91,31 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
     return command
 
 
-commands.command("run", help="Prepare, train, tune and score. Run it again to resume.")(
-    _stages_until("evaluate")
-)
-commands.command("prepare", help="Parse the captions and encode the images.")(
-    _stages_until("prepare")
-)
-commands.command("train", help="Prepare and train, without tuning or scoring.")(
-    _stages_until("train")
-)
+commands.command(
+    "run",
+    help="Train, tune and score a model on a dataset.\n\nParses the captions, encodes the images, "
+    "trains, tunes the decoding settings on the validation set, and scores the test set. "
+    "Repeat the command to resume.",
+)(_stages_until("evaluate"))
+commands.command(
+    "prepare",
+    help="Parse captions and encode images, without training.\n\nThe results are cached in "
+    "--storage, where `raycap run` reuses them.",
+)(_stages_until("prepare"))
+commands.command(
+    "train",
+    help="Prepare and train, without tuning or scoring.\n\nRepeat the command to resume. `raycap "
+    "run` with the same arguments does the rest.",
+)(_stages_until("train"))
 
 
 @commands.command()
 def tune(run: Run, address: Address = None) -> None:
-    """Search beam sizes and γ again, on the validation set."""
+    """Tune a run's decoding settings again.
+
+    Tries the beam sizes and length bonuses (γ) listed under `tune` in the run's config.yaml on the
+    validation set, and saves the best with the model. Follow it with `raycap evaluate`.
+    """
     from raycap.runs.folder import RunFolder
     from raycap.stages.pipeline import tune_again
 
@@ -100,13 +126,17 @@ def tune(run: Run, address: Address = None) -> None:
 def evaluate(
     run: Run,
     data: Annotated[
-        str | None, Option(help="Score every image of this dataset instead.", metavar="DATA")
+        str | None,
+        Option(
+            help="Score every image of this dataset instead. The run's saved scores do not change.",
+            metavar="DATA",
+        ),
     ] = None,
     images: Images = None,
     address: Address = None,
     as_json: Json = False,
 ) -> None:
-    """Score a run on its test set again, or on other data."""
+    """Score a run on its test set, or on other data."""
     from raycap.runs.folder import RunFolder
     from raycap.stages.pipeline import evaluate_again, evaluate_on
 
@@ -120,11 +150,16 @@ def evaluate(
 
 @commands.command()
 def compare(
-    runs: Annotated[list[str], Argument(help="Scored runs. The first is the baseline.")],
+    runs: Annotated[
+        list[str], Argument(help="Run folders with the same test set. The first is the baseline.")
+    ],
     markdown: Annotated[bool, Option("--markdown", help="Print Markdown tables.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Print scores side by side, with paired bootstrap intervals."""
+    """Compare the test scores of several runs.
+
+    Each difference from the first run has a 95% paired bootstrap interval.
+    """
     from raycap.commands.compare import compare
 
     if as_json:

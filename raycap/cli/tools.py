@@ -18,13 +18,22 @@ _LINES_AT_ONCE = 512
 
 @commands.command()
 def parse(
-    file: Annotated[Path | None, Argument(help="A caption a line. By default, stdin.")] = None,
-    parser: Annotated[str, Option(help="chunker, stanza, corenlp or corenlp-sr.")] = "chunker",
+    file: Annotated[
+        Path | None, Argument(help="A text file with one caption per line. Default: stdin.")
+    ] = None,
+    parser: Annotated[
+        str, Option(help="chunker (built in), stanza, corenlp or corenlp-sr.")
+    ] = "chunker",
     parser_model: Annotated[
-        str | None, Option(help="A chunker file or a stanza folder.", metavar="PATH")
+        str | None,
+        Option(help="A chunker file from `raycap distill`, or a stanza folder.", metavar="PATH"),
     ] = None,
 ) -> None:
-    """Split captions into skeleton and attributes."""
+    """Split captions into skeleton and attributes.
+
+    Prints one JSON line per caption. In "a brown dog runs", the skeleton is "dog runs", and "a
+    brown" are the attributes of "dog".
+    """
     from raycap.text.lines import read_lines
     from raycap.text.parsers import load_parser
 
@@ -39,21 +48,42 @@ def parse(
 
 @commands.command()
 def score(
-    results: Annotated[str, Argument(help="A COCO results file.")],
-    references: Annotated[str, Argument(help="Any caption file or dataset.")],
+    results: Annotated[
+        str,
+        Argument(help="Captions to score: a COCO results file, as from `raycap caption --out`."),
+    ],
+    references: Annotated[
+        str, Argument(help="Reference captions: a caption file, a dataset folder or shards.")
+    ],
     metrics: Annotated[
         list[str] | None,
-        Option(help="For instance Bleu_4,CIDEr. By default, all that can run.", metavar="NAMES"),
+        Option(
+            help="Comma-separated, from Bleu_1 to Bleu_4, METEOR, ROUGE_L, CIDEr and SPICE. "
+            "Default: all that can run.",
+            metavar="NAMES",
+        ),
     ] = None,
     time_limit: Annotated[
-        float | None, Option(min=0.1, help="For each Java scorer.", metavar="SECONDS")
+        float | None,
+        Option(
+            min=0.1,
+            help="Timeout for each Java scorer. Default: 600, plus 1 per caption and reference.",
+            metavar="SECONDS",
+        ),
     ] = None,
     paragraphs: Annotated[
-        bool, Option("--paragraphs", help="Where references have both, take the paragraphs.")
+        bool,
+        Option(
+            "--paragraphs",
+            help="Score against the references' paragraphs instead of their captions.",
+        ),
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Score any system's captions."""
+    """Score any model's captions against references.
+
+    METEOR and SPICE need Java, and SPICE also needs `raycap fetch spice`.
+    """
     from raycap.commands.score import score
 
     scores = score(results, references, metrics or [], time_limit, paragraphs)
@@ -65,7 +95,7 @@ def score(
 
 @commands.command()
 def report(run: Run) -> None:
-    """Write a run's report.html and its model card again."""
+    """Rewrite a run's report.html and model card."""
     from raycap.runs.folder import RunFolder
     from raycap.stages.report.stage import write_report
 
@@ -74,11 +104,23 @@ def report(run: Run) -> None:
 
 @commands.command()
 def distill(
-    source: Annotated[Path, Argument(help="Parse trees, or with --parser, captions.")],
+    source: Annotated[
+        Path,
+        Argument(
+            help="A file or folder with one bracketed parse tree per line, or with --parser, one "
+            "caption per line."
+        ),
+    ],
     out: Annotated[Path, Option(help="The chunker file to write.", metavar="FILE")],
-    parser: Annotated[str | None, Option(help="The teacher that parses the captions.")] = None,
+    parser: Annotated[
+        str | None, Option(help="The parser to imitate: stanza, corenlp or corenlp-sr.")
+    ] = None,
 ) -> None:
-    """Train a chunker, and report its held-out agreement."""
+    """Train a fast parser (a chunker) to imitate a slow one.
+
+    Prints how well they agree on held-out captions. Use the result with `--set
+    text.parser_model=FILE`.
+    """
     from raycap.text.distill import distill
 
     print_json(distill(source, out, parser), indent=1)
@@ -86,9 +128,14 @@ def distill(
 
 @commands.command()
 def fetch(
-    names: Annotated[list[str], Argument(help="Recipes, stanza, corenlp, corenlp-sr or spice.")],
+    names: Annotated[
+        list[str],
+        Argument(
+            help="A recipe (for its encoder and parser), stanza, corenlp, corenlp-sr or spice."
+        ),
+    ],
 ) -> None:
-    """Download encoder weights, parser models or jars, for offline use."""
+    """Download encoder weights, parser models or Java jars."""
     from raycap.commands.fetch import fetch
 
     for name in names:
