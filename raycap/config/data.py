@@ -32,51 +32,54 @@ def _text_encoding(name: str) -> str:
 
 class DataConfig(Section):
     images: str | None = None
-    """The images' folder, if not beside or below the caption file. Also `--images`."""
+    """Folder of the images, if not beside or below the caption file. Also `--images`."""
     val: Share | None = None
-    """Validation images, where the source has [no such split](data.md#splits): a fraction below 1,
-    or a count. Null is 10%, at most 5,000."""
+    """Size of the validation set, if the data has [none](data.md#splits): a fraction or a count.
+    Null: 10%, at most 5,000 images."""
     test: Share | None = None
-    """The same for test images"""
+    """Size of the test set, in the same way"""
     group: str | None = None
-    """A field whose images must share a split"""
+    """A column or field. Images with the same value stay in the same split."""
     shard_size: Count | None = None
-    """Images in an ingested shard. Null is a thousandth of the set, from 128 to 2,048."""
+    """Images per ingested shard. Null: a thousandth of the dataset, from 128 to 2,048."""
     format: DataFormat | None = None
-    """The [format](data.md#formats), where the content should not decide. Also `--format`."""
+    """The data's [format](data.md#formats). Null: detect it. Also `--format`."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
-    """Of caption files that are not [recognised](data.md#as-people-save-them), such as `cp1251` or
-    `shift_jis`"""
+    """Text encoding of caption files, such as `cp1251` or `shift_jis`. Null: [detect
+    it](data.md#as-people-save-them)."""
     image_column: str | None = None
-    """A table's [column](data.md#tables) of images. Also `--image-column`."""
+    """The [column](data.md#tables) that names the image. Also `--image-column`."""
     caption_column: Annotated[list[str], Field(min_length=1)] | None = None
-    """Its columns of captions; for shards, JSON fields or extensions. Also `--caption-column`."""
+    """The columns that hold captions; for shards, JSON fields or file extensions. Also
+    `--caption-column`."""
     split_column: str | None = None
-    """The column or JSON field of splits. Null is `split`. Also `--split-column`."""
+    """The column or JSON field that holds the split. Null: `split`. Also `--split-column`."""
     prefix_keys: bool | None = None
-    """Put a shard's name before its images' names. Null does so where [keys
-    restart](data.md#existing-shards)."""
+    """Prefix each image's name with its shard's. Null: only if shards [reuse
+    keys](data.md#existing-shards)."""
     follow_links: bool = False
-    """Read images that symbolic links lead to [outside the dataset](data.md#finding-the-images)"""
+    """Follow symbolic links to images [outside the dataset](data.md#finding-the-images)"""
     max_rejected: Probability | None = None
-    """The share, from 0 to 1, that may be [rejected](data.md#bad-input). Null is 1%, with grace for
-    tiny sets."""
+    """Stop if more than this fraction of the data is [unusable](data.md#bad-input). Null: 1%, but a
+    small dataset may have up to five problems."""
     skip_damaged: bool = False
-    """Go on without damaged shards. Also `--skip-damaged`."""
+    """Skip damaged shards instead of stopping. Also `--skip-damaged`."""
 
 
 class TextConfig(Section):
     parser: ParserName = "chunker"
-    """`chunker`, `stanza`, `corenlp` or `corenlp-sr`: see [parsing](parsing.md)"""
+    """The [parser](parsing.md#parsers) that splits captions: `chunker`, `stanza`, `corenlp` or
+    `corenlp-sr`"""
     parser_model: str | None = None
-    """A chunker file, or a stanza folder that lies at the same path on every node"""
+    """Your own chunker file, or a stanza folder at the same path on every node"""
     distill: Annotated[int, Field(ge=100)] | None = None
-    """The parser parses only this many captions, and [a chunker trained on
-    them](parsing.md#during-a-run) the rest"""
+    """Run a slow parser on only this many captions, then [train a chunker](parsing.md#during-a-run)
+    for the rest"""
     skeleton_threshold: Count = 5
-    """A skeleton word (any word, for a flat model) seen fewer times in training is unknown"""
+    """Minimum count in training for a skeleton word (any word, in a flat model) to enter the
+    vocabulary"""
     attribute_threshold: Count = 3
-    """The same for attribute words"""
+    """Minimum count for an attribute word"""
 
     @model_validator(mode="after")
     def _distilling_needs_a_teacher(self) -> Self:

@@ -15,30 +15,31 @@ class DecodeConfig(Section):
     """How captions are searched for. A flat model reads the skeleton's settings."""
 
     skeleton_beam: Beam = 5
-    """Beam size"""
+    """Beam size for the skeleton"""
     skeleton_gamma: float = 0.1
-    """Added to the log-probability for each word (Eq. 7). Higher names more things."""
+    """Length bonus per skeleton word. Higher names more things."""
     skeleton_words: Annotated[int, Field(ge=1, le=200)] = 16
-    """The longest skeleton of a sentence"""
+    """Maximum skeleton words per sentence"""
     attribute_beam: Beam = 2
-    """Beam size"""
+    """Beam size for the attributes"""
     attribute_gamma: float = 0.9
-    """Higher describes each thing more"""
+    """Length bonus per attribute word. Higher describes each thing in more detail."""
     attribute_words: Annotated[int, Field(ge=0, le=50)] = 5
-    """The most attribute words before one skeleton word"""
+    """Maximum attributes per skeleton word"""
     stop_threshold: Probability = 0.5
-    """From 0 to 1. Higher writes more sentences."""
+    """A paragraph ends when its stop probability exceeds this. Higher writes more sentences."""
     sentences: Annotated[int, Field(ge=1, le=50)] = 6
-    """The most sentences of a paragraph"""
+    """Maximum sentences per paragraph"""
     candidates: Annotated[Beam, ADDED] = 1
-    """This many skeletons get attributes, and are [ranked with them](quality.md#decoding)"""
+    """Add attributes to this many skeletons, then [rerank](quality.md#decoding) the whole
+    captions"""
     no_repeat: Annotated[int, Field(ge=0, le=10), ADDED] = 0
-    """Keep runs of this many words from occurring twice in a sentence. 0 allows them."""
+    """Block repeated n-grams of this length within a sentence. 0: off."""
     top_p: Annotated[Probability, ADDED] = 0.0
-    """Above 0, sample each word from the likeliest ones that add up to this probability, in place
-    of beam search. For captioning only, not for a run."""
+    """Above 0, use nucleus sampling instead of beam search. Only for captioning: a run refuses
+    it."""
     temperature: Annotated[float, Field(ge=0.01, le=100), ADDED] = 1.0
-    """Of that sampling. Higher is more varied."""
+    """Temperature for `top_p` sampling. Higher is more varied."""
 
     def updated(self, **settings: float | None) -> "DecodeConfig":
         given = {name: value for name, value in settings.items() if value is not None}
@@ -67,9 +68,9 @@ class TuneConfig(Section):
     stop_threshold: Annotated[list[Probability], Field(min_length=1)] = [0.3, 0.5, 0.7]
     """Values to try"""
     words: Annotated[Positive | None, ADDED] = None
-    """[Hold the search](quality.md#a-wanted-length) to captions of this mean length"""
+    """[Target mean caption length](quality.md#a-target-length), in words. Null: any."""
     words_within: Annotated[Positive, ADDED] = 0.5
-    """How far from that length a setting may be"""
+    """Tolerance around that length, in words"""
 
     def grid(self, settings: Collection[str]) -> Grid:
         """For those of `settings` that can be tuned. The widest, slowest beams start first."""
@@ -80,7 +81,6 @@ class EvaluateConfig(Section):
     """These may change when a run resumes, which then scores again."""
 
     java: bool = True
-    """Run the [Java scorers](scores.md). False leaves them out even where Java is present."""
+    """Run the [scorers that need Java](scores.md), if it is installed"""
     time_limit: Positive | None = None
-    """Seconds for each of them. Null is ten minutes, and a second for each caption and
-    reference."""
+    """Timeout for each Java scorer, in seconds. Null: 600, plus 1 per caption and reference."""

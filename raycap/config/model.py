@@ -20,21 +20,20 @@ class EncoderConfig(Section):
     name: str = "facebook/dinov2-small"
     """`timm/NAME`, `torchvision/NAME`, or a transformers model's id or folder"""
     pretrained: bool = True
-    """False gives fixed random weights, for tests"""
+    """False: fixed random weights, for tests"""
     size: Pixels = 224
-    """Images are squashed to this many pixels a side"""
+    """Input size in pixels. Images are resized to a square, ignoring aspect ratio."""
     resize: Pixels | None = None
-    """Squash to this many instead, and crop to `size`: at random in a live phase, and otherwise in
-    the centre"""
+    """Resize to this, then crop to `size`: randomly with `features: live`, otherwise in the
+    centre"""
     grid: Count = 7
-    """A larger feature map is average-pooled to this many locations a side"""
+    """Average-pool larger feature maps to `grid` × `grid` locations"""
     stage: int | None = None
-    """timm only: which intermediate feature map to take. Null is the last."""
+    """timm only: index of the feature map to use. Null: the last."""
     output: Literal["grid", "classifier"] = "grid"
-    """`classifier` takes the network's class scores instead, as one location. Not for
-    transformers."""
+    """`grid` uses the feature map, `classifier` the class scores (timm and torchvision only)"""
     keep_lines: bool = False
-    """[Thicken thin lines](sketches.md#loading-sketches) before shrinking an image"""
+    """For sketches: [thicken thin lines](sketches.md#loading-sketches) before resizing"""
 
     @model_validator(mode="after")
     def _the_crop_fits(self) -> Self:
@@ -53,11 +52,10 @@ class ModelConfig(Section):
     files: ClassVar[tuple[str, ...]] = ("decoder.safetensors",)  # In `model/`, the weights first.
 
     family: Annotated[str, ADDED] = DEFAULT_FAMILY
-    """The [family of models](extending.md#a-family-of-models), which decides the other `model`
-    settings"""
+    """The model family. `skeleton_key` is the only built-in one; you can [add
+    another](extending.md#a-model-family)."""
     level: Literal["sentence", "paragraph"] = "sentence"
-    """`paragraph` trains on [paragraphs](data.md#sentences-paragraphs-and-tags) instead of single
-    sentences"""
+    """`sentence`, or `paragraph` for a [paragraph model](sketches.md#paragraphs)"""
 
     @property
     def capabilities(self) -> Capabilities:

@@ -12,31 +12,32 @@ class ResourceConfig(Section):
     """How the work is spread. These may change when a run resumes; null picks by the cluster."""
 
     workers: Count | None = None
-    """Training workers. Null is one a GPU while each gets 16 images, or else one a CPU, up to 4."""
+    """Training workers. Null: one per GPU, with at least 16 images of a batch each; without GPUs,
+    one per CPU, up to 4."""
     min_workers: Count = 1
-    """Training goes on with this few while nodes are missing. Set it to `workers` for a fixed
+    """Fewest workers to train with while nodes are missing. Set it to `workers` for a fixed
     count."""
     restarts: Annotated[int, Field(ge=0)] = 10
-    """How often training may lose a worker before the run stops"""
+    """Maximum restarts after a training worker dies"""
     wait_seconds: Positive = 1800.0
-    """How long a stage waits for nodes that can run it"""
+    """How long a stage waits for nodes before the run fails"""
     parsers: Count | None = None
-    """Parser actors. Null is one a CPU, up to 8 for the chunker."""
+    """Parser actors. Null: one per CPU, up to 8 for the chunker."""
     encoders: Count | None = None
-    """Encoder actors. Null is one a GPU, or else one a CPU."""
+    """Encoder actors. Null: one per GPU, or else one per CPU."""
     gpu: bool | None = None
-    """False keeps off the GPUs; true insists on them"""
+    """True requires GPUs, and false avoids them. Null: use them if there are any."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
-    """Time between checkpoints inside an epoch"""
+    """Seconds between checkpoints within an epoch"""
 
 
 class TrackingConfig(Section):
     """Where curves and trials go besides TensorBoard. These may change when a run resumes."""
 
     mlflow: str | None = None
-    """An MLflow tracking URI, for training's curves and Tune's trials"""
+    """MLflow tracking URI, for training curves and Tune trials"""
     wandb: str | None = None
-    """A Weights & Biases project, for the same"""
+    """Weights & Biases project, for the same"""
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:

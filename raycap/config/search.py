@@ -57,14 +57,14 @@ class SearchConfig(Section):
     """With a `space`, [trials compete](quality.md#searching-training-settings) to be the model."""
 
     space: dict[str, Choices] = {}
-    """By a setting's dotted name: a list of values, `{uniform: [low, high]}` or
-    `{log: [low, high]}`"""
+    """Maps a setting's dotted name to a list of values, `{uniform: [low, high]}` or `{log: [low,
+    high]}`"""
     trials: Annotated[int, Field(ge=1, le=1000)] = 8
-    """Settings drawn from it, none twice"""
+    """Number of distinct trials to sample"""
     grace: Count = 2
-    """Epochs before a trial is first judged"""
+    """ASHA's grace period: epochs before a trial can be stopped"""
     reduction: Annotated[int, Field(ge=2)] = 3
-    """One trial in this many goes on, for this many times the epochs"""
+    """ASHA's reduction factor: with 3, the best third of the trials train three times as long"""
 
     @field_validator("space", mode="before")
     @classmethod

@@ -12,57 +12,58 @@ Epochs = Annotated[float, Field(ge=0)]
 
 class Phase(Section):
     name: Annotated[str, Field(pattern=r"^[\w-]+$")] = "joint"
-    """Names its checkpoints and curves"""
+    """The phase's name in checkpoints and curves"""
     trains: Annotated[list[Part], Field(min_length=1)] = ["skeleton", "attributes"]
-    """The parts that learn, of `skeleton`, `attributes`, `scaffold` and `encoder`. The rest is
-    frozen."""
+    """Which of `skeleton`, `attributes`, [`scaffold` and `encoder`](#fine-tuning-the-encoder)
+    learn. The rest is frozen."""
     objective: Literal["cross_entropy", "self_critical"] = "cross_entropy"
-    """`cross_entropy` is the mean over the real tokens of the parts that learn.
-    [`self_critical`](quality.md#self-critical-training) raises the CIDEr-D of sampled captions."""
+    """`cross_entropy` (the mean per token), or [`self_critical`](quality.md#self-critical-training)
+    to optimise CIDEr directly"""
     samples: Annotated[int, Field(ge=2, le=100), ADDED] = 5
-    """Self-critical: captions drawn for each image"""
+    """Self-critical: captions sampled per image"""
     temperature: Annotated[float, Field(ge=0.01, le=100), ADDED] = 0.6
-    """Self-critical: below 1, they are drawn nearer to what a search would find"""
+    """Self-critical: sampling temperature"""
     reference_weight: Annotated[float, Field(ge=0), ADDED] = 0.05
-    """Self-critical: also train on the image's own captions, each as if it were a sample that beat
-    the others by this much"""
+    """Self-critical: also train on the reference captions, as samples with this advantage"""
     label_smoothing: Annotated[Share, ADDED] = 0.0
-    """Cross-entropy: the share of each target that is spread over all words"""
+    """Cross-entropy: label smoothing"""
     scheduled_sampling: Annotated[Share, ADDED] = 0.0
-    """Cross-entropy: the share of the skeleton's inputs that are its own guesses, by the last
-    epoch. It rises evenly from 0."""
+    """Cross-entropy: fraction of the skeleton's input words replaced by its own predictions. It
+    rises linearly from 0 to this value."""
     features: Literal["cached", "live"] = "cached"
-    """`cached`, or `live`: photos stream from the shards through the encoder"""
+    """`cached` reads stored features. `live` runs the encoder on each batch."""
     post_word: bool = False
-    """Feed the Attr-LSTM post-word α (Eq. 6). Needs `trains: [attributes]`."""
+    """Give the attribute LSTM [post-word attention](skeleton-key.md#the-model). Needs `trains:
+    [attributes]`."""
     topic_weight: Positive = 1.0
-    """λ_T, which multiplies the loss of a paragraph's stop signals"""
+    """Paragraphs: weight of the loss on when to stop (λ_T)"""
     word_weight: Positive = 1.0
-    """λ_W, which multiplies that of the words"""
+    """Weight of the loss on words (λ_W)"""
     optimizer: Literal["adam", "adagrad", "sgd"] = "adam"
     """`adam`, `adagrad` or `sgd`"""
     learning_rate: Positive = 2e-3
-    """In the first epoch"""
+    """Initial learning rate of the decoder"""
     encoder_learning_rate: Positive = 1e-5
-    """The same for the encoder"""
+    """Initial learning rate of the encoder. It follows the same schedule."""
     warmup: Annotated[Epochs, ADDED] = 0.0
-    """Both rates rise evenly from 0 over this many epochs, such as 0.5"""
+    """Epochs of linear warm-up, such as 0.5"""
     cosine: Annotated[bool, ADDED] = False
-    """In place of `decay`, both rates fall along half a cosine, to 0 after the last epoch"""
+    """Cosine decay to 0 over `epochs`, instead of `decay`"""
     decay: Annotated[float, Field(gt=0, le=1)] = 0.8
-    """Multiplies both rates after each epoch"""
+    """Multiplies the learning rate after each epoch"""
     decay_patience: Count | None = None
-    """Instead, decay whenever this many epochs have passed without a better validation score"""
+    """Apply `decay` only after this many epochs without a better validation score"""
     halve_on_plateau: bool = False
-    """Halve both rates, once, after the first epoch that does not lower the validation loss"""
+    """Halve the learning rate once, the first time that validation loss fails to fall"""
     average: Annotated[Epochs, ADDED] = 0.0
-    """Validate and keep a moving average of the weights, over about this many epochs"""
+    """Validate and save an exponential moving average (EMA) of the weights, over about this many
+    epochs. 0: off."""
     clip: Positive = 1.0
-    """The largest gradient norm"""
+    """Maximum gradient norm"""
     epochs: Count = 12
-    """At most"""
+    """Maximum epochs"""
     patience: Count = 3
-    """Stop after this many epochs without a better validation score"""
+    """Early stopping: epochs without a better validation score"""
 
     @property
     def is_scaffold(self) -> bool:
@@ -88,19 +89,19 @@ class Phase(Section):
 
 class TrainConfig(Section):
     batch_size: Count | None = None
-    """Images in a step over all workers, each with all its captions. Null is 32, and down to 4 for
-    sets under 1,024 images."""
+    """Global batch size in images, each with all its captions. Null: 32, or down to 4 with under
+    1,024 training images."""
     max_words: Count = 30
-    """Longer skeletons and attribute lists are cut, and get no end token"""
+    """Truncate longer skeletons and attribute lists, without an end token"""
     validation_images: Count = 5000
-    """At most this many are decoded after each epoch and by Tune"""
+    """Maximum images used for validation and tuning"""
     select_by: Literal["CIDEr", "Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L"] = "CIDEr"
-    """The validation score that picks the epoch and the decoding settings: also `Bleu_1` to
-    `Bleu_4` or `ROUGE_L`"""
+    """Validation metric that picks the checkpoint and decoding settings: `CIDEr`, `Bleu_1` to
+    `Bleu_4`, or `ROUGE_L`"""
     start_from: str | None = None
-    """A run or `model/` folder to [start from](#starting-from-another-model)"""
+    """A run or `model/` folder to [initialise from](#starting-from-another-model)"""
     phases: Annotated[list[Phase], Field(min_length=1)] = [Phase()]
-    """The phases, in order. Each starts from the best epoch of the one before."""
+    """The training phases, in order. Each starts from the best checkpoint of the one before."""
 
     def images_per_step(self, images: int) -> int:
         """By default 32, and fewer for a small set, whose epochs would otherwise be a few steps."""

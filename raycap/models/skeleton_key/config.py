@@ -21,41 +21,41 @@ class SkeletonKeyConfig(ModelConfig):
     files = ("decoder.safetensors", "vocabularies.json")
 
     decoder: Literal["skeleton", "flat"] = "skeleton"
-    """`skeleton` or `flat`. The `flat` recipe also raises `decode.skeleton_words` to fit whole
-    captions."""
+    """`skeleton`, or `flat` to write whole captions. Prefer `--recipe flat`, which also raises
+    `decode.skeleton_words`."""
     sequence: Annotated[Literal["lstm", "transformer"], ADDED] = "lstm"
-    """What writes the skeleton, or a flat model's caption: the Skel-`lstm`, or a
+    """The network that writes the skeleton or flat caption: `lstm` or
     [`transformer`](quality.md#a-transformer)"""
     layers: Annotated[Count, ADDED] = 2
-    """Of the transformer"""
+    """Transformer layers"""
     heads: Annotated[Count, ADDED] = 4
-    """Of the transformer's attention. They must divide `hidden`."""
+    """Transformer attention heads. Must divide `hidden`."""
     projection: Count | None = 384
-    """Width of a ReLU layer between the features and the Skel-LSTM. Null, as in the paper, is
-    none."""
+    """Width of a ReLU layer applied to the image features. Null: none, as in the paper."""
     positions: bool = False
-    """Add a learned vector to each location, for encoders that carry little position"""
+    """Add learned position embeddings to the image features"""
     embedding: Count = 256
-    """Word embeddings of both LSTMs"""
+    """Word embedding size"""
     tie_embeddings: Annotated[bool, ADDED] = False
-    """Each output layer shares its weights with its word embeddings"""
+    """Tie each output layer's weights to its word embeddings"""
     hidden: Count = 512
-    """Units of the Skel-LSTM and of the topic LSTM, or the transformer's width"""
+    """Hidden size of the skeleton LSTM, the topic LSTM and the transformer"""
     attention: Count | None = 256
-    """Width of the attention MLP (Eq. 1). Null is no attention: the LSTM sees only the mean
-    feature, Eq. 5 has no image term, and `projection` and `positions` play no part."""
+    """Width of the attention MLP. Null: no attention, so the skeleton LSTM sees only the mean
+    feature, the attribute LSTM gets no image input, and `projection` and `positions` are
+    ignored."""
     image_input: Literal["word", "state"] = "word"
-    """Without attention: the embedded mean feature is the first input (`word`), or sets the first
+    """Without attention: feed the image as the LSTM's first input (`word`) or as its initial
     `state`"""
     deep_output: bool = False
     """With attention: predict each word from the attended features as well as the hidden state"""
     attribute_hidden: Count = 256
-    """Units of the Attr-LSTM"""
+    """Hidden size of the attribute LSTM"""
     attribute_state: Literal["previous", "current", "final"] = "current"
-    """Which Skel-LSTM state feeds Eq. 5: the `current` one, which emits the word, the `previous`
-    one, or the sentence's `final` one"""
+    """The skeleton state that the attribute LSTM receives: `current` (which emits the word),
+    `previous`, or the sentence's `final` one"""
     dropout: Share = 0.4
-    """On features, LSTM inputs and LSTM outputs"""
+    """Dropout on features, LSTM inputs and LSTM outputs"""
 
     @model_validator(mode="after")
     def _check_architecture(self) -> Self:
