@@ -1,21 +1,19 @@
-"""Bytes to text, for files that editors and spreadsheets saved."""
+"""Bytes to text, in one call to charset-normalizer."""
 
 import codecs
-import re
+import math
 from typing import NamedTuple
 
-from raycap.errors import RaycapError
+import charset_normalizer
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, which it begins with.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe2-\xe9][\x80-\xbf]{2}")
-# Western text has an accent here and there. Other scripts have whole words of high bytes.
-_OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
+from raycap.errors import RaycapError
+from raycap.progress import say
+
+# The encodings that the library may choose, each with a handicap that is added to its `chaos`
+# score. On equal terms, it reads most Spanish and Portuguese files as Windows-1250.
+_HANDICAPS = {"utf_32": -math.inf, "utf_16": -math.inf, "utf_8": -2.5, "cp1252": 0.0}
+_HANDICAPS |= {"cp1250": 0.4, "utf_16_le": 0.5, "utf_16_be": 0.5}
+_MAX_SCORE = 0.8  # Above it, the text is garbled.
 
 
 class NotText(RaycapError):
@@ -24,42 +22,48 @@ class NotText(RaycapError):
 
 class Text(NamedTuple):
     text: str  # With Unix line ends.
-    guessed: bool = False  # Whether it was taken for Windows-1252.
+    guess: str | None = None  # The code page, if it was guessed.
+
+    def warning(self, name: object) -> str:
+        at = next((at for at, char in enumerate(self.text) if not char.isascii()), 0)
+        example = " ".join(self.text[max(at - 15, 0) : at + 15].split())
+        return (
+            f"{name} is not UTF-8 and was read as {self.guess}, which gives '{example}'. "
+            "If that is wrong, save it as UTF-8, or for a dataset set data.encoding."
+        )
 
 
 def decode(content: bytes, name: object, encoding: str | None = None) -> Text:
-    """A byte-order mark overrules `encoding`. Stray bytes in UTF-8 become lone surrogates."""
-    stated = next((codec for mark, codec in _MARKS if content.startswith(mark)), encoding)
-    codec, guessed = stated or _unmarked(content), False
+    """A byte-order mark overrules `encoding`.
+
+    Where `encoding` is UTF-8, bad bytes become lone surrogates, which cost only their row.
+    """
+    matches = charset_normalizer.from_bytes(
+        content, cp_isolation=list(_HANDICAPS), threshold=math.inf, preemptive_behaviour=False
+    )
+    scores = {
+        charset: match.chaos + _HANDICAPS[charset]
+        for match in matches
+        for charset in match.could_be_from_charset
+        if match.bom or not encoding
+    }
+    scores.setdefault(encoding or "utf_8", _MAX_SCORE)
+    best = min(scores, key=scores.__getitem__)
+    lenient = encoding and codecs.lookup(best).name.startswith("utf-8")
     try:
-        text = content.decode(codec)
+        text = content.decode(best, "surrogateescape" if lenient else "strict")
     except UnicodeDecodeError as error:
-        if codec.startswith("utf-8") and _is_mostly_utf8(content):
-            text = content.decode(codec, "surrogateescape")
-        elif not stated and codec == "utf-8" and _may_be_western(content):
-            text, guessed = content.decode("cp1252"), True
-        else:
-            line = content.count(b"\n", 0, error.start) + 1
-            raise NotText(
-                f"{name}:{line}: not {codec.removesuffix('-sig').upper()} text. "
-                "Save the file as UTF-8, or name its encoding with data.encoding."
-            ) from error
-    return Text(text.replace("\r\n", "\n").replace("\r", "\n"), guessed)
+        line = content.count(b"\n", 0, error.start) + 1
+        raise NotText(
+            f"{name}:{line}: not {(encoding or 'UTF-8').upper()} text. "
+            "Save the file as UTF-8, or for a dataset name its encoding with data.encoding."
+        ) from error
+    guess = best.replace("cp", "Windows-") if best.startswith("cp") and not encoding else None
+    return Text(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), guess)
 
 
-def _unmarked(content: bytes) -> str:
-    head = content[:256]
-    for codec, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if high_bytes.count(0) > len(high_bytes) / 2:
-            return codec
-    return "utf-8"
-
-
-def _is_mostly_utf8(content: bytes) -> bool:
-    strays = content.decode(errors="replace").count("\ufffd")
-    return content.startswith(codecs.BOM_UTF8) or len(_UTF8_LETTER.findall(content)) >= strays
-
-
-def _may_be_western(content: bytes) -> bool:
-    is_json = content.lstrip().startswith((b"{", b"["))  # Which is Unicode by its standard.
-    return not is_json and not _OTHER_SCRIPT.search(content)
+def decode_and_warn(content: bytes, name: object) -> str:
+    decoded = decode(content, name)
+    if decoded.guess:
+        say(f"Warning: {decoded.warning(name)}")
+    return decoded.text

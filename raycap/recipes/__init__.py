@@ -8,7 +8,7 @@ from typing import Any
 
 from raycap.config import Config
 from raycap.errors import RaycapError
-from raycap.plaintext import decode
+from raycap.plaintext import decode_and_warn
 from raycap.recipes.values import parse_value, parse_yaml
 from raycap.storage import Location
 
@@ -31,7 +31,7 @@ def load_config(recipe: str = "default", overrides: Mapping[str, Any] | None = N
 
 
 def _load(recipe: str, extending: list[str]) -> Config:
-    values = parse_yaml(decode(_recipe_bytes(recipe), recipe).text, recipe) or {}
+    values = parse_yaml(decode_and_warn(_recipe_bytes(recipe), recipe), recipe) or {}
     if not isinstance(values, dict):
         raise RaycapError(f"{recipe}: a recipe is a mapping of settings, such as `seed: 1`.")
     # A run's config.yaml serves as a recipe.

@@ -1,4 +1,4 @@
-"""An S3 client from the standard AWS settings, and S3's errors with their mends."""
+"""An S3 client from the standard AWS settings, and messages that say how to fix S3's errors."""
 
 import contextlib
 import os
@@ -13,15 +13,16 @@ from botocore import exceptions
 from botocore.config import Config
 
 from raycap.errors import RaycapError
-from raycap.storage.remote import CONNECT_SECONDS, SILENCE_SECONDS
-from raycap.storage.store import REQUESTS_AT_ONCE
+from raycap.storage.remote import CONNECT_TIMEOUT, READ_TIMEOUT, TransientError
+from raycap.storage.store import MAX_CONCURRENCY
 
-_MARKS_OF_EC2 = {
+_EC2_MARKERS = {
     "/sys/devices/virtual/dmi/id/sys_vendor": "amazon ec2",
     "/sys/hypervisor/uuid": "ec2",
 }
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId")
-_GIVE_CREDENTIALS = (
+_TRANSIENT = ("RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted")
+_CREDENTIALS_HINT = (
     "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give the machine a role."
 )
 _ACTIONS = {
@@ -36,11 +37,11 @@ def make_client(signed: bool) -> Any | None:
     """None if a signed one is asked for and there are no credentials."""
     config = Config(
         signature_version=None if signed else botocore.UNSIGNED,
-        connect_timeout=CONNECT_SECONDS,
-        read_timeout=SILENCE_SECONDS,
+        connect_timeout=CONNECT_TIMEOUT,
+        read_timeout=READ_TIMEOUT,
         # One repeat here spares a multipart upload from starting over. The caller does the rest.
         retries={"mode": "standard", "total_max_attempts": 2},
-        max_pool_connections=2 * REQUESTS_AT_ONCE,
+        max_pool_connections=2 * MAX_CONCURRENCY,
         tcp_keepalive=True,
     )
     try:
@@ -63,39 +64,44 @@ def _has_metadata_service() -> bool:
         return True
     if os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT"):
         return True
-    for file, mark in _MARKS_OF_EC2.items():
+    for file, mark in _EC2_MARKERS.items():
         with contextlib.suppress(OSError):
             if Path(file).read_text().lower().startswith(mark):
                 return True
     return False
 
 
-def status_of(error: exceptions.ClientError) -> int:
-    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+class S3Error(RaycapError):
+    """A request that the server refused."""
+
+    status: int
 
 
-def code_of(error: exceptions.ClientError) -> str:
-    return str(error.response.get("Error", {}).get("Code", ""))
-
-
-def explained(error: exceptions.ClientError, uri: str, signed: bool) -> RaycapError:
-    """In our own words: S3's may quote the key id and the signed request."""
-    code, here = code_of(error), socket.gethostname()
+def explain_error(error: exceptions.ClientError, uri: str, signed: bool) -> Exception:
+    """The exception to raise, in our own words: S3's may quote the key id and signed request."""
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    code, here = error.response.get("Error", {}).get("Code", ""), socket.gethostname()
+    if status in (408, 429, 500, 502, 503, 504) or code in _TRANSIENT:
+        return TransientError(f"the server answers {status}")
+    if code == "NoSuchKey":
+        return FileNotFoundError(uri)
     action = _ACTIONS.get(error.operation_name, "s3:PutObject")
     if code == "NoSuchBucket":
         cause = "no such bucket. Check its name and AWS_ENDPOINT_URL, or create it."
     elif code in _BAD_CREDENTIALS:
-        cause = f"the AWS credentials on {here} were not accepted ({code}). {_GIVE_CREDENTIALS}"
+        cause = f"the AWS credentials on {here} were not accepted ({code}). {_CREDENTIALS_HINT}"
     elif code in ("ExpiredToken", "TokenRefreshRequired"):
         cause = f"the AWS credentials on {here} have expired. Renew them, as by `aws sso login`."
     elif code == "RequestTimeTooSkewed":
         cause = f"the clock of {here} is too far from the server's. Set it."
-    elif status_of(error) == 403 and not signed:
-        cause = f"is not public, and {here} has no AWS credentials. {_GIVE_CREDENTIALS}"
-    elif status_of(error) == 403:
+    elif status == 403 and not signed:
+        cause = f"is not public, and {here} has no AWS credentials. {_CREDENTIALS_HINT}"
+    elif status == 403:
         cause = f"access denied. The AWS identity on {here} needs {action} there."
-    elif status_of(error) == 507:
+    elif status == 507:
         cause = "the server's disk is full. Make room, and run the command again."
     else:
-        cause = f"{error.operation_name} failed with {code or status_of(error)}."
-    return RaycapError(f"{uri}: {cause}")
+        cause = f"{error.operation_name} failed with {code or status}."
+    refusal = S3Error(f"{uri}: {cause}")
+    refusal.status = status
+    return refusal

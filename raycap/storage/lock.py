@@ -1,7 +1,6 @@
-"""A lock on a file. It keeps a second process out, and is taken over when its holder has died."""
+"""A lock that keeps a second process out and ends with its holder: filelock, or a lease on S3."""
 
 import contextlib
-import fcntl
 import json
 import os
 import socket
@@ -10,98 +9,91 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+import filelock
 import psutil
 
 from raycap.errors import RaycapError
 from raycap.progress import say
-from raycap.storage.location import Location
+from raycap.storage.location import Location, explain_full_disk
 
 if TYPE_CHECKING:
     from raycap.storage.s3 import S3Store
 
-SECONDS_BETWEEN_BEATS = 4.0
-SECONDS_TO_TAKE_OVER = 45.0
+HEARTBEAT_SECONDS = 4.0
+LEASE_SECONDS = 45.0
 
 
 class Busy(Exception):
-    """The text names the holder."""
+    """Another process holds the lock. The message names it."""
+
+
+def locked(file: Location, on_loss: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
+    """`on_loss` is called, from another thread, if the lock is taken over from a live holder."""
+    if file.uri.startswith("s3://"):
+        return _lease(file, on_loss)
+    if not file.is_local:
+        file.write_bytes(b"")  # It locks nothing here, but marks a run's folder.
+        return contextlib.nullcontext()
+    try:
+        return filelock.FileLock(file.path, preserve_lock_file=True).acquire(blocking=False)
+    except filelock.Timeout:
+        raise Busy("another raycap process") from None
+    except OSError as error:
+        explain_full_disk(error, file, file.parent)
+        raise RaycapError(f"{file}: cannot be written: {error.strerror}.") from error
 
 
 @contextlib.contextmanager
-def locked(file: Location, on_loss: Callable[[], None]) -> Iterator[None]:
-    """`on_loss` is called, from another thread, if the lock is taken over from a live holder."""
-    if file.uri.startswith("s3://"):
-        with _Lease(file.store, file, on_loss):  # type: ignore[arg-type]
-            yield
-        return
-    if not file.exists():
-        file.write_bytes(b"")
-    if not file.is_local:
-        yield
-        return
-    with Path(file.path).open("ab") as stream:
-        try:
-            # The system frees it when its holder dies.
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Busy("another raycap process") from None
-        yield
-
-
-class _Lease:
+def _lease(file: Location, on_loss: Callable[[], None]) -> Iterator[None]:
     """Conditional writes, renewed every few seconds. No two clocks are ever compared."""
+    store, done = cast("S3Store", file.store), threading.Event()
 
-    def __init__(self, store: "S3Store", file: Location, on_loss: Callable[[], None]) -> None:
-        self.store, self.file, self.on_loss = store, file, on_loss
-        self.version: str | None = None
-        self.done = threading.Event()
-        self.renewer = threading.Thread(target=self._renew, daemon=True)
-
-    def __enter__(self) -> None:
-        content, version = self.store.read_with_version(self.file.path)
-        if (holder := _parsed(content)) and not _is_known_dead(holder):
-            version = self._outwait(holder, version)
-        self.version = self.store.swap(self.file.path, version, _beat())
-        if not self.version:
-            raise Busy("another raycap process")
-        self.renewer.start()
-
-    def __exit__(self, *_: object) -> None:
-        self.done.set()
-        # During an outage the renewer is stuck, and the lease simply runs out.
-        self.renewer.join(SECONDS_BETWEEN_BEATS)
-
-    def _outwait(self, holder: dict[str, Any], version: str | None) -> str | None:
-        name = f"another raycap process (pid {holder.get('pid')} on {holder.get('host')})"
-        say(f"{self.file.parent}: locked by {name}. Waiting to see whether that is alive.")
-        deadline = time.monotonic() + SECONDS_TO_TAKE_OVER
-        while time.monotonic() < deadline:
-            time.sleep(SECONDS_BETWEEN_BEATS / 4)
-            content, now = self.store.read_with_version(self.file.path)
-            if not content:
-                return now
-            if now != version:
-                raise Busy(name)
-        say(f"{self.file.parent}: its holder is silent, so the lock is taken over.")
-        return version
-
-    def _renew(self) -> None:
-        while True:
-            done = self.done.wait(SECONDS_BETWEEN_BEATS)
-            # If S3 stays away, the work itself fails and says so.
+    def renew(version: str | None) -> None:
+        # If S3 stays away, the work itself fails and says so.
+        while not done.wait(HEARTBEAT_SECONDS):
             with contextlib.suppress(RaycapError):
-                content = b"" if done else _beat()
-                self.version = self.store.swap(self.file.path, self.version, content)
-            if done:
+                version = store.compare_and_swap(file.path, version, _heartbeat())
+            if not version:
+                on_loss()
                 return
-            if not self.version:
-                self.on_loss()
-                return
+        with contextlib.suppress(RaycapError):
+            store.compare_and_swap(file.path, version, b"")
+
+    acquired = store.compare_and_swap(file.path, _wait_until_free(store, file), _heartbeat())
+    if not acquired:
+        raise Busy("another raycap process")
+    renewer = threading.Thread(target=renew, args=(acquired,), daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        # During an outage the renewer is stuck, and the lease simply runs out.
+        renewer.join(HEARTBEAT_SECONDS)
 
 
-def _beat() -> bytes:
+def _wait_until_free(store: "S3Store", file: Location) -> str | None:
+    """The version of the lock to overwrite. Raises Busy on seeing a heartbeat."""
+    content, version = store.read_with_version(file.path)
+    if not (holder := _parse_holder(content)) or _is_known_dead(holder):
+        return version
+    name = f"another raycap process (pid {holder.get('pid')} on {holder.get('host')})"
+    say(f"{file.parent}: locked by {name}. Waiting to see whether that is alive.")
+    deadline = time.monotonic() + LEASE_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(HEARTBEAT_SECONDS / 4)
+        content, now = store.read_with_version(file.path)
+        if not content:
+            return now
+        if now != version:
+            raise Busy(name)
+    say(f"{file.parent}: its holder is silent, so the lock is taken over.")
+    return version
+
+
+def _heartbeat() -> bytes:
     holder = {"host": socket.gethostname(), "pid": os.getpid(), "machine": _machine()}
     return json.dumps(holder | {"beat": uuid.uuid4().hex}).encode()
 
@@ -115,7 +107,7 @@ def _machine() -> str | None:
         return None
 
 
-def _parsed(content: bytes) -> dict[str, Any]:
+def _parse_holder(content: bytes) -> dict[str, Any]:
     with contextlib.suppress(ValueError, TypeError):
         return dict(json.loads(content))
     return {}

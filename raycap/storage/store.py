@@ -10,7 +10,7 @@ import pyarrow as pa
 
 T = TypeVar("T")
 R = TypeVar("R")
-REQUESTS_AT_ONCE = 16
+MAX_CONCURRENCY = 16
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Store(Protocol):
 
 def each(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`map` for small requests, which on an object store are mostly waiting."""
-    threads = ThreadPoolExecutor(REQUESTS_AT_ONCE)
+    threads = ThreadPoolExecutor(MAX_CONCURRENCY)
     try:
         return list(threads.map(request, items))
     finally:

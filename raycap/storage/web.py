@@ -1,6 +1,7 @@
 """Read-only files on a web server, which cannot be listed."""
 
-import io
+import sys
+from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import NoReturn
@@ -10,41 +11,36 @@ from urllib3.exceptions import HTTPError
 
 from raycap.errors import RaycapError
 from raycap.storage.remote import (
-    CONNECT_SECONDS,
-    SILENCE_SECONDS,
-    Body,
-    Changed,
+    CONNECT_TIMEOUT,
+    READ_TIMEOUT,
     RemoteStore,
-    Transient,
+    TransientError,
     byte_range,
 )
-from raycap.storage.store import REQUESTS_AT_ONCE, Info
-
-_SKIP_BYTES = 1 << 20
+from raycap.storage.store import MAX_CONCURRENCY, Info
 
 
 class WebStore(RemoteStore):
-    mend = "Check the address and the network, and run the command again."
-    login = "If it needs a login, put that in ~/.netrc."
+    hint = "Check the address and the network, and run the command again."
+    login_hint = "If it needs a login, put that in ~/.netrc."
 
     def __init__(self, root: str) -> None:
-        super().__init__()
-        self.root, self.scheme = root, root.partition("://")[0]
+        super().__init__(root)
         self.session = requests.Session()
         # Offsets must count the file's own bytes.
         self.session.headers["Accept-Encoding"] = "identity"
-        pool = requests.adapters.HTTPAdapter(pool_maxsize=2 * REQUESTS_AT_ONCE)
+        pool = requests.adapters.HTTPAdapter(pool_maxsize=2 * MAX_CONCURRENCY)
         for prefix in ("http://", "https://"):
             self.session.mount(prefix, pool)
 
     def url(self, path: str) -> str:
         """Where the bytes are, which for the hub is not the URI."""
-        return self._uri(path)
+        return self.uri(path)
 
     def info(self, path: str) -> Info:
         try:
             # Not HEAD, which signed redirects refuse.
-            with self.patiently(lambda: self._request(path, "bytes=0-0")) as reply:
+            with self.with_retries(lambda: self._request(path, "bytes=0-0")) as reply:
                 headers = reply.headers
         except FileNotFoundError:
             return Info()
@@ -52,31 +48,32 @@ class WebStore(RemoteStore):
             return Info()
         size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
         if not size.isdecimal():
-            raise RaycapError(f"{self._uri(path)}: the server does not tell this file's size.")
+            raise RaycapError(f"{self.uri(path)}: the server does not tell this file's size.")
         return Info(True, False, int(size), _modified(reply), headers.get("ETag"))
 
     def entries(self, folder: str, recursive: bool) -> dict[str, Info]:
         raise RaycapError(
-            f"{self._uri(folder)}: a web server cannot be listed. "
+            f"{self.uri(folder)}: a web server cannot be listed. "
             "Name the shards by a brace pattern, such as {00000..00099}.tar."
         )
 
-    def get(self, path: str, offset: int, size: int | None, version: str | None) -> Body:
-        reply = self._request(path, byte_range(offset, size))
-        if self.is_another_version(reply, version):
-            reply.close()
-            raise Changed.at(self._uri(path))
-        if reply.status_code == 416:  # The range starts past the end.
-            reply.close()
-            return Body(io.BytesIO(), 0, ())
-        length = reply.headers.get("Content-Length")
-        body = Body(reply.raw, int(length) if length else None, (HTTPError, OSError))
-        # A server that knows no ranges starts from the beginning.
-        while reply.status_code != 206 and offset:
-            if not (skipped := len(body.read_some(min(offset, _SKIP_BYTES)))):
-                break
-            offset -= skipped
-        return body
+    def get(self, path: str, offset: int, size: int | None, version: str | None) -> Iterator[bytes]:
+        with self._request(path, byte_range(offset, size)) as reply:
+            if self.is_another_version(reply, version):
+                raise self.changed_error(path)
+            if reply.status_code == 416:  # The range starts past the end.
+                return
+            # A server without ranges starts from the beginning.
+            position = offset if reply.status_code == 206 else 0
+            end = sys.maxsize if size is None else offset + size
+            try:
+                for chunk in reply.raw.stream(self.chunk_size, decode_content=False):
+                    if wanted := chunk[max(offset - position, 0) : end - position]:
+                        yield wanted
+                    if (position := position + len(chunk)) >= end:
+                        return
+            except (HTTPError, OSError) as error:
+                raise TransientError("the connection broke") from error
 
     def is_another_version(self, reply: requests.Response, version: str | None) -> bool:
         return version is not None and reply.headers.get("ETag", version) != version
@@ -85,10 +82,7 @@ class WebStore(RemoteStore):
         self.remove(path)
 
     def remove(self, path: str) -> NoReturn:
-        raise RaycapError(f"{self._uri(path)}: is read-only. Write to a disk or to s3://.")
-
-    def _uri(self, path: str) -> str:
-        return f"{self.scheme}://{path}"
+        raise RaycapError(f"{self.uri(path)}: is read-only. Write to a disk or to s3://.")
 
     def _request(self, path: str, wanted: str | None) -> requests.Response:
         try:
@@ -96,7 +90,7 @@ class WebStore(RemoteStore):
                 self.url(path),
                 headers={"Range": wanted} if wanted else {},
                 stream=True,
-                timeout=(CONNECT_SECONDS, SILENCE_SECONDS),
+                timeout=(CONNECT_TIMEOUT, READ_TIMEOUT),
             )
         except (requests.ConnectionError, requests.Timeout) as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
@@ -104,18 +98,18 @@ class WebStore(RemoteStore):
                     f"{self.root}: its certificate is not trusted. "
                     "Name your authority's file in REQUESTS_CA_BUNDLE."
                 ) from None
-            raise Transient("no answer") from error
+            raise TransientError("no answer") from error
         except requests.RequestException as error:  # Its text may quote a signed redirect.
-            raise RaycapError(f"{self._uri(path)}: {type(error).__name__}.") from None
+            raise RaycapError(f"{self.uri(path)}: {type(error).__name__}.") from None
         if (status := reply.status_code) in (200, 206, 416):
             return reply
         reply.close()
         if status in (408, 429) or status >= 500:
-            raise Transient(f"the server answers {status}")
+            raise TransientError(f"the server answers {status}")
         if status in (404, 410):
             raise FileNotFoundError(path)
-        mend = self.login if status in (401, 403) else ""
-        raise RaycapError(f"{self._uri(path)}: the server answers {status}. {mend}".strip())
+        hint = self.login_hint if status in (401, 403) else ""
+        raise RaycapError(f"{self.uri(path)}: the server answers {status}. {hint}".strip())
 
 
 def _modified(reply: requests.Response) -> int | None:

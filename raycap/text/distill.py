@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raycap.errors import RaycapError
+from raycap.plaintext import decode_and_warn
 from raycap.progress import Progress
 from raycap.text.chunker import Chunker, train_chunker
 from raycap.text.chunker_file import ChunkerModel, write_model
@@ -79,15 +80,11 @@ def _lines(files: list[Path]) -> Iterator[tuple[str, str, str]]:
     """The place, image id and text of each line. The id is empty where there is none."""
     for file in files:
         try:
-            lines = file.read_bytes().splitlines()
+            lines = decode_and_warn(file.read_bytes(), file).split("\n")
         except OSError as error:
             raise RaycapError(f"Cannot read {file}: {error.strerror}. Check the file.") from error
-        for number, raw in enumerate(lines, 1):
+        for number, line in enumerate(lines, 1):
             place = f"{file}, line {number}"
-            try:
-                line = raw.decode("utf-8-sig")
-            except UnicodeDecodeError as error:
-                raise RaycapError(f"{place}: the text is not UTF-8. Convert the file.") from error
             image, text = line.split("\t", 1) if "\t" in line else ("", line)
             if line.strip():
                 # Flickr's caption files number an image's captions as NAME#0 to NAME#4.

@@ -137,12 +137,16 @@ def test_the_format_can_be_named(tmp_path):
         read(tmp_path, files, format="webdataset")
 
 
-def test_other_encodings_are_named_and_a_stray_byte_costs_its_row(tmp_path):
-    text = "image,text\na.jpg,Собака бежит\n"
+def test_other_encodings_are_named_and_in_stated_utf8_a_stray_byte_costs_its_row(tmp_path):
+    text = "image,text\na.jpg,Собака бежит по зелёной траве\n"
     with pytest.raises(RaycapError, match=r"c\.csv:2: not UTF-8.*data\.encoding"):
         read(tmp_path, PHOTOS | {"c.csv": text.encode("cp1251")})
-    assert captions(read(tmp_path, {}, encoding="cp1251")) == {"a.jpg": ["Собака бежит"]}
-    table = read(tmp_path, {"c.csv": text.encode() + b"b.jpg,caf\xe9"})
+    assert captions(read(tmp_path, {}, encoding="cp1251")) == {
+        "a.jpg": ["Собака бежит по зелёной траве"]
+    }
+    with pytest.raises(RaycapError, match=r"c\.csv:3: not UTF-8.*data\.encoding"):
+        read(tmp_path, {"c.csv": text.encode() + b"b.jpg,caf\xe9"})
+    table = read(tmp_path, {}, encoding="utf-8")
     assert list(table.records) == ["a.jpg"] and "not UTF-8" in table.problems[0].cause
 
 

@@ -13,7 +13,7 @@ from tests.servers import wait_until
 
 @pytest.fixture
 def file(bucket, monkeypatch):
-    monkeypatch.setattr(lock, "SECONDS_BETWEEN_BEATS", 0.3)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.3)
     return bucket / "run/.lock"
 
 
@@ -26,7 +26,9 @@ def test_a_live_holder_keeps_others_out_until_it_leaves(file):
 
 
 def test_of_two_that_find_it_free_only_one_gets_it(file):
-    first, second = (file.store.swap(file.path, None, content) for content in (b"1", b"2"))
+    first, second = (
+        file.store.compare_and_swap(file.path, None, content) for content in (b"1", b"2")
+    )
     assert first and not second and file.read_bytes() == b"1"
 
 
@@ -47,7 +49,7 @@ def test_a_dead_process_on_this_machine_is_not_waited_for(file, capsys):
 
 
 def test_a_silent_holder_elsewhere_is_taken_over(file, monkeypatch, capsys):
-    monkeypatch.setattr(lock, "SECONDS_TO_TAKE_OVER", 0.3)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.3)
     file.write_json({"host": "far", "pid": 1, "machine": "other"})
     with locked(file, pytest.fail):
         assert "taken over" in capsys.readouterr().err

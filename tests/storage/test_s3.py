@@ -201,7 +201,7 @@ def test_only_a_machine_on_ec2_asks_for_its_role(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "botocore.credentials.InstanceMetadataProvider.load", lambda _: asked.append(1)
     )
-    monkeypatch.setattr(aws, "_MARKS_OF_EC2", {str(tmp_path / "vendor"): "amazon ec2"})
+    monkeypatch.setattr(aws, "_EC2_MARKERS", {str(tmp_path / "vendor"): "amazon ec2"})
     assert aws.make_client(signed=True) is None and not asked
     (tmp_path / "vendor").write_text("Amazon EC2\n")
     assert aws.make_client(signed=True) is None and asked

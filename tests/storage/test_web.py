@@ -130,3 +130,17 @@ def test_a_private_hub_dataset_asks_for_the_token(files, monkeypatch):
         monkeypatch.setenv("HF_TOKEN", "hf_other")
         with pytest.raises(RaycapError, match="set HF_TOKEN"):
             find_shards("hf://datasets/org/set/data")
+
+
+def test_a_hub_file_that_changes_under_a_broken_read_is_refused(files, monkeypatch):
+    def replace_and_cut(request):
+        files["data/0.tar"], storage.fault = files["data/1.tar"], lambda request: None
+        return "cut"
+
+    with web(files) as storage, hub(files, storage.url) as server:
+        use_hub(monkeypatch, server.url)
+        monkeypatch.setenv("HF_TOKEN", "hf_token")
+        [shard] = find_shards("hf://datasets/org/set/data/0.tar").shards
+        storage.fault = replace_and_cut
+        with pytest.raises(RaycapError, match="changed while it was being read"):
+            list(read_shard(shard))

@@ -57,7 +57,6 @@ def test_bare_trees_give_the_same_file_every_time(tmp_path):
         (b"(NP (NN dog)", "closing bracket is missing"),
         (b"(NP (NN dog)))", "text follows"),
         (b"(NP big dog)", "'big' has no tag"),
-        (b"(NP (NN caf\xe9))", "not UTF-8"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):

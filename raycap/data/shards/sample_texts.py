@@ -7,8 +7,7 @@ from typing import Any
 from raycap.data.samples import BadSample, Entry, caption_list, tag_list
 from raycap.data.shards.members import MAX_TEXT_BYTES, TEXT_EXTENSIONS
 from raycap.data.shards.tars import Member
-from raycap.errors import RaycapError
-from raycap.plaintext import decode
+from raycap.plaintext import NotText, decode
 
 _CAPTION_FIELDS = ("captions", "caption")
 _LIKELY_FIELDS = ("text", "txt", "sentences", "sentence", "description", "alt_text", "alt")
@@ -113,6 +112,6 @@ def _lines(parts: dict[str, Member], extension: str) -> list[str]:
     try:
         # No encoding is guessed from a line or two.
         text = decode(_small(parts, extension), extension, "utf-8").text
-    except RaycapError as error:
+    except NotText as error:
         raise BadSample(f"its .{extension} is not UTF-8: {error.__cause__}") from error
     return [line for line in text.splitlines() if line.strip()]

@@ -33,16 +33,12 @@ def read_file(file: Location, config: DataConfig) -> CaptionTable:
             raise NotCaptions(f"{file}: is {kind}.")
     if head.startswith(parquet.MAGIC):
         raise NotCaptions(f"{file}: is Parquet, not {config.format}.")
-    text, guessed = decode(file.read_bytes(), file, config.encoding)
+    decoded = decode(file.read_bytes(), file, config.encoding)
+    text = decoded.text
     if not text.strip():
         raise NotCaptions(f"{file}: is empty.")
     table = _read_text(file, text, config.format or _text_format(file, text, config), config)
-    if guessed:
-        example = re.findall(r"[^\s,;|]{0,20}[^\0-\x7f][^\s,;|]{0,20}", text)[0]
-        table.warnings.append(
-            f"{file.name} is not UTF-8 and was read as Windows-1252, which gives '{example}'. "
-            "If that is wrong, set data.encoding."
-        )
+    table.warn_of_guess(decoded, file.name)
     return table
 
 
@@ -66,7 +62,7 @@ def _read_text(file: Location, text: str, kind: str | None, config: DataConfig) 
     if kind == "jsonl":
         return jsonl.read(file, text, config)
     if kind == "flickr":
-        return flickr.read(file, text)
+        return flickr.read(file, text, config.encoding)
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -32,7 +32,7 @@ def read_captions(
 ) -> CaptionTable | None:
     """Read the captions in a listing. With `exact_only`, return None rather than guess."""
     if config.format in (None, "fscoco") and (place := fscoco.detect(listing)):
-        return fscoco.read(place, listing.root, config.follow_links)
+        return fscoco.read(place, listing.root, config)
     if listing.is_folder:
         table = _CaptionFinder(listing, config).table(exact_only)
     else:

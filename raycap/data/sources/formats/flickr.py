@@ -3,7 +3,7 @@
 import re
 
 from raycap.data.samples import BadSample, Entry, parse_split
-from raycap.data.sources.formats.table import CaptionTable, MatchLevel, numbered_lines, read_text
+from raycap.data.sources.formats.table import CaptionTable, MatchLevel, numbered_lines
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -19,10 +19,10 @@ def matches(text: str, loosely: bool) -> bool:
     return any(_LINE.match(line) or (loosely and _RESAVED.match(line)) for line in lines)
 
 
-def read(file: Location, text: str) -> CaptionTable:
+def read(file: Location, text: str, encoding: str | None) -> CaptionTable:
     level = MatchLevel.EXACT if matches(text, loosely=False) else MatchLevel.LIKELY
     table = CaptionTable(file, "Flickr token file", match=level)
-    splits = _read_split_lists(file.parent)
+    splits = _read_split_lists(file.parent, table, encoding)
     lines = [(n, _parse_line(line)) for n, line in numbered_lines(text) if line.strip(' \t,;|"')]
     if all("\t" in parts[1] for _, parts in lines if parts):  # Drop an extra column.
         lines = [(n, parts and (parts[0], parts[1].split("\t")[0])) for n, parts in lines]
@@ -59,13 +59,15 @@ def _are_quoted(captions: list[str]) -> bool:
     return len(marked) == len(captions) or all(re.search(r'""|[\t,;|]', one) for one in marked)
 
 
-def _read_split_lists(folder: Location) -> dict[str, str]:
+def _read_split_lists(
+    folder: Location, table: CaptionTable, encoding: str | None
+) -> dict[str, str]:
     splits: dict[str, str] = {}
     for file in folder.children() if folder.is_dir() else ():
         if not (match := _SPLIT_LIST.fullmatch(file.name)):
             continue
         split = str(parse_split(match[1]))
-        for number, line in numbered_lines(read_text(file)):
+        for number, line in numbered_lines(table.read_text(file, encoding)):
             if (other := splits.setdefault(line.strip(), split)) != split:
                 raise RaycapError(
                     f"{file}:{number}: {line.strip()} is also listed for {other}. "

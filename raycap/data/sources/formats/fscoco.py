@@ -2,10 +2,11 @@
 
 from pathlib import PurePosixPath
 
+from raycap.config import DataConfig
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing
 from raycap.data.samples import BadSample, Entry
-from raycap.data.sources.formats.table import CaptionTable, numbered_lines, read_text
+from raycap.data.sources.formats.table import CaptionTable, numbered_lines
 from raycap.data.sources.links import Bounds
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -23,16 +24,17 @@ def detect(listing: Listing) -> Location | None:
     return place if is_whole else None
 
 
-def read(place: Location, root: Location, follow_links: bool) -> CaptionTable:
+def read(place: Location, root: Location, config: DataConfig) -> CaptionTable:
     lists = [root / name for name in _HELD_OUT_LISTS if (root / name).is_file()]
     chosen = next(iter(lists), None) if place == root else place
-    held_out = {line.strip() for _, line in numbered_lines(read_text(chosen))} if chosen else set()
     table, texts = CaptionTable(root, "FS-COCO"), _by_id(root / "text")
+    ids = table.read_text(chosen, config.encoding) if chosen else ""
+    held_out = {line.strip() for _, line in numbered_lines(ids)}
     sketches = _by_id(root / "raster_sketches")
-    bounds = Bounds.around(root, [*texts.values(), *sketches.values()], follow_links)
+    bounds = Bounds.around(root, [*texts.values(), *sketches.values()], config.follow_links)
     for (drawer, sketch_id), sketch in sketches.items():
         with table.row(where := str(sketch)):
-            caption = _caption(texts.pop((drawer, sketch_id), None), bounds)
+            caption = _caption(texts.pop((drawer, sketch_id), None), bounds, table, config.encoding)
             split = "test" if sketch_id in held_out else "train" if chosen else None
             name = sketch.relative_to(root)
             table.add(Entry(name, name, [caption], split, {"drawer": drawer}), where)
@@ -52,11 +54,13 @@ def _by_id(folder: Location) -> dict[tuple[str, str], Location]:
     }
 
 
-def _caption(file: Location | None, bounds: Bounds) -> str:
+def _caption(
+    file: Location | None, bounds: Bounds, table: CaptionTable, encoding: str | None
+) -> str:
     if file is None:
         raise BadSample("has no .txt file under text/")
     bounds.check(file)
     try:
-        return " ".join(read_text(file).split())
+        return " ".join(table.read_text(file, encoding).split())
     except RaycapError as error:
         raise BadSample(str(error)) from error

@@ -1,7 +1,6 @@
 """Images that each have a text file of the same name beside them."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from raycap.config import DataConfig
 from raycap.data.images import has_image_extension
@@ -13,17 +12,13 @@ from raycap.data.shards.tars import Member
 from raycap.data.sources.formats.table import CaptionTable
 from raycap.data.sources.links import Bounds
 from raycap.errors import RaycapError
-from raycap.plaintext import NotText, decode
+from raycap.plaintext import NotText, Text, decode
 from raycap.storage import Location, each
 
 Pairs = dict[Location, dict[str, Location]]  # Each image's text files, by extension.
 _NOT_CAPTIONS = ("readme", "license", "licence", "notes", "classes")
 _AT_ONCE = 1024
-
-
-class _Texts(NamedTuple):
-    parts: dict[str, Member]  # In UTF-8.
-    guessed: list[Location]  # The files whose encoding was guessed.
+_Texts = dict[str, tuple[Location, Text | None]]  # By extension. None if the file is too large.
 
 
 def pair_up(files: list[Location]) -> Pairs:
@@ -42,26 +37,25 @@ def pair_up(files: list[Location]) -> Pairs:
 
 def read(listing: Listing, pairs: Pairs, config: DataConfig) -> CaptionTable:
     table = CaptionTable(listing.root, "images with text files")
-    splits, guesses = _folder_splits(listing, list(pairs)), []
+    splits = _folder_splits(listing, list(pairs))
     rivals: list[str] = []
     for image, texts in _loaded(pairs, listing.root, config):
         with table.row(where := str(image)):
             if isinstance(texts, BadSample):
                 raise texts
-            entry = _entry(image.relative_to(listing.root), texts.parts, config)
+            parts = {}
+            for extension, (file, decoded) in texts.items():
+                content = decoded.text.encode(errors="surrogateescape") if decoded else b""
+                parts[extension] = Member(file.name, content, None, too_large=not decoded)
+                table.warn_of_guess(decoded or Text(""), file)
+            entry = _entry(image.relative_to(listing.root), parts, config)
             entry.split = splits.get(image) or entry.split
-            if not (rivals or config.caption_column) and (rival := rival_of(entry, texts.parts)):
+            if not (rivals or config.caption_column) and (rival := rival_of(entry, parts)):
                 rivals.append(rival_warning(where, rival))
             table.add(entry, where)
-            guesses += texts.guessed
     for file in _orphans(listing, pairs):
         table.note(file, "has no image of the same name")
     table.warnings += rivals
-    if guesses:
-        table.warnings.append(
-            f"{len(guesses):,} text files, such as {guesses[0]}, are not UTF-8 and were read as "
-            "Windows-1252. If that is wrong, set data.encoding."
-        )
     return table
 
 
@@ -92,22 +86,19 @@ def _loaded(
 
 
 def _load(files: dict[str, Location], bounds: Bounds, encoding: str | None) -> _Texts | BadSample:
-    parts, guesses = {}, []
+    texts: _Texts = {}
     try:
         if not files:
             raise BadSample("has no .txt file of the same name")
         for extension, file in files.items():
             bounds.check(file)
             content = read_at_most(file, MAX_TEXT_BYTES)
-            text, guessed = decode(content or b"", file, encoding)
-            recoded = text.encode(errors="surrogateescape")
-            parts[extension] = Member(file.name, recoded, None, too_large=content is None)
-            guesses += [file] * guessed
+            texts[extension] = file, None if content is None else decode(content, file, encoding)
     except (BadSample, RaycapError) as error:
         if isinstance(error, RaycapError) and not isinstance(error, NotText) and not file.is_local:
             raise  # The store's trouble, which says nothing about the sample.
         return BadSample(str(error).rstrip("."))
-    return _Texts(parts, guesses)
+    return texts
 
 
 def _orphans(listing: Listing, pairs: Pairs) -> list[Location]:

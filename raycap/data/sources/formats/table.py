@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from raycap.data.rejects import Account
 from raycap.data.samples import BadSample, Entry, ImageFile, Problem, Record
 from raycap.errors import RaycapError
-from raycap.plaintext import decode
+from raycap.plaintext import Text, decode
 from raycap.storage import Location
 
 
@@ -22,11 +22,6 @@ class MatchLevel(enum.IntEnum):
 
 class NotCaptions(RaycapError):
     """A file is not a caption file. When searching a folder, it is skipped."""
-
-
-def read_text(file: Location) -> str:
-    """The text of a file, with Unix line ends."""
-    return decode(file.read_bytes(), file).text
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -50,6 +45,16 @@ class CaptionTable:
     def account(self) -> Account:
         used = sum(record.entry.text_count for record in self.records.values())
         return Account("captions", self.read, used, self.rejected)
+
+    def read_text(self, file: Location, encoding: str | None) -> str:
+        decoded = decode(file.read_bytes(), file, encoding)
+        self.warn_of_guess(decoded, file)
+        return decoded.text
+
+    def warn_of_guess(self, decoded: Text, name: object) -> None:
+        """Once for each code page, since a dataset may have thousands of text files."""
+        if decoded.guess and not any(decoded.guess in warning for warning in self.warnings):
+            self.warnings.append(decoded.warning(name))
 
     @contextlib.contextmanager
     def row(self, where: str) -> Iterator[None]:

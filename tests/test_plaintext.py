@@ -1,0 +1,115 @@
+import io
+import random
+
+import pytest
+
+from raycap.config import DataConfig
+from raycap.data.samples import BadSample
+from raycap.data.shards.sample_texts import describe
+from raycap.data.shards.tars import Member
+from raycap.data.sources.formats import fscoco, read_file
+from raycap.plaintext import NotText, decode
+from raycap.storage import Location
+from raycap.text.lines import read_lines
+
+POLISH = "Dwóch mężczyzn siedzi na ławce."
+WESTERN = [
+    "café",
+    "Un garçon joue à la balle près de la rivière.",
+    "¿Dónde está el niño?",
+    "Três irmãos comem pão e maçã.",
+    "En rød båd på søen.",
+    "Ein weißer Hund läuft über die Straße.",
+    "A “5 m³” tank costs £5 – or €6.",
+]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+WITHOUT_MARK = ["utf-16-le", "utf-16-be"]
+
+
+def table_of(tmp_path, content, **settings):
+    (tmp_path / "c.csv").write_bytes(content)
+    return read_file(Location.of(tmp_path / "c.csv"), DataConfig(**settings))
+
+
+@pytest.mark.parametrize("encoding", UNICODE + WITHOUT_MARK)
+@pytest.mark.parametrize("caption", ["A dog runs.", POLISH, "Собака бежит", "犬が走る 🐕"])
+def test_unicode_is_recognised(encoding, caption):
+    content = f"image,text\r\na.jpg,{caption}\r".encode(encoding)
+    assert decode(content, "file") == (f"image,text\na.jpg,{caption}\n", None)
+
+
+def test_valid_utf8_is_read_as_utf8_however_odd():
+    rng = random.Random(0)
+    blocks = [(32, 127), (0xA0, 0x370), (0x4E00, 0x9FFF), (0x1F300, 0x1F650)]
+    odd = [
+        "".join(chr(rng.randrange(*rng.choice(blocks))) for _ in range(rng.randrange(9)))
+        for _ in range(500)
+    ]
+    for text in [*odd, "A dog runs.\0", "# coding: cp1250\né", "+/v8 dog"]:
+        assert decode(text.encode(), "file") == (text, None)
+
+
+@pytest.mark.parametrize("padding", [0, 1000])
+@pytest.mark.parametrize("caption", WESTERN)
+def test_western_text_stays_windows_1252(caption, padding):
+    text = "a.jpg,A dog runs.\n" * padding + caption
+    assert decode(text.encode("cp1252"), "file") == (text, "Windows-1252")
+
+
+def test_polish_is_read_and_the_guess_is_named(tmp_path):
+    table = table_of(tmp_path, f"image,text\na.jpg,{POLISH}".encode("cp1250"))
+    assert table.records["a.jpg"].entry.captions == [POLISH]
+    [warning] = table.warnings
+    assert all(part in warning for part in ("Windows-1250", "mężczyzn", "data.encoding"))
+
+
+def test_a_stray_byte_never_garbles_utf8_in_silence(tmp_path):
+    content = "image,text\na.jpg,Ein Hund läuft.\n".encode() + b"b.jpg,caf\xe9"
+    [warning] = table_of(tmp_path, content).warnings
+    assert "lÃ¤uft" in warning and "data.encoding" in warning
+    table = table_of(tmp_path, content, encoding="utf-8")
+    assert table.records["a.jpg"].entry.captions == ["Ein Hund läuft."]
+    assert (len(table.problems), table.warnings) == (1, [])
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "iso2022_jp", "utf-16-le"])
+def test_a_stated_encoding_yields_only_to_a_byte_order_mark(encoding):
+    for saved_as in (encoding, *UNICODE[1:]):
+        assert decode("いぬ".encode(saved_as), "file", encoding) == ("いぬ", None)
+
+
+def test_a_wrongly_stated_encoding_is_refused():
+    with pytest.raises(NotText, match="file:2: not SHIFT_JIS text"):
+        decode(b"a\ncaf\xe9", "file", "shift_jis")
+
+
+def test_no_encoding_is_guessed_in_a_shard():
+    parts = {"txt": Member("a.txt", b"caf\xe9", None)}
+    with pytest.raises(BadSample, match="not UTF-8"):
+        describe("a.jpg", parts, ()).check_limits()
+
+
+@pytest.mark.parametrize(
+    ("caption", "saved_as", "stated"), [("Собака бежит", "cp1251", True), (POLISH, "cp1250", False)]
+)
+def test_fscoco_takes_the_stated_encoding_or_warns(tmp_path, caption, saved_as, stated):
+    root = Location.of(tmp_path)
+    for name in "12":
+        (root / f"raster_sketches/1/{name}.jpg").write_bytes(b"")
+        (root / f"text/1/{name}.txt").write_bytes(caption.encode(saved_as))
+    table = fscoco.read(root, root, DataConfig(encoding=saved_as if stated else None))
+    assert [record.entry.captions for record in table.records.values()] == [[caption]] * 2
+    assert len(table.warnings) == (0 if stated else 1)
+
+
+@pytest.mark.parametrize("encoding", [*UNICODE, *WITHOUT_MARK, "cp1250"])
+def test_lines_of_a_file(tmp_path, encoding, capsys):
+    (tmp_path / "lines").write_bytes(f"{POLISH}\r\n\r\nA dog.\r\n".encode(encoding))
+    assert list(read_lines(tmp_path / "lines")) == [POLISH, "", "A dog."]
+    assert ("Windows-1250" in capsys.readouterr().err) == (encoding == "cp1250")
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+def test_lines_of_a_pipe(encoding, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(f"{POLISH}\n".encode(encoding))))
+    assert list(read_lines(None)) == [POLISH]
