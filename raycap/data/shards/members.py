@@ -22,12 +22,10 @@ _WORD = re.compile(r"[a-z_]{2,}\d?", re.IGNORECASE)
 _IMAGE_ROLES = (
     "image|img|rgb|photo|seg|segmentation|mask|depth|normal|edge|alpha|label|thumb|thumbnail"
 )
-_TEXT_ROLES = "|".join(
-    [
-        "caption|text|txt|alt|description|prompt|tag|label|meta|metadata|info",
-        "[a-z]{2}",  # A language.
-        *sorted(images.EXTENSIONS),  # As in 1.jpg.txt.
-    ]
+_TEXT_ROLES = (
+    "caption|text|txt|alt|description|prompt|tag|label|meta|metadata|info",
+    "[a-z]{2}",  # A language.
+    *sorted(images.EXTENSIONS),  # As in 1.jpg.txt.
 )
 _SHARD_METADATA = re.compile(
     r"(.*/)?(readme|licen[cs]e|meta(data)?|manifest|info|__\w+__|(\w*_)?stats)", re.IGNORECASE
@@ -62,7 +60,7 @@ def allowance(name: str) -> int:
 
 def group_members(members: Iterable[Member], named: tuple[str, ...] = ()) -> Iterator[Group]:
     """Group members into samples. Caption extensions in `named`, like blip.txt, are roles too."""
-    text_roles = "|".join([_TEXT_ROLES, *(re.escape(n.lstrip(".").split(".")[0]) for n in named)])
+    text_roles = "|".join([*_TEXT_ROLES, *(re.escape(n.lstrip(".").split(".")[0]) for n in named)])
     for _, family in itertools.groupby(_group_by_key(members), key=_base_key):
         while related := list(itertools.islice(family, _MAX_RELATED)):
             for group in _merge_related(related, text_roles) if len(related) > 1 else related:
@@ -83,12 +81,10 @@ def _group_by_key(members: Iterable[Member]) -> Iterator[Group]:
 
 
 def _base_key(group: Group) -> str:
-    key = group.key
-    stem, dot, last = key.rpartition(".")
-    while dot and _WORD.fullmatch(last):
-        key = stem
-        stem, dot, last = key.rpartition(".")
-    return key
+    parts = group.key.split(".")
+    while len(parts) > 1 and _WORD.fullmatch(parts[-1]):
+        parts.pop()
+    return ".".join(parts)
 
 
 def _merge_related(related: list[Group], text_roles: str) -> list[Group]:

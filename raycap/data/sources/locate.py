@@ -39,7 +39,9 @@ class _PathIndex:
 
     def find(self, name: str, beside: Location) -> list[Location]:
         for folder in (beside, self.root):
-            if exact := self.by_path.get(self.fold(_join(folder, name))):
+            scheme = folder.uri.removesuffix(folder.path)
+            joined = scheme + posixpath.normpath(posixpath.join(folder.path, name))
+            if exact := self.by_path.get(self.fold(joined)):
                 return exact
         parts = self.fold(name).split("/")
         ending, near = "/" + "/".join(parts), self.by_end.get("/".join(parts[-2:]), [])
@@ -233,11 +235,6 @@ def _same_folder(typed: str, file: Location) -> bool:
 
 def _is_below(file: Location, folder: Location) -> bool:
     return file.uri.startswith(f"{folder}/")
-
-
-def _join(folder: Location, name: str) -> str:
-    scheme = folder.uri.removesuffix(folder.path)
-    return scheme + posixpath.normpath(posixpath.join(folder.path, name))
 
 
 def _fold_case(path: str) -> str:

@@ -12,8 +12,7 @@ from raycap.data import images
 from raycap.data.listing import read_at_most
 from raycap.data.samples import BadSample, Record
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
-from raycap.data.sources.formats import parquet
-from raycap.data.sources.formats.parquet import EmbeddedImage
+from raycap.data.sources.formats.parquet import EmbeddedImage, read_images
 from raycap.data.sources.formats.table import CaptionTable
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
@@ -78,7 +77,7 @@ def _with_embedded(records: list[Record]) -> Iterator[tuple[Record, bytes | None
     yield from ((record, None) for record in records if not isinstance(record.image, EmbeddedImage))
     cells = {r.image: r for r in records if isinstance(r.image, EmbeddedImage)}
     in_order = sorted(cells, key=lambda image: (image.file, image.row))
-    yield from zip(map(cells.__getitem__, in_order), parquet.read_images(in_order), strict=True)
+    yield from zip(map(cells.__getitem__, in_order), read_images(in_order), strict=True)
 
 
 def _check(item: tuple[Record, bytes | None]) -> bytes | str:

@@ -51,7 +51,7 @@ def _text_format(file: Location, text: str, config: DataConfig) -> str | None:
         return None
     if flickr.matches(text, loosely=not delimited.has_header(text, config)):
         return "flickr"
-    if delimited.matches(text, config):
+    if delimited.find_header(text, config):
         return "csv"
     raise NotCaptions(f"{file}: not a caption file of a known format. {KNOWN_FORMATS}")
 

@@ -28,6 +28,7 @@ _NUMBERED = r"(caption|sentence|text|comment|description)s?\d+"
 # SketchyScene restarts its numbering in each split's folder.
 _SKETCHY_SCENE = re.compile(r"(?:(?:.*/)?(\w+)/DRAWING_GT/)?L0_sample\d+\.png")
 Row = dict[str, Any]
+_Cells = dict[str, list[Any]]  # The values of each column, in a sample of rows.
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def choose_columns(
     table: CaptionTable, rows: list[Row], config: DataConfig, names: Iterable[str] = ()
 ) -> Columns:
     """Choose from a sample of `rows`, and record in `table` the match level and any warnings."""
-    cells: dict[str, list[Any]] = {column_key(name): [] for name in names}
+    cells: _Cells = {column_key(name): [] for name in names}
     for row in rows:
         for name, value in row.items():
             cells.setdefault(column_key(name), []).extend([] if value is None else [value])
@@ -88,9 +89,7 @@ def choose_columns(
     return columns
 
 
-def _image_columns(
-    table: CaptionTable, cells: dict[str, list[Any]], config: DataConfig
-) -> tuple[str, ...]:
+def _image_columns(table: CaptionTable, cells: _Cells, config: DataConfig) -> tuple[str, ...]:
     if config.image_column:
         return (column_key(config.image_column),)
     if cells.keys() & {*IMAGE_COLUMNS}:
@@ -106,7 +105,7 @@ def _image_columns(
 
 
 def _caption_columns(
-    table: CaptionTable, cells: dict[str, list[Any]], rows: int, config: DataConfig
+    table: CaptionTable, cells: _Cells, rows: int, config: DataConfig
 ) -> tuple[tuple[str, ...], bool]:
     if config.caption_column:
         return tuple(map(column_key, config.caption_column)), True
@@ -123,7 +122,7 @@ def _caption_columns(
 
 
 def _guess_warnings(
-    table: CaptionTable, columns: Columns, cells: dict[str, list[Any]], config: DataConfig
+    table: CaptionTable, columns: Columns, cells: _Cells, config: DataConfig
 ) -> list[str]:
     warnings = []
     vague = not config.image_column and _matching(columns.image, _LIKELY_IMAGES[-1:])

@@ -20,7 +20,7 @@ _FIRST_LINES = 30
 _LITERAL = re.compile(r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"')
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     line: int  # The rows begin after it.
     delimiter: str
     names: list[str]
@@ -30,12 +30,8 @@ def has_header(text: str, config: DataConfig) -> bool:
     return _header_by_names(_first_lines(text, config), config) is not None
 
 
-def matches(text: str, config: DataConfig) -> bool:
-    return _header(text, config) is not None
-
-
 def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
-    if not (header := _header(text, config)):
+    if not (header := find_header(text, config)):
         raise RaycapError(f"{file}: has no line of two cells or more, so it is no table.")
     names = [name.strip() for name in header.names]
     while not names[-1]:  # A spreadsheet pads the header to its widest row.
@@ -71,7 +67,7 @@ def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
 
 
 def _nonempty_rows(
-    text: str, header: _Header, detector: StrayQuoteDetector | None = None
+    text: str, header: Header, detector: StrayQuoteDetector | None = None
 ) -> list[Line]:
     lines = read_rows(text.split("\n"), header.line, header.delimiter, detector)
     return [row for row in lines if row.cells is None or any(map(str.strip, row.cells))]
@@ -91,34 +87,34 @@ def _parse_cell(cell: str) -> str | list[str]:
     return cell
 
 
-def _header(text: str, config: DataConfig) -> _Header | None:
+def find_header(text: str, config: DataConfig) -> Header | None:
     lines = _first_lines(text, config)
     widest = max(lines, key=lambda line: (_width(line), -line.line), default=None)
     # Fall back on the widest line, so that the error can list the columns to choose from.
     return _header_by_names(lines, config) or _header_by_content(lines) or widest
 
 
-def _first_lines(text: str, config: DataConfig) -> list[_Header]:
+def _first_lines(text: str, config: DataConfig) -> list[Header]:
     """The candidate headers: each of the first lines, split by each delimiter that it contains."""
     lines = itertools.islice(numbered_lines(text[:65536]), _FIRST_LINES)
     delimiters = "\t" if config.format == "tsv" else _DELIMITERS
-    headers = (_Header(n, d, split_line(line, d)) for n, line in lines for d in delimiters)
+    headers = (Header(n, d, split_line(line, d)) for n, line in lines for d in delimiters)
     return [line for line in headers if _width(line) > 1]
 
 
-def _width(line: _Header) -> int:
+def _width(line: Header) -> int:
     return sum(bool(cell.strip()) for cell in line.names)
 
 
-def _header_by_names(lines: list[_Header], config: DataConfig) -> _Header | None:
+def _header_by_names(lines: list[Header], config: DataConfig) -> Header | None:
     best = min(lines, key=lambda line: columns.match_header(line.names, config), default=None)
     return best if best and columns.match_header(best.names, config) < MatchLevel.GUESSED else None
 
 
-def _header_by_content(lines: list[_Header]) -> _Header | None:
+def _header_by_content(lines: list[Header]) -> Header | None:
     """The line above the first that names an image. Without one, the columns are numbered."""
 
-    def names_an_image(line: _Header) -> bool:
+    def names_an_image(line: Header) -> bool:
         return any(columns.is_image_name(c) and not set(c) & set(_DELIMITERS) for c in line.names)
 
     if not (first := next(filter(names_an_image, lines), None)):
@@ -127,4 +123,4 @@ def _header_by_content(lines: list[_Header]) -> _Header | None:
     if above := [line for line in alike if line.line < first.line]:
         return above[-1]
     width = statistics.mode(len(line.names) for line in alike)
-    return _Header(first.line - 1, first.delimiter, [str(n + 1) for n in range(width)])
+    return Header(first.line - 1, first.delimiter, [str(n + 1) for n in range(width)])

@@ -55,13 +55,14 @@ class _CaptionFinder:
 
     def table(self, exact_only: bool) -> CaptionTable | None:
         if self.config.format == "txt":
-            return self._sidecars()
+            return sidecars.read(self.listing, self.pairs, self.config)
         # A CSV file beside another caption file is mostly a list of credits or sizes.
         found = self._find(_CAPTION_ENDINGS, MatchLevel.EXACT, 1)
         found = found or self._find(_TABLE_ENDINGS, MatchLevel.EXACT, 1)
         if found or exact_only:
             return found
-        beside = self._sidecars() if self.paired and not self.config.format else None
+        has_sidecars = self.paired and not self.config.format
+        beside = sidecars.read(self.listing, self.pairs, self.config) if has_sidecars else None
         if beside and 2 * len(beside.records) > len(self.pairs):
             beside.warnings += self._unread_warnings(set())
             return beside
@@ -76,9 +77,6 @@ class _CaptionFinder:
         raise RaycapError(
             f"{self.listing.root}: holds no caption file and no shards. {KNOWN_FORMATS}{remarks}"
         )
-
-    def _sidecars(self) -> CaptionTable:
-        return sidecars.read(self.listing, self.pairs, self.config)
 
     def _find(
         self, endings: tuple[str, ...], match: MatchLevel, max_depth: int = _MAX_DEPTH

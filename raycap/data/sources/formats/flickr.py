@@ -3,8 +3,7 @@
 import re
 
 from raycap.data.samples import BadSample, Entry, parse_split
-from raycap.data.sources.formats.table import CaptionTable, MatchLevel, numbered_lines
-from raycap.errors import RaycapError
+from raycap.data.sources.formats.table import CaptionTable, MatchLevel, list_once, numbered_lines
 from raycap.storage import Location
 
 _LINE = re.compile(r"\s*+([^\t]+?)#\d+\s*\t(.*)")
@@ -64,13 +63,7 @@ def _read_split_lists(
 ) -> dict[str, str]:
     splits: dict[str, str] = {}
     for file in folder.children() if folder.is_dir() else ():
-        if not (match := _SPLIT_LIST.fullmatch(file.name)):
-            continue
-        split = str(parse_split(match[1]))
-        for number, line in numbered_lines(table.read_text(file, encoding)):
-            if (other := splits.setdefault(line.strip(), split)) != split:
-                raise RaycapError(
-                    f"{file}:{number}: {line.strip()} is also listed for {other}. "
-                    "Keep each image in one list."
-                )
+        if match := _SPLIT_LIST.fullmatch(file.name):
+            for number, line in numbered_lines(table.read_text(file, encoding)):
+                list_once(splits, line.strip(), str(parse_split(match[1])), f"{file}:{number}")
     return splits

@@ -34,7 +34,13 @@ def read(place: Location, root: Location, config: DataConfig) -> CaptionTable:
     bounds = Bounds.around(root, [*texts.values(), *sketches.values()], config.follow_links)
     for (drawer, sketch_id), sketch in sketches.items():
         with table.row(where := str(sketch)):
-            caption = _caption(texts.pop((drawer, sketch_id), None), bounds, table, config.encoding)
+            if (file := texts.pop((drawer, sketch_id), None)) is None:
+                raise BadSample("has no .txt file under text/")
+            bounds.check(file)
+            try:
+                caption = " ".join(table.read_text(file, config.encoding).split())
+            except RaycapError as error:
+                raise BadSample(str(error)) from error
             split = "test" if sketch_id in held_out else "train" if chosen else None
             name = sketch.relative_to(root)
             table.add(Entry(name, name, [caption], split, {"drawer": drawer}), where)
@@ -52,15 +58,3 @@ def _by_id(folder: Location) -> dict[tuple[str, str], Location]:
         if not file.name.startswith(".")
         and (has_image_extension(file.name) or file.name.lower().endswith(".txt"))
     }
-
-
-def _caption(
-    file: Location | None, bounds: Bounds, table: CaptionTable, encoding: str | None
-) -> str:
-    if file is None:
-        raise BadSample("has no .txt file under text/")
-    bounds.check(file)
-    try:
-        return " ".join(table.read_text(file, encoding).split())
-    except RaycapError as error:
-        raise BadSample(str(error)) from error

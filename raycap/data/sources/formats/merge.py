@@ -21,7 +21,8 @@ def merge_tables(tables: list[CaptionTable], listing: Listing) -> CaptionTable:
     if len(tables) == 1:
         return tables[0]
     files = [table.file for table in tables]
-    splits = [split_from_name(f.name) or split_from_name(_folder(f, listing)) for f in files]
+    folders = {file: file.parent.relative_to(listing.root) for file in files}
+    splits = [split_from_name(file.name) or split_from_name(folders[file]) for file in files]
     if listing.is_folder and not _belong_together(files, splits):
         names = ", ".join(file.relative_to(listing.root) for file in files[:5])
         raise RaycapError(
@@ -43,14 +44,10 @@ def merge_tables(tables: list[CaptionTable], listing: Listing) -> CaptionTable:
             record.entry.split = record.entry.split or split
             record.origin = (table.file, name)
             prefix = split if splits_with[name] > 1 else ""
-            prefix = prefix if in_one_folder else _folder(table.file, listing)
+            prefix = prefix if in_one_folder else folders[table.file]
             qualify = prefix and not name.startswith(f"{prefix}/")
             whole.put(record, f"{prefix}/{name}" if qualify else name)
     return whole
-
-
-def _folder(file: Location, listing: Listing) -> str:
-    return file.parent.relative_to(listing.root)
 
 
 def _belong_together(files: list[Location], splits: list[str | None]) -> bool:

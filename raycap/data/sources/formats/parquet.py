@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -123,11 +123,10 @@ def _take_image(file: Location, index: int, row: Row, column: str) -> EmbeddedIm
             raise BadSample(f"its '{column}' is empty")
         return None
     digest = hashlib.sha256(content).hexdigest()[:16]
-    image = EmbeddedImage(file, column, index, len(content), digest, digest)
     names = [path, *(row.get(name) for name in IMAGE_COLUMNS)]
     name = next((name for name in names if name and isinstance(name, str)), None)
     row[column] = f"{digest}/{name}" if name else digest
-    return replace(image, name=name) if name else image
+    return EmbeddedImage(file, column, index, len(content), digest, name or digest)
 
 
 def _bytes(cell: Any) -> bytes | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from raycap.config import DataConfig
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing, read_at_most
-from raycap.data.samples import BadSample, Entry, split_field
+from raycap.data.samples import BadSample, split_field
 from raycap.data.shards.members import MAX_TEXT_BYTES, TEXT_EXTENSIONS
 from raycap.data.shards.sample_texts import describe, rival_of, rival_warning
 from raycap.data.shards.tars import Member
@@ -37,7 +37,10 @@ def pair_up(files: list[Location]) -> Pairs:
 
 def read(listing: Listing, pairs: Pairs, config: DataConfig) -> CaptionTable:
     table = CaptionTable(listing.root, "images with text files")
-    splits = _folder_splits(listing, list(pairs))
+    likely = zip(pairs, listing.likely_splits(list(pairs)), strict=True)
+    splits = {image: split or listing.folder_split(image) for image, split in likely}
+    if len(set(splits.values())) < 2:  # One folder called test is somebody's trial.
+        splits = {}
     rivals: list[str] = []
     for image, texts in _loaded(pairs, listing.root, config):
         with table.row(where := str(image)):
@@ -48,8 +51,12 @@ def read(listing: Listing, pairs: Pairs, config: DataConfig) -> CaptionTable:
                 content = decoded.text.encode(errors="surrogateescape") if decoded else b""
                 parts[extension] = Member(file.name, content, None, too_large=not decoded)
                 table.warn_of_guess(decoded or Text(""), file)
-            entry = _entry(image.relative_to(listing.root), parts, config)
-            entry.split = splits.get(image) or entry.split
+            name = image.relative_to(listing.root)
+            entry = describe(name, parts, tuple(config.caption_column or ()))
+            entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
+            entry.file_name, entry.captions = name, [text.strip() for text in entry.captions]
+            stated = split_field(entry.fields.pop(config.split_column or "split", None))
+            entry.split = splits.get(image) or stated
             if not (rivals or config.caption_column) and (rival := rival_of(entry, parts)):
                 rivals.append(rival_warning(where, rival))
             table.add(entry, where)
@@ -57,21 +64,6 @@ def read(listing: Listing, pairs: Pairs, config: DataConfig) -> CaptionTable:
         table.note(file, "has no image of the same name")
     table.warnings += rivals
     return table
-
-
-def _folder_splits(listing: Listing, images: list[Location]) -> dict[Location, str | None]:
-    likely = zip(images, listing.likely_splits(images), strict=True)
-    splits = {image: split or listing.folder_split(image) for image, split in likely}
-    # One folder called test is somebody's trial.
-    return splits if len(set(splits.values())) > 1 else {}
-
-
-def _entry(name: str, parts: dict[str, Member], config: DataConfig) -> Entry:
-    entry = describe(name, parts, tuple(config.caption_column or ()))
-    entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
-    entry.file_name, entry.captions = name, [text.strip() for text in entry.captions]
-    entry.split = split_field(entry.fields.pop(config.split_column or "split", None))
-    return entry
 
 
 def _loaded(

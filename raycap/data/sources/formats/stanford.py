@@ -3,7 +3,7 @@
 from typing import Any
 
 from raycap.data.samples import SPLITS, Entry, caption_list, id_field
-from raycap.data.sources.formats.table import CaptionTable
+from raycap.data.sources.formats.table import CaptionTable, list_once
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -39,8 +39,5 @@ def _read_split_lists(folder: Location) -> dict[str, str]:
         if not isinstance(ids, list):
             raise RaycapError(f"{file}: expected a list of image ids.")
         for image_id in map(str, ids):
-            if (other := splits.setdefault(image_id, split)) != split:
-                raise RaycapError(
-                    f"{file}: {image_id} is also listed for {other}. Keep each image in one list."
-                )
+            list_once(splits, image_id, split, file)
     return splits

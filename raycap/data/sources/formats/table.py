@@ -29,6 +29,13 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
+def list_once(splits: dict[str, str], name: str, split: str, where: object) -> None:
+    """Record an image that a split's list names, unless another split's list names it too."""
+    if (other := splits.setdefault(name, split)) != split:
+        cause = f"{name} is also listed for {other}. Keep each image in one list."
+        raise RaycapError(f"{where}: {cause}")
+
+
 @dataclass
 class CaptionTable:
     file: Location
