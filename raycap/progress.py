@@ -70,13 +70,11 @@ class Progress:
             self._printed = self._updated
             say(f"{self.title}: {self._status()}")
 
-    def _rate(self) -> float:
-        return (self.done - self._done_before) / max(self._updated - self._started, 1e-6)
-
     def _status(self) -> str:
+        rate = (self.done - self._done_before) / max(self._updated - self._started, 1e-6)
         if self.total is None:
-            return f"{self.done:,} {self.unit}, {self._rate():,.1f}/s"
-        count, rate = f"{self.done:,}/{self.total:,} {self.unit}", self._rate()
+            return f"{self.done:,} {self.unit}, {rate:,.1f}/s"
+        count = f"{self.done:,}/{self.total:,} {self.unit}"
         if rate <= 0:
             return count
         return f"{count}, {rate:,.1f}/s, {duration(max(self.total - self.done, 0) / rate)} left"

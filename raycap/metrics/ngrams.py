@@ -97,7 +97,11 @@ class NgramIndex:
         compared = [g.compare(c, images) for g, c in zip(self.grams, counted, strict=True)]
         lengths = np.array([len(words) for words in candidates])
         cider = _cider([cosines for _, cosines in compared], lengths, self.lengths, self.image)
-        return self._bleu_counts([matches for matches, _ in compared], lengths), cider
+        guesses = [np.maximum(lengths - n, 0) for n in range(ORDERS)]
+        # The reference closest in length, and the shorter of two that are equally close.
+        ranks = np.abs(self.lengths - lengths[self.image]) * _STRIDE + self.lengths
+        closest = np.minimum.reduceat(ranks, np.cumsum(self.per_image) - self.per_image) % _STRIDE
+        return np.stack([*(matches for matches, _ in compared), *guesses, closest], axis=1), cider
 
     def cider_against(
         self, candidates: Sequence[Words], references: Sequence[Sequence[Words]]
@@ -114,13 +118,6 @@ class NgramIndex:
         ]
         lengths = np.array(list(map(len, sentences)))
         return _cider(cosines, lengths[mine], lengths[theirs], image)
-
-    def _bleu_counts(self, matches: list[np.ndarray], lengths: np.ndarray) -> np.ndarray:
-        guesses = [np.maximum(lengths - n, 0) for n in range(ORDERS)]
-        # The reference closest in length, and the shorter of two that are equally close.
-        ranks = np.abs(self.lengths - lengths[self.image]) * _STRIDE + self.lengths
-        closest = np.minimum.reduceat(ranks, np.cumsum(self.per_image) - self.per_image) % _STRIDE
-        return np.stack([*matches, *guesses, closest], axis=1)
 
 
 def _cider(

@@ -38,9 +38,8 @@ class RougeIndex:
             row = rows[sentence]
             matched = row & places[key]
             rows[sentence] = ((row + matched) | (row - matched)) & ones
-        return self._f_measures(bits - np.bitwise_count(rows).astype(np.int64), lengths)
+        common = bits - np.bitwise_count(rows).astype(np.int64)
 
-    def _f_measures(self, common: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         precision, recall = np.zeros((2, len(lengths)))
         np.maximum.at(precision, self._image, common / np.maximum(lengths, 1)[self._image])
         np.maximum.at(recall, self._image, common / np.maximum(self._lengths, 1))

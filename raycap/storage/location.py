@@ -127,15 +127,13 @@ class Location:
         return self.info().is_file
 
     def children(self) -> list["Location"]:
-        return [place for place, _ in self._list(recursive=False)]
+        found = self.store.entries(self.path, recursive=False)
+        return [Location(self._scheme + path) for path in sorted(found)]
 
     def files(self) -> list["Location"]:
         """Every file below this folder, in sorted order."""
-        return [place for place, info in self._list(recursive=True) if info.is_file]
-
-    def _list(self, recursive: bool) -> list[tuple["Location", Info]]:
-        found = self.store.entries(self.path, recursive)
-        return [(Location(self._scheme + path), found[path]) for path in sorted(found)]
+        found = self.store.entries(self.path, recursive=True)
+        return [Location(self._scheme + path) for path in sorted(found) if found[path].is_file]
 
     def relative_to(self, folder: "Location") -> str:
         return self.uri.removeprefix(folder.uri).lstrip("/")

@@ -77,7 +77,11 @@ def _lease(file: Location, on_loss: Callable[[], None]) -> Iterator[None]:
 def _wait_until_free(store: "S3Store", file: Location) -> str | None:
     """The version of the lock to overwrite. Raises Busy on seeing a heartbeat."""
     content, version = store.read_with_version(file.path)
-    if not (holder := _parse_holder(content)) or _is_known_dead(holder):
+    try:
+        holder = dict(json.loads(content))
+    except (ValueError, TypeError):  # Absent, released or damaged.
+        return version
+    if not holder or _is_known_dead(holder):
         return version
     name = f"another raycap process (pid {holder.get('pid')} on {holder.get('host')})"
     say(f"{file.parent}: locked by {name}. Waiting to see whether that is alive.")
@@ -105,12 +109,6 @@ def _machine() -> str | None:
         return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
     except OSError:
         return None
-
-
-def _parse_holder(content: bytes) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, TypeError):
-        return dict(json.loads(content))
-    return {}
 
 
 def _is_known_dead(holder: dict[str, Any]) -> bool:

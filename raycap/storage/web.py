@@ -49,7 +49,11 @@ class WebStore(RemoteStore):
         size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
         if not size.isdecimal():
             raise RaycapError(f"{self.uri(path)}: the server does not tell this file's size.")
-        return Info(True, False, int(size), _modified(reply), headers.get("ETag"))
+        try:
+            mtime_ns = int(parsedate_to_datetime(headers["Last-Modified"]).timestamp()) * 10**9
+        except (KeyError, ValueError):
+            mtime_ns = None
+        return Info(True, False, int(size), mtime_ns, headers.get("ETag"))
 
     def entries(self, folder: str, recursive: bool) -> dict[str, Info]:
         raise RaycapError(
@@ -110,10 +114,3 @@ class WebStore(RemoteStore):
             raise FileNotFoundError(path)
         hint = self.login_hint if status in (401, 403) else ""
         raise RaycapError(f"{self.uri(path)}: the server answers {status}. {hint}".strip())
-
-
-def _modified(reply: requests.Response) -> int | None:
-    try:
-        return int(parsedate_to_datetime(reply.headers["Last-Modified"]).timestamp()) * 10**9
-    except (KeyError, ValueError):
-        return None

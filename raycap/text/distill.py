@@ -30,8 +30,14 @@ class Example(NamedTuple):
 
 def distill(source: Path, out: Path, parser: str | None = None) -> dict[str, float | int]:
     """Train on trees, or on captions that `parser` parses; write `out`; return the agreement."""
-    files = _files(source)
-    _check_out(out, files)
+    if not source.exists():
+        raise RaycapError(f"{source} does not exist. Name a file of trees or captions.")
+    files = sorted(filter(Path.is_file, source.glob("[!.]*"))) if source.is_dir() else [source]
+    # Fail before the training, not after it.
+    if out.is_dir() or not out.parent.is_dir():
+        raise RaycapError(f"Cannot write {out}: --out must be a file in a folder that exists.")
+    if out.exists() and any(out.samefile(file) for file in files):
+        raise RaycapError(f"{out} is one of the input files. Choose another --out.")
     examples = _from_captions(files, parser) if parser else _from_trees(files)
     model, figures = train_and_measure(examples, str(source))
     write_model(model, out)
@@ -58,22 +64,6 @@ def train_and_measure(
         "held_out_images": len({example.image for example in held_out}),
         **_agreement(Chunker(model), held_out),
     }
-
-
-def _files(source: Path) -> list[Path]:
-    if not source.exists():
-        raise RaycapError(f"{source} does not exist. Name a file of trees or captions.")
-    if not source.is_dir():
-        return [source]
-    return sorted(path for path in source.glob("[!.]*") if path.is_file())
-
-
-def _check_out(out: Path, files: list[Path]) -> None:
-    """Fail before the training, not after it."""
-    if out.is_dir() or not out.parent.is_dir():
-        raise RaycapError(f"Cannot write {out}: --out must be a file in a folder that exists.")
-    if out.exists() and any(out.samefile(file) for file in files):
-        raise RaycapError(f"{out} is one of the input files. Choose another --out.")
 
 
 def _lines(files: list[Path]) -> Iterator[tuple[str, str, str]]:

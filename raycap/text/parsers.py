@@ -21,11 +21,9 @@ PARSERS = ("chunker", "stanza", "corenlp", "corenlp-sr")
 class Parser(Protocol):
     def parse(self, captions: Sequence[str]) -> list[Decomposition]:
         """One decomposition per caption, whose `words()` are the normalised caption."""
-        ...
 
     def chunk_all(self, captions: Sequence[list[str]]) -> list[tuple[list[str], list[Span]]]:
         """For each list of tokens, its normalised words and their noun phrases."""
-        ...
 
 
 def load_parser(name: str, model: str | None = None) -> Parser:

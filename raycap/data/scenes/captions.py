@@ -148,7 +148,8 @@ def _paragraph(subjects: list[Subject], rng: Random) -> str:
     for number, subject in enumerate(subjects):
         sentences.append(_introduction(subject, subjects[:number], rng))
         if rng.random() < 0.4 or (number == 0 and len(subjects) < _MIN_SENTENCES):
-            sentences.append(_remark(subject, rng))
+            colour = f" and {subject.colour}" if subject.colour and rng.random() < 0.5 else ""
+            sentences.append(f"the {subject.noun} {subject.be} {subject.size}{colour}")
     if len(sentences) < _MIN_SENTENCES:
         sentences.append(rng.choice(("there is nothing else", "nothing else is in the picture")))
     return " ".join(f"{sentence.capitalize()}." for sentence in sentences)
@@ -165,11 +166,6 @@ def _introduction(subject: Subject, earlier: list[Subject], rng: Random) -> str:
     if subject.spec.verb and rng.random() < 0.6:
         return f"{phrase} {subject.be} {subject.spec.verb} {where}"
     return f"there {subject.be} {phrase} {where}"
-
-
-def _remark(subject: Subject, rng: Random) -> str:
-    colour = f" and {subject.colour}" if subject.colour and rng.random() < 0.5 else ""
-    return f"the {subject.noun} {subject.be} {subject.size}{colour}"
 
 
 def _middle(subject: Subject) -> float:

@@ -50,12 +50,17 @@ def arrange(objects: list[Pair], catalogue: Catalogue, rng: Random) -> list[Grou
     groups = [_sketch_group(colour, name, catalogue[name], rng) for colour, name in objects]
     while True:
         rows = [_row(group, rng) for group in groups]
-        spots = _find_spots(rows, rng)
-        if spots:
-            return [_moved(row, spot) for row, spot in zip(rows, spots, strict=True)]
+        if spots := _find_spots(rows, rng):
+            return [
+                replace(row, sketches=[[s.moved(at.x, at.y) for s in one] for one in row.sketches])
+                for row, at in zip(rows, spots, strict=True)
+            ]
         # This ends: at worst three single small objects remain, and those always fit.
         crowded = rng.randrange(len(groups))
-        groups[crowded] = _shrink(groups[crowded])
+        if fewer := groups[crowded].sketches[:-1]:
+            groups[crowded] = replace(groups[crowded], sketches=fewer)
+        else:
+            groups[crowded] = replace(groups[crowded], size="small")
 
 
 def _sketch_group(colour: str, name: str, kind: Kind, rng: Random) -> Group:
@@ -64,12 +69,6 @@ def _sketch_group(colour: str, name: str, kind: Kind, rng: Random) -> Group:
     count = min(rng.choice(counts), kind.max_count)
     sketches = [freehand(kind.outline(rng), kind.tilt, rng) for _ in range(count)]
     return Group(name, kind, colour, size, sketches)
-
-
-def _shrink(group: Group) -> Group:
-    if len(group.sketches) > 1:
-        return replace(group, sketches=group.sketches[:-1])
-    return replace(group, size="small")
 
 
 def _row(group: Group, rng: Random) -> Group:
@@ -105,7 +104,3 @@ def _collide(a: _Spot, b: _Spot) -> bool:
     across = a.x < b.x + b.width + _GAP and b.x < a.x + a.width + _GAP
     down = a.y < b.y + b.height + _GAP and b.y < a.y + a.height + _GAP
     return (across and down) or (a.depth < b.depth and a.y + a.height > b.y + b.height / 2)
-
-
-def _moved(row: Group, spot: _Spot) -> Group:
-    return replace(row, sketches=[[s.moved(spot.x, spot.y) for s in one] for one in row.sketches])
