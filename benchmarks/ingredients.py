@@ -21,7 +21,7 @@ from filelock import FileLock
 
 from raycap.config import Config, Phase
 from raycap.data.cache.index import DatasetIndex, shard_stats
-from raycap.metrics.bootstrap import averaged, interval, resampled
+from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval, mean_counts
 from raycap.metrics.endings import ends_badly
 from raycap.metrics.ngrams import NgramIndex
 from raycap.models.skeleton_key.decoders import Decoder
@@ -140,7 +140,7 @@ def _print_table(rows: dict[str, Row]) -> None:
         ciders, parent, difference = np.array(result["ciders"]), rows[name].parent, ""
         if parent in results:
             gains = ciders - results[parent]["ciders"]
-            low, high = interval(resampled({"gain": averaged(gains)})["gain"])
+            low, high = confidence_interval(bootstrap_scores({"gain": mean_counts(gains)})["gain"])
             difference = f"{gains.mean():+.3f} [{low:+.3f}, {high:+.3f}]{' *' * (low * high > 0)}"
         words, endings = result["traits"]
         cells = [name, parent or "", f"{ciders.mean():.3f}", difference, f"{words:.1f}"]
@@ -156,7 +156,7 @@ def main() -> None:
         parser.error(f"there is no row {unknown.pop()}. Choose among {', '.join(ROWS)}.")
     torch.set_num_threads(1)
     run = RunFolder.existing(asked.run)
-    index = DatasetIndex.load(run.cache, run.dataset_key())
+    index = DatasetIndex.load(run.cache, run.read(run.record)["dataset"])
     rows = {name: Row(name, run, index) for name in ROWS}
     for row in (rows[name] for name in asked.rows or ROWS):
         if not row.file.exists():

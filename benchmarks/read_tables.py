@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raycap.config import DataConfig
-from raycap.data.shards.members import allowance
+from raycap.data.shards.members import max_member_size
 from raycap.data.shards.tars import read_members
 from raycap.data.sources.source import open_source
 from raycap.storage import Location
@@ -86,7 +86,9 @@ def main() -> None:
             small, large = map(seconds, reads)
             print(f"{name:14} {small:.2f} s  {large:.2f} s  ratio {large / small:.1f}", flush=True)
         write_tar(tar := Path(scratch, "shard.tar"))
-        ours = seconds(lambda: deque(read_members(Location.of(tar), None, allowance), maxlen=0))
+        ours = seconds(
+            lambda: deque(read_members(Location.of(tar), None, max_member_size), maxlen=0)
+        )
         theirs = seconds(partial(read_with_tarfile, tar))
         print(f"{SAMPLES:,} samples: raycap {ours:.2f} s, tarfile {theirs:.2f} s")
 

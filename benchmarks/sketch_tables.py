@@ -14,8 +14,8 @@ from PIL import Image
 import raycap
 from raycap.data.cache.files import CachedSample
 from raycap.data.cache.index import DatasetIndex
-from raycap.metrics.bootstrap import Counts, interval, resampled
-from raycap.metrics.published import measure
+from raycap.metrics.bootstrap import Counts, bootstrap_scores, confidence_interval
+from raycap.metrics.coco_eval import compute_metrics
 from raycap.metrics.scorer import Scorer
 from raycap.metrics.tags import tag_counts
 from raycap.models.folder import ModelFolder
@@ -35,7 +35,7 @@ SCORES = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr")
 
 
 def rows_of(run: RunFolder, split: str) -> list[CachedSample]:
-    index = DatasetIndex.load(run.cache, run.final_dataset_key())
+    index = DatasetIndex.load(run.cache, run.dataset_key())
     return [row for block in index.blocks(split) for row in block.read_parsed()]
 
 
@@ -51,7 +51,7 @@ def blind(run: RunFolder) -> tuple[dict[str, Any], Counts]:
     parses = {parse.text(): parse for row in train for parse in row.parses}
     captions = [max(parses, key=merit)] * len(test)
     print(f"The blind caption: {captions[0]}")
-    measures = measure(captions, [row.entry.captions for row in test], ("PTB", "METEOR"))
+    measures = compute_metrics(captions, [row.entry.captions for row in test], ("PTB", "METEOR"))
     known = {tag for row in train for tag in row.entry.tags}
     for name, counts in tag_counts(captions, [row.entry.tags for row in test], known).items():
         measures.add(name, counts)
@@ -62,7 +62,7 @@ def attention_in_boxes(run: RunFolder, data: Path) -> str:
     """Over the test captions' words that name an object that is there."""
     model, shares = ModelFolder(run.model), []
     decoder = model.load_model()
-    for block in DatasetIndex.load(run.cache, run.final_dataset_key()).blocks("test"):
+    for block in DatasetIndex.load(run.cache, run.dataset_key()).blocks("test"):
         rows = block.read()
         for row, said in zip(
             rows.parsed, decoder.generate_best(rows.features, model.decoding()), strict=True
@@ -115,9 +115,9 @@ def main() -> None:
             scores, baselines[recipe] = blind(run)
             lines.append(table_row(f"Blind {recipe.split('-')[1]}", scores, "-", "-"))
         mine, theirs = (
-            resampled(c)["test.CIDEr"] for c in (read_counts(run)[1], baselines[recipe])
+            bootstrap_scores(c)["test.CIDEr"] for c in (read_counts(run)[1], baselines[recipe])
         )
-        gain = "[{:+.2f}, {:+.2f}]".format(*interval(mine - theirs))
+        gain = "[{:+.2f}, {:+.2f}]".format(*confidence_interval(mine - theirs))
         lines.append(table_row(name, result.scores, gain, attention_in_boxes(run, options.data)))
     head = ["Model", *SCORES, "CIDEr over blind", "Named", "Invented", "Attention in box"]
     print("\n".join([f"| {' | '.join(head)} |", "| --- " * len(head) + "|", *lines]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raycap.recipes import load_config, run_name
-from raycap.runs.folder import RunFolder
+from raycap.runs import RunFolder
 from raycap.storage import Location
 
 
@@ -30,7 +30,7 @@ def run(
     """Train, tune and score a model on `data`, as `raycap run` does. Calling it again resumes.
 
     `settings` maps dotted names to values, like `--set`. A Ray that the caller has started is used
-    and left running. Raises RaycapError for what the caller can mend.
+    and left running. Raises RaycapError for what the caller can fix.
     """
     from raycap.stages.pipeline import run_stages
 

@@ -1,7 +1,11 @@
 """Bytes to text, in one call to charset-normalizer."""
 
 import codecs
+import io
 import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import charset_normalizer
@@ -67,3 +71,15 @@ def decode_and_warn(content: bytes, name: object) -> str:
     if decoded.guess:
         say(f"Warning: {decoded.warning(name)}")
     return decoded.text
+
+
+def read_lines(file: Path | None) -> Iterator[str]:
+    """Of a file, or of standard input."""
+    if not file and sys.stdin.isatty():  # Each line as it is typed.
+        return (line.removesuffix("\n") for line in sys.stdin)
+    name = file or "standard input"
+    try:
+        content = file.read_bytes() if file else sys.stdin.buffer.read()
+    except OSError as error:
+        raise RaycapError(f"{name}: cannot be read: {error.strerror}.") from error
+    return (line.removesuffix("\n") for line in io.StringIO(decode_and_warn(content, name)))

@@ -1,7 +1,10 @@
 """Progress on standard error: a bar in a terminal, and plain lines in a job's log."""
 
+import contextlib
 import sys
+import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from rich.console import Console
@@ -28,6 +31,23 @@ def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def describe_settings(settings: dict[str, object]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in settings.items())
+
+
+@contextlib.contextmanager
+def in_background(watch: Callable[..., None], *arguments: object) -> Iterator[None]:
+    """Run `watch` in a thread. Its last argument is an Event that is set when the block ends."""
+    done = threading.Event()
+    thread = threading.Thread(target=watch, args=(*arguments, done), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 class Progress:

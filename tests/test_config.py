@@ -87,10 +87,14 @@ def test_a_recipe_extends_a_file_beside_it_or_a_named_one(tmp_path):
 
 @pytest.mark.parametrize("recipe", ["coco", "stock3m"])
 def test_a_baseline_has_its_rivals_settings_and_no_attribute_phase(recipe):
-    rival, flat = load_config(recipe), load_config(f"{recipe}-flat")
-    assert flat.training.phases == rival.training.phases[:3]
-    assert flat.model == rival.model.model_copy(update={"decoder": "flat"})
-    assert (flat.encoder, flat.text, flat.data) == (rival.encoder, rival.text, rival.data)
+    unused_text, flat = load_config(recipe), load_config(f"{recipe}-flat")
+    assert flat.training.phases == unused_text.training.phases[:3]
+    assert flat.model == unused_text.model.model_copy(update={"decoder": "flat"})
+    assert (flat.encoder, flat.text, flat.data) == (
+        unused_text.encoder,
+        unused_text.text,
+        unused_text.data,
+    )
 
 
 def test_the_manual_lists_every_setting():

@@ -8,9 +8,8 @@ from raycap.data.samples import BadSample
 from raycap.data.shards.sample_texts import describe
 from raycap.data.shards.tars import Member
 from raycap.data.sources.formats import fscoco, read_file
-from raycap.plaintext import NotText, decode
+from raycap.plaintext import NotText, decode, read_lines
 from raycap.storage import Location
-from raycap.text.lines import read_lines
 
 POLISH = "Dwóch mężczyzn siedzi na ławce."
 WESTERN = [

@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 import raycap
-from raycap.cli import captions, data, runs, serve, tools
+from raycap.cli import captions, data, runs, tools
 from raycap.errors import RaycapError
+from raycap.progress import sanitize
 
 app = typer.Typer(
     add_completion=False,
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (runs, serve, captions, data, tools):
+for module in (runs, captions, data, tools):
     app.add_typer(module.commands)
 
 
@@ -28,12 +29,11 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_print_version, help="Print the version.")
+
+
 @app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
     """Train, tune and score image captioning models on your own data, with Ray.
 
     Start with `raycap inspect DATA`, then `raycap run DATA`, then `raycap caption runs/default
@@ -45,6 +45,4 @@ def main(*command: str) -> None:
     try:
         app([*command, *sys.argv[1:]], prog_name="raycap")
     except (RaycapError, OSError) as error:  # The latter: a full disk or a missing permission.
-        from raycap.progress import sanitize
-
         sys.exit(f"Error: {sanitize(error)}")

@@ -6,52 +6,33 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from raycap.cli.options import (
-    CaptionColumn,
-    Data,
-    Format,
-    ImageColumn,
-    Images,
-    Json,
-    Settings,
-    SkipDamaged,
-    SplitColumn,
-    column_flags,
-    config_of,
-)
+from raycap.cli.options import Data, DataOptions, Json, Out, SkipDamaged, with_option_groups
 from raycap.cli.output import print_inspection, print_json
+from raycap.errors import RaycapError
+from raycap.progress import Progress, say
 
 commands = typer.Typer()
 
 
 @commands.command()
+@with_option_groups
 def ingest(
     data: Data,
-    out: Annotated[str, Option(help="Output folder, local or s3://.", metavar="URI")],
-    images: Images = None,
-    kind: Format = None,
-    image_column: ImageColumn = None,
-    caption_column: CaptionColumn = None,
-    split_column: SplitColumn = None,
-    settings: Settings = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace shards already in --out.")
-    ] = False,
+    out: Out,
+    options: DataOptions,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the shards in --out.")] = False,
 ) -> None:
     """Convert a dataset to WebDataset shards.
 
     `raycap run` does this by itself, in its cache. Use ingest to keep the shards, or to upload them
     to S3. Only data.* settings apply.
     """
-    from raycap.data.samples import warn_of
-    from raycap.progress import say
+    from raycap.data.samples import warn_problems
     from raycap.stages.prepare.ingest import ingest
     from raycap.storage import Location
 
-    columns = column_flags(image_column, caption_column, split_column)
-    config = config_of("default", settings, images, format=kind, **columns)
-    written = ingest(data, Location.of(out), config.data, overwrite)
-    warn_of(written.problems, written.warnings)
+    written = ingest(data, Location.of(out), options.config().data, overwrite)
+    warn_problems(written.problems, written.warnings)
     if written.account and written.problems:
         say(f"ingest: {written.account}")
     count = sum(shard.samples or 0 for shard in written.shards)
@@ -59,22 +40,14 @@ def ingest(
 
 
 @commands.command()
+@with_option_groups
 def inspect(
     data: Data,
-    images: Images = None,
-    kind: Format = None,
-    image_column: ImageColumn = None,
-    caption_column: CaptionColumn = None,
-    split_column: SplitColumn = None,
+    options: DataOptions,
     skip_damaged: SkipDamaged = False,
-    settings: Settings = None,
     as_json: Json = False,
-    listing: Annotated[
-        bool, Option("--list", help="Print each image's split and captions as JSON Lines.")
-    ] = False,
-    quick: Annotated[
-        bool, Option("--quick", help="Open only 2,000 images, from at most 8 shards.")
-    ] = False,
+    listing: Annotated[bool, Option("--list", help="List the images, as JSON Lines.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Open only 2,000 images.")] = False,
 ) -> None:
     """Check a dataset before training.
 
@@ -82,18 +55,14 @@ def inspect(
     and images that cannot be used.
     """
     from raycap.commands.inspect import inspect
-    from raycap.data.samples import warn_of
-    from raycap.errors import RaycapError
+    from raycap.data.samples import warn_problems
 
-    columns = column_flags(image_column, caption_column, split_column)
-    config = config_of(
-        "default", settings, images, format=kind, skip_damaged=skip_damaged, **columns
-    )
+    config = options.config(skip_damaged=skip_damaged)
     found = inspect(data, config.data, quick)
     if listing:
         for line in found.listing():
             print_json(line)
-        warn_of(found.problems, found.warnings)
+        warn_problems(found.problems, found.warnings)
     elif as_json:
         print_json(found.summary(config.text), indent=1)
     else:
@@ -111,22 +80,15 @@ def scenes(
     seed: Annotated[int, Option(min=0, help="Random seed.")] = 0,
     black: Annotated[bool, Option("--black", help="Draw black lines, without colour.")] = False,
     drawings: Annotated[
-        Path | None,
-        Option(help="Take the objects from this Quick, Draw! strokes file.", metavar="FILE"),
+        Path | None, Option(help="Take the objects from this Quick, Draw! file.", metavar="FILE")
     ] = None,
-    kinds: Annotated[
-        str,
-        Option(
-            help="Categories to take from --drawings, such as cat,apple,chair.", metavar="NAMES"
-        ),
-    ] = "",
+    kinds: Annotated[str, Option(help="From --drawings, as in cat,apple.", metavar="NAMES")] = "",
 ) -> None:
     """Generate a toy dataset of captioned drawings.
 
     Train on it with `raycap run DIR --recipe demo`.
     """
     from raycap.data.scenes import write_scenes
-    from raycap.progress import Progress
 
     with Progress("scenes", count, "scenes") as progress:
         names = [name for name in kinds.split(",") if name.strip()]

@@ -1,85 +1,111 @@
 """Arguments and options that several commands share."""
 
-from typing import TYPE_CHECKING, Annotated
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 if TYPE_CHECKING:
     from raycap.config import Config
 
-Data = Annotated[
-    str,
-    Argument(
-        help="A dataset: a folder, a caption file, or WebDataset shards. May be a glob or a URI."
-    ),
-]
+
+Data = Annotated[str, Argument(help="A folder, a caption file or shards. May be a glob or a URI.")]
 Run = Annotated[str, Argument(help="A run folder, such as runs/default.")]
-Recipe = Annotated[
-    str,
-    Option(
-        help="A preset of settings, such as default, best, flat or demo, or your own YAML file.",
-        metavar="NAME|FILE",
-    ),
-]
-Settings = Annotated[
-    list[str] | None,
-    Option(
-        "--set",
-        help="Override a setting, such as data.val=0.2. May be repeated. See "
-        "docs/configuration.md.",
-        metavar="KEY=VALUE",
-    ),
-]
+Model = Annotated[str, Argument(help="A run, its model/ folder, or a Hugging Face repository.")]
+Out = Annotated[str, Option(help="Output folder, local or s3://.", metavar="URI")]
 Images = Annotated[
     str | None,
     Option(help="Folder of the images, if not beside or below the caption file.", metavar="DIR"),
 ]
 Address = Annotated[
-    str | None,
-    Option(help="Ray cluster to join. Default: $RAY_ADDRESS, or else start a local Ray."),
+    str | None, Option(help="Ray cluster to join. Default: $RAY_ADDRESS, or else a local Ray.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
-Format = Annotated[
-    str | None,
-    Option(
-        "--format",
-        help="The data's format: coco, karpathy, flickr, stanford, fscoco, csv, tsv, jsonl, json, "
-        "parquet, txt or webdataset. Default: detect it.",
-        metavar="NAME",
-    ),
-]
-ImageColumn = Annotated[
-    str | None, Option(help="Column that names the image. Default: detect it.", metavar="NAME")
-]
-CaptionColumn = Annotated[
-    list[str] | None,
-    Option(
-        help="Column or JSON field that holds captions. May be repeated. Default: detect it.",
-        metavar="NAME",
-    ),
-]
-SplitColumn = Annotated[
-    str | None,
-    Option(
-        help="Column or JSON field that says train, val or test. Default: split.", metavar="NAME"
-    ),
-]
-SkipDamaged = Annotated[
-    bool, Option("--skip-damaged", help="Skip damaged shards instead of stopping.")
-]
+SkipDamaged = Annotated[bool, Option("--skip-damaged", help="Go on without damaged shards.")]
 
 
-def column_flags(
-    image: str | None, captions: list[str] | None, split: str | None
-) -> dict[str, object]:
-    return {"image_column": image, "caption_column": captions, "split_column": split}
+@dataclass
+class DataOptions:
+    """`--set`, and the flags that stand for `data.*` settings."""
+
+    set: Annotated[
+        list[str] | None,
+        Option(help="Override a setting, as in data.val=0.2. Repeatable.", metavar="KEY=VALUE"),
+    ] = None
+    images: Images = None
+    format: Annotated[
+        str | None,
+        Option(
+            help="The data's format: coco, karpathy, flickr, stanford, fscoco, csv, tsv, jsonl, "
+            "json, parquet, txt or webdataset. Default: detect it.",
+            metavar="NAME",
+        ),
+    ] = None
+    image_column: Annotated[
+        str | None, Option(help="Column that names the image. Default: detect it.", metavar="NAME")
+    ] = None
+    caption_column: Annotated[
+        list[str] | None,
+        Option(help="Column or field of captions. Repeatable. Default: detect it.", metavar="NAME"),
+    ] = None
+    split_column: Annotated[
+        str | None, Option(help="Column or field that says train, val or test.", metavar="NAME")
+    ] = None
+
+    def config(self, recipe: str = "default", **more: object) -> "Config":
+        from raycap.recipes import load_config, parse_overrides
+
+        flags = {f"data.{k}": value for k, value in (vars(self) | more).items() if value}
+        flags.pop("data.set", None)
+        return load_config(recipe, parse_overrides(self.set or []) | flags)
 
 
-def config_of(
-    recipe: str, settings: list[str] | None, images: str | None, **data: object
-) -> "Config":
-    """`data` holds the flags that stand for `data.*` settings."""
-    from raycap.recipes import load_config, parse_overrides
+@dataclass
+class DecodingOptions:
+    """The fields of DecodeConfig. None keeps the model's tuned value."""
 
-    flags = {f"data.{name}": value for name, value in (data | {"images": images}).items() if value}
-    return load_config(recipe, parse_overrides(settings or []) | flags)
+    skeleton_gamma: Annotated[
+        float | None, Option(help="Length bonus per skeleton word, -1 to 1.5: names more things.")
+    ] = None
+    attribute_gamma: Annotated[
+        float | None, Option(help="Length bonus per attribute word, -1 to 1.5: adds more detail.")
+    ] = None
+    skeleton_beam: Annotated[int | None, Option(help="Beam size for the skeleton.")] = None
+    attribute_beam: Annotated[int | None, Option(help="Beam size for the attributes.")] = None
+    skeleton_words: Annotated[int | None, Option(help="Maximum skeleton words a sentence.")] = None
+    attribute_words: Annotated[int | None, Option(help="Maximum attributes of a word.")] = None
+    stop_threshold: Annotated[
+        float | None, Option(help="Paragraph models: from 0 to 1. Higher writes more sentences.")
+    ] = None
+    sentences: Annotated[int | None, Option(help="Paragraph models: maximum sentences.")] = None
+    candidates: Annotated[
+        int | None, Option(help="Add attributes to this many skeletons, then rerank the captions.")
+    ] = None
+    no_repeat: Annotated[int | None, Option(help="Block repeated n-grams of this size.")] = None
+    top_p: Annotated[float | None, Option(help="Use nucleus sampling, not beam search.")] = None
+    temperature: Annotated[float | None, Option(help="For --top-p. Higher is more varied.")] = None
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each field of a dataclass parameter as an option of its own."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {k: x.annotation for k, x in own.items() if is_dataclass(x.annotation)}
+
+    @functools.wraps(command)
+    def grouped(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    flat = [
+        one.replace(kind=one.KEYWORD_ONLY)
+        for name, plain in own.items()
+        for one in (
+            inspect.signature(groups[name]).parameters.values() if name in groups else [plain]
+        )
+    ]
+    grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    return grouped

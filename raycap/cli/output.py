@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from raycap.progress import sanitize
+
 _BREAKS = dict.fromkeys(map(ord, "\t\n\r"), " ")
 
 
@@ -13,8 +15,6 @@ def print_json(content: Any, indent: int | None = None) -> None:
 
 def plain(text: object) -> str:
     """A user's text on one line, unable to steer the terminal."""
-    from raycap.progress import sanitize
-
     return sanitize(str(text).translate(_BREAKS))
 
 

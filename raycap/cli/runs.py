@@ -9,19 +9,13 @@ from typer import Argument, Option
 from raycap.cli.comparison import print_comparison
 from raycap.cli.options import (
     Address,
-    CaptionColumn,
     Data,
-    Format,
-    ImageColumn,
+    DataOptions,
     Images,
     Json,
-    Recipe,
     Run,
-    Settings,
     SkipDamaged,
-    SplitColumn,
-    column_flags,
-    config_of,
+    with_option_groups,
 )
 from raycap.cli.output import print_evaluation, print_json
 
@@ -29,49 +23,35 @@ commands = typer.Typer()
 
 
 def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[..., None]:
+    @with_option_groups
     def command(
         data: Data,
-        recipe: Recipe = "default",
+        options: DataOptions,
+        recipe: Annotated[
+            str, Option(help="default, best, flat, demo, … or a YAML file.", metavar="NAME|FILE")
+        ] = "default",
         storage: Annotated[
-            str,
-            Option(help="Folder for runs and their shared cache, local or s3://.", metavar="URI"),
+            str, Option(help="Folder for runs and their cache, local or s3://.", metavar="URI")
         ] = "runs",
         name: Annotated[
-            str | None,
-            Option(help="The run is written to <storage>/<name>. Default: the recipe's name."),
+            str | None, Option(help="The run's folder in --storage. Default: the recipe's name.")
         ] = None,
-        settings: Settings = None,
-        images: Images = None,
-        kind: Format = None,
-        image_column: ImageColumn = None,
-        caption_column: CaptionColumn = None,
-        split_column: SplitColumn = None,
         skip_damaged: SkipDamaged = False,
         address: Address = None,
         dry_run: Annotated[
-            bool,
-            Option(
-                "--dry-run",
-                help="Check the data, settings and cluster, print the plan, and write nothing.",
-            ),
+            bool, Option("--dry-run", help="Check everything, print the plan, write nothing.")
         ] = False,
         overwrite: Annotated[
-            bool,
-            Option(
-                "--overwrite", help="Replace an existing run of this name instead of resuming it."
-            ),
+            bool, Option("--overwrite", help="Replace a run of this name instead of resuming it.")
         ] = False,
     ) -> None:
         import yaml
 
         from raycap.recipes import run_name
-        from raycap.runs.folder import RunFolder
+        from raycap.runs import RunFolder
         from raycap.storage import Location
 
-        columns = column_flags(image_column, caption_column, split_column)
-        config = config_of(
-            recipe, settings, images, format=kind, skip_damaged=skip_damaged, **columns
-        )
+        config = options.config(recipe, skip_damaged=skip_damaged)
         run = RunFolder.named(Location.of(storage), run_name(recipe) if name is None else name)
         if dry_run:
             from raycap.stages.dry_run import describe_run
@@ -116,7 +96,7 @@ def tune(run: Run, address: Address = None) -> None:
     Tries the beam sizes and length bonuses (γ) listed under `tune` in the run's config.yaml on the
     validation set, and saves the best with the model. Follow it with `raycap evaluate`.
     """
-    from raycap.runs.folder import RunFolder
+    from raycap.runs import RunFolder
     from raycap.stages.pipeline import tune_again
 
     print_json(tune_again(RunFolder.existing(run), address))
@@ -126,18 +106,14 @@ def tune(run: Run, address: Address = None) -> None:
 def evaluate(
     run: Run,
     data: Annotated[
-        str | None,
-        Option(
-            help="Score every image of this dataset instead. The run's saved scores do not change.",
-            metavar="DATA",
-        ),
+        str | None, Option(help="Score every image of this dataset instead.", metavar="DATA")
     ] = None,
     images: Images = None,
     address: Address = None,
     as_json: Json = False,
 ) -> None:
-    """Score a run on its test set, or on other data."""
-    from raycap.runs.folder import RunFolder
+    """Score a run on its test set, or on other data, which leaves its saved scores alone."""
+    from raycap.runs import RunFolder
     from raycap.stages.pipeline import evaluate_again, evaluate_on
 
     folder = RunFolder.existing(run)
@@ -150,9 +126,7 @@ def evaluate(
 
 @commands.command()
 def compare(
-    runs: Annotated[
-        list[str], Argument(help="Run folders with the same test set. The first is the baseline.")
-    ],
+    runs: Annotated[list[str], Argument(help="Runs with one test set, the baseline first.")],
     markdown: Annotated[bool, Option("--markdown", help="Print Markdown tables.")] = False,
     as_json: Json = False,
 ) -> None:

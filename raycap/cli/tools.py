@@ -18,15 +18,10 @@ _LINES_AT_ONCE = 512
 
 @commands.command()
 def parse(
-    file: Annotated[
-        Path | None, Argument(help="A text file with one caption per line. Default: stdin.")
-    ] = None,
-    parser: Annotated[
-        str, Option(help="chunker (built in), stanza, corenlp or corenlp-sr.")
-    ] = "chunker",
+    file: Annotated[Path | None, Argument(help="One caption per line. Default: stdin.")] = None,
+    parser: Annotated[str, Option(help="chunker, stanza, corenlp or corenlp-sr.")] = "chunker",
     parser_model: Annotated[
-        str | None,
-        Option(help="A chunker file from `raycap distill`, or a stanza folder.", metavar="PATH"),
+        str | None, Option(help="A chunker from `raycap distill`, or stanza's.", metavar="PATH")
     ] = None,
 ) -> None:
     """Split captions into skeleton and attributes.
@@ -34,7 +29,7 @@ def parse(
     Prints one JSON line per caption. In "a brown dog runs", the skeleton is "dog runs", and "a
     brown" are the attributes of "dog".
     """
-    from raycap.text.lines import read_lines
+    from raycap.plaintext import read_lines
     from raycap.text.parsers import load_parser
 
     loaded = load_parser(parser, parser_model)
@@ -48,41 +43,23 @@ def parse(
 
 @commands.command()
 def score(
-    results: Annotated[
-        str,
-        Argument(help="Captions to score: a COCO results file, as from `raycap caption --out`."),
-    ],
-    references: Annotated[
-        str, Argument(help="Reference captions: a caption file, a dataset folder or shards.")
-    ],
+    results: Annotated[str, Argument(help="A COCO results file, as from `raycap caption --out`.")],
+    references: Annotated[str, Argument(help="A caption file, a dataset folder or shards.")],
     metrics: Annotated[
-        list[str] | None,
-        Option(
-            help="Comma-separated, from Bleu_1 to Bleu_4, METEOR, ROUGE_L, CIDEr and SPICE. "
-            "Default: all that can run.",
-            metavar="NAMES",
-        ),
+        list[str] | None, Option(help="Comma-separated. Default: all.", metavar="NAMES")
     ] = None,
     time_limit: Annotated[
-        float | None,
-        Option(
-            min=0.1,
-            help="Timeout for each Java scorer. Default: 600, plus 1 per caption and reference.",
-            metavar="SECONDS",
-        ),
+        float | None, Option(min=0.1, help="Timeout for each Java scorer.", metavar="SECONDS")
     ] = None,
     paragraphs: Annotated[
-        bool,
-        Option(
-            "--paragraphs",
-            help="Score against the references' paragraphs instead of their captions.",
-        ),
+        bool, Option("--paragraphs", help="Score against the references' paragraphs.")
     ] = False,
     as_json: Json = False,
 ) -> None:
     """Score any model's captions against references.
 
-    METEOR and SPICE need Java, and SPICE also needs `raycap fetch spice`.
+    The metrics are Bleu_1 to Bleu_4, METEOR, ROUGE_L, CIDEr and SPICE. METEOR and SPICE need Java,
+    and SPICE also `raycap fetch spice`. They get 600 seconds, plus 1 per caption and reference.
     """
     from raycap.commands.score import score
 
@@ -96,7 +73,7 @@ def score(
 @commands.command()
 def report(run: Run) -> None:
     """Rewrite a run's report.html and model card."""
-    from raycap.runs.folder import RunFolder
+    from raycap.runs import RunFolder
     from raycap.stages.report.stage import write_report
 
     print(write_report(RunFolder.existing(run)))
@@ -104,17 +81,9 @@ def report(run: Run) -> None:
 
 @commands.command()
 def distill(
-    source: Annotated[
-        Path,
-        Argument(
-            help="A file or folder with one bracketed parse tree per line, or with --parser, one "
-            "caption per line."
-        ),
-    ],
+    source: Annotated[Path, Argument(help="Parse trees, a line each, or with --parser, captions.")],
     out: Annotated[Path, Option(help="The chunker file to write.", metavar="FILE")],
-    parser: Annotated[
-        str | None, Option(help="The parser to imitate: stanza, corenlp or corenlp-sr.")
-    ] = None,
+    parser: Annotated[str | None, Option(help="stanza, corenlp or corenlp-sr.")] = None,
 ) -> None:
     """Train a fast parser (a chunker) to imitate a slow one.
 
@@ -128,14 +97,9 @@ def distill(
 
 @commands.command()
 def fetch(
-    names: Annotated[
-        list[str],
-        Argument(
-            help="A recipe (for its encoder and parser), stanza, corenlp, corenlp-sr or spice."
-        ),
-    ],
+    names: Annotated[list[str], Argument(help="Recipes, stanza, corenlp, corenlp-sr or spice.")],
 ) -> None:
-    """Download encoder weights, parser models or Java jars."""
+    """Download a recipe's encoder and parser, stanza's models, or Java jars."""
     from raycap.commands.fetch import fetch
 
     for name in names:

@@ -10,9 +10,9 @@ import torch
 
 from raycap.captioner import Captioner
 from raycap.data import images
+from raycap.data.listing import list_files
 from raycap.data.samples import BadSample, Problem
-from raycap.data.shards.shard import Shard, read_shard
-from raycap.data.shards.shard_set import expand, find_shards
+from raycap.data.shards import Shard, find_shards, read_shard
 from raycap.errors import RaycapError
 from raycap.models.loading import find_model
 from raycap.progress import Progress
@@ -109,7 +109,8 @@ def _holds_results(file: Location) -> bool:
 
 def _sources(argument: str) -> list[Shard | _File]:
     place = Location.of(argument)
-    root, files = expand(place)
+    listing = list_files(place)
+    root, files = listing.root, listing.files
     loose = [f for f in files if images.has_image_extension(f.name) and not f.name.startswith(".")]
     if not loose and (found := find_shards(argument)):
         return list(found.shards)

@@ -13,21 +13,15 @@ import pyarrow.parquet as pq
 from raycap.captioner import Captioner
 from raycap.config import DecodeConfig, ResourceConfig
 from raycap.data.samples import Problem, Sample
-from raycap.data.shards.shard import Shard, read_shard
-from raycap.data.shards.shard_set import check_size, find_shards
-from raycap.data.shards.tars import DamagedShard
+from raycap.data.shards import DamagedShard, Shard, check_size, find_shards, read_shard
 from raycap.errors import RaycapError
 from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder
 from raycap.models.loading import find_model, is_on_hub
 from raycap.models.vision.encoder import DESCRIPTION
 from raycap.progress import Progress, say
-from raycap.runtime import pools
-from raycap.runtime.capacity import Pool
-from raycap.runtime.cluster import Cluster
-from raycap.runtime.shared_disk import refuse_job_folder
-from raycap.runtime.streaming import ActorStep
-from raycap.storage import Location, each, fingerprint
+from raycap.runtime import ActorStep, Cluster, Pool, refuse_job_folder
+from raycap.storage import Location, fingerprint, thread_map
 
 Format = Literal["parquet", "jsonl"]
 FORMAT_VERSION = 1
@@ -77,21 +71,20 @@ def caption_shards(
     decoding = folder.decoding().updated(**settings).for_key()
     weights = folder.checksum(), (folder.encoder / DESCRIPTION).read_json()["identity"]
     record = _claim(place, fingerprint(weights, decoding, kind), decoding)
-    parts = each(partial(OutputPart.of, place, kind), found.shards)
+    parts = thread_map(partial(OutputPart.of, place, kind), found.shards)
     listed = fingerprint([part.file.name for part in parts])
     if record.get("parts") == listed and {part.file for part in parts} <= set(place.children()):
         return dict(record["counts"])
     _remove_outdated(place, parts)
     with Cluster(address, place / _LOG, resources) as cluster:
-        pool = pools.captioners(cluster.start(), resources, len(parts))
+        pool = cluster.start().pool(resources.encoders, len(parts), resources.gpu)
         if is_on_hub(model) and not cluster.one_node:  # It lies in the driver's own cache.
             folder.place.copy_folder(place / _MODEL)
             folder = ModelFolder(place / _MODEL)
         cluster.require_shared(folder.weights, found.shards[0].location)
         say(f"caption: {len(parts):,} shards on {pool}")
-        counts = _caption(
-            parts, ActorStep(partial(CaptionShard, folder, decoding, pool), pool), cluster
-        )
+        step = ActorStep(partial(CaptionShard, folder, decoding, pool), pool)
+        counts = _caption(parts, step, cluster)
     (place / _RECORD).write_json(record | {"parts": listed, "counts": counts})
     return counts
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from raycap.errors import RaycapError
-from raycap.metrics.bootstrap import RESAMPLES, interval, resampled
+from raycap.metrics.bootstrap import RESAMPLES, bootstrap_scores, confidence_interval
 from raycap.progress import say
-from raycap.runs.folder import RunFolder
-from raycap.runs.scores import SECTIONS, read_counts, read_scores
+from raycap.runs import SECTIONS, RunFolder, read_counts
 
 
 @dataclass(frozen=True)
@@ -42,12 +41,12 @@ def compare(places: list[str]) -> dict[str, Any]:
 def _load(run: RunFolder) -> _ScoredRun:
     if not (run.scores.exists() and run.image_scores.exists()):
         raise RaycapError(f"{run.place}: has no scores yet. Run `raycap evaluate {run.place}`.")
-    scores, (images, counts) = read_scores(run), read_counts(run)
+    scores, (images, counts) = run.read(run.scores), read_counts(run)
     for tool, cause in scores["missing"].items():
         say(f"Warning: {run.place} was scored without {tool}. {cause}")
     # Two runs may hold the same images in other shards, and so in another order.
     order = np.argsort(images)
-    samples = resampled({name: rows[order] for name, rows in counts.items()})
+    samples = bootstrap_scores({name: rows[order] for name, rows in counts.items()})
     return _ScoredRun(run, scores, sorted(images), samples)
 
 
@@ -69,8 +68,8 @@ def _cell(section: str, name: str, run: _ScoredRun, baseline: _ScoredRun) -> dic
     if (value := run.scores[section].get(name)) is None:
         return None
     samples = run.samples[f"{section}.{name}"]
-    cell = {"value": value, "interval": interval(samples)}
+    cell = {"value": value, "interval": confidence_interval(samples)}
     if run is not baseline and (before := baseline.scores[section].get(name)) is not None:
         changes = samples - baseline.samples[f"{section}.{name}"]
-        cell |= {"difference": value - before, "difference_interval": interval(changes)}
+        cell |= {"difference": value - before, "difference_interval": confidence_interval(changes)}
     return cell

@@ -8,21 +8,18 @@ from typing import Any, TypeVar
 
 from raycap.config import DataConfig, TextConfig
 from raycap.data import images, statistics
-from raycap.data.rejects import Account
+from raycap.data.rejects import ReadStats
 from raycap.data.samples import SPLITS, BadSample, Entry, Problem, Sample
-from raycap.data.shards.sample_texts import rival_warning
-from raycap.data.shards.shard import Shard, read_shard
+from raycap.data.shards import DamagedShard, Shard, read_shard
+from raycap.data.shards.sample_texts import unused_warning
 from raycap.data.shards.shard_set import ShardSet, as_problem, check_size
-from raycap.data.shards.tars import DamagedShard
-from raycap.data.sources.formats.table import CaptionTable
-from raycap.data.sources.source import open_source
+from raycap.data.sources import CaptionTable, open_source
 from raycap.data.sources.validation import check_images, image_digest, split_records
 from raycap.data.splits import assign_splits
 from raycap.progress import Progress, say
-from raycap.storage import each
-from raycap.text.language import english_warning
+from raycap.storage import thread_map
 from raycap.text.tokens import normalise
-from raycap.text.word_counts import coverage, unknown_warning
+from raycap.text.word_counts import coverage, english_warning, unknown_warning
 
 T = TypeVar("T")
 QUICK_IMAGES, QUICK_SHARDS = 2000, 8
@@ -36,7 +33,7 @@ class Inspection:
     entries: list[Entry]  # The usable ones, each with its split.
     problems: list[Problem]
     warnings: list[str]
-    account: Account
+    account: ReadStats
     shared: list[dict[str, list[str]]]  # Images that are in several splits.
     damage: DamagedShard | None = None  # The error of the first damaged shard.
 
@@ -111,22 +108,22 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
     elif len(shards) > 10 * QUICK_SHARDS:
         say(_SLOW)
     items, damages = [], []
-    rivals: list[str] = []
+    unused: list[str] = []
     limit = QUICK_IMAGES // len(shards) if quick else None
     with Progress("inspect", len(shards), "shards") as progress:
         for shard in shards:
             try:
                 # A damaged shard is dropped whole, however much of it could be read.
-                items += list(_read(shard, config, limit, rivals))
+                items += list(_read(shard, config, limit, unused))
             except DamagedShard as error:
                 damages.append(error)
             progress.advance()
-    warnings += [warning for warning in rivals if warning not in warnings]
+    warnings += [warning for warning in unused if warning not in warnings]
     usable = [item for item in items if not isinstance(item, Problem)]
     rejects = [item for item in items if isinstance(item, Problem)]
     entries = [entry for entry, _ in usable]
     assign_splits(entries, config)
-    account = Account.of_shards(len(entries), rejects)
+    account = ReadStats.of_shards(len(entries), rejects)
     warnings += _limit_warnings(account, rejects, config)
     if found.account and not (rejects or damages or quick):
         account = found.account
@@ -137,9 +134,9 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
 
 
 def _read(
-    shard: Shard, config: DataConfig, limit: int | None, rivals: list[str]
+    shard: Shard, config: DataConfig, limit: int | None, unused: list[str]
 ) -> Iterator[tuple[Entry, bytes] | Problem]:
-    """Yield (entry, image digest) or a Problem. Put the first unused-text warning in `rivals`."""
+    """Yield (entry, image digest) or a Problem. Put the first unused-text warning in `unused`."""
 
     def checked(item: Sample | Problem) -> tuple[Entry, bytes] | Problem:
         if isinstance(item, Problem):
@@ -155,9 +152,9 @@ def _read(
     items = itertools.islice(read_shard(shard), limit)
     while batch := list(itertools.islice(items, _BATCH)):
         for item in batch:
-            if isinstance(item, Sample) and item.rival and not rivals:
-                rivals.append(rival_warning(f"{shard.location}: {item.key}", item.rival))
-        yield from each(checked, batch)
+            if isinstance(item, Sample) and item.unused_text and not unused:
+                unused.append(unused_warning(f"{shard.location}: {item.key}", item.unused_text))
+        yield from thread_map(checked, batch)
 
 
 def _sample_evenly(items: list[T], limit: int) -> list[T]:
@@ -165,6 +162,6 @@ def _sample_evenly(items: list[T], limit: int) -> list[T]:
     return [items[number * len(items) // count] for number in range(count)]
 
 
-def _limit_warnings(account: Account, problems: list[Problem], config: DataConfig) -> list[str]:
-    excess = account.excess(problems, config.max_rejected)
+def _limit_warnings(account: ReadStats, problems: list[Problem], config: DataConfig) -> list[str]:
+    excess = account.limit_error(problems, config.max_rejected)
     return [f"A run would stop: {excess}"] if excess else []

@@ -3,12 +3,11 @@
 from pathlib import PurePosixPath
 
 from raycap.data.images import has_image_extension
-from raycap.data.samples import Entry, Problem, Sample, warn_of
-from raycap.data.shards.shard import read_shard
-from raycap.data.sources.formats.table import CaptionTable
-from raycap.data.sources.source import open_captions
+from raycap.data.samples import Entry, Problem, Sample, warn_problems
+from raycap.data.shards import read_shard
+from raycap.data.sources import CaptionTable, open_captions
 from raycap.errors import RaycapError
-from raycap.metrics.published import JAVA_TOOLS, METRICS, measure
+from raycap.metrics.coco_eval import JAVA_TOOLS, METRICS, compute_metrics
 from raycap.metrics.scorer import ONE_IMAGE_WARNING
 from raycap.progress import say
 from raycap.storage import Location
@@ -25,7 +24,7 @@ def score(
     if len(candidates) == 1 and "CIDEr" in wanted:
         say(f"Warning: {ONE_IMAGE_WARNING}")
     tools = [tool for tool in JAVA_TOOLS if tool in ("PTB", *wanted)]
-    scored = measure(candidates, groups, tools, time_limit, without_a=False)
+    scored = compute_metrics(candidates, groups, tools, time_limit, without_a=False)
     for tool, cause in scored.missing.items():
         if metrics and tool in wanted:
             raise RaycapError(f"{cause} Or leave {tool} out of --metrics.")
@@ -93,9 +92,9 @@ def _match_references(
 def _reference_entries(references: str) -> list[Entry]:
     source = open_captions(references)
     if isinstance(source, CaptionTable):
-        warn_of(source.problems, source.warnings)
+        warn_problems(source.problems, source.warnings)
         return [record.entry for record in source.records.values()]
     read = (item for shard in source.shards for item in read_shard(shard))
     items = [item.entry if isinstance(item, Sample) else item for item in read]
-    warn_of([item for item in items if isinstance(item, Problem)], source.warnings)
+    warn_problems([item for item in items if isinstance(item, Problem)], source.warnings)
     return [item for item in items if isinstance(item, Entry)]

@@ -8,8 +8,7 @@ import platformdirs
 
 from raycap.errors import RaycapError
 from raycap.progress import say
-from raycap.runtime.capacity import Pool
-from raycap.runtime.cluster import Cluster
+from raycap.runtime import Cluster, Pool
 from raycap.runtime.compat import serve_http_address
 from raycap.runtime.shared_disk import require_shared
 from raycap.storage import Location

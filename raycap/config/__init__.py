@@ -5,33 +5,20 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from raycap.config.arguments import TrainingArguments
+from raycap.config.capabilities import Capabilities, Dial
 from raycap.config.data import DataConfig, TextConfig
-from raycap.config.decoding import DecodeConfig, EvaluateConfig, TuneConfig
-from raycap.config.model import AnyModelConfig, EncoderConfig, ModelConfig
+from raycap.config.decoding import DecodeConfig, EvaluateConfig, Grid, TuneConfig
+from raycap.config.model import (
+    DEFAULT_FAMILY,
+    AnyModelConfig,
+    EncoderConfig,
+    ModelConfig,
+    WordCounts,
+)
 from raycap.config.running import ResourceConfig, TrackingConfig
 from raycap.config.search import SearchConfig
-from raycap.config.section import ADDED, Count, Positive, Section
+from raycap.config.section import ADDED, Count, Positive, Section, Share
 from raycap.config.training import Phase, TrainConfig
-
-__all__ = [
-    "Config",
-    "Count",
-    "DataConfig",
-    "DecodeConfig",
-    "EncoderConfig",
-    "EvaluateConfig",
-    "ModelConfig",
-    "Phase",
-    "Positive",
-    "ResourceConfig",
-    "SearchConfig",
-    "Section",
-    "TextConfig",
-    "TrackingConfig",
-    "TrainConfig",
-    "TrainingArguments",
-    "TuneConfig",
-]
 
 
 class Config(Section):

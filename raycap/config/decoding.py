@@ -1,5 +1,6 @@
 """Settings for searching and scoring captions."""
 
+import itertools
 from collections.abc import Collection
 from typing import Annotated
 
@@ -9,6 +10,10 @@ from raycap.config.section import ADDED, Positive, Probability, Section
 
 Grid = dict[str, list[float]]  # The values to try for each setting.
 Beam = Annotated[int, Field(ge=1, le=100)]
+
+
+def combinations(grid: Grid) -> list[dict[str, float]]:
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
 class DecodeConfig(Section):

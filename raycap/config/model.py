@@ -1,6 +1,8 @@
 """Settings for the image encoder, and those that every family of models has."""
 
+import pkgutil
 from collections.abc import Mapping
+from importlib.metadata import entry_points
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
@@ -8,10 +10,13 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 from raycap.config.capabilities import Capabilities
 from raycap.config.data import TextConfig
 from raycap.config.decoding import DecodeConfig, Grid, TuneConfig
-from raycap.config.families import DEFAULT_FAMILY, config_class
 from raycap.config.section import ADDED, Count, Section
 from raycap.config.training import Phase, TrainConfig
 
+DEFAULT_FAMILY = "skeleton_key"
+ENTRY_POINT_GROUP = "raycap.families"
+# Not entry points, because a Ray job uploads raycap without installing it.
+_BUILT_IN = {DEFAULT_FAMILY: "raycap.models.skeleton_key.config:SkeletonKeyConfig"}
 WordCounts = Mapping[str, Mapping[str, int]]  # As DatasetIndex.word_counts.
 Pixels = Annotated[int, Field(ge=16, le=2048)]
 
@@ -94,9 +99,15 @@ class ModelConfig(Section):
 
 
 def _of_its_family(values: Any) -> Any:
+    """A model's files name a family, never code to import."""
     if not isinstance(values, dict):
         return values
-    return config_class(values.get("family", DEFAULT_FAMILY)).model_validate(values)
+    name, known = str(values.get("family", DEFAULT_FAMILY)), _BUILT_IN
+    if name not in known:
+        known = {found.name: found.value for found in entry_points(group=ENTRY_POINT_GROUP)} | known
+    if name not in known:
+        raise ValueError(f"no family '{name}' is installed. Choose from: {', '.join(known)}.")
+    return pkgutil.resolve_name(known[name]).model_validate(values)
 
 
 AnyModelConfig = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(_of_its_family)]

@@ -3,21 +3,11 @@
 import contextlib
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    SerializationInfo,
-    SerializerFunctionWrapHandler,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from raycap.errors import RaycapError
 
@@ -47,7 +37,7 @@ def _other_readings(value: Any) -> Iterator[Any]:
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
@@ -58,9 +48,9 @@ class Section(BaseModel):
                 raise ValueError(f"unknown setting '{key}'. {hint}")
         return values
 
-    @field_validator("*", mode="wrap")
+    @pydantic.field_validator("*", mode="wrap")
     @classmethod
-    def _as_typed(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    def _as_typed(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
         try:
             return validate(value)
         except ValidationError:
@@ -69,8 +59,8 @@ class Section(BaseModel):
                     return validate(reading)
             raise
 
-    @model_serializer(mode="wrap")
-    def _dump(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+    @pydantic.model_serializer(mode="wrap")
+    def _dump(self, dump: Callable[[Any], Any], info: pydantic.SerializationInfo) -> Any:
         values = dump(self)
         for name, field in type(self).model_fields.items() if info.context == ADDED else ():
             if ADDED in field.metadata and getattr(self, name) == field.default:

@@ -70,7 +70,7 @@ def pixels(
     if isinstance(image, bytes):
         # JPEG's quick decoding would average thin lines away.
         image = decode(image, _LARGEST_SIDE if config.keep_lines else side)
-    rgb = as_seen(image)
+    rgb = to_rgb(image)
     if config.keep_lines:
         rgb = _thicken_lines(rgb, side)
     square = rgb.resize((side, side), Image.Resampling.BICUBIC)
@@ -89,7 +89,7 @@ def _thicken_lines(image: Image.Image, side: int) -> Image.Image:
     return Image.fromarray(values)
 
 
-def as_seen(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
     """Convert to RGB, rotated as its EXIF data says, with white behind what is transparent."""
     with contextlib.suppress(Exception):  # Damaged EXIF data does not spoil the pixels.
         image = ImageOps.exif_transpose(image)

@@ -7,7 +7,7 @@ from raycap.text.decompose import Decomposition
 from raycap.text.sentences import split_sentences
 
 
-def lacks(entry: Entry, level: str) -> bool:
+def lacks_level(entry: Entry, level: str) -> bool:
     return not (entry.paragraphs if level == "paragraph" else entry.captions)
 
 

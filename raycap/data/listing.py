@@ -9,7 +9,7 @@ from braceexpand import braceexpand
 
 from raycap.data.samples import parse_split, split_from_folder, split_from_name
 from raycap.errors import RaycapError
-from raycap.storage import Location, each
+from raycap.storage import Location, thread_map
 
 _GLOB = re.compile(r"[*?\[]")
 _MAX_NAMES = 1_000_000
@@ -63,7 +63,7 @@ def list_files(place: Location, gaps: bool = False) -> Listing:
         raise RaycapError(f"{place}: no such file or folder.")
     names = _expand_braces(place)
     if not any(map(_GLOB.search, names)):
-        exists = each(Location.is_file, map(Location, names))
+        exists = thread_map(Location.is_file, map(Location, names))
         matches = [[Location(name)] * found for name, found in zip(names, exists, strict=True)]
     else:
         matches = _glob(names)

@@ -17,7 +17,7 @@ _ALWAYS_ALLOWED = 5
 
 
 @dataclass(frozen=True)
-class Account:
+class ReadStats:
     """read = used + rejected."""
 
     unit: str  # "captions" of a caption file, or "samples" of shards.
@@ -33,7 +33,7 @@ class Account:
     def __str__(self) -> str:
         return f"{self.read:,} {self.unit} read = {self.used:,} used + {self.rejected:,} rejected"
 
-    def excess(self, problems: list[Problem], limit: float | None) -> str | None:
+    def limit_error(self, problems: list[Problem], limit: float | None) -> str | None:
         """The error message if more than the fraction `limit` was rejected, or else None."""
         share = self.rejected / max(self.read, 1)
         few = min(len(problems), self.rejected) <= _ALWAYS_ALLOWED and share < 0.5
@@ -47,16 +47,16 @@ class Account:
             f"--set data.max_rejected={math.ceil(100 * self.rejected / self.read) / 100:g}."
         )
 
-    def enforce(self, data: object, problems: list[Problem], limit: float | None) -> None:
-        if excess := self.excess(problems, limit):
+    def check_limit(self, data: object, problems: list[Problem], limit: float | None) -> None:
+        if excess := self.limit_error(problems, limit):
             kinds: dict[str, Problem] = {}  # Causes that end alike are of one kind.
             for problem in problems:
                 kinds.setdefault(problem.cause[-12:], problem)
             examples = [f"\n  {one.where}: {one.cause}" for one in kinds.values()][:3]
-            raise Rejected(f"{data}: {excess}{''.join(examples)}", problems)
+            raise TooManyRejects(f"{data}: {excess}{''.join(examples)}", problems)
 
 
-class Rejected(RaycapError):
+class TooManyRejects(RaycapError):
     """Too much of a dataset is unusable."""
 
     def __init__(self, message: str, problems: list[Problem]) -> None:
@@ -72,10 +72,10 @@ def write_rejects(file: Location, problems: list[Problem]) -> None:
 
 
 @contextlib.contextmanager
-def listed_in(file: Location) -> Iterator[None]:
+def save_rejects_to(file: Location) -> Iterator[None]:
     """If the block raises for too many rejects, write them to `file` and name it in the error."""
     try:
         yield
-    except Rejected as error:
+    except TooManyRejects as error:
         write_rejects(file, error.problems)
         raise RaycapError(f"{error}\nAll are listed in {file}.") from None

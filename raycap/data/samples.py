@@ -99,10 +99,10 @@ class Sample:
     entry: Entry
     image: bytes
     extent: tuple[int, int] | None = None  # The image's offset and size in an uncompressed shard.
-    rival: str | None = None  # The extension of a text file with other captions.
+    unused_text: str | None = None  # The extension of a text file with other captions.
 
 
-def warn_of(problems: list[Problem], warnings: Iterable[str] = ()) -> None:
+def warn_problems(problems: list[Problem], warnings: Iterable[str] = ()) -> None:
     for warning in warnings:
         say(f"Warning: {warning}")
     if problems:

@@ -12,7 +12,7 @@ _AT_ONCE = 100
 Counts = dict[str, np.ndarray]
 
 
-def averaged(values: np.ndarray) -> np.ndarray:
+def mean_counts(values: np.ndarray) -> np.ndarray:
     """Per-image (sum, count) rows for a mean that ignores NaN values."""
     values = np.asarray(values, float)
     return np.stack([np.nan_to_num(values), ~np.isnan(values)], axis=1)
@@ -28,7 +28,7 @@ def scores_of(name: str, sums: np.ndarray) -> dict[str, np.ndarray]:
     return {name: sums[..., 0] / np.where(sums[..., 1] > 0, sums[..., 1], np.nan)}
 
 
-def resampled(counts: Counts) -> dict[str, np.ndarray]:
+def bootstrap_scores(counts: Counts) -> dict[str, np.ndarray]:
     """Each score on each resample. Runs on equally many images get the same resamples."""
     images = len(next(iter(counts.values())))
     random, sums = np.random.default_rng(0), []
@@ -41,7 +41,7 @@ def resampled(counts: Counts) -> dict[str, np.ndarray]:
     return scores
 
 
-def interval(values: np.ndarray) -> tuple[float, float]:
+def confidence_interval(values: np.ndarray) -> tuple[float, float]:
     """The 95% percentile interval."""
     low, high = np.nanpercentile(values, [2.5, 97.5]).tolist()
     return low, high

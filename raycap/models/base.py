@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
-from raycap.data.cache.index import DatasetIndex
+from raycap.data.cache import DatasetIndex
 from raycap.data.loader.batches import Batch, Collator
 from raycap.errors import RaycapError
 from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription

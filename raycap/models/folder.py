@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import raycap
-from raycap.config import DecodeConfig, ModelConfig, Section
-from raycap.config.families import DEFAULT_FAMILY
-from raycap.config.model import AnyModelConfig
+from raycap.config import DEFAULT_FAMILY, AnyModelConfig, DecodeConfig, ModelConfig, Section
 from raycap.errors import RaycapError
 from raycap.models.base import FORMAT_VERSION, CaptionModel, model_class
 from raycap.models.vision.encoder import ImageEncoder

@@ -51,9 +51,8 @@ def load_ensemble(
                 raise RaycapError("it is of another family.")
             first.ensemble([member.model])
         except RaycapError as cause:
-            raise RaycapError(
-                f"{name}: cannot join {models[0]} in an ensemble, as {cause}"
-            ) from None
+            refusal = f"{name}: cannot join {models[0]} in an ensemble, as {cause}"
+            raise RaycapError(refusal) from None
     return [
         member._replace(encoder=encoders.setdefault(member.encoder.identity(), member.encoder))
         for member in members

@@ -9,6 +9,7 @@ from torch import Tensor
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.tokens import normalise
 
+Shape = tuple[int, int]  # Of one image's features: locations and channels.
 Losses = dict[str, tuple[Tensor, int]]  # By name: a summed loss, and the tokens in the sum.
 
 

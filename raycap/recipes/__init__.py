@@ -30,10 +30,15 @@ def load_config(recipe: str = "default", overrides: Mapping[str, Any] | None = N
     return changed(config, overrides, "--set") if overrides else config
 
 
-def _load(recipe: str, extending: list[str]) -> Config:
+def read_values(recipe: str) -> dict[str, Any]:
     values = parse_yaml(decode_and_warn(_recipe_bytes(recipe), recipe), recipe) or {}
     if not isinstance(values, dict):
         raise RaycapError(f"{recipe}: a recipe is a mapping of settings, such as `seed: 1`.")
+    return values
+
+
+def _load(recipe: str, extending: list[str]) -> Config:
+    values = read_values(recipe)
     # A run's config.yaml serves as a recipe.
     if values.pop("format_version", CONFIG_VERSION) != CONFIG_VERSION:
         raise RaycapError(f"{recipe}: its format_version is of a later release. Upgrade raycap.")

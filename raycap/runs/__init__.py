@@ -1,1 +1,4 @@
 """A run's folder, its lock and its files."""
+
+from raycap.runs.folder import FORMAT_VERSION, RunFolder
+from raycap.runs.scores import SECTIONS, read_counts, write_counts

@@ -8,14 +8,17 @@ from typing import Any, Self
 import yaml
 
 from raycap.config import Config
-from raycap.data.cache.index import DatasetIndex
+from raycap.data.cache import DatasetIndex
 from raycap.errors import RaycapError
-from raycap.recipes import CONFIG_VERSION, changed, load_config
-from raycap.runs.resuming import TOLERANCE_SETTINGS
+from raycap.recipes import CONFIG_VERSION, changed, load_config, read_values
 from raycap.storage import Location
 from raycap.storage.lock import Busy, locked
 
 FORMAT_VERSION = 1
+# These may change under a run's name: if they change its data, the data's fingerprint says so.
+TOLERANCE_SETTINGS = ("max_rejected", "skip_damaged", "follow_links", "prefix_keys")
+# How runs were read whose config.yaml is from before these settings.
+_EARLIER_TOLERANCE = {"max_rejected": 1.0, "follow_links": True, "prefix_keys": False}
 _HINT = "Choose another --name, or replace that run with --overwrite."
 
 
@@ -63,31 +66,41 @@ class RunFolder:
             raise RaycapError(f"{place}: not a raycap run. Name the folder <storage>/<name>.")
         return run
 
+    @staticmethod
+    def read(file: Location) -> dict[str, Any]:
+        """One of the run's JSON files. It is empty until its stage has written it."""
+        return file.read_versioned(FORMAT_VERSION) if file.exists() else {}
+
     def load_config(self) -> Config:
         return load_config(str(self.config))
 
+    def with_stored_tolerance(self, config: Config) -> Config:
+        """A run that resumes tolerates the bad data that it began with, unless told otherwise."""
+        if not self.config.exists():
+            return config
+        begun = _EARLIER_TOLERANCE | (read_values(str(self.config)).get("data") or {})
+        kept = {name: begun[name] for name in TOLERANCE_SETTINGS if name in begun}
+        given = config.data.model_dump(exclude_defaults=True)
+        data = config.data.checked(kept | given, str(self.config))
+        return config.model_copy(update={"data": data})
+
     def trained_config(self) -> Config:
         """With the settings that a search chose, once it has."""
-        if not self.search_results.exists():
-            return self.load_config()
-        chosen = self.search_results.read_versioned(FORMAT_VERSION)["best"]["settings"]
+        chosen = self.read(self.search_results).get("best", {}).get("settings", {})
         return changed(self.load_config(), chosen, str(self.search_results))
 
     def dataset_key(self) -> str:
-        return str(self.record.read_versioned(FORMAT_VERSION)["dataset"])
-
-    def final_dataset_key(self) -> str:
         """Of the features that the model reads, which fine-tuning changes."""
-        return str(self.record.read_versioned(FORMAT_VERSION).get("final", self.dataset_key()))
+        return str((record := self.read(self.record)).get("final", record["dataset"]))
 
     def load_index(self) -> DatasetIndex | None:
         """The data as the model's encoder sees it, unless the cache was deleted."""
-        key = self.final_dataset_key()
+        key = self.dataset_key()
         exists = DatasetIndex.place(self.cache, key).exists()
         return DatasetIndex.load(self.cache, key) if exists else None
 
     def record_final_dataset(self, key: str) -> None:
-        self.record.write_json(self.record.read_versioned(FORMAT_VERSION) | {"final": key})
+        self.record.write_json(self.read(self.record) | {"final": key})
 
     def refuse_other_settings(self, config: Config) -> None:
         if not self.record.exists():
@@ -101,7 +114,7 @@ class RunFolder:
             raise RaycapError(f"{self.place}: holds a run with other settings ({listed}). {hint}")
 
     def refuse_other_data(self, dataset: str) -> None:
-        if self.record.exists() and self.dataset_key() != dataset:
+        if self.read(self.record).get("dataset", dataset) != dataset:
             raise RaycapError(
                 f"{self.place}: holds a run on other data (the images, captions, parser model or "
                 f"encoder weights differ). {_HINT}"
@@ -121,14 +134,9 @@ class RunFolder:
             self._clear()
         values = {"format_version": CONFIG_VERSION} | config.model_dump()
         self.config.write_bytes(yaml.safe_dump(values, sort_keys=False).encode())
-        record = {
-            "format_version": FORMAT_VERSION,
-            "data": data,
-            "dataset": dataset,
-            "start": start,
-        }
-        kept = self.record.read_json() if self.record.exists() and not overwrite else {}
-        self.record.write_json(kept | record)
+        record = {"data": data, "dataset": dataset, "start": start}
+        kept = {} if overwrite else self.read(self.record)
+        self.record.write_json(kept | {"format_version": FORMAT_VERSION} | record)
 
     @contextlib.contextmanager
     def locked(self, stop: Callable[[RaycapError], None] = lambda _: None) -> Iterator[None]:
@@ -148,22 +156,10 @@ class RunFolder:
 
     def _clear(self) -> None:
         # Later stages go first, so that an interruption leaves an earlier state of the old run.
-        for output in (
-            self.report,
-            self.scores,
-            self.test_captions,
-            self.image_scores,
-            self.tune,
-            self.model / "model.json",
-            self.model,
-            self.checkpoints,
-            self.tensorboard,
-            self.search_results,
-            self.search,
-            self.stages,
-            self.problems,
-            self.agreement,
-        ):
+        scores = self.report, self.scores, self.test_captions, self.image_scores, self.tune
+        model = self.model / "model.json", self.model, self.checkpoints, self.tensorboard
+        earlier = self.search_results, self.search, self.stages, self.problems, self.agreement
+        for output in (*scores, *model, *earlier):
             output.remove()
 
 

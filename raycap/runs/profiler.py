@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import psutil
 
-from raycap.runs.folder import FORMAT_VERSION
+from raycap.progress import in_background
+from raycap.runs.folder import FORMAT_VERSION, RunFolder
 from raycap.storage import Location
 
 _SECONDS_BETWEEN_SAMPLES = 1.0
@@ -19,22 +20,21 @@ class StageProfiler:
 
     @contextlib.contextmanager
     def of(self, stage: str) -> Iterator[None]:
-        started, stop, peak = time.monotonic(), threading.Event(), [_largest_process()]
+        started, peak = time.monotonic(), [_largest_process()]
 
-        def sample() -> None:
+        def sample(stop: threading.Event) -> None:
             while not stop.wait(_SECONDS_BETWEEN_SAMPLES):
                 peak[0] = max(peak[0], _largest_process())
 
-        threading.Thread(target=sample, daemon=True).start()
         try:
-            yield
+            with in_background(sample):
+                yield
         finally:
-            stop.set()
             self.spans.append((stage, time.monotonic() - started, peak[0]))
 
     def add_to(self, file: Location) -> None:
         """Times add up over the commands that worked on a run."""
-        stages = file.read_versioned(FORMAT_VERSION)["stages"] if file.exists() else {}
+        stages = RunFolder.read(file).get("stages", {})
         for stage, seconds, peak in self.spans:
             before = stages.get(stage, {"seconds": 0, "peak_rss_mb": 0})
             stages[stage] = {

@@ -1,20 +1,13 @@
 """`scores.json`, and beside it each image's counts, from which `compare` resamples."""
 
-from typing import Any
-
 import numpy as np
 
 from raycap.data.samples import Entry
 from raycap.metrics.bootstrap import Counts
-from raycap.runs.folder import RunFolder
+from raycap.runs.folder import FORMAT_VERSION, RunFolder
 from raycap.storage import fingerprint
 
-FORMAT_VERSION = 1
 SECTIONS = ("test", "spice", "without_a", "captions", "tags")
-
-
-def read_scores(run: RunFolder) -> dict[str, Any]:
-    return run.scores.read_versioned(FORMAT_VERSION)
 
 
 def write_counts(run: RunFolder, entries: list[Entry], counts: Counts) -> None:

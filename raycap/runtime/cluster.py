@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from raycap.config import ResourceConfig
 from raycap.errors import RaycapError
-from raycap.progress import Progress, duration, say
+from raycap.progress import Progress, duration, in_background, say
 from raycap.runtime.capacity import TASK_CPUS, Capacity, Pool
 from raycap.runtime.compat import worker_logs_folder
 from raycap.runtime.interrupts import Interrupter
@@ -74,11 +74,8 @@ class Cluster(contextlib.ExitStack):
         """What `start` would find. It runs nothing, and starts no Ray of our own."""
         import ray
 
-        return (
-            local_capacity()
-            if self.is_own and not ray.is_initialized()
-            else self._connected_capacity()
-        )
+        unstarted = self.is_own and not ray.is_initialized()
+        return local_capacity() if unstarted else self._connected_capacity()
 
     def _connected_capacity(self) -> Capacity:
         if self._capacity is None:
@@ -110,14 +107,10 @@ class Cluster(contextlib.ExitStack):
     @contextlib.contextmanager
     def needing(self, *pools: Pool, least: int = 1) -> Iterator[None]:
         """Without nodes for `least` workers, Ray would wait without a word, and for good."""
-        done = threading.Event()
-        watcher = threading.Thread(target=self._watch, args=(pools, least, done), daemon=True)
-        watcher.start()
         try:
-            yield
+            with in_background(self._watch, pools, least):
+                yield
         finally:
-            done.set()
-            watcher.join()
             self._restore_working_folder()
 
     def require_shared(self, *places: Location) -> None:
@@ -130,14 +123,10 @@ class Cluster(contextlib.ExitStack):
     def _explaining_crashes(self, name: str) -> Iterator[None]:
         from ray import exceptions
 
-        deaths = (
-            exceptions.RayActorError,
-            exceptions.WorkerCrashedError,
-            exceptions.OutOfMemoryError,
-        )
+        deaths = exceptions.RayActorError, exceptions.WorkerCrashedError
         try:
             yield
-        except deaths as error:
+        except (*deaths, exceptions.OutOfMemoryError) as error:
             raise RaycapError(
                 f"{name}: one piece of work ended its process {RETRIES + 1} times, most likely for "
                 f"lack of memory. The details are in {self.log}. The same command resumes."
@@ -156,13 +145,9 @@ class Cluster(contextlib.ExitStack):
                 say(f"The wait took {duration(time.monotonic() - since)}")
                 since = None
             elif since and time.monotonic() - since > limit:
-                self.interrupter.stop(
-                    RaycapError(
-                        f"Waited {duration(limit)} in vain for {missing}. See why "
-                        "with `ray status`, or raise resources.wait_seconds. The same command "
-                        "resumes."
-                    )
-                )
+                cause = f"Waited {duration(limit)} in vain for {missing}"
+                fix = "See why with `ray status`, or raise resources.wait_seconds"
+                self.interrupter.stop(RaycapError(f"{cause}. {fix}. The same command resumes."))
 
     def _restore_working_folder(self) -> None:
         """Each new node that shares this machine replaces the job's folder, which is our cwd."""

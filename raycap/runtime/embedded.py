@@ -49,24 +49,20 @@ def embedded_ray(worker_environment: dict[str, str]) -> Iterator[None]:
         for_workers = worker_environment | {"HOME": str(Path.home())}
         try:
             with environment({"HOME": home}):
-                _start(for_workers)
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    configure_logging=False,
+                    object_store_memory=int(psutil.virtual_memory().total * _OBJECT_STORE_SHARE),
+                    runtime_env={"env_vars": for_workers},
+                    **compat.KEEP_IDLE_WORKERS,
+                )
             daemons = set(psutil.Process().children()) - others
             yield
         finally:
             with _uninterrupted():
                 _stop(set(psutil.Process().children()) - others if daemons is None else daemons)
-
-
-def _start(worker_environment: dict[str, str]) -> None:
-    ray.init(
-        address="local",
-        include_dashboard=False,
-        log_to_driver=False,
-        configure_logging=False,
-        object_store_memory=int(psutil.virtual_memory().total * _OBJECT_STORE_SHARE),
-        runtime_env={"env_vars": worker_environment},
-        **compat.KEEP_IDLE_WORKERS,
-    )
 
 
 def _stop(daemons: set[psutil.Process]) -> None:

@@ -35,7 +35,3 @@ def trainers(capacity: Capacity, resources: ResourceConfig, batch_size: int) -> 
 def decoders(capacity: Capacity, resources: ResourceConfig, pieces: int) -> Pool:
     """For Tune's trials and for the test set."""
     return capacity.pool(None, pieces, resources.gpu)
-
-
-def captioners(capacity: Capacity, resources: ResourceConfig, shards: int) -> Pool:
-    return capacity.pool(resources.encoders, shards, resources.gpu)

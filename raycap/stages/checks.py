@@ -1,19 +1,17 @@
 """What a run checks before its long work, so that a mistake costs seconds and not hours."""
 
 from raycap.config import Config, DataConfig
-from raycap.data.cache.index import DatasetIndex
-from raycap.data.rejects import Account
-from raycap.data.samples import SPLITS, warn_of
-from raycap.data.shards.shard_set import ShardSet
+from raycap.data.cache import DatasetIndex
+from raycap.data.rejects import ReadStats
+from raycap.data.samples import SPLITS, warn_problems
+from raycap.data.shards import ShardSet
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.models.vision.encoder import stored_config
 from raycap.progress import say
 from raycap.recipes import trial_configs
-from raycap.runs.folder import RunFolder
-from raycap.runtime import pools
-from raycap.runtime.capacity import Capacity
-from raycap.runtime.shared_disk import refuse_job_folder
+from raycap.runs import RunFolder
+from raycap.runtime import Capacity, pools, refuse_job_folder
 from raycap.stages.tracking import check_tracking
 from raycap.storage import Location
 from raycap.text.parsers import parser_identity
@@ -68,11 +66,11 @@ def report_data(
     data: str, found: ShardSet, index: DatasetIndex, config: DataConfig, level: str
 ) -> None:
     """Raises if too much was rejected."""
-    account = Account.of_shards(sum(map(index.size, SPLITS)), index.problems)
-    account.enforce(data, index.problems + found.problems, config.max_rejected)
+    account = ReadStats.of_shards(sum(map(index.size, SPLITS)), index.problems)
+    account.check_limit(data, index.problems + found.problems, config.max_rejected)
     say(f"data: {account if index.problems else found.account or account}")
     say("data: " + ", ".join(f"{index.size(split):,} {split}" for split in SPLITS) + " images")
-    warn_of(found.problems + index.problems, found.warnings + level_warnings(index, level))
+    warn_problems(found.problems + index.problems, found.warnings + level_warnings(index, level))
 
 
 def level_warnings(index: DatasetIndex, level: str) -> list[str]:
@@ -88,6 +86,6 @@ def check_trainable(data: str, index: DatasetIndex, config: Config) -> None:
                 f"{data}: no image is in the {split} split. A run needs train, val and test "
                 "images: add data, or check the splits that the source states."
             )
-    warn_of([], config.model.check_data(config.text, index.word_counts))
+    warn_problems([], config.model.check_data(config.text, index.word_counts))
     for variant in trial_configs(config):
         variant.model.check_data(variant.text, index.word_counts)

@@ -7,30 +7,24 @@ from collections import Counter
 from typing import Any
 
 from raycap.config import Config
+from raycap.config.decoding import combinations
 from raycap.data.samples import BadSample, Sample
-from raycap.data.shards.shard import Shard, read_shard
-from raycap.data.shards.shard_set import check_size
-from raycap.data.shards.tars import DamagedShard
-from raycap.data.sources.formats.table import CaptionTable
-from raycap.data.sources.source import open_source
+from raycap.data.shards import DamagedShard, Shard, check_size, read_shard
+from raycap.data.sources import CaptionTable, open_source
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
-from raycap.runs.folder import RunFolder
-from raycap.runs.resuming import with_stored_tolerance
-from raycap.runtime import pools
-from raycap.runtime.capacity import Capacity
-from raycap.runtime.cluster import Cluster
+from raycap.runs import RunFolder
+from raycap.runtime import Capacity, Cluster, pools
 from raycap.stages.checks import check_setup
 from raycap.stages.prepare.ingest import shard_size
-from raycap.stages.tune.stage import combinations
-from raycap.storage import Location, each
+from raycap.storage import Location, thread_map
 
 
 def describe_run(
     data: str, config: Config, run: RunFolder, overwrite: bool, address: str | None = None
 ) -> dict[str, Any]:
-    config = config if overwrite else with_stored_tolerance(config, run.config)
+    config = config if overwrite else run.with_stored_tolerance(config)
     check_setup(config, run)
     source = open_source(data, config.data)
     if not overwrite:
@@ -41,7 +35,7 @@ def describe_run(
             assign_splits(entries, config.data)
         except BadSample as error:
             source.warnings.append(f"An image {error}.")
-        excess = source.account().excess(source.problems, config.data.max_rejected)
+        excess = source.account().limit_error(source.problems, config.data.max_rejected)
         source.warnings += [f"The run would stop: {excess}"] if excess else []
         images, about = len(entries), ""
         size, splits = shard_size(images, config.data), Counter(entry.split for entry in entries)
@@ -52,11 +46,8 @@ def describe_run(
         images, about = _count_images(source.shards, config.data.skip_damaged)
         found = f"{shards:,} shards, read in place"
     action = "start" if not run.record.exists() else "replace" if overwrite else "resume"
-    sizes = {
-        "shards": shards,
-        "images": f"{about}{images:,}" if about else images,
-        "cache": _cache(config, images),
-    }
+    shown = f"{about}{images:,}" if about else images
+    sizes = {"shards": shards, "images": shown, "cache": _cache(config, images)}
     return {
         "run": str(run.place),
         "action": action,
@@ -71,10 +62,10 @@ def describe_run(
 def _count_images(shards: list[Shard], skip_damaged: bool) -> tuple[int, str]:
     """Without a manifest, from the first shard and the sizes of all."""
     if not skip_damaged:
-        each(check_size, shards)
+        thread_map(check_size, shards)
     if all(shard.samples is not None for shard in shards):
         return sum(shard.samples or 0 for shard in shards), ""
-    sizes = each(lambda shard: shard.location.info().size or 0, shards)
+    sizes = thread_map(lambda shard: shard.location.info().size or 0, shards)
     for shard, size in zip(shards, sizes, strict=True):
         with contextlib.suppress(*[DamagedShard] * skip_damaged):
             first = sum(isinstance(item, Sample) for item in read_shard(shard))

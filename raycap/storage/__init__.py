@@ -2,6 +2,4 @@
 
 from raycap.storage.hashes import fingerprint, stable_hash
 from raycap.storage.location import Location
-from raycap.storage.store import each
-
-__all__ = ["Location", "each", "fingerprint", "stable_hash"]
+from raycap.storage.store import thread_map

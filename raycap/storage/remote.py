@@ -18,7 +18,7 @@ from raycap.progress import say
 from raycap.storage.store import Info
 
 T = TypeVar("T")
-CONNECT_TIMEOUT, READ_TIMEOUT = 5, 30
+TIMEOUTS = CONNECT_TIMEOUT, READ_TIMEOUT = 5, 30
 _RETRY_SECONDS, _FIRST_CONTACT_SECONDS = 300.0, 6.0
 _MAX_BACKOFF_SECONDS = 4.0
 _SECONDS_BETWEEN_WARNINGS = 20.0

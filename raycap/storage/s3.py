@@ -13,7 +13,7 @@ from urllib3.exceptions import HTTPError
 from raycap.errors import RaycapError
 from raycap.storage.aws import S3Error, explain_error, make_client
 from raycap.storage.remote import RemoteStore, TransientError, byte_range
-from raycap.storage.store import Info, each
+from raycap.storage.store import Info, thread_map
 
 _PART_BYTES = 64 << 20
 _NETWORK_ERRORS = (
@@ -88,7 +88,9 @@ class S3Store(RemoteStore):
 
     def remove(self, path: str) -> None:
         below = [row["Key"] for page in self._pages(path) for row in page.get("Contents", [])]
-        each(lambda key: self._write_request("delete_object", path, Key=key), [*below, _key(path)])
+        thread_map(
+            lambda key: self._write_request("delete_object", path, Key=key), [*below, _key(path)]
+        )
 
     def read_with_version(self, path: str) -> tuple[bytes, str | None]:
         """The version is None if there is no such file."""

@@ -39,7 +39,7 @@ class Store(Protocol):
     def remove(self, path: str) -> None: ...
 
 
-def each(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def thread_map(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`map` for small requests, which on an object store are mostly waiting."""
     threads = ThreadPoolExecutor(MAX_CONCURRENCY)
     try:

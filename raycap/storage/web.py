@@ -10,13 +10,7 @@ import requests
 from urllib3.exceptions import HTTPError
 
 from raycap.errors import RaycapError
-from raycap.storage.remote import (
-    CONNECT_TIMEOUT,
-    READ_TIMEOUT,
-    RemoteStore,
-    TransientError,
-    byte_range,
-)
+from raycap.storage.remote import TIMEOUTS, RemoteStore, TransientError, byte_range
 from raycap.storage.store import MAX_CONCURRENCY, Info
 
 
@@ -94,7 +88,7 @@ class WebStore(RemoteStore):
                 self.url(path),
                 headers={"Range": wanted} if wanted else {},
                 stream=True,
-                timeout=(CONNECT_TIMEOUT, READ_TIMEOUT),
+                timeout=TIMEOUTS,
             )
         except (requests.ConnectionError, requests.Timeout) as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):

@@ -10,7 +10,7 @@ from raycap.text.chunker_file import ChunkerModel
 from raycap.text.decompose import Decomposition, Span, decompose
 from raycap.text.features import Features
 from raycap.text.lexicon import WORD_CLASSES
-from raycap.text.tokens import tokenize, word_of
+from raycap.text.tokens import normalise_token, tokenize
 
 # The L1 term zeroes most weights, which keeps the file small.
 _TRAINING = {"c1": 0.15, "c2": 0.2, "max_iterations": 100, "feature.possible_transitions": True}
@@ -44,7 +44,7 @@ def train_chunker(examples: Iterable[tuple[Sequence[str], Sequence[Span]]]) -> C
         labels = _labels(len(words), phrases)
         trainer.append(rows, labels)
         # Many captions come without commas, so it learns each one both ways.
-        _, bare_rows = features([token for token in tokens if word_of(token)])
+        _, bare_rows = features([token for token in tokens if normalise_token(token)])
         if bare_rows != rows:
             trainer.append(bare_rows, labels)
     with tempfile.TemporaryDirectory() as folder:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from raycap.text.lexicon import ARTICLES, NEVER_HEADS
-from raycap.text.tokens import word_of
+from raycap.text.tokens import normalise_token
 
 # Raise this whenever the same tree or tags may decompose differently: parses are cached by it.
 RULES_VERSION = 1
@@ -96,7 +96,7 @@ def drop_punctuation(
     words: list[str] = []
     words_before = [0]
     for token in tokens:
-        if word := word_of(token):
+        if word := normalise_token(token):
             words.append(word)
         words_before.append(len(words))
     spans = ((words_before[start], words_before[end]) for start, end in phrases)

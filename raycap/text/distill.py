@@ -44,7 +44,9 @@ def distill(source: Path, out: Path, parser: str | None = None) -> dict[str, flo
     return figures
 
 
-def taught_by(teacher: Parser, captions: Iterable[tuple[str, list[str]]]) -> Iterator[Example]:
+def label_with_teacher(
+    teacher: Parser, captions: Iterable[tuple[str, list[str]]]
+) -> Iterator[Example]:
     """Parse (image id, tokens) pairs with the teacher, as training examples for a chunker."""
     remaining = iter(captions)
     while batch := list(islice(remaining, _TEACHER_BATCH)):
@@ -100,7 +102,7 @@ def _from_captions(files: list[Path], parser: str) -> Iterator[Example]:
             raise RaycapError(f"{place}: this is a tree, not a caption. Leave out --parser.")
         captions.append((image, tokenize(text)))
     with Progress("distill", len(captions), "captions") as progress:
-        for example in taught_by(load_parser(parser), captions):
+        for example in label_with_teacher(load_parser(parser), captions):
             progress.advance()
             yield example
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import compress
 
-from raycap.text.tokens import word_of
+from raycap.text.tokens import normalise_token
 
 _PAUSE = "<pause>"
 _PAUSES = frozenset({",", ";", ":", ".", "!", "?", "(", ")", "-", "--", "..."})
@@ -107,7 +107,7 @@ def _words_and_pauses(tokens: Sequence[str]) -> list[str]:
     items: list[str] = []
     paused = False
     for token in tokens:
-        if word := word_of(token):
+        if word := normalise_token(token):
             items += (_PAUSE, word) if paused and items else (word,)
             paused = False
         elif token in _PAUSES:

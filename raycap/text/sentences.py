@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from raycap.text.tokens import tokenize, word_of
+from raycap.text.tokens import normalise_token, tokenize
 
 # Capitalised, these begin a sentence even after an abbreviation, an initial or a line break.
 _OPENER = re.compile(
@@ -25,7 +25,7 @@ def split_sentences(paragraph: str) -> list[str]:
             sentences[-1].append(token)
         if sentences[-1] and sentences[-1][-1] in _STOPS:
             sentences.append([])
-    return [" ".join(tokens) for tokens in sentences if any(map(word_of, tokens))]
+    return [" ".join(tokens) for tokens in sentences if any(map(normalise_token, tokens))]
 
 
 def _mark_starts(tokens: list[str]) -> Iterator[tuple[str, bool]]:

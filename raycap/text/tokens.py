@@ -56,7 +56,7 @@ def normalise(caption: str) -> list[str]:
 
 
 @lru_cache(maxsize=1 << 16)
-def word_of(token: str) -> str:
+def normalise_token(token: str) -> str:
     """A token's normalised form, which is empty for punctuation."""
     if _is_punctuation(token[0]) and all(map(_is_punctuation, token)):
         return ""
@@ -65,7 +65,7 @@ def word_of(token: str) -> str:
 
 @lru_cache(maxsize=1 << 16)
 def _words(piece: str) -> tuple[str, ...]:
-    return tuple(filter(None, map(word_of, _tokens(piece))))
+    return tuple(filter(None, map(normalise_token, _tokens(piece))))
 
 
 @lru_cache(maxsize=1 << 16)

@@ -1,7 +1,17 @@
-"""How much of some captions is made of words that are too rare to learn."""
+"""What the counts of some captions' words show: too many rare words, or another language."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+_ENGLISH = "the and of with is are on at to for from his her their by an while"
+# Words that are also English, such as "a", "in", "die" and "no", are left out.
+_FOREIGN = """
+    der das ein eine einem einen einer eines und mit auf im ist sind von dem den zwei vor zu
+    el la los las un una unos unas y en con de del por para que sobre su dos al se está
+    le les une des du et dans sur avec est deux au aux à
+    um uma os em com na da e ao dois duas il di che gli della nel sul
+    een het op met voor och på med ett og w z dengan yang dan bir ve
+"""
+_MIN_WORDS = 20
 # Warn above this out-of-vocabulary rate. Captions of a few hundred photos stay well below it.
 _MAX_OOV_RATE = 0.4
 
@@ -22,4 +32,25 @@ def unknown_warning(counts: Mapping[str, int], threshold: int) -> str | None:
     return (
         f"At text.skeleton_threshold={threshold}, {share:.0%} of the words in the training "
         "captions are unknown to the vocabulary. Lower the threshold, or add data."
+    )
+
+
+def english_warning(word_counts: Mapping[str, int]) -> str | None:
+    """Terse English has no function words, so this needs another language's words or letters."""
+
+    def count(test: Callable[[str], bool]) -> int:
+        return sum(number for word, number in word_counts.items() if test(word))
+
+    total = count(lambda word: any(map(str.isalpha, word)))
+    if total < _MIN_WORDS:
+        return None
+    english = count(set(_ENGLISH.split()).__contains__)
+    foreign_words = set(_FOREIGN.split())
+    foreign = count(lambda w: w in foreign_words or any(c.isalpha() and not c.isascii() for c in w))
+    if foreign < 0.1 * total or foreign <= 2 * english:
+        return None
+    return (
+        f"The captions do not look English: {foreign / total:.0%} of their words are foreign "
+        "function words or have letters beyond a-z. The parsers know only English, so the "
+        "skeletons would be wrong. Use `--recipe flat`, which needs no parser."
     )

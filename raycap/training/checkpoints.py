@@ -4,8 +4,8 @@ import itertools
 import math
 from dataclasses import asdict, dataclass, field
 
-import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from raycap.models.weights import read_tensors, write_tensors
 from raycap.storage import Location
@@ -63,11 +63,7 @@ class Checkpoints:
         return TrainerState(**self.state_file.read_versioned(FORMAT_VERSION)["position"])
 
     def save(
-        self,
-        state: TrainerState,
-        module: TrainModule,
-        optimizer: torch.optim.Optimizer,
-        ema: EMA | None = None,
+        self, state: TrainerState, module: TrainModule, optimizer: Optimizer, ema: EMA | None
     ) -> None:
         best, latest = self._best(state), self._latest(state)
         if state.step == 0 and state.best_epoch == state.epoch - 1:
@@ -86,11 +82,7 @@ class Checkpoints:
                 file.remove()
 
     def restore(
-        self,
-        state: TrainerState,
-        module: TrainModule,
-        optimizer: torch.optim.Optimizer,
-        ema: EMA | None = None,
+        self, state: TrainerState, module: TrainModule, optimizer: Optimizer, ema: EMA | None
     ) -> None:
         weights, moments = {}, optimizer.state_dict()
         moments["state"] = {}

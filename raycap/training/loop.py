@@ -9,24 +9,17 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 
 from raycap.config import Phase
-from raycap.data.cache.index import Samples, first_images, with_readers
+from raycap.data.cache import Samples, first_images, with_readers
 from raycap.data.loader.batches import Batch, read_batches
 from raycap.data.loader.pixels import PixelLoader
 from raycap.data.loader.sampler import EpochSampler, ReadTask
 from raycap.errors import Diverged
 from raycap.models.devices import autocast, to_device
+from raycap.training import distributed as dist
 from raycap.training.checkpoints import TrainerState
-from raycap.training.distributed import (
-    all_gather,
-    all_reduce,
-    barrier,
-    get_rank,
-    get_world_size,
-    wrap_ddp,
-)
 from raycap.training.ema import EMA, averaged
 from raycap.training.plan import TrainingPlan
 from raycap.training.prefetch import ThroughputMeter, prefetched
@@ -35,11 +28,7 @@ from raycap.training.self_critical import Reward, SelfCritical
 from raycap.training.train_module import TrainModule
 from raycap.training.validation import validate
 
-_OPTIMIZERS: dict[str, Any] = {
-    "adam": torch.optim.Adam,
-    "adagrad": torch.optim.Adagrad,
-    "sgd": torch.optim.SGD,
-}
+_OPTIMIZERS: dict[str, Any] = {"adam": optim.Adam, "adagrad": optim.Adagrad, "sgd": optim.SGD}
 
 Read = Callable[[ReadTask], Iterable[Batch]]
 # Turns tasks into their batches, in order: in this process or in others.
@@ -64,25 +53,19 @@ def train(
 ) -> None:
     """Run what is left of one of `plan.rounds()`."""
     for number in numbers:
-        state = plan.checkpoints(plan.args.phases[number]).load_state()
-        if not state.finished:
-            state.key, state.metric = plan.key(number), plan.args.train.select_by
-            PhaseTrainer(plan, number, device, state, callback).run(feed)
-        barrier()
+        if not plan.checkpoints(plan.args.phases[number]).load_state().finished:
+            PhaseTrainer(plan, number, device, callback).run(feed)
+        dist.barrier()
 
 
 class PhaseTrainer:
     def __init__(
-        self,
-        plan: TrainingPlan,
-        number: int,
-        device: torch.device,
-        state: TrainerState,
-        callback: Callback,
+        self, plan: TrainingPlan, number: int, device: torch.device, callback: Callback
     ) -> None:
-        self.plan, self.number, self.device = plan, number, device
-        self.state, self.callback = state, callback
+        self.plan, self.number, self.device, self.callback = plan, number, device, callback
         self.phase = phase = plan.args.phases[number]
+        self.state = state = plan.checkpoints(phase).load_state()
+        state.key, state.metric = plan.key(number), plan.args.train.select_by
         self.args, self.data = plan.args.of_phase(phase), plan.data
 
         self.model = plan.model_before(number).to(device)
@@ -102,11 +85,11 @@ class PhaseTrainer:
         self.ema = EMA(self.parameters, horizon) if horizon else None
         self.self_critical = None
         if phase.is_self_critical:
-            reward, words = Reward(self.data.blocks("train")), self.args.train.max_words
-            self.self_critical = SelfCritical(self.model, reward, phase, self.args.decode, words)
+            reward = Reward(self.data.blocks("train"))
+            self.self_critical = SelfCritical(self.model, reward, phase, self.args)
         if state.total_steps:
             plan.checkpoints(phase).restore(state, self.module, self.optimizer, self.ema)
-        self.ddp = wrap_ddp(self.module)
+        self.ddp = dist.wrap_ddp(self.module)
         self.saved_at = time.monotonic()
 
     def run(self, feed: Feed) -> None:
@@ -134,8 +117,8 @@ class PhaseTrainer:
         if self.encoder:
             pixels = PixelLoader(self.plan.shards, self.encoder.transform, (seed, epoch))
         sampler = EpochSampler.of(self.data.blocks("train"), self.batch_size, seed, epoch)
-        workers, image_bytes = get_world_size(), 2 * math.prod(shape)
-        tasks = sampler.tasks(get_rank(), workers, self.state.step, bool(pixels), image_bytes)
+        workers, image_bytes = dist.get_world_size(), 2 * math.prod(shape)
+        tasks = sampler.tasks(dist.get_rank(), workers, self.state.step, bool(pixels), image_bytes)
         collator = self.model.collator(self.args.train.max_words)
         read = partial(read_batches, collator, shape, pixels, self.phase.is_self_critical)
         return feed(tasks, read) if tasks else iter(())
@@ -143,7 +126,7 @@ class PhaseTrainer:
     def _step(self, batch: Batch, inputs: Tensor) -> Values:
         state, device, terms = self.state, self.device, len(self.loss_weights)
         # Dropout and samples then depend on the step alone, so a resumed run repeats them.
-        entropy = [self.args.seed, self.number, state.total_steps, get_rank()]
+        entropy = [self.args.seed, self.number, state.total_steps, dist.get_rank()]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
         if self.encoder and not self.phase.tunes_encoder:
             batch = replace(batch, features=self.encoder.encode(inputs))
@@ -159,9 +142,9 @@ class PhaseTrainer:
         columns = [losses[name] for name in self.model.loss_weights] + rewards
         summed = batch.weight * torch.stack([total for total, _ in columns])
         counts = batch.weight * summed.new_tensor([count for _, count in columns])
-        totals = all_reduce(torch.stack([summed.detach(), counts]))
+        totals = dist.all_reduce(torch.stack([summed.detach(), counts]))
         # DDP averages over workers; this makes it the mean over the global batch's real tokens.
-        loss = (summed[:terms] * self.loss_weights).sum() * get_world_size()
+        loss = (summed[:terms] * self.loss_weights).sum() * dist.get_world_size()
         (loss / totals[1, :terms].sum()).backward()
         norm = self._update(totals)
         sums = np.array(totals.tolist())
@@ -190,7 +173,7 @@ class PhaseTrainer:
         state, phase, args = self.state, self.phase, self.args
         with averaged(self.ema):
             scores = validate(self.model, self._validation(), args.decode, args.train.max_words)
-        self.model.on_epoch_end(all_gather)
+        self.model.on_epoch_end(dist.all_gather)
         midway = self.schedule.factor(state, self.schedule.steps // 2)
         rate = {"learning_rate": phase.learning_rate * midway}
         state.history.append(self._means(np.array(state.loss_sums)) | rate | scores)
@@ -206,7 +189,7 @@ class PhaseTrainer:
         # Compacted blocks no longer say in which shard their images lie.
         blocks = (not encoder and self.plan.validation) or self.data.blocks("val")
         blocks = first_images(blocks, self.args.train.validation_images)
-        for block, reader in with_readers(blocks[get_rank() :: get_world_size()]):
+        for block, reader in with_readers(blocks[dist.get_rank() :: dist.get_world_size()]):
             if not encoder:
                 yield block.read(reader)
                 continue
@@ -222,7 +205,7 @@ class PhaseTrainer:
         return {f"{name}_loss": x for name, x in zip(self.model.loss_weights, means, strict=True)}
 
     def _save(self) -> None:
-        if get_rank() == 0:
+        if dist.get_rank() == 0:
             checkpoints = self.plan.checkpoints(self.phase)
             checkpoints.save(self.state, self.module, self.optimizer, self.ema)
         self.saved_at = time.monotonic()

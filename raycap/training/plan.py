@@ -7,8 +7,8 @@ import torch
 
 import raycap
 from raycap.config import Phase, TrainingArguments
-from raycap.data.cache.index import Block, DatasetIndex
-from raycap.data.shards.shard import Shard
+from raycap.data.cache import Block, DatasetIndex
+from raycap.data.shards import Shard
 from raycap.models.base import CaptionModel, model_class
 from raycap.models.folder import ModelFolder
 from raycap.models.vision.encoder import ImageEncoder

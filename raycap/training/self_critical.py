@@ -5,23 +5,24 @@ greedy search. The reward is that of the whole text, so every part that wrote so
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
-from raycap.config import DecodeConfig, Phase
-from raycap.data.cache.index import Block, with_readers
+from raycap.config import Phase, TrainingArguments
+from raycap.data.cache import Block, with_readers
 from raycap.data.loader.batches import Batch
 from raycap.metrics.ngrams import NgramIndex
 from raycap.models.base import CaptionModel
-from raycap.text.decompose import Decomposition
+from raycap.text.decompose import Decomposition, ParsedCaption
 
 # About this many training images give CIDEr-D its weights, which bounds the table of n-grams.
 _IMAGES_FOR_WEIGHTS = 20_000
 # Unless each sentence's end is scored as a word, "a man with a" earns more than "a man".
 _END = "<end>"
 
-Texts = list[list[Decomposition]]  # Some for each image.
+Texts = Sequence[Sequence[ParsedCaption]]  # Some for each image.
 
 
 class Reward:
@@ -33,24 +34,20 @@ class Reward:
 
     def __call__(self, samples: Texts, texts: Texts) -> np.ndarray:
         """Equally many samples of each image, against its texts -> [images, samples]."""
-        candidates = [_ended(sample) for some in samples for sample in some]
-        references = [list(map(_ended, own)) for own in texts]
+        candidates = [_ended(sample.parts) for some in samples for sample in some]
+        references = [[_ended(text.parts) for text in own] for own in texts]
         repeated = [own for own in references for _ in samples[0]]
         return self.index.cider_against(candidates, repeated).reshape(len(samples), -1)
 
 
 class SelfCritical:
     def __init__(
-        self,
-        model: CaptionModel,
-        reward: Reward,
-        phase: Phase,
-        decode: DecodeConfig,
-        max_words: int,
+        self, model: CaptionModel, reward: Reward, phase: Phase, args: TrainingArguments
     ) -> None:
         self.model, self.reward, self.phase = model, reward, phase
-        self.settings = decode.for_sampling(phase.temperature)
-        self.collator = model.collator(max(max_words, decode.max_words))  # No sample is truncated.
+        self.settings = args.decode.for_sampling(phase.temperature)
+        # No sample is truncated.
+        self.collator = model.collator(max(args.train.max_words, args.decode.max_words))
 
     def sample_batch(self, batch: Batch, features: np.ndarray | Tensor) -> tuple[Batch, np.ndarray]:
         """A batch of weighted samples and references, and the samples' rewards."""
@@ -58,16 +55,12 @@ class SelfCritical:
             return batch, np.zeros(0)
         count, weight = self.phase.samples, self.phase.reference_weight
         samples = self.model.eval().generate(features, self.settings, count)
-        rewards = self.reward(
-            *([[x.parts for x in own] for own in c] for c in (samples, references))
-        )
+        rewards = self.reward(samples, references)
         baselines = (rewards.sum(1, keepdims=True) - rewards) / (count - 1)
         kept = [own if weight else [] for own in references]
         rows = list(zip(samples, (rewards - baselines).tolist(), kept, strict=True))
         targets = self.collator([[*drawn, *own] for drawn, _, own in rows])
-        advantages = np.concatenate(
-            [x + [weight] * len(own) for _, x, own in rows], dtype="float32"
-        )
+        advantages = np.concatenate([x + [weight] * len(own) for _, x, own in rows], dtype="f4")
         return Batch(batch.features, targets, advantages=advantages), rewards
 
 

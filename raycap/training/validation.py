@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from raycap.config import DecodeConfig
-from raycap.data.cache.index import Samples
+from raycap.data.cache import Samples
 from raycap.data.loader.batches import Batch
 from raycap.metrics.endings import ends_badly
 from raycap.metrics.scorer import Scorer

@@ -6,26 +6,31 @@ import pytest
 
 from raycap.data.cache.compaction import plan_compaction
 from raycap.data.cache.index import DatasetIndex, first_images
-from raycap.data.loader.batches import collate
 from raycap.errors import RaycapError
 from raycap.models.generation.config import PAD
-from raycap.models.skeleton_key.vocabulary import END, UNKNOWN
+from raycap.models.skeleton_key.collator import WordCollator
+from raycap.models.skeleton_key.vocabulary import END, UNKNOWN, build_vocabularies
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
 from tests.datasets import prepared_index, small_config
+
+
+def vocabularies_of(index, **settings):
+    config = small_config(**settings)
+    return build_vocabularies(index.word_counts, config.text, config.model.is_flat)
 
 
 def test_vocabularies_come_from_the_training_split_alone(tmp_path):
     index = prepared_index(tmp_path, held_out=30)
     assert "testword" in str([row.entry for row in index.blocks("test")[0].read().parsed])
     for decoder, part in [("skeleton", "attributes"), ("flat", "skeleton")]:
-        words = index.vocabularies(small_config(**{"model.decoder": decoder}))[part].words
+        words = vocabularies_of(index, **{"model.decoder": decoder})[part].words
         assert [word for word in words if word.endswith("word")] == ["trainword"]
 
 
 def test_a_threshold_that_leaves_no_word_is_refused(tmp_path):
     with pytest.raises(RaycapError, match="skeleton_threshold"):
-        prepared_index(tmp_path).vocabularies(small_config(**{"text.skeleton_threshold": 999}))
+        vocabularies_of(prepared_index(tmp_path), **{"text.skeleton_threshold": 999})
 
 
 def test_an_index_reads_after_its_cache_has_moved(tmp_path):
@@ -38,13 +43,14 @@ def test_an_index_reads_after_its_cache_has_moved(tmp_path):
 
 def test_a_cut_caption_gets_no_end_token(tmp_path):
     index = prepared_index(tmp_path)
-    vocabularies, rows = index.vocabularies(small_config()), index.blocks("val")[0].read()
+    vocabularies, rows = vocabularies_of(index), index.blocks("val")[0].read()
     rows.parsed = rows.parsed[:1]
+    rows.parsed[0].entry.captions = ["a dog new here", "dog"]
     rows.parsed[0].parses = [
         Decomposition(["dog", "new", "here"], [["a"], [], []]),
         Decomposition(["dog"], [[]]),
     ]
-    batch = collate(rows, vocabularies, max_words=2)
+    batch = WordCollator(vocabularies, max_words=2)(rows.captions)
     (dog,), (a,) = vocabularies["skeleton"].encode(["dog"]), vocabularies["attributes"].encode("a")
     assert batch.skeleton.tolist() == [[dog, UNKNOWN], [dog, END]]
     assert batch.attributes.tolist() == [[[a, END], [END, PAD]], [[END, PAD], [PAD, PAD]]]

@@ -4,13 +4,13 @@ import pytest
 import yaml
 
 from raycap.config import Config, DataConfig
-from raycap.data.rejects import Account, listed_in
+from raycap.data.rejects import ReadStats, save_rejects_to
 from raycap.data.samples import Problem
 from raycap.data.shards.shard import NO_WORDS
 from raycap.data.shards.shard_set import drop_damaged_shards, find_shards
 from raycap.errors import RaycapError
 from raycap.recipes import load_config
-from raycap.runs.resuming import LENIENCIES, as_begun
+from raycap.runs.folder import TOLERANCE_SETTINGS, RunFolder
 from raycap.storage import Location
 from tests.datasets import plain_samples, write_tar
 
@@ -31,16 +31,19 @@ BAD = Problem("0.tar: 7", "has no image")
 )
 def test_the_limit_and_its_grace(used, rejected, limit, stops):
     problems = [BAD] * rejected + [Problem("0.tar: 8", NO_WORDS)] * 9
-    account = Account.of_shards(used, problems)
-    assert (account.read, bool(account.excess(problems, limit))) == (used + rejected, stops)
+    account = ReadStats.of_shards(used, problems)
+    assert (account.read, bool(account.limit_error(problems, limit))) == (used + rejected, stops)
 
 
 def test_a_stop_says_why_and_lists_the_rejects(tmp_path):
     message = (
         r"(?s)data: 7 of 100 samples \(7\.0%\).*max_rejected=0\.07\..*has no image.*list\.json"
     )
-    with pytest.raises(RaycapError, match=message), listed_in(Location.of(tmp_path / "list.json")):
-        Account.of_shards(93, [BAD] * 7).enforce("data", [BAD] * 7, None)
+    with (
+        pytest.raises(RaycapError, match=message),
+        save_rejects_to(Location.of(tmp_path / "list.json")),
+    ):
+        ReadStats.of_shards(93, [BAD] * 7).check_limit("data", [BAD] * 7, None)
     assert json.loads((tmp_path / "list.json").read_text()) == [vars(BAD)] * 7
 
 
@@ -57,13 +60,14 @@ def test_damaged_shards_are_left_out_and_whole_ones_read_once(tmp_path, monkeypa
 
 
 def test_a_run_resumes_as_leniently_as_it_began(tmp_path):
-    stored = Location.of(tmp_path / "config.yaml")
-    assert as_begun(Config(), stored) == Config()
+    run = RunFolder(Location.of(tmp_path))
+    stored, as_begun = run.config, run.with_stored_tolerance
+    assert as_begun(Config()) == Config()
     begun = load_config("default", {"data.skip_damaged": True, "data.max_rejected": 0.2})
     stored.write_bytes(yaml.safe_dump(begun.model_dump()).encode())
-    assert as_begun(Config(), stored) == begun
-    assert as_begun(load_config("default", {"data.max_rejected": 0}), stored).data.max_rejected == 0
-    earlier = Config().model_dump(exclude={"data": set(LENIENCIES)})
+    assert as_begun(Config()) == begun
+    assert as_begun(load_config("default", {"data.max_rejected": 0})).data.max_rejected == 0
+    earlier = Config().model_dump(exclude={"data": set(TOLERANCE_SETTINGS)})
     stored.write_bytes(yaml.safe_dump(earlier).encode())
     lenient = DataConfig(max_rejected=1, follow_links=True, prefix_keys=False)
-    assert as_begun(Config(), stored).data == lenient
+    assert as_begun(Config()).data == lenient

@@ -9,7 +9,7 @@ import tracemalloc
 import pyarrow as pa
 import pytest
 
-from raycap.data.shards.members import allowance
+from raycap.data.shards.members import max_member_size
 from raycap.data.shards.tars import MAX_MEMBER_BYTES, DamagedShard, read_members
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -128,7 +128,7 @@ def test_large_members_that_are_of_no_use_are_not_held():
     parts = [header("a.txt", size), bytes(size), header("a.pkl", size), bytes(size + 1024)]
     content = gzip.compress(b"".join(parts), 1)
     tracemalloc.start()
-    members, (_, peak) = read(content, allowance), tracemalloc.get_traced_memory()
+    members, (_, peak) = read(content, max_member_size), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert members == [("a.txt", b"", None, True)] and peak < size / 2
 

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from raycap.config import ModelConfig
-from raycap.config.capabilities import Capabilities, Dial
+from raycap.config import Capabilities, Dial, ModelConfig
 from raycap.models.base import CaptionModel
 from raycap.models.devices import to_device
 from raycap.models.generation.beam_search import beam_search

@@ -11,7 +11,9 @@ from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.recipes import trial_configs
 from raycap.runs.folder import RunFolder
+from raycap.runtime import pools
 from raycap.runtime.capacity import Pool
+from raycap.stages.context import Context
 from raycap.stages.tracking import Tracker
 from raycap.stages.train import hyperparameters as search
 from raycap.stages.tune import stage as tune
@@ -43,7 +45,7 @@ def test_asha_stops_poor_trials_and_an_interrupted_winner_is_an_ordinary_run(
     tmp_path, cluster, monkeypatch
 ):
     # One at a time: what ASHA stops depends on the order of the reports.
-    monkeypatch.setattr(search.pools, "decoders", lambda *_: Pool(1, 0.5, 0, 1))
+    monkeypatch.setattr(pools, "decoders", lambda *_: Pool(1, 0.5, 0, 1))
     rates = [0.02, 1e-7, 2e-7, 3e-7, 1e30]
     settings = {"train.batch_size": 8, "train.phases": [{"epochs": 6, "patience": 6}]}
     settings |= {"search": {"space": {RATE: rates}, "grace": 2, "reduction": 2}}
@@ -56,8 +58,8 @@ def test_asha_stops_poor_trials_and_an_interrupted_winner_is_an_ordinary_run(
     with pytest.raises(runner.Killed):
         runner.run(plan_of(winner, index, run.search / "work/1/checkpoints"), 22)
 
-    trials = list(map(search.Trial, config.trial_settings(), plans))
-    search.search(run, config.search, trials, cluster, Tracker(run, config))
+    context = Context(run, cluster, Tracker(run, config))
+    search.search(context, config.search, config.trial_settings(), plans)
     results = run.search_results.read_json()
     by_rate = {row["settings"][RATE]: row for row in results["all"]}
     assert results["best"] == by_rate[0.02] and by_rate[0.02]["finished"]
@@ -94,9 +96,11 @@ def test_the_grid_moves_to_a_length_that_it_missed(tmp_path, monkeypatch, capsys
             row | {"words": n, "CIDEr": -abs(n - 9)} for row, n in zip(rows, lengths, strict=True)
         ]
 
-    monkeypatch.setattr(tune, "_search", trials)
+    monkeypatch.setattr("raycap.stages.tune.trials.run_trials", trials)
     config = small_config(tune={"skeleton_gamma": [0, 1], "words": wanted, "words_within": 0.2})
     run = RunFolder(Location.of(tmp_path))
-    winner = tune.tune(run, config.tune, config.training, prepared_index(tmp_path), None, None)
+    winner = tune.tune(
+        Context(run, None, None), config.tune, config.training, prepared_index(tmp_path)
+    )
     assert min(8 + 3 * winner.skeleton_gamma, 25) == pytest.approx(reached, abs=0.2)
     assert ("no setting wrote" in capsys.readouterr().err) == (wanted != reached)

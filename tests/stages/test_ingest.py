@@ -96,7 +96,7 @@ def test_an_interrupted_ingest_is_no_dataset_and_can_be_repeated(data, tmp_path,
 def test_cached_shards_are_rewritten_when_lost_and_when_a_bad_row_is_added(data, tmp_path):
     def cached():
         source = open_source(str(data), DataConfig())
-        return stage.shards_for(source, Location.of(tmp_path / "cache"), DataConfig())
+        return stage.ensure_shards(source, Location.of(tmp_path / "cache"), DataConfig())
 
     first = cached()
     first.shards[0].location.remove()

@@ -6,6 +6,7 @@ import torch
 from raycap.config import Config, ResourceConfig
 from raycap.errors import RaycapError
 from raycap.runs.folder import RunFolder
+from raycap.stages.context import Context
 from raycap.stages.tracking import Tracker
 from raycap.stages.train.stage import train
 from raycap.storage import Location
@@ -21,7 +22,7 @@ def trained(tmp_path, cluster, name, settings):
     run = RunFolder(Location.of(tmp_path / name / "run"))
     config = small_config(**{"train.batch_size": 8} | settings)
     training, cluster.resources = plan_of(config, index, run.checkpoints), config.resources
-    train(run, training, cluster, Tracker(run, config), prepare_with=None)
+    train(Context(run, cluster, Tracker(run, config)), training, prepare_with=None)
     return training
 
 
@@ -52,7 +53,11 @@ def test_one_worker_and_two_fine_tune_alike(tmp_path, cluster):
         settings = {"train.phases": phases, "train.batch_size": 11}
         training = photo_training(tmp_path / str(workers), settings)
         run = RunFolder(Location.of(tmp_path / str(workers)))
-        train(run, training, cluster, Tracker(run, Config()), lambda _, data=training.data: data)
+        train(
+            Context(run, cluster, Tracker(run, Config())),
+            training,
+            lambda _, data=training.data: data,
+        )
         tuned.append(training.encoder_before(1).state_dict())
     torch.testing.assert_close(*tuned, rtol=1e-3, atol=1e-5)
     with pytest.raises(AssertionError):

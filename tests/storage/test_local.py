@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from raycap.errors import RaycapError
-from raycap.storage import Location, each, fingerprint, stable_hash
+from raycap.storage import Location, fingerprint, stable_hash, thread_map
 from raycap.storage.lock import Busy, locked
 
 
@@ -63,7 +63,7 @@ def test_of_simultaneous_starters_only_one_gets_the_lock(tmp_path):
 
     files = [Location.of(tmp_path / f"{number}/.lock") for number in range(30)]
     for file in files:
-        each(start, [file] * barrier.parties)
+        thread_map(start, [file] * barrier.parties)
     assert holders == files
 
 

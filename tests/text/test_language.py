@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from raycap.text.language import english_warning
 from raycap.text.tokens import normalise
+from raycap.text.word_counts import english_warning
 
 
 def warning_for(text):

@@ -1,6 +1,6 @@
 import pytest
 
-from raycap.text.tokens import normalise, tokenize, word_of
+from raycap.text.tokens import normalise, normalise_token, tokenize
 from tests.text.samples import AWKWARD, random_texts
 
 
@@ -45,4 +45,6 @@ def test_normalise_is_idempotent_and_agrees_with_tokenize():
     for text in AWKWARD + random_texts(20_000):
         words = normalise(text)
         assert normalise(" ".join(words)) == words, ascii(text)
-        assert [word_of(token) for token in tokenize(text) if word_of(token)] == words
+        assert [
+            normalise_token(token) for token in tokenize(text) if normalise_token(token)
+        ] == words

@@ -9,7 +9,7 @@ from raycap.data.loader.sampler import EpochSampler
 from raycap.metrics.endings import ends_badly
 from raycap.metrics.ngrams import NgramIndex
 from raycap.storage import Location
-from raycap.text.decompose import Decomposition
+from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.training.self_critical import Reward, SelfCritical
 from tests.datasets import SHAPE, photo_training, plan_of, prepared_index, small_config
 from tests.models.skeleton_key import reference
@@ -41,7 +41,8 @@ def test_the_reward_is_pycocoevalcaps_cider_with_each_end_for_a_word(tmp_path, p
         for column in zip(*samples, strict=True)
     ]
     # A few images alone get the weights of the whole set.
-    np.testing.assert_allclose(Reward(blocks)(samples[3:7], texts[3:7]), np.array(expected).T[3:7])
+    captions = ([list(map(ParsedCaption, own)) for own in x[3:7]] for x in (samples, texts))
+    np.testing.assert_allclose(Reward(blocks)(*captions), np.array(expected).T[3:7])
 
 
 def test_words_that_the_weights_lack_match_only_themselves():
@@ -59,7 +60,7 @@ def test_breaking_off_is_noticed():
 def test_the_gradient_is_reinforce_with_the_other_samples_for_a_baseline(tmp_path, kind):
     training = setup(tmp_path, kind, [{}])
     blocks, model = training.data.blocks("train"), reference.make_model(training.data, **kind)
-    critic = SelfCritical(model, Reward(blocks), Phase(samples=3), training.args.decode, 30)
+    critic = SelfCritical(model, Reward(blocks), Phase(samples=3), training.args)
     task, decoder = EpochSampler.of(blocks, 2, 0, 0).tasks(0, 1)[0], model.decoder
     batch = next(read_batches(model.collator(30), SHAPE, None, True, task))
     torch.manual_seed(1)

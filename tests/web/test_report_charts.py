@@ -32,7 +32,7 @@ def searched(scores):
 
 
 def test_a_search_plot_joins_the_best_at_each_value_and_marks_the_winner():
-    by_gamma, by_beam, _ = search_plots(searched([3, 5, 4]), "CIDEr")
+    by_beam, by_gamma, _ = search_plots(searched([3, 5, 4]), "CIDEr")
     assert by_gamma.lines["best"] == [(0, 2), (1, 4), (2, 3)] and by_gamma.star == (1, 4)
     assert by_beam.lines["best"] == [(1, 4), (2, 3)] and len(by_beam.dots) == 6
 
@@ -41,4 +41,4 @@ def test_a_search_plot_joins_the_best_at_each_value_and_marks_the_winner():
     ("scores", "edge"), [([3, 5, 4], False), ([3, 4, 5], True), ([4, 4, 4], False), ([4], False)]
 )
 def test_only_a_clear_winner_at_an_end_is_at_the_edge(scores, edge):
-    assert at_the_edge(searched(scores), "CIDEr") == ["skeleton_gamma"] * edge
+    assert at_the_edge(searched(scores), "CIDEr", {"skeleton_gamma"}) == ["skeleton_gamma"] * edge

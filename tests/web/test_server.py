@@ -15,7 +15,7 @@ from raycap import Captioner
 from raycap.config import DecodeConfig
 from raycap.models.loading import load_model
 from raycap.web.server import uploads
-from raycap.web.server.engine import CaptionJob, Engine, FeatureCache
+from raycap.web.server.engine import CaptionJob, Engine
 from raycap.web.server.schema import RequestSettings
 from tests.served import noise, png, serving, tiny_model
 from tests.servers import wait_until
@@ -90,14 +90,6 @@ def test_the_n_best_come_with_their_scores(url, model):
     assert post(url).json()["n_best"] is None
     expected = Captioner.load(model).n_best(IMAGE, 3, no_repeat=2)[0]
     assert post(url, n_best=3, no_repeat=2).json()["n_best"] == list(map(asdict, expected))
-
-
-def test_the_cache_drops_what_was_used_longest_ago():
-    cache = FeatureCache(2)
-    for key in "abac":
-        if cache.get(key) is None:
-            cache.put(key, np.zeros(1))
-    assert [key for key in "abc" if cache.get(key) is not None] == ["a", "c"]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from raycap import Captioner
-from raycap.web.server.engine import FeatureCache
 from tests.served import noise, png, serving, tiny_model
 
 pytestmark = pytest.mark.browser
@@ -88,7 +87,7 @@ def test_upload_sliders_words_and_drawing(page, tmp_path):
         page.get_by_role("slider", name="Objects").press("Home")
         plain = shows(IMAGE, attribute_gamma=-4, skeleton_gamma=-4)
         assert engine.images_encoded == 1
-        engine.cache = FeatureCache(8)  # As when another replica answers.
+        engine.cache.clear()  # As when another replica answers.
         page.get_by_role("button", name="Reset").click()
         assert shows(IMAGE) != plain and engine.images_encoded == 2
 

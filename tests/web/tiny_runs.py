@@ -12,6 +12,7 @@ from raycap.recipes import load_config
 from raycap.runs.folder import RunFolder
 from raycap.runs.profiler import StageProfiler
 from raycap.runtime.capacity import Pool
+from raycap.stages.context import Context
 from raycap.stages.evaluate import stage as evaluate
 from raycap.stages.prepare import ingest
 from raycap.stages.prepare import stage as prepare
@@ -69,7 +70,7 @@ def write_data(folder, test_images=30):
 def make_run(data, storage, name, settings=None, scored=True):
     config = load_config("default", TINY_RUN | {"data.shard_size": 8} | (settings or {}))
     run, usage = RunFolder.named(Location.of(storage), name), StageProfiler()
-    found = ingest.shards_for(open_source(str(data), DataConfig()), run.cache, config.data)
+    found = ingest.ensure_shards(open_source(str(data), DataConfig()), run.cache, config.data)
     index = _prepared(found.shards, config, run)
     run.claim(config, str(data), index.key, None, overwrite=False)
     run.problems.write_json(list(map(vars, found.problems)))
@@ -79,8 +80,8 @@ def make_run(data, storage, name, settings=None, scored=True):
     usage.add_to(run.stages)
     ModelFolder(run.model).save(training.best_model(), index.encoder, config.decode)
     if scored:
-        with mock.patch.object(tune, "_search", _invented_trials):
-            tune.tune(run, config.tune, config.training, index, None, None)
+        with mock.patch("raycap.stages.tune.trials.run_trials", _invented_trials):
+            tune.tune(Context(run, None, None), config.tune, config.training, index)
         stand_ins = {"caption_blocks": _captioned, "seen_in_training": lambda *_: set()}
         with mock.patch.multiple(evaluate, **stand_ins):
             evaluate.evaluate(run, config.evaluate, index, None)

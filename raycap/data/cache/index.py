@@ -96,15 +96,11 @@ class DatasetIndex:
     other_level: int = 0  # Images that lack the model's level of text.
 
     def blocks(self, split: str | None) -> list[Block]:
-        found = (
-            (files, number, sum(counts.values()) if split is None else counts.get(split, 0))
-            for files, shard in zip(self.shards, self.counts, strict=True)
-            for number, counts in enumerate(shard)
-        )
         return [
             Block(files, number, split, count, self.rule, self.group)
-            for files, number, count in found
-            if count
+            for files, shard in zip(self.shards, self.counts, strict=True)
+            for number, counts in enumerate(shard)
+            if (count := sum(counts.values()) if split is None else counts.get(split, 0))
         ]
 
     def size(self, split: str | None) -> int:
@@ -135,21 +131,13 @@ class DatasetIndex:
     @classmethod
     def load(cls, cache: Location, key: str) -> Self:
         stored = cls.place(cache, key).read_versioned(FORMAT_VERSION)
-        return cls(
-            key=key,
-            shards=[
-                ShardFiles(cache / row["captions"], cache / row["features"])
-                for row in stored["shards"]
-            ],
-            counts=stored["counts"],
-            rule=SplitRule(**stored["rule"]),
-            group=stored["group"],
-            encoder=cache / stored["encoder"],
-            shape=tuple(stored["shape"]),
-            word_counts=stored["word_counts"],
-            problems=[Problem(**row) for row in stored["problems"]],
-            other_level=stored["other_level"],
-        )
+        del stored["format_version"]
+        rows = stored["shards"]
+        shards = [ShardFiles(cache / x["captions"], cache / x["features"]) for x in rows]
+        stored |= {"shards": shards, "rule": SplitRule(**stored["rule"])}
+        stored |= {"encoder": cache / stored["encoder"], "shape": tuple(stored["shape"])}
+        stored["problems"] = [Problem(**row) for row in stored["problems"]]
+        return cls(**stored)
 
 
 def with_readers(blocks: Iterable[Block]) -> Iterator[tuple[Block, ShardReader]]:
@@ -174,7 +162,7 @@ def split_hashes(files: ShardFiles, group: str | None) -> tuple[np.ndarray, set[
     for _, entry in reader.read_bare(rows, group is not None):
         stated.add(entry.split)
         if entry.split in (None, "train"):
-            with contextlib.suppress(BadSample):  # `tally` reports it.
+            with contextlib.suppress(BadSample):  # `shard_stats` reports it.
                 pool.append(entry.split_hash(group))
     return np.array(pool, dtype=np.int64), stated
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from raycap.data.cache.files import CachedSample
-from raycap.data.cache.index import Block, Samples
+from raycap.data.cache import Block, CachedSample, Samples
 from raycap.data.samples import BadSample, Sample
-from raycap.data.shards.shard import Shard, read_shard
+from raycap.data.shards import Shard, read_shard
 from raycap.errors import RaycapError
-from raycap.storage import Location, each, stable_hash
+from raycap.storage import Location, stable_hash, thread_map
 
 # From an image file or a PIL image to an encoder's input. With `random=`, it may augment.
 Transform = Callable[..., np.ndarray]
@@ -48,7 +47,7 @@ class PixelLoader:
 def read_images(shard: Shard, rows: list[CachedSample]) -> list[bytes]:
     extents = [row.extent for row in rows if row.extent]
     if len(extents) == len(rows):
-        return each(lambda extent: shard.location.read_range(*extent), extents)
+        return thread_map(lambda extent: shard.location.read_range(*extent), extents)
     # A compressed shard can only be read from its start.
     wanted, found = {row.key for row in rows}, {}
     for item in read_shard(shard):

@@ -12,18 +12,18 @@ from typing import Self
 
 import numpy as np
 
+from raycap.data.cache import Block, Samples, with_readers
 from raycap.data.cache.files import BLOCK_ROWS
-from raycap.data.cache.index import Block, Samples, with_readers
 from raycap.data.loader.pixels import PixelLoader
 
 LANES = 8
-# A stretch reads the blocks at both of its ends whole, so a longer one wastes less.
+# A task reads the blocks at both of its ends whole, so a longer one wastes less.
 _MOST_BLOCKS_A_LANE = 4
 _TASK_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Lanes:
+class BatchLayout:
     images: int
     batch_size: int
 
@@ -48,12 +48,12 @@ class ReadTask:
 
     blocks: dict[int, Block]  # By their number in the epoch's order.
     starts: list[int]  # The first position of each in the sequence.
-    lanes: Lanes
+    lanes: BatchLayout
     steps: range
     slots: range
     seed: tuple[int, int]
 
-    def read(self, photos: PixelLoader | None = None) -> Iterator[Samples | None]:
+    def read(self, pixels: PixelLoader | None = None) -> Iterator[Samples | None]:
         """The images of each step, or None where this worker has none."""
         steps = [self.lanes.positions(step, np.array(self.slots, int)) for step in self.steps]
         wanted, loaded = np.concatenate(steps), {}
@@ -62,8 +62,8 @@ class ReadTask:
             places = wanted[(start <= wanted) & (wanted < start + block.count)]
             shuffle = np.random.default_rng([*self.seed, number + 1]).permutation(block.count)
             chosen = shuffle[places - start].tolist()
-            rows = photos.read(block, chosen) if photos else block.read(reader)
-            for place, row in zip(places.tolist(), itertools.count() if photos else chosen):  # noqa: B905
+            rows = pixels.read(block, chosen) if pixels else block.read(reader)
+            for place, row in zip(places.tolist(), itertools.count() if pixels else chosen):  # noqa: B905
                 loaded[place] = rows.parsed[row], rows.features[row]
         for places in steps:
             step = [loaded[place] for place in places.tolist()]
@@ -74,7 +74,7 @@ class ReadTask:
 class EpochSampler:
     blocks: list[Block]  # In this epoch's order.
     starts: np.ndarray  # Each block's first position in the sequence, and then its length.
-    lanes: Lanes
+    lanes: BatchLayout
     seed: tuple[int, int]
 
     @classmethod
@@ -83,7 +83,7 @@ class EpochSampler:
         permutation = np.random.default_rng([seed, epoch]).permutation(len(shards))
         ordered = [block for shard in permutation for block in shards[shard]]
         starts = np.cumsum([0, *(block.count for block in ordered)])
-        return cls(ordered, starts, Lanes(int(starts[-1]), batch_size), (seed, epoch))
+        return cls(ordered, starts, BatchLayout(int(starts[-1]), batch_size), (seed, epoch))
 
     @property
     def steps(self) -> int:
@@ -100,7 +100,7 @@ class EpochSampler:
         """This worker's share of the steps from `first_step`, in pieces of a few blocks a lane."""
         size = self.lanes.batch_size
         slots = np.array_split(np.arange(size), workers)[rank]
-        # Photos are read one by one and are slow to decode, so short pieces spread them better.
+        # Images are read one by one and are slow to decode, so short pieces spread them better.
         images = BLOCK_ROWS * (workers if live else min(LANES, size))
         if not live:
             images *= min(max(_TASK_BYTES // (images * image_bytes), 1), _MOST_BLOCKS_A_LANE)

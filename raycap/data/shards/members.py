@@ -52,7 +52,7 @@ class Group:
         self.parts[extension] = member
 
 
-def allowance(name: str) -> int:
+def max_member_size(name: str) -> int:
     """The size limit in bytes for a member of this name, or 0 if it is not part of a sample."""
     stem, _, extension = name.rpartition("/")[2].rpartition(".")
     return _MAX_SIZES.get(extension.lower(), 0) if stem and stem[0] != "." else 0

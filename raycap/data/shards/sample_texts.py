@@ -41,7 +41,7 @@ def describe(
     )
 
 
-def rival_of(entry: Entry, parts: dict[str, Member]) -> str | None:
+def find_unused_text(entry: Entry, parts: dict[str, Member]) -> str | None:
     """The extension of a text file in `parts` with lines that are not in the entry's captions."""
     texts = [name for name in parts if name.rpartition(".")[2] in TEXT_EXTENSIONS]
     if not entry.captions or len(texts) + ("json" in parts) < 2:
@@ -56,7 +56,7 @@ def rival_of(entry: Entry, parts: dict[str, Member]) -> str | None:
     return None
 
 
-def rival_warning(where: str, extension: str) -> str:
+def unused_warning(where: str, extension: str) -> str:
     return (
         f"{where}: its .{extension} differs from the captions that were read, and is not used. "
         f"Other images may have such files too. To use those, add --caption-column {extension}."

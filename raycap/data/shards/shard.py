@@ -8,8 +8,8 @@ from pathlib import Path
 
 from raycap.data import images
 from raycap.data.samples import NO_WORDS, BadSample, Problem, Sample, split_field
-from raycap.data.shards.members import Group, allowance, group_members
-from raycap.data.shards.sample_texts import describe, rival_of
+from raycap.data.shards.members import Group, group_members, max_member_size
+from raycap.data.shards.sample_texts import describe, find_unused_text
 from raycap.data.shards.tars import DamagedShard, read_members
 from raycap.storage import Location, fingerprint
 
@@ -45,7 +45,7 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
     """Yield each sample, or a Problem for an unusable one. A truncated tar raises DamagedShard."""
     seen: set[str] = set()
     count = 0
-    members = read_members(shard.location, shard.sha256, allowance)
+    members = read_members(shard.location, shard.sha256, max_member_size)
     for group in group_members(members, shard.caption_fields):
         count += 1
         where = f"{shard.location}: {group.key}"
@@ -84,8 +84,10 @@ def _sample(group: Group, shard: Shard, need_captions: bool) -> Sample:
     entry.fields.pop("split", None)
     _, image, offset, _ = group.parts[extension]
     extent = None if offset is None else (offset, len(image))
-    rival = None if shard.sha256 or shard.caption_fields else rival_of(entry, group.parts)
-    return Sample(group.key, entry, image, extent, rival)
+    unused_text = (
+        None if shard.sha256 or shard.caption_fields else find_unused_text(entry, group.parts)
+    )
+    return Sample(group.key, entry, image, extent, unused_text)
 
 
 def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Shard:

@@ -10,13 +10,13 @@ from functools import partial
 
 from raycap.config import DataConfig
 from raycap.data.listing import Listing, list_files
-from raycap.data.rejects import Account
+from raycap.data.rejects import ReadStats
 from raycap.data.samples import Problem, Sample
-from raycap.data.shards.sample_texts import rival_warning
+from raycap.data.shards.sample_texts import unused_warning
 from raycap.data.shards.shard import Shard, read_shard
 from raycap.data.shards.tars import DamagedShard, is_tar
 from raycap.errors import RaycapError
-from raycap.storage import Location, each
+from raycap.storage import Location, thread_map
 
 MANIFEST = "manifest.json"
 MANIFEST_VERSION = 1
@@ -35,18 +35,12 @@ class ShardSet:
     shards: list[Shard]
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    account: Account | None = None  # Of the caption file that they were written from.
+    account: ReadStats | None = None  # Of the caption file that they were written from.
 
 
 def find_shards(data: str) -> ShardSet | None:
     """The shards that `data` names, or None if it names something else."""
     return detect_shards(list_files(Location.of(data), gaps=True), DataConfig())
-
-
-def expand(place: Location) -> tuple[Location, list[Location]]:
-    """The files that a file, folder, glob or brace pattern names, and the folder above them."""
-    listing = list_files(place)
-    return listing.root, listing.files
 
 
 def detect_shards(listing: Listing, config: DataConfig) -> ShardSet | None:
@@ -85,11 +79,11 @@ def _split_warnings(shards: list[Shard], listing: Listing) -> list[str]:
     ][:1]
 
 
-def rival_warnings(shard: Shard) -> list[str]:
+def unused_warnings(shard: Shard) -> list[str]:
     """Warn if one of the first samples of another tool's shard has captions that go unused."""
     for sample in [] if shard.sha256 else _first_samples(shard):
-        if sample.rival:
-            return [rival_warning(f"{shard.location}: {sample.key}", sample.rival)]
+        if sample.unused_text:
+            return [unused_warning(f"{shard.location}: {sample.key}", sample.unused_text)]
     return []
 
 
@@ -128,7 +122,7 @@ def read_manifest(folder: Location) -> ShardSet:
     try:
         shards = [_listed_shard(folder, row) for row in manifest["shards"]]
         problems = [Problem(**row) for row in manifest["problems"]]
-        account = Account(**manifest["account"]) if manifest.get("account") else None
+        account = ReadStats(**manifest["account"]) if manifest.get("account") else None
     except (KeyError, TypeError, AttributeError) as error:
         raise RaycapError(f"{folder / MANIFEST}: damaged ({error!r}). Ingest again.") from error
     return ShardSet(shards, problems, list(manifest.get("warnings", [])), account)
@@ -178,7 +172,7 @@ def as_problem(error: DamagedShard) -> Problem:
     return Problem(str(error.shard), f"damaged shard: {error.cause}")
 
 
-def drop_damaged_shards(found: ShardSet, cache: Location, map_fn: MapFn = each) -> ShardSet:
+def drop_damaged_shards(found: ShardSet, cache: Location, map_fn: MapFn = thread_map) -> ShardSet:
     """Read each shard to its end, unless `cache` records that it is intact.
 
     A damaged shard is dropped whole. The others keep their identities, and so their caches.

@@ -10,7 +10,7 @@ from raycap.storage import Location
 
 
 @dataclass
-class Bounds:
+class LinkGuard:
     folders: list[Path]  # The allowed folders, resolved. If empty, everything is allowed.
     warnings: list[str] = field(default_factory=list)
 

@@ -12,7 +12,7 @@ from raycap.data.listing import Listing
 from raycap.data.samples import SPLITS, BadSample, Record, split_from_folder, split_from_name
 from raycap.data.sources.formats.merge import is_metadata
 from raycap.data.sources.formats.table import CaptionTable
-from raycap.data.sources.links import Bounds
+from raycap.data.sources.links import LinkGuard
 from raycap.storage import Location
 
 _ABSOLUTE_OR_URL = re.compile(r"/|[a-zA-Z]:/|\w+://")  # A path of another machine, or a URL.
@@ -125,7 +125,7 @@ def locate_images(table: CaptionTable, listing: Listing, follow_links: bool, who
     finder = _ImageFinder(listing)
     found = _find_all(table, finder)
     files = [file for file, _ in found.values()]
-    bounds = Bounds.around(listing.root, files, follow_links)
+    bounds = LinkGuard.around(listing.root, files, follow_links)
     table.warnings += bounds.warnings
     for name, (file, _) in found.items():
         try:

@@ -3,12 +3,12 @@
 from raycap.config import DataConfig
 from raycap.data import images
 from raycap.data.listing import Listing, list_files
-from raycap.data.shards.shard_set import ENDINGS, ShardSet, detect_shards, rival_warnings
+from raycap.data.shards.shard_set import ENDINGS, ShardSet, detect_shards, unused_warnings
 from raycap.data.sources.formats.discovery import read_captions
 from raycap.data.sources.formats.table import CaptionTable
 from raycap.data.sources.locate import locate_images
 from raycap.errors import RaycapError
-from raycap.storage import Location, each
+from raycap.storage import Location, thread_map
 
 
 def open_source(data: str, config: DataConfig) -> ShardSet | CaptionTable:
@@ -17,7 +17,7 @@ def open_source(data: str, config: DataConfig) -> ShardSet | CaptionTable:
     source = _detect_source(listing, config)
     if isinstance(source, ShardSet):
         stated = {shard.split for shard in source.shards}
-        source.warnings += rival_warnings(source.shards[0]) if source.shards else []
+        source.warnings += unused_warnings(source.shards[0]) if source.shards else []
     else:
         _require_records(source, "has no usable row", "")
         if any(record.image is None for record in source.records.values()):
@@ -78,7 +78,7 @@ def _image_files(table: CaptionTable, listing: Listing, config: DataConfig) -> L
     # A web server lists nothing, so ask it for each plain name.
     names = [name for name in table.records if ".." not in name and "%" not in name]
     files = [root / name for name in names if "://" not in name]
-    there = each(Location.is_file, files)
+    there = thread_map(Location.is_file, files)
     return Listing(root, [file for file, exists in zip(files, there, strict=True) if exists])
 
 

@@ -17,7 +17,7 @@ from raycap.data.sources.formats.table import CaptionTable
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
 from raycap.progress import Progress
-from raycap.storage import Location, each
+from raycap.storage import Location, thread_map
 
 _BATCH = 256
 
@@ -49,7 +49,7 @@ def check_images(
     digests, loaded = {}, _with_embedded(records)
     with Progress("check", len(records), "images") as progress:
         while batch := list(itertools.islice(loaded, _BATCH)):
-            for (record, content), result in zip(batch, each(_check, batch), strict=True):
+            for (record, content), result in zip(batch, thread_map(_check, batch), strict=True):
                 if isinstance(result, str):
                     table.drop(record.entry.file_name, result)
                     continue

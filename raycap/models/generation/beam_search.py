@@ -6,15 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from raycap.models.generation import search
 from raycap.models.generation.config import PAD, GenerationConfig
-from raycap.models.generation.search import (
-    NEG_INF,
-    Condition,
-    SearchOutput,
-    SequenceModel,
-    may_drop,
-    suppress_tokens,
-)
+from raycap.models.generation.search import NEG_INF, Condition, SearchOutput, SequenceModel
 
 _BLOCK = 64
 
@@ -50,7 +44,7 @@ def beam_search(
             is_excluded = (padded[:, :, None] == excluded[active, None]).all(-1).any(-1)
             ending.masked_fill_(is_excluded, NEG_INF)
         log_p[:, :, config.tokens.end].fill_(NEG_INF)
-        suppress_tokens(log_p, tokens, config)
+        search.suppress_tokens(log_p, tokens, config)
         extended, parents, next_tokens = _best_continuations(log_p, scores + config.gamma, beam)
 
         if length >= config.min_length:
@@ -64,7 +58,7 @@ def beam_search(
             break
 
         groups = torch.arange(len(active), device=device)
-        if may_drop(length + 1, device):
+        if search.may_drop(length + 1, device):
             # Each further token adds at most γ.
             reach = extended[:, 0] + max(config.gamma, 0) * (max_length - length - 1)
             groups = groups[reach > best.scores[active, -1]]

@@ -6,15 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raycap.models.generation import search
 from raycap.models.generation.config import PAD, GenerationConfig
-from raycap.models.generation.search import (
-    NEG_INF,
-    Condition,
-    SearchOutput,
-    SequenceModel,
-    may_drop,
-    suppress_tokens,
-)
+from raycap.models.generation.search import NEG_INF, Condition, SearchOutput, SequenceModel
 
 
 @dataclass(frozen=True)
@@ -63,7 +57,7 @@ def sample(
         if length == config.max_length:
             found.scores[group, slot] += scores[..., end].where(live, 0)
             break
-        suppress_tokens(scores, found.sequences[group, slot, :length], config)
+        search.suppress_tokens(scores, found.sequences[group, slot, :length], config)
         if length < config.min_length:
             scores[..., end].fill_(NEG_INF)
         last = sampler.draw(scores)
@@ -71,7 +65,7 @@ def sample(
         live = live & (last != end)
         found.sequences[group, slot, length] = last.where(live, PAD)
 
-        if may_drop(length + 1, device):
+        if search.may_drop(length + 1, device):
             # Live rows move to the front of their groups, which shrink to the fullest one.
             kept, width = live.any(1).nonzero(), int(live.sum(1).max())
             if not width:

@@ -4,16 +4,31 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
-from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig, TrainConfig, TuneConfig
-from raycap.config.capabilities import Capabilities
-from raycap.config.decoding import Grid
-from raycap.config.model import WordCounts
-from raycap.config.section import ADDED, Count, Share
-from raycap.models.skeleton_key.capabilities import ATTRIBUTE_SETTINGS, capabilities_of
+from raycap.config import (
+    ADDED,
+    Capabilities,
+    Count,
+    DecodeConfig,
+    Dial,
+    Grid,
+    ModelConfig,
+    Phase,
+    Share,
+    TextConfig,
+    TrainConfig,
+    TuneConfig,
+    WordCounts,
+)
 from raycap.models.skeleton_key.phases import check_phases, trains_attributes_alone
 from raycap.models.skeleton_key.vocabulary import all_words, build_vocabularies
-from raycap.text.language import english_warning
-from raycap.text.word_counts import unknown_warning
+from raycap.text.word_counts import english_warning, unknown_warning
+
+ATTRIBUTE_SETTINGS = {"attribute_beam", "attribute_gamma", "attribute_words"}
+_COMMON = {"skeleton_beam", "skeleton_gamma", "skeleton_words", "no_repeat", "top_p", "temperature"}
+# Those of Skeleton Key's Figure 4.
+_GAMMA_PAIRS = ((-1.0, -1.0), (1.5, -1.0), (-1.0, 1.5), (1.5, 1.5))
+_FLAT_GAMMAS = (-1.0, -0.5, 0.5, 1.5)
+_SENTENCES = Dial("Sentences", "fewer", "more", "stop at", 0, 1, 0.01, (0, 1))
 
 
 class SkeletonKeyConfig(ModelConfig):
@@ -77,7 +92,21 @@ class SkeletonKeyConfig(ModelConfig):
 
     @property
     def capabilities(self) -> Capabilities:
-        return capabilities_of(self.is_flat, self.level == "paragraph", self.attention is not None)
+        flat, paragraphs = self.is_flat, self.level == "paragraph"
+        settings, dials = frozenset(_COMMON), {}
+        if paragraphs:
+            settings |= {"stop_threshold", "sentences"}
+            dials["stop_threshold"] = _SENTENCES
+        if flat:
+            dials["skeleton_gamma"] = Dial("Length", "shorter", "longer")
+            examples = tuple({"skeleton_gamma": gamma} for gamma in _FLAT_GAMMAS)
+        else:
+            settings |= ATTRIBUTE_SETTINGS | {"candidates"}
+            dials["skeleton_gamma"] = Dial("Objects", "fewer things", "more things")
+            dials["attribute_gamma"] = Dial("Detail", "plain", "richly described")
+            examples = tuple({"skeleton_gamma": s, "attribute_gamma": a} for s, a in _GAMMA_PAIRS)
+        kind = f"{'flat' if flat else 'skeleton-attribute'} {'paragraph ' * paragraphs}captioner"
+        return Capabilities(kind, settings, dials, examples, not flat, self.attention is not None)
 
     def select_phases(self, phases: list[Phase]) -> list[Phase]:
         """A flat model skips the attributes' phases, so that one list serves both decoders."""

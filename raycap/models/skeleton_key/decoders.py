@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from raycap.models.devices import to_device
 from raycap.models.generation.sampling import NucleusSampler
 from raycap.models.generation.search import Condition
-from raycap.models.outputs import Losses
+from raycap.models.outputs import Losses, Shape
 from raycap.models.skeleton_key.attention import RowLayout, weighted_sum
 from raycap.models.skeleton_key.attr_lstm import AttrLSTM
 from raycap.models.skeleton_key.collator import Targets
@@ -44,15 +44,20 @@ class EncoderOutput:
     topics: Topics | None = None
 
 
+class TrainingPass(NamedTuple):
+    targets: Targets
+    encoded: EncoderOutput
+    output: DecoderOutput
+    weights: LossWeights
+
+
 class Decoder(nn.Module):
     """The flat decoder, the paper's baseline: every word is a skeleton word.
 
     A sentence is identified by its `image`, and by its `place` in a paragraph.
     """
 
-    def __init__(
-        self, vocabularies: Vocabularies, shape: tuple[int, int], config: SkeletonKeyConfig
-    ):
+    def __init__(self, vocabularies: Vocabularies, shape: Shape, config: SkeletonKeyConfig):
         super().__init__()
         self.vocabularies, self.shape, self.config = vocabularies, shape, config
         self.skeleton = self._new_skeleton(len(vocabularies["skeleton"]))
@@ -79,7 +84,7 @@ class Decoder(nn.Module):
         if advantages is not None:
             scale = self._tensor(advantages[np.cumsum(targets.sentence == 0) - 1])
         weights = LossWeights(options.label_smoothing, scale)
-        return self._losses(targets, encoded, output, weights, options)
+        return self._losses(TrainingPass(targets, encoded, output, weights), options)
 
     def encode(self, features: np.ndarray | Tensor, sentences: int) -> EncoderOutput:
         values = to_device(features, self.device).to(self.skeleton.output.weight.dtype)
@@ -102,17 +107,12 @@ class Decoder(nn.Module):
         assert isinstance(self.skeleton, SkelLSTM)
         return (refine or self.skeleton.post_word_alpha)(output, tokens)
 
-    def _losses(
-        self,
-        targets: Targets,
-        encoded: EncoderOutput,
-        output: DecoderOutput,
-        weights: LossWeights,
-        options: TeacherForcingOptions,
-    ) -> Losses:
+    def _losses(self, done: TrainingPass, options: TeacherForcingOptions) -> Losses:
         if "skeleton" not in options.parts:
             return {}
-        return {"skeleton": self.skeleton.loss(output.readout, output.packed, weights)}
+        return {
+            "skeleton": self.skeleton.loss(done.output.readout, done.output.packed, done.weights)
+        }
 
     @torch.no_grad()
     def _sample_inputs(
@@ -124,9 +124,8 @@ class Decoder(nn.Module):
         logits = self.skeleton.output(output.readout[chosen]).float()
         logits[:, END] = -torch.inf
         torch.clear_autocast_cache()  # Weights that it cast here would get no gradient.
-        return targets.index_put(
-            (packed.row[chosen], packed.time[chosen]), NucleusSampler().draw(logits)
-        )
+        places = packed.row[chosen], packed.time[chosen]
+        return targets.index_put(places, NucleusSampler().draw(logits))
 
     def _new_skeleton(self, words: int) -> SkelLSTM | ShowAndTellLSTM | Transformer:
         if self.config.sequence == "transformer":
@@ -142,9 +141,7 @@ class Decoder(nn.Module):
 class SkeletonDecoder(Decoder):
     """Skeleton Key: a Skel-LSTM names things, and an Attr-LSTM describes each of its words."""
 
-    def __init__(
-        self, vocabularies: Vocabularies, shape: tuple[int, int], config: SkeletonKeyConfig
-    ):
+    def __init__(self, vocabularies: Vocabularies, shape: Shape, config: SkeletonKeyConfig):
         super().__init__(vocabularies, shape, config)
         self.attributes = AttrLSTM(len(vocabularies["attributes"]), shape[1], config)
 
@@ -160,22 +157,15 @@ class SkeletonDecoder(Decoder):
         hidden = output.hidden_at(tokens, self.config.attribute_state)
         return self.attributes.first_input(context, word, hidden)
 
-    def _losses(
-        self,
-        targets: Targets,
-        encoded: EncoderOutput,
-        output: DecoderOutput,
-        weights: LossWeights,
-        options: TeacherForcingOptions,
-    ) -> Losses:
-        losses = super()._losses(targets, encoded, output, weights, options)
+    def _losses(self, done: TrainingPass, options: TeacherForcingOptions) -> Losses:
+        targets, encoded, output, weights = done
+        losses = super()._losses(done, options)
         if "attributes" not in options.parts:
             return losses
         tokens = (output.packed.targets != END).nonzero().squeeze(1)
         rows, times = output.packed.row[tokens], output.packed.time[tokens]
-        first = self.first_inputs(
-            encoded, output, tokens, self.alpha(output, tokens, options.refine)
-        )
+        alpha = self.alpha(output, tokens, options.refine)
+        first = self.first_inputs(encoded, output, tokens, alpha)
         packed = PackedTokens.of(self._tensor(targets.attributes)[rows, times])
         hidden = self.attributes(first, packed)
         return losses | {"attributes": self.attributes.loss(hidden, packed, weights.of(rows))}

@@ -62,9 +62,8 @@ class Generator:
     ) -> Iterator[SkeletonPass]:
         """In batches: large enough for fast matrix products, and with bounded logits."""
         for start in range(0, len(features[0]), _BATCH):
-            yield self._skeleton_pass(
-                [x[start : start + _BATCH] for x in features], settings, count
-            )
+            batch = [x[start : start + _BATCH] for x in features]
+            yield self._skeleton_pass(batch, settings, count)
 
     def add_attributes(
         self, skeletons: SkeletonPass, settings: DecodeConfig
@@ -101,11 +100,10 @@ class Generator:
                     "Train again with a lower learning_rate."
                 )
             rows, _ = filled = found.scores.isfinite().nonzero(as_tuple=True)
-            alpha, first_inputs = self._replay(
-                encodings, image[rows], place[rows], found.sequences[filled]
-            )
+            words = found.sequences[filled]
+            alpha, first_inputs = self._replay(encodings, image[rows], place[rows], words)
         vocabulary = self.members[0].vocabularies["skeleton"]
-        skeletons = list(map(vocabulary.decode, found.sequences[filled].tolist()))
+        skeletons = list(map(vocabulary.decode, words.tolist()))
         maps = np.split(alpha.float().cpu().numpy(), np.cumsum(list(map(len, skeletons)))[:-1])
         scored = zip(skeletons, found.scores[filled].tolist(), maps, strict=True)
         bare = [Hypothesis(Decomposition.flat(x), score, alpha) for x, score, alpha in scored]
@@ -117,9 +115,8 @@ class Generator:
         if not (topics := [encoded.topics for encoded in encodings if encoded.topics]):
             return None
         if not settings.top_p:
-            return SentencePlan.of(
-                topics, torch.tensor(settings.stop_threshold, device=self._device)
-            )
+            threshold = torch.tensor(settings.stop_threshold, device=self._device)
+            return SentencePlan.of(topics, threshold)
         # At a stop_threshold of 0.5 this stops with the model's own probability.
         images, steps = topics[0].stop.shape
         noise = torch.rand(images, count, steps, device=self._device).logit(1e-7)

@@ -9,15 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
-from raycap.data.cache.index import DatasetIndex
+from raycap.data.cache import DatasetIndex
 from raycap.data.loader.batches import Batch
 from raycap.errors import RaycapError
 from raycap.models.base import FORMAT_VERSION, AllGather, CaptionModel, Ensemble, References
 from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription
 from raycap.models.skeleton_key import explain
-from raycap.models.skeleton_key.capabilities import ATTRIBUTE_SETTINGS
 from raycap.models.skeleton_key.collator import WordCollator
-from raycap.models.skeleton_key.config import SkeletonKeyConfig
+from raycap.models.skeleton_key.config import ATTRIBUTE_SETTINGS, SkeletonKeyConfig
 from raycap.models.skeleton_key.decoders import Decoder, SkeletonDecoder, TeacherForcingOptions
 from raycap.models.skeleton_key.generator import Generator
 from raycap.models.skeleton_key.paragraphs import ParagraphDecoder, SkeletonParagraphDecoder

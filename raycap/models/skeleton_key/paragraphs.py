@@ -11,20 +11,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from raycap.models.outputs import Losses
-from raycap.models.skeleton_key.collator import Targets
-from raycap.models.skeleton_key.decoders import (
-    Decoder,
-    EncoderOutput,
-    SkeletonDecoder,
-    TeacherForcingOptions,
-)
-from raycap.models.skeleton_key.output import LossWeights
+from raycap.models.skeleton_key import decoders
+from raycap.models.skeleton_key.decoders import EncoderOutput, TeacherForcingOptions, TrainingPass
 from raycap.models.skeleton_key.sequence import DecoderOutput, PackedTokens
 from raycap.models.skeleton_key.skel_lstm import AttentionMemory
 from raycap.models.skeleton_key.topic_lstm import TopicCondition, WordLSTM
 
 
-class ParagraphDecoder(Decoder):
+class ParagraphDecoder(decoders.Decoder):
     """The paper's H-LSTM."""
 
     skeleton: WordLSTM
@@ -42,23 +36,16 @@ class ParagraphDecoder(Decoder):
         self, encoded: EncoderOutput, image: Tensor, place: Tensor, packed: PackedTokens
     ) -> DecoderOutput:
         assert encoded.topics
-        return self.skeleton.unroll(
-            encoded.memory, image, packed, encoded.topics.vectors[image, place]
-        )
+        topics = encoded.topics.vectors[image, place]
+        return self.skeleton.unroll(encoded.memory, image, packed, topics)
 
     def _new_skeleton(self, words: int) -> WordLSTM:
         return WordLSTM(words, self.shape, self.config)
 
-    def _losses(
-        self,
-        targets: Targets,
-        encoded: EncoderOutput,
-        output: DecoderOutput,
-        weights: LossWeights,
-        options: TeacherForcingOptions,
-    ) -> Losses:
+    def _losses(self, done: TrainingPass, options: TeacherForcingOptions) -> Losses:
+        targets, encoded, _, weights = done
         if "skeleton" not in options.parts:
-            return super()._losses(targets, encoded, output, weights, options)
+            return super()._losses(done, options)
         assert encoded.topics
         image, place = self._tensor(targets.image), self._tensor(targets.sentence)
         # Eq. 9: g_t is 1 for each sentence, and 0 after a paragraph's last.
@@ -67,8 +54,8 @@ class ParagraphDecoder(Decoder):
         logits = torch.cat([-stop[image, place], stop[image[last], place[last] + 1]])
         rows = torch.cat([torch.arange(len(image), device=self.device), last])
         topics = weights.total(-F.logsigmoid(logits), rows)
-        return {"topics": topics} | super()._losses(targets, encoded, output, weights, options)
+        return {"topics": topics} | super()._losses(done, options)
 
 
-class SkeletonParagraphDecoder(ParagraphDecoder, SkeletonDecoder):
+class SkeletonParagraphDecoder(ParagraphDecoder, decoders.SkeletonDecoder):
     """Three dials: the number of sentences, the objects in each, and their detail."""

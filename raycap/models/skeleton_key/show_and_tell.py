@@ -6,15 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from raycap.models.generation.search import select_rows
+from raycap.models.skeleton_key import sequence
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.output import OutputLayer
-from raycap.models.skeleton_key.sequence import (
-    DecoderOutput,
-    LanguageModel,
-    PackedTokens,
-    WordGates,
-    lstm_cell,
-)
+from raycap.models.skeleton_key.sequence import DecoderOutput, PackedTokens, lstm_cell
 from raycap.models.skeleton_key.step_linear import StepLinear
 
 
@@ -25,10 +20,10 @@ class LSTMState:
     width: int = 1
 
 
-class ConditionedLSTM(LanguageModel):
+class ConditionedLSTM(sequence.LanguageModel):
     def __init__(self, words: int, hidden: int, config: SkeletonKeyConfig) -> None:
         super().__init__()
-        self.word_gates = WordGates(words, config.embedding, hidden, config.dropout)
+        self.word_gates = sequence.WordGates(words, config.embedding, hidden, config.dropout)
         self.hidden_gates = nn.Linear(hidden, 4 * hidden, bias=False)
         self.dropout = nn.Dropout(config.dropout)
         self.output = OutputLayer(hidden, self.embedding, config.tie_embeddings)
@@ -45,9 +40,8 @@ class ConditionedLSTM(LanguageModel):
         return LSTMState(*lstm_cell(gates, gates.new_zeros(())))
 
     def step(self, state: LSTMState, words: Tensor) -> tuple[Tensor, LSTMState]:
-        gates = torch.addmm(
-            self.word_gates.look_up(words), state.hidden, self.hidden_gates.weight.T
-        )
+        by_word = self.word_gates.look_up(words)
+        gates = torch.addmm(by_word, state.hidden, self.hidden_gates.weight.T)
         hidden, cell = lstm_cell(gates, state.cell)
         return self.output(self.dropout(hidden)), LSTMState(hidden, cell, state.width)
 

@@ -10,21 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from raycap.models.generation.search import select_rows
-from raycap.models.skeleton_key.attention import (
-    AttendingModel,
-    ImageMemory,
-    RowLayout,
-    SoftAttention,
-    weighted_sum,
-)
+from raycap.models.skeleton_key import attention
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.output import OutputLayer
-from raycap.models.skeleton_key.sequence import (
-    DecoderOutput,
-    PackedTokens,
-    WordGates,
-    lstm_cell,
-)
+from raycap.models.skeleton_key.sequence import DecoderOutput, PackedTokens, WordGates, lstm_cell
 from raycap.models.skeleton_key.step_linear import StepLinear
 
 # Eq. 6 holds a distribution over words for each location; this bounds it to 16 MB at a time.
@@ -32,7 +21,7 @@ _REFINED_LOGITS = 4 << 20
 
 
 @dataclass(frozen=True)
-class AttentionMemory(ImageMemory):
+class AttentionMemory(attention.ImageMemory):
     keys: Tensor  # [images, L, A]
 
 
@@ -43,13 +32,13 @@ class SkelState:
     cell: Tensor  # [rows, H]
 
 
-class SkelLSTM(AttendingModel):
+class SkelLSTM(attention.AttendingModel):
     def __init__(self, words: int, shape: tuple[int, int], config: SkeletonKeyConfig) -> None:
         super().__init__(shape, config)
         assert config.attention
         size = self.value_size
         self.initial = nn.Linear(size, 2 * config.hidden)
-        self.attention = SoftAttention(size, config.hidden, config.attention)
+        self.attention = attention.SoftAttention(size, config.hidden, config.attention)
         self.word_gates = WordGates(words, config.embedding, config.hidden, config.dropout)
         self.context_gates = nn.Linear(size, 4 * config.hidden, bias=False)
         self.hidden_gates = nn.Linear(config.hidden, 4 * config.hidden, bias=False)
@@ -101,7 +90,7 @@ class SkelLSTM(AttendingModel):
     ) -> DecoderOutput:
         """The same, with each caption's first state made from its row of `origin`."""
         longest_first = packed.row[: packed.sizes[0]]
-        layout = RowLayout.of(image[longest_first])
+        layout = attention.RowLayout.of(image[longest_first])
         hidden, cell = self.first_state(origin[longest_first])
         gates, query = self._step_linears(packed)
         steps, before = [], []
@@ -109,14 +98,12 @@ class SkelLSTM(AttendingModel):
             hidden, cell, layout = hidden[:live], cell[:live], layout.first(live)
             before.append((hidden, cell))
             alpha = self.attention(memory.keys, query(hidden), layout.image)  # Eq. 1
-            context = weighted_sum(alpha, memory.values, layout)  # Eq. 2
+            context = attention.weighted_sum(alpha, memory.values, layout)  # Eq. 2
             hidden, cell = lstm_cell(gates(context, hidden), cell)
             steps.append((hidden, context, alpha))
         hidden, context, alpha = map(torch.cat, zip(*steps, strict=True))
-        readout = self._readout(hidden, context)
-        return DecoderOutput(
-            packed, memory.values, image[packed.row], hidden, readout, alpha, before
-        )
+        readout, images = self._readout(hidden, context), image[packed.row]
+        return DecoderOutput(packed, memory.values, images, hidden, readout, alpha, before)
 
     @torch.no_grad()
     def post_word_alpha(self, output: DecoderOutput, tokens: Tensor) -> Tensor:

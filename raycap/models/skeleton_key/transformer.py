@@ -17,6 +17,8 @@ from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.output import OutputLayer
 from raycap.models.skeleton_key.sequence import DecoderOutput, PackedTokens
 
+Attend = Callable[..., Tensor]  # Self-attention over each row's queries, keys and values.
+
 
 @dataclass(frozen=True)
 class CrossAttentionCache(ImageMemory):
@@ -50,11 +52,7 @@ class _DecoderLayer(nn.Module):
         return both.permute(0, 2, 3, 1, 4).contiguous()
 
     def forward(
-        self,
-        x: Tensor,
-        self_attention: Callable[[Tensor], Tensor],
-        cross: Tensor,
-        layout: RowLayout,
+        self, x: Tensor, self_attention: Attend, cross: Tensor, layout: RowLayout
     ) -> tuple[Tensor, Tensor]:
         """x [rows, H] -> the same, and α [rows, L]."""
         own = self.own(self.norms[0](x)).unflatten(-1, (3, self.heads, -1))
@@ -106,16 +104,12 @@ class Transformer(AttendingModel):
 
         rows, width = torch.arange(len(words), device=words.device), self._width(state)
         time = torch.full_like(words, cache[0].shape[3])
-        hidden, _ = self._run(
-            words, time, self_attention, state.cross, RowLayout(rows // width, rows, width)
-        )
+        layout = RowLayout(rows // width, rows, width)
+        hidden, _ = self._run(words, time, self_attention, state.cross, layout)
         return self.output(self.dropout(hidden)), TransformerState(state.cross, cache)
 
     def reorder(self, state: TransformerState, groups: Tensor, parents: Tensor) -> TransformerState:
-        cross = [
-            image_kv[groups] if len(groups) < len(image_kv) else image_kv
-            for image_kv in state.cross
-        ]
+        cross = [kv[groups] if len(groups) < len(kv) else kv for kv in state.cross]
         cache = [select_rows(past, self._width(state), groups, parents) for past in state.cache]
         return TransformerState(cross, cache)
 
@@ -139,17 +133,12 @@ class Transformer(AttendingModel):
         return DecoderOutput(packed, cross.values, layout.image, hidden, hidden, alpha, before)
 
     def _run(
-        self,
-        words: Tensor,
-        time: Tensor,
-        self_attention: Callable[[int, Tensor], Tensor],
-        cross: list[Tensor],
-        layout: RowLayout,
+        self, words: Tensor, time: Tensor, attend: Attend, cross: list[Tensor], layout: RowLayout
     ) -> tuple[Tensor, Tensor]:
         x = self.widen(self.dropout(self.embedding(words) * self.embedding.embedding_dim**0.5))
         x = x + _sinusoids(time, x.shape[1]).to(x.dtype)
         for number, (layer, image_kv) in enumerate(zip(self.layers, cross, strict=True)):
-            x, alpha = layer(x, partial(self_attention, number), image_kv, layout)
+            x, alpha = layer(x, partial(attend, number), image_kv, layout)
         return self.norm(x), alpha
 
     @staticmethod

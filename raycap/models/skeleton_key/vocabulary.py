@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Self
 
-from raycap.config import TextConfig
-from raycap.config.model import WordCounts
+from raycap.config import TextConfig, WordCounts
 from raycap.errors import RaycapError
 from raycap.models.generation.config import PAD, SpecialTokens
 

@@ -97,19 +97,16 @@ class TorchvisionBackbone(Backbone):
             safetensors.torch.load_model(self.network, saved / WEIGHTS)
 
     def _cut(self, whole: nn.Module) -> nn.Module:
-        from torchvision.models.feature_extraction import (
-            create_feature_extractor,
-            get_graph_node_names,
-        )
+        from torchvision.models import feature_extraction
 
-        nodes = get_graph_node_names(whole)[1]
+        nodes = feature_extraction.get_graph_node_names(whole)[1]
         pools = [i for i, node in enumerate(nodes) if node in ("avgpool", "adaptive_avg_pool2d")]
         if not pools:
             raise RaycapError(
                 f"encoder.name: {self.config.name} has no final pooling layer to cut at. "
                 "Take this architecture from timm or transformers."
             )
-        return create_feature_extractor(whole, {nodes[pools[-1] - 1]: "grid"})
+        return feature_extraction.create_feature_extractor(whole, {nodes[pools[-1] - 1]: "grid"})
 
     def forward(self, images: Tensor) -> Tensor:
         found = self.network(images)

@@ -10,22 +10,19 @@ import numpy as np
 
 import raycap
 from raycap.config import DecodeConfig, EvaluateConfig
-from raycap.data.cache.index import Block, DatasetIndex, with_readers
+from raycap.data.cache import Block, DatasetIndex, with_readers
 from raycap.data.samples import Entry
-from raycap.metrics.bootstrap import Counts, averaged
-from raycap.metrics.published import JAVA_TOOLS, measure
+from raycap.metrics.bootstrap import Counts, mean_counts
+from raycap.metrics.coco_eval import JAVA_TOOLS, compute_metrics
 from raycap.metrics.scorer import ONE_IMAGE_WARNING
 from raycap.metrics.tags import tag_counts
 from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
-from raycap.runs.folder import RunFolder
-from raycap.runs.scores import FORMAT_VERSION, SECTIONS, read_scores, write_counts
-from raycap.runtime import pools
-from raycap.runtime.capacity import Pool
-from raycap.runtime.cluster import Cluster
-from raycap.runtime.streaming import ActorStep
-from raycap.stages.prepare.held_out import held_out
+from raycap.runs.scores import FORMAT_VERSION, SECTIONS, write_counts
+from raycap.runtime import ActorStep, Cluster, Pool, pools
+from raycap.stages.context import Context
+from raycap.stages.prepare.stage import held_out
 from raycap.storage import fingerprint
 
 _BLOCKS_A_TASK = 32
@@ -45,30 +42,23 @@ class CaptionBlocks:
     def __call__(self, numbered: tuple[int, Block]) -> tuple[int, list[Captioned]]:
         number, block = numbered
         rows = block.read()
-        pairs = zip(
-            rows.parsed, self.model.generate_best(rows.features, self.settings), strict=True
-        )
+        captions = self.model.generate_best(rows.features, self.settings)
+        pairs = zip(rows.parsed, captions, strict=True)
         return number, [Captioned(row.entry, caption.text) for row, caption in pairs]
 
 
 def evaluate(
-    run: RunFolder,
-    config: EvaluateConfig,
-    data: DatasetIndex,
-    cluster: Cluster,
-    again: bool = False,
+    context: Context, config: EvaluateConfig, data: DatasetIndex, again: bool = False
 ) -> dict[str, Any]:
     """Write `captions-test.json` and `scores.json`, and return the latter."""
-    model = ModelFolder(run.model)
+    run, cluster, model = context.run, context.cluster, ModelFolder(context.run.model)
     settings = model.decoding()
     key = fingerprint(data.key, settings.for_key(), config.model_dump())
-    if not again and run.scores.exists() and (scores := read_scores(run))["key"] == key:
+    if not again and (scores := run.read(run.scores)).get("key") == key:
         return scores
     captioned = caption_blocks(model, held_out(data, "test", cluster), cluster)
     if len({row.entry.image_id for row in captioned}) < len(captioned):
-        say(
-            f"Warning: test images share ids, so other tools cannot score {run.test_captions.name}."
-        )
+        say("Warning: test images share ids, so other tools cannot score captions-test.json.")
     seen = seen_in_training(captioned, data, cluster)
     scores, counts = score_captions(captioned, seen, data.word_counts["tags"], settings, config)
     run.scores.remove()
@@ -115,12 +105,14 @@ def score_captions(
         say(f"Warning: {ONE_IMAGE_WARNING}")
     captions = [row.caption for row in captioned]
     references = [row.entry.captions for row in captioned]
-    measures = measure(captions, references, JAVA_TOOLS if config.java else (), config.time_limit)
+    measures = compute_metrics(
+        captions, references, JAVA_TOOLS if config.java else (), config.time_limit
+    )
     if not config.java:
         measures.missing = dict.fromkeys(JAVA_TOOLS, "Set evaluate.java to true.")
     if seen is not None:
         known = np.array([caption in seen for caption in captions])
-        measures.add("captions.seen_in_training", averaged(known))
+        measures.add("captions.seen_in_training", mean_counts(known))
     if any(tags := [row.entry.tags for row in captioned]):
         for name, counts in tag_counts(captions, tags, known_tags).items():
             measures.add(name, counts)

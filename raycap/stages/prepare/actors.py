@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from raycap.data.cache.files import CachedSample, ShardFiles, write_captions, write_features
-from raycap.data.levels import lacks, sentences_to_parse, take_parses, texts_at
+from raycap.data.levels import lacks_level, sentences_to_parse, take_parses, texts_at
 from raycap.data.samples import BadSample, Problem, Sample
-from raycap.data.shards.shard import Shard, read_shard
-from raycap.runtime.capacity import Pool
+from raycap.data.shards import Shard, read_shard
+from raycap.runtime import Pool
 from raycap.stages.prepare.distill import read_labels
 from raycap.storage import Location
 from raycap.text.decompose import decompose
@@ -46,7 +46,7 @@ class ParseCaptions:
         examples = read_labels(job.labels) if job.labels else []
         labelled = [decompose(example.words, example.phrases) for example in examples]
         parses = iter(labelled + self.parser.parse(texts[len(labelled) :]))
-        other_level = sum(lacks(row.entry, self.level) for row in rows)
+        other_level = sum(lacks_level(row.entry, self.level) for row in rows)
         for row in rows:
             row.parses = take_parses(row.entry, self.level, parses)
             row.entry.captions = texts_at(row.entry, self.level)

@@ -11,14 +11,12 @@ from typing import Self
 from raycap.config import TextConfig
 from raycap.data.levels import sentences_to_parse
 from raycap.data.samples import Sample
-from raycap.data.shards.shard import Shard, read_shard
+from raycap.data.shards import Shard, read_shard
 from raycap.progress import Progress, say
-from raycap.runtime import pools
-from raycap.runtime.cluster import Cluster
-from raycap.runtime.streaming import ActorStep
-from raycap.storage import Location, each, fingerprint
+from raycap.runtime import ActorStep, Cluster, pools
+from raycap.storage import Location, fingerprint, thread_map
 from raycap.text.chunker_file import write_model
-from raycap.text.distill import Example, taught_by, train_and_measure
+from raycap.text.distill import Example, label_with_teacher, train_and_measure
 from raycap.text.parsers import Parser, load_parser, parser_identity
 from raycap.text.tokens import tokenize
 
@@ -48,7 +46,7 @@ class Distillation:
         count = min(len(pool), -(-text.distill // _CAPTIONS_A_SHARD))
         chosen = [pool[number * len(pool) // count] for number in range(count)]
         teacher, share = parser_identity(text.parser, text.parser_model), -(-text.distill // count)
-        names = each(Shard.identity, chosen)
+        names = thread_map(Shard.identity, chosen)
         folder = cache / "chunkers" / fingerprint(FORMAT_VERSION, teacher, names, share, level)
         files = [folder / "lessons" / f"{name}.json" for name in names]
         return cls(folder, list(map(LabelTask, chosen, itertools.repeat(share), files)))
@@ -77,9 +75,8 @@ class Distillation:
                     progress.advance()
         say("distill: training the chunker")
         (figures,) = cluster.tasks("train-chunker", [self], lambda work: [work._train()])
-        self.agreement.write_json(
-            {"format_version": FORMAT_VERSION, "teacher": text.parser} | figures
-        )
+        header = {"format_version": FORMAT_VERSION, "teacher": text.parser}
+        self.agreement.write_json(header | figures)
 
     def report(self) -> str:
         found = self.agreement.read_versioned(FORMAT_VERSION)
@@ -108,7 +105,7 @@ class LabelCaptions:
             for sample in samples
             for text in sentences_to_parse(sample.entry, self.level)
         )
-        examples = list(taught_by(self.teacher, itertools.islice(captions, task.captions)))
+        examples = list(label_with_teacher(self.teacher, itertools.islice(captions, task.captions)))
         task.file.write_json({"format_version": FORMAT_VERSION, "examples": examples}, None)
 
 

@@ -7,18 +7,16 @@ import tempfile
 from collections.abc import Iterator
 
 from raycap.config import DataConfig
-from raycap.data.rejects import REJECTS_FILE, Rejected, listed_in, write_rejects
+from raycap.data.rejects import REJECTS_FILE, TooManyRejects, save_rejects_to, write_rejects
 from raycap.data.samples import SPLITS, Record, Sample
-from raycap.data.shards import shard_set
+from raycap.data.shards import DamagedShard, shard_set
 from raycap.data.shards.shard import write_shard
 from raycap.data.shards.shard_set import MANIFEST, UNFINISHED, MapFn, ShardSet, has_manifest
-from raycap.data.shards.tars import DamagedShard
-from raycap.data.sources.formats.table import CaptionTable
-from raycap.data.sources.source import open_source
+from raycap.data.sources import CaptionTable, open_source
 from raycap.data.sources.validation import check_images, split_records
 from raycap.errors import RaycapError
 from raycap.progress import Progress
-from raycap.storage import Location, each, fingerprint, stable_hash
+from raycap.storage import Location, fingerprint, stable_hash, thread_map
 
 _OWN_SHARD = re.compile(r"(train|val|test)/\d{6}\.tar")
 _STAMPS_AT_ONCE = 4096
@@ -29,12 +27,12 @@ def ingest(data: str, out: Location, config: DataConfig, overwrite: bool = False
     source = open_source(data, config)
     if isinstance(source, ShardSet):
         raise RaycapError(f"{data}: these are shards already. Other commands read them in place.")
-    with listed_in(out / REJECTS_FILE):
+    with save_rejects_to(out / REJECTS_FILE):
         return _ingest_table(source, out, config, _fingerprint(source, config), overwrite)
 
 
-def shards_for(
-    source: ShardSet | CaptionTable, cache: Location, config: DataConfig, map_fn: MapFn = each
+def ensure_shards(
+    source: ShardSet | CaptionTable, cache: Location, config: DataConfig, map_fn: MapFn = thread_map
 ) -> ShardSet:
     """Return existing shards as they are, or ingest a caption table into the cache."""
     if isinstance(source, CaptionTable):
@@ -42,7 +40,7 @@ def shards_for(
         source = _ingest_table(source, cache / "shards" / key, config, key, overwrite=False)
     elif config.skip_damaged:
         return shard_set.drop_damaged_shards(source, cache, map_fn)
-    each(shard_set.check_size, source.shards)
+    thread_map(shard_set.check_size, source.shards)
     return source
 
 
@@ -53,7 +51,7 @@ def _fingerprint(table: CaptionTable, config: DataConfig) -> str:
     key = fingerprint(shard_set.MANIFEST_VERSION, settings, problems)
     records = iter(table.records.values())
     while batch := list(itertools.islice(records, _STAMPS_AT_ONCE)):
-        for record, stamp in zip(batch, each(_stamp, batch), strict=True):
+        for record, stamp in zip(batch, thread_map(_stamp, batch), strict=True):
             key = fingerprint(key, vars(record.entry), *stamp)
     return key
 
@@ -74,9 +72,9 @@ def _ingest_table(
             )
         with contextlib.suppress(DamagedShard):  # Damaged shards are written again below.
             found = shard_set.read_manifest(out)
-            each(shard_set.check_size, found.shards)
+            thread_map(shard_set.check_size, found.shards)
             if found.account:
-                found.account.enforce(table.file, found.problems, config.max_rejected)
+                found.account.check_limit(table.file, found.problems, config.max_rejected)
             return found
     _refuse_foreign_folder(out)
     if not has_manifest(out):
@@ -86,8 +84,8 @@ def _ingest_table(
         if not (records := split_records(table, config)):
             last = table.problems[-1]
             cause = f"{table.file}: no usable image. {last.where}: {last.cause}."
-            raise Rejected(cause, table.problems)
-        table.account().enforce(table.file, table.problems, config.max_rejected)
+            raise TooManyRejects(cause, table.problems)
+        table.account().check_limit(table.file, table.problems, config.max_rejected)
         return _write(table, records, out, config, key)
 
 
@@ -140,7 +138,7 @@ def _key(record: Record) -> str:
 
 def _samples(records: list[Record]) -> Iterator[Sample]:
     for start in range(0, len(records), _READS_AT_ONCE):
-        yield from each(_sample, records[start : start + _READS_AT_ONCE])
+        yield from thread_map(_sample, records[start : start + _READS_AT_ONCE])
 
 
 def _sample(record: Record) -> Sample:

@@ -4,32 +4,26 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
 from raycap.config import DataConfig, ModelConfig, TextConfig
+from raycap.data.cache import Block, ShardFiles, index
 from raycap.data.cache import files as cached
-from raycap.data.cache import index
-from raycap.data.cache.files import ShardFiles
-from raycap.data.cache.index import DatasetIndex, ShardStats
+from raycap.data.cache.compaction import Compaction, plan_compaction
+from raycap.data.cache.index import DatasetIndex
 from raycap.data.samples import Problem
-from raycap.data.shards.shard import Shard
+from raycap.data.shards import Shard
 from raycap.data.splits import SplitRule, make_rule
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
 from raycap.models.vision.encoder import DESCRIPTION, ImageEncoder
 from raycap.progress import Progress, say
-from raycap.runtime import pools
-from raycap.runtime.cluster import Cluster
-from raycap.runtime.streaming import ActorStep
+from raycap.runtime import ActorStep, Cluster, pools
+from raycap.stages.prepare import distill
 from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ShardJob
-from raycap.stages.prepare.distill import (
-    Distillation,
-    load_chunker,
-    parser_arguments,
-    publish_chunker,
-)
-from raycap.storage import Location, each, fingerprint
+from raycap.storage import Location, fingerprint, thread_map
 from raycap.text.parsers import load_parser, parser_identity
 
 
@@ -41,7 +35,7 @@ class PreparePlan:
     jobs: list[ShardJob]
     encoder: Location
     cache: Location
-    distillation: Distillation | None
+    distillation: distill.Distillation | None
     data: DataConfig
     text: TextConfig
     model: ModelConfig
@@ -71,14 +65,13 @@ def plan(
     text: TextConfig,
     model: ModelConfig,
 ) -> PreparePlan:
-    distillation = Distillation.plan(shards, text, model.level, cache) if text.distill else None
-    labels = {task.shard: task.file for task in distillation.tasks} if distillation else {}
-    parser = fingerprint(
-        distillation.folder.name
-        if distillation
-        else parser_identity(text.parser, text.parser_model)
+    distillation = (
+        distill.Distillation.plan(shards, text, model.level, cache) if text.distill else None
     )
-    names = each(Shard.identity, shards)
+    labels = {task.shard: task.file for task in distillation.tasks} if distillation else {}
+    own = distillation.folder.name if distillation else None
+    parser = fingerprint(own or parser_identity(text.parser, text.parser_model))
+    names = thread_map(Shard.identity, shards)
     version = f"v{cached.FORMAT_VERSION}"
     captions = cache / "captions" / f"{version}-{model.level}-{parser}"
     features = cache / "features" / f"{version}-{encoder.name}"
@@ -99,10 +92,23 @@ def prepare(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
     if pending:
         steps = actor_steps(work, cluster, sum(unparsed), sum(unencoded))
         cluster.require_shared(pending[0].shard.location)
-        _stream(pending, steps, cluster)
+        counted = all(job.shard.samples for job in pending)
+        total = sum(job.shard.samples or 0 for job in pending) if counted else len(pending)
+        with Progress("prepare", total, "images" if counted else "shards") as progress:
+            for job in cluster.actors("prepare", pending, *steps):
+                progress.advance(job.shard.samples if counted else 1)
     if not DatasetIndex.place(work.cache, work.key).exists():
         _build_index(work, cluster).save(work.cache)
     return DatasetIndex.load(work.cache, work.key)
+
+
+def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
+    """The validation or test images, in a form that is quick to read again."""
+    if not (planned := plan_compaction(index, split)):
+        return index.blocks(split)
+    if missing := list(compress(planned, _missing([one.files.features for one in planned]))):
+        list(cluster.map(f"gather-{split}", Compaction.write, missing))
+    return [one.block for one in planned]
 
 
 def _missing(files: list[Location]) -> list[bool]:
@@ -117,12 +123,12 @@ def actor_steps(
     capacity, resources, text = cluster.start(), cluster.resources, work.text
     steps = []
     if unparsed:
-        name, load = str(text.parser), partial(load_parser, *parser_arguments(text))
+        name, load = str(text.parser), partial(load_parser, *distill.parser_arguments(text))
         if work.distillation:
-            name, load = "chunker", partial(load_chunker, work.distillation.chunker)
+            name, load = "chunker", partial(distill.load_chunker, work.distillation.chunker)
         elif name == "chunker" and text.parser_model:
-            own = publish_chunker(Location.of(text.parser_model), work.cache)
-            load = partial(load_chunker, own)
+            own = distill.publish_chunker(Location.of(text.parser_model), work.cache)
+            load = partial(distill.load_chunker, own)
         pool = pools.parsers(capacity, resources, text, unparsed)
         steps.append(ActorStep(partial(ParseCaptions, load, work.model.level), pool))
         say(f"prepare: parsing {unparsed:,} shards with {name} on {pool}")
@@ -134,32 +140,19 @@ def actor_steps(
     return steps
 
 
-def _stream(jobs: list[ShardJob], steps: list[ActorStep], cluster: Cluster) -> None:
-    counted = all(job.shard.samples for job in jobs)
-
-    def weight(job: ShardJob) -> int:
-        return (counted and job.shard.samples) or 1
-
-    with Progress("prepare", sum(map(weight, jobs)), "images" if counted else "shards") as progress:
-        for job in cluster.actors("prepare", jobs, *steps):
-            progress.advance(weight(job))
-
-
 def _build_index(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
     files = [job.files for job in work.jobs]
     group, rule = work.data.group, _split_rule(work.jobs, work.data, cluster)
     counts, problems, other_level = [], [], 0
     totals = {name: Counter[str]() for name in ("skeleton", "attributes", "tags")}
     stats = cluster.map("index", partial(index.shard_stats, rule=rule, group=group), files)
-    shard_stats: ShardStats
     for job, shard_stats in zip(work.jobs, stats, strict=True):
         counts.append(shard_stats.blocks)
         other_level += shard_stats.other_level
         for name, total in totals.items():
             total.update(getattr(shard_stats, name))
-        problems += [
-            Problem(f"{job.shard.location}: {p.where}", p.cause) for p in shard_stats.problems
-        ]
+        place = job.shard.location
+        problems += [Problem(f"{place}: {p.where}", p.cause) for p in shard_stats.problems]
     if not any(block for shard in counts for block in shard):
         example = f" {problems[0].where}: {problems[0].cause}." if problems else ""
         raise RaycapError(f"{work.jobs[0].shard.location.parent}: no usable sample.{example}")

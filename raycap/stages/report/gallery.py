@@ -9,16 +9,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from raycap.data.cache.files import CachedSample
-from raycap.data.cache.index import DatasetIndex
+from raycap.data.cache import CachedSample, DatasetIndex
 from raycap.data.loader.pixels import read_images
 from raycap.data.samples import BadSample
-from raycap.data.shards.shard import Shard
+from raycap.data.shards import Shard
 from raycap.data.shards.shard_set import ShardSet, read_manifest
-from raycap.data.sources.source import open_source
+from raycap.data.sources import open_source
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
-from raycap.runs.folder import RunFolder
+from raycap.runs import RunFolder
 from raycap.text.decompose import FULL_STOP, Decomposition, ParsedCaption
 from raycap.text.parsers import load_parser
 from raycap.web.attention.explainer import Explainer
@@ -46,9 +45,8 @@ def noting_gaps(summary: RunSummary, part: str) -> Iterator[None]:
 
 
 def fill_gallery(summary: RunSummary, run: RunFolder, shards: list[Shard] | None) -> None:
-    groups = choose(
-        summary.ciders, summary.index.size("test") if summary.index and summary.model else 0
-    )
+    captionable = summary.index.size("test") if summary.index and summary.model else 0
+    groups = choose(summary.ciders, captionable)
     examples = {place: Example("") for places in groups.values() for place in places}
     with noting_gaps(summary, "The test captions"):
         _add_scored(summary, run, examples)
@@ -152,15 +150,12 @@ def _add_pictures(
             raise RaycapError(f"{examples[place].name}: {error}. Its shard has changed.") from error
     if not (summary.model and (settings := summary.scored_decoding)):
         return
-    explainer = Explainer(
-        ModelFolder(run.model), settings, summary.config.resources.gpu is not False
-    )
+    gpu = summary.config.resources.gpu is not False
+    explainer = Explainer(ModelFolder(run.model), settings, gpu)
     for place, content in contents.items():
         example, features = examples[place], explainer.encode(content)
-        example.explanation = explainer.explain(features) if place in explained else None
-        caption = (
-            example.explanation.caption if example.explanation else explainer.caption(features)
-        )
+        example.explanation = shown = explainer.explain(features) if place in explained else None
+        caption = shown.caption if shown else explainer.caption(features)
         # Another device rounds differently, and may find another caption than the one scored.
         if example.caption in (None, caption.text):
             example.parsed = caption

@@ -1,15 +1,14 @@
 """Report: gather what a run holds, and write `report.html` and the model card. Needs no Ray."""
 
-from raycap.data.shards.shard import Shard
-from raycap.metrics.bootstrap import interval, resampled
+from raycap.data.shards import Shard
+from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval
 from raycap.models.folder import ModelFolder
 from raycap.models.vision.encoder import stored_config
 from raycap.progress import say
-from raycap.runs.folder import FORMAT_VERSION, RunFolder
-from raycap.runs.scores import read_counts, read_scores
+from raycap.runs import RunFolder, read_counts
 from raycap.stages.report.gallery import fill_gallery, noting_gaps
 from raycap.storage import Location
-from raycap.training.checkpoints import Checkpoints
+from raycap.training import Checkpoints
 from raycap.web.report.card import write_card
 from raycap.web.report.page import report_page
 from raycap.web.report.summary import ModelSummary, RunSummary
@@ -21,7 +20,7 @@ def write_report(run: RunFolder, shards: list[Shard] | None = None) -> Location:
     summary = _gather(run)
     fill_gallery(summary, run, shards)
     run.report.write_bytes(report_page(summary).encode())
-    _write_card(summary, run)
+    write_card(summary, run.model)
     for gap in summary.gaps:
         say(f"report: {without_secrets(gap)}")
     return run.report
@@ -29,17 +28,11 @@ def write_report(run: RunFolder, shards: list[Shard] | None = None) -> Location:
 
 def write_model_card(run: RunFolder) -> None:
     """The card alone, which reads no image. The model need not be tuned or scored."""
-    _write_card(_gather(run), run)
-
-
-def _write_card(summary: RunSummary, run: RunFolder) -> None:
-    if summary.model:
-        write_card(summary, run.model / "README.md")
+    write_card(_gather(run), run.model)
 
 
 def _gather(run: RunFolder) -> RunSummary:
-    data = run.record.read_versioned(FORMAT_VERSION)["data"]
-    config = run.trained_config()
+    data, config = run.read(run.record)["data"], run.trained_config()
     summary = RunSummary(run.place.name, data, config, config.encoder)
     readers = {
         "The model": _read_model,
@@ -70,7 +63,7 @@ def _read_scores(summary: RunSummary, run: RunFolder) -> None:
         if summary.model:
             summary.gaps.append("The model has not been scored. `raycap evaluate RUN` does that.")
         return
-    summary.scores = read_scores(run)
+    summary.scores = run.read(run.scores)
     if summary.scores_are_stale:
         summary.gaps.append(
             "The scores and captions here are of earlier decoding settings than the model now "
@@ -78,7 +71,9 @@ def _read_scores(summary: RunSummary, run: RunFolder) -> None:
         )
     counts = {name: rows for name, rows in read_counts(run)[1].items() if name.startswith("test.")}
     summary.ciders = counts["test.CIDEr"][:, 0]
-    summary.intervals = {name: interval(values) for name, values in resampled(counts).items()}
+    summary.intervals = {
+        name: confidence_interval(values) for name, values in bootstrap_scores(counts).items()
+    }
 
 
 def _read_data(summary: RunSummary, run: RunFolder) -> None:
@@ -94,20 +89,15 @@ def _read_data(summary: RunSummary, run: RunFolder) -> None:
 
 def _read_curves(summary: RunSummary, run: RunFolder) -> None:
     for phase in summary.config.training.phases:
-        state = Checkpoints(run.checkpoints / phase.name).load_state()
-        if state.history:
+        if (state := Checkpoints(run.checkpoints / phase.name).load_state()).history:
             summary.phases[phase.name] = state
 
 
 def _read_search(summary: RunSummary, run: RunFolder) -> None:
-    if run.search_results.exists():
-        summary.trials = run.search_results.read_versioned(FORMAT_VERSION)
-    if run.tune_results.exists():
-        summary.tuning = run.tune_results.read_versioned(FORMAT_VERSION)
+    summary.trials, summary.tuning = run.read(run.search_results), run.read(run.tune_results)
 
 
 def _read_stages(summary: RunSummary, run: RunFolder) -> None:
-    if run.stages.exists():
-        stages = run.stages.read_versioned(FORMAT_VERSION)["stages"]
-        # `prepare` starts its clock first, to load the encoder.
-        summary.stages = dict(sorted(stages.items(), key=lambda stage: stage[0] != "ingest"))
+    stages = run.read(run.stages).get("stages", {})
+    # `prepare` starts its clock first, to load the encoder.
+    summary.stages = dict(sorted(stages.items(), key=lambda stage: stage[0] != "ingest"))

@@ -1,5 +1,6 @@
 """The trials of the training search. Each runs the one loop on one worker, through all phases."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,28 +10,29 @@ from ray.tune.schedulers import ASHAScheduler
 from raycap.config import Phase, SearchConfig
 from raycap.errors import Diverged, RaycapError
 from raycap.models.devices import setup_device
-from raycap.progress import say
-from raycap.runs.folder import RunFolder
-from raycap.runtime.capacity import Pool
+from raycap.progress import describe_settings, say
+from raycap.runs import RunFolder
+from raycap.runtime import Pool, pools
 from raycap.runtime.experiments import run_experiment
+from raycap.stages.context import Context
+from raycap.stages.prepare.stage import held_out
 from raycap.storage import Location
-from raycap.training import loop
-from raycap.training.checkpoints import TrainerState
-from raycap.training.plan import TrainingPlan
-from raycap.training.tensorboard import TensorBoardLogger
+from raycap.training import TensorBoardLogger, TrainerState, TrainingPlan, loop
 
 
 def run_trials(
-    config: SearchConfig,
-    trials: list[TrainingPlan],
-    draws: list[dict[str, Any]],
-    pool: Pool,
-    folder: Location,
-    callbacks: list[tune.Callback],
-    log: Location,
+    context: Context, config: SearchConfig, draws: list[dict[str, Any]], plans: list[TrainingPlan]
 ) -> list[dict[str, Any]]:
     """How far each trial came. They resume from their checkpoints."""
-    args, failures = trials[0].args, {}
+    cluster, folder, args, failures = context.cluster, context.run.search, plans[0].args, {}
+    pool = pools.decoders(cluster.start(), cluster.resources, len(plans))
+    cluster.require_shared(*plans[0].inputs())
+    validation, trials = held_out(plans[0].data, "val", cluster), []
+    say(f"search: {len(plans)} trials on {pool}")
+    for number, plan in enumerate(plans, 1):
+        say(f"search trial {number}: {describe_settings(draws[number - 1])}")
+        checkpoints = RunFolder(folder / "work" / str(number)).checkpoints
+        trials.append(replace(plan, folder=checkpoints, validation=validation))
 
     def on_result(result: dict[str, Any]) -> None:
         failures[result["trial"]] = result["failure"]
@@ -49,10 +51,12 @@ def run_trials(
     )
     trainable = tune.with_parameters(_trial, trials=trials, pool=pool)
     space = {"drawn": tune.grid_search([{"trial": n} | x for n, x in enumerate(draws, 1)])}
-    if cause := run_experiment(trainable, space, pool, folder, _name, on_result, callbacks, asha):
-        raise RaycapError(
-            f"The search failed: {cause}\nThe details are in {log}. The same command resumes."
-        )
+    callbacks = context.tracker.tune_callbacks()
+    with cluster.needing(pool):
+        cause = run_experiment(trainable, space, pool, folder, _name, on_result, callbacks, asha)
+    if cause:
+        details = f"The details are in {cluster.log}. The same command resumes."
+        raise RaycapError(f"The search failed: {cause}\n{details}")
     return [
         {"trial": n, "settings": draws[n - 1], "failure": failures[n]} | _progress(trial)
         for n, trial in enumerate(trials, 1)
@@ -82,9 +86,7 @@ def _name(trial: Any) -> str:
 def _trial(config: dict[str, Any], trials: list[TrainingPlan], pool: Pool) -> None:
     number = config["drawn"]["trial"]
     plan, phases = trials[number - 1], trials[number - 1].args.phases
-    reporter = _Reporter(
-        number, phases, TensorBoardLogger(RunFolder(plan.folder.parent).tensorboard)
-    )
+    reporter = _Reporter(number, phases, RunFolder(plan.folder.parent).tensorboard)
     try:
         # ASHA starts afresh on a resume, so it is told of the earlier epochs again.
         for phase in phases:
@@ -99,9 +101,9 @@ def _trial(config: dict[str, Any], trials: list[TrainingPlan], pool: Pool) -> No
 
 
 class _Reporter:
-    def __init__(self, number: int, phases: list[Phase], tensorboard: TensorBoardLogger) -> None:
-        self.number, self.phases, self.tensorboard = number, phases, tensorboard
-        self.on_step_end = tensorboard.on_step_end
+    def __init__(self, number: int, phases: list[Phase], curves: Location) -> None:
+        self.number, self.phases, self.tensorboard = number, phases, TensorBoardLogger(curves)
+        self.on_step_end = self.tensorboard.on_step_end
 
     def on_epoch_end(self, phase: Phase, state: TrainerState, speed: dict[str, float]) -> None:
         self.tensorboard.on_epoch_end(phase, state, speed)

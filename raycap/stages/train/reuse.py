@@ -2,9 +2,8 @@
 
 from raycap.errors import RaycapError
 from raycap.progress import say
-from raycap.runs.folder import RunFolder
-from raycap.training.checkpoints import Checkpoints
-from raycap.training.plan import TrainingPlan
+from raycap.runs import RunFolder
+from raycap.training import Checkpoints, TrainingPlan
 
 
 def reuse_phases(run: RunFolder, plan: TrainingPlan, numbers: range) -> None:

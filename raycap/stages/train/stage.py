@@ -4,36 +4,25 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from raycap.data.cache.index import DatasetIndex
+from raycap.data.cache import DatasetIndex
 from raycap.models.folder import ModelFolder
-from raycap.progress import say
-from raycap.runs.folder import RunFolder
-from raycap.runtime import pools
-from raycap.runtime.cluster import Cluster
-from raycap.runtime.status_store import StatusStore
-from raycap.stages.prepare.held_out import held_out
-from raycap.stages.prepare.stage import adopt_encoder, publish_encoder
-from raycap.stages.tracking import Tracker
+from raycap.progress import in_background, say
+from raycap.runtime import StatusStore, pools
+from raycap.stages.context import Context
+from raycap.stages.prepare.stage import adopt_encoder, held_out, publish_encoder
 from raycap.stages.train.reuse import reuse_phases
-from raycap.stages.train.status import showing_status
+from raycap.stages.train.status import StatusDisplay
 from raycap.storage import Location
-from raycap.training.plan import TrainingPlan
+from raycap.training import TrainingPlan
+
+PrepareWith = Callable[[Location], DatasetIndex]  # Caches a fine-tuned encoder's features.
 
 
 def train(
-    run: RunFolder,
-    plan: TrainingPlan,
-    cluster: Cluster,
-    tracker: Tracker,
-    prepare_with: Callable[[Location], DatasetIndex],
-    may_reuse: bool = True,
+    context: Context, plan: TrainingPlan, prepare_with: PrepareWith, may_reuse: bool = True
 ) -> DatasetIndex:
-    """Finish training, and export the best checkpoint to `model/`.
-
-    `prepare_with` caches the features of a fine-tuned encoder. Returns the data as the model's
-    own encoder sees it.
-    """
-    model, phases = ModelFolder(run.model), plan.args.phases
+    """Finish training, and export the best checkpoint. Returns the data as its encoder sees it."""
+    run, model, phases = context.run, ModelFolder(context.run.model), plan.args.phases
     if model.description.exists():
         tuned = any(phase.tunes_encoder for phase in phases)
         return prepare_with(adopt_encoder(model.encoder, run.cache)) if tuned else plan.data
@@ -41,7 +30,7 @@ def train(
         if may_reuse:
             reuse_phases(run, plan, numbers)
         if not plan.checkpoints(phases[numbers[-1]]).load_state().finished:
-            _fit(run, plan, numbers, cluster, tracker)
+            _fit(context, plan, numbers)
         if phases[numbers[-1]].tunes_encoder:
             encoder = publish_encoder(plan.encoder_before(numbers.stop), run.cache)
             plan = replace(plan, data=prepare_with(encoder))
@@ -65,25 +54,21 @@ def _warn_of_a_worse_last_phase(plan: TrainingPlan) -> None:
         )
 
 
-def _fit(
-    run: RunFolder, plan: TrainingPlan, numbers: range, cluster: Cluster, tracker: Tracker
-) -> None:
+def _fit(context: Context, plan: TrainingPlan, numbers: range) -> None:
     weights = sum(x.numel() for x in plan.new_model(numbers[-1]).parameters())
-    images = plan.data.size("train")
-    pool = pools.trainers(
-        cluster.start(), cluster.resources, plan.args.train.images_per_step(images)
-    )
+    cluster, images = context.cluster, plan.data.size("train")
+    batch_size = plan.args.train.images_per_step(images)
+    pool = pools.trainers(cluster.start(), cluster.resources, batch_size)
     cluster.require_shared(*plan.inputs())
     plan = replace(plan, validation=held_out(plan.data, "val", cluster))
     say(f"train: {images:,} images, {weights:,} decoder weights, on {pool}")
 
     from raycap.stages.train.workers import run_workers
 
-    least = min(cluster.resources.min_workers, pool.size)
     with (
         contextlib.closing(StatusStore()) as store,
-        tracker.epoch_log() as log,
-        cluster.needing(pool, least=least),
-        showing_status(plan, store, pool.size, log),
+        context.tracker.epoch_log() as log,
+        cluster.needing(pool, least=min(cluster.resources.min_workers, pool.size)),
+        in_background(StatusDisplay(plan, pool.size, log).follow, store),
     ):
-        run_workers(run, plan, numbers, pool, store, cluster)
+        run_workers(context, plan, numbers, pool, store)

@@ -4,18 +4,14 @@ import contextlib
 import threading
 import time
 import uuid
-from collections.abc import Iterator
 from typing import Any
 
 from raycap.config import Phase
 from raycap.progress import Progress, say
-from raycap.runs.folder import RunFolder
-from raycap.runtime.status_store import StatusStore
+from raycap.runs import RunFolder
+from raycap.runtime import StatusStore
 from raycap.stages.tracking import Log
-from raycap.training import distributed
-from raycap.training.checkpoints import TrainerState
-from raycap.training.plan import TrainingPlan
-from raycap.training.tensorboard import TensorBoardLogger
+from raycap.training import TensorBoardLogger, TrainerState, TrainingPlan, distributed
 
 _SECONDS_BETWEEN_UPDATES = 2.0
 
@@ -25,9 +21,8 @@ class StatusWriter:
 
     def __init__(self, run: RunFolder, store: StatusStore) -> None:
         self.store = store
-        self.tensorboard = (
-            TensorBoardLogger(run.tensorboard) if distributed.get_rank() == 0 else None
-        )
+        is_first = distributed.get_rank() == 0
+        self.tensorboard = TensorBoardLogger(run.tensorboard) if is_first else None
         self.written_at = 0.0
         self.histories: dict[str, list[dict[str, float]]] = {}
         self.speeds: dict[tuple[str, int], dict[str, float]] = {}
@@ -57,30 +52,15 @@ class StatusWriter:
         rows = enumerate(state.history)
         self.histories[phase.name] = [row | self.speeds.get((phase.name, n), {}) for n, row in rows]
         place = {"phase": phase.name, "epoch": state.epoch, "step": state.step}
-        self.attempt = self.attempt or place | {
-            "id": uuid.uuid4().hex,
-            "workers": distributed.get_world_size(),
-        }
+        new = place | {"id": uuid.uuid4().hex, "workers": distributed.get_world_size()}
+        self.attempt = self.attempt or new
         self.store.post("status", place | {"histories": self.histories, "attempt": self.attempt})
         self.written_at = time.monotonic()
 
 
-@contextlib.contextmanager
-def showing_status(
-    plan: TrainingPlan, store: StatusStore, workers: int, log: Log
-) -> Iterator[None]:
-    """The driver's side. It needs a thread, as `fit` blocks the main one."""
-    stop, display = threading.Event(), _Display(plan, workers, log)
-    thread = threading.Thread(target=display.follow, args=(store, stop), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
+class StatusDisplay:
+    """The driver's side. `follow` needs a thread, as `fit` blocks the main one."""
 
-
-class _Display:
     def __init__(self, plan: TrainingPlan, workers: int, log: Log) -> None:
         self.phases = {phase.name: phase for phase in plan.args.phases}
         self.metric, self.workers, self.log = plan.args.train.select_by, workers, log
@@ -137,10 +117,8 @@ class _Display:
 
 
 def _epoch_line(phase: Phase, epoch: int, history: list[dict[str, float]], metric: str) -> str:
-    row, best = (
-        history[epoch],
-        TrainerState(metric=metric, history=history[: epoch + 1]).best_epoch or 0,
-    )
+    so_far = TrainerState(metric=metric, history=history[: epoch + 1])
+    row, best = history[epoch], so_far.best_epoch or 0
     shown = (name for name in row if name.endswith(("_loss", "reward")))
     losses = ", ".join(f"{name.replace('_', ' ')} {row[name]:.3f}" for name in shown)
     if phase.is_self_critical:
@@ -148,10 +126,8 @@ def _epoch_line(phase: Phase, epoch: int, history: list[dict[str, float]], metri
     remark = " (best)" if best == epoch else ""
     if epoch - best >= phase.patience:
         remark = f", stopping: epoch {best + 1} is still the best"
-    if row.get("images_per_second"):
-        remark += (
-            f"; {row['images_per_second']:,.1f} images/s, {row['waiting']:.1%} waiting for data"
-        )
+    if speed := row.get("images_per_second"):
+        remark += f"; {speed:,.1f} images/s, {row['waiting']:.1%} waiting for data"
     return (
         f"train {phase.name}: epoch {epoch + 1}/{phase.epochs}, {losses}, "
         f"validation {metric} {row[metric]:.3f}{remark}"

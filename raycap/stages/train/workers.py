@@ -10,29 +10,23 @@ from ray.train.v2.api.config import ScalingConfig
 
 from raycap.errors import RaycapError
 from raycap.models.devices import setup_device
-from raycap.runs.folder import RunFolder
-from raycap.runtime.capacity import Pool
-from raycap.runtime.cluster import Cluster
+from raycap.runs import RunFolder
+from raycap.runtime import Cluster, Pool, StatusStore
 from raycap.runtime.compat import file_rendezvous_config, fit_torch_trainer
 from raycap.runtime.embedded import environment
-from raycap.runtime.status_store import StatusStore
 from raycap.runtime.streaming import start_services_here, through_tasks
+from raycap.stages.context import Context
 from raycap.stages.train.status import StatusWriter
-from raycap.training import distributed, loop
-from raycap.training.plan import TrainingPlan
+from raycap.training import TrainingPlan, distributed, loop
 
 # Taking in a new node costs a restart, and the steps since the last checkpoint.
 _SECONDS_BETWEEN_RESIZES = 120.0
 
 
 def run_workers(
-    run: RunFolder,
-    plan: TrainingPlan,
-    numbers: range,
-    pool: Pool,
-    store: StatusStore,
-    cluster: Cluster,
+    context: Context, plan: TrainingPlan, numbers: range, pool: Pool, store: StatusStore
 ) -> None:
+    run, cluster = context.run, context.cluster
     resources, backend = cluster.resources, "nccl" if pool.gpus else "gloo"
     torch_config = file_rendezvous_config if cluster.embedded else TorchConfig
     if not cluster.one_node:
@@ -42,6 +36,7 @@ def run_workers(
     # Ray Train's own storage gets nothing of worth: the checkpoints are ours.
     with tempfile.TemporaryDirectory(prefix="raycap-train-") as scratch, environment(listed):
         failures = FailureConfig(max_failures=resources.restarts)
+        run_config = RunConfig(name=run.place.name, storage_path=scratch, failure_config=failures)
         try:
             fit_torch_trainer(
                 partial(_work, run, plan, numbers, pool, store),
@@ -49,9 +44,7 @@ def run_workers(
                 is_fatal=partial(store.read, "failure"),
                 torch_config=torch_config(backend=backend),
                 scaling_config=_scaling(pool, cluster),
-                run_config=RunConfig(
-                    name=run.place.name, storage_path=scratch, failure_config=failures
-                ),
+                run_config=run_config,
             )
         except TrainingFailedError as error:
             if cause := store.read("failure"):

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from raycap.config import TuneConfig
-from raycap.config.capabilities import Dial
+from raycap.config import Dial, TuneConfig
 
 Row = dict[str, Any]
 

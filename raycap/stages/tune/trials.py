@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 from ray import tune
 
-from raycap.config import DecodeConfig
-from raycap.config.decoding import Grid
+from raycap.config import DecodeConfig, TrainingArguments, TuneConfig
+from raycap.config.decoding import combinations
+from raycap.data.cache import DatasetIndex, first_images, with_readers
 from raycap.errors import RaycapError
 from raycap.metrics.scorer import METRICS, Scorer
 from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder
-from raycap.progress import Progress
-from raycap.runtime.capacity import Pool
+from raycap.progress import Progress, say
+from raycap.runtime import Pool, pools
 from raycap.runtime.experiments import run_experiment
+from raycap.stages.context import Context
+from raycap.stages.prepare.stage import held_out
 from raycap.storage import Location
 
 
@@ -25,9 +28,8 @@ class TrialInputs:
     model: ModelFolder
     features: np.ndarray
     references: list[list[str]]
-    base: DecodeConfig
+    args: TrainingArguments
     steps: list[dict[str, float]]  # The settings that every trial tries, one an iteration.
-    metric: str
     pool: Pool
 
 
@@ -41,32 +43,45 @@ class DecodingTrial(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.settings = [new_config | step for step in self.inputs.steps]
-        grid = [self.inputs.base.updated(**chosen) for chosen in self.settings]
+        grid = [self.inputs.args.decode.updated(**chosen) for chosen in self.settings]
         self.captions = self.model.generate_grid(self.inputs.features, grid)
         self.rows: list[dict[str, Any]] = []
         return True
 
     def step(self) -> dict[str, Any]:
         inputs, chosen = self.inputs, self.settings[len(self.rows)]
+        metric = inputs.args.train.select_by
         captions = [caption.parts.words() for caption in next(self.captions)]
         words = float(np.mean(list(map(len, captions))))
         row = chosen | self.scorer.score(captions) | {"words": words}
         self.rows.append(row)
         # Dashboards judge a trial by its last result, and show the first columns.
-        best = max(self.rows, key=lambda row: row[inputs.metric])
-        shown = (inputs.metric, *inputs.steps[0], "words")
+        best = max(self.rows, key=lambda row: row[metric])
+        shown = (metric, *inputs.steps[0], "words")
         so_far = {f"best_{name}": best[name] for name in shown}
         return so_far | row | {"done": len(self.rows) == len(inputs.steps)}
 
 
 def run_trials(
-    inputs: TrialInputs,
-    grid: Grid,
+    context: Context,
+    args: TrainingArguments,
+    data: DatasetIndex,
+    config: TuneConfig,
     folder: Location,
-    callbacks: list[tune.Callback],
-    progress: Progress,
-    log: Location,
 ) -> list[dict[str, Any]]:
+    """A row for each setting of the grid, with its scores."""
+    cluster, (grid, within) = context.cluster, args.model.search_space(config, args.decode)
+    trials, steps = len(combinations(grid)), combinations(within)
+    pool = pools.decoders(cluster.start(), cluster.resources, trials)
+    blocks = first_images(held_out(data, "val", cluster), args.train.validation_images)
+    features = np.empty((sum(block.count for block in blocks), *data.shape), np.float16)
+    references: list[list[str]] = []
+    for samples in (block.read(reader) for block, reader in with_readers(blocks)):
+        features[len(references) : len(references) + len(samples.parsed)] = samples.features
+        references += [sample.entry.captions for sample in samples.parsed]
+    inputs = TrialInputs(ModelFolder(context.run.model), features, references, args, steps, pool)
+    progress = Progress("tune", trials * len(steps), "settings")
+    say(f"tune: {progress.total} settings on {len(features):,} validation images, on {pool}")
     rows: dict[str, dict[str, Any]] = {}  # By setting: a trial that is lost starts over.
 
     def collect(result: dict[str, Any]) -> None:
@@ -76,10 +91,12 @@ def run_trials(
 
     space = {name: tune.grid_search(choices) for name, choices in grid.items()}
     trainable = tune.with_parameters(DecodingTrial, inputs=inputs)
-    cause = run_experiment(trainable, space, inputs.pool, folder, _name, collect, callbacks)
+    callbacks = context.tracker.tune_callbacks()
+    with cluster.needing(pool), progress:
+        cause = run_experiment(trainable, space, pool, folder, _name, collect, callbacks)
     if len(rows) != progress.total:
         cause = cause or "trials are missing"
-        raise RaycapError(f"Tuning failed: {cause}\nThe details are in {log}.")
+        raise RaycapError(f"Tuning failed: {cause}\nThe details are in {cluster.log}.")
     return list(rows.values())
 
 

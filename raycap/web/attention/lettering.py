@@ -11,10 +11,7 @@ from raycap.web.attention.explainer import text_spans
 PAPER, INK, FAINT = "#ffffff", "#1a1f2b", "#5c6577"
 _ATTRIBUTE_INK, _ATTRIBUTE_TINT = "#8a3c00", "#ffe9d1"
 # Usual on Linux, then on macOS. Pillow's own font, the last resort, has little beyond ASCII.
-_FONTS = {
-    False: ("DejaVuSans.ttf", "Arial.ttf"),
-    True: ("DejaVuSans-Bold.ttf", "Arial Bold.ttf"),
-}
+_FONTS = {False: ("DejaVuSans.ttf", "Arial.ttf"), True: ("DejaVuSans-Bold.ttf", "Arial Bold.ttf")}
 _LINE_HEIGHT = 1.55
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from raycap.config import EncoderConfig
-from raycap.data.images import as_seen, decode
+from raycap.data.images import decode, to_rgb
 
 _SHADE, _OUTLINE = (12, 16, 32), (255, 197, 61)
 _LEAST_LIGHT = 0.22  # What was not attended to must still be recognisable.
@@ -15,7 +15,7 @@ _PAPER = 235
 
 def picture(content: bytes, side: int) -> Image.Image:
     """Upright RGB as the encoder gets it, but not squashed. Its longer side is `side`."""
-    return fitted(as_seen(decode(content, side)), side, side)
+    return fitted(to_rgb(decode(content, side)), side, side)
 
 
 def fitted(image: Image.Image, width: int, height: int) -> Image.Image:

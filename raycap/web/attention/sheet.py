@@ -1,6 +1,7 @@
 """An explanation as one picture: the image and its captions above, and the attention below."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from PIL import Image
 
@@ -51,15 +52,7 @@ def _tiles(
     return column(lines, 4)
 
 
-def row(blocks: Sequence[Image.Image], gap: int) -> Image.Image:
-    return _joined(blocks, gap, axis=0)
-
-
-def column(blocks: Sequence[Image.Image], gap: int) -> Image.Image:
-    return _joined(blocks, gap, axis=1)
-
-
-def _joined(blocks: Sequence[Image.Image], gap: int, axis: int) -> Image.Image:
+def _stack(blocks: Sequence[Image.Image], gap: int, axis: int) -> Image.Image:
     along = sum(block.size[axis] + gap for block in blocks) - gap
     across = max(block.size[1 - axis] for block in blocks)
     whole, at = Image.new("RGB", (across, along) if axis else (along, across), lettering.PAPER), 0
@@ -67,3 +60,6 @@ def _joined(blocks: Sequence[Image.Image], gap: int, axis: int) -> Image.Image:
         whole.paste(block, (0, at) if axis else (at, 0))
         at += block.size[axis] + gap
     return whole
+
+
+row, column = partial(_stack, axis=0), partial(_stack, axis=1)

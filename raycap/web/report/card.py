@@ -14,9 +14,11 @@ _SEAL = "\n<!-- raycap writes this card again until you edit it: {} -->\n"
 _HUB_ID = re.compile(r"(?!torchvision/)\w[\w.-]*/[\w.-]+")
 
 
-def write_card(summary: RunSummary, target: Location) -> None:
+def write_card(summary: RunSummary, model: Location) -> None:
     """A card that somebody has edited, to add a licence for instance, is theirs."""
-    if target.exists():
+    if not summary.model:
+        return
+    if (target := model / "README.md").exists():
         before = target.read_bytes().decode(errors="replace")
         if before != _sealed(before.rpartition("\n<!--")[0]):
             say(f"{target} was edited, so it stays as it is. Delete it to get a new one.")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from raycap.config import DecodeConfig, Phase
-from raycap.training.checkpoints import TrainerState
+from raycap.training import TrainerState
 from raycap.web.report.charts import Chart, Point, round_numbers
-from raycap.web.report.names import name_of
 from raycap.web.report.summary import RunSummary
+from raycap.web.report.tables import name_of
 
 _BARS_A_TICK = 5
 

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from raycap.config import Config, DecodeConfig, EncoderConfig
-from raycap.config.capabilities import Capabilities
-from raycap.data.cache.index import DatasetIndex
+from raycap.config import Capabilities, Config, DecodeConfig, EncoderConfig
+from raycap.data.cache import DatasetIndex
 from raycap.models.outputs import ModelDescription
 from raycap.text.decompose import ParsedCaption
-from raycap.training.checkpoints import TrainerState
+from raycap.training import TrainerState
 from raycap.web.attention.explainer import Explanation
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from raycap.config import Config, DecodeConfig, Phase, Section
 from raycap.data.samples import SPLITS
-from raycap.web.report.names import name_of
 from raycap.web.report.summary import RunSummary
 
 Rows = dict[str, str]
+_NAMES = {f"Bleu_{order}": f"BLEU-{order}" for order in range(1, 5)}
+_NAMES |= {"ROUGE_L": "ROUGE-L", "validation_loss": "validation"}
 _SPLIT_NAMES = ("Training images", "Validation images", "Test images")
 _TRAITS = {
     ("captions", "mean_length"): ("Words in a caption", ".1f"),
@@ -19,6 +20,15 @@ _TRAITS = {
     ("tags", "invented"): ("Named objects that are not tagged", ".1%"),
     ("tags", "named_per_caption"): ("Objects named in a caption", ".2f"),
 }
+
+
+def name_of(stored: str) -> str:
+    """A stored name as a reader would say it."""
+    if stored in _NAMES:
+        return _NAMES[stored]
+    if stored.endswith("_loss"):
+        return f"train: {stored.removesuffix('_loss')}"
+    return stored.replace("_gamma", " γ").replace("_", " ")
 
 
 def traits(scores: dict[str, Any]) -> Rows:

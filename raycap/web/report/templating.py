@@ -8,7 +8,6 @@ from markupsafe import Markup
 
 import raycap
 from raycap.web.report import tables
-from raycap.web.report.names import name_of
 
 _USER = re.compile(r"(?<=://)(?:[^/\s:]*:\S*|[^/\s]*)@")
 _QUERY = re.compile(r"(://[^\s?]*)\?\S*")
@@ -29,7 +28,8 @@ def fill(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"name": name_of, "count": "{:,}".format, "score": _score, "g": _short}
+    environment.filters |= {"name": tables.name_of, "count": "{:,}".format, "score": _score}
+    environment.filters["g"] = lambda value: f"{value:g}".replace("-", "−")
     environment.globals |= {"tables": tables, "version": raycap.__version__} | values
     # JSON can hold half a surrogate pair, which UTF-8 cannot.
     return environment.get_template(template).render().encode(errors="replace").decode()
@@ -42,7 +42,3 @@ def _printed(value: object) -> object:
 
 def _score(value: float | None) -> str:
     return "–" if value is None else f"{value:.3f}"
-
-
-def _short(value: float) -> str:
-    return f"{value:g}".replace("-", "−")

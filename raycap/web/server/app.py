@@ -8,17 +8,9 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import raycap
+from raycap.web.server import schema
 from raycap.web.server.engine import Engine
 from raycap.web.server.options import ServerOptions
-from raycap.web.server.schema import (
-    About,
-    Captioned,
-    Health,
-    Refusal,
-    Slider,
-    query_description,
-    upload_description,
-)
 from raycap.web.server.service import Service, Submit
 from raycap.web.server.uploads import read_settings, read_upload
 
@@ -54,36 +46,36 @@ def create_app(engine: Engine, submit: Submit, options: ServerOptions) -> FastAP
     app.add_middleware(_with_headers)
     service = Service(engine, submit, options.max_requests)
 
-    @app.post("/caption", **_described(upload_description(), 400, 408, 413, 415, 422, 503))
-    async def caption(request: Request) -> Captioned:
+    @app.post("/caption", **_described(schema.upload_description(), 400, 408, 413, 415, 422, 503))
+    async def caption(request: Request) -> schema.Captioned:
         """Caption an image."""
         service.refuse_if_full()  # Before the upload, too.
         return await service.caption(*await read_upload(request, options.max_upload_bytes))
 
-    @app.get("/caption/{key}", **_described(query_description(), 404, 422, 503))
-    async def caption_again(key: str, request: Request) -> Captioned:
+    @app.get("/caption/{key}", **_described(schema.query_description(), 404, 422, 503))
+    async def caption_again(key: str, request: Request) -> schema.Captioned:
         """Caption a recent image with other settings, without encoding it again."""
         return await service.caption_again(key, read_settings(request.query_params.multi_items()))
 
     @app.get("/model")
-    async def model() -> About:
+    async def model() -> schema.About:
         """What kind of model this is, and its settings."""
         config = engine.model.config
         capabilities = config.capabilities
-        return About(
+        return schema.About(
             family=config.family,
             decoder="skeleton" if capabilities.attributes else "flat",
             level=config.level,
             attention=engine.model.has_attention,
             settings=engine.tuned.model_dump(include=set(capabilities.settings)),
-            dials={name: Slider(**vars(dial)) for name, dial in capabilities.dials.items()},
+            dials=capabilities.dials,
             max_upload_bytes=options.max_upload_bytes,
         )
 
     @app.get("/health")
-    async def health() -> Health:
+    async def health() -> schema.Health:
         """Answers once the model is loaded, however busy it is."""
-        return Health(
+        return schema.Health(
             requests=service.requests,
             images_encoded=engine.images_encoded,
             encoder_batches=engine.encoder_batches,
@@ -94,7 +86,9 @@ def create_app(engine: Engine, submit: Submit, options: ServerOptions) -> FastAP
 
 
 def _described(extra: dict[str, Any], *statuses: int) -> dict[str, Any]:
-    refusals = {code: {"model": Refusal, "description": _REFUSALS[code]} for code in statuses}
+    refusals = {
+        code: {"model": schema.Refusal, "description": _REFUSALS[code]} for code in statuses
+    }
     return {"openapi_extra": extra, "responses": refusals}
 
 

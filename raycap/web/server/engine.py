@@ -1,10 +1,11 @@
 """The model's side of the server: a batch of requests in, a result for each out."""
 
 import math
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
+from cachetools import LRUCache
 
 from raycap.config import DecodeConfig
 from raycap.models.loading import LoadedModel
@@ -25,30 +26,13 @@ class CaptionJob:
     count: int = 1
 
 
-class FeatureCache:
-    """The features of the images last used. For one thread only."""
-
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._features: OrderedDict[str, np.ndarray] = OrderedDict()
-
-    def get(self, key: str) -> np.ndarray | None:
-        if key in self._features:
-            self._features.move_to_end(key)
-        return self._features.get(key)
-
-    def put(self, key: str, features: np.ndarray) -> None:
-        self._features[key] = features
-        if len(self._features) > self._most:
-            self._features.popitem(last=False)
-
-
 class Engine:
     def __init__(self, model: LoadedModel) -> None:
         self.encoder, self.model, self.tuned = model
         self.images_encoded = self.encoder_batches = 0
         image_bytes = 2 * math.prod(self.model.shape)
-        self.cache = FeatureCache(min(max(_CACHE_BYTES // image_bytes, 1), _CACHE_IMAGES))
+        images = min(max(_CACHE_BYTES // image_bytes, 1), _CACHE_IMAGES)
+        self.cache = LRUCache[str, np.ndarray](images)  # Only the event loop's thread uses it.
 
     def run(self, jobs: list[CaptionJob]) -> list[list[Hypothesis] | Exception]:
         """Fills in each job's features. A job that fails costs the others nothing but time."""

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from raycap.config import Section
+from raycap.config import Dial, Section
 
 
 def _setting(least: float, most: float, meaning: str) -> Any:
@@ -56,25 +56,13 @@ class Captioned(_Caption):
     n_best: list[Scored] | None = Field(description="Null unless asked for.")
 
 
-class Slider(BaseModel):
-    label: str
-    low: str = Field(description="What the low end means.")
-    high: str
-    symbol: str
-    min: float
-    max: float
-    step: float
-
-
 class About(BaseModel):
     family: str
     decoder: Literal["skeleton", "flat"]
     level: Literal["sentence", "paragraph"]
     attention: bool
     settings: dict[str, int | float] = Field(description="Those that this model reads, as tuned.")
-    dials: dict[str, Slider] = Field(
-        description="The settings that lengthen captions as they rise."
-    )
+    dials: dict[str, Dial] = Field(description="The settings that lengthen captions as they rise.")
     max_upload_bytes: int
 
 

@@ -72,7 +72,7 @@ class Service:
             known = isinstance(found, RaycapError)
             raise HTTPException(500, str(found) if known else "The model failed: see its log.")
         assert job.features is not None
-        self._engine.cache.put(key, job.features)
+        self._engine.cache[key] = job.features
         scored = [Scored(**asdict(ScoredCaption.of(one))) for one in found]
         return Captioned(
             **scored[0].model_dump(exclude={"score"}),

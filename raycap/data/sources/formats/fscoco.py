@@ -7,7 +7,7 @@ from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing
 from raycap.data.samples import BadSample, Entry
 from raycap.data.sources.formats.table import CaptionTable, numbered_lines
-from raycap.data.sources.links import Bounds
+from raycap.data.sources.links import LinkGuard
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -31,7 +31,7 @@ def read(place: Location, root: Location, config: DataConfig) -> CaptionTable:
     ids = table.read_text(chosen, config.encoding) if chosen else ""
     held_out = {line.strip() for _, line in numbered_lines(ids)}
     sketches = _by_id(root / "raster_sketches")
-    bounds = Bounds.around(root, [*texts.values(), *sketches.values()], config.follow_links)
+    bounds = LinkGuard.around(root, [*texts.values(), *sketches.values()], config.follow_links)
     for (drawer, sketch_id), sketch in sketches.items():
         with table.row(where := str(sketch)):
             if (file := texts.pop((drawer, sketch_id), None)) is None:

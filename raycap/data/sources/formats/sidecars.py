@@ -7,13 +7,13 @@ from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing, read_at_most
 from raycap.data.samples import BadSample, split_field
 from raycap.data.shards.members import MAX_TEXT_BYTES, TEXT_EXTENSIONS
-from raycap.data.shards.sample_texts import describe, rival_of, rival_warning
+from raycap.data.shards.sample_texts import describe, find_unused_text, unused_warning
 from raycap.data.shards.tars import Member
 from raycap.data.sources.formats.table import CaptionTable
-from raycap.data.sources.links import Bounds
+from raycap.data.sources.links import LinkGuard
 from raycap.errors import RaycapError
 from raycap.plaintext import NotText, Text, decode
-from raycap.storage import Location, each
+from raycap.storage import Location, thread_map
 
 Pairs = dict[Location, dict[str, Location]]  # Each image's text files, by extension.
 _NOT_CAPTIONS = ("readme", "license", "licence", "notes", "classes")
@@ -41,7 +41,7 @@ def read(listing: Listing, pairs: Pairs, config: DataConfig) -> CaptionTable:
     splits = {image: split or listing.folder_split(image) for image, split in likely}
     if len(set(splits.values())) < 2:  # One folder called test is somebody's trial.
         splits = {}
-    rivals: list[str] = []
+    unused: list[str] = []
     for image, texts in _loaded(pairs, listing.root, config):
         with table.row(where := str(image)):
             if isinstance(texts, BadSample):
@@ -57,12 +57,14 @@ def read(listing: Listing, pairs: Pairs, config: DataConfig) -> CaptionTable:
             entry.file_name, entry.captions = name, [text.strip() for text in entry.captions]
             stated = split_field(entry.fields.pop(config.split_column or "split", None))
             entry.split = splits.get(image) or stated
-            if not (rivals or config.caption_column) and (rival := rival_of(entry, parts)):
-                rivals.append(rival_warning(where, rival))
+            if not (unused or config.caption_column) and (
+                unused_text := find_unused_text(entry, parts)
+            ):
+                unused.append(unused_warning(where, unused_text))
             table.add(entry, where)
     for file in _orphans(listing, pairs):
         table.note(file, "has no image of the same name")
-    table.warnings += rivals
+    table.warnings += unused
     return table
 
 
@@ -70,14 +72,16 @@ def _loaded(
     pairs: Pairs, root: Location, config: DataConfig
 ) -> Iterator[tuple[Location, _Texts | BadSample]]:
     images = list(pairs)
-    bounds = Bounds.around(root, images, config.follow_links)
+    bounds = LinkGuard.around(root, images, config.follow_links)
     for start in range(0, len(images), _AT_ONCE):
         batch = images[start : start + _AT_ONCE]
-        texts = each(lambda image: _load(pairs[image], bounds, config.encoding), batch)
+        texts = thread_map(lambda image: _load(pairs[image], bounds, config.encoding), batch)
         yield from zip(batch, texts, strict=True)
 
 
-def _load(files: dict[str, Location], bounds: Bounds, encoding: str | None) -> _Texts | BadSample:
+def _load(
+    files: dict[str, Location], bounds: LinkGuard, encoding: str | None
+) -> _Texts | BadSample:
     texts: _Texts = {}
     try:
         if not files:

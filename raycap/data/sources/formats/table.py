@@ -5,7 +5,7 @@ import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from raycap.data.rejects import Account
+from raycap.data.rejects import ReadStats
 from raycap.data.samples import BadSample, Entry, ImageFile, Problem, Record
 from raycap.errors import RaycapError
 from raycap.plaintext import Text, decode
@@ -49,9 +49,9 @@ class CaptionTable:
     read: int = 0
     rejected: int = 0
 
-    def account(self) -> Account:
+    def account(self) -> ReadStats:
         used = sum(record.entry.text_count for record in self.records.values())
-        return Account("captions", self.read, used, self.rejected)
+        return ReadStats("captions", self.read, used, self.rejected)
 
     def read_text(self, file: Location, encoding: str | None) -> str:
         decoded = decode(file.read_bytes(), file, encoding)

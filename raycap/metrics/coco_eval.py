@@ -10,7 +10,7 @@ import numpy as np
 
 from raycap.errors import RaycapError
 from raycap.jvm.runtime import JavaTimeout
-from raycap.metrics.bootstrap import Counts, averaged, scores_of
+from raycap.metrics.bootstrap import Counts, mean_counts, scores_of
 from raycap.metrics.endings import ends_badly
 from raycap.metrics.meteor import compute_meteor
 from raycap.metrics.ngrams import NgramIndex
@@ -24,7 +24,7 @@ JAVA_TOOLS = ("PTB", "METEOR", "SPICE")
 
 
 @dataclass
-class Measures:
+class MetricResults:
     """Scores by section: `test`, `without_a`, `spice` and `captions`."""
 
     tokenizer: str = f"raycap-{NORMALISER_VERSION}"
@@ -52,15 +52,15 @@ class Measures:
             self.missing[tool] = str(error)
 
 
-def measure(
+def compute_metrics(
     candidates: Sequence[str],
     references: Sequence[Sequence[str]],
     tools: Collection[str] = JAVA_TOOLS,
     time_limit: float | None = None,
     without_a: bool = True,
-) -> Measures:
+) -> MetricResults:
     """`time_limit` is for each tool. By default it is ten minutes and a second for each caption."""
-    results = Measures()
+    results = MetricResults()
     seconds = time_limit or 600 + len(candidates) + sum(map(len, references))
     texts = [*candidates, *itertools.chain.from_iterable(references)]
     words: Iterator[list[str]] = map(normalise, texts)
@@ -74,8 +74,8 @@ def measure(
     for section, (generated, expected) in corpora.items():
         bleu, cider = NgramIndex(expected).compare(generated)
         results.add(f"{section}.Bleu", bleu)
-        results.add(f"{section}.ROUGE_L", averaged(RougeIndex(expected).score(generated)))
-        results.add(f"{section}.CIDEr", averaged(cider))
+        results.add(f"{section}.ROUGE_L", mean_counts(RougeIndex(expected).score(generated)))
+        results.add(f"{section}.CIDEr", mean_counts(cider))
     if "METEOR" in tools:
         with results.catch_errors("METEOR"):
             scored = compute_meteor(corpora.values(), seconds)
@@ -85,12 +85,12 @@ def measure(
     if "SPICE" in tools:
         with results.catch_errors("SPICE"):
             for name, values in compute_spice(hyps, refs, seconds).items():
-                results.add(f"{'test' if name == 'SPICE' else 'spice'}.{name}", averaged(values))
+                results.add(f"{'test' if name == 'SPICE' else 'spice'}.{name}", mean_counts(values))
     # Summed over images, these shares count each distinct caption once.
     copies = Counter(candidates)
-    results.add("captions.unique", averaged(np.array([1 / copies[text] for text in candidates])))
-    results.add("captions.mean_length", averaged(np.array(list(map(len, hyps)))))
-    results.add("captions.bad_endings", averaged(np.array(list(map(ends_badly, candidates)))))
+    results.add("captions.unique", mean_counts(np.array([1 / copies[text] for text in candidates])))
+    results.add("captions.mean_length", mean_counts(np.array(list(map(len, hyps)))))
+    results.add("captions.bad_endings", mean_counts(np.array(list(map(ends_badly, candidates)))))
     return results
 
 

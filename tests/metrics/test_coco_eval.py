@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from raycap.jvm.jars import fetch_jars
-from raycap.metrics import published
-from raycap.metrics.bootstrap import averaged, interval, resampled, scores_of
+from raycap.metrics import coco_eval
+from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval, mean_counts, scores_of
+from raycap.metrics.coco_eval import compute_metrics
 from raycap.metrics.meteor import meteor_from_counts
 from raycap.metrics.ptb import ptb_tokenize
-from raycap.metrics.published import measure
 from raycap.metrics.scorer import Scorer
 
 GUESSES = ["a red dog runs on grass", "two cats sleeping", "the cat sleeps", "the cat sleeps", ""]
@@ -24,7 +24,7 @@ def words(texts):
 
 
 def test_scores_without_a_are_those_of_texts_without_it():
-    found = measure(GUESSES, TRUTHS, tools=())
+    found = compute_metrics(GUESSES, TRUTHS, tools=())
     bare = [[text.removeprefix("a ").replace(" a ", " ") for text in group] for group in TRUTHS]
     expected = Scorer.of_texts(bare).score(words([GUESSES[0][2:], *GUESSES[1:]]))
     assert found.section("without_a") == pytest.approx(expected)
@@ -35,7 +35,7 @@ def test_scores_without_a_are_those_of_texts_without_it():
 
 
 def test_a_resample_scores_as_its_images_would():
-    counts, picks = measure(GUESSES, TRUTHS, tools=()).counts, [0, 0, 2, 3, 3]
+    counts, picks = compute_metrics(GUESSES, TRUTHS, tools=()).counts, [0, 0, 2, 3, 3]
     plain = Scorer.of_texts([TRUTHS[i] for i in picks]).score(words(GUESSES[i] for i in picks))
     for name in ("test.Bleu", "test.ROUGE_L"):
         for score, value in scores_of(name, counts[name][picks].sum(0)).items():
@@ -44,21 +44,25 @@ def test_a_resample_scores_as_its_images_would():
 
 def test_intervals_are_those_of_a_mean_and_pair_up():
     values = np.random.default_rng(0).normal(1, 2, 400)
-    first, second = (resampled({"test.x": averaged(x)})["test.x"] for x in (values, values + 0.1))
+    first, second = (
+        bootstrap_scores({"test.x": mean_counts(x)})["test.x"] for x in (values, values + 0.1)
+    )
     reach = 1.96 * values.std() / 20
-    assert interval(first) == pytest.approx(
+    assert confidence_interval(first) == pytest.approx(
         (values.mean() - reach, values.mean() + reach), abs=0.02
     )
-    assert interval(second - first) == pytest.approx((0.1, 0.1))
+    assert confidence_interval(second - first) == pytest.approx((0.1, 0.1))
 
 
 def test_images_without_a_value_are_left_out_of_its_mean():
-    assert scores_of("spice.size", averaged(np.array([0.5, np.nan])).sum(0)) == {"spice.size": 0.5}
+    assert scores_of("spice.size", mean_counts(np.array([0.5, np.nan])).sum(0)) == {
+        "spice.size": 0.5
+    }
 
 
 def test_without_java_each_tool_is_missing_with_its_mend(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    found = measure(GUESSES, TRUTHS)
+    found = compute_metrics(GUESSES, TRUTHS)
     assert list(found.missing) == ["PTB", "METEOR", "SPICE"]
     assert all("Install a Java runtime" in cause for cause in found.missing.values())
     assert found.tokenizer == "raycap-1" and found.section("test")["CIDEr"] > 0
@@ -76,7 +80,7 @@ def test_ptb_tokens_stay_with_their_captions():
 def test_meteor_and_its_formula_equal_pycocoevalcaps():
     from pycocoevalcap.meteor.meteor import Meteor
 
-    found = measure(GUESSES, TRUTHS, tools=["METEOR"])
+    found = compute_metrics(GUESSES, TRUTHS, tools=["METEOR"])
     guesses = {number: [text] for number, text in enumerate(GUESSES)}
     corpus, each = Meteor().compute_score(dict(enumerate(TRUTHS)), guesses)
     counts = found.counts["test.METEOR"]
@@ -91,7 +95,9 @@ def test_spice_counts_the_tuples_of_each_kind(tmp_path, monkeypatch, home):
     fetch_jars("spice")
     (tmp_path / "read-only").write_text("no folder can be made in a file")
     monkeypatch.setattr("raycap.metrics.spice.user_cache_path", lambda _: tmp_path / home)
-    found = measure(["a red dog", "a cat"], [["a large red dog"], ["a boat"]], tools=["SPICE"])
+    found = compute_metrics(
+        ["a red dog", "a cat"], [["a large red dog"], ["a boat"]], tools=["SPICE"]
+    )
     assert not found.missing
     # The first names 2 of 3 tuples (dog, red dog, large dog), and the second none.
     assert found.scores["test.SPICE"] == pytest.approx(0.8 / 2)
@@ -104,8 +110,8 @@ def test_spice_counts_the_tuples_of_each_kind(tmp_path, monkeypatch, home):
 @pytest.mark.jars
 def test_a_slow_or_unfetched_tool_does_not_stop_the_others(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYCAP_JARS", str(tmp_path))
-    monkeypatch.setattr(published, "ptb_tokenize", lambda texts, _: ptb_tokenize(texts, 600))
-    found = measure(GUESSES, TRUTHS, time_limit=0.01)
+    monkeypatch.setattr(coco_eval, "ptb_tokenize", lambda texts, _: ptb_tokenize(texts, 600))
+    found = compute_metrics(GUESSES, TRUTHS, time_limit=0.01)
     assert "time limit" in found.missing["METEOR"] and "time_limit" in found.missing["METEOR"]
     assert "raycap fetch spice" in found.missing["SPICE"]
     assert found.tokenizer == "PTB" and "CIDEr" in found.section("test")
