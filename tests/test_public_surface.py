@@ -1,0 +1,47 @@
+"""What a release offered stays as it was. Additions pass; removals and changes fail."""
+
+import json
+import pkgutil
+import runpy
+import sys
+
+import pytest
+import yaml
+from ray import serve
+
+from tests.public_surface import PARTS, ROOT, describe
+
+RELEASES = sorted((ROOT / "tests/stored/surface").glob("*.json"))
+APPLICATION = "raycap.web.server.deployment:application"
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_nothing_released_is_removed_or_changed(part):
+    assert RELEASES
+    now = describe(part)
+    for release in RELEASES:
+        released = json.loads(release.read_text())[part]
+        assert {name: now.get(name, "REMOVED") for name in released} == released, release.name
+
+
+@pytest.mark.parametrize(
+    ("script", "command"),
+    [("caption", "caption-shards")]
+    + [(name, name) for name in ("evaluate", "prepare", "run", "train", "tune")],
+)
+def test_a_job_entry_point_runs_its_command(monkeypatch, capsys, script, command):
+    monkeypatch.setattr(sys, "argv", [f"{script}.py", "--help"])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(ROOT / f"jobs/{script}.py"), run_name="__main__")
+    assert not stop.value.code
+    assert capsys.readouterr().out.startswith(f"Usage: raycap {command} ")
+
+
+def test_a_released_serve_config_still_builds_its_application():
+    """Users' copies of cluster/serve.yaml hold this path, these arguments and this name."""
+    args = {"model": "model", "batch_size": 16, "max_requests": 64, "max_upload_mb": 20}
+    application = pkgutil.resolve_name(APPLICATION)(args)
+    assert isinstance(application, serve.Application)
+    assert application._bound_deployment.name == "captioner"
+    [shipped] = yaml.safe_load((ROOT / "cluster/serve.yaml").read_text())["applications"]
+    assert shipped["import_path"] == APPLICATION
