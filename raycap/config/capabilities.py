@@ -1,6 +1,9 @@
 """What a model can do. Tune, the server and the report read this, and never test for a class."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,8 @@ class Dial:
     min: float = -4  # The slider's range.
     max: float = 4
     step: float = 0.1
-    limits: tuple[float, float] = (-20, 20)  # How far Tune may move it to reach `tune.words`.
+    # How far Tune may move it to reach `tune.words`. The server does not show it.
+    limits: Annotated[tuple[float, float], Field(exclude=True)] = (-20, 20)
 
 
 @dataclass(frozen=True)

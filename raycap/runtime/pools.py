@@ -10,10 +10,6 @@ _IMAGES_PER_WORKER = {"cpu": 2, "gpu": 16}
 _MOST_CPU_WORKERS = 4
 
 
-def teachers(capacity: Capacity, resources: ResourceConfig, shards: int) -> Pool:
-    return capacity.pool(resources.parsers, shards, threaded=False)
-
-
 def parsers(capacity: Capacity, resources: ResourceConfig, text: TextConfig, shards: int) -> Pool:
     most = min(shards, _MOST_CHUNKERS) if text.parser == "chunker" or text.distill else shards
     shares = not capacity.uses_gpus(resources.gpu)

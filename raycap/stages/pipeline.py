@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from raycap.config import Config, DataConfig, EncoderConfig, ModelConfig, TextConfig
+from raycap.config import Config, DataConfig, TextConfig
 from raycap.data.cache import DatasetIndex
 from raycap.data.rejects import save_rejects_to, write_rejects
 from raycap.data.samples import warn_problems
@@ -53,7 +53,12 @@ def run_stages(
         if last != "prepare" and (overwrite or not run.model.exists()):
             checks.check_capacity(config, cluster.capacity())
         with profiler.of("prepare"):  # Before ingest, so that a wrong name fails in seconds.
-            encoder = _cached_encoder(config.encoder, config.model, start, run.cache)
+            if start:
+                encoder = prepare.adopt_encoder(start.encoder, run.cache)
+            else:
+                kind = model_class(config.model).encoder_class
+                new = kind.from_config(config.encoder, config.model)
+                encoder = prepare.publish_encoder(new, run.cache)
         with profiler.of("ingest"), save_rejects_to(run.problems):
             found = ensure_shards(source, run.cache, config.data, partial(cluster.map, "check"))
             del source  # The caption table of a large set is worth freeing.
@@ -153,12 +158,3 @@ def _trained(run: RunFolder) -> tuple[Config, DatasetIndex]:
             "Repeat the `raycap run` command, which rebuilds it and keeps the model."
         )
     return run.trained_config(), index
-
-
-def _cached_encoder(
-    config: EncoderConfig, model: ModelConfig, start: ModelFolder | None, cache: Location
-) -> Location:
-    if start:
-        return prepare.adopt_encoder(start.encoder, cache)
-    encoder = model_class(model).encoder_class.from_config(config, model)
-    return prepare.publish_encoder(encoder, cache)

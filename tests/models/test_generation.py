@@ -14,7 +14,7 @@ from raycap.models.skeleton_key.repeats import repeats
 
 # Not the ids of skeleton_key: a subword tokeniser has its own, and 0 may be an ordinary token.
 END, START, UNKNOWN = 5, 3, 1
-TOKENS = SpecialTokens(START, END, (START, UNKNOWN))
+TOKENS = SpecialTokens(END, (START, UNKNOWN))
 WORDS = [0, 2, 4]
 SIZE = 6
 
@@ -49,15 +49,17 @@ class Table:
         return self.logits((group, START, *words)).log_softmax(0).tolist()
 
 
+def begin(model, groups):
+    return model, model.start(torch.arange(groups)), torch.full((groups,), START)
+
+
 def listed(found):
     rows = found.sequences.flatten(0, 1).tolist()
     return [tuple(w for w in row if w != PAD) for row in rows], found.scores.flatten().tolist()
 
 
 def search(model, groups, beam, keep=1, **rules):
-    return listed(
-        beam_search(model, torch.arange(groups), beam, GenerationConfig(TOKENS, **rules), keep)
-    )
+    return listed(beam_search(*begin(model, groups), beam, GenerationConfig(TOKENS, **rules), keep))
 
 
 def plain_search(model, group, beam, gamma, max_length, min_length):
@@ -167,7 +169,8 @@ def test_an_ensemble_searches_the_mean_of_its_members_probabilities():
         pairs = zip(one.log_p(0, so_far), other.log_p(7, so_far), strict=True)
         return [math.log((math.exp(a) + math.exp(b)) / 2) for a, b in pairs]
 
-    start = ensemble_of([one, other], [torch.tensor([0]), torch.tensor([7])])
+    states = [one.start(torch.tensor([0])), other.start(torch.tensor([7]))]
+    start = (*ensemble_of([one, other], states), torch.tensor([START]))
     words, scores = listed(beam_search(*start, 200, GenerationConfig(TOKENS, 1.5, 3), keep=3))
     assert words == sorted(sequences(3), key=lambda x: -eq_7(mean, x, 1.5))[:3]
     assert scores == pytest.approx([eq_7(mean, x, 1.5) for x in words], abs=1e-4)
@@ -188,8 +191,7 @@ def test_samples_come_as_often_as_the_nucleus_says(gamma, top_p, temperature):
 
     torch.manual_seed(0)
     found = sample(
-        model,
-        torch.arange(2),
+        *begin(model, 2),
         count,
         GenerationConfig(TOKENS, gamma, 2),
         NucleusSampler(top_p, temperature),
@@ -209,7 +211,7 @@ def test_samples_keep_to_the_rules(steps_between_drops, monkeypatch):
     monkeypatch.setitem(search_module._STEPS_BETWEEN_DROPS, "cpu", steps_between_drops)
     torch.manual_seed(0)
     model, rules = Table({UNKNOWN: 9}), GenerationConfig(TOKENS, 0.5, 9, min_length=2, no_repeat=2)
-    words, scores = listed(sample(model, torch.arange(5), 20, rules, NucleusSampler()))
+    words, scores = listed(sample(*begin(model, 5), 20, rules, NucleusSampler()))
     assert {word for x in words for word in x} == set(WORDS)
     assert min(map(len, words)) == 2 < 6 < max(map(len, words))
     assert not any(repeats(x, 2) for x in words)

@@ -74,15 +74,14 @@ class ToyModel(CaptionModel):
 
     @torch.no_grad()
     def generate(self, features, settings, count=1):
-        features = to_device(features, self.device)
-        config = GenerationConfig(
-            SpecialTokens(START, END, (START,)), settings.skeleton_gamma, 40, 1
-        )
+        state = self.start(to_device(features, self.device))
+        start = self, state, torch.full((len(features),), START, device=self.device)
+        config = GenerationConfig(SpecialTokens(END, (START,)), settings.skeleton_gamma, 40, 1)
         if settings.top_p:
             sampler = NucleusSampler(settings.top_p, settings.temperature)
-            found = sample(self, features, count, config, sampler)
+            found = sample(*start, count, config, sampler)
         else:
-            found = beam_search(self, features, max(settings.skeleton_beam, count), config, count)
+            found = beam_search(*start, max(settings.skeleton_beam, count), config, count)
         return [
             [
                 Hypothesis.of_text(bytes(ids[ids != PAD].tolist()).decode(errors="ignore"), score)

@@ -4,5 +4,3 @@ from raycap.data.scenes.kinds import KINDS
 from raycap.data.scenes.pen import COLOURS
 from raycap.data.scenes.writer import write_scenes
 from raycap.text.lexicon import plural
-
-__all__ = ["COLOURS", "KINDS", "plural", "write_scenes"]

@@ -1,39 +1,38 @@
 """Batched beam search with the length factor γ (Eq. 7), for any sequence model."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from raycap.models.generation import search
 from raycap.models.generation.config import PAD, GenerationConfig
-from raycap.models.generation.search import NEG_INF, Condition, SearchOutput, SequenceModel
+from raycap.models.generation.search import NEG_INF, SearchOutput, SequenceModel, State
 
 _BLOCK = 64
 
 
 @torch.no_grad()
 def beam_search(
-    model: SequenceModel[Any],
-    condition: Condition,
+    model: SequenceModel[State],
+    state: State,
+    last: Tensor,
     beam: int,
     config: GenerationConfig,
     keep: int = 1,
     excluded: Tensor | None = None,
 ) -> SearchOutput:
-    """The `keep` best sequences for each row of `condition`, best first; unfinished if none ends.
+    """The `keep` best sequences for each row of `state`, best first; unfinished if none ends.
 
+    `last` [rows] is fed first: the start token, or the last token of a prompt.
     A hypothesis ends when its end token is among the `beam` best continuations of its group.
     `beam` others stay live, until none of them can overtake one that is kept.
     None may end as one of its row's `excluded` sequences [rows, any number, max_length].
     """
-    count, device, max_length = len(condition), condition.device, config.max_length
-    best, state = SearchOutput.empty(count, keep, config, device), model.start(condition)
+    count, device, max_length = len(last), last.device, config.max_length
+    best = SearchOutput.empty(count, keep, config, device)
     active = torch.arange(count, device=device)
     tokens = torch.empty(count, 1, 0, dtype=torch.long, device=device)  # [active, width, length]
     scores = torch.zeros(count, 1, device=device)  # [active, width]
-    last = torch.full((count,), config.tokens.start, device=device)
 
     for length in range(max_length + 1):
         logits, state = model.step(state, last)

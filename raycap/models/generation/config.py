@@ -9,7 +9,6 @@ PAD = -1
 class SpecialTokens:
     """The ids that a family's tokeniser gives them."""
 
-    start: int  # Fed at the first step.
     end: int
     suppressed: tuple[int, ...] = ()  # Never generated.
 

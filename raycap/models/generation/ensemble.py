@@ -8,27 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raycap.models.generation.search import Condition, SequenceModel
-
-
-@dataclass(frozen=True)
-class _Conditions:
-    each: Sequence[Condition]
-
-    def __len__(self) -> int:
-        return len(self.each[0])
-
-    @property
-    def device(self) -> torch.device:
-        return self.each[0].device
+from raycap.models.generation.search import SequenceModel
 
 
 @dataclass(frozen=True)
 class _Ensemble:
     members: Sequence[SequenceModel[Any]]
-
-    def start(self, condition: _Conditions) -> list[Any]:
-        return [m.start(own) for m, own in zip(self.members, condition.each, strict=True)]
 
     def step(self, state: list[Any], tokens: Tensor) -> tuple[Tensor, list[Any]]:
         steps = [m.step(own, tokens) for m, own in zip(self.members, state, strict=True)]
@@ -39,10 +24,6 @@ class _Ensemble:
         return [m.reorder(own, groups, parents) for m, own in zip(self.members, state, strict=True)]
 
 
-def ensemble_of(
-    models: Sequence[SequenceModel[Any]], conditions: Sequence[Condition]
-) -> tuple[SequenceModel[Any], Condition]:
-    """The models must share a vocabulary. Each has its own condition, with the same rows."""
-    if len(models) == 1:
-        return models[0], conditions[0]
-    return _Ensemble(models), _Conditions(conditions)
+def ensemble_of(models: Sequence[SequenceModel[Any]], states: list[Any]) -> tuple[Any, Any]:
+    """One model and its state. The members must share a vocabulary, and their states the rows."""
+    return (models[0], states[0]) if len(models) == 1 else (_Ensemble(models), states)

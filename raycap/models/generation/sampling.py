@@ -1,14 +1,13 @@
 """Nucleus sampling (Holtzman et al. 2020) with the length factor γ, for any sequence model."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from raycap.models.generation import search
 from raycap.models.generation.config import PAD, GenerationConfig
-from raycap.models.generation.search import NEG_INF, Condition, SearchOutput, SequenceModel
+from raycap.models.generation.search import NEG_INF, SearchOutput, SequenceModel, State
 
 
 @dataclass(frozen=True)
@@ -31,24 +30,25 @@ class NucleusSampler:
 
 @torch.no_grad()
 def sample(
-    model: SequenceModel[Any],
-    condition: Condition,
+    model: SequenceModel[State],
+    state: State,
+    last: Tensor,
     count: int,
     config: GenerationConfig,
     sampler: NucleusSampler,
 ) -> SearchOutput:
-    """`count` independent sequences for each row of `condition`, scored as beam search would.
+    """`count` independent sequences for each row of `state`, scored as beam search would.
 
     γ is added to the log-probability of every token but the end token before the draw.
     """
-    rows, device, end = len(condition), condition.device, config.tokens.end
+    rows, device, end = len(last), last.device, config.tokens.end
     found = SearchOutput.empty(rows, count, config, device)
     found.scores.zero_()
     group = torch.arange(rows, device=device)[:, None]  # [active, 1]
     slot = torch.arange(count, device=device).expand(rows, -1)  # [active, width]
     live = torch.ones_like(slot, dtype=torch.bool)
-    last = torch.full_like(slot, config.tokens.start)
-    state = model.reorder(model.start(condition), group[:, 0], torch.zeros_like(slot))
+    last = last[:, None].expand_as(slot)
+    state = model.reorder(state, group[:, 0], torch.zeros_like(slot))
 
     for length in range(config.max_length + 1):
         logits, state = model.step(state, last.flatten())

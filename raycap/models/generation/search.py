@@ -1,7 +1,7 @@
 """What beam search and sampling share: the model that they drive, and what they return."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,20 +14,8 @@ NEG_INF = -torch.inf
 _STEPS_BETWEEN_DROPS = {"cpu": 1, "cuda": 4}
 
 
-class Condition(Protocol):
-    """What a model starts from, with a row for each sequence. A tensor is one."""
-
-    def __len__(self) -> int: ...
-
-    @property
-    def device(self) -> torch.device: ...
-
-
 class SequenceModel(Protocol[State]):
     """A state has rows in groups of equal width: one group a sequence, one row a hypothesis."""
-
-    def start(self, condition: Any, /) -> State:
-        """The state before the first token, with one row in each group."""
 
     def step(self, state: State, tokens: Tensor, /) -> tuple[Tensor, State]:
         """Feed each row its last token [rows]; return logits [rows, V] for the next."""
@@ -38,7 +26,7 @@ class SequenceModel(Protocol[State]):
 
 @dataclass(frozen=True)
 class SearchOutput:
-    """Up to n sequences for each row of a condition. A slot that stayed empty scores NEG_INF."""
+    """Up to n sequences for each group. A slot that stayed empty scores NEG_INF."""
 
     sequences: Tensor  # [rows, n, max_length], padded with PAD, without the end token.
     scores: Tensor  # [rows, n] log P + γ · length

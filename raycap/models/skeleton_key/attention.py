@@ -45,20 +45,6 @@ def weighted_sum(alpha: Tensor, values: Tensor, layout: RowLayout) -> Tensor:
     return sums.flatten(0, 1).index_select(0, layout.slot)
 
 
-@dataclass(frozen=True)
-class ImageMemory:
-    """The projected features of some images, as a condition for a search."""
-
-    values: Tensor  # [images, L, D] v_ij
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
-
-
 class AttendingModel(LanguageModel):
     """It looks at v_ij: the features after their projection."""
 

@@ -11,7 +11,6 @@ from torch.nn import functional as F
 
 from raycap.models.devices import to_device
 from raycap.models.generation.sampling import NucleusSampler
-from raycap.models.generation.search import Condition
 from raycap.models.outputs import Losses, Shape
 from raycap.models.skeleton_key.attention import RowLayout, weighted_sum
 from raycap.models.skeleton_key.attr_lstm import AttrLSTM
@@ -92,9 +91,9 @@ class Decoder(nn.Module):
         values = F.layer_norm(values, values.shape[-1:])
         return EncoderOutput(values, self.skeleton.encode(values))
 
-    def condition(self, encoded: EncoderOutput, image: Tensor, place: Tensor) -> Condition:
-        """What a search for those sentences starts from. Here there is one for each image."""
-        return encoded.memory
+    def start(self, encoded: EncoderOutput, image: Tensor, place: Tensor) -> Any:
+        """The state before those sentences' first words. Here there is one for each image."""
+        return self.skeleton.start(encoded.memory)
 
     def teacher_force(
         self, encoded: EncoderOutput, image: Tensor, place: Tensor, packed: PackedTokens

@@ -21,7 +21,7 @@ from raycap.models.skeleton_key.decoders import Decoder, EncoderOutput, Skeleton
 from raycap.models.skeleton_key.repeats import least_repeating, repeats
 from raycap.models.skeleton_key.sentence_plan import SentencePlan
 from raycap.models.skeleton_key.sequence import PackedTokens, with_end_tokens
-from raycap.models.skeleton_key.vocabulary import END, SPECIAL_TOKENS
+from raycap.models.skeleton_key.vocabulary import END, SPECIAL_TOKENS, START
 from raycap.text.decompose import Decomposition
 
 _BATCH = 64
@@ -139,13 +139,13 @@ class Generator:
 
         def search(rows: Tensor | slice, excluded: Tensor | None = None) -> SearchOutput:
             pairs = zip(self.members, encodings, strict=True)
-            conditions = [
-                member.condition(encoded, image[rows], place[rows]) for member, encoded in pairs
-            ]
-            start = ensemble_of([member.skeleton for member in self.members], conditions)
+            states = [member.start(own, image[rows], place[rows]) for member, own in pairs]
+            start = ensemble_of([member.skeleton for member in self.members], states)
+            first = torch.full_like(image[rows], START)
             if settings.top_p:
-                return sample(*start, count, config, _sampler(settings))
-            return beam_search(*start, max(settings.skeleton_beam, keep), config, keep, excluded)
+                return sample(*start, first, count, config, _sampler(settings))
+            beam = max(settings.skeleton_beam, keep)
+            return beam_search(*start, first, beam, config, keep, excluded)
 
         return plan.distinct(search) if plan and not settings.top_p else search(slice(None))
 
@@ -186,10 +186,13 @@ class Generator:
         self, first_inputs: list[Tensor], settings: DecodeConfig, count: int
     ) -> list[list[Phrase]]:
         members = cast("Sequence[SkeletonDecoder]", self.members)
-        start = ensemble_of([member.attributes for member in members], first_inputs)
+        models = [member.attributes for member in members]
+        first = torch.full((len(first_inputs[0]),), START, device=self._device)
         limits = settings.attribute_gamma, settings.attribute_words, 0, settings.no_repeat
         config = GenerationConfig(SPECIAL_TOKENS, *limits)
         with autocast(self._device):
+            states = [model.start(x) for model, x in zip(models, first_inputs, strict=True)]
+            start = (*ensemble_of(models, states), first)
             if settings.top_p:
                 found = sample(*start, count, config, _sampler(settings))
             else:

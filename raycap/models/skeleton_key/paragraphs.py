@@ -14,8 +14,8 @@ from raycap.models.outputs import Losses
 from raycap.models.skeleton_key import decoders
 from raycap.models.skeleton_key.decoders import EncoderOutput, TeacherForcingOptions, TrainingPass
 from raycap.models.skeleton_key.sequence import DecoderOutput, PackedTokens
-from raycap.models.skeleton_key.skel_lstm import AttentionMemory
-from raycap.models.skeleton_key.topic_lstm import TopicCondition, WordLSTM
+from raycap.models.skeleton_key.skel_lstm import AttentionMemory, SkelState
+from raycap.models.skeleton_key.topic_lstm import WordLSTM
 
 
 class ParagraphDecoder(decoders.Decoder):
@@ -27,10 +27,10 @@ class ParagraphDecoder(decoders.Decoder):
         encoded = super().encode(features, sentences)
         return replace(encoded, topics=self.skeleton.topics(encoded.memory.values, sentences))
 
-    def condition(self, encoded: EncoderOutput, image: Tensor, place: Tensor) -> TopicCondition:
+    def start(self, encoded: EncoderOutput, image: Tensor, place: Tensor) -> SkelState:
         assert encoded.topics
         memory = AttentionMemory(encoded.memory.values[image], encoded.memory.keys[image])
-        return TopicCondition(memory, encoded.topics.vectors[image, place])
+        return SkelState(memory, *self.skeleton.first_state(encoded.topics.vectors[image, place]))
 
     def teacher_force(
         self, encoded: EncoderOutput, image: Tensor, place: Tensor, packed: PackedTokens

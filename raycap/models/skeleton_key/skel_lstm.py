@@ -21,7 +21,8 @@ _REFINED_LOGITS = 4 << 20
 
 
 @dataclass(frozen=True)
-class AttentionMemory(attention.ImageMemory):
+class AttentionMemory:
+    values: Tensor  # [images, L, D] v_ij
     keys: Tensor  # [images, L, A]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from raycap.models.skeleton_key.attention import SoftAttention
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.sequence import lstm_cell
-from raycap.models.skeleton_key.skel_lstm import AttentionMemory, SkelLSTM, SkelState
+from raycap.models.skeleton_key.skel_lstm import SkelLSTM
 
 
 @dataclass(frozen=True)
@@ -45,21 +45,6 @@ class TopicLSTM(nn.Module):
         return Topics(*(torch.stack(column, dim=1) for column in zip(*by_step, strict=True)))
 
 
-@dataclass(frozen=True)
-class TopicCondition:
-    """Each sentence's image and topic vector."""
-
-    memory: AttentionMemory
-    topic: Tensor  # [sentences, H + D]
-
-    def __len__(self) -> int:
-        return len(self.topic)
-
-    @property
-    def device(self) -> torch.device:
-        return self.topic.device
-
-
 class WordLSTM(SkelLSTM):
     """The sentence decoder, with a topic vector in place of v_0 in Eq. 6."""
 
@@ -67,6 +52,3 @@ class WordLSTM(SkelLSTM):
         super().__init__(words, shape, config)
         self.initial = nn.Linear(config.hidden + self.value_size, 2 * config.hidden)
         self.topics = TopicLSTM(self.value_size, config)
-
-    def start(self, condition: TopicCondition) -> SkelState:  # type: ignore[override]
-        return SkelState(condition.memory, *self.first_state(condition.topic))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raycap.models.generation.search import select_rows
-from raycap.models.skeleton_key.attention import AttendingModel, ImageMemory, RowLayout
+from raycap.models.skeleton_key.attention import AttendingModel, RowLayout
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.output import OutputLayer
 from raycap.models.skeleton_key.sequence import DecoderOutput, PackedTokens
@@ -21,9 +21,10 @@ Attend = Callable[..., Tensor]  # Self-attention over each row's queries, keys a
 
 
 @dataclass(frozen=True)
-class CrossAttentionCache(ImageMemory):
+class CrossAttentionCache:
     """Each image's keys and values, which all its captions or beams share."""
 
+    values: Tensor  # [images, L, D] v_ij
     layers: list[Tensor]  # [images, 2, N, L, d]
 
 

@@ -9,7 +9,7 @@ from raycap.errors import RaycapError
 from raycap.models.generation.config import PAD, SpecialTokens
 
 END, START, UNKNOWN = 0, 1, 2
-SPECIAL_TOKENS = SpecialTokens(start=START, end=END, suppressed=(START, UNKNOWN))
+SPECIAL_TOKENS = SpecialTokens(end=END, suppressed=(START, UNKNOWN))
 _SPECIAL = ("<end>", "<start>", "<unknown>")
 
 

@@ -13,7 +13,7 @@ from raycap.data.levels import sentences_to_parse
 from raycap.data.samples import Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.progress import Progress, say
-from raycap.runtime import ActorStep, Cluster, pools
+from raycap.runtime import ActorStep, Cluster
 from raycap.storage import Location, fingerprint, thread_map
 from raycap.text.chunker_file import write_model
 from raycap.text.distill import Example, label_with_teacher, train_and_measure
@@ -67,7 +67,7 @@ class Distillation:
         done = set((self.folder / "lessons").children())
         if pending := [task for task in self.tasks if task.file not in done]:
             cluster.require_shared(pending[0].shard.location)
-            pool = pools.teachers(capacity, cluster.resources, len(pending))
+            pool = capacity.pool(cluster.resources.parsers, len(pending), threaded=False)
             say(f"distill: parsing up to {text.distill:,} captions with {text.parser} on {pool}")
             step = ActorStep(partial(LabelCaptions, *parser_arguments(text), level), pool)
             with Progress("distill", len(pending), "shards") as progress:

@@ -41,9 +41,18 @@ def test_search_reads_values_only_to_drop_settled_groups(lstm, monkeypatch):
     monkeypatch.setitem(search._STEPS_BETWEEN_DROPS, "meta", 4)
     memory = lstm.eval().encode(torch.empty(2, 4, 12, device=META))
     rules = GenerationConfig(SPECIAL_TOKENS, 0.1, 3, no_repeat=2)
+    tokens = torch.empty(5, dtype=torch.long, device=META)
     barred = torch.empty(2, 1, 3, dtype=torch.long, device=META)
-    assert beam_search(lstm, memory, 3, rules, 2, barred).sequences.shape == (2, 2, 3)
+    assert beam_search(
+        lstm, lstm.start(memory), tokens[:2], 3, rules, 2, barred
+    ).sequences.shape == (2, 2, 3)
     attributes, first = AttrLSTM(9, 12, CONFIG).to(META).eval(), torch.empty(5, 8, device=META)
-    assert beam_search(attributes, first, 2, rules).sequences.shape == (5, 1, 3)
+    assert beam_search(attributes, attributes.start(first), tokens, 2, rules).sequences.shape == (
+        5,
+        1,
+        3,
+    )
     with pytest.raises((RuntimeError, NotImplementedError), match="nonzero"):
-        beam_search(lstm, memory, 3, GenerationConfig(SPECIAL_TOKENS, 0.1, 4))
+        beam_search(
+            lstm, lstm.start(memory), tokens[:2], 3, GenerationConfig(SPECIAL_TOKENS, 0.1, 4)
+        )
