@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import identify_sig_or_bom
 
 from raycap.errors import RaycapError
 from raycap.progress import say
 
 # The encodings that the library may choose, each with a handicap that is added to its `chaos`
 # score. On equal terms, it reads most Spanish and Portuguese files as Windows-1250.
-_HANDICAPS = {"utf_32": -math.inf, "utf_16": -math.inf, "utf_8": -2.5, "cp1252": 0.0}
-_HANDICAPS |= {"cp1250": 0.4, "utf_16_le": 0.5, "utf_16_be": 0.5}
+_HANDICAPS = {"utf_8": -math.inf, "cp1252": 0.0, "cp1250": 0.4}
+# Only with zero bytes: any Chinese code page would pass for UTF-16.
+_WIDE_HANDICAPS = _HANDICAPS | {"utf_8": -2.0, "utf_16_le": 0.0, "utf_16_be": 0.0}
 _MAX_SCORE = 0.8  # Above it, the text is garbled.
 
 
@@ -38,32 +40,28 @@ class Text(NamedTuple):
 
 
 def decode(content: bytes, name: object, encoding: str | None = None) -> Text:
-    """A byte-order mark overrules `encoding`.
-
-    Where `encoding` is UTF-8, bad bytes become lone surrogates, which cost only their row.
-    """
-    matches = charset_normalizer.from_bytes(
-        content, cp_isolation=list(_HANDICAPS), threshold=math.inf, preemptive_behaviour=False
-    )
-    scores = {
-        charset: match.chaos + _HANDICAPS[charset]
-        for match in matches
-        for charset in match.could_be_from_charset
-        if match.bom or not encoding
-    }
-    scores.setdefault(encoding or "utf_8", _MAX_SCORE)
-    best = min(scores, key=scores.__getitem__)
-    lenient = encoding and codecs.lookup(best).name.startswith("utf-8")
+    """A byte-order mark overrules `encoding`. In stated UTF-8, a bad byte costs only its row."""
+    stated = identify_sig_or_bom(content)[0] or encoding
+    codec = codecs.lookup(stated or _detect(content)).name.removesuffix("-sig")
     try:
-        text = content.decode(best, "surrogateescape" if lenient else "strict")
+        text = content.decode(codec, "surrogateescape" if stated and codec == "utf-8" else "strict")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise NotText(
-            f"{name}:{line}: not {(encoding or 'UTF-8').upper()} text. "
+            f"{name}:{line}: not {codec.upper()} text. "
             "Save the file as UTF-8, or for a dataset name its encoding with data.encoding."
         ) from error
-    guess = best.replace("cp", "Windows-") if best.startswith("cp") and not encoding else None
+    guess = codec.replace("cp", "Windows-") if codec.startswith("cp") and not stated else None
     return Text(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), guess)
+
+
+def _detect(content: bytes) -> str:
+    allowed = _WIDE_HANDICAPS if b"\0" in content else _HANDICAPS
+    matches = from_bytes(
+        content, threshold=math.inf, cp_isolation=list(allowed), preemptive_behaviour=False
+    )
+    scores = {name: x.chaos + allowed[name] for x in matches for name in x.could_be_from_charset}
+    return min(scores := {"utf_8": _MAX_SCORE} | scores, key=scores.__getitem__)
 
 
 def decode_and_warn(content: bytes, name: object) -> str:
@@ -74,12 +72,15 @@ def decode_and_warn(content: bytes, name: object) -> str:
 
 
 def read_lines(file: Path | None) -> Iterator[str]:
-    """Of a file, or of standard input."""
-    if not file and sys.stdin.isatty():  # Each line as it is typed.
-        return (line.removesuffix("\n") for line in sys.stdin)
-    name = file or "standard input"
+    """Of a file, or of standard input. That is read as it comes, so no code page is guessed."""
     try:
-        content = file.read_bytes() if file else sys.stdin.buffer.read()
+        text = io.StringIO(decode_and_warn(file.read_bytes(), file)) if file else sys.stdin
     except OSError as error:
-        raise RaycapError(f"{name}: cannot be read: {error.strerror}.") from error
-    return (line.removesuffix("\n") for line in io.StringIO(decode_and_warn(content, name)))
+        raise RaycapError(f"{file}: cannot be read: {error.strerror}.") from error
+    if isinstance(text, io.TextIOWrapper):
+        marked = identify_sig_or_bom(text.buffer.peek(4))[0]
+        text.reconfigure(encoding=marked or "utf-8", errors="surrogateescape", newline=None)
+    for number, line in enumerate(text, 1):
+        if any("\udc80" <= char <= "\udcff" for char in line):
+            raise RaycapError(f"{file or 'standard input'}:{number}: not UTF-8 text. Convert it.")
+        yield line.removeprefix("\ufeff").removesuffix("\n")

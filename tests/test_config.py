@@ -47,7 +47,7 @@ def test_overrides_reach_into_lists_and_keep_the_rest():
         ("seed", "expected key=value"),
         ("train.phases.0.post_word=true", "Skel-LSTM frozen"),
         ("train.phases.0.trains=[skeleton]", "last phase must train the attributes"),
-        ("train.phases.0.trains=[skeleton, encoder]", "needs `features: live`"),
+        ("train.phases.0.trains=[skeleton, attributes, encoder]", "needs `features: live`"),
         ("train.phases.0.trains=[attributes, encoder]", "together with the scaffold or"),
         ("train.phases.0.trains=[scaffold, skeleton]", "alone or with the encoder"),
         ("train.phases=[{}, {name: b, trains: [scaffold]}]", "must come first"),

@@ -1,4 +1,6 @@
+import contextlib
 import io
+import os
 import random
 
 import pytest
@@ -44,7 +46,7 @@ def test_valid_utf8_is_read_as_utf8_however_odd():
         "".join(chr(rng.randrange(*rng.choice(blocks))) for _ in range(rng.randrange(9)))
         for _ in range(500)
     ]
-    for text in [*odd, "A dog runs.\0", "# coding: cp1250\né", "+/v8 dog"]:
+    for text in [*odd, "A dog runs.\0", "# coding: cp1250\né", "\u200b", "\uf0ae\uf6ba"]:
         assert decode(text.encode(), "file") == (text, None)
 
 
@@ -109,6 +111,22 @@ def test_lines_of_a_file(tmp_path, encoding, capsys):
 
 
 @pytest.mark.parametrize("encoding", UNICODE)
-def test_lines_of_a_pipe(encoding, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(f"{POLISH}\n".encode(encoding))))
-    assert list(read_lines(None)) == [POLISH]
+def test_a_line_of_a_pipe_comes_before_the_pipe_ends(encoding, monkeypatch):
+    reader, writer = os.pipe()
+    with io.FileIO(writer, "w") as sender, io.BufferedReader(io.FileIO(reader)) as receiver:
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(receiver))
+        sender.write(f"{POLISH}\n".encode(encoding))
+        assert next(read_lines(None)) == POLISH
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "shift_jis"])
+def test_a_short_line_in_another_script_is_never_misread_in_silence(encoding):
+    for text in ("一只狗在草地上", "二人の男性", "女子"):
+        with contextlib.suppress(NotText):
+            assert decode(text.encode(encoding), "file").guess
+
+
+def test_after_a_byte_order_mark_a_stray_byte_costs_only_its_row(tmp_path):
+    table = table_of(tmp_path, "image,text\na.jpg,Er läuft.\n".encode("utf-8-sig") + b"b.jpg,\xe9")
+    assert table.records["a.jpg"].entry.captions == ["Er läuft."]
+    assert (len(table.problems), table.warnings) == (1, [])

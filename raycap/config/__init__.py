@@ -49,12 +49,12 @@ class Config(Section):
         phases = self.train.phases
         if len({phase.name for phase in phases}) < len(phases):
             raise ValueError("train.phases: each phase needs a name of its own.")
+        self.model.check_phases(self.train)
         if phases[-1].is_scaffold or phases != sorted(phases, key=lambda p: not p.is_scaffold):
             raise ValueError("train.phases: the scaffold's phases must come first.")
         for n, phase in enumerate(phases):
             if phase.tunes_encoder and phase.features != "live":
                 raise ValueError(f"train.phases.{n}: training the encoder needs `features: live`.")
-        self.model.check_phases(self.train)
         return self
 
     @model_validator(mode="after")

@@ -46,7 +46,7 @@ class DataConfig(Section):
     """The data's [format](data.md#formats). Null: detect it. Also `--format`."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
     """Text encoding of caption files, such as `cp1251` or `shift_jis`. Null: [detect
-    it](data.md#as-people-save-them)."""
+    it](data.md#encodings)."""
     image_column: str | None = None
     """The [column](data.md#tables) that names the image. Also `--image-column`."""
     caption_column: Annotated[list[str], Field(min_length=1)] | None = None

@@ -67,9 +67,11 @@ class CaptionModel(nn.Module, ABC):
         return {"shape": self.shape}
 
     def trained_state_dict(self) -> dict[str, Tensor]:
-        """All that checkpoints and `model/` hold: the weights that learn, or did so earlier."""
-        named = self.named_parameters()
-        return {k: x.detach() for k, x in named if x.requires_grad or k in self._restored}
+        """All that is stored: the weights that learn or did so, and their modules' buffers."""
+        kept = {k for k, x in self.named_parameters() if x.requires_grad} | self._restored
+        owners = {name.rpartition(".")[0] for name in kept}
+        kept |= {k for k, _ in self.named_buffers() if k.rpartition(".")[0] in owners}
+        return {k: x for k, x in self.state_dict().items() if k in kept}
 
     def load_trained_state_dict(self, weights: Mapping[str, Tensor]) -> None:
         if unknown := self.load_state_dict(weights, strict=False).unexpected_keys:

@@ -1,1 +1,1 @@
-"""Captions as words: normalising, parsing, decomposing and vocabularies."""
+"""Captions as words: normalising, parsing and decomposing."""

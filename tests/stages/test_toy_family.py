@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import raycap
+from raycap.models.base import model_class
 from raycap.models.folder import ModelFolder
 from raycap.recipes import load_config
 from raycap.storage import Location
@@ -113,3 +114,13 @@ def test_it_resumes_exactly_and_keeps_what_an_earlier_phase_learned(tmp_path, mo
     torch.testing.assert_close(loaded.state_dict(), whole.best_model().state_dict(), rtol=0, atol=0)
     first, untrained = (whole.model_before(n).from_image.weight for n in (1, 0))
     assert torch.equal(loaded.from_image.weight, first) and not torch.equal(first, untrained)
+
+
+def test_the_buffers_of_a_module_that_learns_are_stored():
+    config = load_config("default", SETTINGS).model
+    model = model_class(config)(config, (4, 3))
+    model.norm, model.base.norm = torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2)
+    model.base.requires_grad_(False)
+    assert (
+        model.trained_state_dict().keys() == LEARNED | model.norm.state_dict(prefix="norm.").keys()
+    )

@@ -113,5 +113,5 @@ def _lines(parts: dict[str, Member], extension: str) -> list[str]:
         # No encoding is guessed from a line or two.
         text = decode(_small(parts, extension), extension, "utf-8").text
     except NotText as error:
-        raise BadSample(f"its .{extension} is not UTF-8: {error.__cause__}") from error
+        raise BadSample(f"its .{extension} cannot be decoded: {error.__cause__}") from error
     return [line for line in text.splitlines() if line.strip()]

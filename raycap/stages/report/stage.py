@@ -3,7 +3,6 @@
 from raycap.data.shards import Shard
 from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval
 from raycap.models.folder import ModelFolder
-from raycap.models.vision.encoder import stored_config
 from raycap.progress import say
 from raycap.runs import RunFolder, read_counts
 from raycap.stages.report.gallery import fill_gallery, noting_gaps
@@ -33,7 +32,7 @@ def write_model_card(run: RunFolder) -> None:
 
 def _gather(run: RunFolder) -> RunSummary:
     data, config = run.read(run.record)["data"], run.trained_config()
-    summary = RunSummary(run.place.name, data, config, config.encoder)
+    summary = RunSummary(run.place.name, data, config)
     readers = {
         "The model": _read_model,
         "The scores": _read_scores,
@@ -55,7 +54,6 @@ def _read_model(summary: RunSummary, run: RunFolder) -> None:
         return
     loaded = model.load_model()
     summary.model = ModelSummary(loaded.describe(), loaded.has_attention, model.decoding())
-    summary.encoder = stored_config(model.encoder)
 
 
 def _read_scores(summary: RunSummary, run: RunFolder) -> None:

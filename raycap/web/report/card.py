@@ -31,7 +31,7 @@ def _sealed(card: str) -> str:
 
 
 def _card(summary: RunSummary) -> str:
-    name, data, encoder = _plain(summary.name), _last_name(summary.data), summary.encoder
+    name, data, encoder = _plain(summary.name), _last_name(summary.data), summary.config.encoder
     on_hub = _HUB_ID.fullmatch(encoder.name) and not Location.of(encoder.name).exists()
     dataset_id = re.sub(r"[^\w.-]+", "-", data, flags=re.ASCII)
     results = [

@@ -21,7 +21,7 @@ _JPEG_QUALITY = 78
 
 def report_page(summary: RunSummary) -> str:
     def tile(image: Image.Image, alpha: np.ndarray) -> Image.Image:
-        return spotlight(fitted(image, _TILE_SIDE, _TILE_SIDE), alpha, summary.encoder)
+        return spotlight(fitted(image, _TILE_SIDE, _TILE_SIDE), alpha, summary.config.encoder)
 
     return fill(
         "report.html",

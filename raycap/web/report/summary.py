@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from raycap.config import Capabilities, Config, DecodeConfig, EncoderConfig
+from raycap.config import Capabilities, Config, DecodeConfig
 from raycap.data.cache import DatasetIndex
 from raycap.models.outputs import ModelDescription
 from raycap.text.decompose import ParsedCaption
@@ -39,7 +39,6 @@ class RunSummary:
     name: str
     data: str
     config: Config
-    encoder: EncoderConfig  # The model's own, once there is one.
     index: DatasetIndex | None = None
     model: ModelSummary | None = None
     phases: dict[str, TrainerState] = field(default_factory=dict)

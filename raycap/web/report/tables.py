@@ -50,7 +50,7 @@ def data_rows(summary: RunSummary) -> Rows:
 
 
 def model_rows(summary: RunSummary) -> Rows:
-    encoder, model = summary.encoder, summary.model
+    encoder, model = summary.config.encoder, summary.model
     tuned = any(phase.tunes_encoder for phase in summary.config.training.phases)
     origin = "pretrained" if encoder.pretrained else "random"
     crop = f", cropped to {encoder.size}" if encoder.resize else ""
