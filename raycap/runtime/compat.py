@@ -117,8 +117,8 @@ def file_rendezvous_config(backend: str) -> Any:
         def on_start(self, worker_group: Any, backend_config: Any) -> None:
             self.folder = tempfile.TemporaryDirectory(prefix="raycap-rendezvous-")
             size, url = len(worker_group), f"file://{self.folder.name}/store"
-            join = functools.partial(_init_process_group, backend, backend_config.timeout_s, url)
-            ray.get([worker_group.execute_single_async(n, join, n, size) for n in range(size)])
+            join = _init_process_group, backend, backend_config.timeout_s, url
+            ray.get([worker_group.execute_single_async(n, *join, n, size) for n in range(size)])
 
         def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
             super().on_shutdown(worker_group, backend_config)
