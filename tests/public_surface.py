@@ -55,6 +55,8 @@ def _parameter(name, parameter):
 def settings():
     schema = Config.model_json_schema()
     yield from _schema("config", schema, schema)
+    family = type(Config().model).model_json_schema()  # Config's own has only what families share.
+    yield from _schema("config.model", family, family)
     yield from _defaults("config", Config().model_dump(mode="json"))
 
 

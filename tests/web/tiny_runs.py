@@ -80,11 +80,12 @@ def make_run(data, storage, name, settings=None, scored=True):
     usage.add_to(run.stages)
     ModelFolder(run.model).save(training.best_model(), index.encoder, config.decode)
     if scored:
+        context = Context(run, None, None)
         with mock.patch("raycap.stages.tune.trials.run_trials", _invented_trials):
-            tune.tune(Context(run, None, None), config.tune, config.training, index)
+            tune.tune(context, config.tune, config.training, index)
         stand_ins = {"caption_blocks": _captioned, "seen_in_training": lambda *_: set()}
         with mock.patch.multiple(evaluate, **stand_ins):
-            evaluate.evaluate(run, config.evaluate, index, None)
+            evaluate.evaluate(context, config.evaluate, index)
     return run
 
 
