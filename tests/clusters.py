@@ -169,7 +169,7 @@ class LocalCluster(contextlib.ExitStack):
             return requests.get(self.dashboard, timeout=60) is not None
 
     def _autoscaling_file(self):
-        provider = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+        provider = "local_nodes.LocalNodeProvider"
         switches = ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"]
         commands = ["initialization", "setup", "head_setup", "worker_setup"]
         commands += ["head_start_ray", "worker_start_ray"]

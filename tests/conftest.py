@@ -14,6 +14,6 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 os.environ["RAYCAP_RETRY_SECONDS"] = "20"
 os.environ["WANDB_MODE"] = "offline"
-# Ray's workers must find the toy family too.
+# Ray's processes must find the toy family and the node provider.
 paths = [str(Path(__file__).with_name("plugin")), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -78,7 +78,8 @@ def test_the_dashboard_lists_the_job_its_datasets_and_its_training(run, cluster)
 
 
 def test_the_upload_is_the_code_alone(run, cluster):
-    uploads = cluster.home.glob("session_latest/runtime_resources/working_dir_files/*/")
+    uploads = list(cluster.home.glob("session_latest/**/runtime_resources/working_dir_files/*/"))
+    assert len(uploads) > 1  # The head's, and a worker's own.
     assert {child.name for upload in uploads for child in upload.iterdir()} == {"raycap", "jobs"}
 
 
