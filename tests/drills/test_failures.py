@@ -28,7 +28,17 @@ STEPS = 2 * 24
 
 
 @pytest.fixture(scope="module")
-def cluster(s3):
+def small_disk(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("disk")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "tmpfs", folder])
+    yield folder
+    if folder.is_mount():
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture(scope="module")
+def cluster(s3, small_disk):
+    """A worker has its own mount namespace, so it sees only disks mounted before it starts."""
     with LocalCluster(s3.environment) as started:
         started.add_worker()
         started.add_worker()
@@ -134,23 +144,20 @@ def test_the_driver_is_killed_in_each_stage(unbroken, start, s3, scenes):
         assert (storage / "run" / name).read_json() == (unbroken / name).read_json()
 
 
-def test_a_full_disk_stops_the_run_and_loses_nothing(unbroken, start, tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "tmpfs", tmp_path]).returncode:
+def test_a_full_disk_stops_the_run_and_loses_nothing(unbroken, start, small_disk):
+    if not small_disk.is_mount():
         pytest.skip("a small disk can only be mounted by root")
-    try:
-        job, run = start("train", "run", tmp_path), Location.of(tmp_path / "run")
-        job.wait_for(lambda: steps(run) >= 3)
-        while job.process.poll() is None:  # Each checkpoint frees the room of the one before.
-            with contextlib.suppress(OSError), (tmp_path / "filler").open("ab", 0) as filler:
-                filler.write(bytes(20 << 20))
-            time.sleep(0.01)
-        log = job.finish(status=1)
-        assert "is full. Make room" in log and "restarted" not in log
-        (tmp_path / "filler").unlink()
-        assert "resuming epoch" in start("train", "run", tmp_path).finish()
-        assert_same_weights(run, unbroken)
-    finally:
-        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+    job, run = start("train", "run", small_disk), Location.of(small_disk / "run")
+    job.wait_for(lambda: steps(run) >= 3)
+    while job.process.poll() is None:  # Each checkpoint frees the room of the one before.
+        with contextlib.suppress(OSError), (small_disk / "filler").open("ab", 0) as filler:
+            filler.write(bytes(20 << 20))
+        time.sleep(0.01)
+    log = job.finish(status=1)
+    assert "is full. Make room" in log and "restarted" not in log
+    (small_disk / "filler").unlink()
+    assert "resuming epoch" in start("train", "run", small_disk).finish()
+    assert_same_weights(run, unbroken)
 
 
 @pytest.mark.skipif(os.geteuid(), reason="only root can hide a folder from the workers")
