@@ -10,6 +10,7 @@ from typing import Any
 
 from raycap.config import Config, ModelConfig, Phase, Section
 from raycap.models.vlm.config import VLMConfig
+from raycap.recipes import load_config
 
 PAGE = Path(__file__).with_name("configuration.md")
 _TABLE = re.compile(r"(<!-- settings: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -29,7 +30,9 @@ def _rows(name: str) -> Iterator[str]:
         own = ((k, x) for k, x in VLMConfig() if k not in ModelConfig.model_fields)
         yield from (f"| `model.{k}` | {_shown(x)} | {_docstrings(VLMConfig)[k]} |" for k, x in own)
         return
-    section: Any = Phase() if name == "phase" else getattr(Config(), name)
+    section: Any = (
+        load_config().train.phases[0] if name == "phase" else getattr(load_config(), name)
+    )
     if not isinstance(section, Section):
         yield f"| `{name}` | {_shown(section)} | {_docstrings(Config)[name]} |"
         return
@@ -52,7 +55,7 @@ def _docstrings(section: type[Section]) -> dict[str, str]:
 
 def _shown(value: Any) -> str:
     if isinstance(value, list):
-        return "one phase" if value == [Phase()] else f"[{', '.join(map(_shown, value))}]"
+        return "one phase" if isinstance(value[0], Phase) else f"[{', '.join(map(_shown, value))}]"
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
     return f"{value:g}" if isinstance(value, float) else str(value)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from raycap.recipes import load_config, run_name
@@ -34,10 +35,11 @@ def run(
     and left running. Raises RaycapError for what the caller can fix.
     """
     from raycap.stages.pipeline import run_stages
+    from raycap.stages.settings import config_for
 
-    config = load_config(str(recipe), settings)
-    warn_of_ignored(config, given := given_names(str(recipe), settings or {}))
     folder = RunFolder.named(Location.of(storage), run_name(str(recipe)) if name is None else name)
+    config = config_for(folder, partial(load_config, str(recipe), settings), overwrite)
+    warn_of_ignored(config, given := given_names(str(recipe), settings or {}))
     scores = run_stages(str(data), config, folder, "evaluate", overwrite, address, given)
     assert scores is not None
     return RunResult(str(folder.place), str(folder.model), scores)

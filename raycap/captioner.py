@@ -8,7 +8,7 @@ from typing import Self
 
 from raycap.errors import RaycapError
 from raycap.models.loading import LoadedModel, load_ensemble
-from raycap.models.outputs import Hypothesis
+from raycap.models.outputs import Hypothesis, as_asked
 from raycap.models.vision.inputs import ImageLike, transform_images
 
 _BATCH = 32
@@ -68,9 +68,9 @@ class Captioner:
         attribute_gamma (how richly each is described), skeleton_beam, attribute_beam,
         skeleton_words and attribute_words. For paragraphs, also stop_threshold (higher writes more
         sentences) and sentences (the most). Also candidates (skeletons that are ranked with their
-        attributes), no_repeat (the length of runs of words that may not recur), and top_p and
-        temperature, which sample with torch's global generator. A vision-language model also reads
-        prompt and max_tokens.
+        attributes), no_repeat (the length of runs of words that may not recur), repeat_penalty,
+        and top_p and temperature, which sample with torch's global generator. plain=True gives
+        normalised words. A vision-language model also reads prompt and max_tokens.
         """
         found = (best for best, *_ in self.n_best(images, 1, **settings))
         return [Caption(best.caption, best.skeleton, best.attributes) for best in found]
@@ -93,5 +93,5 @@ class Captioner:
                 generated = self._ensemble(features, chosen, n)
             else:
                 generated = self._model.generate(features[0], chosen, n)
-            captions += [list(map(ScoredCaption.of, some)) for some in generated]
+            captions += [list(map(ScoredCaption.of, as_asked(some, chosen))) for some in generated]
         return captions

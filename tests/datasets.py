@@ -51,8 +51,8 @@ def as_flags(settings):
     ]
 
 
-def small_config(**overrides):
-    return load_config("default", SMALL_MODEL | overrides)
+def small_config(recipe="paper", **overrides):
+    return load_config(recipe, SMALL_MODEL | overrides)
 
 
 def plan_of(config, index, folder, **more):
@@ -152,7 +152,7 @@ def _index(files, encoder, shape):
     tallies = [shard_stats(shard, SplitRule(), None) for shard in files]
     words = {
         part: dict(sum((getattr(t, part) for t in tallies[1:]), getattr(tallies[0], part)))
-        for part in ("skeleton", "attributes")
+        for part in ("skeleton", "attributes", "forms")
     }
     counts = [t.blocks for t in tallies]
     return DatasetIndex("key", files, counts, SplitRule(), None, encoder, shape, words, [])

@@ -74,7 +74,7 @@ def test_a_run_from_before_split_folders_goes_on_without_them(tmp_path):
     del stored["data"]["split_folders"]
     run.config.write_bytes(yaml.safe_dump(stored).encode())
     assert not run.load_config().data.split_folders
-    for config in (load_config(str(run.config)), Config(), Config()):
+    for config in (load_config(str(run.config)), load_config(), load_config()):
         resumed = run.with_stored_tolerance(config)
         assert not resumed.data.split_folders
         run.refuse_other_settings(resumed)

@@ -65,11 +65,15 @@ class DataOptions:
     ] = None
 
     def config(self, recipe: str = "default", **more: object) -> "Config":
+        return self.loader(recipe, **more)()
+
+    def loader(self, recipe: str, **more: object) -> Callable[..., "Config"]:
+        """`load_config`, which still takes a version of the defaults."""
         from raycap.recipes import load_config, parse_overrides
 
         flags = {f"data.{k}": value for k, value in (vars(self) | more).items() if value}
         flags.pop("data.set", None)
-        return load_config(recipe, parse_overrides(self.set or []) | flags)
+        return functools.partial(load_config, recipe, parse_overrides(self.set or []) | flags)
 
 
 @dataclass
@@ -94,10 +98,16 @@ class DecodingOptions:
         int | None, Option(help="Add attributes to this many skeletons, then rerank the captions.")
     ] = None
     no_repeat: Annotated[int | None, Option(help="Block repeated n-grams of this size.")] = None
+    repeat_penalty: Annotated[
+        float | None, Option(help="Cost of a word that the sentence already has. 0: off.")
+    ] = None
     top_p: Annotated[float | None, Option(help="Use nucleus sampling, not beam search.")] = None
     temperature: Annotated[float | None, Option(help="For --top-p. Higher is more varied.")] = None
     prompt: Prompt = None
     max_tokens: Annotated[int | None, Option(help="vlm models: maximum tokens.")] = None
+    plain: Annotated[
+        bool | None, Option("--plain", help="Normalised words: lower case, no punctuation.")
+    ] = None
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

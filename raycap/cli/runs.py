@@ -52,12 +52,14 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
         from raycap.recipes import parse_overrides, run_name
         from raycap.recipes.ignored import given_names, warn_of_ignored
         from raycap.runs import RunFolder
+        from raycap.stages.settings import config_for
         from raycap.storage import Location
 
-        config = options.config(recipe, skip_damaged=skip_damaged)
+        load = options.loader(recipe, skip_damaged=skip_damaged)
+        run = RunFolder.named(Location.of(storage), run_name(recipe) if name is None else name)
+        config = config_for(run, load, overwrite)
         given = given_names(recipe, parse_overrides(options.set or []))
         warn_of_ignored(config, given)
-        run = RunFolder.named(Location.of(storage), run_name(recipe) if name is None else name)
         if dry_run:
             from raycap.stages.dry_run import describe_run
 

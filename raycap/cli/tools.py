@@ -26,6 +26,7 @@ def parse(
     encoding: Annotated[
         str | None, Option(help="Such as cp1251 or gbk. Default: detect it.", metavar="NAME")
     ] = None,
+    language: Annotated[str, Option(help="For stanza, such as de.", metavar="CODE")] = "auto",
 ) -> None:
     """Split captions into skeleton and attributes.
 
@@ -35,7 +36,7 @@ def parse(
     from raycap.plaintext import read_lines
     from raycap.text.parsers import load_parser
 
-    loaded = load_parser(parser, parser_model)
+    loaded = load_parser(parser, parser_model, language)
     lines = read_lines(None if str(file) == "-" else file, encoding)
     # Someone who is typing wants each answer at once.
     size = 1 if file is None and sys.stdin.isatty() else _LINES_AT_ONCE
@@ -129,7 +130,9 @@ def distill(
 
 @commands.command()
 def fetch(
-    names: Annotated[list[str], Argument(help="Recipes, stanza, corenlp, corenlp-sr or spice.")],
+    names: Annotated[
+        list[str], Argument(help="Recipes, stanza, stanza-LANGUAGE, corenlp, corenlp-sr or spice.")
+    ],
 ) -> None:
     """Download a recipe's encoder and parser, stanza's models, or Java jars."""
     from raycap.commands.fetch import fetch

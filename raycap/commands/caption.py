@@ -66,7 +66,7 @@ def caption_all(
     first = _FIRST_BATCHES if models[0].model.config.capabilities.pretrained else ()
     sizes = itertools.chain(first, itertools.repeat(_BATCH))
     captioner.caption([], **settings)  # Checks the settings.
-    unread = settings.keys() - models[0].model.config.capabilities.settings
+    unread = settings.keys() - models[0].model.config.capabilities.settings - {"plain"}
     given = [name for name, value in settings.items() if value is not None]
     warn_of(dict.fromkeys(unread, "this model has no such decoding setting"), given)
     draw = _attention_writer(request, request.attention) if request.attention else None

@@ -1,5 +1,7 @@
 """`raycap fetch`: bring what a recipe needs into the user's caches."""
 
+import re
+
 from raycap.jvm.jars import BUNDLES, fetch_jars, jars_folder
 from raycap.recipes import load_config
 from raycap.text.parsers import fetch_parser
@@ -10,12 +12,15 @@ def fetch(name: str) -> str:
     if name == "stanza":
         fetch_parser(name)
         return "the English models are ready"
+    if found := re.fullmatch(r"stanza-([a-z]{2,4}(?:-[a-z]+)?)", name):
+        fetch_parser("stanza", found[1])
+        return f"the models for '{found[1]}' are ready"
     if name in BUNDLES:
         fetch_jars(name)
         return f"the jars are in {jars_folder()}"
     config = load_config(name)
     if not config.text.parser_model:
-        fetch_parser(config.text.parser)
+        fetch_parser(config.text.parser, config.text.language)
 
     from raycap.models.base import model_class
 

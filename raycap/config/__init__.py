@@ -56,7 +56,7 @@ class Config(Section):
     def ignored_settings(self) -> Ignored:
         """By their dotted names. What depends on the data or the cluster is not known here."""
         encoder, kind = self.encoder, self.model.capabilities.kind
-        unread = DecodeConfig.model_fields.keys() - self.model.capabilities.settings
+        unread = DecodeConfig.model_fields.keys() - self.model.capabilities.settings - {"plain"}
         tuned = unread & TuneConfig.model_fields.keys()
         names = [f"decode.{x}" for x in unread] + [f"tune.{x}" for x in tuned]
         pooling = "encoder.grid", "encoder.stage"

@@ -83,11 +83,29 @@ class TextConfig(Section):
     distill: Annotated[int, Field(ge=100)] | None = None
     """Run a slow parser on only this many captions, then [train a chunker](parsing.md#during-a-run)
     for the rest"""
+    language: Annotated[str, Field(pattern=r"^[a-z]{2,4}(-[a-z]+)?$"), ADDED] = "en"
+    """The captions' [language](parsing.md#other-languages): `en`, another code for stanza such as
+    `de`, or `auto`, which trains a flat model unless they look English"""
+    written: Annotated[bool, ADDED] = False
+    """Write [capitals, punctuation and spacing](quality.md#text-as-it-was-written) as the training
+    captions do. False: normalised words."""
+    rare_words: Annotated[bool, ADDED] = False
+    """Keep the words below the thresholds, as two tokens each. False: they cannot be written."""
     skeleton_threshold: Count = 5
-    """Minimum count in training for a skeleton word (any word, in a flat model) to enter the
-    vocabulary"""
+    """Minimum count in training for a skeleton word (any word, in a flat model) to be a token of
+    its own"""
     attribute_threshold: Count = 3
     """Minimum count for an attribute word"""
+
+    @property
+    def parser_arguments(self) -> tuple[str, str | None, str]:
+        return self.parser, self.parser_model, self.language
+
+    @property
+    def has_own_parser(self) -> bool:
+        """Whether the parser may know another language than English."""
+        is_named = self.language not in ("auto", "en")
+        return bool(self.parser_model) or (self.parser == "stanza" and is_named)
 
     @model_validator(mode="after")
     def _distilling_needs_a_teacher(self) -> Self:

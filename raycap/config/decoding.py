@@ -51,6 +51,9 @@ class DecodeConfig(Section):
     captions"""
     no_repeat: Annotated[int, Field(ge=0, le=10), ADDED] = 0
     """Block repeated n-grams of this length within a sentence. 0: off."""
+    repeat_penalty: Annotated[float, Field(ge=0, le=100), ADDED] = 0.0
+    """Above 0, a word that the sentence already has earns no γ and costs this much. Articles and
+    the like are free."""
     top_p: Annotated[Probability, ADDED] = 0.0
     """Above 0, use nucleus sampling instead of beam search. Only for captioning: a run refuses
     it."""
@@ -60,6 +63,8 @@ class DecodeConfig(Section):
     """`vlm` only: the instruction to caption with. Null: the one it was trained with."""
     max_tokens: Annotated[Annotated[int, Field(ge=1, le=2048)] | None, ADDED] = None
     """`vlm` only: maximum tokens. Null: 1.5 times a long training caption, and at least 64."""
+    plain: Annotated[bool, ADDED] = False
+    """Give normalised words: lower case, without punctuation"""
 
     def updated(self, **settings: float | str | None) -> "DecodeConfig":
         given = {name: value for name, value in settings.items() if value is not None}
@@ -68,7 +73,9 @@ class DecodeConfig(Section):
     def for_sampling(self, temperature: float) -> "DecodeConfig":
         """Sample from the model's own distribution: no dial pushes, and repeats are allowed."""
         neutral = {"skeleton_gamma": 0, "attribute_gamma": 0, "stop_threshold": 0.5, "no_repeat": 0}
-        return self.updated(top_p=1, temperature=temperature, **neutral)
+        return self.updated(
+            top_p=1, temperature=temperature, repeat_penalty=0, plain=True, **neutral
+        )
 
     @property
     def max_words(self) -> int:

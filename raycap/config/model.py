@@ -36,6 +36,10 @@ class EncoderConfig(Section):
     centre"""
     grid: Count = 7
     """Average-pool larger feature maps to `grid` × `grid` locations"""
+    pooled: Annotated[bool, ADDED] = False
+    """Also use the encoder's [embedding of the whole image](quality.md#the-encoder)"""
+    vision_only: Annotated[bool, ADDED] = False
+    """Of an image-text model such as SigLIP, load and store only the vision tower"""
     stage: int | None = None
     """timm only: index of the feature map to use. Null: the last."""
     output: Literal["grid", "classifier"] = "grid"
@@ -96,6 +100,12 @@ class ModelConfig(Section):
     def for_data(self, text: TextConfig, word_counts: WordCounts) -> Self:
         """With the settings that the training captions decide."""
         return self
+
+    def changes_for_data(
+        self, text: TextConfig, word_counts: WordCounts
+    ) -> tuple[dict[str, Any], str]:
+        """Other sections' settings that a new run changes to suit its captions, and a message."""
+        return {}, ""
 
     def check_data(self, text: TextConfig, word_counts: WordCounts) -> list[str]:
         """Warnings about the training captions. Raises RaycapError if nothing can be learnt."""

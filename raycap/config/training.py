@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from raycap.config.section import ADDED, Count, Ignored, Positive, Section, Share, ignored_if
 
 Part = Literal["skeleton", "attributes", "scaffold", "encoder"]
+Metric = Literal["CIDEr", "Pairs", "CIDEr+Pairs", "Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L"]
 Epochs = Annotated[float, Field(ge=0)]
 
 
@@ -25,6 +26,8 @@ class Phase(Section):
     """Self-critical: sampling temperature"""
     reference_weight: Annotated[float, Field(ge=0), ADDED] = 0.05
     """Self-critical: also train on the reference captions, as samples with this advantage"""
+    pairs_weight: Annotated[float, Field(ge=0), ADDED] = 0.0
+    """Self-critical: add this many times [Pairs](scores.md#pairs) to the reward"""
     label_smoothing: Annotated[Share, ADDED] = 0.0
     """Cross-entropy: label smoothing"""
     scheduled_sampling: Annotated[Share, ADDED] = 0.0
@@ -79,7 +82,7 @@ class Phase(Section):
         return "encoder" in self.trains
 
     def ignored_settings(self) -> Ignored:
-        critical = "samples", "temperature", "reference_weight"
+        critical = "samples", "temperature", "reference_weight", "pairs_weight"
         # These react to an epoch that is no better than one before, from the next epoch on.
         reactive = "decay_patience", "halve_on_plateau", "patience"
         return (
@@ -109,9 +112,9 @@ class TrainConfig(Section):
     caption's tokens."""
     validation_images: Count = 5000
     """Maximum images used for validation and tuning"""
-    select_by: Literal["CIDEr", "Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L"] = "CIDEr"
-    """Validation metric that picks the checkpoint and decoding settings: `CIDEr`, `Bleu_1` to
-    `Bleu_4`, or `ROUGE_L`"""
+    select_by: Metric = "CIDEr"
+    """Validation metric that picks the checkpoint and decoding settings: `CIDEr`,
+    [`Pairs`](scores.md#pairs), their sum `CIDEr+Pairs`, `Bleu_1` to `Bleu_4`, or `ROUGE_L`"""
     start_from: str | None = None
     """A run or `model/` folder to [initialise from](#starting-from-another-model)"""
     phases: Annotated[list[Phase], Field(min_length=1)] = [Phase()]

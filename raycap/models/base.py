@@ -16,7 +16,7 @@ from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
 from raycap.data.cache import DatasetIndex
 from raycap.data.loader.batches import Batch, Collator
 from raycap.errors import RaycapError
-from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription
+from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription, as_asked
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.models.weights import write_tensors
@@ -125,7 +125,7 @@ class CaptionModel(nn.Module, ABC):
         """For each image, up to `count` captions, best first. With top_p, `count` samples."""
 
     def generate_best(self, features: np.ndarray, settings: DecodeConfig) -> list[Hypothesis]:
-        return [best for best, *_ in self.generate(features, settings)]
+        return [as_asked(some, settings)[0] for some in self.generate(features, settings)]
 
     def generate_grid(
         self, features: np.ndarray, grid: Sequence[DecodeConfig]

@@ -1,11 +1,12 @@
 """What a model returns: losses, captions, and its account of them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 from torch import Tensor
 
+from raycap.config import DecodeConfig
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.tokens import normalise
 
@@ -51,3 +52,11 @@ def best_first(captions: list[Hypothesis]) -> list[Hypothesis]:
     for caption in sorted(captions, key=lambda caption: -caption.score):
         distinct.setdefault(caption.text, caption)
     return list(distinct.values())
+
+
+def as_asked(captions: list[Hypothesis], settings: DecodeConfig) -> list[Hypothesis]:
+    """With `plain`, any family's captions are their normalised words."""
+    if not settings.plain:
+        return captions
+    plain = [replace(caption, written=None) for caption in captions]
+    return plain if settings.top_p else best_first(plain)

@@ -81,6 +81,8 @@ def _write(
 
 def _arguments(run: Location) -> TrainingArguments:
     config, results = load_config(str(run / "config.yaml")), run / "search/results.json"
+    record = run / "run.json"
+    config = changed(config, record.read_versioned(_RUN_VERSION).get("adapted", {}), str(record))
     if results.exists():
         chosen = results.read_versioned(_RUN_VERSION)["best"]["settings"]
         config = changed(config, chosen, str(results))

@@ -6,13 +6,15 @@ from importlib import resources
 from pathlib import PurePath
 from typing import Any
 
-from raycap.config import Config
+from raycap.config import DEFAULT_FAMILY, Config
 from raycap.errors import RaycapError
 from raycap.plaintext import decode_and_warn
+from raycap.recipes.defaults import DEFAULTS, LATEST
 from raycap.recipes.values import parse_value, parse_yaml
 from raycap.storage import Location
 
 CONFIG_VERSION = 1
+Layer = tuple[str, dict[str, Any]]  # Some settings, and where they are from.
 
 
 def recipe_names() -> list[str]:
@@ -24,10 +26,22 @@ def run_name(recipe: str) -> str:
     return PurePath(recipe).stem
 
 
-def load_config(recipe: str = "default", overrides: Mapping[str, Any] | None = None) -> Config:
-    """The recipe of that name or in that file, with dotted `overrides` applied."""
-    config = _load(recipe, extending=[])
-    return changed(config, overrides, "--set") if overrides else config
+def load_config(
+    recipe: str = "default", overrides: Mapping[str, Any] | None = None, version: int = LATEST
+) -> Config:
+    """The recipe of that name or in that file, with dotted `overrides` applied.
+
+    An earlier `version` gives the defaults and recipes of an earlier release.
+    """
+    layers = [*_layers(recipe, version, extending=[]), ("--set", dict(overrides or {}))]
+    # A run's config.yaml serves as a recipe. It lacks only settings that did not exist yet.
+    stored = [values.pop("format_version", None) for _, values in layers[:-1]]
+    if not any(stored) and _family(layers) == DEFAULT_FAMILY:
+        layers.insert(0, (recipe, DEFAULTS[version]))
+    config = Config()
+    for source, values in layers:
+        config = changed(config, values, source)
+    return config
 
 
 def read_values(recipe: str) -> dict[str, Any]:
@@ -37,17 +51,28 @@ def read_values(recipe: str) -> dict[str, Any]:
     return values
 
 
-def _load(recipe: str, extending: list[str]) -> Config:
-    values = read_values(recipe)
-    # A run's config.yaml serves as a recipe.
-    if values.pop("format_version", CONFIG_VERSION) != CONFIG_VERSION:
+def _layers(recipe: str, version: int, extending: list[str]) -> list[Layer]:
+    """The recipe's settings, after those of what it extends."""
+    earlier = resources.files(__name__) / "earlier" / f"{recipe}-{version}.yaml"
+    was_changed = recipe in recipe_names() and earlier.is_file()
+    values = parse_yaml(earlier.read_text("utf-8"), recipe) if was_changed else read_values(recipe)
+    if values.get("format_version", CONFIG_VERSION) != CONFIG_VERSION:
         raise RaycapError(f"{recipe}: its format_version is of a later release. Upgrade raycap.")
     if "extends" not in values:
-        return changed(Config(), values, recipe)
+        return [(recipe, values)]
     base = base_of(recipe, str(values.pop("extends")))
     if base in extending:
         raise RaycapError(f"{recipe}: extends {base}, which leads back to it.")
-    return changed(_load(base, [*extending, base]), values, recipe)
+    return [*_layers(base, version, [*extending, base]), (recipe, values)]
+
+
+def _family(layers: list[Layer]) -> str:
+    family: Any = DEFAULT_FAMILY
+    for _, values in layers:
+        section = values.get("model")
+        family = section.get("family", family) if isinstance(section, dict) else family
+        family = values.get("model.family", family)
+    return str(family)
 
 
 def base_of(recipe: str, extends: str) -> str:

@@ -1,5 +1,6 @@
 # Skeleton Key on MS-COCO, with the settings of the paper's section 4.2. It needs a GPU.
 # The paper gives no epochs, batch size, attention size or dropout: those are ours.
+extends: paper
 data:
   val: 5000
   test: 5000

@@ -6,6 +6,7 @@ from typing import Any
 from raycap.config import Config, Ignored
 from raycap.progress import say
 from raycap.recipes import base_of, load_config, read_values, recipe_names, trial_configs
+from raycap.recipes.defaults import DEFAULTS, LATEST
 
 
 def given_names(recipe: str, overrides: Mapping[str, Any]) -> list[str]:
@@ -35,7 +36,8 @@ def _given_in(recipe: str) -> list[str]:
         return []
     values = read_values(recipe)
     if values.pop("format_version", None):  # A run's config.yaml lists all settings, chosen or not.
-        return _apply([], load_config(recipe).model_dump(exclude_defaults=True))
+        changed = _apply([], load_config(recipe).model_dump(exclude_defaults=True))
+        return [name for name in changed if name not in DEFAULTS[LATEST]]
     base = values.pop("extends", None)
     return _apply(_given_in(base_of(recipe, str(base))) if base else [], values)
 

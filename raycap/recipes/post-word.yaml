@@ -1,4 +1,5 @@
-# The default recipe, then the Attr-LSTM again on attention refined by Eq. 6.
+# `paper`, then the Attr-LSTM again on attention refined by Eq. 6.
+extends: paper
 train:
   phases:
     - name: joint

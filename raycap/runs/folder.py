@@ -98,9 +98,13 @@ class RunFolder:
         return config.model_copy(update={"data": config.data.checked(values, str(self.config))})
 
     def trained_config(self) -> Config:
-        """With the settings that a search chose, once it has."""
+        """With the settings that the data decided, and that a search chose, once it has."""
         chosen = self.read(self.search_results).get("best", {}).get("settings", {})
-        return changed(self.load_config(), chosen, str(self.search_results))
+        return changed(self.load_config(), self.adapted() | chosen, str(self.search_results))
+
+    def adapted(self) -> dict[str, Any]:
+        """What the data changed. config.yaml keeps what was asked for, so that it resumes."""
+        return dict(self.read(self.record).get("adapted", {}))
 
     def tuned(self, settings: DecodeConfig) -> DecodeConfig:
         """With the values that tuning chose, once it has."""
@@ -120,12 +124,15 @@ class RunFolder:
     def record_final_dataset(self, key: str) -> None:
         self.record.write_json(self.read(self.record) | {"final": key})
 
-    def refuse_other_settings(self, config: Config) -> None:
-        if not self.record.exists():
-            return
+    def other_settings(self, config: Config) -> dict[str, tuple[Any, Any]]:
+        """By name: the run's own value, and that of `config`."""
         before, now = dotted_settings(self.load_config()), dotted_settings(config)
-        if others := [name for name in now | before if before.get(name) != now.get(name)]:
-            listed = "; ".join(f"{n} was {before.get(n)}, now {now.get(n)}" for n in others[:3])
+        pairs = {name: (before.get(name), now.get(name)) for name in now | before}
+        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+    def refuse_other_settings(self, config: Config) -> None:
+        if self.record.exists() and (others := self.other_settings(config)):
+            listed = "; ".join(f"{n} was {a}, now {b}" for n, (a, b) in [*others.items()][:3])
             hint = _HINT
             if all(name.startswith("tune.") for name in others):
                 hint = f"To keep its model, edit its config.yaml and run `raycap tune`. {hint}"
@@ -145,14 +152,21 @@ class RunFolder:
             )
 
     def claim(
-        self, config: Config, data: str, dataset: str, start: str | None, overwrite: bool
+        self,
+        config: Config,
+        data: str,
+        dataset: str,
+        start: str | None,
+        overwrite: bool,
+        adapted: dict[str, Any] | None = None,
     ) -> None:
         """Record that this is the run of `config` on `data`, whose fingerprint is `dataset`."""
         if overwrite:
             self._clear()
         values = {"format_version": CONFIG_VERSION} | config.model_dump()
         self.config.write_bytes(yaml.safe_dump(values, sort_keys=False).encode())
-        record = {"data": data, "dataset": dataset, "start": start}
+        record: dict[str, Any] = {"data": data, "dataset": dataset, "start": start}
+        record |= {"adapted": adapted} if adapted else {}
         kept = {} if overwrite else self.read(self.record)
         self.record.write_json(kept | {"format_version": FORMAT_VERSION} | record)
 

@@ -29,7 +29,7 @@ def check_setup(config: Config, run: RunFolder) -> ModelFolder | None:
     """Fail on all that can be known without the data. Returns the model to start from, if any."""
     refuse_job_folder(run.place)
     check_tracking(config.tracking)
-    parser_identity(config.text.parser, config.text.parser_model)  # Raises if it cannot run here.
+    parser_identity(*config.text.parser_arguments)  # Raises if it cannot run here.
     variants = [config, *trial_configs(config)]
     if not config.train.start_from:
         return None
@@ -38,30 +38,31 @@ def check_setup(config: Config, run: RunFolder) -> ModelFolder | None:
         raise RaycapError(f"train.start_from: {start.place} is this run's own. Use another --name.")
     start.check().read_weights()
     for variant in variants:
-        _check_transfer(start, variant)
+        if needed := unlike_start(start, variant):
+            raise RaycapError(
+                f"train.start_from: {start.place} has another encoder or other sizes. "
+                f"To match it, add {' '.join(needed)}"
+            )
     return start
 
 
-def _check_transfer(source: ModelFolder, config: Config) -> None:
-    """Refuse settings under which the weights would have other shapes or meanings."""
+def unlike_start(source: ModelFolder, config: Config) -> list[str]:
+    """The flags without which its weights would have other shapes or meanings."""
     model = source.config()
     if model.family != config.model.family:
         raise RaycapError(f"train.start_from: {source.place} is of another family, {model.family}.")
     theirs = {
-        "encoder": EncoderDescription.read(source.encoder).config.model_dump(),
+        "encoder": EncoderDescription.read(source.encoder).config.model_dump(
+            exclude={"vision_only"}
+        ),
         "model": model.model_dump(exclude=config.model.ignored_in_transfer(model)),
     }
-    needed = [
+    return [
         f"--set {section}.{name}={'null' if value is None else value}"
         for section, settings in theirs.items()
         for name, value in settings.items()
         if value != getattr(getattr(config, section), name)
     ]
-    if needed:
-        raise RaycapError(
-            f"train.start_from: {source.place} has another encoder or other sizes. "
-            f"To match it, add {' '.join(needed)}"
-        )
 
 
 def ignored_by_data(source: ShardSet | CaptionTable) -> Ignored:

@@ -16,7 +16,7 @@ from raycap.models.folder import ModelFolder
 from raycap.models.loading import find_model, is_downloaded
 from raycap.models.vision.encoder import worker_memory
 from raycap.progress import say
-from raycap.recipes import trial_configs
+from raycap.recipes import changed, trial_configs
 from raycap.recipes.ignored import warn_of
 from raycap.runs import RunFolder
 from raycap.runtime import Cluster
@@ -26,6 +26,7 @@ from raycap.stages.evaluate.stage import caption_blocks, evaluate, score_caption
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.ingest import ensure_shards
 from raycap.stages.report.stage import write_model_card, write_report
+from raycap.stages.settings import changes_for_data
 from raycap.stages.tracking import Tracker, check_tracking
 from raycap.stages.train.hyperparameters import search
 from raycap.stages.train.stage import train
@@ -85,8 +86,11 @@ def run_stages(
         with save_rejects_to(run.problems):
             checks.report_data(data, found, index, config.data, config.model.level)
         # Only now is an old run replaced: a mistake in the data or settings must not cost it.
+        resumes = run.record.exists() and not overwrite
+        adapted = run.adapted() if resumes else changes_for_data(config, index, given)
+        asked, config = config, changed(config, adapted, data)
         checks.check_trainable(data, index, config)
-        run.claim(config, str(Location.of(data)), work.key, start_key, overwrite)
+        run.claim(asked, str(Location.of(data)), work.key, start_key, overwrite, adapted)
         write_rejects(run.problems, found.problems + index.problems)
         if work.distillation and work.distillation.agreement.exists():
             run.agreement.write_bytes(work.distillation.agreement.read_bytes())

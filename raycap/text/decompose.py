@@ -45,6 +45,14 @@ class Decomposition:
         spans = zip([0, *(end + 1 for end in ends)], ends, strict=False)
         return [Decomposition(self.skeleton[a:b], self.attributes[a:b]) for a, b in spans] or [self]
 
+    def with_words(self, words: Iterable[str]) -> "Decomposition":
+        """The same structure, with others in the places of `words()`."""
+        new, result = iter(words), Decomposition([], [])
+        for head, attributes in zip(self.skeleton, self.attributes, strict=True):
+            result.attributes.append([next(new) for _ in attributes])
+            result.skeleton.append(head if head == FULL_STOP else next(new))
+        return result
+
     def words(self) -> list[str]:
         """The merged caption, as it is scored."""
         return [word for word in self._merged() if word != FULL_STOP]
@@ -70,12 +78,12 @@ class ParsedCaption:
         return self.parts.text() if self.written is None else self.written
 
 
-def decompose(words: Sequence[str], phrases: Iterable[Span]) -> Decomposition:
+def decompose(words: Sequence[str], phrases: Iterable[Span], english: bool = True) -> Decomposition:
     """Keep the last word of each noun phrase, and every word outside one, in the skeleton."""
-    is_attribute = [word in _LEAN_FORWARD for word in words]
+    is_attribute = [english and word in _LEAN_FORWARD for word in words]
     for start, end in phrases:
         head = end - 1
-        while head > start and words[head] in NEVER_HEADS:
+        while english and head > start and words[head] in NEVER_HEADS:
             head -= 1
         is_attribute[start:head] = [True] * (head - start)
 

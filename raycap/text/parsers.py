@@ -12,7 +12,14 @@ from raycap.text.chunker import Chunker
 from raycap.text.chunker_file import SHIPPED_MODEL, model_checksum, read_model
 from raycap.text.corenlp_parser import CoreNLPParser
 from raycap.text.decompose import RULES_VERSION, Decomposition, Span
-from raycap.text.stanza_parser import StanzaParser, fetch_stanza, models_fingerprint, models_folder
+from raycap.text.stanza_parser import (
+    StanzaParser,
+    StanzaTagger,
+    fetch_stanza,
+    language_of,
+    models_fingerprint,
+    models_folder,
+)
 from raycap.text.tokens import NORMALISER_VERSION
 
 PARSERS = ("chunker", "stanza", "corenlp", "corenlp-sr")
@@ -26,17 +33,22 @@ class Parser(Protocol):
         """For each list of tokens, its normalised words and their noun phrases."""
 
 
-def load_parser(name: str, model: str | None = None) -> Parser:
-    """Load a parser. `model` is a chunker file or a stanza resources folder."""
+def load_parser(name: str, model: str | None = None, language: str = "auto") -> Parser:
+    """Load a parser. `model` is a chunker file or a stanza resources folder.
+
+    Only stanza reads `language`.
+    """
     _check(name, model)
     if name == "chunker":
         return Chunker(read_model(_chunker_path(model)))
     if name == "stanza":
-        return StanzaParser(models_folder(model))
+        folder = models_folder(model)
+        language = language_of(folder, language)
+        return StanzaParser(folder) if language == "en" else StanzaTagger(folder, language)
     return CoreNLPParser(name)
 
 
-def parser_identity(name: str, model: str | None = None) -> str:
+def parser_identity(name: str, model: str | None = None, language: str = "auto") -> str:
     """A cache key that changes whenever the parser's output may, and not when its files move.
 
     Raises if the parser cannot run here.
@@ -45,7 +57,7 @@ def parser_identity(name: str, model: str | None = None) -> str:
     if name == "chunker":
         digest = model_checksum(_chunker_path(model))
     elif name == "stanza":
-        digest = models_fingerprint(models_folder(model))
+        digest = models_fingerprint(folder := models_folder(model), language_of(folder, language))
     else:
         require_java("CoreNLP")
         require_jars(name)
@@ -53,9 +65,9 @@ def parser_identity(name: str, model: str | None = None) -> str:
     return f"{name}-{digest[:16]}-n{NORMALISER_VERSION}-r{RULES_VERSION}"
 
 
-def fetch_parser(name: str) -> None:
+def fetch_parser(name: str, language: str = "auto") -> None:
     if name == "stanza":
-        fetch_stanza()
+        fetch_stanza("en" if language == "auto" else language)
     elif name != "chunker":
         fetch_jars(name)
 

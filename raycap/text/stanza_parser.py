@@ -1,48 +1,83 @@
-"""stanza's neural constituency parser and its model files. stanza is slow, so imported late."""
+"""stanza's constituency parser, its taggers and their files. stanza is slow, so imported late."""
 
 import hashlib
 import importlib.metadata
 import json
 import os
 import runpy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
 
 from raycap.errors import RaycapError
+from raycap.text.decompose import Decomposition, Span, decompose
+from raycap.text.tokens import normalise_token, tokenize
 from raycap.text.tree_parser import TreeParser
 from raycap.text.trees import Tree
+from raycap.text.universal_tags import noun_phrases
 
-PROCESSORS = "tokenize,pos,constituency"
+_LONGEST_PIECE = 500  # Tokens for the tagger at a time.
+
+
+def _processors(language: str) -> list[str]:
+    """After the tokenizer, which only passes raycap's tokens on."""
+    return ["pos", "constituency"] if language == "en" else ["pos"]
+
+
+def _load_pipeline(folder: Path, language: str) -> Any:
+    model_files(folder, language)
+    import stanza
+
+    try:
+        return stanza.Pipeline(
+            language,
+            dir=str(folder),
+            processors=",".join(["tokenize", *_processors(language)]),
+            tokenize_pretokenized=True,
+            download_method=None,
+            constituency_batch_size=128,
+            use_gpu=False,
+            logging_level="ERROR",
+        )
+    except Exception as error:  # a damaged checkpoint fails in many ways
+        if "not in the zipfile format" not in f"{error} {error.__cause__} {error.__context__}":
+            cause = f"they do not load ({type(error).__name__})"
+            raise _models_error(folder, language, cause) from error
+        # Downloading again would not fix this, and only the user may opt in to unsafe loading.
+        raise RaycapError(
+            f"The stanza models in {folder} are not in torch's zip format, the only one that "
+            "this torch loads safely. If you trust them, load each .pt file with "
+            "weights_only=False and write it back with torch.save. Otherwise use the chunker."
+        ) from error
+
+
+class StanzaTagger:
+    """For any language but English."""
+
+    def __init__(self, folder: Path, language: str) -> None:
+        self._pipeline = _load_pipeline(folder, language)
+
+    def parse(self, captions: Sequence[str]) -> list[Decomposition]:
+        chunked = self.chunk_all(list(map(tokenize, captions)))
+        return [decompose(words, phrases, english=False) for words, phrases in chunked]
+
+    def chunk_all(self, captions: Sequence[list[str]]) -> list[tuple[list[str], list[Span]]]:
+        size = _LONGEST_PIECE
+        pieces = [x[n : n + size] for x in captions for n in range(0, len(x), size)]
+        tagged = self._pipeline(pieces).sentences if pieces else []
+        tags, chunked = (word.upos for piece in tagged for word in piece.words), []
+        for tokens in captions:
+            kept = [x for x in zip(map(normalise_token, tokens), tags, strict=False) if x[0]]
+            chunked.append(([word for word, _ in kept], noun_phrases([tag for _, tag in kept])))
+        return chunked
 
 
 class StanzaParser(TreeParser):
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        model_files(folder)
-        import stanza
-
-        try:
-            self._pipeline = stanza.Pipeline(
-                "en",
-                dir=str(folder),
-                processors=PROCESSORS,
-                tokenize_pretokenized=True,
-                download_method=None,
-                constituency_batch_size=128,
-                use_gpu=False,
-                logging_level="ERROR",
-            )
-        except Exception as error:  # a damaged checkpoint fails in many ways
-            if "not in the zipfile format" not in f"{error} {error.__cause__} {error.__context__}":
-                raise _models_error(folder, f"they do not load ({type(error).__name__})") from error
-            # Downloading again would not fix this, and only the user may opt in to unsafe loading.
-            raise RaycapError(
-                f"The stanza models in {folder} are not in torch's zip format, the only one that "
-                "this torch loads safely. If you trust them, load each .pt file with "
-                "weights_only=False and write it back with torch.save. Otherwise use the chunker."
-            ) from error
+        self._pipeline = _load_pipeline(folder, "en")
 
     def trees(self, sentences: list[list[str]]) -> list[Tree]:
         trees = [Tree() for _ in sentences]
@@ -71,52 +106,67 @@ def models_folder(model: str | None) -> Path:
     return user_cache_path("stanza", "StanfordNLP", version) / "resources"
 
 
-def model_files(folder: Path) -> list[Path]:
+def language_of(folder: Path, asked: str) -> str:
+    """`auto` is English, unless the folder has the models of just one other language."""
+    present = [tagger.parent.name for tagger in folder.glob("*/pos")]
+    return asked if asked != "auto" else present[0] if len(present) == 1 else "en"
+
+
+def model_files(folder: Path, language: str = "en") -> list[Path]:
     """The files that the pipeline loads. Raises if any is missing."""
     index = folder / "resources.json"
     try:
-        english = json.loads(index.read_bytes())["en"]
-        files = []
-        for processor in ("pos", "constituency"):
-            package = english["packages"]["default"][processor]
-            needs = english[processor][package].get("dependencies", [])
+        languages = json.loads(index.read_bytes())
+        code = languages[language].get("alias", language)
+        own, files = languages[code], []
+        for processor in _processors(language):
+            package = own["packages"]["default"][processor]
+            needs = own[processor][package].get("dependencies", [])
             names = [(processor, package), *((need["model"], need["package"]) for need in needs)]
-            files += [folder / "en" / kind / f"{name}.pt" for kind, name in names]
+            files += [folder / code / kind / f"{name}.pt" for kind, name in names]
     except OSError as error:
-        raise _models_error(folder, f"cannot read {index.name} ({error.strerror})") from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise _models_error(folder, f"{index.name} lists no English constituency parser") from error
+        cause = f"cannot read {index.name} ({error.strerror})"
+        raise _models_error(folder, language, cause) from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        wanted = "English constituency parser" if language == "en" else f"tagger for '{language}'"
+        raise _models_error(folder, language, f"{index.name} lists no {wanted}") from error
     for file in files:
         if not file.is_file():
-            raise _models_error(folder, f"{file.relative_to(folder)} is missing")
+            raise _models_error(folder, language, f"{file.relative_to(folder)} is missing")
     return sorted(set(files))
 
 
-def models_fingerprint(folder: Path) -> str:
+def models_fingerprint(folder: Path, language: str) -> str:
     digest = hashlib.sha256(importlib.metadata.version("stanza").encode())
-    for path in model_files(folder):
+    for path in model_files(folder, language):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
 
-def _models_error(folder: Path, cause: str) -> RaycapError:
+def _fetch_command(language: str) -> str:
+    return f"`raycap fetch stanza{'' if language == 'en' else f'-{language}'}`"
+
+
+def _models_error(folder: Path, language: str, cause: str) -> RaycapError:
+    other = ", or use the chunker, which needs no download" if language == "en" else ""
     return RaycapError(
-        f"No usable stanza models in {folder}: {cause}. "
-        "Run `raycap fetch stanza`, or use the chunker, which needs no download."
+        f"No usable stanza models in {folder}: {cause}. Run {_fetch_command(language)}{other}."
     )
 
 
-def fetch_stanza() -> None:
-    """Download the English models into stanza's cache."""
+def fetch_stanza(language: str = "en") -> None:
+    """Download the language's models into stanza's cache."""
     import stanza
 
-    folder = models_folder(None)
+    folder, processors = models_folder(None), ",".join(["tokenize", *_processors(language)])
     try:
-        stanza.download("en", model_dir=str(folder), processors=PROCESSORS, logging_level="WARN")
+        stanza.download(
+            language, model_dir=str(folder), processors=processors, logging_level="WARN"
+        )
     except Exception as error:  # each of stanza's download back ends has its own exceptions
         raise RaycapError(
             f"Cannot download stanza's models into {folder}: {error}. Check the network, or "
-            "copy that folder from a machine where `raycap fetch stanza` has run."
+            f"copy that folder from a machine where {_fetch_command(language)} has run."
         ) from error
-    model_files(folder)
+    model_files(folder, language)

@@ -63,6 +63,17 @@ def normalise_token(token: str) -> str:
     return unicodedata.normalize("NFC", token.lower())
 
 
+def is_unspaced(char: str) -> bool:
+    """Whether its script has no spaces, so that each character is a word."""
+    return not char.isascii() and unicodedata.name(char, "").startswith(_UNSPACED_SCRIPTS)
+
+
+def comparable(text: str) -> str:
+    """Spelled as in normalised words. No character becomes two, and an invisible one is dropped."""
+    visible = (char for char in text if not _is_invisible(char))
+    return "".join(x if len(x := _RESPELLED.get(c, c)) == 1 else c for c in visible).lower()
+
+
 @lru_cache(maxsize=1 << 16)
 def _words(piece: str) -> tuple[str, ...]:
     return tuple(filter(None, map(normalise_token, _tokens(piece))))
@@ -100,7 +111,7 @@ def _respell(char: str) -> str:
         return " "
     if char.isascii():
         return char
-    if kind in "PS" or unicodedata.name(char, "").startswith(_UNSPACED_SCRIPTS):
+    if kind in "PS" or is_unspaced(char):
         return f" {char} "
     return char
 

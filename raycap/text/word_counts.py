@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+from raycap.text.lexicon import AUXILIARIES, CONJUNCTIONS, DETERMINERS, PREPOSITIONS
+
 _ENGLISH = "the and of with is are on at to for from his her their by an while"
 # Words that are also English, such as "a", "in", "die" and "no", are left out.
 _FOREIGN = """
@@ -11,6 +13,14 @@ _FOREIGN = """
     um uma os em com na da e ao dois duas il di che gli della nel sul
     een het op met voor och på med ett og w z dengan yang dan bir ve
 """
+# Words that say little, and so may recur in a caption.
+FUNCTION_WORDS = frozenset(
+    {*_ENGLISH.split(), *_FOREIGN.split(), "'s", "die"}
+    | DETERMINERS
+    | PREPOSITIONS
+    | CONJUNCTIONS
+    | AUXILIARIES
+)
 _MIN_WORDS = 20
 # Warn above this out-of-vocabulary rate. Captions of a few hundred photos stay well below it.
 _MAX_OOV_RATE = 0.4
@@ -51,6 +61,7 @@ def english_warning(word_counts: Mapping[str, int]) -> str | None:
         return None
     return (
         f"The captions do not look English: {foreign / total:.0%} of their words are foreign "
-        "function words or have letters beyond a-z. The parsers know only English, so the "
-        "skeletons would be wrong. Use `--recipe flat` or `--recipe vlm`, which need no parser."
+        "function words or have letters beyond a-z. The default parser knows only English, so "
+        "its skeletons would be wrong. Use `--recipe flat` or `--recipe vlm`, which need no "
+        "parser, or stanza with text.language."
     )

@@ -85,7 +85,7 @@ class PhaseTrainer:
         self.ema = EMA(self.parameters, horizon) if horizon else None
         self.self_critical = None
         if phase.is_self_critical:
-            reward = Reward(self.data.blocks("train"))
+            reward = Reward(self.data.blocks("train"), phase.pairs_weight)
             self.self_critical = SelfCritical(self.model, reward, phase, self.args)
         if state.total_steps:
             plan.checkpoints(phase).restore(state, self.module, self.optimizer, self.ema)

@@ -4,16 +4,16 @@ A sample's baseline is the mean reward of its image's other samples (Luo 2020), 
 greedy search. The reward is that of the whole text, so every part that wrote some of it learns.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
 from raycap.config import Phase, TrainingArguments
-from raycap.data.cache import Block, with_readers
+from raycap.data.cache import Block, sample_of
 from raycap.data.loader.batches import Batch
 from raycap.metrics.ngrams import NgramIndex
+from raycap.metrics.pairs import PairIndex
 from raycap.models.base import CaptionModel
 from raycap.text.decompose import Decomposition, ParsedCaption
 
@@ -26,18 +26,26 @@ Texts = Sequence[Sequence[ParsedCaption]]  # Some for each image.
 
 
 class Reward:
-    def __init__(self, training: list[Block]) -> None:
-        stride = math.ceil(sum(block.count for block in training) / _IMAGES_FOR_WEIGHTS)
-        blocks = with_readers(training[::stride])
-        rows = (row for block, reader in blocks for row in block.read_parsed(reader))
-        self.index = NgramIndex([list(map(_ended, row.parses)) for row in rows])
+    """CIDEr, plus `pairs_weight` times Pairs."""
+
+    def __init__(self, training: list[Block], pairs_weight: float = 0.0) -> None:
+        parses = [row.parses for row in sample_of(training, _IMAGES_FOR_WEIGHTS)]
+        self.index = NgramIndex([list(map(_ended, own)) for own in parses])
+        self.pairs = PairIndex(x for own in parses for x in own) if pairs_weight else None
+        self.pairs_weight = pairs_weight
 
     def __call__(self, samples: Texts, texts: Texts) -> np.ndarray:
         """Equally many samples of each image, against its texts -> [images, samples]."""
         candidates = [_ended(sample.parts) for some in samples for sample in some]
         references = [[_ended(text.parts) for text in own] for own in texts]
         repeated = [own for own in references for _ in samples[0]]
-        return self.index.cider_against(candidates, repeated).reshape(len(samples), -1)
+        rewards = self.index.cider_against(candidates, repeated)
+        if self.pairs:
+            truths = [self.pairs.of_references(x.parts.words() for x in own) for own in texts]
+            words = [sample.parts.words() for some in samples for sample in some]
+            found = self.pairs.score(words, [own for own in truths for _ in samples[0]])
+            rewards += self.pairs_weight * found
+        return rewards.reshape(len(samples), -1)
 
 
 class SelfCritical:

@@ -13,12 +13,12 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
 from raycap.config import Phase
-from raycap.metrics.scorer import METRICS
+from raycap.metrics.scorer import VALIDATION_METRICS
 from raycap.storage import Location
 from raycap.storage.location import explain_full_disk
 from raycap.training.checkpoints import TrainerState
 
-_OF_VALIDATION = (*METRICS, "validation_loss", "bad_endings")
+_OF_VALIDATION = (*VALIDATION_METRICS, "validation_loss", "bad_endings")
 _STEPS_BETWEEN_POINTS = 10
 _SECONDS_BETWEEN_FLUSHES = 60.0
 

@@ -10,7 +10,7 @@ from raycap.config import DecodeConfig
 from raycap.data.cache import Samples
 from raycap.data.loader.batches import Batch
 from raycap.metrics.endings import ends_badly
-from raycap.metrics.scorer import Scorer
+from raycap.metrics.scorer import ValidationScorer
 from raycap.models.base import CaptionModel
 from raycap.models.devices import autocast, to_device
 from raycap.training.distributed import all_gather
@@ -24,13 +24,11 @@ def validate(
 ) -> dict[str, float]:
     collator, results, losses = model.eval().collator(max_words), [], []
     for samples in shares:
-        settings, references = model.for_validation(decode, samples.captions)
+        settings, references = model.for_validation(decode.updated(plain=True), samples.captions)
         captions = model.generate_best(samples.features, settings)
         for caption, own in zip(captions, references, strict=True):
             parts = caption.parts
-            results.append(
-                (parts.words(), [x.parts.words() for x in own], ends_badly(parts.text()))
-            )
+            results.append((parts.words(), [x.parts for x in own], ends_badly(parts.text())))
         for some in samples.in_batches(_LOSS_BATCH):
             batch = Batch(some.features, collator(some.captions))
             with autocast(model.device):
@@ -39,4 +37,6 @@ def validate(
     candidates, truths, bad_endings = zip(*all_gather(results), strict=True)
     total, tokens = np.sum(all_gather(losses), axis=0).tolist()
     endings = {"bad_endings": fmean(bad_endings)}
-    return {"validation_loss": total / tokens} | Scorer(truths).score(candidates) | endings
+    return (
+        {"validation_loss": total / tokens} | ValidationScorer(truths).score(candidates) | endings
+    )

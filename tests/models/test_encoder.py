@@ -79,3 +79,47 @@ def test_a_classifiers_output_is_one_vector_and_survives_saving(tmp_path, name):
     np.testing.assert_array_equal(
         GridEncoder.load(Location.of(tmp_path)).encode(images), encoder.encode(images)
     )
+
+
+@pytest.fixture(scope="module", params=["Siglip", "CLIP"])
+def two_towers(request, tmp_path_factory):
+    import transformers
+
+    folder = tmp_path_factory.mktemp("towers")
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    vision = sizes | {"image_size": 64, "patch_size": 16}
+    config = getattr(transformers, f"{request.param}Config")(
+        text_config=sizes, vision_config=vision
+    )
+    getattr(transformers, f"{request.param}Model")(config).save_pretrained(folder)
+    return str(folder)
+
+
+def test_the_vision_tower_alone_gives_the_same_features(two_towers, tmp_path):
+    whole, alone = (build(two_towers, pretrained=True, vision_only=x) for x in (False, True))
+    assert alone.disk_size() < whole.disk_size() / 10
+    for name, encoder in {"whole": whole, "alone": alone}.items():
+        encoder.save(folder := Location.of(tmp_path / name))
+        np.testing.assert_array_equal(GridEncoder.load(folder).encode(PIXELS), whole.encode(PIXELS))
+    assert build(two_towers, pretrained=True, vision_only=True, size=96).shape() == (4, 16)
+
+
+def test_the_embedding_of_the_whole_image_follows_the_grid(two_towers):
+    grid, both = (
+        build(two_towers, pretrained=True, vision_only=True, pooled=x) for x in (False, True)
+    )
+    features, images = both.encode(PIXELS), torch.from_numpy(PIXELS).permute(0, 3, 1, 2)
+    np.testing.assert_array_equal(features[:, :4], grid.encode(PIXELS))
+    embedding = both.backbone.network((images - both.mean) / both.std).pooler_output
+    np.testing.assert_allclose(features[:, 4], embedding, atol=2e-3)
+    assert grid.identity() != both.identity()
+
+
+def test_a_network_without_such_an_embedding_gives_its_mean():
+    features = build("timm/test_vit", pooled=True).encode(PIXELS).astype(float)
+    np.testing.assert_allclose(features[:, 4], features[:, :4].mean(1), atol=2e-3)

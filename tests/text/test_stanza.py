@@ -9,7 +9,7 @@ from raycap.text.parsers import load_parser, parser_identity
 from raycap.text.stanza_parser import fetch_stanza, models_folder
 from raycap.text.tokens import normalise
 from tests.text.samples import AWKWARD, random_texts, show
-from tests.text.tiny_stanza import build_tiny_stanza
+from tests.text.tiny_stanza import build_tiny_stanza, build_tiny_tagger
 
 
 @pytest.fixture(scope="module")
@@ -71,3 +71,23 @@ def test_a_failed_download_says_what_to_do(monkeypatch):
     monkeypatch.setattr("stanza.download", refuse)
     with pytest.raises(RaycapError, match=r"no route.*Check the network"):
         fetch_stanza()
+
+
+def test_another_language_needs_only_its_tagger(tmp_path):
+    tagged = [
+        "ein/DET roter/ADJ hund/NOUN steht/VERB an/ADP der/DET ecke/NOUN ./PUNCT",
+        "der/DET hund/NOUN ,/PUNCT ein/DET ball/NOUN",
+    ]
+    folder = str(build_tiny_tagger(tmp_path, "de", tagged))
+    parser = load_parser("stanza", folder, "de")
+    parses = parser.parse(["Ein roter Hund steht an der Ecke.", "", "der hund, ein ball"])
+    assert list(map(show, parses)) == [
+        "[ein roter hund] steht an [der ecke]",
+        "",
+        "[der hund] [ein ball]",
+    ]
+    texts = AWKWARD + random_texts(50) + ["hund " * 600]
+    assert [parse.words() for parse in parser.parse(texts)] == list(map(normalise, texts))
+    assert parser_identity("stanza", folder) == parser_identity("stanza", folder, "de")
+    with pytest.raises(RaycapError, match=r"no tagger for 'fr'.*raycap fetch stanza-fr"):
+        parser_identity("stanza", folder, "fr")

@@ -36,6 +36,23 @@ def build_tiny_stanza(folder: Path) -> Path:
     return folder
 
 
+def build_tiny_tagger(folder: Path, language: str, sentences: list[str]) -> Path:
+    """Resources with only a tagger, for another language. A sentence is "word/TAG word/TAG"."""
+    import torch
+    from stanza.models.constituency.tree_reader import read_trees
+
+    leaves = (("({1} {0})".format(*x.split("/")) for x in text.split()) for text in sentences)
+    trees, save = read_trees("\n".join(f"(ROOT (S {' '.join(x)}))" for x in leaves)), torch.save
+    for kind in ("pretrain", "pos"):
+        (folder / "en" / kind).mkdir(parents=True)
+    with mock.patch("torch.save", lambda data, path, **_: save(data, path)):
+        _write_vectors(folder, trees)
+        _train_tagger(folder, trees)
+    (folder / "en").rename(folder / language)
+    _write_index(folder, language)
+    return folder
+
+
 def _model(folder: Path, kind: str) -> str:
     return str(folder / "en" / kind / "tiny.pt")
 
@@ -122,7 +139,7 @@ def _train_parser(folder: Path, trees: list) -> None:
     trainer.save(_model(folder, "constituency"), save_optimizer=False)
 
 
-def _write_index(folder: Path) -> None:
+def _write_index(folder: Path, language: str = "en") -> None:
     entry = {"tiny": {"dependencies": [{"model": "pretrain", "package": "tiny"}]}}
     english = {
         "lang_name": "English",
@@ -132,4 +149,4 @@ def _write_index(folder: Path) -> None:
         "pos": entry,
         "constituency": entry,
     }
-    (folder / "resources.json").write_text(json.dumps({"en": english}))
+    (folder / "resources.json").write_text(json.dumps({language: english}))

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
@@ -14,6 +15,7 @@ from raycap.data.samples import BadSample, Entry, Problem
 from raycap.data.splits import SplitRule
 from raycap.errors import RaycapError
 from raycap.storage import Location
+from raycap.text.alignment import align, count_forms
 from raycap.text.decompose import FULL_STOP, ParsedCaption
 
 FORMAT_VERSION = 1
@@ -78,6 +80,7 @@ class ShardStats:
     skeleton: Counter[str] = field(default_factory=Counter)
     attributes: Counter[str] = field(default_factory=Counter)
     tags: Counter[str] = field(default_factory=Counter)
+    forms: Counter[str] = field(default_factory=Counter)  # Words as they were written.
     other_level: int = 0
     problems: list[Problem] = field(default_factory=list)
 
@@ -91,7 +94,8 @@ class DatasetIndex:
     group: str | None
     encoder: Location
     shape: tuple[int, int]
-    word_counts: dict[str, dict[str, int]]  # Of each part and of tags, in the training split.
+    # In the training split: of each part, of tags, and of `forms`, which an older index lacks.
+    word_counts: dict[str, dict[str, int]]
     problems: list[Problem]
     other_level: int = 0  # Images that lack the model's level of text.
 
@@ -145,6 +149,13 @@ def with_readers(blocks: Iterable[Block]) -> Iterator[tuple[Block, ShardReader]]
         yield from zip(neighbours, itertools.repeat(ShardReader(files)))
 
 
+def sample_of(blocks: list[Block], images: int) -> Iterator[CachedSample]:
+    """About that many images, from blocks at even intervals."""
+    stride = math.ceil(sum(block.count for block in blocks) / images)
+    for block, reader in with_readers(blocks[::stride]):
+        yield from block.read_parsed(reader)
+
+
 def first_images(blocks: list[Block], limit: int) -> list[Block]:
     """Cut `blocks` down to `limit` images."""
     kept = []
@@ -184,6 +195,8 @@ def shard_stats(files: ShardFiles, rule: SplitRule, group: str | None) -> ShardS
     del result.skeleton[FULL_STOP]
     result.attributes = reader.count_words(training, "attributes")
     result.tags = reader.count_words(training, "tags")
+    captions = (caption for row in reader.read_parsed(training) for caption in row.captions)
+    result.forms = count_forms(align(x.text, x.parts.words()) for x in captions)
     return result
 
 

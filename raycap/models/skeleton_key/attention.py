@@ -1,5 +1,6 @@
 """Soft attention (Eqs. 1 and 2). All captions or beams of an image share its features."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -45,24 +46,35 @@ def weighted_sum(alpha: Tensor, values: Tensor, layout: RowLayout) -> Tensor:
     return sums.flatten(0, 1).index_select(0, layout.slot)
 
 
+def grid_cells(locations: int) -> int:
+    """With `encoder.pooled`, one more location follows the square grid: the image's embedding."""
+    square = math.isqrt(locations) ** 2
+    return square if locations == square + 1 else locations
+
+
 class AttendingModel(LanguageModel):
-    """It looks at v_ij: the features after their projection."""
+    """It looks at v_ij: the features after their projection, each with the image's embedding."""
 
     def __init__(self, shape: tuple[int, int], config: SkeletonKeyConfig) -> None:
         super().__init__()
-        locations, channels = shape
+        self.cells, channels = grid_cells(shape[0]), shape[1]
         self.value_size = config.projection or channels
         self.project: nn.Module = nn.Identity()
         if config.projection:
             self.project = nn.Sequential(nn.Linear(channels, self.value_size), nn.ReLU())
         self.positions = None
         if config.positions:
-            self.positions = nn.Parameter(torch.empty(locations, self.value_size))
+            self.positions = nn.Parameter(torch.empty(self.cells, self.value_size))
             nn.init.normal_(self.positions).data.mul_(0.1)
+        self.from_embedding = (
+            nn.Linear(channels, self.value_size) if shape[0] > self.cells else None
+        )
         self.dropout = nn.Dropout(config.dropout)
 
     def _values(self, features: Tensor) -> Tensor:
-        values = self.dropout(self.project(features))
+        values = self.dropout(self.project(features[:, : self.cells]))
+        if self.from_embedding:
+            values = values + self.from_embedding(self.dropout(features[:, self.cells :]))
         return values if self.positions is None else values + self.positions
 
 

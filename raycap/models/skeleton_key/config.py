@@ -22,13 +22,24 @@ from raycap.config import (
     ignored_if,
 )
 from raycap.models.skeleton_key.phases import check_phases, trains_attributes_alone
-from raycap.models.skeleton_key.vocabulary import all_words, build_vocabularies
+from raycap.models.skeleton_key.vocabulary import Vocabularies, all_words, build_vocabularies
+from raycap.text.tokens import is_unspaced
 from raycap.text.word_counts import english_warning, unknown_warning
 
 ATTRIBUTE_SETTINGS = {"attribute_beam", "attribute_gamma", "attribute_words"}
-_COMMON = {"skeleton_beam", "skeleton_gamma", "skeleton_words", "no_repeat", "top_p", "temperature"}
+_COMMON = {
+    "skeleton_beam",
+    "skeleton_gamma",
+    "skeleton_words",
+    "no_repeat",
+    "repeat_penalty",
+    "top_p",
+    "temperature",
+}
+_OF_ATTRIBUTES = ("attribute_hidden", "attribute_state", "attribute_context", "trailing_attributes")
 # Those of Skeleton Key's Figure 4.
 _GAMMA_PAIRS = ((-1.0, -1.0), (1.5, -1.0), (-1.0, 1.5), (1.5, 1.5))
+_FLAT_WORDS, _CHARACTERS = 24, 64  # Of a long caption.
 _FLAT_GAMMAS = (-1.0, -0.5, 0.5, 1.5)
 _SENTENCES = Dial("Sentences", "fewer", "more", "stop at", 0, 1, 0.01, (0, 1))
 
@@ -68,6 +79,11 @@ class SkeletonKeyConfig(ModelConfig):
     """With attention: predict each word from the attended features as well as the hidden state"""
     attribute_hidden: Count = 256
     """Hidden size of the attribute LSTM"""
+    attribute_context: Annotated[bool, ADDED] = False
+    """Write attributes [in context](quality.md#attributes). False: each word's apart, as in the
+    paper."""
+    trailing_attributes: Annotated[bool, ADDED] = False
+    """Treat "in a red shirt" and "a cup of" as [attributes](quality.md#attributes)"""
     attribute_state: Literal["previous", "current", "final"] = "current"
     """The skeleton state that the attribute LSTM receives: `current` (which emits the word),
     `previous`, or the sentence's `final` one"""
@@ -91,6 +107,13 @@ class SkeletonKeyConfig(ModelConfig):
     @property
     def is_flat(self) -> bool:
         return self.decoder == "flat"
+
+    @property
+    def moves_trailing_attributes(self) -> bool:
+        return self.trailing_attributes and not self.is_flat
+
+    def vocabularies(self, text: TextConfig, word_counts: WordCounts) -> Vocabularies:
+        return build_vocabularies(word_counts, text, self.is_flat, self.trailing_attributes)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -127,7 +150,7 @@ class SkeletonKeyConfig(ModelConfig):
         of_transformer = "model.layers", "model.heads"
         of_lstm = "model.attention", "model.deep_output"
         of_attention = "model.projection", "model.positions", "model.deep_output"
-        attributes = "model.attribute_hidden", "model.attribute_state", "text.attribute_threshold"
+        attributes = [f"model.{name}" for name in _OF_ATTRIBUTES] + ["text.attribute_threshold"]
         return (
             ignored_if(lstm, "model.sequence is lstm, not transformer", *of_transformer)
             | ignored_if(not lstm, "model.sequence is transformer, not lstm", *of_lstm)
@@ -141,15 +164,37 @@ class SkeletonKeyConfig(ModelConfig):
         found = ignored_if(alone, "the phase trains only the attributes", *of_skeleton)
         return found | ignored_if(self.level == "sentence", "it is for paragraphs", "topic_weight")
 
+    def changes_for_data(
+        self, text: TextConfig, word_counts: WordCounts
+    ) -> tuple[dict[str, Any], str]:
+        words, changes, reason = all_words(word_counts), dict[str, Any](), ""
+        if text.language == "en":
+            return changes, reason
+        is_foreign = text.language != "auto" or english_warning(words)
+        if is_foreign and not (self.is_flat or text.has_own_parser):
+            changes = {"model.decoder": "flat", "decode.skeleton_words": _FLAT_WORDS}
+            reason = (
+                "The captions are not English, which is all that the parser knows. So this run "
+                "trains a flat model, with one dial. For both dials, run `raycap fetch stanza-de` "
+                "and add --set text.parser=stanza --set text.language=de, or another language."
+            )
+        if 2 * sum(n for word, n in words.items() if is_unspaced(word[0])) > words.total():
+            changes |= dict.fromkeys(("decode.skeleton_words", "train.max_words"), _CHARACTERS)
+            # Three characters are often one word, and a character is part of many.
+            changes |= {"decode.no_repeat": 6, "decode.repeat_penalty": 0.0}
+        return changes, reason
+
     def check_data(self, text: TextConfig, word_counts: WordCounts) -> list[str]:
-        build_vocabularies(word_counts, text, self.is_flat)
+        self.vocabularies(text, word_counts)
         words = all_words(word_counts)
-        language = None if self.is_flat else english_warning(words)
-        return list(filter(None, [language, unknown_warning(words, text.skeleton_threshold)]))
+        language = None if self.is_flat or text.has_own_parser else english_warning(words)
+        unknown = None if text.rare_words else unknown_warning(words, text.skeleton_threshold)
+        return list(filter(None, [language, unknown]))
 
     def scaffold(self, text: TextConfig, train: TrainConfig) -> dict[str, Any]:
         """The same flat model for both decoders, so that a run and its baseline can share it."""
         flat = {"decoder": "flat", "attribute_hidden": 1, "attribute_state": "current"}
+        flat |= {"attribute_context": False, "trailing_attributes": False}
         return {
             "model": self.model_copy(update=flat),
             "text": text.model_copy(update={"attribute_threshold": 1}),
@@ -165,8 +210,8 @@ class SkeletonKeyConfig(ModelConfig):
         return None if whole or any("attributes" in p.trains for p in phases) else "skeletons only"
 
     def ignored_in_transfer(self, source: Self) -> set[str]:
-        ignored = {"decoder", "dropout", "attribute_state"}
-        return ignored | {"attribute_hidden"} if self.is_flat or source.is_flat else ignored
+        ignored = {"decoder", "dropout", "attribute_state", "trailing_attributes"}
+        return ignored | {*_OF_ATTRIBUTES} if self.is_flat or source.is_flat else ignored
 
     def search_space(self, tune: TuneConfig, decode: DecodeConfig) -> tuple[Grid, Grid]:
         """A trial decodes its skeletons once, which is most of the cost, then tries attributes."""

@@ -16,6 +16,7 @@ from raycap.models.skeleton_key.attention import RowLayout, weighted_sum
 from raycap.models.skeleton_key.attr_lstm import AttrLSTM
 from raycap.models.skeleton_key.collator import Targets
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
+from raycap.models.skeleton_key.context_lstm import ContextLSTM
 from raycap.models.skeleton_key.output import LossWeights
 from raycap.models.skeleton_key.sequence import DecoderOutput, PackedTokens
 from raycap.models.skeleton_key.show_and_tell import ShowAndTellLSTM
@@ -23,6 +24,7 @@ from raycap.models.skeleton_key.skel_lstm import SkelLSTM
 from raycap.models.skeleton_key.topic_lstm import Topics
 from raycap.models.skeleton_key.transformer import Transformer
 from raycap.models.skeleton_key.vocabulary import END, Vocabularies
+from raycap.models.skeleton_key.word_rules import ends_word
 
 # Gives Eq. 6 for some tokens of a pass, as SkelLSTM.post_word_alpha does.
 Refine = Callable[[DecoderOutput, Tensor], Tensor]
@@ -41,6 +43,11 @@ class EncoderOutput:
     features: Tensor  # [images, L, D], layer-normalised
     memory: Any  # What `skeleton.encode` makes of them: projected features and attention keys.
     topics: Topics | None = None
+
+    @property
+    def values(self) -> Tensor:
+        """v_ij, as in DecoderOutput."""
+        return self.memory if isinstance(self.memory, Tensor) else self.memory.values
 
 
 class TrainingPass(NamedTuple):
@@ -100,6 +107,11 @@ class Decoder(nn.Module):
     ) -> DecoderOutput:
         return self.skeleton(encoded.memory, image, packed)
 
+    def word_tokens(self, packed: PackedTokens) -> Tensor:
+        """The last token of each word, in reading order."""
+        tokens = packed.row.argsort(stable=True)
+        return tokens[ends_word(packed.targets[tokens], self.vocabularies["skeleton"])]
+
     def alpha(self, output: DecoderOutput, tokens: Tensor, refine: Refine | None = None) -> Tensor:
         if not self.post_word:
             return output.alpha[tokens]
@@ -142,7 +154,8 @@ class SkeletonDecoder(Decoder):
 
     def __init__(self, vocabularies: Vocabularies, shape: Shape, config: SkeletonKeyConfig):
         super().__init__(vocabularies, shape, config)
-        self.attributes = AttrLSTM(len(vocabularies["attributes"]), shape[1], config)
+        kind = ContextLSTM if config.attribute_context else AttrLSTM
+        self.attributes = kind(len(vocabularies["attributes"]), shape[1], config)
 
     def first_inputs(
         self, encoded: EncoderOutput, output: DecoderOutput, tokens: Tensor, alpha: Tensor
@@ -151,7 +164,8 @@ class SkeletonDecoder(Decoder):
         context = None
         if self.config.attention:
             # z_T is over the encoder's own features: the projection may have lost the colours.
-            context = weighted_sum(alpha, encoded.features, RowLayout.of(output.image[tokens]))
+            grid = encoded.features[:, : alpha.shape[1]]
+            context = weighted_sum(alpha, grid, RowLayout.of(output.image[tokens]))
         word = self.skeleton.embedding(output.packed.targets[tokens])
         hidden = output.hidden_at(tokens, self.config.attribute_state)
         return self.attributes.first_input(context, word, hidden)
@@ -161,10 +175,19 @@ class SkeletonDecoder(Decoder):
         losses = super()._losses(done, options)
         if "attributes" not in options.parts:
             return losses
-        tokens = (output.packed.targets != END).nonzero().squeeze(1)
+        tokens = self.word_tokens(output.packed)
+        if not isinstance(self.attributes, ContextLSTM):
+            tokens = tokens.sort().values  # The order in which stored runs drew their dropout.
         rows, times = output.packed.row[tokens], output.packed.time[tokens]
         alpha = self.alpha(output, tokens, options.refine)
         first = self.first_inputs(encoded, output, tokens, alpha)
-        packed = PackedTokens.of(self._tensor(targets.attributes)[rows, times])
-        hidden = self.attributes(first, packed)
-        return losses | {"attributes": self.attributes.loss(hidden, packed, weights.of(rows))}
+        attributes = self._tensor(targets.attributes)[rows, times]
+        if isinstance(self.attributes, ContextLSTM):
+            lengths = rows.bincount(minlength=len(targets.image))
+            context = self.attributes.context(first, lengths, output.values)
+            image = self._tensor(targets.image)
+            hidden, packed = self.attributes.read(context, attributes, lengths, image)
+        else:
+            packed, weights = PackedTokens.of(attributes), weights.of(rows)
+            hidden = self.attributes(first, packed)
+        return losses | {"attributes": self.attributes.loss(hidden, packed, weights)}

@@ -5,6 +5,7 @@ import torch
 
 from raycap.models.devices import autocast, to_device
 from raycap.models.outputs import AttentionStep, Hypothesis, ModelDescription
+from raycap.models.skeleton_key.attention import grid_cells
 from raycap.models.skeleton_key.decoders import Decoder
 from raycap.models.skeleton_key.sequence import PackedTokens, with_end_tokens
 from raycap.models.skeleton_key.skel_lstm import SkelLSTM
@@ -35,13 +36,13 @@ def attention_steps(
 def describe(decoder: Decoder, attends: bool) -> ModelDescription:
     config, used = decoder.config, "post-word" if decoder.post_word else "pre-word"
     kind = "" if config.is_flat else f"{used}, "
-    rows = {"Attention": f"{kind}{decoder.shape[0]} locations" if attends else "none"}
+    rows = {"Attention": f"{kind}{grid_cells(decoder.shape[0])} locations" if attends else "none"}
     if config.sequence == "transformer":
         rows["Sequence model"] = f"transformer, {config.layers} layers of {config.heads} heads"
     rows["Decoder weights"] = f"{sum(tensor.numel() for tensor in decoder.parameters()):,}"
     labels = {"skeleton": "Word" if config.is_flat else "Skeleton", "attributes": "Attribute"}
     for part, vocabulary in decoder.vocabularies.items():
-        rows[f"{labels[part]} vocabulary"] = f"{len(vocabulary.words):,}"
+        rows[f"{labels[part]} vocabulary"] = f"{len(vocabulary.words) + len(vocabulary.rare):,}"
     about, attention, limits = "", "", ["It can write only the words of its vocabulary."]
     if not config.is_flat:
         first = "One LSTM" if config.sequence == "lstm" else "A transformer"
@@ -50,7 +51,7 @@ def describe(decoder: Decoder, attends: bool) -> ModelDescription:
             "words (*Skeleton Key*, Wang et al. 2017). So there are two dials: how many things "
             "are named, and how richly each is described."
         )
-        limits.append("Its skeletons and attributes were learnt from a parser of English.")
+        limits.append("Its skeletons and attributes were learnt from a parser, with its mistakes.")
     if config.level == "paragraph":
         attention = (
             "For each sentence, “topic” is where the topic LSTM looked to plan it, and “words” is "
@@ -73,9 +74,10 @@ def _both_alphas(decoder: Decoder, features: np.ndarray, skeleton: list[str]) ->
     """Pre-word and post-word α along one image's skeleton -> [words, 2, L]."""
     assert isinstance(decoder.skeleton, SkelLSTM)
     words = to_device(np.array([decoder.vocabularies["skeleton"].encode(skeleton)]), decoder.device)
-    first, tokens = words.new_zeros(1), torch.arange(len(skeleton), device=decoder.device)
+    first = words.new_zeros(1)
     with autocast(decoder.device):
         packed = PackedTokens.of(with_end_tokens(words))
+        tokens = decoder.word_tokens(packed)
         output = decoder.teacher_force(decoder.encode(features, 1), first, first, packed)
         both = output.alpha[tokens], decoder.skeleton.post_word_alpha(output, tokens)
     return torch.stack([alpha.float() for alpha in both], dim=1).cpu().numpy()

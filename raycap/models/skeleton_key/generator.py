@@ -13,16 +13,18 @@ from raycap.config import DecodeConfig
 from raycap.errors import Diverged
 from raycap.models.devices import autocast
 from raycap.models.generation.beam_search import beam_search
-from raycap.models.generation.config import PAD, GenerationConfig
 from raycap.models.generation.ensemble import ensemble_of
 from raycap.models.generation.sampling import NucleusSampler, sample
 from raycap.models.generation.search import SearchOutput
 from raycap.models.outputs import Hypothesis, best_first
+from raycap.models.skeleton_key.context_lstm import ContextLSTM
+from raycap.models.skeleton_key.context_search import search_attributes
 from raycap.models.skeleton_key.decoders import Decoder, EncoderOutput, SkeletonDecoder
 from raycap.models.skeleton_key.repeats import least_repeating, repeats
 from raycap.models.skeleton_key.sentence_plan import SentencePlan
 from raycap.models.skeleton_key.sequence import PackedTokens, with_end_tokens
-from raycap.models.skeleton_key.vocabulary import END, SPECIAL_TOKENS, START
+from raycap.models.skeleton_key.vocabulary import START
+from raycap.models.skeleton_key.word_rules import WordRules, ends_word
 from raycap.text.decompose import Decomposition
 
 _BATCH = 64
@@ -40,6 +42,8 @@ class SkeletonPass:
     hypotheses: list[Hypothesis]  # Without attributes. Some for each sentence.
     sentence: list[int]  # Which one each is for. Without a plan, that is its image.
     first_inputs: list[Tensor]  # For each member: Eq. 5 for every word. None for flat models.
+    values: list[Tensor]  # For each member, if its attribute decoder attends to them.
+    image: Tensor  # Of each hypothesis.
     plan: SentencePlan | None
     count: int
 
@@ -73,7 +77,9 @@ class Generator:
         self, skeletons: SkeletonPass, settings: DecodeConfig
     ) -> list[list[Hypothesis]]:
         whole = skeletons.hypotheses
-        if skeletons.first_inputs:
+        if skeletons.values:
+            whole = self._with_attributes_in_context(skeletons, settings)
+        elif skeletons.first_inputs:
             whole = self._with_attributes(skeletons, settings)
         choices: list[list[Hypothesis]] = [[] for _ in range(skeletons.sentence[-1] + 1)]
         for sentence, caption in zip(skeletons.sentence, whole, strict=True):
@@ -86,6 +92,14 @@ class Generator:
     @property
     def _device(self) -> torch.device:
         return self.members[0].device
+
+    def _rules(self, part: str, gamma: float, words: int, settings: DecodeConfig) -> WordRules:
+        vocabulary = self.members[0].vocabularies[part]
+        return WordRules(vocabulary, gamma, words, settings.repeat_penalty, self._device)
+
+    def _attribute_rules(self, settings: DecodeConfig) -> WordRules:
+        gamma, words = settings.attribute_gamma, settings.attribute_words
+        return self._rules("attributes", gamma, words, settings)
 
     def _widths(self, settings: DecodeConfig, count: int) -> tuple[int, int]:
         """For each sentence: the skeletons to keep, and the rows of its search."""
@@ -138,7 +152,9 @@ class Generator:
         maps = np.split(alpha.float().cpu().numpy(), np.cumsum(list(map(len, skeletons)))[:-1])
         scored = zip(skeletons, found.scores[filled].tolist(), maps, strict=True)
         bare = [Hypothesis(Decomposition.flat(x), score, alpha) for x, score, alpha in scored]
-        return SkeletonPass(bare, rows.tolist(), first_inputs, plan, count)
+        in_context = first_inputs and self.members[0].config.attribute_context
+        values = [encoded.values for encoded in encodings] if in_context else []
+        return SkeletonPass(bare, rows.tolist(), first_inputs, values, image[rows], plan, count)
 
     def _plan_sentences(
         self, encodings: list[EncoderOutput], settings: DecodeConfig, count: int
@@ -163,8 +179,8 @@ class Generator:
         settings: DecodeConfig,
         count: int,
     ) -> SearchOutput:
-        limits = settings.skeleton_gamma, settings.skeleton_words, 1, settings.no_repeat
-        config = GenerationConfig(SPECIAL_TOKENS, *limits)
+        rules = self._rules("skeleton", settings.skeleton_gamma, settings.skeleton_words, settings)
+        config = rules.generation_config(1, settings.no_repeat)
         keep, beam = self._widths(settings, count)
 
         def search(rows: Tensor | slice, excluded: Tensor | None = None) -> SearchOutput:
@@ -193,7 +209,7 @@ class Generator:
         self, encodings: list[EncoderOutput], image: Tensor, place: Tensor, words: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         """α and Eq. 5 in reading order. This costs less than carrying them through the search."""
-        is_word = words != PAD
+        is_word = ends_word(words, self.members[0].vocabularies["skeleton"])
         position = is_word.flatten().cumsum(0).view_as(words) - 1
         # Eq. 2 pads each image to the one with most words, so a chunk has a share of every image.
         padded = len(encodings[0].features) * int(image.bincount().max() * is_word.sum(1).max())
@@ -212,8 +228,7 @@ class Generator:
     ) -> list[Tensor]:
         """The first member's α, then each member's Eq. 5."""
         packed = PackedTokens.of(with_end_tokens(words))
-        tokens = packed.row.argsort(stable=True)
-        tokens = tokens[packed.targets[tokens] != END]
+        tokens = self.members[0].word_tokens(packed)
         alphas, first_inputs = [], []
         for member, encoded in zip(self.members, encodings, strict=True):
             output = member.teacher_force(encoded, image, place, packed)
@@ -223,6 +238,32 @@ class Generator:
             eq_5 = cast("SkeletonDecoder", member).first_inputs(encoded, output, tokens, alphas[-1])
             first_inputs.append(eq_5)
         return [alphas[0], *first_inputs]
+
+    @torch.no_grad()
+    def _with_attributes_in_context(
+        self, skeletons: SkeletonPass, settings: DecodeConfig
+    ) -> list[Hypothesis]:
+        models = [cast("ContextLSTM", member.attributes) for member in self.members]
+        rules, whole, first_word = self._attribute_rules(settings), list[Hypothesis](), 0
+        longest = settings.skeleton_words * (2 * settings.attribute_words + 1)
+        size = _how_many_fit(settings.attribute_beam * self._numbers_per_row("attributes", longest))
+        for start in range(0, len(skeletons.hypotheses), size):
+            rows = slice(start, start + size)
+            bare, image = skeletons.hypotheses[rows], skeletons.image[rows]
+            heads = [one.parts.skeleton for one in bare]
+            lengths = torch.tensor(list(map(len, heads)), device=self._device)
+            words = slice(first_word, first_word := first_word + sum(map(len, heads)))
+            with autocast(self._device):
+                inputs = zip(models, skeletons.first_inputs, skeletons.values, strict=True)
+                states = [
+                    m.begin(m.context(x[words], lengths, v), lengths, image) for m, x, v in inputs
+                ]
+                found = search_attributes(*ensemble_of(models, states), heads, rules, settings)
+            whole += [
+                replace(one, parts=Decomposition(own, phrases), score=one.score + score)
+                for one, own, (phrases, score) in zip(bare, heads, found, strict=True)
+            ]
+        return whole
 
     def _with_attributes(self, skeletons: SkeletonPass, settings: DecodeConfig) -> list[Hypothesis]:
         bare, size = skeletons.hypotheses, settings.no_repeat
@@ -255,8 +296,7 @@ class Generator:
         members = cast("Sequence[SkeletonDecoder]", self.members)
         models = [member.attributes for member in members]
         first = torch.full((len(first_inputs[0]),), START, device=self._device)
-        limits = settings.attribute_gamma, settings.attribute_words, 0, settings.no_repeat
-        config = GenerationConfig(SPECIAL_TOKENS, *limits)
+        config = self._attribute_rules(settings).generation_config(0, settings.no_repeat)
         with autocast(self._device):
             states = [model.start(x) for model, x in zip(models, first_inputs, strict=True)]
             start = (*ensemble_of(models, states), first)

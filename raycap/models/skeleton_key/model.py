@@ -1,20 +1,21 @@
 """The family's CaptionModel: a decoder behind the interface that the rest of raycap uses."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cache, partial
 from typing import Any, Self, cast
 
 import numpy as np
 from torch import Tensor
 
 from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
-from raycap.data.cache import DatasetIndex
+from raycap.data.cache import DatasetIndex, sample_of
 from raycap.data.loader.batches import Batch
 from raycap.errors import RaycapError
 from raycap.models.base import FORMAT_VERSION, AllGather, CaptionModel, Ensemble, References
 from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription
 from raycap.models.skeleton_key import explain
+from raycap.models.skeleton_key.attention import grid_cells
 from raycap.models.skeleton_key.collator import WordCollator
 from raycap.models.skeleton_key.config import ATTRIBUTE_SETTINGS, SkeletonKeyConfig
 from raycap.models.skeleton_key.decoders import Decoder, SkeletonDecoder, TeacherForcingOptions
@@ -22,12 +23,15 @@ from raycap.models.skeleton_key.generator import Generator
 from raycap.models.skeleton_key.paragraphs import ParagraphDecoder, SkeletonParagraphDecoder
 from raycap.models.skeleton_key.refinement import RefinementCache
 from raycap.models.skeleton_key.transfer import transfer
-from raycap.models.skeleton_key.vocabulary import Vocabularies, Vocabulary, build_vocabularies
+from raycap.models.skeleton_key.vocabulary import Vocabularies, Vocabulary
 from raycap.models.weights import no_larger_than
 from raycap.storage import Location
+from raycap.text.alignment import unsigned
 from raycap.text.decompose import Decomposition, ParsedCaption
+from raycap.text.style import Style
 from raycap.text.tokens import NORMALISER_VERSION
 
+_IMAGES_FOR_STYLE = 6000
 _DECODERS: dict[tuple[str, str], type[Decoder]] = {
     ("sentence", "flat"): Decoder,
     ("sentence", "skeleton"): SkeletonDecoder,
@@ -43,27 +47,41 @@ class SkeletonKeyModel(CaptionModel):
         super().__init__(config, shape)
         kind = _DECODERS[self.config.level, self.config.decoder]
         self.decoder = kind(vocabularies, shape, self.config)
+        # None writes normalised words. Training needs no style, so it is learnt on first use.
+        self._style: Callable[[], Style] | None = None
         self._options = TeacherForcingOptions()
         self._refinements: RefinementCache | None = None
         self._skeletons_only = False
 
+    @property
+    def has_attention(self) -> bool:
+        return super().has_attention and grid_cells(self.shape[0]) > 1
+
     @classmethod
     def from_data(cls, config: ModelConfig, text: TextConfig, data: DatasetIndex) -> Self:
-        flat = cast(SkeletonKeyConfig, config).is_flat
-        return cls(config, data.shape, build_vocabularies(data.word_counts, text, flat))
+        vocabularies = cast(SkeletonKeyConfig, config).vocabularies(text, data.word_counts)
+        model = cls(config, data.shape, vocabularies)
+        if text.written:
+            model._style = cache(partial(_learn_style, data))
+        return model
 
     @classmethod
     def from_files(cls, config: ModelConfig, folder: Location, metadata: dict[str, Any]) -> Self:
-        words = (folder / "vocabularies.json").read_versioned(FORMAT_VERSION)["words"]
-        vocabularies = {part: Vocabulary(listed) for part, listed in words.items()}
+        stored = (folder / "vocabularies.json").read_versioned(FORMAT_VERSION)
+        words, rare = stored["words"], stored.get("rare", {})
+        vocabularies = {part: Vocabulary(words[part], rare.get(part, ())) for part in words}
         with no_larger_than(folder / config.files[0]):
             model = cls(config, metadata["shape"], vocabularies)
         model.decoder.post_word = metadata["post_word"]
+        if "style" in stored:
+            style = Style.from_json(stored["style"])
+            model._style = lambda: style
         return model
 
     def save(self, folder: Location) -> dict[str, Any]:
         header = {"format_version": FORMAT_VERSION, "normaliser": NORMALISER_VERSION}
-        (folder / "vocabularies.json").write_json(header | {"words": self._words()})
+        style = {"style": asdict(self._style())} if self._style else {}
+        (folder / "vocabularies.json").write_json(header | self._words() | style)
         return super().save(folder) | {"post_word": self.decoder.post_word}
 
     def trained_state_dict(self) -> dict[str, Tensor]:
@@ -77,7 +95,8 @@ class SkeletonKeyModel(CaptionModel):
         transfer(source.decoder, self.decoder)
 
     def collator(self, max_words: int) -> WordCollator:
-        return WordCollator(self.decoder.vocabularies, max_words)
+        signs, trailing = self._style is not None, self.config.moves_trailing_attributes
+        return WordCollator(self.decoder.vocabularies, max_words, signs, trailing)
 
     def configure(self, phase: Phase, earlier: list[Phase]) -> None:
         parts = [x for x in self.decoder.vocabularies if phase.is_scaffold or x in phase.trains]
@@ -120,8 +139,12 @@ class SkeletonKeyModel(CaptionModel):
         """Until the Attr-LSTM has trained, only skeletons can be compared."""
         if not self._skeletons_only:
             return settings, references
+        sentences = self.collator(1).sentences
         skeletons = [
-            [ParsedCaption(Decomposition.flat(one.parts.skeleton)) for one in own]
+            [
+                ParsedCaption(Decomposition.flat([w for x in sentences(one) for w in x.skeleton]))
+                for one in own
+            ]
             for own in references
         ]
         return settings.updated(attribute_words=0), skeletons
@@ -129,7 +152,7 @@ class SkeletonKeyModel(CaptionModel):
     def generate(
         self, features: np.ndarray | Tensor, settings: DecodeConfig, count: int = 1
     ) -> list[list[Hypothesis]]:
-        return Generator([self.decoder]).generate([features], settings, count)
+        return self._generate([self.decoder], [features], settings, count)
 
     def generate_grid(
         self, features: np.ndarray, grid: Sequence[DecodeConfig]
@@ -140,15 +163,15 @@ class SkeletonKeyModel(CaptionModel):
             if last != (last := settings.model_dump(exclude=ATTRIBUTE_SETTINGS)):
                 passes = list(generator.generate_skeletons([features], settings))
             batches = (generator.add_attributes(skeletons, settings) for skeletons in passes)
-            yield [best for batch in batches for best, *_ in batch]
+            yield [self._written(best, settings) for batch in batches for best, *_ in batch]
 
     def ensemble(self, others: Sequence[Self]) -> Ensemble:
-        if any((x.config.level, x._words()) != (self.config.level, self._words()) for x in others):
+        if any(other._kind() != self._kind() for other in others):
             raise RaycapError(
                 "its vocabulary, decoder or level differs. "
                 "Train both on the same data, with the same text settings."
             )
-        return Generator([model.decoder for model in (self, *others)]).generate
+        return partial(self._generate, [model.decoder for model in (self, *others)])
 
     def attention_steps(self, features: np.ndarray, caption: Hypothesis) -> list[AttentionStep]:
         return explain.attention_steps(self.decoder, features, caption)
@@ -156,5 +179,37 @@ class SkeletonKeyModel(CaptionModel):
     def describe(self) -> ModelDescription:
         return explain.describe(self.decoder, self.has_attention)
 
-    def _words(self) -> dict[str, list[str]]:
-        return {part: vocabulary.words for part, vocabulary in self.decoder.vocabularies.items()}
+    def _generate(
+        self,
+        members: Sequence[Decoder],
+        features: Sequence[np.ndarray | Tensor],
+        settings: DecodeConfig,
+        count: int,
+    ) -> list[list[Hypothesis]]:
+        found = Generator(members).generate(features, settings, count)
+        return [[self._written(caption, settings) for caption in some] for some in found]
+
+    def _written(self, caption: Hypothesis, settings: DecodeConfig) -> Hypothesis:
+        """Numbers lose their signs in `parts`. Even a plain sample keeps them, to be trained on."""
+        if not self._style:
+            return caption
+        parts = caption.parts
+        text = parts.text() if settings.plain else self._style().write(parts)
+        return replace(caption, parts=parts.with_words(map(unsigned, parts.words())), written=text)
+
+    def _kind(self) -> tuple[object, ...]:
+        """What the members of an ensemble share."""
+        in_context = self.config.attribute_context and not self.config.is_flat
+        return self.config.level, in_context, self._words()
+
+    def _words(self) -> dict[str, dict[str, list[str]]]:
+        parts = self.decoder.vocabularies.items()
+        rare = {part: vocabulary.rare for part, vocabulary in parts if vocabulary.rare}
+        words = {"words": {part: vocabulary.words for part, vocabulary in parts}}
+        return words | {"rare": rare} if rare else words
+
+
+def _learn_style(data: DatasetIndex) -> Style:
+    rows = sample_of(data.blocks("train"), _IMAGES_FOR_STYLE)
+    captions = [caption for row in rows for caption in row.captions]
+    return Style.learn(captions, data.word_counts["forms"])

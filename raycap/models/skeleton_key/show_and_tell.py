@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from raycap.models.generation.search import select_rows
 from raycap.models.skeleton_key import sequence
+from raycap.models.skeleton_key.attention import grid_cells
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.output import OutputLayer
 from raycap.models.skeleton_key.sequence import DecoderOutput, PackedTokens, lstm_cell
@@ -83,7 +84,8 @@ class ShowAndTellLSTM(ConditionedLSTM):
         return features
 
     def start(self, features: Tensor) -> LSTMState:
-        embedded = self.embed_image(features.mean(1))
+        has_embedding = grid_cells(features.shape[1]) < features.shape[1]
+        embedded = self.embed_image(features[:, -1] if has_embedding else features.mean(1))
         if self.as_word:
             return super().start(embedded)
         hidden, cell = embedded.tanh().chunk(2, dim=-1)  # Its Eqs. 1 and 6

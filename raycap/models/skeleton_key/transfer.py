@@ -3,7 +3,7 @@
 import torch
 
 from raycap.models.skeleton_key.decoders import Decoder
-from raycap.models.skeleton_key.vocabulary import UNKNOWN, Vocabulary
+from raycap.models.skeleton_key.vocabulary import END, START, UNKNOWN, Vocabulary
 
 _PER_WORD_WEIGHTS = (
     "word_gates.embedding.weight",
@@ -28,6 +28,12 @@ def transfer(source: Decoder, target: Decoder) -> None:
 
 
 def _shared_rows(source: Vocabulary, target: Vocabulary) -> list[tuple[int, int]]:
-    special = [(row, row) for row in range(len(target) - len(target.words))]
-    pairs = zip(source.encode(target.words), target.encode(target.words), strict=True)
-    return special + [pair for pair in pairs if pair[0] != UNKNOWN]
+    """A rare word's tokens mean the same only in the same table."""
+    pairs = [(row, row) for row in (END, START, UNKNOWN)]
+    for word in target.words:
+        if len(theirs := source.ids_of(word)) == 1 and theirs != [UNKNOWN]:
+            pairs.append((theirs[0], target.ids_of(word)[0]))
+    if source.rare == target.rare:
+        tables = (range(x.rows.start, len(x)) for x in (source, target))
+        pairs += zip(*tables, strict=True)
+    return pairs

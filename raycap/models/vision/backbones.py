@@ -17,6 +17,7 @@ from raycap.models.weights import no_larger_than
 from raycap.storage import Location
 
 _IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+_OF_ONE_SIZE = ("siglip_vision_model", "clip_vision_model")  # Unless told to interpolate.
 WEIGHTS = "model.safetensors"
 
 
@@ -48,6 +49,11 @@ class Backbone(nn.Module):
 
     def build(self, name: str, download: bool, saved: Path | None) -> None:
         raise NotImplementedError
+
+    def with_embedding(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The grid, and an embedding of the whole image [B, D]: the network's own, or the mean."""
+        grid = self(images)
+        return grid, grid.mean((2, 3))
 
     def save(self, folder: Path) -> None:
         safetensors.torch.save_model(self.network, str(folder / WEIGHTS))
@@ -126,37 +132,55 @@ class TransformersBackbone(Backbone):
         folder = saved or hub_file(name, "config.json").parent
         if download:
             hub_file(name, WEIGHTS)
+        settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        tower = getattr(settings, "vision_config", None)
+        if self.config.vision_only and type(tower) in transformers.MODEL_MAPPING:
+            settings = tower
         if download or saved:
             network, report = transformers.AutoModel.from_pretrained(
                 folder,
+                config=settings,
                 use_safetensors=True,
                 trust_remote_code=False,
                 dtype=torch.float32,
                 output_loading_info=True,
             )
             # transformers makes them up. Published weights may lack a head that is never used.
-            if saved and report["missing_keys"]:
+            if (saved or settings is tower) and report["missing_keys"]:
                 raise RaycapError(f"its weights lack {min(report['missing_keys'])}.")
         else:
-            settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             network = transformers.AutoModel.from_config(settings, trust_remote_code=False)
         self.network = network
         if not saved:
             self.statistics = _published_statistics(name)
 
     def forward(self, images: Tensor) -> Tensor:
+        return _as_grid(self._outputs(images).last_hidden_state)
+
+    def with_embedding(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        found = self._outputs(images)
+        if getattr(found, "pooler_output", None) is None:
+            return super().with_embedding(images)
+        return _as_grid(found.last_hidden_state), found.pooler_output.flatten(1)
+
+    def _outputs(self, images: Tensor) -> Any:
         # Image-text models such as CLIP hold the image network as one of their parts.
         network = getattr(self.network, "vision_model", self.network)
-        states = network(pixel_values=images).last_hidden_state
-        if states.ndim == 4:
-            return states
-        # Class and register tokens come first, and are too few to make another row of patches.
-        side = int(states.shape[1] ** 0.5)
-        return states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+        if network.config.model_type in _OF_ONE_SIZE:
+            return network(pixel_values=images, interpolate_pos_encoding=True)
+        return network(pixel_values=images)
 
     def save(self, folder: Path) -> None:
         # Its own format, which later transformers releases convert when they rename weights.
         self.network.save_pretrained(folder)
+
+
+def _as_grid(states: Tensor) -> Tensor:
+    if states.ndim == 4:
+        return states
+    # Class and register tokens come first, and are too few to make another row of patches.
+    side = int(states.shape[1] ** 0.5)
+    return states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
 
 
 def _published_statistics(name: str) -> tuple[list[float], list[float]]:

@@ -86,7 +86,8 @@ class ImageEncoder(nn.Module, ABC):
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         settings = self.config.model_dump(include={"size", "grid", "stage"})
-        settings |= self.config.model_dump(exclude={"name", "pretrained"}, exclude_defaults=True)
+        in_weights = {"name", "pretrained", "vision_only"}
+        settings |= self.config.model_dump(exclude=in_weights, exclude_defaults=True)
         return fingerprint(digest.hexdigest(), settings, PIXELS_VERSION)
 
     def shape(self) -> tuple[int, int]:

@@ -75,6 +75,12 @@ class GridEncoder(ImageEncoder):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """uint8 [B, S, S, 3] -> [B, L, D]. The permutation leaves the images channels-last."""
-        grid = self.backbone((pixels.permute(0, 3, 1, 2) - self.mean) / self.std)
+        images = (pixels.permute(0, 3, 1, 2) - self.mean) / self.std
+        if not self.config.pooled:
+            return self._locations(self.backbone(images))
+        grid, embedding = self.backbone.with_embedding(images)
+        return torch.cat([self._locations(grid), embedding[:, None]], dim=1)
+
+    def _locations(self, grid: Tensor) -> Tensor:
         side = min(self.config.grid, grid.shape[-1])
         return F.adaptive_avg_pool2d(grid, side).flatten(2).transpose(1, 2)

@@ -87,7 +87,7 @@ class VLMConfig(ModelConfig):
     def for_data(self, text: TextConfig, word_counts: WordCounts) -> Self:
         if self.dials != "auto":
             return self
-        parsed = text.parser_model or is_english(word_counts)
+        parsed = text.has_own_parser or is_english(word_counts)
         return self.model_copy(update={"dials": "both" if parsed else "length"})
 
     def check_phases(self, train: TrainConfig) -> None:

@@ -45,7 +45,7 @@ class Distillation:
         pool = [shard for shard in shards if shard.split not in ("val", "test")] or shards
         count = min(len(pool), -(-text.distill // _CAPTIONS_A_SHARD))
         chosen = [pool[number * len(pool) // count] for number in range(count)]
-        teacher, share = parser_identity(text.parser, text.parser_model), -(-text.distill // count)
+        teacher, share = parser_identity(*text.parser_arguments), -(-text.distill // count)
         names = thread_map(Shard.identity, chosen)
         folder = cache / "chunkers" / fingerprint(FORMAT_VERSION, teacher, names, share, level)
         files = [folder / "lessons" / f"{name}.json" for name in names]
@@ -93,8 +93,8 @@ class Distillation:
 
 
 class LabelCaptions:
-    def __init__(self, name: str, model: str | None, level: str) -> None:
-        self.teacher, self.level = load_parser(name, model), level
+    def __init__(self, name: str, model: str | None, language: str, level: str) -> None:
+        self.teacher, self.level = load_parser(name, model, language), level
 
     def __call__(self, task: LabelTask) -> None:
         samples = (item for item in read_shard(task.shard) if isinstance(item, Sample))
@@ -107,9 +107,9 @@ class LabelCaptions:
         task.file.write_json({"format_version": FORMAT_VERSION, "examples": examples}, None)
 
 
-def parser_arguments(text: TextConfig) -> tuple[str, str | None]:
+def parser_arguments(text: TextConfig) -> tuple[str, str | None, str]:
     """For `load_parser` in a worker, which has a working folder of its own."""
-    return text.parser, text.parser_model and Location.of(text.parser_model).path
+    return text.parser, text.parser_model and Location.of(text.parser_model).path, text.language
 
 
 def publish_chunker(file: Location, cache: Location) -> Location:

@@ -72,7 +72,7 @@ def plan(
     )
     labels = {task.shard: task.file for task in distillation.tasks} if distillation else {}
     own = distillation.folder.name if distillation else None
-    parser = fingerprint(own or parser_identity(text.parser, text.parser_model))
+    parser = fingerprint(own or parser_identity(*text.parser_arguments))
     names = thread_map(Shard.identity, shards)
     version = f"v{cached.FORMAT_VERSION}"
     captions = cache / "captions" / f"{version}-{model.level}-{parser}"
@@ -88,8 +88,7 @@ def prepare(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
     captions, features = zip(
         *((j.files.captions, j.files.features) for j in work.jobs), strict=True
     )
-    is_indexed = DatasetIndex.place(work.cache, work.key).exists()
-    if not is_indexed or any(_missing(captions)) or any(_missing(features)):
+    if not _is_indexed(work) or any(_missing(captions)) or any(_missing(features)):
         # By the shards alone: runs with another parser share features, and vice versa.
         shards = fingerprint(sorted(file.name for file in features))
         with turn_at(work.cache, f"prepare-{shards}", "captions and features of the same shards"):
@@ -113,8 +112,14 @@ def _fill_cache(work: PreparePlan, cluster: Cluster) -> None:
         with Progress("prepare", total, "images" if counted else "shards") as progress:
             for job in cluster.actors("prepare", pending, *steps):
                 progress.advance(job.shard.samples if counted else 1)
-    if not DatasetIndex.place(work.cache, work.key).exists():
+    if not _is_indexed(work):
         _build_index(work, cluster).save(work.cache)
+
+
+def _is_indexed(work: PreparePlan) -> bool:
+    if not DatasetIndex.place(work.cache, work.key).exists():
+        return False
+    return not work.text.written or "forms" in DatasetIndex.load(work.cache, work.key).word_counts
 
 
 def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
@@ -162,7 +167,7 @@ def _build_index(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
     files = [job.files for job in work.jobs]
     group, rule = work.data.group, _split_rule(work.jobs, work.data, cluster)
     counts, problems, other_level = [], [], 0
-    totals = {name: Counter[str]() for name in ("skeleton", "attributes", "tags")}
+    totals = {name: Counter[str]() for name in ("skeleton", "attributes", "tags", "forms")}
     stats = cluster.map("index", partial(index.shard_stats, rule=rule, group=group), files)
     for job, shard_stats in zip(work.jobs, stats, strict=True):
         counts.append(shard_stats.blocks)

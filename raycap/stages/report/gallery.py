@@ -18,8 +18,9 @@ from raycap.data.sources import open_source
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.runs import RunFolder
-from raycap.text.decompose import FULL_STOP, Decomposition, ParsedCaption
+from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.parsers import load_parser
+from raycap.text.sentences import split_sentences
 from raycap.text.tokens import normalise
 from raycap.web.attention.explainer import Explainer
 from raycap.web.attention.overlay import picture
@@ -169,15 +170,11 @@ def _add_pictures(
             example.parsed = caption
 
 
-def _parsed(caption: str, summary: RunSummary) -> ParsedCaption | None:
+def _parsed(caption: str, summary: RunSummary) -> ParsedCaption:
     """Where the model cannot repeat a caption, the parser tells its attributes."""
-    if summary.capabilities.pretrained:
-        if summary.capabilities.attributes:
-            return ParsedCaption(load_parser("chunker").parse([caption])[0], written=caption)
-        return ParsedCaption(Decomposition.flat(normalise(caption)), written=caption)
-    texts = caption.removesuffix(FULL_STOP).split(f"{FULL_STOP} ")
-    sentences = [Decomposition.flat(text.split()) for text in texts]
+    texts = split_sentences(caption) if summary.writes_paragraphs else [caption]
+    sentences = [Decomposition.flat(normalise(text)) for text in texts]
     if summary.capabilities.attributes:
         sentences = list(load_parser("chunker").parse(texts))
     parts = Decomposition.paragraph(sentences) if summary.writes_paragraphs else sentences[0]
-    return ParsedCaption(parts) if parts.text() == caption else None
+    return ParsedCaption(parts, written=caption)

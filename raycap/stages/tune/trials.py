@@ -10,7 +10,7 @@ from raycap.config import DecodeConfig, TrainingArguments, TuneConfig
 from raycap.config.decoding import combinations
 from raycap.data.cache import DatasetIndex, first_images, with_readers
 from raycap.errors import RaycapError
-from raycap.metrics.scorer import METRICS, Scorer
+from raycap.metrics.scorer import VALIDATION_METRICS, ValidationScorer
 from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
@@ -19,6 +19,7 @@ from raycap.runtime.experiments import run_experiment
 from raycap.stages.context import Context
 from raycap.stages.prepare.stage import held_out
 from raycap.storage import Location
+from raycap.text.decompose import Decomposition
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class TrialInputs:
 
     model: ModelFolder
     features: np.ndarray
-    references: list[list[str]]
+    references: list[list[Decomposition]]
     args: TrainingArguments
     steps: list[dict[str, float]]  # The settings that every trial tries, one an iteration.
     pool: Pool
@@ -38,12 +39,12 @@ class DecodingTrial(tune.Trainable):
         self.inputs = inputs
         device = setup_device(inputs.pool.gpus > 0, inputs.pool.threads)
         self.model = inputs.model.load_model().to(device)
-        self.scorer = Scorer.of_texts(inputs.references)
+        self.scorer = ValidationScorer(inputs.references)
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.settings = [new_config | step for step in self.inputs.steps]
-        grid = [self.inputs.args.decode.updated(**chosen) for chosen in self.settings]
+        grid = [self.inputs.args.decode.updated(**chosen, plain=True) for chosen in self.settings]
         self.captions = self.model.generate_grid(self.inputs.features, grid)
         self.rows: list[dict[str, Any]] = []
         return True
@@ -75,10 +76,10 @@ def run_trials(
     pool = pools.decoders(cluster.start(), cluster.resources, trials)
     blocks = first_images(held_out(data, "val", cluster), args.train.validation_images)
     features = np.empty((sum(block.count for block in blocks), *data.shape), np.float16)
-    references: list[list[str]] = []
+    references: list[list[Decomposition]] = []
     for samples in (block.read(reader) for block, reader in with_readers(blocks)):
         features[len(references) : len(references) + len(samples.parsed)] = samples.features
-        references += [sample.entry.captions for sample in samples.parsed]
+        references += [sample.parses for sample in samples.parsed]
     inputs = TrialInputs(ModelFolder(context.run.model), features, references, args, steps, pool)
     progress = Progress("tune", trials * len(steps), "settings")
     say(f"tune: {progress.total} settings on {len(features):,} validation images, on {pool}")
@@ -87,7 +88,9 @@ def run_trials(
     def collect(result: dict[str, Any]) -> None:
         setting = {name: result[name] for name in DecodeConfig.model_fields if name in result}
         progress.advance(str(setting) not in rows)
-        rows[str(setting)] = setting | {name: result[name] for name in (*METRICS, "words")}
+        rows[str(setting)] = setting | {
+            name: result[name] for name in (*VALIDATION_METRICS, "words")
+        }
 
     space = {name: tune.grid_search(choices) for name, choices in grid.items()}
     trainable = tune.with_parameters(DecodingTrial, inputs=inputs)

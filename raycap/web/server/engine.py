@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from raycap.config import DecodeConfig
 from raycap.models.loading import LoadedModel, find_model, load_model
-from raycap.models.outputs import Hypothesis
+from raycap.models.outputs import Hypothesis, as_asked
 from raycap.web.server.schema import Attention
 from raycap.web.server.sliders import Sliders
 
@@ -80,5 +80,5 @@ class Engine:
         for (settings, count), numbers in groups.items():
             features = np.array([jobs[number].features for number in numbers])
             generated = self.model.generate(features, settings, count)
-            found.update(zip(numbers, generated, strict=True))
+            found |= {n: as_asked(x, settings) for n, x in zip(numbers, generated, strict=True)}
         return [found[number] for number in range(len(jobs))]

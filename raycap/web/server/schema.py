@@ -24,10 +24,12 @@ class RequestSettings(Section):
     sentences: int | None = _setting(1, 10, "The most sentences of a paragraph.")
     candidates: int | None = _setting(1, 10, "Skeletons to rank with their attributes.")
     no_repeat: int | None = _setting(0, 10, "Keeps runs of this many words from recurring.")
+    repeat_penalty: float | None = _setting(0, 100, "The cost of a word that is already there.")
     top_p: float | None = _setting(0, 1, "Above 0, samples from this much of the probability.")
     temperature: float | None = _setting(0.01, 100, "Of that sampling.")
     prompt: str | None = Field(None, max_length=1000, description="A vlm model's instruction.")
     max_tokens: int | None = _setting(1, 256, "The most tokens of a vlm model's caption.")
+    plain: bool | None = Field(None, description="Lower case, without punctuation.")
     n_best: int | None = Field(None, ge=1, le=10, description="Also list this many, with scores.")
     attention: bool = Field(False, description="Also say where the model looked for each word.")
 

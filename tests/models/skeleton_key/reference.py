@@ -16,7 +16,7 @@ Step = namedtuple("Step", "log_p before hidden pre_word post_word")
 
 
 def make_model(index, post_word=False, **settings):
-    config = small_config(**{f"model.{name}": value for name, value in settings.items()})
+    config = small_config(**{k if "." in k else f"model.{k}": x for k, x in settings.items()})
     torch.manual_seed(0)
     model = SkeletonKeyModel.from_data(config.model, config.text, index).double()
     # Fresh weights give nearly uniform outputs, which would hide mistakes.
@@ -55,7 +55,9 @@ def normalised(raw_features):
 
 
 def _values(lstm, features):
-    return lstm.project(features) + (0 if lstm.positions is None else lstm.positions)
+    values = lstm.project(features[: lstm.cells])
+    values = values + (lstm.from_embedding(features[-1]) if lstm.from_embedding else 0)
+    return values + (0 if lstm.positions is None else lstm.positions)
 
 
 def _alpha(attention, values, hidden):

@@ -24,28 +24,33 @@ function placeOf(node) {
   return place === undefined ? null : Number(place);
 }
 
-/** A caption with its own capitals and punctuation, in which the attributes are looked up. */
-function asWritten({ caption, skeleton, attributes }) {
-  const [lower, pieces] = [caption.toLowerCase(), []];
-  let done = 0;
-  const mark = (className, word) => {
-    const start = lower.indexOf(word, done);
-    // Only spaces and signs lie between two words. Otherwise this one was respelled.
-    if (start < 0 || /[\p{L}\p{N}]/u.test(lower.slice(done, start))) return;
-    const end = start + word.length;
-    pieces.push(caption.slice(done, start), span(className, caption.slice(start, end)));
-    done = end;
-  };
-  skeleton.forEach((word, place) => {
-    for (const attribute of attributes[place]) mark("attributes", attribute);
-    mark("head", word);
-  });
-  return [...pieces, caption.slice(done)];
-}
+/** Finds a caption's normalised words in its text, which has capitals and punctuation. */
+class Reader {
+  constructor(text) {
+    // Only what keeps its length, so that places are the same in both.
+    const fold = (char) => (char.toLowerCase().length === char.length ? char.toLowerCase() : "i");
+    this.text = text;
+    this.folded = [...text].map(fold).join("").replace(/[‘’ʼ´]/g, "'").replaceAll("ς", "σ");
+    this.done = 0;
+  }
 
-function isNormalised({ caption, skeleton, attributes }) {
-  const words = skeleton.flatMap((word, place) => [...attributes[place], word]);
-  return words.join("").replaceAll(" ", "") === caption.replaceAll(" ", "");
+  /** What lies before the word, and the word as it is written. Nothing if it was respelled. */
+  next(word) {
+    const rest = this.folded.slice(this.done);
+    const stop = word === FULL_STOP && rest.match(/[.!?。！？]/u)?.[0];
+    const wanted = stop || word.replaceAll("ς", "σ");
+    const start = rest.indexOf(wanted);
+    if (start < 0 || /[\p{L}\p{N}]/u.test(rest.slice(0, start))) return ["", ""];
+    return [this.#take(start), this.#take(wanted.length)];
+  }
+
+  rest() {
+    return this.text.slice(this.done);
+  }
+
+  #take(length) {
+    return this.text.slice(this.done, (this.done += length));
+  }
 }
 
 export class Words {
@@ -70,17 +75,20 @@ export class Words {
   show(found) {
     this.#light(null);
     this.text.replaceChildren();
-    if (found && !isNormalised(found)) return this.text.append(...asWritten(found));
-    found?.skeleton.forEach((word, place) => {
-      const attributes = found.attributes[place].map((attribute) => `${attribute} `).join("");
-      const phrase = span("phrase", span("attributes", attributes), span("head", word));
-      this.text.append(place && word !== FULL_STOP ? " " : "", phrase);
+    if (!found) return;
+    const reader = new Reader(found.caption);
+    found.skeleton.forEach((word, place) => {
+      const [gap, ...pieces] = [...found.attributes[place], word].flatMap((x) => reader.next(x));
+      const head = span("head", pieces.pop());
+      const phrase = span("phrase", span("attributes", pieces.join("")), head);
+      this.text.append(gap, phrase);
       if (!found.attention) return;
       phrase.dataset.place = place;
       phrase.tabIndex = place ? -1 : 0; // One stop for the Tab key, however long the caption.
       phrase.setAttribute("role", "button");
       if (word === FULL_STOP) phrase.title = "The whole sentence";
     });
+    this.text.append(reader.rest());
   }
 
   /** Every word's attention at a glance, or in a paragraph, every sentence's. */
