@@ -1,13 +1,13 @@
 """What each ingredient adds on the validation set: every row changes one thing about another.
 
-Usage: python -m benchmarks.ingredients RUN [ROW...]
+Usage: python -m benchmarks.ingredients RUN [ROW...] [--table NAME]
 
-RUN is a run of `raycap prepare`. Rows are in ingredients.yaml. They train on one thread, so start
-one command a core. Finished work is kept under RUN/ingredients, and the table lists all of it.
+RUN is a run of `raycap prepare`. A table's rows are in NAME.yaml. They train on one thread, so
+start one command a core.
+Finished work is kept under RUN/ingredients, and the table lists all of it.
 """
 
 import argparse
-import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from raycap.config import Config, Phase
 from raycap.data.cache.index import DatasetIndex, shard_stats
 from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval, mean_counts
 from raycap.metrics.endings import ends_badly
-from raycap.metrics.ngrams import NgramIndex
+from raycap.metrics.scorer import ValidationScorer
 from raycap.models.skeleton_key.decoders import Decoder
 from raycap.models.skeleton_key.generator import Generator
 from raycap.models.skeleton_key.model import SkeletonKeyModel
@@ -31,11 +31,16 @@ from raycap.progress import say
 from raycap.recipes import changed
 from raycap.runs.folder import RunFolder
 from raycap.storage import Location, fingerprint
+from raycap.text.tokens import normalise
 from raycap.training import loop
 from raycap.training.checkpoints import Checkpoints, TrainerState
 from raycap.training.plan import TrainingPlan
 
-ROWS: dict[str, Any] = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
+Table = dict[str, Any]
+
+
+def read_table(name: str) -> Table:
+    return dict(yaml.safe_load(Path(__file__).with_name(f"{name}.yaml").read_text()))
 
 
 @dataclass(frozen=True)
@@ -56,111 +61,119 @@ class Printer:
 
 
 class Row:
-    def __init__(self, name: str, run: RunFolder, index: DatasetIndex) -> None:
-        self.name, self.parent = name, ROWS[name].get("from")
-        index = _cut(index, name)
+    def __init__(self, table: Table, name: str, run: RunFolder, seed: int = 0) -> None:
+        self.name, self.parent = name, table[name].get("from")
+        index = _cut(table, DatasetIndex.load(run.cache, run.dataset_key()), name)
         self.members = [
-            Sharing(_config(member, run).training, index, run.place / "ingredients")
-            for member in ROWS[name].get("ensemble", [name])
+            Sharing(_config(table, member, run, seed).training, index, run.place / "ingredients")
+            for member in table[name].get("ensemble", [name])
         ]
-        self.config, self.index = _config(name, run), index
-        self.decoding = self.config.decode.updated(**ROWS[name].get("decode", {}))
+        self.config, self.index = _config(table, name, run, seed), index
+        self.decoding = self.config.decode.updated(**table[name].get("decode", {}))
         keys = [member.key(len(member.args.phases) - 1) for member in self.members]
         key = fingerprint(keys, self.decoding.for_key(), self.config.tune.for_key())
         self.file: Location = run.place / "ingredients" / f"{key}.json"
 
-    def measure(self) -> None:
-        """Train, and keep each image's CIDEr under the best pair of γ."""
+    def result(self) -> dict[str, Any]:
+        """At the best pair of γ: the validation captions, and each one's scores."""
+        if not self.file.exists():
+            self._train()
+            self.file.write_json(self._tune())
+        return dict(self.file.read_json())
+
+    def _train(self) -> None:
         for member in self.members:
             for number in range(len(member.args.phases)):
                 # Another command may be training the same phase.
                 with FileLock(f"{member.folder.path}/{member.key(number)}.lock"):
                     cpu, phase = torch.device("cpu"), range(number, number + 1)
                     loop.train(member, phase, cpu, loop.read_locally, Printer())
-        generator, tune = (
-            Generator([_decoder(member) for member in self.members]),
-            self.config.tune,
-        )
+
+    def _tune(self) -> dict[str, Any]:
+        generator, tune = Generator(list(map(_decoder, self.members))), self.config.tune
         blocks = [block.read() for block in self.index.blocks("val")]
         features = [np.concatenate([rows.features for rows in blocks])] * len(self.members)
-        references = NgramIndex(
-            [[x.words() for x in row.parses] for rows in blocks for row in rows.parsed]
-        )
-        tried = []
+        scorer, tried = ValidationScorer([row.parses for x in blocks for row in x.parsed]), []
+        has_attributes = self.config.model.capabilities.attributes
         for skeleton_gamma in tune.skeleton_gamma:
             settings = self.decoding.updated(skeleton_gamma=skeleton_gamma)
             skeletons = list(generator.generate_skeletons(features, settings))
-            for attribute_gamma in tune.attribute_gamma:
+            for attribute_gamma in tune.attribute_gamma if has_attributes else [0]:
                 settings = settings.updated(attribute_gamma=attribute_gamma)
-                found = itertools.chain(
-                    *(generator.add_attributes(some, settings) for some in skeletons)
-                )
-                captions = [best.parts.words() for best, *_ in found]
-                ciders = references.score(captions)[1].tolist()
-                say(f"{self.name}: γ {skeleton_gamma}, {attribute_gamma}: {fmean(ciders):.3f}")
-                traits = [
-                    fmean(map(len, captions)),
-                    fmean(ends_badly(" ".join(x)) for x in captions),
-                ]
-                tried.append({"ciders": ciders, "traits": traits})
-        self.file.write_json(max(tried, key=lambda result: sum(result["ciders"])))
+                found = (x for some in skeletons for x in generator.add_attributes(some, settings))
+                captions = [normalise(best.text) for best, *_ in found]
+                merit = scorer.score(captions)[self.config.train.select_by]
+                say(f"{self.name}: γ {skeleton_gamma}, {attribute_gamma}: {merit:.3f}")
+                tried.append((merit, [skeleton_gamma, attribute_gamma], captions))
+        _, gammas, captions = max(tried)
+        return {
+            "gammas": gammas,
+            "captions": captions,
+            "CIDEr": scorer.index.score(captions)[1].tolist(),
+            "Pairs": scorer.pairs.score(captions, scorer.true_pairs).tolist(),
+        }
 
 
 def _decoder(plan: TrainingPlan) -> Decoder:
     return cast(SkeletonKeyModel, plan.best_model()).decoder
 
 
-def _cut(index: DatasetIndex, name: str) -> DatasetIndex:
+def _cut(table: Table, index: DatasetIndex, name: str) -> DatasetIndex:
     """To the first training shards, if the row or one that it comes from says so."""
-    if "shards" not in (row := ROWS[name]):
-        return _cut(index, row["from"]) if "from" in row else index
+    if "shards" not in (row := table[name]):
+        return _cut(table, index, row["from"]) if "from" in row else index
     training = list(dict.fromkeys(block.files for block in index.blocks("train")))
     kept = [files for files in index.shards if files not in training[row["shards"] :]]
     tallies = [shard_stats(files, index.rule, index.group) for files in kept]
-    parts = ("skeleton", "attributes")
+    parts = ("skeleton", "attributes", "forms")
     words = {part: dict(sum((getattr(x, part) for x in tallies), Counter())) for part in parts}
     key, counts = fingerprint(index.key, row["shards"]), [x.blocks for x in tallies]
     return replace(index, key=key, shards=kept, counts=counts, word_counts=words)
 
 
-def _config(name: str, run: RunFolder) -> Config:
-    parent = ROWS[name].get("from")
-    before = _config(parent, run) if parent else run.load_config()
-    config = changed(before, ROWS[name].get("set", {}), name)
-    phases = [phase.model_dump() for phase in config.train.phases] + ROWS[name].get("phases", [])
-    return changed(config, {"train.phases": phases}, name)
+def _config(table: Table, name: str, run: RunFolder, seed: int) -> Config:
+    parent = table[name].get("from")
+    before = _config(table, parent, run, seed) if parent else run.load_config()
+    config = changed(before, table[name].get("set", {}), name)
+    phases = [phase.model_dump() for phase in config.train.phases] + table[name].get("phases", [])
+    return changed(config, {"train.phases": phases, "seed": seed}, name)
+
+
+def difference(ours: np.ndarray, theirs: np.ndarray) -> str:
+    """Of the means over images, with its interval. An image that has no score is left out."""
+    counts = mean_counts(ours - theirs)
+    low, high = confidence_interval(bootstrap_scores({"gain": counts})["gain"])
+    return f"{np.nanmean(ours - theirs):+.3f} [{low:+.3f}, {high:+.3f}]{' *' * (low * high > 0)}"
 
 
 def _print_table(rows: dict[str, Row]) -> None:
-    print(
-        "| Row | Against | CIDEr | Difference | Words | Bad endings |", "|" + " --- |" * 6, sep="\n"
-    )
-    results = {name: row.file.read_json() for name, row in rows.items() if row.file.exists()}
+    print("| Row | Against | CIDEr | Difference | Pairs | Difference | Words | Bad endings |")
+    print("| --- " * 8 + "|")
+    results = {name: row.result() for name, row in rows.items() if row.file.exists()}
     for name, result in results.items():
-        ciders, parent, difference = np.array(result["ciders"]), rows[name].parent, ""
-        if parent in results:
-            gains = ciders - results[parent]["ciders"]
-            low, high = confidence_interval(bootstrap_scores({"gain": mean_counts(gains)})["gain"])
-            difference = f"{gains.mean():+.3f} [{low:+.3f}, {high:+.3f}]{' *' * (low * high > 0)}"
-        words, endings = result["traits"]
-        cells = [name, parent or "", f"{ciders.mean():.3f}", difference, f"{words:.1f}"]
-        print("|", " | ".join([*cells, f"{endings:.1%}"]), "|")
+        parent, captions = rows[name].parent, result["captions"]
+        cells = [name, parent or ""]
+        for metric in ("CIDEr", "Pairs"):
+            scores = np.array(result[metric])
+            gain = difference(scores, results[parent][metric]) if parent in results else ""
+            cells += [f"{scores.mean():.3f}", gain]
+        endings = fmean(ends_badly(" ".join(words)) for words in captions)
+        print("|", " | ".join([*cells, f"{fmean(map(len, captions)):.1f}", f"{endings:.1%}"]), "|")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run")
+    parser.add_argument("run", type=RunFolder.existing)
     parser.add_argument("rows", nargs="*", metavar="ROW", help="by default, all")
+    parser.add_argument("--table", choices=("ingredients", "attributes"), default="ingredients")
     asked = parser.parse_args()
-    if unknown := set(asked.rows) - ROWS.keys():
-        parser.error(f"there is no row {unknown.pop()}. Choose among {', '.join(ROWS)}.")
+    table = read_table(asked.table)
+    if unknown := set(asked.rows) - table.keys():
+        parser.error(f"there is no row {unknown.pop()}. Choose among {', '.join(table)}.")
     torch.set_num_threads(1)
-    run = RunFolder.existing(asked.run)
-    index = DatasetIndex.load(run.cache, run.read(run.record)["dataset"])
-    rows = {name: Row(name, run, index) for name in ROWS}
-    for row in (rows[name] for name in asked.rows or ROWS):
-        if not row.file.exists():
-            row.measure()
+    rows = {name: Row(table, name, asked.run) for name in table}
+    for name in asked.rows or table:
+        rows[name].result()
     _print_table(rows)
 
 

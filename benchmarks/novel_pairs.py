@@ -11,6 +11,7 @@ from pathlib import Path
 
 import raycap
 from raycap.data.scenes import COLOURS, KINDS, plural, write_scenes
+from raycap.text.tokens import normalise
 
 HELD_OUT = {(COLOURS[number % len(COLOURS)], kind) for number, kind in enumerate(KINDS)}
 SCENES = 2000
@@ -37,7 +38,7 @@ def count_outcomes(run: Path, scenes: Path) -> dict[str, Counter[str]]:
     for result in json.loads((run / "captions-test.json").read_text()):
         for pair in {(one["colour"], one["kind"]) for one in objects[result["image_id"]]}:
             group = "unseen" if pair in HELD_OUT else "seen"
-            counts[group][outcome(result["caption"].split(), *pair)] += 1
+            counts[group][outcome(normalise(result["caption"]), *pair)] += 1
     return counts
 
 

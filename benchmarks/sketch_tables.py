@@ -1,6 +1,6 @@
 """The tables of Sketchy Scene Captioning with the small recipes, beside a caption that is blind.
 
-Usage: python benchmarks/sketch_tables.py DATA [--models NAME...] [--group FIELD] [--storage DIR]
+Usage: python -m benchmarks.sketch_tables DATA [--models NAME...] [--group FIELD] [--storage DIR]
 DATA is a folder with one JSON Lines table. Attention is measured where its rows have boxes.
 """
 
@@ -8,20 +8,16 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
 import raycap
+from benchmarks.attention_in_boxes import shares_in_boxes
 from raycap.data.cache.files import CachedSample
 from raycap.data.cache.index import DatasetIndex
 from raycap.metrics.bootstrap import Counts, bootstrap_scores, confidence_interval
 from raycap.metrics.coco_eval import compute_metrics
 from raycap.metrics.scorer import Scorer
 from raycap.metrics.tags import tag_counts
-from raycap.models.folder import ModelFolder
 from raycap.runs.folder import RunFolder
 from raycap.runs.scores import read_counts
-from raycap.text.lexicon import plural
 
 SENTENCE, PARAGRAPH = "sketch-sentence-small", "sketch-paragraph-small"
 MODELS: dict[str, tuple[str, dict[str, object]]] = {
@@ -30,6 +26,8 @@ MODELS: dict[str, tuple[str, dict[str, object]]] = {
     "CV_ATT": (SENTENCE, {}),
     "H-LSTM": (PARAGRAPH, {}),
     "H-LSTM-skeleton": (PARAGRAPH, {"model.decoder": "skeleton"}),
+    "best": ("sketch-best", {}),
+    "best-paragraph": ("sketch-best", {"model.level": "paragraph"}),
 }
 SCORES = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr")
 
@@ -59,30 +57,8 @@ def blind(run: RunFolder) -> tuple[dict[str, Any], Counts]:
 
 
 def attention_in_boxes(run: RunFolder, data: Path) -> str:
-    """Over the test captions' words that name an object that is there."""
-    model, shares = ModelFolder(run.model), []
-    decoder = model.load_model()
-    for block in DatasetIndex.load(run.cache, run.dataset_key()).blocks("test"):
-        rows = block.read()
-        for row, said in zip(
-            rows.parsed, decoder.generate_best(rows.features, model.decoding()), strict=True
-        ):
-            objects = row.entry.fields.get("objects", [])
-            for word, alpha in zip(said.parts.skeleton, said.attention, strict=True):
-                boxes = [o["box"] for o in objects if word in (o["kind"], plural(o["kind"]))]
-                if boxes and len(alpha):
-                    cover = _cover(boxes, data / row.entry.file_name, round(len(alpha) ** 0.5))
-                    shares.append((alpha @ cover, cover.mean()))
-    return "{:.0%} (chance {:.0%})".format(*np.mean(shares, axis=0)) if shares else "-"
-
-
-def _cover(boxes: list[list[int]], image: Path, side: int) -> np.ndarray:
-    """The share of each grid cell that lies inside the boxes."""
-    with Image.open(image) as opened:
-        mask = Image.new("F", opened.size)
-    for x0, y0, x1, y1 in boxes:
-        mask.paste(1.0, (x0, y0, x1, y1))
-    return np.asarray(mask.resize((side, side), Image.Resampling.BOX)).flatten()
+    first = next(iter(shares_in_boxes(run, data).values()), None)
+    return "-" if first is None else "{0:.0%} (chance {2:.0%})".format(*first.mean(0))
 
 
 def table_row(name: str, scores: dict[str, Any], gain: str, attention: str) -> str:
@@ -111,11 +87,11 @@ def main() -> None:
             settings=settings | {"data.group": options.group},
         )
         run = RunFolder.existing(result.path)
-        if recipe not in baselines:
-            scores, baselines[recipe] = blind(run)
-            lines.append(table_row(f"Blind {recipe.split('-')[1]}", scores, "-", "-"))
+        if (level := run.load_config().model.level) not in baselines:
+            scores, baselines[level] = blind(run)
+            lines.append(table_row(f"Blind {level}", scores, "-", "-"))
         mine, theirs = (
-            bootstrap_scores(c)["test.CIDEr"] for c in (read_counts(run)[1], baselines[recipe])
+            bootstrap_scores(c)["test.CIDEr"] for c in (read_counts(run)[1], baselines[level])
         )
         gain = "[{:+.2f}, {:+.2f}]".format(*confidence_interval(mine - theirs))
         lines.append(table_row(name, result.scores, gain, attention_in_boxes(run, options.data)))

@@ -6,7 +6,6 @@ import sys
 import pytest
 import yaml
 
-from raycap.config import Config
 from raycap.recipes import load_config
 from raycap.runs import RunFolder
 from raycap.storage import Location

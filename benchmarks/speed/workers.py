@@ -45,7 +45,7 @@ def generated_training(folder: Location, images: int) -> TrainingPlan:
     sizes = {"skeleton": _SKELETON_WORDS, "attributes": _ATTRIBUTE_WORDS}
     words = {part: {f"w{n}": 10 for n in range(size)} for part, size in sizes.items()}
     index = DatasetIndex("bench", files, counts, SplitRule(), None, folder, SHAPE, words, [])
-    return TrainingPlan(load_config("default", {"train.batch_size": 32}).training, index, folder)
+    return TrainingPlan(load_config("paper", {"train.batch_size": 32}).training, index, folder)
 
 
 def _row(rng: np.random.Generator, key: str, split: str) -> CachedSample:

@@ -68,8 +68,8 @@ def _print_captions(summary: dict[str, Any]) -> None:
     lengths = "{min} to {max} words, median {median}, 99% at most {p99}"
     print(f"lengths:  {lengths.format(**summary['caption_words'])}")
     words = (
-        "{kept:,} of {words:,} in the vocabulary at threshold {threshold}, "
-        "which leaves {unknown_share:.1%} of the training text unknown"
+        "{kept:,} of {words:,} reach the threshold of {threshold}, "
+        "and the rarer ones are {unknown_share:.1%} of the training text"
     )
     print(f"words:    {words.format(**summary['vocabulary'])}")
     for number, parse in enumerate(summary["decompositions"]):

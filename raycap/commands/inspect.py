@@ -39,7 +39,8 @@ class Inspection:
     damage: DamagedShard | None = None  # The error of the first damaged shard.
 
     def summary(self, text: TextConfig | None = None) -> dict[str, Any]:
-        threshold = (text or TextConfig()).skeleton_threshold
+        text = text or TextConfig()
+        threshold = text.skeleton_threshold
         splits = Counter(entry.split for entry in self.entries)
         lengths, trained, held_out = Counter[int](), Counter[str](), Counter[str]()
         for entry in self.entries:
@@ -48,7 +49,7 @@ class Inspection:
                 (trained if entry.split == "train" else held_out).update(words)
         warnings = [
             english_warning(trained + held_out),
-            unknown_warning(trained, threshold),
+            None if text.rare_words else unknown_warning(trained, threshold),
             statistics.markup_warning(self.entries),
             statistics.leak_warning(self.shared),
         ]
