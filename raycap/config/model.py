@@ -40,6 +40,8 @@ class EncoderConfig(Section):
     """Also use the encoder's [embedding of the whole image](quality.md#the-encoder)"""
     vision_only: Annotated[bool, ADDED] = False
     """Of an image-text model such as SigLIP, load and store only the vision tower"""
+    bf16: Annotated[bool, ADDED] = False
+    """Encode in bf16 on a CPU that has it, as a GPU always does"""
     stage: int | None = None
     """timm only: index of the feature map to use. Null: the last."""
     output: Literal["grid", "classifier"] = "grid"

@@ -123,3 +123,16 @@ def test_the_embedding_of_the_whole_image_follows_the_grid(two_towers):
 def test_a_network_without_such_an_embedding_gives_its_mean():
     features = build("timm/test_vit", pooled=True).encode(PIXELS).astype(float)
     np.testing.assert_allclose(features[:, 4], features[:, :4].mean(1), atol=2e-3)
+
+
+def test_bf16_gives_nearly_the_same_features_and_only_where_the_cpu_has_it(two_towers, monkeypatch):
+    def features(has_bf16, **settings):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+        encoder = build(two_towers, pretrained=True, vision_only=True, pooled=True, **settings)
+        assert encoder.to_inference("cpu").identity()
+        return encoder.encode(PIXELS)
+
+    exact, halved = features(True), features(True, bf16=True)
+    np.testing.assert_array_equal(features(False, bf16=True), exact)
+    np.testing.assert_allclose(halved, exact, atol=0.1)
+    assert (halved != exact).any()

@@ -151,6 +151,9 @@ class TransformersBackbone(Backbone):
         else:
             network = transformers.AutoModel.from_config(settings, trust_remote_code=False)
         self.network = network
+        for module in network.modules():
+            if isinstance(module, nn.MultiheadAttention) and module.batch_first:
+                module.register_forward_pre_hook(_tokens_first)
         if not saved:
             self.statistics = _published_statistics(name)
 
@@ -173,6 +176,11 @@ class TransformersBackbone(Backbone):
     def save(self, folder: Path) -> None:
         # Its own format, which later transformers releases convert when they rename weights.
         self.network.save_pretrained(folder)
+
+
+def _tokens_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """In memory. Otherwise SigLIP's pooling head copies its frozen weights for every token."""
+    return tuple(x.transpose(0, 1).contiguous().transpose(0, 1) for x in inputs)
 
 
 def _as_grid(states: Tensor) -> Tensor:

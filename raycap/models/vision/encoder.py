@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from raycap.config import EncoderConfig, ModelConfig
 from raycap.data.images import PIXELS_VERSION, pixels
 from raycap.data.loader.pixels import Transform
-from raycap.models.devices import autocast, to_device
+from raycap.models.devices import autocast, runs_on_bf16_cpu, to_device
 from raycap.models.requirements import process_memory
 from raycap.models.vision.backbones import WEIGHTS
 from raycap.models.vision.description import DESCRIPTION, FORMAT_VERSION, EncoderDescription
@@ -84,7 +84,7 @@ class ImageEncoder(nn.Module, ABC):
         """Keyed by the weights, not their name, so that features follow a fine-tuned encoder."""
         digest = hashlib.sha256(self.key_prefix)
         for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().tobytes())
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
         settings = self.config.model_dump(include={"size", "grid", "stage"})
         in_weights = {"name", "pretrained", "vision_only"}
         settings |= self.config.model_dump(exclude=in_weights, exclude_defaults=True)
@@ -104,6 +104,9 @@ class ImageEncoder(nn.Module, ABC):
         for weights in self.to(device).parameters():
             if weights.ndim == 4:
                 weights.data = weights.data.contiguous(memory_format=torch.channels_last)
+        if self.config.bf16 and runs_on_bf16_cpu():  # Autocast would cast them for each batch.
+            for linear in (x for x in self.modules() if isinstance(x, nn.Linear)):
+                linear.bfloat16()
         return self
 
     def unfreeze(self) -> None:
@@ -117,7 +120,7 @@ class ImageEncoder(nn.Module, ABC):
     def encode(self, pixels: Sequence[np.ndarray] | np.ndarray | Tensor) -> np.ndarray:
         """Features in fp16, as cached, so that captioning sees just what training saw."""
         batch = np.stack(pixels) if isinstance(pixels, Sequence) else pixels
-        with autocast(self.blank.device):
+        with autocast(self.blank.device, on_cpu=self.config.bf16):
             return as_features(self(to_device(batch, self.blank.device)))
 
 

@@ -153,4 +153,5 @@ def test_bf16_autocast_stays_close_to_fp32(index, rows, variant, monkeypatch):
     for part in exact:
         assert rough[part][0].item() == pytest.approx(exact[part][0].item(), rel=0.03)
     monkeypatch.setattr("raycap.models.skeleton_key.generator.autocast", bf16)
+    monkeypatch.setattr("raycap.models.skeleton_key.attribute_pass.autocast", bf16)
     assert all(found.parts.skeleton for found in decode(decoder, rows.features, DecodeConfig()))

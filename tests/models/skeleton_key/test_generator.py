@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from raycap.config import DecodeConfig, TuneConfig
 from raycap.data.cache.index import first_images
 from raycap.errors import RaycapError
-from raycap.models.skeleton_key import generator
+from raycap.models.skeleton_key import memory
 from raycap.models.skeleton_key.generator import Generator
 from raycap.models.skeleton_key.repeats import repeats
 from raycap.models.skeleton_key.vocabulary import END
@@ -152,7 +152,7 @@ def test_wide_searches_go_in_chunks_and_give_the_same_captions(
     )
     with LargestTensor() as at_once:
         whole = writer.generate(some, settings, 2)
-    monkeypatch.setattr(generator, "_MAX_NUMBERS", room)
+    monkeypatch.setattr(memory, "_MAX_NUMBERS", room)
     with LargestTensor() as in_chunks:
         parts = writer.generate(some, settings, 2)
     assert texts(parts) == texts(whole) and in_chunks.numbers < at_once.numbers
@@ -166,7 +166,7 @@ def test_replaying_in_chunks_keeps_each_word_with_its_image(index, features, mon
     torch.manual_seed(0)
     [whole] = writer.generate_skeletons([features], settings, 5)
     monkeypatch.setattr(Generator, "_numbers_per_image", lambda *_: 1)
-    monkeypatch.setattr(generator, "_MAX_NUMBERS", 10_000)
+    monkeypatch.setattr(memory, "_MAX_NUMBERS", 10_000)
     torch.manual_seed(0)
     [parts] = writer.generate_skeletons([features], settings, 5)
     assert len({len(one.parts.skeleton) for one in whole.hypotheses}) > 1
