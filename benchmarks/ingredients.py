@@ -20,6 +20,7 @@ import yaml
 from filelock import FileLock
 
 from raycap.config import Config, Phase
+from raycap.data.cache.files import CachedSample
 from raycap.data.cache.index import DatasetIndex, shard_stats
 from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval, mean_counts
 from raycap.metrics.endings import ends_badly
@@ -81,6 +82,19 @@ class Row:
             self.file.write_json(self._tune())
         return dict(self.file.read_json())
 
+    def caption(self, split: str) -> tuple[list[CachedSample], list[str]]:
+        """With the γ that `result` chose."""
+        skeleton, attribute = self.result()["gammas"]
+        settings = self.decoding.updated(skeleton_gamma=skeleton, attribute_gamma=attribute)
+        generator, samples, features = self._inputs(split)
+        return samples, [best.text for best, *_ in generator.generate(features, settings)]
+
+    def _inputs(self, split: str) -> tuple[Generator, list[CachedSample], list[np.ndarray]]:
+        blocks = [block.read() for block in self.index.blocks(split)]
+        features = [np.concatenate([rows.features for rows in blocks])] * len(self.members)
+        samples = [sample for rows in blocks for sample in rows.parsed]
+        return Generator(list(map(_decoder, self.members))), samples, features
+
     def _train(self) -> None:
         for member in self.members:
             for number in range(len(member.args.phases)):
@@ -90,10 +104,8 @@ class Row:
                     loop.train(member, phase, cpu, loop.read_locally, Printer())
 
     def _tune(self) -> dict[str, Any]:
-        generator, tune = Generator(list(map(_decoder, self.members))), self.config.tune
-        blocks = [block.read() for block in self.index.blocks("val")]
-        features = [np.concatenate([rows.features for rows in blocks])] * len(self.members)
-        scorer, tried = ValidationScorer([row.parses for x in blocks for row in x.parsed]), []
+        generator, samples, features = self._inputs("val")
+        scorer, tune, tried = ValidationScorer([x.parses for x in samples]), self.config.tune, []
         has_attributes = self.config.model.capabilities.attributes
         for skeleton_gamma in tune.skeleton_gamma:
             settings = self.decoding.updated(skeleton_gamma=skeleton_gamma)

@@ -115,8 +115,6 @@ class TrainConfig(Section):
     select_by: Metric = "CIDEr"
     """Validation metric that picks the checkpoint and decoding settings: `CIDEr`,
     [`Pairs`](scores.md#pairs), their sum `CIDEr+Pairs`, `Bleu_1` to `Bleu_4`, or `ROUGE_L`"""
-    matmul_precision: Annotated[Literal["highest", "medium"], ADDED] = "highest"
-    """`medium` lets a CPU that has bf16 use it inside float32 matrix products"""
     start_from: str | None = None
     """A run or `model/` folder to [initialise from](#starting-from-another-model)"""
     phases: Annotated[list[Phase], Field(min_length=1)] = [Phase()]

@@ -1,8 +1,5 @@
 """Where models run, and at which precision."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,17 +19,6 @@ def autocast(device: torch.device, on_cpu: bool = False) -> torch.autocast:
     enabled = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     enabled |= on_cpu and runs_on_bf16_cpu()
     return torch.autocast(device.type, dtype=torch.bfloat16, enabled=enabled)
-
-
-@contextmanager
-def matmul_precision(precision: str) -> Iterator[None]:
-    """Only on a CPU that has bf16: emulated it is slow, and a GPU has autocast."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(precision if runs_on_bf16_cpu() else before)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
 
 
 def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:

@@ -1,25 +1,30 @@
-# The highest validation CIDEr found on Flickr8k, on the default recipe's features.
-# docs/results.md has what each ingredient adds.
+# The highest validation scores found on Flickr8k. docs/results.md has what each ingredient adds.
+encoder:
+  name: google/siglip2-base-patch16-224
+  pooled: true
+  bf16: true
 model:
   deep_output: true
+  projection: 256
   hidden: 320
-  attention: 128
-  attribute_hidden: 224
-  dropout: 0.45
+  attention: 96
+  attribute_hidden: 192
+  dropout: 0.4
 train:
   phases:
     - name: joint
-      learning_rate: 3.0e-3
-      decay: 0.87
+      learning_rate: 3.5e-3
+      decay: 0.85
       average: 1
-      epochs: 11
+      epochs: 9
       patience: 4
     - name: reward
       objective: self_critical
+      pairs_weight: 1
       learning_rate: 5.0e-4
       decay: 0.95
       average: 1
-      epochs: 8
+      epochs: 6
       patience: 4
 decode:
   skeleton_beam: 3

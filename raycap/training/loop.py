@@ -17,7 +17,7 @@ from raycap.data.loader.batches import Batch, read_batches
 from raycap.data.loader.pixels import PixelLoader
 from raycap.data.loader.sampler import EpochSampler, ReadTask
 from raycap.errors import Diverged
-from raycap.models.devices import autocast, matmul_precision, to_device
+from raycap.models.devices import autocast, to_device
 from raycap.training import distributed as dist
 from raycap.training.checkpoints import TrainerState
 from raycap.training.ema import EMA, averaged
@@ -54,8 +54,7 @@ def train(
     """Run what is left of one of `plan.rounds()`."""
     for number in numbers:
         if not plan.checkpoints(plan.args.phases[number]).load_state().finished:
-            with matmul_precision(plan.args.train.matmul_precision):
-                PhaseTrainer(plan, number, device, callback).run(feed)
+            PhaseTrainer(plan, number, device, callback).run(feed)
         dist.barrier()
 
 

@@ -183,19 +183,3 @@ def test_cached_refinement_equals_fresh_and_is_computed_once(index, tmp_path, mo
     torch.testing.assert_close(
         cached.best_model().decoder.state_dict(), fresh.best_model().decoder.state_dict()
     )
-
-
-@pytest.mark.parametrize(("has_bf16", "expected"), [(True, "medium"), (False, "highest")])
-def test_a_lower_matmul_precision_lasts_only_while_training(
-    index, tmp_path, monkeypatch, has_bf16, expected
-):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
-    seen, validate = [], loop.validate
-
-    def watched(*arguments):
-        seen.append(torch.get_float32_matmul_precision())
-        return validate(*arguments)
-
-    monkeypatch.setattr(loop, "validate", watched)
-    run(setup(index, tmp_path, [{"epochs": 1}], **{"train.matmul_precision": "medium"}))
-    assert seen == [expected] and torch.get_float32_matmul_precision() == "highest"
