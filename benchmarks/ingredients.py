@@ -71,8 +71,9 @@ class Row:
         ]
         self.config, self.index = _config(table, name, run, seed), index
         self.decoding = self.config.decode.updated(**table[name].get("decode", {}))
+        self.tune_by = table[name].get("tune_by", self.config.train.select_by)
         keys = [member.key(len(member.args.phases) - 1) for member in self.members]
-        key = fingerprint(keys, self.decoding.for_key(), self.config.tune.for_key())
+        key = fingerprint(keys, self.decoding.for_key(), self.config.tune.for_key(), self.tune_by)
         self.file: Location = run.place / "ingredients" / f"{key}.json"
 
     def result(self) -> dict[str, Any]:
@@ -114,7 +115,7 @@ class Row:
                 settings = settings.updated(attribute_gamma=attribute_gamma)
                 found = (x for some in skeletons for x in generator.add_attributes(some, settings))
                 captions = [normalise(best.text) for best, *_ in found]
-                merit = scorer.score(captions)[self.config.train.select_by]
+                merit = scorer.score(captions)[self.tune_by]
                 say(f"{self.name}: γ {skeleton_gamma}, {attribute_gamma}: {merit:.3f}")
                 tried.append((merit, [skeleton_gamma, attribute_gamma], captions))
         _, gammas, captions = max(tried)
