@@ -22,6 +22,11 @@ def check_tracking(tracking: TrackingConfig) -> None:
             raise RaycapError(f"tracking.{name}: needs a package. Run `pip install {name}`.")
 
 
+def _for_mlflow(values: dict[str, Any]) -> dict[str, Any]:
+    """MLflow refuses a plus sign in a metric's name."""
+    return {name.replace("+", "_"): value for name, value in values.items()}
+
+
 @dataclass(frozen=True)
 class Tracker:
     """It takes the whole config, as it records every setting."""
@@ -35,7 +40,11 @@ class Tracker:
         if tracking.mlflow:
             from ray.air.integrations.mlflow import MLflowLoggerCallback
 
-            callbacks.append(MLflowLoggerCallback(tracking.mlflow, experiment_name=name))
+            class Renaming(MLflowLoggerCallback):
+                def log_trial_result(self, iteration: int, trial: Any, result: dict) -> None:
+                    super().log_trial_result(iteration, trial, _for_mlflow(result))
+
+            callbacks.append(Renaming(tracking.mlflow, experiment_name=name))
         if tracking.wandb:
             from ray.air.integrations.wandb import WandbLoggerCallback
 
@@ -76,7 +85,10 @@ class Tracker:
         )
         with mlflow.active_run() as active:
             # By its id, as the active run belongs to this thread alone.
-            yield lambda values, epoch: mlflow.log_metrics(values, epoch, run_id=active.info.run_id)
+            run_id = active.info.run_id
+            yield lambda values, epoch: mlflow.log_metrics(
+                _for_mlflow(values), epoch, run_id=run_id
+            )
 
     @contextlib.contextmanager
     def _wandb(self) -> Iterator[Log]:

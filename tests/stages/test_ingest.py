@@ -150,7 +150,9 @@ def test_inspect_describes_the_captions_and_finds_a_leak(tmp_path, cli):
     [shared] = summary["in_several_splits"]
     assert sorted(shared.values()) == [["b.png"], ["c.png"]]
     printed = cli("inspect", tmp_path, *flags)[1]
-    assert "[a cat]" in printed and "100% of the words" in printed and "two splits" in printed
+    assert "[a cat]" in printed and "two splits" in printed and "unknown" not in printed
+    printed = cli("inspect", tmp_path, *flags, "--set", "text.rare_words=false")[1]
+    assert "100% of the words in the training captions are unknown" in printed
 
 
 def test_inspect_can_skip_damage_and_look_at_a_sample(data, tmp_path, cli, monkeypatch):

@@ -66,15 +66,15 @@ def test_tune_tries_every_setting_on_validation_and_stores_the_best(finished, sc
         load(finished, "model/decoding.json"),
     )
     names = ["skeleton_beam", "skeleton_gamma", "attribute_beam", "attribute_gamma"]
-    by_setting = {tuple(row[name] for name in names): row["CIDEr"] for row in trials}
+    by_setting = {tuple(row[name] for name in names): row["CIDEr+Pairs"] for row in trials}
     assert len(by_setting) == len(trials) == 16
     assert by_setting[tuple(stored[name] for name in names)] == max(by_setting.values())
     captioner, truths = raycap.Captioner.load(finished.model), references(scenes, "val")
-    for setting, cider in by_setting.items():
-        chosen = dict(zip(names, setting, strict=True))
-        captions = captioner.caption([scenes / name for name in truths], **chosen)
+    for row in trials:
+        chosen = {name: row[name] for name in names}
+        captions = captioner.caption([scenes / name for name in truths], **chosen, plain=True)
         scores = Scorer.of_texts(list(truths.values())).score([c.caption.split() for c in captions])
-        assert scores["CIDEr"] == pytest.approx(cider)
+        assert scores["CIDEr"] == pytest.approx(row["CIDEr"])
 
 
 def test_curves_hold_each_epochs_validation_score(finished):
@@ -92,7 +92,7 @@ def test_trials_reach_tensorboard_with_their_settings(finished):
         events = EventAccumulator(str(folder)).Reload()
         start = events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
         assert b"skeleton_gamma" in start and b"skeleton_beam" in start
-        tried, best = (events.Scalars(f"ray/tune/{name}") for name in ("CIDEr", "best_CIDEr"))
+        tried, best = (events.Scalars(f"ray/tune/{kind}CIDEr+Pairs") for kind in ("", "best_"))
         assert best[-1].value == max(event.value for event in tried)
 
 

@@ -35,6 +35,7 @@ def test_curves_and_trials_reach_mlflow_and_wandb(finished, scenes, tmp_path, mo
     assert trial.data.params["skeleton_beam"] == "1"
     best = json.loads((folder / "tune/results.json").read_text())["best"]
     assert trial.data.metrics["best_CIDEr"] == best["CIDEr"]
+    assert trial.data.metrics["best_CIDEr_Pairs"] == best["CIDEr+Pairs"]
 
     epochs, tried = (file.read_bytes() for file in sorted(folder.glob("logs/wandb/off*/*.wandb")))
     assert b"joint/CIDEr" in epochs and b"best_CIDEr" in tried

@@ -87,7 +87,7 @@ def test_the_report_holds_every_section_and_the_scores(original):
     assert page.map_kinds == {"pre-word", "post-word"}
     for value in original.scores.read_json()["test"].values():
         assert f"{value:.3f}" in page.text
-    assert "CIDEr by skeleton γ" in page.text and "CIDEr by skeleton beam" in page.text
+    assert all(f"CIDEr+Pairs by skeleton {name}" in page.text for name in ("γ", "beam"))
     assert "★ 2.000 at skeleton beam 2" in page.text
     assert "Widen tune.skeleton_gamma" in page.text
     assert any(tag.get("class") == "attribute" for tag in page.all("i"))

@@ -251,7 +251,7 @@ def test_openapi_describes_the_form_and_the_answer(url):
 
 def test_the_ends_of_every_range_work(url):
     fields = RequestSettings.model_json_schema()["properties"]
-    numbers = DecodeConfig.model_fields.keys() - {"prompt"}
+    numbers = DecodeConfig.model_fields.keys() - {"prompt", "plain"}
     for end in ("minimum", "maximum"):
         assert post(url, **{n: fields[n]["anyOf"][0][end] for n in numbers}).ok
 

@@ -104,7 +104,8 @@ def _prepared(shards, config, run):
 
 def _invented_trials(*_):
     return [
-        {"skeleton_beam": beam, "skeleton_gamma": gamma, "CIDEr": beam - gamma, "words": 5 + gamma}
+        {"skeleton_beam": beam, "skeleton_gamma": gamma, "words": 5 + gamma}
+        | {"CIDEr+Pairs": beam - gamma}
         for beam in (1, 2)
         for gamma in (0.0, 0.5, 1.0)
     ]

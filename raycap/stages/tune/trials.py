@@ -58,7 +58,7 @@ class DecodingTrial(tune.Trainable):
         self.rows.append(row)
         # Dashboards judge a trial by its last result, and show the first columns.
         best = max(self.rows, key=lambda row: row[metric])
-        shown = (metric, *inputs.steps[0], "words")
+        shown = (metric, "CIDEr", *inputs.steps[0], "words")
         so_far = {f"best_{name}": best[name] for name in shown}
         return so_far | row | {"done": len(self.rows) == len(inputs.steps)}
 
