@@ -92,7 +92,7 @@ def test_trials_reach_tensorboard_with_their_settings(finished):
         events = EventAccumulator(str(folder)).Reload()
         start = events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
         assert b"skeleton_gamma" in start and b"skeleton_beam" in start
-        tried, best = (events.Scalars(f"ray/tune/{kind}CIDEr+Pairs") for kind in ("", "best_"))
+        tried, best = (events.Scalars(f"ray/tune/{kind}CIDEr_Pairs") for kind in ("", "best_"))
         assert best[-1].value == max(event.value for event in tried)
 
 
@@ -161,7 +161,7 @@ def test_the_caption_command_goes_on_past_a_bad_image(finished, scenes, tmp_path
     line = json.loads(printed)
     assert line["image"] == f"{photos}/good.png"
     assert line["caption"].split() == [*line["attributes"][0], *line["skeleton"]]
-    assert len(line["attributes"][0]) == 5
+    assert len(line["attributes"][0]) == finished.scores["decoding"]["attribute_words"]
     assert json.loads(out.read_text()) == [{"image_id": "good.png", "caption": line["caption"]}]
 
 
@@ -200,8 +200,9 @@ def test_overwrite_replaces_a_run_and_a_new_model_reuses_the_features(finished, 
     shutil.copytree(finished.path, storage / "copy")
     before = modified(storage / "cache/features", "*.parquet")
     where = {"storage": storage, "name": "copy", "overwrite": True}
+    no_words = {"text.skeleton_threshold": 9999, "text.rare_words": False}
     with pytest.raises(raycap.RaycapError, match="skeleton_threshold"):
-        raycap.run(scenes, settings=TINY_RUN | {"text.skeleton_threshold": 9999}, **where)
+        raycap.run(scenes, settings=TINY_RUN | no_words, **where)
     assert (storage / "copy/scores.json").exists(), "a mistake must not cost the old run"
 
     flat = raycap.run(scenes, recipe="flat", settings=TINY_RUN | {"seed": 1}, **where)
