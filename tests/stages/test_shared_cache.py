@@ -158,7 +158,7 @@ def test_a_chunker_is_distilled_once_for_two_sets_with_the_same_sample(race, pre
 
     load = distill.load_parser
     monkeypatch.setattr(distill, "parser_identity", lambda *_: "teacher")
-    monkeypatch.setattr(distill, "load_parser", lambda name, x: name == "chunker" and load(name, x))
+    monkeypatch.setattr(distill, "load_parser", lambda x, *rest: x == "chunker" and load(x, *rest))
     monkeypatch.setattr(distill, "label_with_teacher", teach)
     settings = {"text.parser": "stanza", "text.distill": 300}
     first, second, committed = race(
