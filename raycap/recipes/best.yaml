@@ -24,7 +24,7 @@ train:
       learning_rate: 5.0e-4
       decay: 0.95
       average: 1
-      epochs: 6
+      epochs: 4
       patience: 4
 decode:
   skeleton_beam: 3
