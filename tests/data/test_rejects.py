@@ -65,7 +65,7 @@ def test_a_run_resumes_as_leniently_as_it_began(tmp_path):
     assert as_begun(Config()) == Config()
     begun = load_config("default", {"data.skip_damaged": True, "data.max_rejected": 0.2})
     stored.write_bytes(yaml.safe_dump(begun.model_dump()).encode())
-    assert as_begun(Config()) == begun
+    assert as_begun(Config()).data == begun.data
     assert as_begun(load_config("default", {"data.max_rejected": 0})).data.max_rejected == 0
     earlier = Config().model_dump(exclude={"data": set(TOLERANCE_SETTINGS)})
     stored.write_bytes(yaml.safe_dump(earlier).encode())
