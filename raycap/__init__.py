@@ -9,14 +9,25 @@ from typing import TYPE_CHECKING, Any
 from raycap.errors import RaycapError
 
 if TYPE_CHECKING:
-    from raycap.api import RunResult, run
+    from raycap.api import RunResult, read, run
+    from raycap.batch_captioner import BatchCaptioner
     from raycap.captioner import Caption, Captioner, ScoredCaption
 
 __version__ = "0.1.0"
-__all__ = ["Caption", "Captioner", "RaycapError", "RunResult", "ScoredCaption", "run"]
+__all__ = [
+    "BatchCaptioner",
+    "Caption",
+    "Captioner",
+    "RaycapError",
+    "RunResult",
+    "ScoredCaption",
+    "read",
+    "run",
+]
 
 _HOMES = dict.fromkeys(("Caption", "Captioner", "ScoredCaption"), "captioner")
-_HOMES |= dict.fromkeys(("RunResult", "run"), "api")
+_HOMES |= dict.fromkeys(("RunResult", "read", "run"), "api")
+_HOMES["BatchCaptioner"] = "batch_captioner"
 
 
 def __getattr__(name: str) -> Any:

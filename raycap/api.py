@@ -1,15 +1,24 @@
-"""`raycap.run`: the whole job from Python."""
+"""`raycap.read` and `raycap.run`: the whole job from Python."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
+from raycap.errors import RaycapError
 from raycap.recipes import load_config, run_name
 from raycap.recipes.ignored import given_names, warn_of_ignored
 from raycap.runs import RunFolder
 from raycap.storage import Location
+from raycap.storage.filesystem import as_filesystem
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+    from ray.train import Checkpoint
+    from ray.tune import ResultGrid
+    from ray.tune.schedulers import TrialScheduler
+    from ray.tune.search import Searcher
 
 
 @dataclass(frozen=True)
@@ -18,9 +27,50 @@ class RunResult:
     model: str  # Its model folder, for Captioner.load.
     scores: dict[str, Any]  # The content of scores.json.
 
+    @cached_property
+    def checkpoint(self) -> "Checkpoint":
+        """The tuned model, for `Captioner.load` and `BatchCaptioner`."""
+        from ray.train import Checkpoint
+
+        files, path = as_filesystem(Location.of(self.model))
+        return Checkpoint(path, files)
+
+    @cached_property
+    def tune(self) -> "ResultGrid":
+        """The trials of decoding settings. Tune unpickles its files to read them."""
+        from raycap.runtime.experiments import read_results
+
+        run = RunFolder(Location.of(self.path))
+        return read_results(run.tune, f"best_{run.load_config().train.select_by}")
+
+    @cached_property
+    def search(self) -> "ResultGrid | None":
+        """The trials of training settings, if there was a `search.space`."""
+        from raycap.runtime.experiments import read_results
+
+        run = RunFolder(Location.of(self.path))
+        return read_results(run.search, "score") if run.search_results.exists() else None
+
+
+def read(
+    data: str | os.PathLike[str],
+    *,
+    settings: Mapping[str, Any] | None = None,
+    columns: Sequence[str] = (),
+) -> "Dataset":
+    """A row for each image, with `key`, `image` (the file's bytes), `captions` and `split`.
+
+    `settings` are those under `data.`, as for `run`. `columns` adds `paragraphs`, `tags`,
+    `image_id` or fields of the source. Without a running Ray, one is started until Python exits.
+    """
+    from raycap.commands.read import read_dataset
+
+    columns = [columns] if isinstance(columns, str) else columns
+    return read_dataset(str(data), load_config("default", settings).data, columns)
+
 
 def run(
-    data: str | os.PathLike[str],
+    data: "str | os.PathLike[str] | Dataset",
     *,
     recipe: str | os.PathLike[str] = "default",
     storage: str | os.PathLike[str] = "runs",
@@ -28,18 +78,35 @@ def run(
     settings: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     address: str | None = None,
+    searcher: "Searcher | None" = None,
+    scheduler: "TrialScheduler | None" = None,
 ) -> RunResult:
     """Train, tune and score a model on `data`, as `raycap run` does. Calling it again resumes.
 
-    `settings` maps dotted names to values, like `--set`. A Ray that the caller has started is used
-    and left running. Raises RaycapError for what the caller can fix.
+    `data` is a location, or a Dataset with the columns of `read`. `settings` maps dotted names to
+    values, like `--set`. Tune's domains among them are searched, by any `searcher` and `scheduler`.
+    A Ray that the caller has started is used and left running. Raises RaycapError for what the
+    caller can fix.
     """
     from raycap.stages.pipeline import run_stages
     from raycap.stages.settings import config_for
+    from raycap.stages.train.tune_objects import TuneObjects
 
+    source: Any = data if hasattr(data, "map_batches") else _as_location(data)
+    objects, settings = TuneObjects.take_from(settings or {}, searcher, scheduler)
     folder = RunFolder.named(Location.of(storage), run_name(str(recipe)) if name is None else name)
     config = config_for(folder, partial(load_config, str(recipe), settings), overwrite)
-    warn_of_ignored(config, given := given_names(str(recipe), settings or {}))
-    scores = run_stages(str(data), config, folder, "evaluate", overwrite, address, given)
+    objects.check(config)
+    warn_of_ignored(config, given := given_names(str(recipe), settings))
+    scores = run_stages(source, config, folder, "evaluate", overwrite, address, given, objects)
     assert scores is not None
     return RunResult(str(folder.place), str(folder.model), scores)
+
+
+def _as_location(data: object) -> str:
+    if isinstance(data, list | dict) or hasattr(data, "column_names") or hasattr(data, "columns"):
+        raise RaycapError(
+            f"data: a {type(data).__name__} is neither a location nor a Ray Dataset. Make one with "
+            "ray.data.from_items, from_pandas, from_arrow or from_huggingface."
+        )
+    return str(data)

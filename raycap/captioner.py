@@ -1,15 +1,17 @@
 """Captioning images with a trained model, in this process and without Ray."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 from raycap.errors import RaycapError
 from raycap.models.loading import LoadedModel, load_ensemble
 from raycap.models.outputs import Hypothesis, as_asked
 from raycap.models.vision.inputs import ImageLike, transform_images
+from raycap.storage.filesystem import location_on
 
 _BATCH = 32
 MOST_CAPTIONS = 100
@@ -31,6 +33,26 @@ class ScoredCaption(Caption):
         return cls(found.text, found.parts.skeleton, found.parts.attributes, found.score)
 
 
+@runtime_checkable
+class Checkpoint(Protocol):
+    """`ray.train.Checkpoint`, without importing Ray."""
+
+    path: str
+    filesystem: Any
+
+    def as_directory(self) -> contextlib.AbstractContextManager[str]: ...
+
+
+ModelLike = str | os.PathLike[str] | Checkpoint
+
+
+def _place(model: ModelLike, downloads: contextlib.ExitStack) -> str | os.PathLike[str]:
+    if not isinstance(model, Checkpoint):
+        return model
+    own = location_on(model.filesystem, model.path)
+    return own.uri if own else downloads.enter_context(model.as_directory())
+
+
 class Captioner:
     """Make one with `Captioner.load`."""
 
@@ -41,20 +63,16 @@ class Captioner:
         self._ensemble = self._model.ensemble(others) if others else None
 
     @classmethod
-    def load(
-        cls,
-        model: str | os.PathLike[str],
-        *others: str | os.PathLike[str],
-        device: str | None = None,
-    ) -> Self:
+    def load(cls, model: ModelLike, *others: ModelLike, device: str | None = None) -> Self:
         """Load a run or its `model/` folder, by default onto a GPU if there is one.
 
-        `model` is a folder, an S3 URI, or a Hugging Face repository: `owner/name[@revision]`.
+        `model` is a folder, an S3 URI, a Ray Checkpoint, or a hub's `owner/name[@revision]`.
         It may also be any image-text-to-text model of transformers, which captions as it is.
         Where `owner` is also a local folder, the repository is written `hf://owner/name`.
         With `others` that have its vocabulary it is an ensemble, which has its tuned settings.
         """
-        return cls(load_ensemble([model, *others], device))
+        with contextlib.ExitStack() as downloads:
+            return cls(load_ensemble([_place(x, downloads) for x in (model, *others)], device))
 
     def caption(
         self, images: ImageLike | Iterable[ImageLike], **settings: float | str | None

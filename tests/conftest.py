@@ -28,3 +28,10 @@ atexit.register(shutil.rmtree, os.environ["RAYCAP_MODELS"], ignore_errors=True)
 # Ray's processes must find the toy family and the node provider.
 paths = [str(Path(__file__).with_name("plugin")), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Merely collecting the other tests would need Ray, which a GPU machine may lack."""
+    if config.option.markexpr == "gpu" and collection_path.parent == Path(__file__).parent:
+        return collection_path.name != "gpu"
+    return None

@@ -12,7 +12,7 @@ from raycap.data.cache.index import DatasetIndex, shard_stats
 from raycap.data.samples import Entry
 from raycap.data.shards.shard import Shard
 from raycap.data.splits import SplitRule
-from raycap.models.vision.grid_encoder import GridEncoder
+from raycap.models.base import model_class
 from raycap.recipes import load_config
 from raycap.runtime.capacity import Pool
 from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ShardJob
@@ -121,14 +121,16 @@ def prepared_index(folder, sizes=(9, 14, 6, 11), held_out=8, paragraphs=False):
     return _index(files, cache / "enc", SHAPE)
 
 
-def photo_training(folder, settings):
+def photo_training(folder, settings, recipe="default"):
     """A plain and a compressed training shard of 12 photos in all, prepared in this process."""
-    more = {"encoder.resize": 40, "train.batch_size": 4, "resources.checkpoint_seconds": 0}
-    config, cache = load_config("default", TINY_RUN | more | settings), Location.of(folder)
-    encoder = publish_encoder(GridEncoder.from_config(config.encoder), cache)
+    more = {"train.batch_size": 4, "resources.checkpoint_seconds": 0}
+    more = TINY_RUN | {"encoder.resize": 40} | more if recipe == "default" else more
+    config, cache = load_config(recipe, more | settings), Location.of(folder)
+    kind = model_class(config.model).encoder_class
+    encoder = publish_encoder(kind.from_config(config.encoder, config.model), cache)
     steps = (
         ParseCaptions(lambda: load_parser("chunker"), "sentence"),
-        EncodeImages(lambda: GridEncoder.load(encoder), Pool(1, 1, 0, 1)),
+        EncodeImages(lambda: kind.load(encoder), Pool(1, 1, 0, 1)),
     )
     jobs = []
     for shard, (split, mode) in enumerate([("train", "w"), ("train", "w:gz"), ("val", "w")]):

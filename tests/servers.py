@@ -63,14 +63,18 @@ def moto():
         server.stop()
 
 
-@contextlib.contextmanager
-def minio(folder):
+def minio_program():
     program = _MINIO if _MINIO.exists() else shutil.which("minio")
     assert program, "MinIO is not installed. `make test-all` installs it."
+    return program
+
+
+@contextlib.contextmanager
+def minio(folder):
     address = f"127.0.0.1:{free_port()}"
     settings = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(folder)}
     settings |= {"MINIO_ROOT_USER": KEY_ID, "MINIO_ROOT_PASSWORD": SECRET}
-    command = [program, "server", "--quiet", "--address", address, folder / "data"]
+    command = [minio_program(), "server", "--quiet", "--address", address, folder / "data"]
     server = subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.DEVNULL)
 
     def is_ready():

@@ -24,3 +24,8 @@ def test_the_config_the_parsers_and_the_training_readers_load_no_torch():
         "print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_the_gpu_tests_need_no_ray():
+    code = "import sys, pytest; sys.modules['ray'] = None; sys.exit(pytest.main(['-qm', 'gpu']))"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)

@@ -14,7 +14,8 @@ from benchmarks.speed.timing import Options, Result
 
 # Each row is a module here with `measure(Options) -> Result`. It is imported only if it runs.
 TARGETS = {"train_step": 4.0, "beam_search": 12.0, "refinement": 2.5, "rescore": 100.0}
-TARGETS |= {"read_shards": 3.0, "encode": 0.9, "ray_feed": 0.9, "ddp_scaling": 1.6}
+TARGETS |= {"read_shards": 3.0, "encode": 0.9, "overlap": 1.2}
+TARGETS |= {"ray_feed": 0.9, "ddp_scaling": 1.6}
 HEADER = ("Row", "Unit", "raycap", "Baseline", "Ratio", "Target", "Of limit", "Notes")
 
 

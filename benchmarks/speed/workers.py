@@ -90,7 +90,7 @@ class Worker:
     ) -> Iterator[Batch]:
         """The first epoch fills the memory, so it is not one to count."""
         self.batches = self.batches or list(loop.read_locally(tasks, read))
-        return ray_feed(1)(tasks, read) if next(self.feeds) == "ray" else iter(self.batches)
+        return ray_feed(2)(tasks, read) if next(self.feeds) == "ray" else iter(self.batches)
 
 
 def together(workers: list[ray.actor.ActorHandle], feeds: list[str]) -> list[Speed]:

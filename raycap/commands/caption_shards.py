@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raycap.captioner import Captioner
+from raycap.batch_captioner import COLUMNS, BatchCaptioner
 from raycap.config import DecodeConfig, ResourceConfig
 from raycap.data.batching import sample_batches
 from raycap.data.samples import Problem, Sample
@@ -28,17 +28,7 @@ FORMAT_VERSION = 1
 # Readers of Parquet folders pass over names that start with an underscore.
 _RECORD, _LOG, _MODEL = "_captions.json", "_ray.log", "_model"
 _BATCH = 64
-_SCHEMA = pa.schema(
-    {
-        "shard": pa.string(),
-        "key": pa.string(),
-        "image": pa.string(),
-        "caption": pa.string(),
-        "skeleton": pa.list_(pa.string()),
-        "attributes": pa.list_(pa.list_(pa.string())),
-        "error": pa.string(),
-    }
-)
+_SCHEMA = pa.schema(dict.fromkeys(("shard", "key", "image"), pa.string()) | COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -136,8 +126,9 @@ def _caption(parts: list[OutputPart], step: ActorStep, cluster: Cluster) -> dict
 class CaptionShard:
     def __init__(self, model: ModelFolder, decoding: dict[str, float], pool: Pool) -> None:
         device = setup_device(pool.gpus > 0, pool.threads)
-        self.captioner = Captioner.load(model.place.uri, device=str(device))
-        self.decoding = DecodeConfig.model_validate(decoding).model_dump()
+        settings = DecodeConfig.model_validate(decoding).model_dump()
+        uri = model.place.uri
+        self.captioner = BatchCaptioner(uri, device=str(device), details=True, **settings)
 
     def __call__(self, part: OutputPart) -> dict[str, int] | Problem:
         if part.file.is_file():
@@ -164,14 +155,8 @@ class CaptionShard:
                     yield {"key": item.key, "image": item.entry.file_name} | next(results)
 
     def _caption(self, samples: list[Sample]) -> list[dict[str, Any]]:
-        images = [sample.image for sample in samples]
-        try:
-            return list(map(asdict, self.captioner.caption(images, **self.decoding)))
-        except RaycapError as error:
-            if len(samples) == 1:
-                return [{"error": str(error).removeprefix("images[0]: ").rstrip(".")}]
-        # One bad image costs the others nothing.
-        return [row for sample in samples for row in self._caption([sample])]
+        images = pa.array([sample.image for sample in samples], pa.large_binary())
+        return list(self.captioner(pa.table({"image": images})).drop_columns("image").to_pylist())
 
 
 def _write(file: Location, rows: list[dict[str, Any]]) -> None:

@@ -40,6 +40,9 @@ class EncoderConfig(Section):
     """Also use the encoder's [embedding of the whole image](quality.md#the-encoder)"""
     vision_only: Annotated[bool, ADDED] = False
     """Of an image-text model such as SigLIP, load and store only the vision tower"""
+    as_published: Annotated[bool, ADDED] = False
+    """Of a transformers model, scale and order the channels as its own image processor does, and
+    turn off ViT-MAE's masking"""
     bf16: Annotated[bool, ADDED] = False
     """Encode in bf16 on a CPU that has it, as a GPU always does"""
     stage: int | None = None

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator, model_validator
 
 from raycap.config.data import TextConfig
 from raycap.config.model import ModelConfig
-from raycap.config.section import Count, Section
+from raycap.config.section import ADDED, Count, Section
 from raycap.config.training import Phase, TrainConfig
 
 # The others change the data, or what a trial's epochs and scores mean.
@@ -23,15 +23,16 @@ _SEARCHABLE = re.compile(
 
 
 class Choices(Section):
-    """One of the three."""
+    """One of the four."""
 
     values: Annotated[list[Any], Field(min_length=1)] | None = None
     uniform: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     log: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    domain: Annotated[str | None, ADDED] = None  # Describes one of Tune's, given from Python.
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if [self.values, self.uniform, self.log].count(None) != 2:
+        if [self.values, self.uniform, self.log, self.domain].count(None) != 3:
             raise ValueError("give a list of values, {uniform: [low, high]} or {log: [low, high]}.")
         low, high = self.uniform or self.log or (1, 2)
         if low >= high or (self.log and low <= 0):
@@ -82,19 +83,21 @@ class SearchConfig(Section):
 
     def draws(self, seed: int, model: ModelConfig) -> list[dict[str, Any]]:
         """The same ones each time, so that a search can resume. A small space gives fewer."""
-        generator, space = random.Random(seed), sorted(self.space.items())
-        integers = _integer_settings(type(model), TextConfig, TrainConfig, Phase)
+        generator = random.Random(seed)
+        space = [(key, x) for key, x in sorted(self.space.items()) if not x.domain]
+        integers = {key for key, _ in space if is_integer_setting(key, model)}
         drawn: list[dict[str, Any]] = []
         for _ in range(100 * self.trials):
-            settings = {key: x.draw(generator, key.split(".")[-1] in integers) for key, x in space}
+            settings = {key: x.draw(generator, key in integers) for key, x in space}
             if len(drawn) < self.trials and settings not in drawn:
                 drawn.append(settings)
         return drawn
 
 
-def _integer_settings(*sections: type[Section]) -> set[str]:
-    fields = (field for section in sections for field in section.model_fields.items())
-    return {name for name, field in fields if re.search(r"\bint\b", str(field.annotation))}
+def is_integer_setting(name: str, model: ModelConfig) -> bool:
+    sections: list[type[Section]] = [type(model), TextConfig, TrainConfig, Phase]
+    fields = (section.model_fields.get(name.rpartition(".")[2]) for section in sections)
+    return any(re.search(r"\bint\b", str(field.annotation)) for field in fields if field)
 
 
 def _dotted(prefix: str, space: dict[Any, Any]) -> Iterator[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from raycap.data.samples import Problem, Sample
@@ -27,6 +28,15 @@ def bounded_batches(
     remaining = iter(items)
     while batch := take_batch(remaining, count, size_of):
         yield batch
+
+
+def read_ahead(batches: Iterator[T]) -> Iterator[T]:
+    """A thread makes the next batch while the caller works on this one."""
+    with ThreadPoolExecutor(1) as thread:
+        future = thread.submit(next, batches, None)
+        while (ready := future.result()) is not None:
+            future = thread.submit(next, batches, None)
+            yield ready
 
 
 def sample_batches(items: Iterable[Item], count: int) -> Iterator[list[Item]]:

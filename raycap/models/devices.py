@@ -1,12 +1,28 @@
 """Where models run, and at which precision."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from raycap.errors import RaycapError, first_line
+
+
+@functools.cache
+def cuda_trouble(index: int = 0) -> str | None:
+    """Why torch cannot compute on that GPU. Only a kernel shows that its build supports a card."""
+    if not torch.cuda.is_available():
+        return "it finds no CUDA device that it supports"
+    try:
+        torch.ones(1, device=f"cuda:{index}").add(1).item()
+    except RuntimeError as error:
+        return first_line(error).rstrip(".")
+    return None
+
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return torch.device("cpu" if cuda_trouble() else "cuda")
 
 
 def runs_on_bf16_cpu() -> bool:
@@ -39,4 +55,12 @@ def pieces(count: int, size: int, device: torch.device) -> list[slice]:
 def setup_device(gpu: bool, threads: int) -> torch.device:
     """The device of a worker process, which also takes its share of the CPU's threads."""
     torch.set_num_threads(threads)
-    return torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
+    if not gpu:
+        return torch.device("cpu")
+    index = torch.cuda.current_device() if torch.cuda.is_available() else 0
+    if trouble := cuda_trouble(index):
+        raise RaycapError(
+            f"torch cannot use the GPU that Ray gave a worker: {trouble}. Install a torch that "
+            "supports it, or set resources.gpu=false."
+        )
+    return torch.device("cuda", index)

@@ -19,6 +19,25 @@ def is_on_hub(model: str | os.PathLike[str]) -> bool:
     return model.startswith(_HUB) or not (owner == _DEFAULT_STORAGE or Path(owner).exists())
 
 
+def hub_file(repository: str, name: str) -> Path:
+    """A file of a Hugging Face model. The hub is asked only for what is not on this machine."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    if Path(repository).is_dir():
+        return Path(repository, name)
+    cached = try_to_load_from_cache(repository, name)
+    if isinstance(cached, str):
+        return Path(cached)
+    try:
+        if cached is None:  # Otherwise the cache remembers that the repository lacks this file.
+            return Path(hf_hub_download(repository, name))
+    except errors.LocalEntryNotFoundError as error:  # Also for a 503. It is a FileNotFoundError.
+        raise ConnectionError(f"the Hugging Face hub did not answer for {name}") from error
+    except errors.RemoteEntryNotFoundError:
+        pass
+    raise FileNotFoundError(f"{repository} has no {name}")
+
+
 def download(model: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 

@@ -69,6 +69,8 @@ def find_model(model: str | os.PathLike[str]) -> ModelFolder:
         return pretrained_folder(str(model) if is_on_hub(model) else Location.of(model).uri)
     if not is_on_hub(model):
         place = Location.of(model)
+        if _is_phase(place):
+            return best_so_far(place.parent.parent, place.name)
         run = _unfinished_run(place)
         return best_so_far(run) if run else ModelFolder.find(place).check()
     # Only the model's own files: a repository may hold a whole run, whose checkpoints are large.
@@ -86,7 +88,9 @@ def find_model(model: str | os.PathLike[str]) -> ModelFolder:
 
 def is_downloaded(model: str) -> bool:
     """Whether `find_model` gives a folder that only this machine has."""
-    return is_on_hub(model) or is_pretrained(model) or bool(_unfinished_run(Location.of(model)))
+    if is_on_hub(model) or is_pretrained(model):
+        return True
+    return _is_phase(place := Location.of(model)) or bool(_unfinished_run(place))
 
 
 def is_pretrained(model: str | os.PathLike[str]) -> bool:
@@ -95,6 +99,11 @@ def is_pretrained(model: str | os.PathLike[str]) -> bool:
     place = _download(str(model), marks) if is_on_hub(model) else Location.of(model)
     is_own = any((folder / "model.json").is_file() for folder in (place, place / "model"))
     return not is_own and (place / "config.json").is_file()
+
+
+def _is_phase(place: Location) -> bool:
+    """Whether it is `checkpoints/PHASE` of a run, as Ray Train lists them."""
+    return place.parent.name == "checkpoints" and (place / "state.json").is_file()
 
 
 def _unfinished_run(place: Location) -> Location | None:

@@ -30,11 +30,13 @@ def is_unfinished(run: Location) -> bool:
     return (run / "run.json").is_file() and not ModelFolder(run / "model").description.is_file()
 
 
-def best_so_far(run: Location) -> ModelFolder:
-    """As at the end of training, it is the best epoch of the last phase that has one."""
+def best_so_far(run: Location, until: str | None = None) -> ModelFolder:
+    """As at the end of training: the best epoch of the last phase that has one, or of `until`."""
     args, record = _arguments(run), (run / "run.json").read_versioned(_RUN_VERSION)
     states = {phase.name: _checkpoints(run, phase).load_state() for phase in args.phases}
     phases = [phase for phase in args.phases if states[phase.name].history]
+    while until and phases and phases[-1].name != until:
+        phases.pop()
     if not phases:
         why = "its search has no winner" if (run / "search").is_dir() else "no epoch has ended"
         raise RaycapError(f"{run}: holds no trained model yet, as {why}.")
@@ -71,8 +73,10 @@ def _write(
     target.save_decoding(model.for_validation(args.decode, [])[0])
     target.save_description(model.config, model.save(target.place))
     epoch, scored = state.best_epoch or 0, args.model.partial_scores(phases)
+    what = "has no finished model, so this is its best epoch so far"
+    what = what if is_unfinished(run) else "has a finished model, but this is a checkpoint"
     say(
-        f"Note: {run} has no finished model, so this is its best epoch so far: epoch {epoch + 1} "
+        f"Note: {run} {what}: epoch {epoch + 1} "
         f"of phase '{phase.name}', with validation {state.metric} "
         f"{state.history[epoch][state.metric]:.3f}{f' ({scored})' if scored else ''}. "
         "Its decoding settings are not tuned."

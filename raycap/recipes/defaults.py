@@ -12,6 +12,7 @@ DEFAULTS: dict[int, dict[str, Any]] = {
         "text.written": True,
         "text.rare_words": True,
         "encoder.vision_only": True,
+        "encoder.as_published": True,
         "model.attribute_context": True,
         "model.trailing_attributes": True,
         "train.select_by": "CIDEr+Pairs",

@@ -41,6 +41,8 @@ class RunFolder:
         self.record = self.place / "run.json"
         self.config = self.place / "config.yaml"
         self.checkpoints = self.place / "checkpoints"
+        self.train_results = self.place / "checkpoint_manager_snapshot.json"  # Ray Train's.
+        self.spool = self.place / "spool"
         self.tensorboard = self.place / "tensorboard"
         self.model = self.place / "model"
         self.search = self.place / "search"
@@ -197,7 +199,7 @@ class RunFolder:
         self.clear_results()
         model = self.model / "model.json", self.model, self.checkpoints, self.tensorboard
         earlier = self.search_results, self.search, self.stages, self.problems, self.agreement
-        for output in (*model, *earlier):
+        for output in (self.train_results, *model, *earlier):
             output.remove()
 
 

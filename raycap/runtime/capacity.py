@@ -1,6 +1,7 @@
 """Sharing out a cluster's CPUs and GPUs, so that it grows with the work and nothing starves."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from raycap.errors import RaycapError
 
@@ -76,6 +77,9 @@ class Capacity:
             kind.count * (max(kind.memory // self.worker_memory, 1) if kind.memory else kind.cpus)
             for kind in self._for_cpu_work
         )
+
+    def without_gpus(self) -> Self:
+        return replace(self, nodes=tuple(replace(kind, gpus=0) for kind in self.nodes))
 
     def uses_gpus(self, request: bool | None) -> bool:
         return self.gpus > 0 if request is None else request

@@ -1,5 +1,6 @@
 """Joining a Ray cluster or starting one, and waiting for its nodes."""
 
+import atexit
 import contextlib
 import gc
 import logging
@@ -17,6 +18,7 @@ from raycap.memory import release_freed_memory
 from raycap.progress import Progress, duration, in_background, say
 from raycap.runtime.capacity import TASK_CPUS, Capacity, Pool
 from raycap.runtime.compat import worker_logs_folder
+from raycap.runtime.gpus import unusable_gpus
 from raycap.runtime.interrupts import Interrupter
 from raycap.runtime.nodes import cluster_capacity, live_nodes, local_capacity
 from raycap.runtime.shared_disk import require_shared
@@ -84,10 +86,21 @@ class Cluster(contextlib.ExitStack):
     def _connected_capacity(self) -> Capacity:
         if self._capacity is None:
             self._connect()
-            self._capacity = cluster_capacity()
+            self._capacity = self._as_torch_can_use(cluster_capacity())
             if not self.is_own:
                 say(f"The cluster has {self._capacity}")
         return replace(self._capacity, worker_memory=self.worker_memory)
+
+    def _as_torch_can_use(self, capacity: Capacity) -> Capacity:
+        """All GPUs or none, since Ray could give a worker any of them."""
+        if self.resources.gpu is False or not (trouble := unusable_gpus(live_nodes())):
+            return capacity
+        if self.resources.gpu or capacity.grows:  # Rented GPUs should not idle unseen.
+            raise RaycapError(
+                f"{trouble}. Install a torch that supports it, or set resources.gpu=false."
+            )
+        say(f"Note: {trouble}. The work runs on CPUs.")
+        return capacity.without_gpus()
 
     def actors(self, name: str, items: Sequence[Any], *steps: ActorStep) -> Iterator[Any]:
         with self.needing(*(step.pool for step in steps)), self._explaining_crashes(name):
@@ -186,6 +199,18 @@ class Cluster(contextlib.ExitStack):
         self.interrupter.catch_sigterm()
         if folder := worker_logs_folder():
             logging.getLogger("ray").info("Workers' logs are in %s", folder)
+
+
+def keep_ray_running() -> None:
+    """For a Dataset, which outlives the call that made it. Ray would start itself, less quietly."""
+    import ray
+
+    from raycap.runtime.embedded import embedded_ray
+
+    if not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
+        stack = contextlib.ExitStack()
+        stack.enter_context(embedded_ray({"HF_HUB_DISABLE_TELEMETRY": "1"}, shows_output=True))
+        atexit.register(stack.close)
 
 
 def _shortage(pool: Pool, least: int) -> str | None:

@@ -8,11 +8,13 @@ import functools
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 HEAD_RESOURCE = "node:__internal_head__"
+NODE_LABEL = "ray.io/node-id"
 _KV_NAMESPACE = "raycap"
 _SECONDS_A_SCHEDULER_STEP = 0.05
 _SECONDS_TO_ABORT = 10
@@ -75,6 +77,14 @@ def scheduler_throttle() -> type:
             self.last_step = time.monotonic()
 
     return Throttle
+
+
+def map_with_retries(dataset: Any, work: Any, retries: int, **options: Any) -> Any:
+    """`map_batches` that gives up. Ray 2.61 deprecates the only way to say so, and has no other."""
+    name = "max_task_retries" if isinstance(work, type) else "max_retries"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        return dataset.map_batches(work, **options, **{name: retries})
 
 
 def fit_torch_trainer(
@@ -148,6 +158,21 @@ def file_rendezvous_config(backend: str) -> Any:
         backend_cls: Any = FileBackend
 
     return FileConfig(backend=backend)
+
+
+def prepared_torch_config(backend: str, prepare: Callable[[], None]) -> Any:
+    """A TorchConfig whose workers each call `prepare` before they connect."""
+    from ray.train.torch.config import TorchConfig, _TorchBackend
+
+    class PreparedBackend(_TorchBackend):
+        def on_start(self, worker_group: Any, backend_config: Any) -> None:
+            worker_group.execute(prepare)
+            super().on_start(worker_group, backend_config)
+
+    class PreparedConfig(TorchConfig):
+        backend_cls: Any = PreparedBackend
+
+    return PreparedConfig(backend=backend)
 
 
 def _init_process_group(backend: str, seconds: int, url: str, rank: int, size: int) -> None:

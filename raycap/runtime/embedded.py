@@ -39,7 +39,7 @@ def environment(values: dict[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def embedded_ray(worker_environment: dict[str, str]) -> Iterator[None]:
+def embedded_ray(worker_environment: dict[str, str], shows_output: bool = False) -> Iterator[None]:
     # A token of its own keeps other users of the machine out, and writes nothing into ~/.ray.
     values = QUIET_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     others = set(psutil.Process().children())
@@ -52,7 +52,7 @@ def embedded_ray(worker_environment: dict[str, str]) -> Iterator[None]:
                 ray.init(
                     address="local",
                     include_dashboard=False,
-                    log_to_driver=False,
+                    log_to_driver=shows_output,
                     configure_logging=False,
                     object_store_memory=int(psutil.virtual_memory().total * _OBJECT_STORE_SHARE),
                     runtime_env={"env_vars": for_workers},

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ray import tune
-from ray.tune.schedulers import TrialScheduler
 
+from raycap.errors import RaycapError
 from raycap.runtime.capacity import Pool
 from raycap.runtime.embedded import environment
 from raycap.storage import Location
+from raycap.storage.filesystem import as_filesystem
 
+_EXPERIMENT = "trials"
 _RESTARTS_OF_A_TRIAL = 3
 
 
@@ -36,7 +38,7 @@ def run_experiment(
     name: Callable[[Any], str],
     on_result: Callable[[dict[str, Any]], None],
     callbacks: list[tune.Callback],
-    scheduler: TrialScheduler | None = None,
+    **options: Any,
 ) -> str | None:
     """`on_result` gets every result. Returns the cause of the first trial that failed for good."""
     # Only the driver writes Tune's files. Copied from there, they need no second client for S3.
@@ -50,13 +52,13 @@ def run_experiment(
             param_space=space,
             tune_config=tune.TuneConfig(
                 reuse_actors=True,
-                scheduler=scheduler,
                 max_concurrent_trials=pool.size,
                 trial_name_creator=name,
                 trial_dirname_creator=name,
+                **options,
             ),
             run_config=tune.RunConfig(
-                name="trials",
+                name=_EXPERIMENT,
                 storage_path=scratch,
                 verbose=0,
                 callbacks=[_ResultCallback(on_result), *callbacks],
@@ -67,3 +69,15 @@ def run_experiment(
         errors = tuner.fit().errors
         Location(scratch).copy_folder(folder)
     return str(errors[0]).strip().splitlines()[-1] if errors else None
+
+
+def read_results(folder: Location, metric: str) -> tune.ResultGrid:
+    """Of the experiment that was run into `folder`. A higher `metric` is better."""
+    files, path = as_filesystem(folder / _EXPERIMENT)
+    try:
+        analysis = tune.ExperimentAnalysis(
+            path, storage_filesystem=files, default_metric=metric, default_mode="max"
+        )
+    except ValueError as error:
+        raise RaycapError(f"{folder}: lacks Ray Tune's files. See its results.json.") from error
+    return tune.ResultGrid(analysis)

@@ -21,13 +21,25 @@ def local_capacity() -> Capacity:
     """As Ray would find it, without starting Ray."""
     import torch
 
-    return Capacity((Nodes(count_cpus(), torch.cuda.device_count()),))
+    from raycap.models.devices import cuda_trouble
+
+    return Capacity((Nodes(count_cpus(), 0 if cuda_trouble() else torch.cuda.device_count()),))
 
 
 def live_nodes() -> list[dict[str, Any]]:
     import ray
 
     return [node for node in ray.nodes() if node["Alive"]]
+
+
+def bind_gloo_to_node_address() -> None:
+    """Gloo would bind the hostname's address, which on Debian and Ubuntu is 127.0.1.1."""
+    import ray
+
+    address = ray.util.get_node_ip_address()
+    for interface, own in psutil.net_if_addrs().items():
+        if any(one.address == address for one in own):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def cluster_capacity() -> Capacity:

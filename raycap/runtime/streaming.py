@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from raycap.errors import RaycapError
 from raycap.runtime.capacity import TASK_CPUS, Pool
-from raycap.runtime.compat import scheduler_throttle
+from raycap.runtime.compat import NODE_LABEL, map_with_retries, scheduler_throttle
 
 # Ray Data would read ahead until the object store is full.
 _READ_AHEAD_BYTES = 256 << 20
@@ -25,6 +26,7 @@ class ActorStep:
 
     build: Callable[[], Callable[[Any], Any]]
     pool: Pool
+    at_once: int = 1  # Items that an actor works on, each in a thread.
 
 
 def through_actors(items: Sequence[Any], *steps: ActorStep, name: str) -> Iterator[Any]:
@@ -35,13 +37,20 @@ def through_actors(items: Sequence[Any], *steps: ActorStep, name: str) -> Iterat
     for step in steps:
         # Ray's dashboard shows the class's name.
         title = getattr(step.build, "func", step.build).__name__
-        dataset = dataset.map_batches(
+        compute = ActorPoolStrategy(
+            size=step.pool.size,
+            max_tasks_in_flight_per_actor=step.at_once,
+            max_concurrent_calls_per_actor=step.at_once,
+            enable_true_multi_threading=step.at_once > 1,
+        )
+        dataset = map_with_retries(
+            dataset,
             type(title, (_Actor,), {}),
+            RETRIES,
             fn_constructor_args=(step.build,),
-            compute=ActorPoolStrategy(size=step.pool.size, max_tasks_in_flight_per_actor=1),
+            compute=compute,
             num_cpus=step.pool.cpus,
             num_gpus=step.pool.gpus,
-            max_task_retries=RETRIES,
             batch_size=None,
             batch_format="pyarrow",
         )
@@ -61,25 +70,37 @@ def through_tasks(
     """
     import ray
     from ray.data import ExecutionResources, TaskPoolStrategy
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    node = ray.get_runtime_context().get_node_id()
-    here = NodeAffinitySchedulingStrategy(node, soft=True)
+    here = {NODE_LABEL: ray.get_runtime_context().get_node_id()}
     dataset = _dataset(items)
     options = dataset.context.execution_options
     options.preserve_order = True
     options.resource_limits = ExecutionResources.for_limits(object_store_memory=_READ_AHEAD_BYTES)
-    dataset = dataset.map_batches(
+    dataset = map_with_retries(
+        dataset,
         _apply,
+        RETRIES,
         fn_args=(work,),
         compute=TaskPoolStrategy(size=concurrency),
         num_cpus=0 if nearby else TASK_CPUS,
-        max_retries=RETRIES,
-        scheduling_strategy=here if nearby else "SPREAD",
+        label_selector=here if nearby else None,
         batch_size=None,
         batch_format="pyarrow",
     )
     return _results(dataset, name)
+
+
+def over_batches(dataset: Any, work: Callable[[dict[str, Any]], Any], name: str) -> Iterator[Any]:
+    """The result of `work` for each block of a user's Dataset, which it gets as numpy columns."""
+
+    def check(batch: dict[str, Any]) -> pa.Table:
+        try:
+            return _pack(work(batch))
+        except RaycapError as error:
+            return _pack(error)
+
+    mapped = map_with_retries(dataset, check, RETRIES, batch_size=None, batch_format="numpy")
+    return _results(_quietened(mapped), name)
 
 
 def start_services_here() -> None:
@@ -89,7 +110,7 @@ def start_services_here() -> None:
 
 class _Actor:
     def __init__(self, build: Callable[[], Callable[[Any], Any]]) -> None:
-        self.build = build
+        self.build, self.building = build, threading.Lock()
         self.work: Callable[[Any], Any] | None = None
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
@@ -97,7 +118,8 @@ class _Actor:
 
     def _process(self, item: Any) -> list[Any]:
         # Built here, where a user's mistake can travel back as a result.
-        self.work = self.work or self.build()
+        with self.building:
+            self.work = self.work or self.build()
         return [self.work(item)]
 
 
@@ -128,7 +150,10 @@ def _dataset(items: Sequence[Any]) -> Any:
     import ray.data
 
     # from_arrow would run a task that needs a whole free CPU, and hang where there is none.
-    dataset = ray.data.from_blocks(list(map(_pack, items)))
+    return _quietened(ray.data.from_blocks(list(map(_pack, items))))
+
+
+def _quietened(dataset: Any) -> Any:
     dataset.context.enable_progress_bars = False
     dataset.context.print_on_execution_start = False
     callbacks = dataset.context.custom_execution_callback_classes

@@ -53,7 +53,7 @@ def unlike_start(source: ModelFolder, config: Config) -> list[str]:
         raise RaycapError(f"train.start_from: {source.place} is of another family, {model.family}.")
     theirs = {
         "encoder": EncoderDescription.read(source.encoder).config.model_dump(
-            exclude={"vision_only"}
+            exclude={"vision_only", "as_published"}
         ),
         "model": model.model_dump(exclude=config.model.ignored_in_transfer(model)),
     }
@@ -65,8 +65,12 @@ def unlike_start(source: ModelFolder, config: Config) -> list[str]:
     ]
 
 
-def ignored_by_data(source: ShardSet | CaptionTable) -> Ignored:
-    if isinstance(source, ShardSet):
+def ignored_by_data(source: ShardSet | CaptionTable | None) -> Ignored:
+    """None stands for a Ray Dataset."""
+    if source is None:
+        unread = "images", "format", "encoding", "follow_links", "prefix_keys", "skip_damaged"
+        stated, found = set[str | None](), dict.fromkeys(unread, "the data is a Ray Dataset")
+    elif isinstance(source, ShardSet):
         stated = {shard.split for shard in source.shards}
         names = "images", "image_column", "encoding", "shard_size", "follow_links"
         found = dict.fromkeys(names, "shards are read as they are")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from raycap.config import Config
+from raycap.config import Config, ResourceConfig
 from raycap.config.decoding import combinations
 from raycap.data.samples import BadSample, Sample
 from raycap.data.shards import DamagedShard, Shard, check_size, read_shard
@@ -21,6 +21,7 @@ from raycap.runtime import Capacity, Cluster, pools
 from raycap.stages.checks import check_setup, ignored_by_data
 from raycap.stages.prepare.ingest import shard_size
 from raycap.storage import Location, thread_map
+from raycap.text.parsers import try_parser
 
 
 def describe_run(
@@ -34,6 +35,7 @@ def describe_run(
     config = config if overwrite else run.with_stored_tolerance(config)
     if not check_setup(config, run):
         model_class(config.model).encoder_class.check_config(config.encoder, config.model)
+    try_parser(*config.text.parser_arguments)
     source = open_source(data, config.data)
     warn_of(ignored_by_data(source), given)
     if not overwrite:
@@ -63,7 +65,7 @@ def describe_run(
         "data": found,
         "problems": len(source.problems),
         "warnings": source.warnings,
-        "plan": sizes | _workers(_capacity(address), config, shards, images),
+        "plan": sizes | _workers(_capacity(address, config.resources), config, shards, images),
         "config": config.model_dump(),
     }
 
@@ -100,8 +102,11 @@ def _cache(config: Config, images: int) -> str:
     return f"{amount} of features, {shape[0]} x {shape[1]} an image{again}"
 
 
-def _capacity(address: str | None) -> Capacity:
-    with tempfile.TemporaryDirectory() as logs, Cluster(address, Location(logs) / "log") as cluster:
+def _capacity(address: str | None, resources: ResourceConfig) -> Capacity:
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        Cluster(address, Location(logs) / "log", resources) as cluster,
+    ):
         return cluster.capacity()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from raycap.config import Config, DataConfig, EvaluateConfig, ResourceConfig, TextConfig
 from raycap.data.cache import DatasetIndex
@@ -16,13 +16,14 @@ from raycap.models.folder import ModelFolder
 from raycap.models.loading import find_model, is_downloaded
 from raycap.models.vision.encoder import worker_memory
 from raycap.progress import say
-from raycap.recipes import changed, trial_configs
+from raycap.recipes import changed
 from raycap.recipes.ignored import warn_of
 from raycap.runs import RunFolder
 from raycap.runtime import Cluster
 from raycap.stages import checks
 from raycap.stages.context import working_on
 from raycap.stages.evaluate.stage import caption_blocks, evaluate, score_captions, seen_in_training
+from raycap.stages.prepare import dataset_ingest
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.ingest import ensure_shards
 from raycap.stages.report.stage import write_model_card, write_report
@@ -30,22 +31,27 @@ from raycap.stages.settings import changes_for_data
 from raycap.stages.tracking import Tracker, check_tracking
 from raycap.stages.train.hyperparameters import search
 from raycap.stages.train.stage import train
+from raycap.stages.train.tune_objects import TuneObjects
 from raycap.stages.tune.stage import tune
 from raycap.storage import Location, fingerprint
 from raycap.storage.turns import fill_once
 from raycap.training import TrainingPlan
 
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
 LastStage = Literal["prepare", "train", "evaluate"]
 
 
 def run_stages(
-    data: str,
+    data: "str | Dataset",
     config: Config,
     run: RunFolder,
     last: LastStage = "evaluate",
     overwrite: bool = False,
     address: str | None = None,
     given: Collection[str] = (),
+    objects: TuneObjects | None = None,
 ) -> dict[str, Any] | None:
     """Do what is missing, up to `last`. Returns the scores if that is the evaluation.
 
@@ -53,7 +59,11 @@ def run_stages(
     """
     config = config if overwrite else run.with_stored_tolerance(config)
     start = checks.check_setup(config, run)
-    source = open_source(data, config.data)
+    objects = objects or TuneObjects()
+    if not run.search_results.exists() or overwrite:
+        objects.require_domains(config)
+    source = open_source(data, config.data) if isinstance(data, str) else None
+    name = data if isinstance(data, str) else dataset_ingest.NAME
     warn_of(checks.ignored_by_data(source), given)
     start_key = start.checksum() if start else None
     with working_on(run, config, address, overwrite) as context:
@@ -74,7 +84,10 @@ def run_stages(
                 del new
             cluster.worker_memory = worker_memory(encoder)
         with profiler.of("ingest"), save_rejects_to(run.problems):
-            found = ensure_shards(source, run.cache, config.data, partial(cluster.map, "check"))
+            if source is None:
+                found = dataset_ingest.ingest_dataset(data, run, config.data, cluster)
+            else:
+                found = ensure_shards(source, run.cache, config.data, partial(cluster.map, "check"))
             del source  # The caption table of a large set is worth freeing.
         sections = config.data, config.text, config.model
         with profiler.of("prepare"):
@@ -84,13 +97,14 @@ def run_stages(
             checks.check_disk_for_features(work)
             index = prepare.prepare(work, cluster)
         with save_rejects_to(run.problems):
-            checks.report_data(data, found, index, config.data, config.model.level)
+            checks.report_data(name, found, index, config.data, config.model.level)
         # Only now is an old run replaced: a mistake in the data or settings must not cost it.
         resumes = run.record.exists() and not overwrite
         adapted = run.adapted() if resumes else changes_for_data(config, index, given)
-        asked, config = config, changed(config, adapted, data)
-        checks.check_trainable(data, index, config)
-        run.claim(asked, str(Location.of(data)), work.key, start_key, overwrite, adapted)
+        asked, config = config, changed(config, adapted, name)
+        checks.check_trainable(name, index, config)
+        origin = str(Location.of(data)) if isinstance(data, str) else name
+        run.claim(asked, origin, work.key, start_key, overwrite, adapted)
         write_rejects(run.problems, found.problems + index.problems)
         if work.distillation and work.distillation.agreement.exists():
             run.agreement.write_bytes(work.distillation.agreement.read_bytes())
@@ -104,9 +118,8 @@ def run_stages(
         seconds = config.resources.checkpoint_seconds
         plan = TrainingPlan(config.training, index, run.checkpoints, shards, start, None, seconds)
         if config.search.space:
-            plans = [replace(plan, args=variant.training) for variant in trial_configs(config)]
             with profiler.of("search"):
-                search(context, config.search, config.trial_settings(), plans)
+                search(context, config, plan, objects)
             config = run.trained_config()
         plan, context.tracker = replace(plan, args=config.training), Tracker(run, config)
         with profiler.of("train"):

@@ -53,9 +53,20 @@ def make_client(signed: bool) -> Any | None:
             session.get_component("credential_provider").remove("iam-role")
         if signed and session.get_credentials() is None:
             return None
-        return boto3.Session(botocore_session=session).client("s3", config=config)
+        client = boto3.Session(botocore_session=session).client("s3", config=config)
     except (exceptions.BotoCoreError, ValueError) as error:
         raise RaycapError(f"AWS settings: {error}. Check them with `aws configure list`.") from None
+    if signed and _requester_pays():
+        client.meta.events.register("before-call.s3", _accept_charges)
+    return client
+
+
+def _requester_pays() -> bool:
+    return os.environ.get("AWS_REQUEST_PAYER", "").lower() == "requester"
+
+
+def _accept_charges(params: dict[str, Any], **_: Any) -> None:
+    params["headers"]["x-amz-request-payer"] = "requester"
 
 
 def _has_metadata_service() -> bool:
@@ -98,6 +109,8 @@ def explain_error(error: exceptions.ClientError, uri: str, signed: bool) -> Exce
         cause = f"is not public, and {here} has no AWS credentials. {_CREDENTIALS_HINT}"
     elif status == 403:
         cause = f"access denied. The AWS identity on {here} needs {action} there."
+        if not _requester_pays():  # S3's answer is the same.
+            cause += " Or the bucket is Requester Pays: to pay, set AWS_REQUEST_PAYER=requester."
     elif status == 507:
         cause = "the server's disk is full. Make room, and run the command again."
     else:

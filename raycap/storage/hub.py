@@ -8,7 +8,7 @@ from huggingface_hub import HfFileSystem, hf_hub_url
 from huggingface_hub.utils import build_hf_headers
 
 from raycap.errors import RaycapError
-from raycap.storage.remote import TransientError
+from raycap.storage.remote import TransientError, refusal_for_now
 from raycap.storage.store import Info
 from raycap.storage.web import WebStore
 
@@ -54,9 +54,10 @@ class HubStore(WebStore):
                 raise RaycapError(f"hf://{error}. {self.login_hint}") from None
             raise
         except Exception as error:  # The hub's client changes its HTTP library between releases.
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status == 429 or (status or 0) >= 500:
-                raise TransientError(f"the server answers {status}") from error
+            reply: Any = getattr(error, "response", None)
+            status = getattr(reply, "status_code", 0)
+            if status == 429 or status >= 500:
+                raise refusal_for_now(status, reply.headers) from error
             if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
                 raise TransientError("no answer") from error
             cause = f"the hub answers {status}. {self.login_hint}" if status else error

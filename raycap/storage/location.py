@@ -87,6 +87,10 @@ class Location:
         return "://" not in self.uri
 
     @property
+    def is_on_hub(self) -> bool:
+        return self.uri.startswith("hf://")
+
+    @property
     def name(self) -> str:
         return self.uri.rpartition("/")[2]
 

@@ -5,9 +5,10 @@ docs/storage.md names the tests that the stock readers and retry policies fail.
 
 import os
 import random
+import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import pyarrow as pa
@@ -22,11 +23,23 @@ TIMEOUTS = CONNECT_TIMEOUT, READ_TIMEOUT = 5, 30
 _RETRY_SECONDS, _FIRST_CONTACT_SECONDS = 300.0, 6.0
 _MAX_BACKOFF_SECONDS = 4.0
 _SECONDS_BETWEEN_WARNINGS = 20.0
+_LONGEST_NAMED_WAIT, _MOST_NAMED_WAITS = 600.0, 10
 _CHUNK = 1 << 20
 
 
 class TransientError(Exception):
     """A failure that is worth a retry: a dropped connection, a timeout, or a busy server."""
+
+    wait = 0.0  # Seconds, if the server names them.
+
+
+def refusal_for_now(status: int, headers: Mapping[str, str]) -> TransientError:
+    """The hub says in `RateLimit` when its window ends. Other servers use `Retry-After`."""
+    error = TransientError(f"the server answers {status}")
+    window = re.search(r"\bt=(\d{1,9})", headers.get("RateLimit", "")) if status == 429 else None
+    named = window or re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", ""))
+    error.wait = min(float(named[1]), _LONGEST_NAMED_WAIT) if named else 0.0
+    return error
 
 
 class RemoteStore:
@@ -68,11 +81,16 @@ class RemoteStore:
         return self.with_retries(lambda: b"".join(self.get(path, offset, size, version)))
 
     def with_retries(self, attempt: Callable[[], T]) -> T:
-        started, backoff = time.monotonic(), 0.05
+        started, backoff, named_waits = time.monotonic(), 0.05, 0
         while True:
             try:
                 result = attempt()
             except TransientError as error:
+                if error.wait and (named_waits := named_waits + 1) <= _MOST_NAMED_WAITS:
+                    self._warn(f"{error}. Waiting {error.wait:.0f} s, as it asks.")
+                    time.sleep(error.wait)
+                    started = time.monotonic()
+                    continue
                 self._warn_or_give_up(error, time.monotonic() - started)
                 # Not the global generator, whose state belongs to the caller.
                 time.sleep(backoff * random.SystemRandom().uniform(0.5, 1))
@@ -92,10 +110,13 @@ class RemoteStore:
             raise RaycapError(
                 f"{self.root}: gave up after {waited:.0f} s: {error}. {self.hint}"
             ) from error
-        now = time.monotonic()
-        if waited > _FIRST_CONTACT_SECONDS and now - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+        if waited > _FIRST_CONTACT_SECONDS:
+            self._warn(f"{error}. Trying for another {limit - waited:.0f} s.")
+
+    def _warn(self, news: str) -> None:
+        if (now := time.monotonic()) - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
             self._warned_at = now
-            say(f"Warning: {self.root}: {error}. Trying for another {limit - waited:.0f} s.")
+            say(f"Warning: {self.root}: {news}")
 
 
 class _ResumingFile(AbstractBufferedFile):

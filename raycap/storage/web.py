@@ -10,7 +10,7 @@ import requests
 from urllib3.exceptions import HTTPError
 
 from raycap.errors import RaycapError
-from raycap.storage.remote import TIMEOUTS, RemoteStore, TransientError, byte_range
+from raycap.storage.remote import TIMEOUTS, RemoteStore, TransientError, byte_range, refusal_for_now
 from raycap.storage.store import MAX_CONCURRENCY, Info
 
 
@@ -103,7 +103,7 @@ class WebStore(RemoteStore):
             return reply
         reply.close()
         if status in (408, 429) or status >= 500:
-            raise TransientError(f"the server answers {status}")
+            raise refusal_for_now(status, reply.headers)
         if status in (404, 410):
             raise FileNotFoundError(path)
         hint = self.login_hint if status in (401, 403) else ""

@@ -65,9 +65,15 @@ def parser_identity(name: str, model: str | None = None, language: str = "auto")
     return f"{name}-{digest[:16]}-n{NORMALISER_VERSION}-r{RULES_VERSION}"
 
 
+def try_parser(name: str, model: str | None = None, language: str = "auto") -> None:
+    """Parse one sentence, so that a fault shows before machines are rented."""
+    load_parser(name, model, language).parse(["a brown dog runs on the grass"])
+
+
 def fetch_parser(name: str, language: str = "auto") -> None:
     if name == "stanza":
-        fetch_stanza("en" if language == "auto" else language)
+        fetch_stanza(language := "en" if language == "auto" else language)
+        try_parser(name, None, language)
     elif name != "chunker":
         fetch_jars(name)
 

@@ -5,13 +5,15 @@ import importlib.metadata
 import json
 import os
 import runpy
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
 
-from raycap.errors import RaycapError
+from raycap.errors import RaycapError, first_line
 from raycap.text.decompose import Decomposition, Span, decompose
 from raycap.text.tokens import normalise_token, tokenize
 from raycap.text.tree_parser import TreeParser
@@ -27,30 +29,35 @@ def _processors(language: str) -> list[str]:
 
 
 def _load_pipeline(folder: Path, language: str) -> Any:
-    model_files(folder, language)
+    """From a copy that torch accepts. stanza's own files stay as its checksums expect them."""
+    files = model_files(folder, language)
     import stanza
 
-    try:
-        return stanza.Pipeline(
-            language,
-            dir=str(folder),
-            processors=",".join(["tokenize", *_processors(language)]),
-            tokenize_pretokenized=True,
-            download_method=None,
-            constituency_batch_size=128,
-            use_gpu=False,
-            logging_level="ERROR",
-        )
-    except Exception as error:  # a damaged checkpoint fails in many ways
-        if "not in the zipfile format" not in f"{error} {error.__cause__} {error.__context__}":
+    from raycap.text.stanza_files import copy_as_zip
+
+    # A damaged checkpoint fails in many ways.
+    with tempfile.TemporaryDirectory(prefix="raycap-stanza-") as copy:
+        shutil.copy(folder / "resources.json", copy)
+        for name in (file.relative_to(folder) for file in files):
+            try:
+                copy_as_zip(folder / name, copy / name)
+            except Exception as error:
+                cause = f"{name} does not load ({first_line(error)})"
+                raise _models_error(folder, language, cause) from error
+        try:
+            return stanza.Pipeline(
+                language,
+                dir=copy,
+                processors=",".join(["tokenize", *_processors(language)]),
+                tokenize_pretokenized=True,
+                download_method=None,
+                constituency_batch_size=128,
+                use_gpu=False,
+                logging_level="ERROR",
+            )
+        except Exception as error:
             cause = f"they do not load ({type(error).__name__})"
             raise _models_error(folder, language, cause) from error
-        # Downloading again would not fix this, and only the user may opt in to unsafe loading.
-        raise RaycapError(
-            f"The stanza models in {folder} are not in torch's zip format, the only one that "
-            "this torch loads safely. If you trust them, load each .pt file with "
-            "weights_only=False and write it back with torch.save. Otherwise use the chunker."
-        ) from error
 
 
 class StanzaTagger:
@@ -169,4 +176,3 @@ def fetch_stanza(language: str = "en") -> None:
             f"Cannot download stanza's models into {folder}: {error}. Check the network, or "
             f"copy that folder from a machine where {_fetch_command(language)} has run."
         ) from error
-    model_files(folder, language)

@@ -20,8 +20,10 @@ def get_world_size() -> int:
 def wrap_ddp(model: nn.Module) -> nn.Module:
     if get_world_size() == 1:
         return model
-    # No buffer changes in training.
-    return DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # No buffer changes in training. The argument for this has different names in torch's releases.
+    ddp.broadcast_buffers = False
+    return ddp
 
 
 def all_reduce(values: Tensor) -> Tensor:

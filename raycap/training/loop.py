@@ -40,6 +40,14 @@ def read_locally(tasks: list[ReadTask], read: Read) -> Iterator[Batch]:
     return (batch for task in tasks for batch in read(task))
 
 
+def new_optimizer(phase: Phase, groups: list[list[Any]], device: torch.device) -> optim.Optimizer:
+    # Fused Adagrad has no CUDA kernel in the older torch releases that raycap supports.
+    # False, unlike None, would also turn off `foreach`.
+    fused = None if phase.optimizer == "adagrad" and device.type == "cuda" else True
+    listed = [{"params": group} for group in groups]
+    return _OPTIMIZERS[phase.optimizer](listed, phase.learning_rate, fused=fused)
+
+
 class Callback(Protocol):
     """Every worker calls its own, at the same points."""
 
@@ -74,11 +82,7 @@ class PhaseTrainer:
         self.loss_weights = torch.tensor(list(self.model.loss_weights.values()), device=device)
         groups = self.module.parameter_groups()
         self.parameters = [tensor for group in groups for tensor in group]
-        # Fused Adagrad has no CUDA kernel in the older torch releases that raycap supports.
-        fused = phase.optimizer != "adagrad" or device.type == "cpu"
-        self.optimizer = _OPTIMIZERS[phase.optimizer](
-            [{"params": group} for group in groups], phase.learning_rate, fused=fused
-        )
+        self.optimizer = new_optimizer(phase, groups, device)
         self.batch_size = self.args.train.images_per_step(self.data.size("train"))
         self.schedule = LRSchedule(phase, math.ceil(self.data.size("train") / self.batch_size))
         horizon = phase.average * self.schedule.steps

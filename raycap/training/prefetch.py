@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,7 +31,9 @@ def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[Devic
         inputs.record_stream(torch.cuda.default_stream(device))
         return batch, inputs
 
-    with ThreadPoolExecutor(1) as thread:
+    # A new thread starts on GPU 0, where pinning memory would give every rank a context.
+    choose_gpu = partial(torch.cuda.set_device, stream.device) if stream is not None else None
+    with ThreadPoolExecutor(1, initializer=choose_gpu) as thread:
         future = thread.submit(fetch)
         while ready := future.result():
             future = thread.submit(fetch)

@@ -83,7 +83,7 @@ def test_a_description_without_one_of_its_keys_gives_one_message(model):
         whole = json.loads(file.read_text())
         lacking = [{k: x for k, x in whole.items() if k != key} for key in whole.keys() - optional]
         config = whole.get("config", {})
-        for key in config.keys() - {"vision_only", "pooled", "bf16"}:  # Version 1 had none.
+        for key in config.keys() - {"vision_only", "as_published", "pooled", "bf16"}:  # Later ones.
             lacking.append(whole | {"config": {k: x for k, x in config.items() if k != key}})
         for content in lacking:
             file.write_text(json.dumps(content))

@@ -16,6 +16,7 @@ from raycap.runtime.capacity import Pool
 from raycap.stages.context import Context
 from raycap.stages.tracking import Tracker
 from raycap.stages.train import hyperparameters as search
+from raycap.stages.train.tune_objects import TuneObjects
 from raycap.stages.tune import stage as tune
 from raycap.storage import Location
 from tests.datasets import TINY_RUN, plan_of, prepared_index, small_config
@@ -53,13 +54,12 @@ def test_asha_stops_poor_trials_and_an_interrupted_winner_is_an_ordinary_run(
     # The good trial comes first, so that ASHA has something to measure the others by.
     seed = next(n for n in range(99) if config.search.draws(n, config.model)[0][RATE] == 0.02)
     config, run = config.model_copy(update={"seed": seed}), RunFolder(Location.of(tmp_path / "run"))
-    index, variants = prepared_index(tmp_path / "cache"), trial_configs(config)
-    winner, plans = variants[0], [plan_of(x, index, run.checkpoints) for x in variants]
+    index, winner = prepared_index(tmp_path / "cache"), trial_configs(config)[0]
     with pytest.raises(runner.Killed):
         runner.run(plan_of(winner, index, run.search / "work/1/checkpoints"), 22)
 
     context = Context(run, cluster, Tracker(run, config))
-    search.search(context, config.search, config.trial_settings(), plans)
+    search.search(context, config, plan_of(config, index, run.checkpoints), TuneObjects())
     results = run.search_results.read_json()
     by_rate = {row["settings"][RATE]: row for row in results["all"]}
     assert results["best"] == by_rate[0.02] and by_rate[0.02]["finished"]

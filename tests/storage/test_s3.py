@@ -206,3 +206,15 @@ def test_only_a_machine_on_ec2_asks_for_its_role(tmp_path, monkeypatch):
     assert aws.make_client(signed=True) is None and not asked
     (tmp_path / "vendor").write_text("Amazon EC2\n")
     assert aws.make_client(signed=True) is None and asked
+
+
+def test_a_requester_pays_bucket_is_named_as_a_cause_and_can_be_paid_for(shard, proxy, monkeypatch):
+    def respond(request, forward=proxy.respond):
+        signed = "x-amz-request-payer" in request.headers.get("Authorization", "")
+        return forward(request) if signed else (403, {}, b"")
+
+    proxy.respond = respond
+    with pytest.raises(RaycapError, match="set AWS_REQUEST_PAYER=requester"):
+        list(read_shard(shard))
+    change_settings(monkeypatch, AWS_REQUEST_PAYER="requester")
+    assert [sample.key for sample in read_shard(shard)] == KEYS

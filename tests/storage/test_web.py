@@ -5,6 +5,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
+from raycap.data.cache import CachedSample
+from raycap.data.loader.pixels import read_images
 from raycap.data.shards.shard import read_shard
 from raycap.data.shards.shard_set import find_shards
 from raycap.errors import RaycapError
@@ -144,3 +146,22 @@ def test_a_hub_file_that_changes_under_a_broken_read_is_refused(files, monkeypat
         storage.fault = replace_and_cut
         with pytest.raises(RaycapError, match="changed while it was being read"):
             list(read_shard(shard))
+
+
+def test_many_images_of_a_hub_shard_take_one_request(files, monkeypatch):
+    with web(files) as storage, hub(files, storage.url) as server:
+        use_hub(monkeypatch, server.url)
+        monkeypatch.setenv("HF_TOKEN", "hf_token")
+        [shard] = find_shards("hf://datasets/org/set/data/0.tar").shards
+        samples = list(read_shard(shard))[::-3]
+        storage.seen.clear()
+        rows = [CachedSample(x.key, x.entry, [], x.extent) for x in samples]
+        assert read_images(shard, rows) == [x.image for x in samples] and len(storage.seen) == 1
+
+
+@pytest.mark.parametrize("headers", [{"RateLimit": '"resolvers";r=0;t=290'}, {"Retry-After": 290}])
+def test_a_rate_limit_is_waited_out_for_as_long_as_the_server_says(headers, monkeypatch):
+    monkeypatch.setattr("time.sleep", (slept := []).append)
+    with Server(lambda _: (200, {}, b"content") if slept else (429, headers, b"")) as server:
+        assert Location(f"{server.url}/a").read_bytes() == b"content"
+    assert slept == [290]

@@ -24,12 +24,9 @@ def build_tiny_stanza(folder: Path) -> Path:
         for kind in ("pretrain", "pos", "constituency"):
             (folder / "en" / kind).mkdir(parents=True)
         trees = read_trees("\n".join(TREES))
-        # stanza asks for torch's old file format, which recent torch refuses to load safely.
-        save = torch.save
-        with mock.patch("torch.save", lambda data, path, **_: save(data, path)):
-            _write_vectors(folder, trees)
-            _train_tagger(folder, trees)
-            _train_parser(folder, trees)
+        _write_vectors(folder, trees)
+        _train_tagger(folder, trees)
+        _train_parser(folder, trees)
         _write_index(folder)
     finally:
         torch.set_num_threads(threads)
@@ -38,19 +35,30 @@ def build_tiny_stanza(folder: Path) -> Path:
 
 def build_tiny_tagger(folder: Path, language: str, sentences: list[str]) -> Path:
     """Resources with only a tagger, for another language. A sentence is "word/TAG word/TAG"."""
-    import torch
     from stanza.models.constituency.tree_reader import read_trees
 
     leaves = (("({1} {0})".format(*x.split("/")) for x in text.split()) for text in sentences)
-    trees, save = read_trees("\n".join(f"(ROOT (S {' '.join(x)}))" for x in leaves)), torch.save
+    trees = read_trees("\n".join(f"(ROOT (S {' '.join(x)}))" for x in leaves))
     for kind in ("pretrain", "pos"):
         (folder / "en" / kind).mkdir(parents=True)
-    with mock.patch("torch.save", lambda data, path, **_: save(data, path)):
-        _write_vectors(folder, trees)
-        _train_tagger(folder, trees)
+    _write_vectors(folder, trees)
+    _train_tagger(folder, trees)
     (folder / "en").rename(folder / language)
     _write_index(folder, language)
     return folder
+
+
+def _trusting_own_files(train):
+    """Training reads back what it saved. The files stay in the format that stanza gives them."""
+
+    def wrapped(folder, trees):
+        import torch
+
+        load = torch.load
+        with mock.patch("torch.load", lambda *given, **_: load(*given, weights_only=False)):
+            train(folder, trees)
+
+    return wrapped
 
 
 def _model(folder: Path, kind: str) -> str:
@@ -69,6 +77,7 @@ def _write_vectors(folder: Path, trees: list) -> None:
     Pretrain(vocab=vocab, emb=torch.eye(len(vocab))).save(_model(folder, "pretrain"))
 
 
+@_trusting_own_files
 def _train_tagger(folder: Path, trees: list) -> None:
     from stanza.models import tagger
 
@@ -102,6 +111,7 @@ def _train_tagger(folder: Path, trees: list) -> None:
     tagger.main([*options, "--no_char", "--cpu"])
 
 
+@_trusting_own_files
 def _train_parser(folder: Path, trees: list) -> None:
     import torch
     from stanza.models import constituency_parser

@@ -1,6 +1,8 @@
 """Weight averaging, schedules, smoothing, scheduled sampling, tied embeddings, and the pace."""
 
 import math
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from raycap.storage import Location
 from raycap.training import prefetch
 from raycap.training.checkpoints import TrainerState
 from raycap.training.ema import EMA
+from raycap.training.loop import new_optimizer
 from raycap.training.schedule import LRSchedule
 from tests.datasets import prepared_index
 from tests.models.skeleton_key.reference import make_model
@@ -118,3 +121,23 @@ def test_the_pace_tells_waiting_from_working(index, monkeypatch):
     for _ in pace.measure(slow()):
         now[0] += 3
     assert pace.summary() == {"images_per_second": 2 * 8 / 8, "waiting": 0.25}
+
+
+def test_the_prefetch_thread_starts_on_its_ranks_gpu(monkeypatch):
+    chosen, device = [], torch.device("cuda", 3)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda own: SimpleNamespace(device=own))
+    monkeypatch.setattr(
+        torch.cuda, "set_device", lambda x: chosen.append((x, threading.get_ident()))
+    )
+    assert list(prefetch.prefetched(iter([]), device)) == []
+    assert [(x, thread == threading.get_ident()) for x, thread in chosen] == [(device, False)]
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "fused"),
+    [("adagrad", "cuda", None), ("adam", "cuda", True), ("adagrad", "cpu", True)],
+)
+def test_an_optimizer_is_fused_or_left_to_choose_foreach(name, device, fused):
+    groups = [[torch.nn.Parameter(torch.zeros(1))]]
+    optimizer = new_optimizer(Phase(optimizer=name), groups, torch.device(device))
+    assert optimizer.defaults["fused"] is fused and optimizer.defaults["foreach"] is None

@@ -1,12 +1,13 @@
 """Pixels straight from the shards, for phases that run the encoder themselves."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
-from raycap.data.batching import bounded_batches
+from raycap.data.batching import MAX_BATCH_BYTES, bounded_batches
 from raycap.data.cache import Block, CachedSample, Samples
 from raycap.data.samples import BadSample, Sample
 from raycap.data.shards import Shard, read_shard
@@ -54,6 +55,9 @@ def read_images(shard: Shard, rows: list[CachedSample]) -> list[bytes]:
 def _stream(shard: Shard, rows: list[CachedSample]) -> Iterator[tuple[CachedSample, bytes]]:
     """Each row with its image's file, in the order that is quickest to read."""
     placed = [(row, row.extent) for row in rows if row.extent]
+    if len(placed) == len(rows) and shard.location.is_on_hub:
+        yield from _read_spans(shard.location, placed)
+        return
     if len(placed) == len(rows):
         for batch in bounded_batches(placed, len(placed), lambda pair: pair[1][1]):
             yield from thread_map(
@@ -67,3 +71,16 @@ def _stream(shard: Shard, rows: list[CachedSample]) -> Iterator[tuple[CachedSamp
             yield wanted.pop(item.key), item.image
             if not wanted:
                 return
+
+
+def _read_spans(
+    file: Location, placed: list[tuple[CachedSample, tuple[int, int]]]
+) -> Iterator[tuple[CachedSample, bytes]]:
+    """With what lies between the images, since the hub allows 3,000 requests in five minutes."""
+    in_order = sorted(placed, key=lambda pair: pair[1])
+    for _, group in itertools.groupby(in_order, lambda pair: pair[1][0] // MAX_BATCH_BYTES):
+        span = list(group)
+        start, end = span[0][1][0], sum(span[-1][1])
+        content = file.read_range(start, end - start)
+        for row, (offset, size) in span:
+            yield row, content[offset - start : offset - start + size]

@@ -46,7 +46,7 @@ def check_images(
 
     Parquet is fast only in row order, so its images are copied to `spool` for random access.
     """
-    digests, loaded = {}, _with_embedded(records)
+    digests, loaded = {}, with_embedded(records)
     with Progress("check", len(records), "images") as progress:
         for batch in bounded_batches(loaded, _BATCH, lambda item: len(item[1] or b"")):
             for (record, content), result in zip(batch, thread_map(_check, batch), strict=True):
@@ -73,7 +73,7 @@ def split_records(table: CaptionTable, config: DataConfig) -> list[Record]:
     return list(table.records.values())
 
 
-def _with_embedded(records: list[Record]) -> Iterator[tuple[Record, bytes | None]]:
+def with_embedded(records: list[Record]) -> Iterator[tuple[Record, bytes | None]]:
     yield from ((record, None) for record in records if not isinstance(record.image, EmbeddedImage))
     cells = {r.image: r for r in records if isinstance(r.image, EmbeddedImage)}
     in_order = sorted(cells, key=lambda image: (image.file, image.row))

@@ -1,8 +1,10 @@
 """Images that lie in a zip file beside their captions. They are read in place."""
 
+import functools
 import zipfile
 import zlib
 from dataclasses import dataclass
+from typing import Any
 
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing
@@ -23,6 +25,9 @@ class ZippedImage:
     def __str__(self) -> str:
         return f"{self.file}: {self.member.filename}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self.file, self.archive.start_dir, self.member)
+
     def stamp(self) -> tuple[int, int]:
         return self.member.file_size, self.member.CRC
 
@@ -37,6 +42,16 @@ class ZippedImage:
                 return opened.read(self.member.file_size + 1)
         except _DAMAGE as error:
             raise BadSample(f"cannot be unpacked: {error}") from error
+
+
+def _reopened(file: Location, version: int, member: zipfile.ZipInfo) -> ZippedImage:
+    return ZippedImage(file, _archive(file, version), member)
+
+
+@functools.lru_cache(8)
+def _archive(file: Location, version: int) -> zipfile.ZipFile:
+    """One for each process, as opening it reads its whole index."""
+    return zipfile.ZipFile(file.open())
 
 
 def is_zip(file: Location) -> bool:

@@ -3,7 +3,6 @@
 Every library is imported when first needed, since each takes seconds to load.
 """
 
-import json
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,26 +12,13 @@ from torch import Tensor, nn
 
 from raycap.config import EncoderConfig
 from raycap.errors import RaycapError
+from raycap.models.hub import hub_file
+from raycap.models.vision.normalisation import IMAGENET, listed_statistics, processor_settings
 from raycap.models.weights import no_larger_than
 from raycap.storage import Location
 
-_IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 _OF_ONE_SIZE = ("siglip_vision_model", "clip_vision_model")  # Unless told to interpolate.
 WEIGHTS = "model.safetensors"
-
-
-def hub_file(repository: str, name: str) -> Path:
-    """A file of a Hugging Face model. The hub is asked only for what is not on this machine."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    if Path(repository).is_dir():
-        return Path(repository, name)
-    cached = try_to_load_from_cache(repository, name)
-    if isinstance(cached, str):
-        return Path(cached)
-    if cached is not None:  # The cache remembers that the repository lacks this file.
-        raise FileNotFoundError(f"{repository} has no {name}")
-    return Path(hf_hub_download(repository, name))
 
 
 class Backbone(nn.Module):
@@ -40,7 +26,8 @@ class Backbone(nn.Module):
 
     prefix: ClassVar[str]
     network: Any
-    statistics: tuple[list[float], list[float]] = _IMAGENET
+    statistics: tuple[list[float], list[float]] = IMAGENET
+    bgr = False  # Whether it takes the channels in reverse.
 
     def __init__(self, config: EncoderConfig, saved: Path | None) -> None:
         super().__init__()
@@ -136,6 +123,8 @@ class TransformersBackbone(Backbone):
         tower = getattr(settings, "vision_config", None)
         if self.config.vision_only and type(tower) in transformers.MODEL_MAPPING:
             settings = tower
+        if self.config.as_published and settings.model_type == "vit_mae":
+            settings.mask_ratio = 0.0
         if download or saved:
             network, report = transformers.AutoModel.from_pretrained(
                 folder,
@@ -154,8 +143,10 @@ class TransformersBackbone(Backbone):
         for module in network.modules():
             if isinstance(module, nn.MultiheadAttention) and module.batch_first:
                 module.register_forward_pre_hook(_tokens_first)
-        if not saved:
-            self.statistics = _published_statistics(name)
+        if not saved and self.config.as_published:
+            self.statistics, self.bgr = processor_settings(name)
+        elif not saved:
+            self.statistics = listed_statistics(name)
 
     def forward(self, images: Tensor) -> Tensor:
         return _as_grid(self._outputs(images).last_hidden_state)
@@ -171,6 +162,12 @@ class TransformersBackbone(Backbone):
         network = getattr(self.network, "vision_model", self.network)
         if network.config.model_type in _OF_ONE_SIZE:
             return network(pixel_values=images, interpolate_pos_encoding=True)
+        if self.config.as_published and network.config.model_type == "vit_mae":
+            # It orders its patches by this noise, even when it masks none.
+            order = torch.arange(
+                network.embeddings.patch_embeddings.num_patches, device=images.device
+            )
+            return network(pixel_values=images, noise=order.expand(len(images), -1))
         return network(pixel_values=images)
 
     def save(self, folder: Path) -> None:
@@ -189,14 +186,6 @@ def _as_grid(states: Tensor) -> Tensor:
     # Class and register tokens come first, and are too few to make another row of patches.
     side = int(states.shape[1] ** 0.5)
     return states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
-
-
-def _published_statistics(name: str) -> tuple[list[float], list[float]]:
-    try:
-        settings = json.loads(hub_file(name, "preprocessor_config.json").read_bytes())
-        return settings["image_mean"], settings["image_std"]
-    except (FileNotFoundError, KeyError):
-        return _IMAGENET
 
 
 def build_backbone(config: EncoderConfig, saved: Path | None = None) -> Backbone:

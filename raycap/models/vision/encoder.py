@@ -86,7 +86,7 @@ class ImageEncoder(nn.Module, ABC):
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
         settings = self.config.model_dump(include={"size", "grid", "stage"})
-        in_weights = {"name", "pretrained", "vision_only"}
+        in_weights = {"name", "pretrained", "vision_only", "as_published"}
         settings |= self.config.model_dump(exclude=in_weights, exclude_defaults=True)
         return fingerprint(digest.hexdigest(), settings, PIXELS_VERSION)
 

@@ -20,10 +20,10 @@ from raycap.storage import Location
 class _Description(EncoderDescription):
     mean: tuple[float, float, float]
     std: tuple[Positive, Positive, Positive]
+    bgr: bool = False
 
 
 class GridEncoder(ImageEncoder):
-    key_prefix = b""  # As in the caches of the first release.
     mean: Tensor
     std: Tensor
 
@@ -33,6 +33,11 @@ class GridEncoder(ImageEncoder):
         for name, values in zip(("mean", "std"), backbone.statistics, strict=True):
             self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1))
         self.eval().requires_grad_(False)
+
+    @property
+    def key_prefix(self) -> bytes:
+        """Empty in the caches of the first release."""
+        return b"bgr" if self.backbone.bgr else b""
 
     @classmethod
     def from_config(cls, config: EncoderConfig, model: ModelConfig | None = None) -> Self:
@@ -64,6 +69,7 @@ class GridEncoder(ImageEncoder):
                 cause = first_line(error)
                 raise RaycapError(f"{folder}: the encoder cannot be loaded: {cause}") from error
         backbone.statistics = (list(description.mean), list(description.std))
+        backbone.bgr = description.bgr
         return cls(backbone)
 
     def save_weights(self, folder: Location) -> dict[str, Any]:
@@ -71,11 +77,12 @@ class GridEncoder(ImageEncoder):
             self.backbone.save(Path(staging))
             Location(staging).copy_folder(folder)
         mean, std = self.backbone.statistics
-        return {"mean": mean, "std": std}
+        return {"mean": mean, "std": std} | ({"bgr": True} if self.backbone.bgr else {})
 
     def forward(self, pixels: Tensor) -> Tensor:
         """uint8 [B, S, S, 3] -> [B, L, D]. The permutation leaves the images channels-last."""
         images = (pixels.permute(0, 3, 1, 2) - self.mean) / self.std
+        images = images.flip(1) if self.backbone.bgr else images
         if not self.config.pooled:
             return self._locations(self.backbone(images))
         grid, embedding = self.backbone.with_embedding(images)

@@ -1,5 +1,6 @@
 """The two actors of `prepare`. Each takes a shard, and commits one file for it."""
 
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from raycap.data.batching import sample_batches
+from raycap.data.batching import read_ahead, sample_batches
 from raycap.data.cache.files import CachedSample, ShardFiles, write_captions, write_features
 from raycap.data.levels import lacks_level, sentences_to_parse, take_parses, texts_at
 from raycap.data.samples import BadSample, Problem, Sample
@@ -55,6 +56,8 @@ class ParseCaptions:
 
 
 class EncodeImages:
+    """Reading, decoding and encoding each have a thread, so that a GPU need not wait."""
+
     def __init__(self, load: Callable[[], Any], pool: Pool) -> None:
         # Imported here, so that parser actors start without torch.
         from raycap.models.devices import setup_device
@@ -65,6 +68,7 @@ class EncodeImages:
         a_thread = max(_PIXELS_A_THREAD // self.encoder.config.size**2, 1)
         self.batch_size = 128 if pool.gpus else min(a_thread * pool.threads, _LARGEST_BATCH)
         self.map = ThreadPoolExecutor(pool.threads).map if pool.threads > 1 else map
+        self.device_in_use = threading.Lock()
 
     def __call__(self, job: ShardJob) -> ShardJob:
         if not job.files.features.exists():
@@ -75,7 +79,16 @@ class EncodeImages:
 
     def _encode(self, shard: Shard, problems: list[Problem]) -> Iterator[tuple[str, np.ndarray]]:
         samples = (item for item in read_shard(shard) if isinstance(item, Sample))
-        for batch in sample_batches(samples, self.batch_size):
+        files = read_ahead(sample_batches(samples, self.batch_size))
+        for keys, pixels in read_ahead(self._decoded(files, problems)):
+            with self.device_in_use:
+                features = self.encoder.encode(pixels)
+            yield from zip(keys, features, strict=True)
+
+    def _decoded(
+        self, batches: Iterator[list[Sample]], problems: list[Problem]
+    ) -> Iterator[tuple[list[str], np.ndarray]]:
+        for batch in batches:
             usable = {}
             for sample, result in zip(batch, self.map(self._pixels, batch), strict=True):
                 if isinstance(result, Problem):
@@ -83,8 +96,7 @@ class EncodeImages:
                 else:
                     usable[sample.key] = result
             if usable:
-                features = self.encoder.encode(list(usable.values()))
-                yield from zip(usable, features, strict=True)
+                yield list(usable), np.stack(list(usable.values()))
 
     def _pixels(self, sample: Sample) -> np.ndarray | Problem:
         try:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from raycap.config import DataConfig
 from raycap.data.rejects import REJECTS_FILE, TooManyRejects, save_rejects_to, write_rejects
-from raycap.data.samples import SPLITS, Record, Sample
+from raycap.data.samples import SPLITS, Entry, Record, Sample
 from raycap.data.shards import DamagedShard, shard_set
 from raycap.data.shards.shard import write_shard
 from raycap.data.shards.shard_set import MANIFEST, UNFINISHED, MapFn, ShardSet, has_manifest
@@ -64,10 +64,10 @@ def _stamp(record: Record) -> tuple[int | None, int | str | None]:
 def _ingest_into_cache(table: CaptionTable, cache: Location, config: DataConfig) -> ShardSet:
     """It deletes nothing, as other runs may be reading. One key always gives the same files."""
     out = cache / "shards" / (key := _fingerprint(table, config))
-    if found := _intact_shards(table, out, config):
+    if found := _reusable_shards(table, out, config):
         return found
     with turn_at(cache, f"shards-{key}", "the same shards"):
-        if found := _intact_shards(table, out, config):
+        if found := _reusable_shards(table, out, config):
             return found
         with _usable_records(table, config) as records:
             return _write(table, records, out, config, key)
@@ -82,7 +82,7 @@ def _ingest_table(
                 f"{out}: holds shards of other data or settings. "
                 "Choose another --out, or replace them with --overwrite."
             )
-        if found := _intact_shards(table, out, config):
+        if found := _reusable_shards(table, out, config):
             return found
     _refuse_foreign_folder(out)
     if not has_manifest(out):
@@ -94,7 +94,7 @@ def _ingest_table(
     return written
 
 
-def _intact_shards(table: CaptionTable, out: Location, config: DataConfig) -> ShardSet | None:
+def intact_shards(out: Location) -> ShardSet | None:
     if not has_manifest(out):
         return None
     found = shard_set.read_manifest(out)
@@ -102,7 +102,12 @@ def _intact_shards(table: CaptionTable, out: Location, config: DataConfig) -> Sh
         thread_map(shard_set.check_size, found.shards)
     except DamagedShard:
         return None
-    if found.account:
+    return found
+
+
+def _reusable_shards(table: CaptionTable, out: Location, config: DataConfig) -> ShardSet | None:
+    found = intact_shards(out)
+    if found and found.account:
         found.account.check_limit(table.file, found.problems, config.max_rejected)
     return found
 
@@ -125,7 +130,7 @@ def _write(
 ) -> ShardSet:
     size = shard_size(len(records), config)
     # In hash order, each shard is a fair sample even where the source is sorted by subject.
-    shuffled = sorted(records, key=_key)
+    shuffled = sorted(records, key=lambda record: sample_key(record.entry))
     written = ShardSet([], table.problems, table.warnings, table.account())
     with Progress("ingest", len(records), "images") as progress:
         for split in SPLITS:
@@ -160,9 +165,9 @@ def _clear(out: Location) -> None:
             file.remove()
 
 
-def _key(record: Record) -> str:
+def sample_key(entry: Entry) -> str:
     # File names may hold dots, at which WebDataset readers would cut the key.
-    return f"{stable_hash('key:' + record.entry.file_name):016x}"
+    return f"{stable_hash('key:' + entry.file_name):016x}"
 
 
 def _samples(records: list[Record]) -> Iterator[Sample]:
@@ -172,4 +177,4 @@ def _samples(records: list[Record]) -> Iterator[Sample]:
 
 def _sample(record: Record) -> Sample:
     assert record.image
-    return Sample(_key(record), record.entry, record.image.read_bytes())
+    return Sample(sample_key(record.entry), record.entry, record.image.read_bytes())

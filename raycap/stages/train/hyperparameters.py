@@ -1,27 +1,26 @@
-"""Search: trials of other training settings compete under ASHA, and the best becomes the model."""
+"""Search: trials of other training settings compete, and the best becomes the model."""
 
 import math
 from typing import Any
 
-from raycap.config import SearchConfig
+from raycap.config import Config
 from raycap.errors import RaycapError
 from raycap.progress import describe_settings, say
 from raycap.runs import FORMAT_VERSION, RunFolder
 from raycap.stages.context import Context
+from raycap.stages.train.tune_objects import TuneObjects
 from raycap.training import TrainingPlan
 
 
-def search(
-    context: Context, config: SearchConfig, draws: list[dict[str, Any]], plans: list[TrainingPlan]
-) -> None:
+def search(context: Context, config: Config, plan: TrainingPlan, objects: TuneObjects) -> None:
     """Leave the winner's checkpoints and curves as the run's own, and write the results last."""
-    run, work, args = context.run, context.run.search / "work", plans[0].args
+    run, work, args = context.run, context.run.search / "work", plan.args
     if not run.search_results.exists():
         # Kept at once, so that an interrupted copy goes on with the same winner.
         if not (verdict := work / "verdict.json").exists():
-            from raycap.stages.train.asha import run_trials
+            from raycap.stages.train.trials import run_trials
 
-            rows = run_trials(context, config, draws, plans)
+            rows = run_trials(context, config, plan, objects)
             verdict.write_json(_choose_best(rows, args.train.select_by))
         best = (results := verdict.read_json())["best"]
         winner = RunFolder(work / str(best["trial"]))

@@ -11,6 +11,7 @@ from raycap.progress import Progress, say
 from raycap.runs import RunFolder
 from raycap.runtime import StatusStore
 from raycap.stages.tracking import Log
+from raycap.storage.filesystem import as_filesystem
 from raycap.training import TensorBoardLogger, TrainerState, TrainingPlan, distributed
 
 _SECONDS_BETWEEN_UPDATES = 2.0
@@ -20,7 +21,7 @@ class StatusWriter:
     """The workers' side: curves and the status from rank 0, and a report to Ray from all."""
 
     def __init__(self, run: RunFolder, store: StatusStore) -> None:
-        self.store = store
+        self.store, self.checkpoints = store, run.checkpoints
         is_first = distributed.get_rank() == 0
         self.tensorboard = TensorBoardLogger(run.tensorboard) if is_first else None
         self.written_at = 0.0
@@ -37,12 +38,18 @@ class StatusWriter:
     def on_epoch_end(self, phase: Phase, state: TrainerState, speed: dict[str, float]) -> None:
         import ray.train
 
+        checkpoint = None
         if self.tensorboard:
+            files, path = as_filesystem(self.checkpoints / phase.name)
+            checkpoint = ray.train.Checkpoint(path, files)
             self.tensorboard.on_epoch_end(phase, state, speed)
             self.speeds[phase.name, state.epoch - 1] = speed
             self._write(phase, state)
         place = {"phase": phase.name, "epoch": state.epoch}
-        ray.train.report(place | state.history[-1] | speed)
+        # The loop has saved it already, in its own way, from which a resume is exact.
+        in_place = ray.train.CheckpointUploadMode.NO_UPLOAD
+        metrics = place | state.history[-1] | speed
+        ray.train.report(metrics, checkpoint, checkpoint_upload_mode=in_place)
 
     def close(self) -> None:
         if self.tensorboard:

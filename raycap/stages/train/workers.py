@@ -1,22 +1,22 @@
 """The workers of Ray Train. They start again from the last checkpoint when one is lost."""
 
-import tempfile
 from functools import partial
 
 import torch
-from ray.train import FailureConfig, RunConfig, TrainingFailedError
-from ray.train.torch import TorchConfig
+from ray.train import FailureConfig, Result, RunConfig, TrainingFailedError
 from ray.train.v2.api.config import ScalingConfig
 
 from raycap.errors import RaycapError
 from raycap.models.devices import setup_device
 from raycap.runs import RunFolder
-from raycap.runtime import Cluster, Pool, StatusStore
-from raycap.runtime.compat import file_rendezvous_config, fit_torch_trainer
+from raycap.runtime import Cluster, Pool, StatusStore, pools
+from raycap.runtime.compat import file_rendezvous_config, fit_torch_trainer, prepared_torch_config
 from raycap.runtime.embedded import environment
+from raycap.runtime.nodes import bind_gloo_to_node_address
 from raycap.runtime.streaming import start_services_here, through_tasks
 from raycap.stages.context import Context
 from raycap.stages.train.status import StatusWriter
+from raycap.storage.filesystem import as_filesystem
 from raycap.training import TrainingPlan, distributed, loop
 
 # Taking in a new node costs a restart, and the steps since the last checkpoint.
@@ -28,28 +28,24 @@ def run_workers(
 ) -> None:
     run, cluster = context.run, context.cluster
     resources, backend = cluster.resources, "nccl" if pool.gpus else "gloo"
-    torch_config = file_rendezvous_config if cluster.embedded else TorchConfig
+    if cluster.embedded:
+        torch_config = file_rendezvous_config(backend)
+    else:
+        torch_config = prepared_torch_config(backend, bind_gloo_to_node_address)
     if not cluster.one_node:
         start_services_here()
     # Lists the run in Ray's dashboard, at the cost of one more actor.
     listed = {} if cluster.is_own else {"RAY_TRAIN_ENABLE_STATE_TRACKING": "1"}
-    # Ray Train's own storage gets nothing of worth: the checkpoints are ours.
-    with (
-        tempfile.TemporaryDirectory(prefix="raycap-train-") as scratch,
-        environment(listed),
-        cluster.interrupter.waking_by(partial(store.post, "stop", True)),
-    ):
-        failures = FailureConfig(max_failures=resources.restarts)
-        run_config = RunConfig(name=run.place.name, storage_path=scratch, failure_config=failures)
+    with environment(listed), cluster.interrupter.waking_by(partial(store.post, "stop", True)):
         try:
             fit_torch_trainer(
                 partial(_work, run, plan, numbers, pool, store),
                 # A failure that a worker has explained, such as a NaN or a full disk, would recur.
                 is_fatal=partial(store.read, "failure"),
                 is_stopped=partial(store.read, "stop"),
-                torch_config=torch_config(backend=backend),
+                torch_config=torch_config,
                 scaling_config=_scaling(pool, cluster),
-                run_config=run_config,
+                run_config=_run_config(run, resources.restarts),
             )
         except TrainingFailedError as error:
             if cause := store.read("failure"):
@@ -59,6 +55,22 @@ def run_workers(
                 f"{str(error).strip().splitlines()[-1]}\n"
                 f"The details are in {cluster.log}. The same command, without --overwrite, resumes."
             ) from error
+
+
+def _run_config(run: RunFolder, restarts: int) -> RunConfig:
+    """The run's folder is Ray Train's experiment, so that `Result.from_path` opens it."""
+    files, path = as_filesystem(run.place)
+    if run.train_results.exists():
+        try:
+            Result.from_path(path, files)
+        except Exception:  # Cut short, or of deleted checkpoints. Ray Train would refuse to start.
+            run.train_results.remove()
+    return RunConfig(
+        name=run.place.name,
+        storage_path=run.place.parent.path,
+        storage_filesystem=files,
+        failure_config=FailureConfig(max_failures=restarts),
+    )
 
 
 def _scaling(pool: Pool, cluster: Cluster) -> ScalingConfig:
@@ -74,10 +86,10 @@ def _scaling(pool: Pool, cluster: Cluster) -> ScalingConfig:
     )
 
 
-def ray_feed(threads: int) -> loop.Feed:
+def ray_feed(readers: int) -> loop.Feed:
     # Spread out, the feed would keep nodes up that training does not need.
     name = f"train-{distributed.get_rank()}"
-    return partial(through_tasks, concurrency=2 * threads, name=name, nearby=True)
+    return partial(through_tasks, concurrency=readers, name=name, nearby=True)
 
 
 def _work(
@@ -87,7 +99,7 @@ def _work(
     callback = StatusWriter(run, store)
     # Ray Train reports whichever worker fails first, which may be one that only lost its peer.
     try:
-        loop.train(plan, numbers, device, ray_feed(pool.threads), callback)
+        loop.train(plan, numbers, device, ray_feed(pools.readers(pool)), callback)
         callback.close()
     except RaycapError as error:
         store.post("failure", str(error))

@@ -1,0 +1,47 @@
+"""How a transformers model wants its pixels."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from raycap.models.hub import hub_file
+
+Statistics = tuple[list[float], list[float]]  # Each channel's mean and deviation, of 0 to 1.
+IMAGENET: Statistics = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def listed_statistics(name: str) -> Statistics:
+    """Without `encoder.as_published`: those that the one file lists, or else ImageNet's."""
+    try:
+        settings = json.loads(hub_file(name, _FILES[0]).read_bytes())
+        return settings["image_mean"], settings["image_std"]
+    except (FileNotFoundError, KeyError):
+        return IMAGENET
+
+
+def processor_settings(name: str) -> tuple[Statistics, bool]:
+    """With whether the channels are reversed. The processor's class knows what its file omits."""
+    from transformers import AutoImageProcessor
+
+    if not (file := _processor_file(name)):
+        return IMAGENET, False
+    processor = AutoImageProcessor.from_pretrained(file.parent, trust_remote_code=False)
+    normalises = getattr(processor, "do_normalize", False)
+    mean, std = (processor.image_mean, processor.image_std) if normalises else (0.0, 1.0)
+    white = 255 * processor.rescale_factor if getattr(processor, "do_rescale", False) else 255
+    # Rounded, so that 255 × 1/255 is 1 in whatever digits the file has it.
+    scaled = [[x / round(white, 6) for x in _by_channel(values)] for values in (mean, std)]
+    return (scaled[0], scaled[1]), bool(getattr(processor, "do_flip_channel_order", False))
+
+
+def _processor_file(name: str) -> Path | None:
+    for wanted in _FILES:
+        with contextlib.suppress(FileNotFoundError):
+            if (file := hub_file(name, wanted)).is_file():
+                return file
+    return None
+
+
+def _by_channel(values: float | list[float]) -> list[float]:
+    return [values] * 3 if isinstance(values, int | float) else list(values)
