@@ -66,7 +66,7 @@ def test_a_hub_that_fails_is_not_taken_for_a_missing_file(tmp_path, monkeypatch)
     def respond(request):
         if not (file := tmp_path / request.path.rpartition("/")[2]).exists():
             return 503, {}, b""
-        return 200, {"ETag": file.name, "X-Repo-Commit": "c" * 40}, file.read_bytes()
+        return 200, {"ETag": file.stem, "X-Repo-Commit": "c" * 40}, file.read_bytes()
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     with Server(respond) as hub, pytest.raises(RaycapError, match="did not answer for preproc"):
