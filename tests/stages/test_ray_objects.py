@@ -61,7 +61,7 @@ def test_the_program_in_the_docs_runs_and_then_resumes(shared_ray, scenes, tmp_p
     made = runpy.run_path("program.py", run_name="__main__")
     result, rows = made["result"], made["test"].take_all()
     expected = raycap.Captioner.load(result.model).caption(row["image"] for row in rows)
-    written = {x["key"]: x["caption"] for x in pq.read_table("captions").to_pylist()}
+    written = {x["key"]: x["caption"] for x in pq.read_table("runs/detailed/captions").to_pylist()}
     assert written == {row["key"]: x.caption for row, x in zip(rows, expected, strict=True)}
     winner = json.loads(Path(result.path, "search/results.json").read_text())["best"]
     assert result.search.get_best_result().metrics["score"] == winner["score"]
