@@ -100,7 +100,7 @@ def over_batches(dataset: Any, work: Callable[[dict[str, Any]], Any], name: str)
             return _pack(error)
 
     mapped = map_with_retries(dataset, check, RETRIES, batch_size=None, batch_format="numpy")
-    return _results(_quietened(mapped), name)
+    return _results(mapped, name)
 
 
 def start_services_here() -> None:
@@ -150,10 +150,7 @@ def _dataset(items: Sequence[Any]) -> Any:
     import ray.data
 
     # from_arrow would run a task that needs a whole free CPU, and hang where there is none.
-    return _quietened(ray.data.from_blocks(list(map(_pack, items))))
-
-
-def _quietened(dataset: Any) -> Any:
+    dataset = ray.data.from_blocks(list(map(_pack, items)))
     dataset.context.enable_progress_bars = False
     dataset.context.print_on_execution_start = False
     callbacks = dataset.context.custom_execution_callback_classes
