@@ -38,10 +38,10 @@ class RunResult:
     @cached_property
     def tune(self) -> "ResultGrid":
         """The trials of decoding settings. Tune unpickles its files to read them."""
-        from raycap.runtime.experiments import read_results
+        from raycap.runtime.experiments import best_of, read_results
 
         run = RunFolder(Location.of(self.path))
-        return read_results(run.tune, f"best_{run.load_config().train.select_by}")
+        return read_results(run.tune, best_of(run.load_config().train.select_by))
 
     @cached_property
     def search(self) -> "ResultGrid | None":

@@ -67,7 +67,9 @@ class BatchCaptioner:
         if is_arrow:
             return pa.table({name: batch[name] for name in present} | added)
         arrays = {k: np.fromiter(x.to_pylist(), object, len(rows)) for k, x in added.items()}
-        return batch.assign(**arrays) if hasattr(batch, "assign") else dict(batch) | arrays
+        if hasattr(batch, "assign"):
+            return batch.assign(**arrays)
+        return {name: _with_lists(column) for name, column in batch.items()} | arrays
 
     def _caption(self, images: Sequence[Any]) -> list[dict[str, Any]]:
         try:
@@ -77,3 +79,11 @@ class BatchCaptioner:
                 return [{"error": str(error).removeprefix("images[0]: ").rstrip(".")}]
         # One bad image costs the others nothing.
         return [row for image in images for row in self._caption([image])]
+
+
+def _with_lists(column: Any) -> Any:
+    """Ray gives lists of texts as arrays of objects, and would pickle those if it got them back."""
+    if not any(isinstance(cell, np.ndarray) and cell.dtype == object for cell in column):
+        return column
+    cells = (cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in column)
+    return np.fromiter(cells, object, len(column))

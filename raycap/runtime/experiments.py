@@ -30,6 +30,11 @@ class _ResultCallback(tune.Callback):
         return {}
 
 
+def best_of(name: str) -> str:
+    """What a trial calls that column of its best result. TensorBoard loses names with a plus."""
+    return f"best_{name.replace('+', '_')}"
+
+
 def run_experiment(
     trainable: Any,
     space: dict[str, Any],
@@ -47,8 +52,10 @@ def run_experiment(
         tempfile.TemporaryDirectory(prefix="raycap-tune-") as scratch,
         environment({"TUNE_DISABLE_SIGINT_HANDLER": "1"}),
     ):
+        sized: Any = tune.with_resources(trainable, {"CPU": pool.cpus, "GPU": pool.gpus})
+        sized.__qualname__ = trainable.__name__  # What Ray's dashboard calls the actors.
         tuner = tune.Tuner(
-            tune.with_resources(trainable, {"CPU": pool.cpus, "GPU": pool.gpus}),
+            sized,
             param_space=space,
             tune_config=tune.TuneConfig(
                 reuse_actors=True,

@@ -63,6 +63,7 @@ def test_the_program_in_the_docs_runs_and_then_resumes(shared_ray, scenes, tmp_p
     expected = raycap.Captioner.load(result.model).caption(row["image"] for row in rows)
     written = {x["key"]: x["caption"] for x in pq.read_table("runs/detailed/captions").to_pylist()}
     assert written == {row["key"]: x.caption for row, x in zip(rows, expected, strict=True)}
+    assert pq.read_table("runs/detailed/captions")["captions"].type == pa.list_(pa.string())
     winner = json.loads(Path(result.path, "search/results.json").read_text())["best"]
     assert result.search.get_best_result().metrics["score"] == winner["score"]
     assert "data:image" in Path(result.path, "report.html").read_text()
@@ -144,7 +145,7 @@ def test_training_and_tuning_show_as_rays_results(finished):
     assert list(reported.metrics_dataframe["CIDEr"]) == history
     tuned = json.loads(Path(finished.path, "tune/results.json").read_text())["best"]
     best = finished.tune.get_best_result().metrics
-    assert best["best_CIDEr+Pairs"] == tuned["CIDEr+Pairs"] and finished.search is None
+    assert best["best_CIDEr_Pairs"] == tuned["CIDEr+Pairs"] and finished.search is None
 
     settings = {name: x for name, x in tuned.items() if name.endswith(("beam", "gamma"))}
     foreign = ray.train.Checkpoint(

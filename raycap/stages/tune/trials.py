@@ -15,7 +15,7 @@ from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
 from raycap.runtime import Pool, pools
-from raycap.runtime.experiments import run_experiment
+from raycap.runtime.experiments import best_of, run_experiment
 from raycap.stages.context import Context
 from raycap.stages.prepare.stage import held_out
 from raycap.storage import Location
@@ -59,7 +59,7 @@ class DecodingTrial(tune.Trainable):
         # Dashboards judge a trial by its last result, and show the first columns.
         best = max(self.rows, key=lambda row: row[metric])
         shown = (metric, "CIDEr", *inputs.steps[0], "words")
-        so_far = {f"best_{name}": best[name] for name in shown}
+        so_far = {best_of(name): best[name] for name in shown}
         return so_far | row | {"done": len(self.rows) == len(inputs.steps)}
 
 
