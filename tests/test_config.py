@@ -18,7 +18,8 @@ def with_flags(*assignments, recipe="default"):
 def test_each_recipe_is_valid_and_differs_from_the_others():
     configs = {load_config(name).model_dump_json() for name in recipe_names()}
     assert len(configs) == len(recipe_names()) >= 4
-    assert load_config("paper") == load_config("default", version=1) == Config()
+    paper = load_config("paper", {"encoder.as_published": False})
+    assert paper == load_config("default", version=1) == Config()
 
 
 def test_overrides_reach_into_lists_and_keep_the_rest():
@@ -160,7 +161,7 @@ def test_fingerprints_hold_only_the_newer_settings_that_are_in_use():
     assert Config().decode.for_key().keys() == stored
     assert Config().decode.updated(top_p=1).for_key().keys() == {*stored, "top_p"}
     # As the first release computed it.
-    assert fingerprint(load_config("post-word").for_key()) == "6644beac9a2a2bf0"
+    assert fingerprint(load_config("post-word", version=1).for_key()) == "6644beac9a2a2bf0"
 
 
 @pytest.mark.parametrize(

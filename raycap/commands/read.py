@@ -14,6 +14,7 @@ from raycap.data.shards import Shard, ShardSet, check_size, read_shard
 from raycap.data.sources import CaptionTable, open_source
 from raycap.data.sources.formats.parquet import EmbeddedImage
 from raycap.data.sources.validation import split_records, with_embedded
+from raycap.errors import RaycapError
 from raycap.runtime.cluster import keep_ray_running
 from raycap.storage import thread_map
 
@@ -88,5 +89,8 @@ def _table(rows: list[_Row], columns: list[str]) -> pa.Table:
     table = pa.table(list(zip(*cells, strict=True)), schema=pa.schema(_COLUMNS))
     for name in columns:
         values = [getattr(x, name) if name in _OWN else x.fields.get(name) for x, _ in rows]
-        table = table.append_column(name, pa.array(values, _OWN.get(name)))
+        try:
+            table = table.append_column(name, pa.array(values, _OWN.get(name)))
+        except pa.ArrowException as error:
+            raise RaycapError(f"columns: the field '{name}' has mixed types: {error}") from None
     return table

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
 from raycap.config import DataConfig
@@ -59,14 +60,17 @@ class Columns:
     def sample(self, row: dict[str, Any]) -> tuple[Entry, bytes]:
         """Raises BadSample. An image without a key is named by its content."""
         image = _image_file(image_of(row[self.image]))
-        name = self.name_of(row) or hashlib.sha256(image).hexdigest()[:16]
         cells = {column: _plain(cell) for column, cell in row.items() if column != self.image}
+        split = split_field(cells[self.split]) if self.split else None
+        # Copies of an image in two splits or groups stay two images, as in a caption file.
+        place = f"{split} {self.group and cells[self.group]}".encode()
+        name = self.name_of(row) or hashlib.sha256(place + image).hexdigest()[:16]
         image_id = cells.get("image_id")
         entry = Entry(
             image_id=image_id if isinstance(image_id, int | str) else name,
             file_name=name,
             captions=[text for column in self.captions for text in _texts(cells[column])],
-            split=split_field(cells[self.split]) if self.split else None,
+            split=split,
             paragraphs=_texts(cells.get("paragraphs")),
             tags=tag_list(cells.get("tags")),
         )
@@ -80,9 +84,11 @@ class Columns:
 
 
 def _plain(cell: Any) -> Any:
-    """Without numpy's types, and with None for pandas' NaN."""
+    """Without numpy's and pandas' types. One null turns a block's whole numbers into floats."""
     cell = cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
-    return None if isinstance(cell, float) and np.isnan(cell) else cell
+    if isinstance(cell, float) and cell.is_integer():
+        return int(cell)
+    return None if pd.isna(cell) is True else cell
 
 
 def _texts(cell: Any) -> list[str]:

@@ -17,7 +17,8 @@ def cuda_trouble(index: int = 0) -> str | None:
     try:
         torch.ones(1, device=f"cuda:{index}").add(1).item()
     except RuntimeError as error:
-        return first_line(error).rstrip(".")
+        cause = first_line(error).rstrip(".")
+        return None if "out of memory" in cause or "busy" in cause else cause  # Those pass.
     return None
 
 

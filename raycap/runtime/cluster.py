@@ -77,7 +77,7 @@ class Cluster(contextlib.ExitStack):
         return self._connected_capacity()
 
     def capacity(self) -> Capacity:
-        """What `start` would find. It runs nothing, and starts no Ray of our own."""
+        """What `start` would find. It only tries any GPUs, and starts no Ray of our own."""
         import ray
 
         unstarted = self.is_own and not ray.is_initialized()

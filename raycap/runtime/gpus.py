@@ -7,6 +7,8 @@ from typing import Any
 
 from raycap.runtime.compat import NODE_LABEL
 
+_SECONDS = 120
+
 
 def unusable_gpus(nodes: list[dict[str, Any]]) -> str | None:
     """The trouble on the first node that has any."""
@@ -16,8 +18,10 @@ def unusable_gpus(nodes: list[dict[str, Any]]) -> str | None:
     check: Any = ray.remote(num_cpus=0, max_calls=1)(_trouble)
     having = [node for node in nodes if node["Resources"].get("GPU")]
     answers = [check.options(label_selector={NODE_LABEL: x["NodeID"]}).remote() for x in having]
-    for node, trouble in zip(having, ray.get(answers), strict=True):
-        if trouble:
+    # A node that is lost meanwhile would be waited for without end.
+    ready = ray.wait(answers, num_returns=len(answers), timeout=_SECONDS)[0] if answers else []
+    for node, answer in zip(having, answers, strict=True):
+        if answer in ready and (trouble := ray.get(answer)):
             return f"torch cannot use the GPU of {node['NodeManagerHostname']}: {trouble}"
     return None
 

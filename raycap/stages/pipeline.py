@@ -61,7 +61,7 @@ def run_stages(
     start = checks.check_setup(config, run)
     objects = objects or TuneObjects()
     if not run.search_results.exists() or overwrite:
-        objects.require_domains(config)
+        objects.check_can_search(config)
     source = open_source(data, config.data) if isinstance(data, str) else None
     name = data if isinstance(data, str) else dataset_ingest.NAME
     warn_of(checks.ignored_by_data(source), given)

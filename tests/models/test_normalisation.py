@@ -17,6 +17,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), dtype=np.uint
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 VIT = {"image_processor_type": "ViTImageProcessor"}
+EFFICIENT = {"image_processor_type": "EfficientNetImageProcessor"}
 ODD = VIT | {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5, 0.6, 0.7]}
 
 
@@ -33,6 +34,8 @@ def build(folder, as_published=True):
         ("preprocessor_config.json", ODD | {"do_normalize": False}),
         ("preprocessor_config.json", ODD | {"do_rescale": False, "image_std": [60, 60, 60]}),
         ("preprocessor_config.json", {"image_processor_type": "MobileViTImageProcessor"}),
+        ("preprocessor_config.json", ODD | EFFICIENT),
+        ("preprocessor_config.json", ODD | EFFICIENT | {"rescale_offset": True}),
         ("processor_config.json", {"image_processor": ODD}),
     ],
 )
@@ -69,6 +72,7 @@ def test_a_hub_that_fails_is_not_taken_for_a_missing_file(tmp_path, monkeypatch)
         return 200, {"ETag": file.stem, "X-Repo-Commit": "c" * 40}, file.read_bytes()
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("time.sleep", lambda _: None)
     with Server(respond) as hub, pytest.raises(RaycapError, match="did not answer for preproc"):
         use_hub(monkeypatch, hub.url)
         build("owner/name")

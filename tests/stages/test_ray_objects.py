@@ -125,6 +125,23 @@ def test_rows_of_one_image_are_joined_and_bad_rows_are_counted(ingested):
     assert str(found.account) == "14 rows read = 12 used + 2 rejected"
 
 
+def test_nulls_and_copies_without_a_key_are_ordinary_rows(ingested):
+    rows = [
+        {
+            "image": {"bytes": noise_bytes(n % 6), "path": None},
+            "text": "a dog",
+            "image_id": n or None,
+        }
+        | {"split": "test" if n == 6 else None}
+        for n in range(7)
+    ]
+    first = ingested(dataset(rows))
+    assert len(stored(first)) == 7
+    frame = pd.DataFrame(rows).convert_dtypes()
+    for same in (dataset(rows, 2), ray.data.from_blocks([frame])):
+        assert ingested(same).shards == first.shards
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [

@@ -50,7 +50,8 @@ def begun(tmp_path, config):
 @pytest.mark.parametrize("recipe", FIRST_RECIPES)
 def test_each_recipe_can_be_had_as_it_was_and_the_papers_are_unchanged(recipe):
     assert fingerprint(load_config(recipe, version=1).for_key()) == FIRST_RECIPES[recipe]
-    is_unchanged = load_config(recipe) == load_config(recipe, version=1)
+    now = load_config(recipe, {"encoder.as_published": False})  # A correction, which all get.
+    is_unchanged = now == load_config(recipe, version=1)
     assert is_unchanged == (recipe not in ("default", "flat", "best", "demo"))
 
 

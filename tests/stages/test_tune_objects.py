@@ -30,7 +30,7 @@ def test_optuna_draws_the_trials_hears_their_scores_and_a_resume_tells_it_the_ea
     settings = {"train.phases": [{"epochs": 5, "learning_rate": tune.loguniform(1e-3, 1e-1)}]}
     settings |= {"search": {"trials": 3, "space": {"model.hidden": {"uniform": [8, 24]}}}}
     optuna = OptunaSearch(seed=0)
-    config, objects = setup(settings, optuna, ASHAScheduler(max_t=2, grace_period=2))
+    config, objects = setup(settings, optuna, ASHAScheduler(max_t=2, grace_period=2, mode="max"))
     run, earlier = RunFolder(Location.of(tmp_path / "run")), {RATE: 0.01, "model.hidden": 9}
     (run.search / "work/draws.json").write_json([earlier])
     plan = plan_of(config, prepared_index(tmp_path / "cache"), run.checkpoints)
@@ -45,13 +45,14 @@ def test_optuna_draws_the_trials_hears_their_scores_and_a_resume_tells_it_the_ea
 def test_domains_are_sampled_by_the_seed_and_each_sample_covers_the_grid(tmp_path):
     def drawn(seed, **space):
         config, objects = setup({"search": {"space": space, "trials": 3}, "seed": seed})
+        objects.check(config)
         return RecordingSearcher(config, objects, Location.of(tmp_path / "none")).planned
 
     grid = {"model.hidden": tune.grid_search([8, 16])}
     assert drawn(0, **grid) == [{"model.hidden": 8}, {"model.hidden": 16}]
     mixed = grid | {
         "model.dropout": tune.uniform(0, 1),
-        "train.batch_size": tune.qrandint(4, 16, 4),
+        "train.batch_size": tune.quniform(4, 16, 4),
     }
     assert drawn(0, **mixed) == drawn(0, **mixed) != drawn(1, **mixed)
     assert [x["model.hidden"] for x in drawn(0, **mixed)] == [8, 16] * 3
@@ -68,14 +69,21 @@ def test_another_domain_is_another_setting_and_a_decoding_grid_is_a_list():
 @pytest.mark.parametrize(
     ("settings", "options", "message"),
     [
-        ({"model.dropout": tune.uniform(0, 2)}, {}, r"model\.dropout.*less than 1"),
+        ({"model.dropout": tune.choice([0, 2])}, {}, r"model\.dropout.*less than 1"),
+        ({"model.hidden": tune.randint(0, 9)}, {}, r"model\.hidden.*greater"),
+        ({RATE: tune.randn(1, 0.1)}, {"searcher": OptunaSearch()}, "searcher: .*does not support"),
+        (
+            {RATE: tune.choice([1, 2])},
+            {"searcher": OptunaSearch({"x": tune.uniform(0, 1)})},
+            "has a space already",
+        ),
         ({"encoder.size": tune.choice([32, 64])}, {}, "cannot be searched"),
         ({"tune.skeleton_gamma": tune.uniform(0, 1)}, {}, "tuned on a grid"),
         ({}, {"searcher": OptunaSearch()}, "nothing to search"),
         ({RATE: tune.choice([1, 2])}, {"searcher": "optuna"}, "is no searcher"),
         ({RATE: tune.grid_search([1, 2])}, {"searcher": OptunaSearch()}, "Use tune.choice"),
         ({RATE: tune.choice([1, 2])}, {"scheduler": ASHAScheduler(mode="min")}, "leave out"),
-        ({RATE: tune.choice([1, 2])}, {"scheduler": HyperBandScheduler()}, "pauses or clones"),
+        ({RATE: tune.choice([1, 2])}, {"scheduler": HyperBandScheduler()}, "holds them in step"),
         ({f"search.space.{RATE}": {"domain": "choice([1])"}}, {}, "only Python can give"),
     ],
 )

@@ -24,8 +24,10 @@ def test_the_work_runs_on_cpus(scenes, tmp_path):
 
 
 def test_a_card_without_kernels_is_not_chosen(monkeypatch):
+    cause = "CUDA error: no kernel image is available for execution on the device"
+
     def launch(*_, **__):
-        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+        raise RuntimeError(cause)
 
     monkeypatch.setattr(devices, "cuda_trouble", devices.cuda_trouble.__wrapped__)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -34,6 +36,8 @@ def test_a_card_without_kernels_is_not_chosen(monkeypatch):
     assert devices.best_device().type == "cpu"
     with pytest.raises(RaycapError, match=r"no kernel image.*resources\.gpu=false"):
         devices.setup_device(gpu=True, threads=1)
+    cause = "CUDA error: out of memory"
+    assert devices.best_device().type == "cuda"
 
 
 def test_readers_do_not_grow_with_the_cores():

@@ -30,9 +30,13 @@ def processor_settings(name: str) -> tuple[Statistics, bool]:
     normalises = getattr(processor, "do_normalize", False)
     mean, std = (processor.image_mean, processor.image_std) if normalises else (0.0, 1.0)
     white = 255 * processor.rescale_factor if getattr(processor, "do_rescale", False) else 255
-    # Rounded, so that 255 × 1/255 is 1 in whatever digits the file has it.
-    scaled = [[x / round(white, 6) for x in _by_channel(values)] for values in (mean, std)]
-    return (scaled[0], scaled[1]), bool(getattr(processor, "do_flip_channel_order", False))
+    white = round(white, 6)  # So that 255 × 1/255 is 1, in whatever digits the file has it.
+    # EfficientNet's may subtract 1 first, and divide by the deviation twice.
+    offset = 1 if getattr(processor, "rescale_offset", False) else 0
+    power = 2 if getattr(processor, "include_top", False) else 1
+    means = [(x + offset) / white for x in _by_channel(mean)]
+    deviations = [x**power / white for x in _by_channel(std)]
+    return (means, deviations), bool(getattr(processor, "do_flip_channel_order", False))
 
 
 def _processor_file(name: str) -> Path | None:

@@ -87,7 +87,7 @@ class EncodeImages:
 
     def _decoded(
         self, batches: Iterator[list[Sample]], problems: list[Problem]
-    ) -> Iterator[tuple[list[str], np.ndarray]]:
+    ) -> Iterator[tuple[list[str], list[np.ndarray]]]:
         for batch in batches:
             usable = {}
             for sample, result in zip(batch, self.map(self._pixels, batch), strict=True):
@@ -96,7 +96,7 @@ class EncodeImages:
                 else:
                     usable[sample.key] = result
             if usable:
-                yield list(usable), np.stack(list(usable.values()))
+                yield list(usable), list(usable.values())
 
     def _pixels(self, sample: Sample) -> np.ndarray | Problem:
         try:

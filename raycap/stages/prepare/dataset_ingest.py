@@ -146,7 +146,7 @@ def _refuse_conflicts(rows: np.ndarray, firsts: np.ndarray, spool: Location) -> 
             key = _load(spool, differing[0])[0].file_name
             raise RaycapError(
                 f"The Dataset's rows with the key {key!r} have different {what}. "
-                "Rows share a key only to give one image more captions."
+                "Rows may share a key only as captions of one image. Mend it, or drop that column."
             )
 
 

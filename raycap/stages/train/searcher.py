@@ -3,12 +3,10 @@
 from typing import Any
 
 import numpy as np
-from ray import tune
 from ray.tune.search import Searcher
 from ray.tune.search.variant_generator import generate_variants
 
 from raycap.config import Config
-from raycap.config.search import Choices, is_integer_setting
 from raycap.progress import describe_settings, say
 from raycap.stages.train.tune_objects import METRIC, MODE, TuneObjects
 from raycap.storage import Location
@@ -24,12 +22,11 @@ class RecordingSearcher(Searcher):
         self.record, self.inner = record, objects.searcher
         self.draws: list[Settings] = record.read_json() if record.exists() else []
         self.recorded, self.numbers = len(self.draws), dict[str, int]()
-        space = {k: _as_domain(config, k, x) for k, x in config.search.space.items()}
         if self.inner:
-            self.inner.set_search_properties(METRIC, MODE, space | objects.domains)
+            self.inner.set_search_properties(METRIC, MODE, objects.space(config))
             self.planned, self.total = [], config.search.trials
         else:
-            own = objects.domains and _sample(space | objects.domains, config)
+            own = objects.domains and _sample(objects.space(config), config)
             self.planned = own or config.trial_settings()
             self.total = len(self.planned)
         self.total = max(self.total, self.recorded)
@@ -67,15 +64,6 @@ class RecordingSearcher(Searcher):
 
     def get_state(self) -> dict[str, Any]:
         return {}
-
-
-def _as_domain(config: Config, name: str, choices: Choices) -> Any:
-    if not (ends := choices.uniform or choices.log):
-        return tune.choice(choices.extremes)
-    if is_integer_setting(name, config.model):
-        kind = tune.randint if choices.uniform else tune.lograndint
-        return kind(round(ends[0]), round(ends[1]) + 1)
-    return (tune.uniform if choices.uniform else tune.loguniform)(*ends)
 
 
 def _sample(space: dict[str, Any], config: Config) -> list[Settings]:

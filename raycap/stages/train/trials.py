@@ -21,7 +21,7 @@ from raycap.runtime.experiments import run_experiment
 from raycap.stages.context import Context
 from raycap.stages.prepare.stage import held_out
 from raycap.stages.train.searcher import RecordingSearcher
-from raycap.stages.train.tune_objects import METRIC, MODE, TuneObjects
+from raycap.stages.train.tune_objects import METRIC, MODE, TuneObjects, mode_of
 from raycap.storage import Location
 from raycap.training import TensorBoardLogger, TrainerState, TrainingPlan, loop
 
@@ -47,7 +47,10 @@ def run_trials(
             say(f"search trial {result['trial']}: {result['failure'] or news}")
 
     scheduler = objects.scheduler or _asha(config)
-    scheduler.set_search_properties(METRIC, MODE)
+    # It takes neither if it already has one of those that it is given.
+    scheduler.set_search_properties(
+        None if scheduler.metric else METRIC, None if mode_of(scheduler) else MODE
+    )
     trainable = tune.with_parameters(_trial, plan_of=plan_of, pool=pool)
     options = {"scheduler": scheduler, "search_alg": searcher, "num_samples": searcher.total}
     callbacks = context.tracker.tune_callbacks()

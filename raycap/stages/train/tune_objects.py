@@ -1,11 +1,14 @@
 """Tune's own domains, searchers and schedulers, as `raycap.run` takes them."""
 
+import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from raycap.config import Config
-from raycap.errors import RaycapError
+from raycap.config.search import Choices, is_integer_setting
+from raycap.errors import RaycapError, first_line
 from raycap.recipes import changed
 
 METRIC, MODE = "score", "max"
@@ -41,13 +44,43 @@ class TuneObjects:
         if self.searcher and any(map(_is_grid, self.domains.values())):
             raise RaycapError("searcher: it cannot draw from a grid_search. Use tune.choice.")
 
-    def require_domains(self, config: Config) -> None:
+    def space(self, config: Config) -> dict[str, Any]:
+        """All of `search.space`, in Tune's domains."""
+        listed = config.search.space.items()
+        return {k: self.domains[k] if x.domain else _as_domain(config, k, x) for k, x in listed}
+
+    def check_can_search(self, config: Config) -> None:
+        """Only a search that has not finished needs this."""
         for name, choices in config.search.space.items():
             if choices.domain and name not in self.domains:
                 raise RaycapError(
                     f"search.space: {name} is a domain of Tune's, {choices.domain}, which only "
                     "Python can give. Call raycap.run with it."
                 )
+        if not self.searcher:
+            return
+        try:  # On a copy, as a searcher takes a space only once.
+            takes = copy.deepcopy(self.searcher).set_search_properties(
+                METRIC, MODE, self.space(config)
+            )
+        except ValueError as error:
+            raise RaycapError(f"searcher: {first_line(error)}") from error
+        if not takes:
+            raise RaycapError(
+                "searcher: it has a space already, its own or an earlier search's. Make a new one "
+                "without a space. A resumed search tells it of the earlier trials."
+            )
+
+
+def _as_domain(config: Config, name: str, choices: Choices) -> Any:
+    from ray import tune
+
+    if not (ends := choices.uniform or choices.log):
+        return tune.choice(choices.extremes)
+    if is_integer_setting(name, config.model):
+        kind = tune.randint if choices.uniform else tune.lograndint
+        return kind(round(ends[0]), round(ends[1]) + 1)
+    return (tune.uniform if choices.uniform else tune.loguniform)(*ends)
 
 
 def _without_domains(name: str, value: Any, domains: dict[str, Any]) -> Any:
@@ -83,14 +116,12 @@ def _listed(domain: Any) -> list[Any] | None:
 
 
 def _extremes(domain: Any) -> list[Any]:
-    from ray.tune.search.sample import Float, Integer
-
-    if isinstance(domain, Integer):
-        return [domain.lower, domain.upper - 1]
-    if isinstance(domain, Float):  # Its upper end is left out, and a normal one has no ends.
-        inside = domain.lower + 0.999 * (domain.upper - domain.lower)
-        return [domain.lower, inside] if abs(inside) < float("inf") else []
-    return _listed(domain) or []
+    """Of a range, only the lower end: the upper may be left out, or lie between two steps."""
+    lower = getattr(domain, "lower", None)
+    if lower is None or math.isinf(lower):
+        return _listed(domain) or []
+    step = getattr(domain.get_sampler(), "q", None)
+    return [math.ceil(lower / step - 1e-9) * step if step else lower]
 
 
 def _describe(domain: Any) -> str:
@@ -106,6 +137,10 @@ def _describe(domain: Any) -> str:
     return f"{type(domain).__name__} {sampler}({', '.join(parts)})"
 
 
+def mode_of(algorithm: Any) -> str | None:
+    return getattr(algorithm, "mode", getattr(algorithm, "_mode", None))
+
+
 def _check_algorithm(kind: str, given: Any, config: Config) -> None:
     from ray.tune import schedulers
     from ray.tune.search import Searcher
@@ -114,8 +149,7 @@ def _check_algorithm(kind: str, given: Any, config: Config) -> None:
         raise RaycapError(f"{kind}: {given!r} is no {kind} of Ray Tune's.")
     if not config.search.space:
         raise RaycapError(f"{kind}: there is nothing to search. Give `search.space` in settings.")
-    metric, mode = given.metric, getattr(given, "mode", getattr(given, "_mode", None))
-    if metric not in (None, METRIC) or mode not in (None, MODE):
+    if given.metric not in (None, METRIC) or mode_of(given) not in (None, MODE):
         raise RaycapError(
             f"{kind}: leave out its metric and mode. Trials are judged by '{METRIC}', which is "
             "their highest validation train.select_by so far."
@@ -123,6 +157,6 @@ def _check_algorithm(kind: str, given: Any, config: Config) -> None:
     pausing = "HyperBandScheduler", "PopulationBasedTraining", "ResourceChangingScheduler"
     if isinstance(given, tuple(getattr(schedulers, name) for name in pausing)):
         raise RaycapError(
-            f"scheduler: {type(given).__name__} pauses or clones trials, which raycap's do not "
-            "support. Use one that stops them, such as ASHAScheduler or MedianStoppingRule."
+            f"scheduler: {type(given).__name__} clones trials or holds them in step, which "
+            "raycap does not support. Use ASHAScheduler or MedianStoppingRule."
         )
