@@ -29,6 +29,8 @@ RUN useradd --no-log-init --create-home --shell /bin/bash --uid "$USER_ID" ray
 USER $USER_ID
 # `ray up` reads HOME from the image's settings.
 ENV HOME=/home/ray
+# Ray would end the readers between epochs, and each takes seconds to start again.
+ENV RAY_idle_worker_killing_time_threshold_ms=600000
 WORKDIR /home/ray
 # Made here, or Docker would make it for the token's mount, as root.
 RUN mkdir .ray

@@ -50,10 +50,10 @@ def local_only_settings() -> Iterator[None]:
         AuthenticationTokenLoader.instance().reset_cache()
 
 
-# Ray would end the readers between epochs, and each takes seconds of CPU to start again.
-KEEP_IDLE_WORKERS: dict[str, Any] = {
-    "_system_config": {"idle_worker_killing_time_threshold_ms": 600_000}
-}
+def keep_idle_workers() -> dict[str, Any]:
+    """Ray would end the readers between epochs, and each takes seconds of CPU to start again."""
+    # New each time, since `ray.init` writes its own spill folder into the inner dict.
+    return {"_system_config": {"idle_worker_killing_time_threshold_ms": 600_000}}
 
 
 def internal_kv(operation: str, *arguments: Any, **options: Any) -> Any:

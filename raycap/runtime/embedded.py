@@ -56,7 +56,7 @@ def embedded_ray(worker_environment: dict[str, str], shows_output: bool = False)
                     configure_logging=False,
                     object_store_memory=int(psutil.virtual_memory().total * _OBJECT_STORE_SHARE),
                     runtime_env={"env_vars": for_workers},
-                    **compat.KEEP_IDLE_WORKERS,
+                    **compat.keep_idle_workers(),
                 )
             daemons = set(psutil.Process().children()) - others
             yield

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from raycap.runtime.compat import keep_idle_workers
 from tests.deploy import files
 from tests.deploy.files import DOCKERFILE, ROOT
 
@@ -34,6 +35,11 @@ def test_the_image_installs_only_what_the_constraints_pin():
     installs = re.findall(r"pip install .*", DOCKERFILE.read_text())
     assert installs
     assert all("--constraint constraints.txt" in line or "--no-deps" in line for line in installs)
+
+
+def test_the_image_keeps_idle_workers_as_long_as_the_embedded_ray():
+    for name, value in keep_idle_workers()["_system_config"].items():
+        assert f"ENV RAY_{name}={value}\n" in DOCKERFILE.read_text()
 
 
 def test_the_builder_gets_only_what_the_image_copies():

@@ -98,3 +98,19 @@ def test_own_ray_keeps_to_loopback_ends_with_the_command_and_resumes(start, tmp_
     second.process.terminate()  # As a job scheduler does.
     assert second.process.wait(120) == 143
     assert second.survivors() == []
+
+
+def test_a_second_ray_in_one_process_spills_into_its_own_folder():
+    program = """
+import ray
+from raycap.runtime.embedded import embedded_ray
+for _ in range(2):
+    with embedded_ray({}):
+        node = ray._private.worker._global_node
+        assert node.get_session_dir_path() in node._config["object_spilling_config"]
+"""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
