@@ -33,15 +33,33 @@ def read_dataset(data: str, config: DataConfig, columns: Sequence[str]) -> Any:
     else:
         pieces = _pieces(source, config)
         source.account().check_limit(source.file, source.problems, config.max_rejected)
-    warn_problems(source.problems, source.warnings)
+    more = [name for name in columns if name not in _COLUMNS]
+    warn_problems(source.problems, [*source.warnings, *_unknown_fields(source, more)])
     keep_ray_running()
     import ray.data
 
     blocks = [pa.table({"piece": [pickle.dumps(piece)]}) for piece in pieces]
-    more = [name for name in columns if name not in _COLUMNS]
     return ray.data.from_blocks(blocks).map_batches(
         _read_pieces, fn_args=[more], batch_size=None, batch_format="pyarrow"
     )
+
+
+def _unknown_fields(source: CaptionTable | ShardSet, columns: list[str]) -> list[str]:
+    """Only warnings, since later shards may have a field that the first lacks."""
+    if not (asked := [name for name in columns if name not in _OWN]):
+        return []
+    if isinstance(source, ShardSet):
+        rows = itertools.islice(_of_shard(source.shards[0], []), _ROWS_A_BLOCK)
+        entries, seen = [entry for entry, _ in rows], "the first shard's first images"
+    else:
+        entries, seen = [record.entry for record in source.records.values()], "the images"
+    known = {name for entry in entries for name in entry.fields}
+    offered = ", ".join([*_OWN, *sorted(known)][:20])
+    return [
+        f"columns: none of {seen} has the field '{name}', so it is null. They have {offered}."
+        for name in asked
+        if name not in known
+    ]
 
 
 def _pieces(table: CaptionTable, config: DataConfig) -> list[list[Record]]:

@@ -202,6 +202,17 @@ def test_an_imagefolder_whose_splits_reuse_names(tmp_path):
     assert all(record.image.uri.endswith(name) for name, record in table.records.items())
 
 
+@pytest.mark.parametrize(
+    "name", ["data_{}", "part.{}", "part-0000{}-c000.snappy", "5f" * 16 + "-{}"]
+)
+def test_the_parts_of_one_table_are_read_together(tmp_path, name):
+    files = {
+        f"{name.format(n)}.parquet": as_parquet([{"image": image, "text": t} for t in texts])
+        for n, (image, texts) in enumerate(CLEAN.items())
+    }
+    assert captions(read(tmp_path, files | PHOTOS)) == CLEAN
+
+
 def test_hub_parquet_with_embedded_images(tmp_path):
     def row(shade, path, text):
         content = image_bytes((shade, 0, 0)) if shade else b"junk"

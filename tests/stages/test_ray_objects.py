@@ -85,6 +85,24 @@ def test_a_table_and_its_shards_read_as_they_are_ingested(shared_ray, tmp_path):
     assert by_key(rows) == expected and {row["theme"] for row in rows} == {"theme 0", "theme 1"}
 
 
+def test_a_misspelt_column_gets_a_warning_that_lists_the_fields(shared_ray, tmp_path, capsys):
+    table = write_table(tmp_path / "table", 12, theme=lambda n: f"theme {n % 2}")
+    ingest(str(table), Location.of(tmp_path / "shards"), DataConfig())
+    for place in (table, tmp_path / "shards"):
+        capsys.readouterr()
+        raycap.read(place, columns=["theme", "tags", "thema"])
+        [warning] = [line for line in capsys.readouterr().err.splitlines() if "columns:" in line]
+        assert "the field 'thema'" in warning and "theme" in warning
+
+
+def test_the_folder_that_write_parquet_makes_is_one_dataset(shared_ray, tmp_path):
+    dataset(ROWS, 3).write_parquet(str(tmp_path / "table"))
+    assert len(list((tmp_path / "table").iterdir())) > 1
+    rows = raycap.read(tmp_path / "table").take_all()
+    found = sorted((row["image"], list(row["captions"])) for row in rows)
+    assert found == sorted((row["image"], row["captions"]) for row in ROWS)
+
+
 def test_images_in_a_zip_or_a_parquet_file_are_read(shared_ray, tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     (zipped := tmp_path / "zipped").mkdir()

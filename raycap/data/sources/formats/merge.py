@@ -10,7 +10,10 @@ from raycap.data.sources.formats.table import CaptionTable
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
-_PART = re.compile(r"-of-\d+|^part[-_]\d+|^\d+\.", re.IGNORECASE)
+# The names of parts: the Hub's, Spark's, plain numbers, Ray Data's and Arrow's, DuckDB's.
+_PART = re.compile(
+    r"-of-\d+|^part[-_.]\d+|^\d+\.|[0-9a-f]{32}[-_]\d+|^data_\d{1,3}\.parquet", re.IGNORECASE
+)
 
 
 def is_metadata(file: Location) -> bool:
