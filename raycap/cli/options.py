@@ -108,6 +108,20 @@ class DecodingOptions:
     plain: Annotated[
         bool | None, Option("--plain", help="Normalised words: lower case, no punctuation.")
     ] = None
+    max_chars: Annotated[
+        int | None, Option(help="Write captions of at most this many characters.", metavar="N")
+    ] = None
+    ban: Annotated[
+        list[str] | None,
+        Option(help="Words or phrases to avoid, with commas between. Repeatable.", metavar="WORDS"),
+    ] = None
+    require: Annotated[
+        list[str] | None,
+        Option(help="Words or phrases to use, with commas between. Repeatable.", metavar="WORDS"),
+    ] = None
+    prefix: Annotated[
+        str | None, Option(help="Start every caption with this text.", metavar="TEXT")
+    ] = None
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,10 +1,11 @@
 """Settings for searching and scoring captions."""
 
 import itertools
-from collections.abc import Collection
-from typing import Annotated
+import re
+from collections.abc import Collection, Sequence
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from raycap.config.section import ADDED, Positive, Probability, Section
 
@@ -21,6 +22,46 @@ def _summable(gamma: float) -> float:
 
 
 Gamma = Annotated[float, AfterValidator(_summable)]
+Setting = float | str | Sequence[str] | None  # A value for `DecodeConfig.updated`.
+
+CONSTRAINTS = frozenset({"max_chars", "ban", "require", "prefix"})
+MOST_BANNED, MOST_REQUIRED = 1000, 4  # Each required phrase widens the search.
+LONGEST_PHRASE, LONGEST_PREFIX = 60, 200  # In characters.
+_COMMA = re.compile(r"(?<!\d),|,(?!\d)")  # Not the one in 1,000.
+
+
+def _one_line(text: str, longest: int) -> str:
+    text = " ".join(text.split())
+    if len(text) > longest:
+        raise ValueError(f"'{text[:20]}…' has {len(text):,} characters, and {longest} is the most.")
+    if not text.isprintable():
+        raise ValueError(f"{text!r} holds a character that cannot be printed.")
+    return text
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+def _phrases(most: int) -> AfterValidator:
+    def split(given: tuple[str, ...]) -> tuple[str, ...]:
+        parts = (_one_line(part, LONGEST_PHRASE) for text in given for part in _COMMA.split(text))
+        phrases = tuple(dict.fromkeys(filter(None, parts)))
+        if len(phrases) > most:
+            raise ValueError(f"{len(phrases):,} words or phrases, and {most:,} is the most.")
+        for phrase in phrases:
+            if not any(map(str.isalnum, phrase)):
+                raise ValueError(f"'{phrase}' holds no word.")
+        return phrases
+
+    return AfterValidator(split)
+
+
+def _prefix(text: str | None) -> str | None:
+    return _one_line(text or "", LONGEST_PREFIX) or None
+
+
+Phrases = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
 def combinations(grid: Grid) -> list[dict[str, float]]:
@@ -65,17 +106,34 @@ class DecodeConfig(Section):
     """`vlm` only: maximum tokens. Null: 1.5 times a long training caption, and at least 64."""
     plain: Annotated[bool, ADDED] = False
     """Give normalised words: lower case, without punctuation"""
+    max_chars: Annotated[Annotated[int, Field(ge=1, le=10_000)] | None, ADDED] = None
+    """Maximum characters of the caption as it is written. Null: any. This and the next three are
+    [constraints](constraints.md), only for captioning: a run refuses them."""
+    ban: Annotated[Phrases, _phrases(MOST_BANNED), ADDED] = ()
+    """Words or phrases that no caption holds, in any case"""
+    require: Annotated[Phrases, _phrases(MOST_REQUIRED), ADDED] = ()
+    """Words or phrases that every caption holds"""
+    prefix: Annotated[str | None, AfterValidator(_prefix), ADDED] = None
+    """The text that every caption starts with"""
 
-    def updated(self, **settings: float | str | None) -> "DecodeConfig":
+    @property
+    def constraints(self) -> list[str]:
+        """The names of those that are set."""
+        return [name for name, value in self if name in CONSTRAINTS and value]
+
+    def updated(self, **settings: Setting) -> "DecodeConfig":
         given = {name: value for name, value in settings.items() if value is not None}
         return DecodeConfig.checked(self.model_dump() | given, "decoding settings")
 
     def for_sampling(self, temperature: float) -> "DecodeConfig":
         """Sample from the model's own distribution: no dial pushes, and repeats are allowed."""
         neutral = {"skeleton_gamma": 0, "attribute_gamma": 0, "stop_threshold": 0.5, "no_repeat": 0}
-        return self.updated(
+        return self.unconstrained().updated(
             top_p=1, temperature=temperature, repeat_penalty=0, plain=True, **neutral
         )
+
+    def unconstrained(self) -> "DecodeConfig":
+        return DecodeConfig(**self.model_dump(exclude=set(CONSTRAINTS)))
 
     @property
     def max_words(self) -> int:

@@ -21,6 +21,7 @@ from raycap.config import (
     WordCounts,
     ignored_if,
 )
+from raycap.config.decoding import CONSTRAINTS
 from raycap.models.skeleton_key.phases import check_phases, trains_attributes_alone
 from raycap.models.skeleton_key.vocabulary import Vocabularies, all_words, build_vocabularies
 from raycap.text.tokens import is_unspaced
@@ -35,6 +36,7 @@ _COMMON = {
     "repeat_penalty",
     "top_p",
     "temperature",
+    *CONSTRAINTS,
 }
 _OF_ATTRIBUTES = ("attribute_hidden", "attribute_state", "attribute_context", "trailing_attributes")
 # Those of Skeleton Key's Figure 4.

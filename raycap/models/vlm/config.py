@@ -21,11 +21,13 @@ from raycap.config import (
     TuneConfig,
     WordCounts,
 )
+from raycap.config.decoding import CONSTRAINTS
 from raycap.text.roles import is_english
 
 _SETTINGS = frozenset(
     {"skeleton_beam", "skeleton_gamma", "sentences", "max_tokens", "prompt"}
     | {"no_repeat", "top_p", "temperature"}
+    | CONSTRAINTS
 )
 _GAMMA_PAIRS = ((-1.0, -1.0), (1.5, -1.0), (-1.0, 1.5), (1.5, 1.5))
 _LENGTH_GAMMAS = (-1.0, 0.5, 1.5)
