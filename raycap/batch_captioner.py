@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from raycap.captioner import Captioner, ModelLike
+from raycap.captioner import Captioner, ModelLike, Setting
 from raycap.data.dataset_rows import image_of
 from raycap.errors import RaycapError
 from raycap.progress import say
@@ -17,6 +17,9 @@ COLUMNS = {
     "caption": pa.string(),
     "skeleton": pa.list_(pa.string()),
     "attributes": pa.list_(pa.list_(pa.string())),
+    "confidence": pa.float64(),
+    "calibrated": pa.bool_(),
+    "keywords": pa.list_(pa.string()),
     "error": pa.string(),
 }
 _IMAGES_AT_ONCE = 64
@@ -29,7 +32,8 @@ class BatchCaptioner:
 
     The models and `settings` are as for `Captioner`. An actor uses the GPU that Ray gave it, or
     else its CPUs. An unusable image gets a null caption and a warning. With `details`, there is no
-    warning, and rows also get `skeleton`, `attributes` and `error`.
+    warning, and rows also get `skeleton`, `attributes`, `confidence`, `calibrated`, `keywords` and
+    `error`.
     """
 
     def __init__(
@@ -39,7 +43,7 @@ class BatchCaptioner:
         device: str | None = None,
         image_column: str = "image",
         details: bool = False,
-        **settings: float | str | None,
+        **settings: Setting,
     ) -> None:
         # Ray does not hide the node's GPUs from an actor that asked for none.
         if ray.is_initialized() and ray.get_runtime_context().get_actor_id():

@@ -3,18 +3,22 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol, Self, runtime_checkable
+
+import numpy as np
 
 from raycap.errors import RaycapError
 from raycap.models.loading import LoadedModel, load_ensemble
 from raycap.models.outputs import Hypothesis, as_asked
 from raycap.models.vision.inputs import ImageLike, transform_images
 from raycap.storage.filesystem import location_on
+from raycap.text.keywords import keywords
 
 _BATCH = 32
 MOST_CAPTIONS = 100
+Setting = float | str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,11 @@ class Caption:
     caption: str
     skeleton: list[str]
     attributes: list[list[str]]  # For each skeleton word, the words that stand before it.
+    _: KW_ONLY
+    # From 0 to 1. If `calibrated`, the chance that it beats the model's median caption.
+    confidence: float = field(default=0.0, compare=False)
+    calibrated: bool = field(default=False, compare=False)
+    keywords: list[str] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)
@@ -29,8 +38,10 @@ class ScoredCaption(Caption):
     score: float  # The log-probability, plus γ for each word.
 
     @classmethod
-    def of(cls, found: Hypothesis) -> Self:
-        return cls(found.text, found.parts.skeleton, found.parts.attributes, found.score)
+    def of(cls, found: Hypothesis, confidence: float = 0.0, calibrated: bool = False) -> Self:
+        parts = found.parts
+        own = found.text, parts.skeleton, parts.attributes, found.score
+        return cls(*own, confidence=confidence, calibrated=calibrated, keywords=keywords(parts))
 
 
 @runtime_checkable
@@ -59,6 +70,7 @@ class Captioner:
     def __init__(self, models: list[LoadedModel]) -> None:
         self._encoders = [model.encoder for model in models]
         self._model, self._tuned = models[0].model, models[0].tuned
+        self._calibration = models[0].calibration
         others = [member.model for member in models[1:]]
         self._ensemble = self._model.ensemble(others) if others else None
 
@@ -75,7 +87,7 @@ class Captioner:
             return cls(load_ensemble([_place(x, downloads) for x in (model, *others)], device))
 
     def caption(
-        self, images: ImageLike | Iterable[ImageLike], **settings: float | str | None
+        self, images: ImageLike | Iterable[ImageLike], **settings: Setting
     ) -> list[Caption]:
         """A caption for each image: a path, a file's bytes, a PIL image or an array.
 
@@ -89,12 +101,13 @@ class Captioner:
         attributes), no_repeat (the length of runs of words that may not recur), repeat_penalty,
         and top_p and temperature, which sample with torch's global generator. plain=True gives
         normalised words. A vision-language model also reads prompt and max_tokens.
+        max_chars, ban, require (lists of words or phrases) and prefix constrain the search.
         """
-        found = (best for best, *_ in self.n_best(images, 1, **settings))
-        return [Caption(best.caption, best.skeleton, best.attributes) for best in found]
+        found = (vars(best) for best, *_ in self.n_best(images, 1, **settings))
+        return [Caption(**{k: x for k, x in best.items() if k != "score"}) for best in found]
 
     def n_best(
-        self, images: ImageLike | Iterable[ImageLike], n: int, **settings: float | str | None
+        self, images: ImageLike | Iterable[ImageLike], n: int, **settings: Setting
     ) -> list[list[ScoredCaption]]:
         """For each image, up to `n` different captions, best first. With top_p, `n` samples."""
         if not isinstance(n, int) or not 1 <= n <= MOST_CAPTIONS:
@@ -111,5 +124,11 @@ class Captioner:
                 generated = self._ensemble(features, chosen, n)
             else:
                 generated = self._model.generate(features[0], chosen, n)
-            captions += [list(map(ScoredCaption.of, as_asked(some, chosen))) for some in generated]
+            for own, some in zip(features[0], generated, strict=True):
+                captions.append([self._scored(own, one) for one in as_asked(some, chosen)])
         return captions
+
+    def _scored(self, features: np.ndarray, found: Hypothesis) -> ScoredCaption:
+        """An ensemble's confidence is on its first member's scale, which was not fitted to it."""
+        calibrated = self._calibration.is_fitted and not self._ensemble
+        return ScoredCaption.of(found, self._calibration.confidence(features, found), calibrated)

@@ -137,6 +137,10 @@ class CaptionModel(nn.Module, ABC):
         """Raises RaycapError with the cause if they cannot generate together."""
         raise RaycapError(f"the family {self.config.family} has no ensembles.")
 
+    def embed(self, features: np.ndarray) -> np.ndarray | None:
+        """[images, channels] For confidence: similar images lie close. None if it has none."""
+        return features.mean(1, dtype=np.float32)
+
     # The report
 
     def attention_steps(self, features: np.ndarray, caption: Hypothesis) -> list[AttentionStep]:

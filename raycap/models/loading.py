@@ -9,6 +9,7 @@ import torch
 from raycap.config import DecodeConfig
 from raycap.errors import RaycapError
 from raycap.models.base import CaptionModel
+from raycap.models.confidence import CALIBRATION_FILES, Calibration
 from raycap.models.devices import best_device
 from raycap.models.folder import ModelFolder
 from raycap.models.hub import download, is_on_hub
@@ -16,7 +17,7 @@ from raycap.models.unfinished import best_so_far, is_unfinished
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.storage import Location
 
-_OWN_FILES = ["model.json", "decoding.json", "dials.json"]
+_OWN_FILES = ["model.json", "decoding.json", "dials.json", *CALIBRATION_FILES]
 _ENCODER_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
 
 
@@ -24,6 +25,7 @@ class LoadedModel(NamedTuple):
     encoder: ImageEncoder
     model: CaptionModel
     tuned: DecodeConfig
+    calibration: Calibration
 
 
 def load_model(model: str | os.PathLike[str], device: str | None = None) -> LoadedModel:
@@ -34,7 +36,8 @@ def load_model(model: str | os.PathLike[str], device: str | None = None) -> Load
         raise RaycapError(f"device {device!r}: torch cannot use it here: {error}") from error
     try:
         loaded, tuned = folder.load_model().to(target), folder.decoding()
-        return LoadedModel(folder.load_encoder().to_inference(target), loaded, tuned)
+        encoder = folder.load_encoder().to_inference(target)
+        return LoadedModel(encoder, loaded, tuned, Calibration.load(folder.place, loaded))
     except torch.OutOfMemoryError as error:
         raise RaycapError(f"{model}: does not fit in the memory of {target}.") from error
 

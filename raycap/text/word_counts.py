@@ -1,6 +1,6 @@
 """What the counts of some captions' words show: too many rare words, or another language."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from raycap.text.lexicon import AUXILIARIES, CONJUNCTIONS, DETERMINERS, PREPOSITIONS
 
@@ -13,9 +13,10 @@ _FOREIGN = """
     um uma os em com na da e ao dois duas il di che gli della nel sul
     een het op met voor och på med ett og w z dengan yang dan bir ve
 """
+_ENGLISH_WORDS, _FOREIGN_WORDS = frozenset(_ENGLISH.split()), frozenset(_FOREIGN.split())
 # Words that say little, and so may recur in a caption.
 FUNCTION_WORDS = frozenset(
-    {*_ENGLISH.split(), *_FOREIGN.split(), "'s", "die"}
+    {*_ENGLISH_WORDS, *_FOREIGN_WORDS, "'s", "die"}
     | DETERMINERS
     | PREPOSITIONS
     | CONJUNCTIONS
@@ -45,6 +46,15 @@ def unknown_warning(counts: Mapping[str, int], threshold: int) -> str | None:
     )
 
 
+def looks_english(words: Sequence[str]) -> bool:
+    """For one caption, which may well name a café."""
+    return sum(map(_is_foreign, words)) <= sum(word in _ENGLISH_WORDS for word in words)
+
+
+def _is_foreign(word: str) -> bool:
+    return word in _FOREIGN_WORDS or any(c.isalpha() and not c.isascii() for c in word)
+
+
 def english_warning(word_counts: Mapping[str, int]) -> str | None:
     """Terse English has no function words, so this needs another language's words or letters."""
 
@@ -54,9 +64,7 @@ def english_warning(word_counts: Mapping[str, int]) -> str | None:
     total = count(lambda word: any(map(str.isalpha, word)))
     if total < _MIN_WORDS:
         return None
-    english = count(set(_ENGLISH.split()).__contains__)
-    foreign_words = set(_FOREIGN.split())
-    foreign = count(lambda w: w in foreign_words or any(c.isalpha() and not c.isascii() for c in w))
+    english, foreign = count(_ENGLISH_WORDS.__contains__), count(_is_foreign)
     if foreign < 0.1 * total or foreign <= 2 * english:
         return None
     return (

@@ -191,9 +191,13 @@ class SkeletonKeyModel(CaptionModel):
 
     def _written(self, caption: Hypothesis, settings: DecodeConfig) -> Hypothesis:
         """Numbers lose their signs in `parts`. Even a plain sample keeps them, to be trained on."""
+        parts = caption.parts
+        attributes = sum(map(len, parts.attributes))
+        bonus = settings.attribute_gamma * attributes
+        bonus += settings.skeleton_gamma * (len(parts.words()) - attributes)
+        caption = replace(caption, log_p=caption.score - bonus)
         if not self._style:
             return caption
-        parts = caption.parts
         text = parts.text() if settings.plain else self._style().write(parts)
         return replace(caption, parts=parts.with_words(map(unsigned, parts.words())), written=text)
 

@@ -24,6 +24,7 @@ from raycap.models.vlm.collator import collate
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.vlm.encoder import VLMEncoder
 from raycap.models.vlm.fast_path import FastPath
+from raycap.models.vlm.image_tokens import from_rows
 from raycap.models.vlm.lora import add_adapters
 from raycap.models.vlm.plain_path import PlainPath
 from raycap.models.vlm.steering import Scored, Steering, token_roles
@@ -175,6 +176,12 @@ class VLM(CaptionModel):
                     result.append(captions if steering.settings.top_p else best_first(captions))
         return results
 
+    def embed(self, features: np.ndarray) -> np.ndarray | None:
+        if not self.backbone.is_fast:
+            return None  # Its features are pixels.
+        means = [from_rows(torch.tensor(rows).float())[0].mean(0) for rows in features]
+        return torch.stack(means).numpy()
+
     def _steering(self, settings: DecodeConfig) -> Steering:
         prompt = self.config.prompt if settings.prompt is None else settings.prompt
         off = {"attribute_gamma": 0} if self.config.dials == "length" else {}
@@ -189,7 +196,7 @@ class VLM(CaptionModel):
             parts = Decomposition.paragraph(self._parse(split_sentences(text)))
         else:
             [parts] = self._parse([text])
-        return Hypothesis(parts, score, written=text)
+        return Hypothesis(parts, score, written=text, log_p=score - steering.bonus(tokens))
 
     def _parse(self, sentences: list[str]) -> list[Decomposition]:
         if self.roles.english:

@@ -67,6 +67,14 @@ class Steering:
         log_p[complete] = NEG_INF
         log_p[complete, end] = 0
 
+    def bonus(self, tokens: list[int]) -> float:
+        """What the dials added to the score of that caption."""
+        ids = torch.tensor([tokens], dtype=torch.long, device=self.roles.device)
+        added = self.roles.new_zeros(len(tokens), len(self.roles))
+        for length, row in enumerate(added):
+            self._add_bonuses(row[None], ids[:, :length])
+        return float(added.gather(1, ids.T).sum())
+
     def _add_bonuses(self, log_p: Tensor, tokens: Tensor) -> None:
         roles, settings = self.roles[: log_p.shape[1]], self.settings
         spent = tokens.shape[1] / self.max_tokens
