@@ -37,7 +37,18 @@ def caption(
     ] = None,
     as_json: Json = False,
     out: Annotated[
-        str | None, Option(help="Also write a COCO results file, to score.", metavar="FILE")
+        str | None,
+        Option(
+            help="Also write a table (.csv, .jsonl, .parquet), which resumes; or under any other "
+            "name, COCO results.",
+            metavar="FILE",
+        ),
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace existing captions, instead of skipping them.")
+    ] = False,
+    min_confidence: Annotated[
+        float | None, Option(min=0, max=1, help="Deliver no caption below this confidence.")
     ] = None,
     attention: Annotated[
         str | None, Option(help="Also draw attention maps into this folder.", metavar="DIR")
@@ -50,29 +61,25 @@ def caption(
     default to the values tuned for the model. Flat and vlm models write a caption in one pass,
     with --skeleton-beam.
     """
-    from raycap.commands.caption import CaptionRequest, caption_all, check_results_file
+    from raycap.commands.caption import CaptionRequest, caption_all
     from raycap.data.samples import Problem
+    from raycap.delivery import Delivery, DeliveryOptions
 
-    results_file = check_results_file(out) if out else None
-    results, failed = [], False
+    failed = False
     request = CaptionRequest([model, *(others or [])], vars(decoding), n_best, seed, attention)
-    for item in caption_all(request, images):
-        if isinstance(item, Problem):
-            say(f"Error: {item.where}: {item.cause}.")
-            failed = True
-            continue
-        if as_json:
-            print_json(item.line)
-        elif n_best:
-            for one in item.line["n_best"]:
-                name = plain(item.line["image"])
-                print(f"{name}\t{plain(one['caption'])}\t{one['score']:.3f}", flush=True)
-        else:
-            print(f"{plain(item.line['image'])}\t{plain(item.line['caption'])}", flush=True)
-        if results_file:
-            results.append({"image_id": item.image_id, "caption": item.line["caption"]})
-    if results_file and results:
-        results_file.write_json(results)
+    with Delivery(DeliveryOptions(out, overwrite, min_confidence)) as delivery:
+        for item in caption_all(request, images, delivery):
+            if isinstance(item, Problem):
+                say(f"Error: {item.where}: {item.cause}.")
+                failed = True
+            elif as_json:
+                print_json(item.line)
+            elif n_best:
+                for one in item.line["n_best"]:
+                    name = plain(item.line["image"])
+                    print(f"{name}\t{plain(one['caption'])}\t{one['score']:.3f}", flush=True)
+            else:
+                print(f"{plain(item.line['image'])}\t{plain(item.line['caption'])}", flush=True)
     raise typer.Exit(int(failed))
 
 

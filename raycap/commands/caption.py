@@ -3,12 +3,12 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 
-from raycap.captioner import Captioner
+from raycap.captioner import Captioner, Setting
 from raycap.data import images
 from raycap.data.batching import take_batch
 from raycap.data.listing import list_files, read_at_most
@@ -16,6 +16,8 @@ from raycap.data.samples import BadSample, Problem
 from raycap.data.shards import DamagedShard, Shard, find_shards, read_shard
 from raycap.data.shards.shard_set import as_problem
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
+from raycap.delivery import Delivery, DeliveryOptions, Output, SourceImage
+from raycap.delivery.paths import real_name
 from raycap.errors import RaycapError
 from raycap.models.loading import find_model, load_ensemble
 from raycap.progress import Progress
@@ -28,38 +30,35 @@ _FIRST_BATCHES = (1, 3, 12)
 
 
 @dataclass(frozen=True)
-class _File:
-    path: str
-    image_id: str
-
-
-@dataclass(frozen=True)
 class _Image:
-    name: str
-    image_id: int | str
+    source: SourceImage
     content: bytes
+    outputs: list[Output]  # Those that lack its caption.
 
 
 @dataclass(frozen=True)
 class CaptionedImage:
     image_id: int | str
-    line: dict[str, Any]  # image, caption, skeleton and attributes
+    line: dict[str, Any]  # `image`, and the fields of a Caption
 
 
 @dataclass(frozen=True)
 class CaptionRequest:
     models: list[str]
-    settings: dict[str, float | str | None]
+    settings: dict[str, Setting]
     n_best: int | None = None
     seed: int | None = None
     attention: str | None = None  # A folder to draw in.
 
 
 def caption_all(
-    request: CaptionRequest, arguments: list[str]
+    request: CaptionRequest, arguments: list[str], delivery: Delivery | None = None
 ) -> Iterator[CaptionedImage | Problem]:
     """An unreadable image or shard is reported, and costs the others nothing."""
     sources = _with_unique_ids([source for argument in arguments for source in _sources(argument)])
+    delivery = delivery or Delivery(DeliveryOptions())
+    if delivery.resumes:
+        sources = _without_repeats(sources)
     models = load_ensemble(request.models)
     captioner, settings = Captioner(models), request.settings
     # An image can take seconds, and the first captions should not wait for a whole batch.
@@ -72,8 +71,15 @@ def caption_all(
     draw = _attention_writer(request, request.attention) if request.attention else None
     if request.seed is not None:
         torch.manual_seed(request.seed)
-    stream = (item for source in sources for item in _images(source))
-    counts = [source.samples if isinstance(source, Shard) else 1 for source in sources]
+    # Files are asked about at once, so that the time left counts only the work that remains.
+    planned: list[tuple[Shard | SourceImage, list[Output]]] = []
+    for source in sources:
+        outputs, problems = ([], []) if isinstance(source, Shard) else delivery.wanting(source)
+        yield from problems
+        if isinstance(source, Shard) or outputs or not delivery.outputs:
+            planned.append((source, outputs))
+    stream = (item for source, outputs in planned for item in _images(source, outputs, delivery))
+    counts = [source.samples if isinstance(source, Shard) else 1 for source, _ in planned]
     total = None if None in counts else sum(filter(None, counts))
     with Progress("caption", total, "images", bar=False) as progress:
         while batch := take_batch(stream, next(sizes), _weight):
@@ -81,13 +87,15 @@ def caption_all(
             usable = [item for item in batch if isinstance(item, _Image)]
             found = captioner.n_best([x.content for x in usable], request.n_best or 1, **settings)
             for image, captions in zip(usable, found, strict=True):
-                line = {"image": image.name} | asdict(captions[0])
+                line = {"image": image.source.name} | asdict(captions[0])
                 del line["score"]
                 if request.n_best:
                     line["n_best"] = list(map(asdict, captions))
                 if draw:
-                    line["attention"] = str(draw(image.name, image.content))
-                yield CaptionedImage(image.image_id, line)
+                    line["attention"] = str(draw(image.source.name, image.content))
+                yield from delivery.write(image.outputs, image.source, image.content, line)
+                yield CaptionedImage(image.source.image_id, line)
+            delivery.checkpoint()
             progress.advance(len(batch))
 
 
@@ -103,24 +111,7 @@ def _attention_writer(request: CaptionRequest, folder: str) -> Callable[[str, by
     return AttentionFiles(model, Location.of(folder), request.settings).write
 
 
-def check_results_file(out: str) -> Location:
-    """Before the work, and because `--out *.jpg` would otherwise write over a photo."""
-    file = Location.of(out)
-    if file.is_dir():
-        raise RaycapError(f"--out {out}: is a folder. Name a .json file.")
-    if file.exists() and file.info().size and not _holds_results(file):
-        raise RaycapError(f"--out {out}: exists and is no results file. Choose another name.")
-    return file
-
-
-def _holds_results(file: Location) -> bool:
-    try:
-        return all(row.keys() == {"image_id", "caption"} for row in file.read_json())
-    except (RaycapError, AttributeError, TypeError):
-        return False
-
-
-def _sources(argument: str) -> list[Shard | _File]:
+def _sources(argument: str) -> list[Shard | SourceImage]:
     place = Location.of(argument)
     listing = list_files(place)
     root, files = listing.root, listing.files
@@ -128,54 +119,70 @@ def _sources(argument: str) -> list[Shard | _File]:
     if not loose and (found := find_shards(argument)):
         return list(found.shards)
     if place.is_file():
-        return [_File(argument, place.name)]
+        return [SourceImage(argument, place.name, place.name, place)]
     if not loose:
         raise RaycapError(f"{argument}: holds no images and no shards.")
     folder = argument.rstrip("/") if place.is_dir() else root.uri
-    return [_File(f"{folder}/{name}", name) for name in (f.relative_to(root) for f in loose)]
+    names = {file: file.relative_to(root) for file in loose}
+    return [SourceImage(f"{folder}/{name}", name, name, file) for file, name in names.items()]
 
 
-def _with_unique_ids(sources: list[Shard | _File]) -> list[Shard | _File]:
+def _with_unique_ids(sources: list[Shard | SourceImage]) -> list[Shard | SourceImage]:
     """Files of one name in several folders get their paths for ids."""
-    ids = Counter(source.image_id for source in set(sources) if isinstance(source, _File))
+    ids = Counter(source.image_id for source in set(sources) if isinstance(source, SourceImage))
     return [
-        _File(one.path, one.path) if isinstance(one, _File) and ids[one.image_id] > 1 else one
+        replace(one, image_id=one.name)
+        if isinstance(one, SourceImage) and ids[one.image_id] > 1
+        else one
         for one in sources
     ]
+
+
+def _without_repeats(sources: list[Shard | SourceImage]) -> list[Shard | SourceImage]:
+    first: dict[Location, Shard | SourceImage] = {}
+    for source in sources:
+        first.setdefault(real_name(_place(source)), source)
+    return list(first.values())
+
+
+def _place(source: Shard | SourceImage) -> Location:
+    return source.location if isinstance(source, Shard) else Location.of(source.name)
 
 
 def _weight(item: _Image | Problem) -> int:
     return len(item.content) if isinstance(item, _Image) else 0
 
 
-def _images(source: Shard | _File) -> Iterator[_Image | Problem]:
-    place = Location.of(source.path) if isinstance(source, _File) else source.location
+def _images(
+    source: Shard | SourceImage, outputs: list[Output], delivery: Delivery
+) -> Iterator[_Image | Problem]:
+    place = _place(source)
     try:
-        yield from (
-            [_file_image(source, place)] if isinstance(source, _File) else _shard_images(source)
-        )
+        if isinstance(source, Shard):
+            yield from _shard_images(source, delivery)
+        elif (content := read_at_most(place, MAX_MEMBER_BYTES)) is None:
+            yield Problem(source.name, f"the file is over {MAX_MEMBER_BYTES >> 20} MiB")
+        else:
+            yield _checked(_Image(source, content, outputs), source.name)
     except DamagedShard as error:
         yield as_problem(error)
     except RaycapError as error:
         if isinstance(error.__cause__, TransientError):
             raise  # The store is down, and each further file would wait as long.
-        where = source.path if isinstance(source, _File) else place.uri
+        where = place.uri if isinstance(source, Shard) else source.name
         yield Problem(where, str(error).removeprefix(f"{place}: ").rstrip("."))
 
 
-def _file_image(file: _File, place: Location) -> _Image | Problem:
-    if (content := read_at_most(place, MAX_MEMBER_BYTES)) is None:
-        return Problem(file.path, f"the file is over {MAX_MEMBER_BYTES >> 20} MiB")
-    return _checked(_Image(file.path, file.image_id, content), file.path)
-
-
-def _shard_images(source: Shard) -> Iterator[_Image | Problem]:
-    for item in read_shard(source, need_captions=False):
+def _shard_images(shard: Shard, delivery: Delivery) -> Iterator[_Image | Problem]:
+    for item in read_shard(shard, need_captions=False):
         if isinstance(item, Problem):
             yield item
-        else:
-            image = _Image(item.entry.file_name, item.entry.image_id, item.image)
-            yield _checked(image, f"{source.location}: {item.key}")
+            continue
+        source = SourceImage(item.entry.file_name, item.entry.image_id, item.entry.file_name)
+        outputs, problems = delivery.wanting(source)
+        yield from problems
+        if outputs or not delivery.outputs:
+            yield _checked(_Image(source, item.image, outputs), f"{shard.location}: {item.key}")
 
 
 def _checked(image: _Image, where: str) -> _Image | Problem:

@@ -6,6 +6,7 @@ import itertools
 import re
 from typing import Any
 
+from raycap.data.sources.formats.own_tables import is_guarded, unguard
 from raycap.data.sources.formats.quoting import StrayQuoteDetector, read_rows, split_line
 from raycap.errors import RaycapError
 from raycap.metrics.results.columns import (
@@ -72,14 +73,15 @@ def _table(
     if len(set(filter(None, names))) < sum(map(bool, names)):
         raise RaycapError(f"{file}:{start}: two columns have the same name. Rename one.")
     image = next((at for at, name in enumerate(names) if names_image([name], options)), 0)
-    rows = []
+    rows, guarded = [], is_guarded(names)
     for number, cells in _cells(file, lines, start, delimiter, image):
         if any(map(str.strip, cells[len(names) :])):
             raise RaycapError(
                 f"{file}:{number}: has {len(cells)} cells under {len(names)} headings. "
                 f"Put quotes around text that holds {delimiter!r}."
             )
-        rows.append((f"line {number}", dict(zip(names, map(_parsed, cells), strict=False))))
+        values = map(_parsed, map(unguard, cells) if guarded else cells)
+        rows.append((f"line {number}", dict(zip(names, values, strict=False))))
     return rows
 
 

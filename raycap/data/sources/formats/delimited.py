@@ -3,13 +3,14 @@
 import ast
 import contextlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 from raycap.config import DataConfig
 from raycap.data.image_names import is_image_name
 from raycap.data.nested import steps_of
 from raycap.data.samples import BadSample
-from raycap.data.sources.formats import columns
+from raycap.data.sources.formats import columns, own_tables
 from raycap.data.sources.formats.cells import column_key
 from raycap.data.sources.formats.header import Header, find_header, id_and_text
 from raycap.data.sources.formats.quoting import Line, StrayQuoteDetector, read_rows
@@ -37,7 +38,8 @@ def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
     rows = _nonempty_rows(text, header)
     if header.numbered and not any(map(is_image_name, rows[0].cells or () if rows else ())):
         table.match = MatchLevel.INFERRED
-    sample = [_row(names, row.cells) for row in rows[: columns.SAMPLE_ROWS] if row.cells]
+    parse = _parse_guarded if own_tables.is_guarded(names) else _parse_cell
+    sample = [_row(names, row.cells, parse) for row in rows[: columns.SAMPLE_ROWS] if row.cells]
     chosen = columns.choose_columns(table, sample, config, names)
     if any("\n" in cell for row in rows for cell in row.cells or ()):
         plain = list(map(column_key, names))
@@ -58,7 +60,7 @@ def read(file: Location, text: str, config: DataConfig) -> CaptionTable:
                     f"has {len(cells)} cells under {len(names)} headings. "
                     f"Put quotes around text that holds {header.delimiter!r}"
                 )
-            reader.add(_row(names, cells), where)
+            reader.add(_row(names, cells, parse), where)
     return table
 
 
@@ -78,9 +80,13 @@ def _whole_caption(row: Line, line: str, delimiter: str) -> Line:
     return row
 
 
-def _row(names: list[str], cells: list[str]) -> dict[str, Any]:
+def _row(names: list[str], cells: list[str], parse: Callable[[str], Any]) -> dict[str, Any]:
     pairs = zip(names, cells, strict=False)
-    return {name: _parse_cell(cell) for name, cell in pairs if cell.strip()}
+    return {name: parse(cell) for name, cell in pairs if cell.strip()}
+
+
+def _parse_guarded(cell: str) -> str | list[str]:
+    return _parse_cell(own_tables.unguard(cell))
 
 
 def _parse_cell(cell: str) -> str | list[str]:
