@@ -16,6 +16,7 @@ from PIL import Image
 
 from raycap import Captioner
 from raycap.config import DecodeConfig
+from raycap.config.decoding import CONSTRAINTS
 from raycap.models.loading import load_model
 from raycap.web.server import uploads
 from raycap.web.server.engine import CaptionJob, Engine
@@ -251,7 +252,7 @@ def test_openapi_describes_the_form_and_the_answer(url):
 
 def test_the_ends_of_every_range_work(url):
     fields = RequestSettings.model_json_schema()["properties"]
-    numbers = DecodeConfig.model_fields.keys() - {"prompt", "plain"}
+    numbers = DecodeConfig.model_fields.keys() - {"prompt", "plain", *CONSTRAINTS}
     for end in ("minimum", "maximum"):
         assert post(url, **{n: fields[n]["anyOf"][0][end] for n in numbers}).ok
 

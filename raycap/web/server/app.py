@@ -9,6 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import raycap
 from raycap.config import Dial
+from raycap.config.decoding import CONSTRAINTS
+from raycap.data.images import EXTENSIONS
 from raycap.web.server import schema
 from raycap.web.server.engine import Engine
 from raycap.web.server.hosts import is_loopback, with_host_check
@@ -40,7 +42,8 @@ _REFUSALS = {
     408: "The upload took too long.",
     413: "The upload is too large.",
     415: "The request is no multipart form.",
-    422: "The image is missing or unreadable, or a setting is unknown or out of range.",
+    422: "The image is missing or unreadable, a setting is unknown or out of range, or the "
+    "constraints cannot all hold.",
     503: "The server is overloaded.",
 }
 _OF_UPLOADS = 400, 408, 413, 415, 422, 503
@@ -97,12 +100,14 @@ def create_app(
             level=config.level,
             attention=engine.model.has_attention,
             settings=engine.tuned.model_dump(
-                include=set(capabilities.settings) - {"prompt"}, exclude_none=True
+                include=set(capabilities.settings) - {"prompt", *CONSTRAINTS}, exclude_none=True
             ),
+            constraints=sorted(CONSTRAINTS.intersection(capabilities.settings)),
             dials=narrowed(capabilities.dials, engine.sliders.ranges),
             dials_measured=bool(engine.sliders.ranges),
             tuned=engine.sliders.tuned,
             max_upload_bytes=options.max_upload_bytes,
+            image_extensions=sorted(EXTENSIONS),
         )
 
     @app.get("/health")

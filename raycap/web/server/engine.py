@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Self
 
 import numpy as np
 from cachetools import LRUCache
 
+from raycap.captioner import ScoredCaption
 from raycap.config import DecodeConfig
 from raycap.models.loading import LoadedModel, find_model, load_model
 from raycap.models.outputs import Hypothesis, as_asked
-from raycap.web.server.schema import Attention
+from raycap.web.server.schema import Attention, Scored
 from raycap.web.server.sliders import Sliders
 
 _CACHE_BYTES = 128_000_000
@@ -30,7 +31,7 @@ class CaptionJob:
 
 class Engine:
     def __init__(self, model: LoadedModel, sliders: Sliders | None = None) -> None:
-        self.encoder, self.model, self.tuned = model
+        self.encoder, self.model, self.tuned, self.calibration = model
         self.sliders = sliders or Sliders()
         self.images_encoded = self.encoder_batches = 0
         image_bytes = 2 * math.prod(self.model.shape)
@@ -47,9 +48,21 @@ class Engine:
         """Fills in each job's features. A job that fails costs the others nothing but time."""
         try:
             self._encode([job for job in jobs if job.features is None])
-            return list(self._generate(jobs))
         except Exception as error:  # Such as a GPU's memory, which may suffice for each alone.
             return [error] if len(jobs) == 1 else [self.run([job])[0] for job in jobs]
+        groups: defaultdict[tuple[DecodeConfig, int], list[int]] = defaultdict(list)
+        for number, job in enumerate(jobs):
+            groups[job.settings, job.count].append(number)
+        found: dict[int, list[Hypothesis] | Exception] = {}
+        for numbers in groups.values():
+            found |= zip(numbers, self._generate([jobs[n] for n in numbers]), strict=True)
+        return [found[number] for number in range(len(jobs))]
+
+    def scored(self, features: np.ndarray, found: list[Hypothesis]) -> list[Scored]:
+        """One image's captions, with their confidence and keywords."""
+        confidence, calibrated = self.calibration.confidence, self.calibration.is_fitted
+        captions = (ScoredCaption.of(one, confidence(features, one), calibrated) for one in found)
+        return [Scored(**asdict(caption)) for caption in captions]
 
     def attention(self, found: Hypothesis) -> Attention | None:
         if not self.model.has_attention:
@@ -72,13 +85,11 @@ class Engine:
         self.images_encoded += len(jobs)
         self.encoder_batches += 1
 
-    def _generate(self, jobs: list[CaptionJob]) -> list[list[Hypothesis]]:
-        groups: defaultdict[tuple[DecodeConfig, int], list[int]] = defaultdict(list)
-        for number, job in enumerate(jobs):
-            groups[job.settings, job.count].append(number)
-        found: dict[int, list[Hypothesis]] = {}
-        for (settings, count), numbers in groups.items():
-            features = np.array([jobs[number].features for number in numbers])
-            generated = self.model.generate(features, settings, count)
-            found |= {n: as_asked(x, settings) for n, x in zip(numbers, generated, strict=True)}
-        return [found[number] for number in range(len(jobs))]
+    def _generate(self, jobs: list[CaptionJob]) -> list[list[Hypothesis] | Exception]:
+        """The jobs have equal settings, and share one search."""
+        settings, count = jobs[0].settings, jobs[0].count
+        try:
+            features = np.array([job.features for job in jobs])
+            return [as_asked(x, settings) for x in self.model.generate(features, settings, count)]
+        except Exception as error:  # Constraints may hold for some images and not for others.
+            return [error] if len(jobs) == 1 else [self._generate([job])[0] for job in jobs]

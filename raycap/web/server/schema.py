@@ -6,9 +6,15 @@ from pydantic import BaseModel, Field
 
 from raycap.config import Dial, Section
 
+LISTS = "ban", "require"  # The settings that a request may give more than once.
+
 
 def _setting(least: float, most: float, meaning: str) -> Any:
     return Field(None, ge=least, le=most, description=f"{meaning} By default, as tuned.")
+
+
+def _phrases(meaning: str) -> Any:
+    return Field(None, description=f"{meaning} Repeat the field, or put commas between them.")
 
 
 class RequestSettings(Section):
@@ -30,6 +36,10 @@ class RequestSettings(Section):
     prompt: str | None = Field(None, max_length=1000, description="A vlm model's instruction.")
     max_tokens: int | None = _setting(1, 256, "The most tokens of a vlm model's caption.")
     plain: bool | None = Field(None, description="Lower case, without punctuation.")
+    max_chars: int | None = Field(None, ge=1, le=10_000, description="The most characters.")
+    ban: list[str] | None = _phrases("Words or phrases that the caption does not hold.")
+    require: list[str] | None = _phrases("Words or phrases that the caption holds.")
+    prefix: str | None = Field(None, description="The text that the caption starts with.")
     n_best: int | None = Field(None, ge=1, le=10, description="Also list this many, with scores.")
     attention: bool = Field(False, description="Also say where the model looked for each word.")
 
@@ -48,6 +58,12 @@ class _Caption(BaseModel):
     caption: str
     skeleton: list[str]
     attributes: list[list[str]] = Field(description="The words before each skeleton word.")
+    confidence: float = Field(
+        description="From 0 to 1. If `calibrated`, the estimated chance that the caption is "
+        "better, by CIDEr, than the model's median validation caption."
+    )
+    calibrated: bool = Field(description="If not, `confidence` only ranks this model's captions.")
+    keywords: list[str] = Field(description="The things that the caption names.")
 
 
 class Scored(_Caption):
@@ -66,6 +82,7 @@ class About(BaseModel):
     level: Literal["sentence", "paragraph"]
     attention: bool
     settings: dict[str, int | float] = Field(description="Those that this model reads.")
+    constraints: list[str] = Field(description="The constraints that this model can hold to.")
     dials: dict[str, Dial] = Field(description="The settings that lengthen captions as they rise.")
     dials_measured: bool = Field(
         description="Whether the dials' ranges were measured on validation images. If not, "
@@ -73,6 +90,7 @@ class About(BaseModel):
     )
     tuned: list[str] = Field(description="The settings that are known to have been tuned.")
     max_upload_bytes: int
+    image_extensions: list[str] = Field(description="Of the files that a dataset's images are.")
 
 
 class Health(BaseModel):

@@ -7,12 +7,11 @@ import io
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 
-from raycap.captioner import ScoredCaption
 from raycap.config import Dial
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
@@ -20,7 +19,7 @@ from raycap.models.outputs import Hypothesis
 from raycap.web.attention.overlay import picture
 from raycap.web.dials.search import RangeSearch
 from raycap.web.server.engine import CaptionJob, Engine
-from raycap.web.server.schema import Captioned, RequestSettings, Scored
+from raycap.web.server.schema import Captioned, RequestSettings
 from raycap.web.server.sliders import narrowed
 
 # Has `Engine.run` do a job, off the event loop and together with any others that wait.
@@ -105,6 +104,8 @@ class Service:
 
     async def _generate(self, job: CaptionJob) -> list[Hypothesis]:
         found = await self._submit(job)
+        if isinstance(found, RaycapError) and job.settings.constraints:
+            raise HTTPException(422, str(found))
         if isinstance(found, Exception):
             logging.getLogger(__name__).error("The model failed.", exc_info=found)
             known = isinstance(found, RaycapError)
@@ -115,7 +116,7 @@ class Service:
         found = await self._generate(job)
         assert job.features is not None
         self._engine.cache[key] = job.features
-        scored = [Scored(**asdict(ScoredCaption.of(one))) for one in found]
+        scored = await asyncio.to_thread(self._engine.scored, job.features, found)
         return Captioned(
             **scored[0].model_dump(exclude={"score"}),
             key=key,

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
@@ -12,13 +13,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
 from raycap.errors import RaycapError
-from raycap.web.server.schema import RequestSettings
+from raycap.web.server.schema import LISTS, RequestSettings
 
 SECONDS_TO_UPLOAD = 60.0
 SECONDS_OF_GRACE = 2.0  # Until then, an upload is not judged by its speed.
 _FORM_BYTES = 16_384  # Besides the image: boundaries, headers and settings.
-_MOST_FIELDS = 32
+_MOST_FIELDS = 128
 _MOST_CHARACTERS = 64
+_TEXTS = "prompt", "prefix", *LISTS  # They have limits of their own.
 _HOW = "Send multipart/form-data with a file in the field 'image': curl -F image=@photo.jpg"
 
 
@@ -99,12 +101,16 @@ async def read_upload(
 
 
 def read_settings(fields: Iterable[tuple[str, str]]) -> RequestSettings:
-    # An HTML form sends its blank fields too.
-    given = {name: value for name, value in fields if value}
-    for name, value in given.items():
-        # A prompt has a limit of its own.
-        if name != "prompt" and max(len(name), len(value)) > _MOST_CHARACTERS:
+    given: dict[str, Any] = {}
+    for name, value in fields:
+        if not value:  # An HTML form sends its blank fields too.
+            continue
+        if name not in _TEXTS and max(len(name), len(value)) > _MOST_CHARACTERS:
             raise HTTPException(422, f"{name[:_MOST_CHARACTERS]}: too long for a setting.")
+        if name in LISTS:
+            given.setdefault(name, []).append(value)
+        else:
+            given[name] = value
     try:
         return RequestSettings.checked(given, "")
     except RaycapError as error:
