@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from raycap.config.arguments import TrainingArguments
+from raycap.config.audit import AuditConfig
 from raycap.config.capabilities import Capabilities, Dial
 from raycap.config.data import DataConfig, TextConfig
 from raycap.config.decoding import DecodeConfig, EvaluateConfig, Grid, Prompt, TuneConfig
@@ -34,6 +35,7 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0)] = 0
     """Initial weights, order and dropout. Splits do not depend on it."""
     data: DataConfig = DataConfig()
+    audit: Annotated[AuditConfig, ADDED] = AuditConfig()
     text: TextConfig = TextConfig()
     encoder: EncoderConfig = EncoderConfig()
     model: AnyModelConfig = Field(default_factory=dict, validate_default=True)
@@ -65,6 +67,7 @@ class Config(Section):
             dict.fromkeys(names, f"a {kind} has no such decoding setting")
             | ignored_if(encoder.output == "classifier", "class scores have no grid", *pooling)
             | ignored_if(not self.search.space, "search.space is empty", *search)
+            | ignored_if(not self.audit.drop, "audit.drop is 0", "audit.model")
             | ignored_if(not self.tune.words, "tune.words is not set", "tune.words_within")
             | ignored_if(not self.evaluate.java, "evaluate.java is false", "evaluate.time_limit")
         )

@@ -1,0 +1,155 @@
+"""SigLIP's cosine similarity between an image and each of its captions.
+
+Texts are lower-cased and padded to all 64 positions without a mask, as in its training. The
+padding takes part in the computation: with the 50 or so pads of a caption merged into nine,
+embeddings had a cosine of only 0.71 with the true ones.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from raycap.data.batching import read_ahead, sample_batches
+from raycap.data.images import PIXELS_VERSION, open_upright
+from raycap.data.samples import BadSample, Entry, Problem, Sample
+from raycap.errors import RaycapError, first_line
+from raycap.models import hub
+from raycap.models.devices import autocast, to_device
+from raycap.models.vision.normalisation import listed_statistics
+from raycap.models.weights import checksums_of
+from raycap.progress import say
+from raycap.storage import Location, fingerprint, thread_map
+
+_WEIGHTS = "model*.safetensors"
+_SMALL_FILES = ["*.json", "*.model"]
+# Small batches keep the activations in a CPU's caches. A text has a third of an image's tokens.
+_IMAGES_AT_ONCE = {"cpu": 4, "cuda": 128}
+_TEXTS_AN_IMAGE = 5
+# For the default model a cosine of 0.078, which is between wrong captions and right ones.
+_POOR_LOGIT = -8.0
+
+
+def check_siglip(name: str) -> Path:
+    """The model's folder on this machine, with at least its small files."""
+    folder = hub.download(name, _SMALL_FILES) if hub.is_on_hub(name) else Path(name).expanduser()
+    if not (file := Location.of(folder / "config.json")).is_file():
+        raise RaycapError(f"audit.model: {name} is no hub id, and no folder with a config.json.")
+    config = file.read_json()
+    if (kind := config.get("model_type") if isinstance(config, dict) else None) != "siglip":
+        raise RaycapError(
+            f"audit.model: {name} is a {kind} model. Name a SigLIP of fixed resolution, such as "
+            "google/siglip2-base-patch16-224."
+        )
+    return folder
+
+
+def download_siglip(name: str) -> Path:
+    folder = check_siglip(name)
+    if hub.is_on_hub(name):
+        if not any(folder.glob(_WEIGHTS)):
+            say(f"Downloading {name}")
+        hub.download(name, [_WEIGHTS])
+    if not any(folder.glob(_WEIGHTS)):
+        raise RaycapError(f"audit.model: {name} has no {_WEIGHTS}, and raycap never unpickles.")
+    return folder
+
+
+def siglip_files(folder: Path) -> list[Path]:
+    return sorted(file for pattern in (*_SMALL_FILES, _WEIGHTS) for file in folder.glob(pattern))
+
+
+def siglip_identity(folder: Path) -> str:
+    """A cache key, of the weights and not of their name."""
+    return fingerprint(checksums_of(Location.of(folder)), PIXELS_VERSION)
+
+
+class SiglipScorer:
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False
+            )
+            model, report = transformers.SiglipModel.from_pretrained(
+                folder, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+            )
+        except Exception as error:  # Tokenizers and safetensors have errors of their own.
+            raise RaycapError(f"{folder}: cannot be loaded: {first_line(error)}") from error
+        if report["missing_keys"]:  # transformers would make them up.
+            raise RaycapError(f"{folder}: its weights lack {min(report['missing_keys'])}.")
+        self.model, self.device = model.to(device).eval(), device  # type: ignore[arg-type]
+        self.size = model.config.vision_config.image_size
+        self.positions = model.config.text_config.max_position_embeddings
+        self.mean, self.std = torch.tensor(listed_statistics(str(folder)), device=device)
+        self.batch_size = _IMAGES_AT_ONCE[device.type]
+        self.poor_cosine = ((_POOR_LOGIT - model.logit_bias) / model.logit_scale.exp()).item()
+
+    def score(
+        self, items: Iterable[Sample | Problem], texts_of: Callable[[Entry], list[str]]
+    ) -> Iterator[tuple[Sample, list[float]] | Problem]:
+        """Each sample with a cosine for each of its texts. Problems pass through."""
+        batches = sample_batches(items, self.batch_size)
+        for batch in read_ahead(thread_map(self._decoded, batch) for batch in batches):
+            yield from (item for item in batch if isinstance(item, Problem))
+            if usable := [item for item in batch if not isinstance(item, Problem)]:
+                samples, pixels = zip(*usable, strict=True)
+                texts = [texts_of(sample.entry) for sample in samples]
+                yield from zip(samples, self.cosines(np.stack(pixels), texts), strict=True)
+
+    @torch.inference_mode()
+    def cosines(self, pixels: np.ndarray, texts: list[list[str]]) -> list[list[float]]:
+        """uint8 [images, size, size, 3], and each image's texts."""
+        counts = [len(some) for some in texts]
+        if not any(counts):
+            return [[] for _ in texts]
+        with autocast(self.device):
+            images = self._embed_images(pixels)
+            captions = self._embed_texts(list(itertools.chain(*texts)))
+        products = (captions * images.repeat_interleave(torch.tensor(counts), dim=0)).sum(dim=1)
+        if not products.isfinite().all():
+            raise RaycapError(f"{self.model.name_or_path}: gives scores that are not finite.")
+        return [some.tolist() for some in products.split(counts)]
+
+    def _decoded(self, item: Sample | Problem) -> tuple[Sample, np.ndarray] | Problem:
+        if isinstance(item, Problem):
+            return item
+        try:
+            with open_upright(item.image, self.size) as image:
+                square = image.resize((self.size, self.size), Image.Resampling.BILINEAR)
+        except BadSample as error:
+            return Problem(item.key, str(error))
+        return item, np.asarray(square)
+
+    def _embed_images(self, pixels: np.ndarray) -> Tensor:
+        values = (to_device(pixels, self.device) / 255 - self.mean) / self.std
+        found = self.model.vision_model(pixel_values=values.permute(0, 3, 1, 2))
+        return normalize(found.pooler_output.float()).cpu()
+
+    def _embed_texts(self, texts: list[str]) -> Tensor:
+        """A long text is cut into equal windows, and its cosine is the mean of theirs."""
+        lowered = [" ".join(text.lower().split()) for text in texts]
+        tokens = self.tokenizer(lowered, add_special_tokens=False)["input_ids"]
+        windows = [self._windows(ids) for ids in tokens]
+        rows = to_device(np.concatenate(windows), self.device)
+        parts = [
+            self.model.text_model(input_ids=some).pooler_output
+            for some in rows.split(self.batch_size * _TEXTS_AN_IMAGE)
+        ]
+        embeddings = normalize(torch.cat(parts).float()).cpu()
+        return torch.stack([some.mean(dim=0) for some in embeddings.split(list(map(len, windows)))])
+
+    def _windows(self, ids: list[int]) -> np.ndarray:
+        count = max(math.ceil(len(ids) / (self.positions - 1)), 1)
+        rows = np.full((count, self.positions), self.tokenizer.pad_token_id, np.int64)
+        for row, part in zip(rows, np.array_split(ids, count), strict=True):
+            row[: len(part) + 1] = [*part, self.tokenizer.eos_token_id]
+        return rows
