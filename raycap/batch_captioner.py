@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from raycap.captioner import Captioner, ModelLike, Setting
+from raycap.captioner import Captioner, ModelLike
+from raycap.config.decoding import Setting
 from raycap.data.dataset_rows import image_of
 from raycap.errors import RaycapError
 from raycap.progress import say

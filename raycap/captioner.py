@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
+from raycap.config.decoding import Setting
 from raycap.errors import RaycapError
 from raycap.models.loading import LoadedModel, load_ensemble
 from raycap.models.outputs import Hypothesis, as_asked
@@ -18,7 +19,6 @@ from raycap.text.keywords import keywords
 
 _BATCH = 32
 MOST_CAPTIONS = 100
-Setting = float | str | Sequence[str] | None
 
 
 @dataclass(frozen=True)

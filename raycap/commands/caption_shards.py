@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from raycap.batch_captioner import COLUMNS, BatchCaptioner
 from raycap.config import DecodeConfig, ResourceConfig
+from raycap.config.decoding import CONSTRAINTS, Setting
 from raycap.data.batching import sample_batches
 from raycap.data.samples import Problem, Sample
 from raycap.data.shards import DamagedShard, Shard, check_size, find_shards, read_shard
@@ -49,7 +50,7 @@ def caption_shards(
     shards: str,
     out: str,
     kind: Format,
-    settings: dict[str, float | str | None],
+    settings: dict[str, Setting],
     resources: ResourceConfig,
     address: str | None = None,
 ) -> dict[str, int]:
@@ -59,7 +60,7 @@ def caption_shards(
     if not (found := find_shards(shards)):
         raise RaycapError(f"{shards}: holds no shards. For loose images, use `raycap caption`.")
     decoding = folder.decoding().updated(**settings).for_key()
-    if "prompt" in decoding:  # Or every image would fail on its own.
+    if decoding.keys() & {"prompt", *CONSTRAINTS}:  # Or every image would fail on its own.
         folder.load_model().check_settings(DecodeConfig.model_validate(decoding))
     weights = folder.checksum(), (folder.encoder / DESCRIPTION).read_json()["identity"]
     record = _claim(place, fingerprint(weights, decoding, kind), decoding)

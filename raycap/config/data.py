@@ -72,6 +72,12 @@ class DataConfig(Section):
     small dataset may have up to five problems."""
     skip_damaged: bool = False
     """Skip damaged shards instead of stopping. Also `--skip-damaged`."""
+    drafts: Annotated[str | None, ADDED] = None
+    """A table of [model-written captions](teaching.md) of more images, for training only"""
+    drafts_keep: Annotated[float, Field(gt=0, le=1), ADDED] = 0.8
+    """The most confident share of the drafts, which is kept"""
+    drafts_images: Annotated[str | None, ADDED] = None
+    """Folder of the drafts' images, if not near their table"""
 
 
 class TextConfig(Section):

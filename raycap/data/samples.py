@@ -10,6 +10,7 @@ from raycap.storage import Location, stable_hash
 from raycap.text.tokens import normalise
 
 SPLITS = ("train", "val", "test")
+DRAFT = "draft"  # As a stated split: train, from which no val or test image is taken.
 MAX_CAPTION_LENGTH = 20_000
 MAX_NESTING = 64
 NO_WORDS = "a caption has no words"  # The only problem whose sample is still used.

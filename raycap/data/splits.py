@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raycap.config import DataConfig
-from raycap.data.samples import Entry
+from raycap.data.samples import DRAFT, Entry
 from raycap.errors import RaycapError
 
 DEFAULT_FRACTION = 0.1
@@ -21,6 +21,8 @@ class SplitRule:
     val_from: int = _HASH_LIMIT
 
     def split_of(self, stated: str | None, split_hash: int) -> str:
+        if stated == DRAFT:
+            return "train"
         if stated in ("val", "test"):
             return stated
         if split_hash < self.test_below:
@@ -48,7 +50,7 @@ def make_rule(pool: np.ndarray, stated: set[str | None], config: DataConfig) -> 
 
 def assign_splits(entries: list[Entry], config: DataConfig) -> None:
     """Replace each entry's stated split by its final one."""
-    hashed = [(entry, entry.split_hash(config.group)) for entry in entries]
+    hashed = [(x, x.split_hash(config.group)) for x in entries if x.split != DRAFT]
     pool = [value for entry, value in hashed if entry.split in (None, "train")]
     rule = make_rule(np.array(pool, np.int64), {entry.split for entry in entries}, config)
     for entry, value in hashed:

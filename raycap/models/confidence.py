@@ -1,13 +1,13 @@
 """How far to trust a caption, and the calibration in `model/` that says so.
 
-Two signs go into it: the caption's log-probability per word, and how familiar the image is. A
-decoder alone is no guide to strange images: it describes noise as fluently as a photo.
+It weighs the caption's log-probability, in all and per word, and how familiar the image is. A
+decoder alone is a poor guide to strange images: it describes noise almost as fluently as a photo.
 """
 
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -43,25 +43,34 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
 
 
+class Signals(NamedTuple):
+    log_p: float
+    log_p_per_word: float
+    familiarity: float
+
+    @classmethod
+    def of(cls, caption: Hypothesis, familiarity: float) -> Self:
+        log_p = min(caption.score if caption.log_p is None else caption.log_p, 0)
+        return cls(log_p, log_p / (len(caption.parts.words()) + 1), familiarity)  # With the end.
+
+
 class Probit(Checked):
-    """P(better than the median caption) = Φ(bias + the weighted signs)."""
+    """P(better than the median caption) = Φ(bias + the weighted signals)."""
 
     images: Count  # Of the validation set that it was fitted to.
     bias: float
-    log_p_weight: float
-    familiarity_weight: float
+    weights: tuple[float, float, float]
     # Validation says nothing of images less familiar than its own, so there confidence fades.
     least_familiar: float
     fade: Positive
 
-    def __call__(self, log_p: float, familiarity: float) -> float:
-        z = self.bias + self.log_p_weight * log_p + self.familiarity_weight * familiarity
-        beyond = max(self.least_familiar - familiarity, 0) / self.fade
+    def __call__(self, signals: Signals) -> float:
+        z = self.bias + float(np.dot(self.weights, signals))
+        beyond = max(self.least_familiar - signals.familiarity, 0) / self.fade
         return NormalDist().cdf(z) * math.exp(-beyond)
 
 
 class _Stored(Checked):
-    key: str
     probit: Probit
     sha256: Checksums = Field(default_factory=dict)
 
@@ -71,7 +80,6 @@ class Calibration:
     model: CaptionModel
     probit: Probit | None = None
     prototypes: Prototypes | None = None
-    key: str = ""  # Of the data and the decoding settings that it was fitted with.
 
     @property
     def is_fitted(self) -> bool:
@@ -79,10 +87,9 @@ class Calibration:
 
     def confidence(self, features: np.ndarray, caption: Hypothesis) -> float:
         """For one image. If not fitted, it is the geometric mean of the words' probabilities."""
-        if self.probit is None:
-            return round(math.exp(caption.log_p_per_word), _DIGITS)
-        [familiarity] = self.familiarity(features[None]).tolist()
-        return round(self.probit(caption.log_p_per_word, familiarity), _DIGITS)
+        signals = Signals.of(caption, self.familiarity(features[None]).item())
+        value = self.probit(signals) if self.probit else math.exp(signals.log_p_per_word)
+        return round(value, _DIGITS)
 
     def familiarity(self, features: np.ndarray) -> np.ndarray:
         if self.prototypes is None or (embeddings := self.model.embed(features)) is None:
@@ -90,20 +97,20 @@ class Calibration:
         return self.prototypes.familiarity(embeddings)
 
     def save(self, folder: Location) -> None:
-        (folder / _FIT).remove()
-        if self.probit is None:
-            return
+        assert self.probit
+        (folder / _FIT).remove()  # Until both files are new, the model is uncalibrated.
         checksums = {}
         if self.prototypes:
             tensors = {name: torch.tensor(x) for name, x in vars(self.prototypes).items()}
             checksums[_PROTOTYPES] = write_tensors(folder / _PROTOTYPES, tensors)
-        stored = _Stored(key=self.key, probit=self.probit, sha256=checksums)
+        stored = _Stored(probit=self.probit, sha256=checksums)
         (folder / _FIT).write_json({"format_version": FORMAT_VERSION} | stored.model_dump())
 
     @classmethod
     def load(cls, folder: Location, model: CaptionModel) -> Self:
-        if not (stored := _read(folder)):
+        if not is_calibrated(folder):
             return cls(model)
+        stored = _Stored.checked((folder / _FIT).read_versioned(FORMAT_VERSION), str(folder / _FIT))
         prototypes = None
         if stored.sha256:
             tensors = read_tensors(folder / _PROTOTYPES, stored.sha256)
@@ -114,15 +121,8 @@ class Calibration:
                     f"{folder / _FIT}: belongs to another model. Delete it, or copy the folder "
                     "again."
                 )
-        return cls(model, stored.probit, prototypes, stored.key)
+        return cls(model, stored.probit, prototypes)
 
 
-def calibration_key(folder: Location) -> str | None:
-    stored = _read(folder)
-    return stored.key if stored else None
-
-
-def _read(folder: Location) -> _Stored | None:
-    if not (file := folder / _FIT).is_file():
-        return None
-    return _Stored.checked(file.read_versioned(FORMAT_VERSION), str(file))
+def is_calibrated(folder: Location) -> bool:
+    return (folder / _FIT).is_file()

@@ -13,6 +13,7 @@ import raycap
 from raycap.config import DEFAULT_FAMILY, AnyModelConfig, Checked, Count, DecodeConfig, ModelConfig
 from raycap.errors import RaycapError
 from raycap.models.base import FORMAT_VERSION, CaptionModel, model_class
+from raycap.models.confidence import CALIBRATION_FILES
 from raycap.models.vision.description import DESCRIPTION, EncoderDescription
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.models.weights import Checksums, checksums_of, read_tensors
@@ -63,6 +64,8 @@ class ModelFolder:
         return type(self)(place)
 
     def save(self, model: CaptionModel, encoder: Location, decoding: DecodeConfig) -> None:
+        for name in CALIBRATION_FILES:  # Of any weights that were here before.
+            (self.place / name).remove()
         encoder.copy_folder(self.encoder)
         self._add_encoder_checksums()
         metadata = model.save(self.place)

@@ -23,12 +23,6 @@ class Hypothesis(ParsedCaption):
     attention: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
     log_p: float | None = None  # The score without its bonuses. None if it has none.
 
-    @property
-    def log_p_per_word(self) -> float:
-        """The end counts as a word."""
-        log_p = self.score if self.log_p is None else self.log_p
-        return min(log_p, 0) / (len(self.parts.words()) + 1)
-
     @classmethod
     def of_text(cls, text: str, score: float) -> Self:
         """For a model that does not tell attributes from skeleton words."""

@@ -26,7 +26,7 @@ from raycap.web.dials.search import RangeSearch
 from tests.served import serving
 from tests.web.tiny_runs import KINDS, MARKUP, colour_of, make_run, write_data
 
-SECTIONS = ["scores", "gallery", "attention", "dials", "training", "search", "inputs"]
+SECTIONS = ["scores", "confidence", "gallery", "attention", "dials", "training", "search", "inputs"]
 
 
 class Page(HTMLParser):

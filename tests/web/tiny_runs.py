@@ -12,6 +12,7 @@ from raycap.recipes import load_config
 from raycap.runs.folder import RunFolder
 from raycap.runs.profiler import StageProfiler
 from raycap.runtime.capacity import Pool
+from raycap.runtime.cluster import Cluster
 from raycap.stages.context import Context
 from raycap.stages.evaluate import stage as evaluate
 from raycap.stages.prepare import ingest
@@ -48,12 +49,12 @@ KINDS = {
 
 
 def colour_of(number):
-    return (8 * number % 256, 250 - 4 * number, 90)
+    return (8 * number % 256, (250 - 4 * number) % 256, 90)
 
 
-def write_data(folder, test_images=30):
+def write_data(folder, test_images=30, val_images=4):
     """Each image has a colour of its own, and markup in its name and in a reference."""
-    splits, lines = ["test"] * test_images + ["train"] * 16 + ["val"] * 4, []
+    splits, lines = ["test"] * test_images + ["train"] * 16 + ["val"] * val_images, []
     folder.mkdir()
     for number, split in enumerate(splits):
         name = f"{number} {MARKUP}{'long' * 20}.png"
@@ -80,7 +81,7 @@ def make_run(data, storage, name, settings=None, scored=True):
     usage.add_to(run.stages)
     ModelFolder(run.model).save(training.best_model(), index.encoder, config.decode)
     if scored:
-        context = Context(run, None, None)
+        context = Context(run, Cluster(None, run.ray_log), None)
         with mock.patch("raycap.stages.tune.trials.run_trials", _invented_trials):
             tune.tune(context, config.tune, config.training, index)
         stand_ins = {"caption_blocks": _captioned, "seen_in_training": lambda *_: set()}

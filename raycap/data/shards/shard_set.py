@@ -37,6 +37,11 @@ class ShardSet:
     warnings: list[str] = field(default_factory=list)
     account: ReadStats | None = None  # Of the caption file that they were written from.
 
+    def joined(self, other: "ShardSet") -> "ShardSet":
+        """The account stays this one's."""
+        problems, warnings = self.problems + other.problems, self.warnings + other.warnings
+        return ShardSet(self.shards + other.shards, problems, warnings, self.account)
+
 
 def find_shards(data: str) -> ShardSet | None:
     """The shards that `data` names, or None if it names something else."""

@@ -12,10 +12,12 @@ import raycap
 from raycap.config import DecodeConfig, EvaluateConfig
 from raycap.data.cache import Block, DatasetIndex, with_readers
 from raycap.data.samples import Entry
+from raycap.metrics import selective
 from raycap.metrics.bootstrap import Counts, mean_counts
 from raycap.metrics.coco_eval import JAVA_TOOLS, compute_metrics
 from raycap.metrics.scorer import ONE_IMAGE_WARNING
 from raycap.metrics.tags import tag_counts
+from raycap.models.confidence import Calibration
 from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
@@ -32,19 +34,27 @@ _BLOCKS_A_TASK = 32
 class Captioned:
     entry: Entry
     caption: str
+    confidence: float = 0.0
+    calibrated: bool = False
 
 
 class CaptionBlocks:
     def __init__(self, model: ModelFolder, settings: DecodeConfig, trained: bool, pool: Pool):
         self.model = model.load_model(trained).to(setup_device(pool.gpus > 0, pool.threads))
         self.settings = settings
+        self.calibration = Calibration(self.model)
+        if trained:
+            self.calibration = Calibration.load(model.place, self.model)
 
     def __call__(self, numbered: tuple[int, Block]) -> tuple[int, list[Captioned]]:
         number, block = numbered
         rows = block.read()
         captions = self.model.generate_best(rows.features, self.settings)
-        pairs = zip(rows.parsed, captions, strict=True)
-        return number, [Captioned(row.entry, caption.text) for row, caption in pairs]
+        confidences = map(self.calibration.confidence, rows.features, captions)
+        return number, [
+            Captioned(row.entry, caption.text, confidence, self.calibration.is_fitted)
+            for row, caption, confidence in zip(rows.parsed, captions, confidences, strict=True)
+        ]
 
 
 def evaluate(
@@ -142,6 +152,7 @@ def score_captions(
     return {
         "format_version": FORMAT_VERSION,
         **{section: measures.section(section) for section in SECTIONS},
+        "confidence": _by_confidence(captioned, measures.counts["test.CIDEr"][:, 0]),
         "missing": measures.missing,
         "images": len(captioned),
         "decoding": decoding.model_dump(),
@@ -152,3 +163,10 @@ def score_captions(
             for r in spread
         ],
     }, measures.counts
+
+
+def _by_confidence(captioned: list[Captioned], ciders: np.ndarray) -> dict[str, Any] | None:
+    if len(captioned) < selective.MIN_IMAGES:
+        return None
+    quality = selective.quality_by_confidence(np.array([x.confidence for x in captioned]), ciders)
+    return {"calibrated": captioned[0].calibrated} | quality

@@ -28,7 +28,7 @@ from raycap.progress import Progress, say
 from raycap.runs import RunFolder
 from raycap.runtime import Cluster
 from raycap.runtime.streaming import over_batches
-from raycap.stages.prepare.ingest import intact_shards, sample_key, shard_size
+from raycap.stages.prepare.ingest import ingest_drafts, intact_shards, sample_key, shard_size
 from raycap.storage import Location, fingerprint, thread_map
 from raycap.storage.turns import turn_at
 
@@ -50,6 +50,7 @@ class _Survey:
 
 
 def ingest_dataset(dataset: Any, run: RunFolder, config: DataConfig, cluster: Cluster) -> ShardSet:
+    drafts = ingest_drafts(run.cache, config, [])
     cluster.start()
     say("ingest: reading the Dataset")
     run.spool.remove()
@@ -64,7 +65,7 @@ def ingest_dataset(dataset: Any, run: RunFolder, config: DataConfig, cluster: Cl
                     found = _write(survey.rows, spool, out, config, cluster)
                     shard_set.write_manifest(out, found, source=key)
             if found:
-                return ShardSet(found.shards, survey.problems, account=account)
+                return ShardSet(found.shards, survey.problems, account=account).joined(drafts)
         raise AssertionError("the last pass writes the shards")
     finally:
         run.spool.remove()

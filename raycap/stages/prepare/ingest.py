@@ -8,14 +8,15 @@ from collections.abc import Iterator
 
 from raycap.config import DataConfig
 from raycap.data.rejects import REJECTS_FILE, TooManyRejects, save_rejects_to, write_rejects
-from raycap.data.samples import SPLITS, Entry, Record, Sample
+from raycap.data.samples import DRAFT, SPLITS, Entry, Record, Sample
 from raycap.data.shards import DamagedShard, shard_set
 from raycap.data.shards.shard import write_shard
 from raycap.data.shards.shard_set import MANIFEST, UNFINISHED, MapFn, ShardSet, has_manifest
 from raycap.data.sources import CaptionTable, open_source
+from raycap.data.sources.drafts import read_drafts
 from raycap.data.sources.validation import check_images, split_records
 from raycap.errors import RaycapError
-from raycap.progress import Progress
+from raycap.progress import Progress, say
 from raycap.storage import Location, fingerprint, stable_hash, thread_map
 from raycap.storage.turns import turn_at
 
@@ -36,12 +37,24 @@ def ensure_shards(
     source: ShardSet | CaptionTable, cache: Location, config: DataConfig, map_fn: MapFn = thread_map
 ) -> ShardSet:
     """Return existing shards as they are, or ingest a caption table into the cache."""
+    labelled = list(source.records.values()) if isinstance(source, CaptionTable) else []
+    drafts = ingest_drafts(cache, config, labelled)
     if isinstance(source, CaptionTable):
         source = _ingest_into_cache(source, cache, config)
     elif config.skip_damaged:
-        return shard_set.drop_damaged_shards(source, cache, map_fn)
+        return shard_set.drop_damaged_shards(source, cache, map_fn).joined(drafts)
     thread_map(shard_set.check_size, source.shards)
-    return source
+    return source.joined(drafts)
+
+
+def ingest_drafts(cache: Location, config: DataConfig, labelled: list[Record]) -> ShardSet:
+    """They get shards of their own, so the real captions' shards keep their cached features."""
+    if not config.drafts:
+        return ShardSet([])
+    table, account = read_drafts(config, labelled)
+    say(f"data: {account}")
+    # Nothing is carved from them.
+    return _ingest_into_cache(table, cache, config.model_copy(update={"val": None, "test": None}))
 
 
 def _fingerprint(table: CaptionTable, config: DataConfig) -> str:
@@ -133,7 +146,7 @@ def _write(
     shuffled = sorted(records, key=lambda record: sample_key(record.entry))
     written = ShardSet([], table.problems, table.warnings, table.account())
     with Progress("ingest", len(records), "images") as progress:
-        for split in SPLITS:
+        for split in (*SPLITS, DRAFT):
             members = [record for record in shuffled if record.entry.split == split]
             for start in range(0, len(members), size):
                 file, batch = out / f"{split}/{start // size:06}.tar", members[start : start + size]

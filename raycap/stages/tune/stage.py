@@ -6,10 +6,12 @@ from typing import Any
 
 from raycap.config import DecodeConfig, TrainingArguments, TuneConfig
 from raycap.data.cache import DatasetIndex
+from raycap.models.confidence import is_calibrated
 from raycap.models.folder import ModelFolder
 from raycap.progress import describe_settings, say
 from raycap.runs import FORMAT_VERSION
 from raycap.stages.context import Context
+from raycap.stages.tune.confidence import calibrate_confidence
 from raycap.stages.tune.length import of_wanted_length, towards_length
 from raycap.storage import fingerprint
 
@@ -29,6 +31,8 @@ def tune(
     inputs = [config.for_key(), args.decode.for_key(), args.train.validation_images]
     key = fingerprint(data.key, inputs)
     if not again and run.read(results).get("key") == key:
+        if not is_calibrated(model.place):
+            calibrate_confidence(context, data, args.train.validation_images)
         return model.decoding()
 
     from raycap.stages.tune.trials import run_trials
@@ -51,6 +55,7 @@ def tune(
     chosen = describe_settings({name: best[name] for name in names}) or "no setting to tune"
     length = f" at {best['words']:.1f} words," if config.words else ""
     say(f"tune: validation {metric} {best[metric]:.3f}{length} with {chosen}")
+    calibrate_confidence(context, data, args.train.validation_images)
     return winner
 
 

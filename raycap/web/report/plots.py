@@ -30,6 +30,12 @@ def cider_histogram(ciders: np.ndarray) -> Chart:
     return Chart("Test images by their own CIDEr", "CIDEr", bars=bars)
 
 
+def quality_kept(kept: list[dict[str, float]]) -> Chart:
+    surest = [(round(100 * row["share"], 1), row["CIDEr"]) for row in kept]
+    lines = {"the most confident": surest, "any": [(surest[0][0], surest[-1][1]), surest[-1]]}
+    return Chart("CIDEr by the share of captions kept", "% kept", lines)
+
+
 def training_plots(summary: RunSummary) -> list[PhasePlots]:
     plots, model, phases = [], summary.config.model, summary.config.training.phases
     for number, phase in enumerate(phases, 1):
