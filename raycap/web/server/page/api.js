@@ -1,9 +1,11 @@
 // The server's routes. Addresses are relative, so that the page works under any route prefix.
 
 export class Refusal extends Error {
-  constructor(message, status) {
-    super(message);
-    this.status = status;
+  constructor(message, status, retryAfter) {
+    super(message.replace(/^image: (.)/, (_, first) => first.toUpperCase()));
+    Object.assign(this, { status, retryAfter });
+    /** Whether the file is at fault, whatever the settings. */
+    this.isOfFile = status === 400 || status === 413 || message.startsWith("image: ");
   }
 
   /** Whether the same request may succeed later. */
@@ -13,6 +15,7 @@ export class Refusal extends Error {
 }
 
 const PATIENCE_MINUTES = 3;
+const LONGEST_PAUSE_SECONDS = 8;
 
 async function ask(address, options = {}) {
   const patience = AbortSignal.timeout(PATIENCE_MINUTES * 60_000);
@@ -27,7 +30,22 @@ async function ask(address, options = {}) {
   // Ray Serve's own refusals are plain text.
   const { status } = response;
   const otherwise = status === 503 ? "The server is busy." : `The server answered ${status}.`;
-  throw new Refusal(body?.detail ?? otherwise, status);
+  throw new Refusal(body?.detail ?? otherwise, status, Number(response.headers.get("Retry-After")));
+}
+
+/** Repeats `request` while the server is busy, after longer and longer pauses. */
+export async function patiently(request, signal) {
+  for (let pause = 1; ; pause = Math.min(2 * pause, LONGEST_PAUSE_SECONDS)) {
+    try {
+      return await request();
+    } catch (error) {
+      if (error.status !== 503) throw error;
+      // The spread keeps those that were refused together from returning together.
+      const seconds = Math.max(pause, error.retryAfter || 0) * (1 + Math.random() / 2);
+      await new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
+      signal?.throwIfAborted();
+    }
+  }
 }
 
 function post(address, blob, signal) {
@@ -40,9 +58,9 @@ export const describeModel = (signal) => ask("model", { signal });
 export const measureDials = (picture, signal) => ask(`dials/${picture.key}`, { signal });
 export const preview = (blob, signal) => post("preview", blob, signal);
 
-/** `picture` is {blob, key}. Its key saves sending and encoding it a second time. */
+/** `picture` has a `blob`, or can `read` one. Its `key` saves sending and encoding it again. */
 export async function caption(picture, settings, signal) {
-  const query = new URLSearchParams({ ...settings, attention: true });
+  const query = new URLSearchParams(settings);
   if (picture.key) {
     try {
       return await ask(`caption/${picture.key}?${query}`, { signal });
@@ -51,7 +69,7 @@ export async function caption(picture, settings, signal) {
       if (error.status !== 404) throw error;
     }
   }
-  const found = await post(`caption?${query}`, picture.blob, signal);
+  const found = await post(`caption?${query}`, picture.blob ?? (await picture.read()), signal);
   picture.key = found.key;
   return found;
 }

@@ -1,9 +1,13 @@
-// Keeps the caption in step with the picture and the dials.
+// Keeps the caption in step with the picture and the settings, or hands many to the list.
 
 import { caption, describeModel, measureDials } from "./api.js";
 import { shade } from "./attention.js";
+import { meaningOf, showConfidence } from "./confidence.js";
+import { Constraints } from "./constraints.js";
 import { Dials } from "./dials.js";
-import { drawable, listenForFiles, readFile, showPhoto } from "./photo.js";
+import { listenForFiles } from "./files.js";
+import { drawable, readFile, showPhoto } from "./photo.js";
+import { Review, showTrouble } from "./review.js";
 import { recall, remember } from "./session.js";
 import { Sketch } from "./sketch.js";
 import { Speaker } from "./speech.js";
@@ -19,15 +23,18 @@ const LONG_CAPTION_CHARACTERS = 140;
 
 const pictures = { photo: null, sketch: null };
 let mode = recall("mode") ?? "photo";
-let model, dials, shown, announcing;
+let model, dials, constraints, review, shown, announcing;
+const unlisted = []; // Many files wait here until the model is known.
 let requests = new AbortController(); // Those for the picture that is in view.
 let busy = false;
 let stale = false;
 
 const words = new Words($("caption"), $("strip"), showAttention);
 const speaker = new Speaker($("speak"), () => shown.caption, showProblem);
+const currentSettings = () => ({ ...dials.settings, ...constraints.settings });
 
 function showAttention(place) {
+  if (mode === "many") return;
   const canvas = document.querySelector(`.frame[data-mode="${mode}"] .attention`);
   const visible = place !== null && !$(mode).hidden;
   if (visible) shade(canvas, shown.attention.maps[place], shown.attention.box, 192);
@@ -35,9 +42,13 @@ function showAttention(place) {
 }
 
 function showProblem(message, canRetry = false) {
+  if (mode === "many") return message && showTrouble(message);
   $("problem").hidden = !message;
   $("retry").hidden = !canRetry;
-  $("cause").textContent = message.replace(/^image: (.)/, (_, first) => first.toUpperCase());
+  $("cause").textContent = message;
+  // In a small window, the caption's place is out of sight from the constraints.
+  if (message && $("constraints").matches(":focus-within"))
+    $("problem").scrollIntoView({ block: "nearest" });
 }
 
 function showCaption(found) {
@@ -46,15 +57,18 @@ function showCaption(found) {
   $("answer").classList.toggle("long", long);
   words.show((shown = found));
   words.showStrip(found, $(mode));
+  showConfidence($("confidence"), found);
+  $("confidence").title = found ? meaningOf(found) : "";
+  $("keywords").textContent = found?.keywords.length
+    ? `Keywords: ${found.keywords.join(", ")}`
+    : "";
   $("speak").disabled = $("answer").hidden = $("notes").hidden = !found;
   $("waiting").hidden = Boolean(found);
   $("waiting").textContent = pictures[mode] ? "Looking…" : INVITATIONS[mode];
   // A screen reader gets the caption once a slider has come to rest.
   clearTimeout(announcing);
-  announcing = setTimeout(
-    () => ($("announcement").textContent = found?.caption ?? ""),
-    QUIET_MILLISECONDS,
-  );
+  const spoken = found ? `${found.caption} (${$("confidence").textContent})` : "";
+  announcing = setTimeout(() => ($("announcement").textContent = spoken), QUIET_MILLISECONDS);
 }
 
 /** A longer caption pushes the sliders down, so the page scrolls to keep them under the hand. */
@@ -70,6 +84,8 @@ function holdingDials(change) {
 async function loadModel(signal) {
   model = await describeModel(signal);
   dials = new Dials($("dials"), $("reset"), model, refresh);
+  constraints = new Constraints($("constraints"), model.constraints, refresh);
+  review = new Review(model, currentSettings);
   const twoLevel = model.decoder === "skeleton";
   const writes = model.level === "paragraph" ? "paragraphs" : "captions";
   $("about").textContent = twoLevel
@@ -95,10 +111,17 @@ async function fitDials(picture, signal) {
   if (dials.setRanges(picture.dials)) refresh();
 }
 
+function updateList() {
+  dials.remark({}, null, new Map()); // What they did to one picture says nothing of these.
+  for (const files of unlisted.splice(0)) review.add(files);
+  review.settingsChanged();
+}
+
 async function update() {
   const [picture, { signal }] = [pictures[mode], requests];
   try {
     if (!model) await loadModel(signal);
+    if (mode === "many") return updateList();
     if (!picture) {
       showProblem("");
       return showCaption(null);
@@ -107,8 +130,8 @@ async function update() {
     // Once each time that the picture comes into view.
     const isNew = picture.signal !== signal;
     if (isNew && picture.file && !picture.drawn) drawPhoto(picture, signal);
-    const settings = dials.settings;
-    const found = await caption(picture, settings, signal);
+    const settings = currentSettings();
+    const found = await caption(picture, { ...settings, attention: true }, signal);
     if (signal.aborted) return;
     picture.signal = signal;
     showProblem("");
@@ -150,7 +173,8 @@ function setMode(chosen) {
   remember("mode", (mode = chosen));
   document.querySelector(`[name="mode"][value="${mode}"]`).checked = true;
   for (const part of document.querySelectorAll("[data-mode]"))
-    part.hidden = part.dataset.mode !== mode;
+    part.hidden = !part.dataset.mode.split(" ").includes(mode);
+  document.querySelector("main").classList.toggle("many", mode === "many");
   $("stage").classList.toggle("drawing", mode === "sketch");
   showProblem("");
   showCaption(null);
@@ -165,7 +189,24 @@ function choosePhoto(file) {
   setMode("photo");
 }
 
-listenForFiles($("file"), [$("choose"), $("drop")], choosePhoto, showProblem);
+function takeFiles(files, areMany) {
+  if (!areMany && mode !== "many") return choosePhoto(files[0].file);
+  unlisted.push(files);
+  setMode("many");
+}
+
+const pickers = {
+  choose: "file",
+  drop: "file",
+  "add-files": "file",
+  "add-folder": "folder",
+  invitation: "folder",
+};
+listenForFiles(
+  Object.entries(pickers).map((ids) => ids.map($)),
+  takeFiles,
+  showProblem,
+);
 
 const tools = Object.fromEntries(
   ["pen", "colours", "fill", "undo", "clear"].map((id) => [id, $(id)]),

@@ -1,5 +1,6 @@
 // The drawing area, for a pointer or the keyboard. Points are fractions of its side.
 
+import { isTextField } from "./files.js";
 import { recall, remember } from "./session.js";
 
 // Line and wash, as in raycap's generated scenes.
@@ -46,6 +47,7 @@ export class Sketch {
     document.addEventListener("keydown", (event) => {
       const command = (event.ctrlKey || event.metaKey) && !event.shiftKey && !event.altKey;
       if (!command || event.key.toLowerCase() !== "z" || parts.undo.hidden) return;
+      if (isTextField(event.target)) return;
       event.preventDefault();
       this.#undo();
     });
