@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from raycap.cli.options import Data, DataOptions, Json, Out, SkipDamaged, with_option_groups
-from raycap.cli.output import print_inspection, print_json
+from raycap.cli.output import print_audit, print_inspection, print_json
 from raycap.errors import RaycapError
 from raycap.progress import Progress, say
 
@@ -71,6 +71,41 @@ def inspect(
         raise found.damage
     if not found.entries:
         raise RaycapError(f"{data}: holds no usable sample.")
+
+
+@commands.command()
+@with_option_groups
+def audit(
+    data: Data,
+    options: DataOptions,
+    skip_damaged: SkipDamaged = False,
+    as_json: Annotated[bool, Option("--json", help="Print every caption, as JSON Lines.")] = False,
+    out: Annotated[
+        str | None, Option(help="Also write a page with the images.", metavar="FILE.html")
+    ] = None,
+) -> None:
+    """List a dataset's captions, the most suspect first.
+
+    The score is the cosine between a caption and its image under SigLIP 2, a download of 1.5 GB.
+    File names and boilerplate score 0.1 less. Texts that are on many images are noted, and so are
+    images that are in two splits. `raycap run --set audit.drop=0.05` trains without the worst 5%.
+    """
+    from raycap.web.audit.page import audit_page, check_page_file
+
+    config = options.config(skip_damaged=skip_damaged)
+    page = check_page_file(out) if out else None
+
+    from raycap.commands.audit import audit
+
+    found = audit(data, config.data, config.audit)
+    if page:  # First, as a reader such as `head` may close the output.
+        page.write_bytes(audit_page(found).encode())
+        say(f"The page is {page}")
+    if as_json:
+        for finding in found.findings:
+            print_json(finding.as_json())
+    else:
+        print_audit(found)
 
 
 @commands.command()

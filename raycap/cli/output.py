@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raycap.progress import sanitize
+
+if TYPE_CHECKING:
+    from raycap.data.findings import Audit
 
 _BREAKS = dict.fromkeys(map(ord, "\t\n\r"), " ")
 
@@ -62,6 +65,21 @@ def print_inspection(summary: dict[str, Any], most_problems: int = 20) -> None:
         print(f"  and {len(problems) - most_problems:,} more, which --json lists")
     for warning in summary["warnings"]:
         print(f"warning:  {plain(warning)}")
+
+
+def print_audit(audit: "Audit", most: int = 30) -> None:
+    counts = f"{len(audit.findings):,} captions of {audit.images:,} images"
+    print(f"{counts}, of which {audit.flagged:,} have a reason for doubt\n\n score")
+    for finding in audit.findings[:most]:
+        name, reasons = finding.image.entry.file_name, "; ".join(finding.reasons)
+        print(f"{finding.score:6.3f}  {plain(name)}: {plain(finding.caption[:200])}")
+        if reasons:
+            print(f"{'':8}  {plain(reasons)}")
+    if len(audit.findings) > most:
+        print(f"and {len(audit.findings) - most:,} more, which --json lists")
+    print(f"\nNear-duplicate pairs across splits: {len(audit.duplicates):,}")
+    for pair in audit.duplicates[:most]:
+        print("  " + " and ".join(f"{plain(x.entry.file_name)} in {x.entry.split}" for x in pair))
 
 
 def _print_captions(summary: dict[str, Any]) -> None:

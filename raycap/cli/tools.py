@@ -63,7 +63,7 @@ def score(
     references: Annotated[str, Argument(help="A caption file, a dataset folder or shards.")],
     options: DataOptions,
     metrics: Annotated[
-        list[str] | None, Option(help="Comma-separated. Default: all.", metavar="NAMES")
+        list[str] | None, Option(help="Comma-separated. Default: all but SigLIP.", metavar="NAMES")
     ] = None,
     time_limit: Annotated[
         float | None, Option(min=0.1, help="Timeout for each Java scorer.", metavar="SECONDS")
@@ -80,6 +80,9 @@ def score(
     results_encoding: Annotated[
         str | None, Option(help="The results' text encoding, such as gbk.", metavar="NAME")
     ] = None,
+    siglip: Annotated[
+        bool, Option("--siglip", help="Add SigLIP_cosine, which needs images and no references.")
+    ] = False,
     skip_damaged: SkipDamaged = False,
     as_json: Json = False,
 ) -> None:
@@ -88,15 +91,29 @@ def score(
     The metrics are Bleu_1 to Bleu_4, METEOR, ROUGE_L, CIDEr and SPICE. METEOR and SPICE need Java,
     and SPICE also `raycap fetch spice`. They get 600 seconds, plus 1 per caption and reference.
 
+    SigLIP_cosine is how well the captions fit their images. Its model is a download of 1.5 GB, so
+    it is computed only with --siglip or when --metrics names it. Then REFERENCES may also be a
+    folder or shards of images alone.
+
     The references are read as by `raycap inspect`, with the same flags. Those that begin with
     --results are for the results, whose columns and encoding are otherwise detected.
     """
     from raycap.commands.score import score
     from raycap.metrics.results import ResultsOptions
 
-    data = options.config(skip_damaged=skip_damaged).data
+    config = options.config(skip_damaged=skip_damaged)
     stated = ResultsOptions(results_image_column, results_caption_column, results_encoding)
-    scores = score(results, references, metrics or [], time_limit, paragraphs, data, stated)
+    scores = score(
+        results,
+        references,
+        metrics or [],
+        time_limit,
+        paragraphs,
+        config.data,
+        stated,
+        siglip,
+        config.audit,
+    )
     if as_json:
         print_json(scores, indent=1)
     else:
@@ -131,10 +148,11 @@ def distill(
 @commands.command()
 def fetch(
     names: Annotated[
-        list[str], Argument(help="Recipes, stanza, stanza-LANGUAGE, corenlp, corenlp-sr or spice.")
+        list[str],
+        Argument(help="Recipes, siglip, stanza, stanza-LANGUAGE, corenlp, corenlp-sr or spice."),
     ],
 ) -> None:
-    """Download a recipe's encoder and parser, stanza's models, or Java jars."""
+    """Download a recipe's encoder and parser, the audit's SigLIP, stanza's models, or Java jars."""
     from raycap.commands.fetch import fetch
 
     for name in names:

@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from raycap.config import AuditConfig, DataConfig
-from raycap.data.duplicates import DuplicateFinder, thumbnail
+from raycap.data.duplicates import DuplicateFinder
 from raycap.data.findings import Audit, AuditedImage, Finding
-from raycap.data.images import open_upright
 from raycap.data.samples import BadSample, Entry, Problem, Record, Sample, warn_problems
 from raycap.data.shards import ShardSet
 from raycap.data.sources import open_source
@@ -25,8 +24,6 @@ from raycap.text.boilerplate import canonical, judge
 POOR_FIT = "fits its image badly"
 # In a large dataset, people write the same short caption for several images by chance.
 _FEWEST_REPEATS, _SHARE_OF_REPEATS = 5, 0.001
-# JPEG's quickest decoding rounds an image's size, which would shift its thumbnail.
-_DECODED_SIDE = 224
 
 
 def audit(data: str, reading: DataConfig, config: AuditConfig) -> Audit:
@@ -48,8 +45,7 @@ def audit(data: str, reading: DataConfig, config: AuditConfig) -> Audit:
                 problems.append(item)
                 continue
             sample, cosines = item
-            with open_upright(sample.image, _DECODED_SIDE) as upright:
-                finder.add(thumbnail(upright))
+            finder.add(sample.image)
             images.append(image := AuditedImage(sample.key, sample.entry))
             findings += _judged(image, cosines, scorer.poor_cosine)
             progress.advance()
@@ -58,7 +54,7 @@ def audit(data: str, reading: DataConfig, config: AuditConfig) -> Audit:
             raise RaycapError(f"{data}: holds no usable sample.")
         assign_splits([image.entry for image in images], reading)
         twins = finder.twins([image.entry.split for image in images])
-    _note_repeats(findings, len(images))
+    repeats = _note_repeats(findings, len(images))
     pairs = {images[one]: images[other] for one, other in twins.items()}
     for finding in findings:
         if twin := pairs.get(finding.image):
@@ -67,7 +63,7 @@ def audit(data: str, reading: DataConfig, config: AuditConfig) -> Audit:
     findings.sort(key=lambda finding: finding.score)
     once = sorted({(min(pair), max(pair)) for pair in twins.items()})
     duplicates = [(images[one], images[other]) for one, other in once]
-    return Audit(data, config.model, source, len(images), findings, duplicates)
+    return Audit(data, config.model, source, len(images), findings, repeats, duplicates)
 
 
 def _texts(entry: Entry) -> list[str]:
@@ -91,11 +87,13 @@ def _judged(image: AuditedImage, cosines: list[float], poor: float) -> Iterator[
         yield Finding(image, text, score, reasons + [POOR_FIT] * (cosine < poor))
 
 
-def _note_repeats(findings: list[Finding], images: int) -> None:
+def _note_repeats(findings: list[Finding], images: int) -> dict[str, int]:
     """It leaves the score alone: "a cat" may be right for each of a hundred sketches."""
     texts = [canonical(finding.caption) for finding in findings]
     uses = set(zip(texts, (finding.image for finding in findings), strict=True))
     counts = Counter(text for text, _ in uses)
+    many = max(_FEWEST_REPEATS, _SHARE_OF_REPEATS * images)
     for finding, text in zip(findings, texts, strict=True):
-        if counts[text] >= max(_FEWEST_REPEATS, _SHARE_OF_REPEATS * images):
+        if counts[text] >= many:
             finding.reasons.append(f"the same text is on {counts[text]:,} images")
+    return {text: count for text, count in sorted(counts.items()) if count >= many}

@@ -1,9 +1,10 @@
-"""`raycap score`: any system's results against any caption file."""
+"""`raycap score`: any system's results against any caption file, or against their images."""
 
 import math
 from collections.abc import Iterator
 
-from raycap.config import DataConfig
+from raycap.commands.score_images import SIGLIP, find_images, mean_cosine
+from raycap.config import AuditConfig, DataConfig
 from raycap.data.samples import Entry, Problem, warn_problems
 from raycap.data.shards import DamagedShard, read_shard
 from raycap.data.shards.shard_set import ShardSet, as_problem
@@ -24,22 +25,43 @@ def score(
     paragraphs: bool,
     data: DataConfig | None = None,
     options: ResultsOptions | None = None,
+    siglip: bool = False,
+    audit: AuditConfig | None = None,
 ) -> dict[str, float | None]:
     """Compute `metrics`, or all that can run. `data` says how to read the references."""
-    wanted = _parse_metrics(metrics) or list(METRICS)
+    named, data = _parse_metrics(metrics), data or DataConfig()
     if time_limit is not None and not math.isfinite(time_limit):
         raise RaycapError(f"--time-limit: {time_limit} is not a finite number of seconds.")
     captions = read_results(Location.of(results), options or ResultsOptions())
-    candidates = list(captions.values())
-    known = [_reference(x, paragraphs) for x in _entries(references, data or DataConfig())]
-    groups = [found.texts for found in match_references(captions, known, results, references)]
-    del known  # A whole dataset's, of which the results may name few.
+    images = find_images(captions, results, references, data) if siglip or SIGLIP in named else None
+    scores: dict[str, float | None] = {}
+    if set(named) != {SIGLIP}:
+        try:
+            # Only the matches are kept: the results may name few of a whole dataset's images.
+            known = [Reference.of(x, paragraphs) for x in _entries(references, data)]
+            groups = [x.texts for x in match_references(captions, known, results, references)]
+            del known
+        except RaycapError as error:
+            if named or not images:
+                raise
+            say(f"Warning: scored without references. {error}")
+        else:
+            scores = _against_references(list(captions.values()), groups, named, time_limit)
+    if images:
+        scores[SIGLIP] = mean_cosine(images, audit or AuditConfig())
+    return scores
+
+
+def _against_references(
+    candidates: list[str], groups: list[list[str]], named: list[str], time_limit: float | None
+) -> dict[str, float | None]:
+    wanted = named or list(METRICS)
     if len(candidates) == 1 and "CIDEr" in wanted:
         say(f"Warning: {ONE_IMAGE_WARNING}")
     tools = [tool for tool in JAVA_TOOLS if tool in ("PTB", *wanted)]
     scored = compute_metrics(candidates, groups, tools, time_limit, without_a=False)
     for tool, cause in scored.missing.items():
-        if metrics and tool in wanted:
+        if named and tool in wanted:
             raise RaycapError(f"{cause} Or leave {tool} out of --metrics.")
         say(f"Warning: scored without {tool}. {cause}")
     say(f"score: {len(candidates):,} images, on {scored.tokenizer} tokens")
@@ -47,21 +69,15 @@ def score(
 
 
 def _parse_metrics(metrics: list[str]) -> list[str]:
-    names = {name.lower(): [name] for name in METRICS}
-    names |= {"bleu": list(METRICS[:4]), "rouge": ["ROUGE_L"]}
+    names = {name.lower(): [name] for name in (*METRICS, SIGLIP)}
+    names |= {"bleu": list(METRICS[:4]), "rouge": ["ROUGE_L"], "siglip": [SIGLIP]}
     chosen = []
     for name in ",".join(metrics).replace(",", " ").split():
         if (key := name.lower().replace("-", "_")) not in names:
-            raise RaycapError(f"--metrics: no metric '{name}'. Choose from {', '.join(METRICS)}.")
+            choices = ", ".join([*METRICS, SIGLIP])
+            raise RaycapError(f"--metrics: no metric '{name}'. Choose from {choices}.")
         chosen += names[key]
     return chosen
-
-
-def _reference(entry: Entry, paragraphs: bool) -> Reference:
-    texts = (entry.paragraphs if paragraphs else []) or entry.captions or entry.paragraphs
-    ids = (value for name, value in entry.fields.items() if name.lower() in ("id", "key"))
-    others = tuple(str(value) for value in ids if isinstance(value, int | str))
-    return Reference(str(entry.image_id).strip(), entry.file_name, texts, others)
 
 
 def _entries(references: str, config: DataConfig) -> Iterator[Entry]:

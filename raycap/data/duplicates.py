@@ -12,9 +12,11 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
-from raycap.data.upright import UprightImage
+from raycap.data.images import open_upright
 
 _SIDE = 32
+# JPEG's quickest decoding rounds an image's size, which would shift its thumbnail.
+_DECODED_SIDE = 224
 _SHAPE = (_SIDE, _SIDE, 3)
 _FREQUENCIES = np.cos(np.outer(np.arange(1, 9), np.arange(_SIDE) + 0.5) * np.pi / _SIDE)
 _PERMUTATIONS = 32
@@ -26,18 +28,16 @@ _MOST_DIFFERENCE, _MOST_LOCAL_DIFFERENCE = 0.3, 0.2
 _NOISE = 2.0  # Grey levels, so that blank images have some contrast to compare against.
 
 
-def thumbnail(image: UprightImage) -> np.ndarray:
-    return np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
-
-
 class DuplicateFinder:
     """Holds 8 bytes an image. The thumbnails, 3 kB each, go to `spool`."""
 
     def __init__(self, spool: IO[bytes]) -> None:
         self._spool, self._hashes = spool, bytearray()
 
-    def add(self, small: np.ndarray) -> None:
-        """Images are numbered in the order in which their thumbnails come."""
+    def add(self, image: bytes | Image.Image) -> None:
+        """Images are numbered in the order in which they come."""
+        with open_upright(image, _DECODED_SIDE) as upright:
+            small = np.asarray(upright.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
         self._spool.write(small.tobytes())
         spectrum = (_FREQUENCIES @ small.mean(axis=2) @ _FREQUENCIES.T).round(3)
         self._hashes += np.packbits(spectrum > np.median(spectrum)).tobytes()
@@ -77,15 +77,11 @@ def _neighbours(
 
 
 def _are_alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    overall, local = _differences(first, second)
-    return (overall <= _MOST_DIFFERENCE) & (local <= _MOST_LOCAL_DIFFERENCE)
-
-
-def _differences(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     pair = np.stack([first, second]).astype(np.float32)
     pixels = (-3, -2, -1)
     difference = np.abs(pair[0] - pair[1])
     contrast = np.sqrt(pair.var(axis=(-3, -2)).mean(axis=(0, -1))) + _NOISE
     span = np.ptp(pair, axis=pixels).max(axis=0) + _NOISE
     overall = np.sqrt(np.square(difference).mean(axis=pixels))
-    return overall / contrast, difference.mean(axis=-1).max(axis=(-2, -1)) / span
+    local = difference.mean(axis=-1).max(axis=(-2, -1))
+    return (overall <= _MOST_DIFFERENCE * contrast) & (local <= _MOST_LOCAL_DIFFERENCE * span)

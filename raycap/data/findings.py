@@ -32,6 +32,7 @@ class Audit:
     source: ShardSet | list[Record]  # To read images again.
     images: int
     findings: list[Finding]  # One for each caption, the most suspect first.
+    repeats: dict[str, int]  # Texts that are on many images, and on how many.
     duplicates: list[tuple[AuditedImage, AuditedImage]]  # Each pair spans two splits.
 
     @property

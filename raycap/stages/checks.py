@@ -120,13 +120,17 @@ def level_warnings(index: DatasetIndex, level: str) -> list[str]:
     return [warning] if index.other_level else []
 
 
-def check_trainable(data: str, index: DatasetIndex, config: Config) -> None:
+def check_splits(data: str, index: DatasetIndex) -> None:
     for split in SPLITS:
         if not index.size(split):
             raise RaycapError(
                 f"{data}: no image is in the {split} split. A run needs train, val and test "
                 "images: add data, or check the splits that the source states."
             )
+
+
+def check_trainable(data: str, index: DatasetIndex, config: Config) -> None:
+    check_splits(data, index)
     warn_problems([], config.model.check_data(config.text, index.word_counts))
     for variant in trial_configs(config):
         variant.model.check_data(variant.text, index.word_counts)

@@ -15,6 +15,7 @@ from raycap.data.sources import CaptionTable, open_source
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
+from raycap.models.vision.siglip import check_siglip
 from raycap.recipes.ignored import warn_of
 from raycap.runs import RunFolder
 from raycap.runtime import Capacity, Cluster, pools
@@ -35,6 +36,8 @@ def describe_run(
     config = config if overwrite else run.with_stored_tolerance(config)
     if not check_setup(config, run):
         model_class(config.model).encoder_class.check_config(config.encoder, config.model)
+    if config.audit.drop:
+        check_siglip(config.audit.model)
     try_parser(*config.text.parser_arguments)
     source = open_source(data, config.data)
     warn_of(ignored_by_data(source), given)
@@ -119,6 +122,11 @@ def _workers(capacity: Capacity, config: Config, shards: int, images: int) -> di
         "train": pools.trainers(capacity, resources, config.train.images_per_step(images)),
         "tune": pools.decoders(capacity, resources, len(combinations(space))),
     }
+    if share := config.audit.drop:
+        planned["audit"] = (
+            f"drops {100 * share:g}% of the training captions, by {config.audit.model} "
+            f"on {planned['encoders']}"
+        )
     if trials := len(config.trial_settings()):
         planned["search"] = f"{trials} trials on {pools.decoders(capacity, resources, trials)}"
     return {stage: str(what) for stage, what in planned.items()}

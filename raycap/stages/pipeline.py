@@ -25,6 +25,7 @@ from raycap.stages.context import working_on
 from raycap.stages.evaluate.stage import caption_blocks, evaluate, score_captions, seen_in_training
 from raycap.stages.prepare import dataset_ingest
 from raycap.stages.prepare import stage as prepare
+from raycap.stages.prepare.dropping import CaptionFilter
 from raycap.stages.prepare.ingest import ensure_shards
 from raycap.stages.report.stage import write_model_card, write_report
 from raycap.stages.settings import changes_for_data
@@ -83,6 +84,7 @@ def run_stages(
                 encoder = prepare.publish_encoder(new, run.cache)
                 del new
             cluster.worker_memory = worker_memory(encoder)
+            dropping = CaptionFilter.of(config.audit)
         with profiler.of("ingest"), save_rejects_to(run.problems):
             if source is None:
                 found = dataset_ingest.ingest_dataset(data, run, config.data, cluster)
@@ -92,29 +94,39 @@ def run_stages(
         sections = config.data, config.text, config.model
         with profiler.of("prepare"):
             work = prepare.plan(found.shards, encoder, run.cache, *sections)
+            key = dropping.key(work) if dropping else work.key
             if not overwrite:
-                run.refuse_other_data(work.key)
+                run.refuse_other_data(key)
             checks.check_disk_for_features(work)
             index = prepare.prepare(work, cluster)
         with save_rejects_to(run.problems):
             checks.report_data(name, found, index, config.data, config.model.level)
+        problems = found.problems + index.problems
+        if dropping:
+            checks.check_splits(name, index)
+            with profiler.of("audit"):
+                index, dropped = dropping.apply(work, index, cluster)
+            say(f"data: {dropped}. {index.size('train'):,} train images remain.")
+            problems = dropped.problems() + problems
         # Only now is an old run replaced: a mistake in the data or settings must not cost it.
         resumes = run.record.exists() and not overwrite
         adapted = run.adapted() if resumes else changes_for_data(config, index, given)
         asked, config = config, changed(config, adapted, name)
         checks.check_trainable(name, index, config)
         origin = str(Location.of(data)) if isinstance(data, str) else name
-        run.claim(asked, origin, work.key, start_key, overwrite, adapted)
-        write_rejects(run.problems, found.problems + index.problems)
+        run.claim(asked, origin, key, start_key, overwrite, adapted)
+        write_rejects(run.problems, problems)
         if work.distillation and work.distillation.agreement.exists():
             run.agreement.write_bytes(work.distillation.agreement.read_bytes())
         if last == "prepare":
             return None
 
         def prepare_with(tuned: Location) -> DatasetIndex:
-            return prepare.prepare(prepare.plan(found.shards, tuned, run.cache, *sections), cluster)
+            again = prepare.plan(found.shards, tuned, run.cache, *sections)
+            whole = prepare.prepare(again, cluster)
+            return dropping.apply(again, whole, cluster)[0] if dropping else whole
 
-        shards = {job.files.captions: job.shard for job in work.jobs}
+        shards = {x.captions: shard for x, shard in zip(index.shards, found.shards, strict=True)}
         seconds = config.resources.checkpoint_seconds
         plan = TrainingPlan(config.training, index, run.checkpoints, shards, start, None, seconds)
         if config.search.space:

@@ -6,7 +6,7 @@ A row group of the features file is a block, the unit in which later stages read
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -106,6 +106,13 @@ class ShardReader:
             words = words.flatten()
         return Counter(_values(words))
 
+    def copy_captions(self, target: Location, changed: Mapping[str, CachedSample]) -> None:
+        """With other rows in place of some, by key."""
+        rows = self.read_parsed(list(range(self._table.num_rows)))
+        problems = [Problem(**problem) for problem in _notes(self._captions)["problems"]]
+        rows = [changed.get(row.key, row) for row in rows]
+        write_captions(target, rows, problems, self.rows_of_other_level())
+
     def _columns(self, rows: list[int], names: Sequence[str]) -> Iterator[tuple[Any, ...]]:
         chosen = self._table.select(names).take(pa.array(rows, pa.int64()))
         return zip(*(_values(column.combine_chunks()) for column in chosen.columns), strict=True)
@@ -163,6 +170,18 @@ def write_features(
             columns = [[key for key, _ in block], [features.tobytes() for _, features in block]]
             writer.write_table(pa.table(columns, schema=schema))
         writer.add_key_value_metadata(_metadata(problems, shape=shape))
+
+
+def write_cosines(target: Location, cosines: Mapping[str, list[float]]) -> None:
+    """By key: the cosine of each of an image's texts with it."""
+    schema = pa.schema({"key": pa.string(), "cosines": pa.list_(pa.float32())}, _metadata([]))
+    with target.writing() as file:
+        pq.write_table(pa.table([list(cosines), list(cosines.values())], schema=schema), file)
+
+
+def read_cosines(place: Location) -> dict[str, list[float]]:
+    table = _open(place, pa.BufferReader(place.read_bytes())).read(use_threads=False)
+    return dict(zip(*(_values(column.combine_chunks()) for column in table.columns), strict=True))
 
 
 def _metadata(problems: list[Problem], **more: Any) -> dict[str, str]:

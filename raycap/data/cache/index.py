@@ -19,6 +19,7 @@ from raycap.text.alignment import align, count_forms
 from raycap.text.decompose import FULL_STOP, ParsedCaption
 
 FORMAT_VERSION = 1
+DROPPED = "dropped"  # The split of an image whose captions `audit.drop` has all left out.
 
 
 @dataclass
@@ -201,6 +202,8 @@ def shard_stats(files: ShardFiles, rule: SplitRule, group: str | None) -> ShardS
 
 
 def _split_of(entry: Entry, rule: SplitRule, group: str | None) -> str | None:
+    if entry.split == DROPPED:
+        return DROPPED
     try:
         return rule.split_of(entry.split, entry.split_hash(group))
     except BadSample:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from raycap.data.images import has_image_extension
-from raycap.data.samples import split_from_folder
+from raycap.data.samples import Entry, split_from_folder
 from raycap.errors import RaycapError
 from raycap.progress import say
 
@@ -30,9 +30,20 @@ class Reference(NamedTuple):
     texts: list[str]
     other_ids: tuple[str, ...] = ()  # A table's `id` or `key`, which may also be a row's number.
 
+    @classmethod
+    def of(cls, entry: Entry, paragraphs: bool = False) -> "Reference":
+        texts = (entry.paragraphs if paragraphs else []) or entry.captions or entry.paragraphs
+        ids = (value for name, value in entry.fields.items() if name.lower() in ("id", "key"))
+        others = tuple(str(value) for value in ids if isinstance(value, int | str))
+        return cls(str(entry.image_id).strip(), entry.file_name, texts, others)
+
 
 def match_references(
-    images: Collection[str], references: Sequence[Reference], results: object, source: object
+    images: Collection[str],
+    references: Sequence[Reference],
+    results: object,
+    source: object,
+    wanted: str = "caption",
 ) -> list[Reference]:
     """One for each of `images`. `results` and `source` name the two files in messages."""
     found = _matches(images, references)
@@ -40,7 +51,7 @@ def match_references(
         example = "".join(f", whose images have names like {x.file_name}" for x in references[:1])
         raise RaycapError(
             f"{results}: {len(unknown):,} of its {len(images):,} images, such as {unknown[0]}, "
-            f"have no caption in {source}{example}. Check that the two belong together."
+            f"have no {wanted} in {source}{example}. Check that the two belong together."
         )
     named_by: dict[int, str] = {}
     for image, (first, *others) in found.items():

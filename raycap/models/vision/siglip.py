@@ -39,7 +39,8 @@ _POOR_LOGIT = -8.0
 
 def check_siglip(name: str) -> Path:
     """The model's folder on this machine, with at least its small files."""
-    folder = hub.download(name, _SMALL_FILES) if hub.is_on_hub(name) else Path(name).expanduser()
+    is_on_hub = hub.is_on_hub(name)
+    folder = hub.download(name, _SMALL_FILES) if is_on_hub else Path(name).expanduser().absolute()
     if not (file := Location.of(folder / "config.json")).is_file():
         raise RaycapError(f"audit.model: {name} is no hub id, and no folder with a config.json.")
     config = file.read_json()

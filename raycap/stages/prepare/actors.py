@@ -1,21 +1,29 @@
-"""The two actors of `prepare`. Each takes a shard, and commits one file for it."""
+"""The actors of `prepare`. Each takes a shard, and commits one file for it."""
 
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from raycap.data.batching import read_ahead, sample_batches
-from raycap.data.cache.files import CachedSample, ShardFiles, write_captions, write_features
+from raycap.data.cache.files import (
+    CachedSample,
+    ShardFiles,
+    write_captions,
+    write_cosines,
+    write_features,
+)
 from raycap.data.levels import lacks_level, sentences_to_parse, take_parses, texts_at
 from raycap.data.samples import BadSample, Problem, Sample
 from raycap.data.shards import Shard, read_shard
 from raycap.runtime import Pool
 from raycap.stages.prepare.distill import read_labels
 from raycap.storage import Location
+from raycap.storage.mirror import local_copy
 from raycap.text.decompose import decompose
 from raycap.text.parsers import Parser
 
@@ -28,6 +36,12 @@ class ShardJob:
     shard: Shard
     files: ShardFiles
     labels: Location | None = None  # A teacher's parses of the shard's first captions.
+
+
+@dataclass(frozen=True)
+class ScoreJob:
+    shard: Shard
+    cosines: Location
 
 
 class ParseCaptions:
@@ -103,3 +117,22 @@ class EncodeImages:
             return self.encoder.transform(sample.image)
         except BadSample as error:
             return Problem(sample.key, str(error))
+
+
+class ScoreCaptions:
+    """All of a shard's captions, so that other splits or another share need no new scores."""
+
+    def __init__(self, model: Location, identity: str, level: str, pool: Pool) -> None:
+        from raycap.models.devices import setup_device
+        from raycap.models.vision.siglip import SiglipScorer
+
+        device = setup_device(pool.gpus > 0, pool.threads)
+        self.scorer = SiglipScorer(local_copy(model, identity), device)
+        self.texts_of = partial(texts_at, level=level)
+
+    def __call__(self, job: ScoreJob) -> ScoreJob:
+        if not job.cosines.exists():
+            scored = self.scorer.score(read_shard(job.shard), self.texts_of)
+            usable = (item for item in scored if not isinstance(item, Problem))
+            write_cosines(job.cosines, {sample.key: cosines for sample, cosines in usable})
+        return job

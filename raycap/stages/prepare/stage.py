@@ -24,7 +24,7 @@ from raycap.models.vision.encoder import ImageEncoder
 from raycap.progress import Progress, say
 from raycap.runtime import ActorStep, Cluster, pools
 from raycap.stages.prepare import distill
-from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ShardJob
+from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ScoreJob, ShardJob
 from raycap.storage import Location, fingerprint, thread_map
 from raycap.storage.turns import fill_once, turn_at
 from raycap.text.parsers import load_parser, parser_identity
@@ -88,7 +88,7 @@ def prepare(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
     captions, features = zip(
         *((j.files.captions, j.files.features) for j in work.jobs), strict=True
     )
-    if not _is_indexed(work) or any(_missing(captions)) or any(_missing(features)):
+    if not _is_indexed(work) or any(are_missing(captions)) or any(are_missing(features)):
         # By the shards alone: runs with another parser share features, and vice versa.
         shards = fingerprint(sorted(file.name for file in features))
         with turn_at(work.cache, f"prepare-{shards}", "captions and features of the same shards"):
@@ -97,8 +97,8 @@ def prepare(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
 
 
 def _fill_cache(work: PreparePlan, cluster: Cluster) -> None:
-    unparsed = _missing([job.files.captions for job in work.jobs])
-    unencoded = _missing([job.files.features for job in work.jobs])
+    unparsed = are_missing([job.files.captions for job in work.jobs])
+    unencoded = are_missing([job.files.features for job in work.jobs])
     pending = [job for job, *gaps in zip(work.jobs, unparsed, unencoded, strict=True) if any(gaps)]
     if work.distillation and any(unparsed):
         distil = partial(work.distillation.run, work.text, work.model.level, cluster)
@@ -106,14 +106,20 @@ def _fill_cache(work: PreparePlan, cluster: Cluster) -> None:
         say(work.distillation.report())
     if pending:
         steps = actor_steps(work, cluster, sum(unparsed), sum(unencoded))
-        cluster.require_shared(pending[0].shard.location)
-        counted = all(job.shard.samples for job in pending)
-        total = sum(job.shard.samples or 0 for job in pending) if counted else len(pending)
-        with Progress("prepare", total, "images" if counted else "shards") as progress:
-            for job in cluster.actors("prepare", pending, *steps):
-                progress.advance(job.shard.samples if counted else 1)
+        run_jobs("prepare", pending, steps, cluster)
     if not _is_indexed(work):
-        _build_index(work, cluster).save(work.cache)
+        build_index(work, _split_rule(work.jobs, work.data, cluster), cluster).save(work.cache)
+
+
+def run_jobs(
+    name: str, jobs: Sequence[ShardJob | ScoreJob], steps: list[ActorStep], cluster: Cluster
+) -> None:
+    cluster.require_shared(jobs[0].shard.location)
+    counted = all(job.shard.samples for job in jobs)
+    total = sum(job.shard.samples or 0 for job in jobs) if counted else len(jobs)
+    with Progress(name, total, "images" if counted else "shards") as progress:
+        for job in cluster.actors(name, jobs, *steps):
+            progress.advance(job.shard.samples if counted else 1)
 
 
 def _is_indexed(work: PreparePlan) -> bool:
@@ -127,14 +133,14 @@ def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
     if not (planned := plan_compaction(index, split)):
         return index.blocks(split)
     files = [one.files.features for one in planned]
-    if any(_missing(files)):
+    if any(are_missing(files)):
         with turn_at(files[0].parent, split, f"the same {split} images"):
-            if missing := list(compress(planned, _missing(files))):
+            if missing := list(compress(planned, are_missing(files))):
                 list(cluster.map(f"gather-{split}", Compaction.write, missing))
     return [one.block for one in planned]
 
 
-def _missing(files: Sequence[Location]) -> list[bool]:
+def are_missing(files: Sequence[Location]) -> list[bool]:
     """One listing of their folder, rather than a request for each."""
     present = set(files[0].parent.children())
     return [file not in present for file in files]
@@ -165,9 +171,8 @@ def actor_steps(
     return steps
 
 
-def _build_index(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
-    files = [job.files for job in work.jobs]
-    group, rule = work.data.group, _split_rule(work.jobs, work.data, cluster)
+def build_index(work: PreparePlan, rule: SplitRule, cluster: Cluster) -> DatasetIndex:
+    files, group = [job.files for job in work.jobs], work.data.group
     counts, problems, other_level = [], [], 0
     totals = {name: Counter[str]() for name in ("skeleton", "attributes", "tags", "forms")}
     stats = cluster.map("index", partial(index.shard_stats, rule=rule, group=group), files)
