@@ -27,10 +27,11 @@ demo: install runs/scenes/captions.jsonl
 test: install
 	$(BIN)/pytest -m 'not (jars or browser or programs or drill)'
 
-# Also the tests that need Java, Chromium, MinIO or hadolint.
+# Also the tests that need Java, Chromium, ExifTool, MinIO or hadolint.
 test-all: install $(MINIO) $(BIN)/hadolint
 	@java -version 2>/dev/null || { echo "make test-all needs a Java runtime."; exit 1; }
 	@command -v chromium >/dev/null || { echo "make test-all needs chromium."; exit 1; }
+	@command -v exiftool >/dev/null || { echo "make test-all needs exiftool."; exit 1; }
 	$(BIN)/pytest -m 'not drill' $(PYTEST_ARGS)
 
 drills: install $(MINIO)

@@ -7,6 +7,8 @@ from typer import Argument, Option
 
 from raycap.cli.options import (
     Address,
+    Data,
+    DataOptions,
     DecodingOptions,
     Json,
     Model,
@@ -18,6 +20,16 @@ from raycap.cli.output import plain, print_json
 from raycap.progress import say
 
 commands = typer.Typer()
+
+Sidecar = Annotated[
+    Literal["txt", "xmp"] | None, Option(help="Write each caption to such a file beside its image.")
+]
+CopyTo = Annotated[
+    str | None, Option(help="Copy the images here, with their captions embedded.", metavar="DIR")
+]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace the captions that are there. Default: skip them.")
+]
 
 
 @commands.command()
@@ -44,9 +56,9 @@ def caption(
             metavar="FILE",
         ),
     ] = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace existing captions, instead of skipping them.")
-    ] = False,
+    sidecar: Sidecar = None,
+    copy_to: CopyTo = None,
+    overwrite: Overwrite = False,
     min_confidence: Annotated[
         float | None, Option(min=0, max=1, help="Deliver no caption below this confidence.")
     ] = None,
@@ -67,7 +79,7 @@ def caption(
 
     failed = False
     request = CaptionRequest([model, *(others or [])], vars(decoding), n_best, seed, attention)
-    with Delivery(DeliveryOptions(out, overwrite, min_confidence)) as delivery:
+    with Delivery(DeliveryOptions(out, sidecar, copy_to, overwrite, min_confidence)) as delivery:
         for item in caption_all(request, images, delivery):
             if isinstance(item, Problem):
                 say(f"Error: {item.where}: {item.cause}.")
@@ -80,6 +92,34 @@ def caption(
                     print(f"{name}\t{plain(one['caption'])}\t{one['score']:.3f}", flush=True)
             else:
                 print(f"{plain(item.line['image'])}\t{plain(item.line['caption'])}", flush=True)
+    raise typer.Exit(int(failed))
+
+
+@commands.command()
+@with_option_groups
+def deliver(
+    captions: Data,
+    options: DataOptions,
+    sidecar: Sidecar = None,
+    copy_to: CopyTo = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a dataset's captions to sidecar files, or into copies of its images.
+
+    Needs no model. CAPTIONS is any dataset, such as a table from `raycap caption --out` or from the
+    server's page that you have corrected.
+    """
+    from raycap.commands.deliver import deliver
+    from raycap.delivery import Delivery, DeliveryOptions
+
+    if not (sidecar or copy_to):
+        raise typer.BadParameter("Give --sidecar txt, --sidecar xmp or --copy-to DIR.")
+    failed = False
+    with Delivery(DeliveryOptions(None, sidecar, copy_to, overwrite)) as delivery:
+        for problem in deliver(captions, options.config().data, delivery):
+            say(f"Error: {problem.where}: {problem.cause}.")
+            failed = True
+    print(f"Delivered the captions of {delivery.delivered:,} images")
     raise typer.Exit(int(failed))
 
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from raycap.captioner import Captioner, Setting
+from raycap.captioner import Captioner
 from raycap.data import images
 from raycap.data.batching import take_batch
-from raycap.data.listing import list_files, read_at_most
+from raycap.data.listing import Listing, list_files, read_at_most
 from raycap.data.samples import BadSample, Problem
 from raycap.data.shards import DamagedShard, Shard, find_shards, read_shard
 from raycap.data.shards.shard_set import as_problem
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
-from raycap.delivery import Delivery, DeliveryOptions, Output, SourceImage
-from raycap.delivery.paths import real_name
+from raycap.delivery import Delivery, DeliveryOptions, Output, SourceImage, Sources
+from raycap.delivery.paths import common_folder, real_name
 from raycap.errors import RaycapError
 from raycap.models.loading import find_model, load_ensemble
 from raycap.progress import Progress
@@ -45,7 +45,7 @@ class CaptionedImage:
 @dataclass(frozen=True)
 class CaptionRequest:
     models: list[str]
-    settings: dict[str, Setting]
+    settings: dict[str, Any]  # The decoding settings. None keeps the tuned value.
     n_best: int | None = None
     seed: int | None = None
     attention: str | None = None  # A folder to draw in.
@@ -55,10 +55,8 @@ def caption_all(
     request: CaptionRequest, arguments: list[str], delivery: Delivery | None = None
 ) -> Iterator[CaptionedImage | Problem]:
     """An unreadable image or shard is reported, and costs the others nothing."""
-    sources = _with_unique_ids([source for argument in arguments for source in _sources(argument)])
     delivery = delivery or Delivery(DeliveryOptions())
-    if delivery.resumes:
-        sources = _without_repeats(sources)
+    sources = _all_sources(arguments, delivery)
     models = load_ensemble(request.models)
     captioner, settings = Captioner(models), request.settings
     # An image can take seconds, and the first captions should not wait for a whole batch.
@@ -93,7 +91,8 @@ def caption_all(
                     line["n_best"] = list(map(asdict, captions))
                 if draw:
                     line["attention"] = str(draw(image.source.name, image.content))
-                yield from delivery.write(image.outputs, image.source, image.content, line)
+                loaded = replace(image.source, content=image.content)
+                yield from delivery.write(image.outputs, loaded, line)
                 yield CaptionedImage(image.source.image_id, line)
             delivery.checkpoint()
             progress.advance(len(batch))
@@ -111,20 +110,34 @@ def _attention_writer(request: CaptionRequest, folder: str) -> Callable[[str, by
     return AttentionFiles(model, Location.of(folder), request.settings).write
 
 
-def _sources(argument: str) -> list[Shard | SourceImage]:
-    place = Location.of(argument)
-    listing = list_files(place)
-    root, files = listing.root, listing.files
+def _all_sources(arguments: list[str], delivery: Delivery) -> list[Shard | SourceImage]:
+    listings = [list_files(Location.of(argument)) for argument in arguments]
+    top = common_folder(listing.root for listing in listings)
+    pairs = list(zip(arguments, listings, strict=True))
+    sources = _with_unique_ids([source for pair in pairs for source in _sources(*pair, top)])
+    if delivery.resumes:
+        sources = _without_repeats(sources)
+    files = [source for source in sources if isinstance(source, SourceImage)]
+    folders = [x.root for argument, x in pairs if x.files != [Location.of(argument)]]
+    shards = [source.location for source in sources if isinstance(source, Shard)]
+    delivery.check(Sources(files, folders, shards))
+    return sources
+
+
+def _sources(argument: str, listing: Listing, top: Location) -> list[Shard | SourceImage]:
+    place, root, files = Location.of(argument), listing.root, listing.files
     loose = [f for f in files if images.has_image_extension(f.name) and not f.name.startswith(".")]
     if not loose and (found := find_shards(argument)):
         return list(found.shards)
     if place.is_file():
-        return [SourceImage(argument, place.name, place.name, place)]
+        return [SourceImage(argument, place.name, place.relative_to(top), place)]
     if not loose:
         raise RaycapError(f"{argument}: holds no images and no shards.")
     folder = argument.rstrip("/") if place.is_dir() else root.uri
-    names = {file: file.relative_to(root) for file in loose}
-    return [SourceImage(f"{folder}/{name}", name, name, file) for file, name in names.items()]
+    return [
+        SourceImage(f"{folder}/{name}", name, file.relative_to(top), file)
+        for file, name in ((file, file.relative_to(root)) for file in loose)
+    ]
 
 
 def _with_unique_ids(sources: list[Shard | SourceImage]) -> list[Shard | SourceImage]:
@@ -178,7 +191,8 @@ def _shard_images(shard: Shard, delivery: Delivery) -> Iterator[_Image | Problem
         if isinstance(item, Problem):
             yield item
             continue
-        source = SourceImage(item.entry.file_name, item.entry.image_id, item.entry.file_name)
+        name = item.entry.file_name
+        source = SourceImage(name, item.entry.image_id, name, content=item.image)
         outputs, problems = delivery.wanting(source)
         yield from problems
         if outputs or not delivery.outputs:

@@ -18,7 +18,7 @@ def _fraction_or_count(value: float) -> float:
 Share = Annotated[float, Field(gt=0), AfterValidator(_fraction_or_count)]
 DataFormat = Literal[
     "coco", "karpathy", "flickr", "stanford", "fscoco", "csv", "tsv", "jsonl", "json", "parquet",
-    "txt", "webdataset",
+    "txt", "xmp", "webdataset",
 ]  # fmt: skip
 
 

@@ -16,7 +16,7 @@ class CocoResults(Output):
     def wants(self, image: SourceImage) -> bool:
         return True
 
-    def write(self, image: SourceImage, content: bytes, line: Line) -> None:
+    def write(self, image: SourceImage, line: Line) -> None:
         self._rows.append({"image_id": image.image_id, "caption": line["caption"]})
 
     def close(self, is_complete: bool) -> None:

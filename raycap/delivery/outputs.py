@@ -8,7 +8,9 @@ from typing import Self
 
 from raycap.data.samples import BadSample, Problem
 from raycap.delivery.coco_results import CocoResults
-from raycap.delivery.output import Line, Output, SourceImage
+from raycap.delivery.copies import Copies
+from raycap.delivery.output import Line, Output, SourceImage, Sources
+from raycap.delivery.sidecars import Sidecars
 from raycap.delivery.table import Table
 from raycap.delivery.table_formats import FORMATS
 from raycap.errors import RaycapError
@@ -19,6 +21,8 @@ from raycap.storage import Location
 @dataclass(frozen=True)
 class DeliveryOptions:
     out: str | None = None
+    sidecar: str | None = None
+    copy_to: str | None = None
     overwrite: bool = False
     min_confidence: float | None = None
 
@@ -28,6 +32,14 @@ class Delivery:
 
     def __init__(self, options: DeliveryOptions) -> None:
         self.outputs = [_results_file(options.out, options.overwrite)] if options.out else []
+        if options.sidecar:
+            self.outputs.append(Sidecars(options.sidecar, options.overwrite))
+        if options.copy_to:
+            self.outputs.append(Copies(Location.of(options.copy_to), options.overwrite))
+        if options.min_confidence is not None and not self.outputs:
+            raise RaycapError("--min-confidence needs --out, --sidecar or --copy-to.")
+        self.delivered = 0
+        self.has_keywords = options.sidecar == "xmp" or bool(options.copy_to)
         self.resumes = not all(isinstance(output, CocoResults) for output in self.outputs)
         self._minimum = options.min_confidence
         self._skipped: Counter[Output] = Counter()
@@ -51,6 +63,10 @@ class Delivery:
                 f"{self._minimum:g}, and were not delivered."
             )
 
+    def check(self, sources: Sources) -> None:
+        for output in self.outputs:
+            output.check(sources)
+
     def wanting(self, image: SourceImage) -> tuple[list[Output], list[Problem]]:
         """The outputs that lack this image's caption, and why others cannot take it."""
         outputs, problems = [], []
@@ -64,15 +80,16 @@ class Delivery:
                 problems.append(Problem(image.name, str(error)))
         return outputs, problems
 
-    def write(
-        self, outputs: list[Output], image: SourceImage, content: bytes, line: Line
-    ) -> list[Problem]:
+    def write(self, outputs: list[Output], image: SourceImage, line: Line) -> list[Problem]:
+        if not self._is_confident(line):
+            return []
         problems = []
-        for output in outputs if self._is_confident(line) else ():
+        for output in outputs:
             try:
-                output.write(image, content, line)
+                output.write(image, line)
             except BadSample as error:
                 problems.append(Problem(image.name, str(error)))
+        self.delivered += len(problems) < len(outputs)
         return problems
 
     def checkpoint(self) -> None:

@@ -42,7 +42,7 @@ class Table(Output):
         self._present[key := self._key(name)] -= 1
         return self._present[key] < 0
 
-    def write(self, image: SourceImage, content: bytes, line: Line) -> None:
+    def write(self, image: SourceImage, line: Line) -> None:
         self._unsaved.append(line | {"image": self._name(image)})
 
     def checkpoint(self) -> None:

@@ -22,8 +22,8 @@ from raycap.storage import Location
 
 KNOWN_FORMATS = (
     "raycap reads COCO captions JSON, Karpathy's split JSON, Flickr token files, FS-COCO, Stanford "
-    "paragraphs, CSV, TSV, JSON Lines and Parquet tables, images with .txt files beside them, and "
-    "WebDataset shards."
+    "paragraphs, CSV, TSV, JSON Lines and Parquet tables, images with .txt or .xmp files beside "
+    "them or captions inside them, and WebDataset shards."
 )
 MAX_TEXT_FILE_BYTES = 16 << 30
 QUICK_ROWS, _QUICK_BYTES = 50_000, 8 << 20

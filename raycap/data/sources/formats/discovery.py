@@ -10,7 +10,7 @@ from raycap.config import DataConfig
 from raycap.data.image_names import loose_id
 from raycap.data.listing import Listing
 from raycap.data.samples import split_from_name
-from raycap.data.sources.formats import KNOWN_FORMATS, fscoco, pairing, read_file, sidecars
+from raycap.data.sources.formats import KNOWN_FORMATS, fscoco, pairing, photos, read_file, sidecars
 from raycap.data.sources.formats.merge import is_metadata, merge_tables
 from raycap.data.sources.formats.own_tables import locate_elsewhere
 from raycap.data.sources.formats.parquet import restore_image_names
@@ -40,6 +40,10 @@ def read_captions(
     """Read the captions in a listing. With `exact_only`, return None rather than guess."""
     if config.format in (None, "fscoco") and (place := fscoco.detect(listing)):
         return fscoco.read(place, listing.root, config)
+    if config.format == "xmp":
+        if not listing.is_folder:
+            raise RaycapError(f"{listing.files[0]}: --format xmp takes the folder of the photos.")
+        return photos.read(listing, config)
     if listing.is_folder:
         table = _CaptionFinder(listing, images, config, quick).table(exact_only)
     else:
@@ -97,6 +101,9 @@ class _CaptionFinder:
             raise unclear[0]
         # A table whose images are missing gives the more useful message.
         if found := self._find(_ENDINGS, MatchLevel.INFERRED):
+            return found
+        # Last, as it opens every image, and photos often keep the captions of their source.
+        if not self.config.format and (found := photos.read(self.listing, self.config)).records:
             return found
         raise self._nothing_found()
 

@@ -15,11 +15,12 @@ Pairs = dict[Location, dict[str, Location]]  # Each image's text files, by exten
 _Folders = dict[Location, dict[str, dict[str, Location]]]  # Text files by folder, stem, extension.
 _CAPTION_FOLDER = re.compile(r"caption|text|txt|descri", re.IGNORECASE)
 _MAX_RIVALS = 64
+_TEXT_FILES = (*TEXT_EXTENSIONS, "json")
 
 
-def pair_up(files: list[Location]) -> Pairs:
+def pair_up(files: list[Location], extensions: tuple[str, ...] = _TEXT_FILES) -> Pairs:
     """photo.jpg goes with photo.txt or photo.jpg.txt."""
-    texts = _by_folder(files)
+    texts = _by_folder(files, extensions)
     images = (file for file in files if has_image_extension(file.name))
     return {image: _texts_of(image, texts.get(image.parent, {})) for image in images}
 
@@ -110,11 +111,11 @@ def _neighbourhood(folder: Location) -> set[str]:
     return {folder.uri, *("/".join(names[:at] + names[at + 1 :]) for at in range(len(names)))}
 
 
-def _by_folder(files: list[Location]) -> _Folders:
+def _by_folder(files: list[Location], extensions: tuple[str, ...] = _TEXT_FILES) -> _Folders:
     texts: _Folders = {}
     for file in files:
         stem, _, extension = file.name.rpartition(".")
-        if extension.lower() in (*TEXT_EXTENSIONS, "json"):
+        if extension.lower() in extensions:
             texts.setdefault(file.parent, {}).setdefault(stem, {})[extension.lower()] = file
     return texts
 

@@ -23,10 +23,7 @@ _Texts = dict[str, tuple[Location, Text | None]]  # By extension. None if the fi
 def read(listing: Listing, images: Listing, found: Pairs, config: DataConfig) -> CaptionTable:
     """`listing` has the text files, and `images` the images. They are mostly the same."""
     table, pairs = CaptionTable(listing.root, "images with text files"), without_masks(found)
-    likely = zip(pairs, images.likely_splits(list(pairs)), strict=True)
-    splits = {image: split or images.folder_split(image) for image, split in likely}
-    if len(set(splits.values())) < 2:  # One folder called test is somebody's trial.
-        splits = {}
+    splits = folder_splits(images, list(pairs))
     unused: list[str] = []
     for image, texts in _loaded(pairs, listing.root, config):
         with table.row(where := str(image)):
@@ -55,6 +52,13 @@ def read(listing: Listing, images: Listing, found: Pairs, config: DataConfig) ->
     table.warnings += unused + _shared_text_warnings(pairs)
     table.warn_of_left_out()
     return table
+
+
+def folder_splits(listing: Listing, images: list[Location]) -> dict[Location, str | None]:
+    likely = zip(images, listing.likely_splits(images), strict=True)
+    splits = {image: split or listing.folder_split(image) for image, split in likely}
+    # One folder called test is somebody's trial.
+    return splits if len(set(splits.values())) > 1 else {}
 
 
 def _named_fields(

@@ -1,0 +1,106 @@
+"""1.txt or 1.xmp beside 1.jpg."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from raycap.data.images import has_image_extension
+from raycap.data.metadata import PhotoCaption, embedded, xmp
+from raycap.data.samples import BadSample
+from raycap.data.sources.formats.pairing import pair_up
+from raycap.delivery.output import Line, Output, SourceImage, Sources
+from raycap.delivery.paths import check_writable
+from raycap.errors import RaycapError
+from raycap.progress import say
+from raycap.storage import Location
+
+
+class _Folder(NamedTuple):
+    sidecars: dict[Location, dict[str, Location]]  # Those that each image had at the start.
+    stems: Counter[str]  # Of its images, without case, which macOS and Windows ignore.
+
+
+class Sidecars(Output):
+    def __init__(self, kind: str, overwrite: bool) -> None:
+        self._kind, self._overwrite = kind, overwrite
+        self._folders: dict[Location, _Folder] = {}
+        self._has_warned = False
+        self.kept = f"have a .{kind} file" + " or a caption inside them" * (kind == "xmp")
+
+    def check(self, sources: Sources) -> None:
+        for archive in sources.archives[:1]:
+            raise RaycapError(
+                f"{archive}: images inside a shard, a zip file or a table can have no sidecars. "
+                "Unpack them, or use --copy-to."
+            )
+
+    def wants(self, image: SourceImage) -> bool:
+        assert image.file
+        if not self._overwrite and (self._existing(image.file) or self._is_described(image)):
+            return False
+        try:
+            check_writable(image.file.parent)
+        except BadSample as error:
+            raise BadSample(f"{error}. Use --copy-to") from error
+        return True
+
+    def write(self, image: SourceImage, line: Line) -> None:
+        assert image.file
+        target = self._target(image.file)
+        exists = target.exists()
+        if exists and not self._overwrite:
+            raise BadSample(f"{target.name} appeared in the meantime, and is kept")
+        if self._kind == "txt":
+            # Readers take each line for a caption.
+            lines = (" ".join(text.split()) for text in line.get("captions", [line["caption"]]))
+            target.write_bytes("".join(f"{text}\n" for text in lines).encode())
+        elif exists:
+            with xmp.read_sidecar(target) as packet:
+                target.write_bytes(xmp.with_caption(packet, line["caption"], line["keywords"]))
+        else:
+            # Programs take a sidecar's keywords in place of the photo's own.
+            keywords = [*_own_caption(image).keywords, *line["keywords"]]
+            target.write_bytes(xmp.with_caption(b"", line["caption"], keywords))
+
+    def _is_described(self, image: SourceImage) -> bool:
+        """Programs show an .xmp file's description in place of the one in the photo."""
+        return self._kind == "xmp" and bool(_own_caption(image).text)
+
+    def _existing(self, file: Location) -> Location | None:
+        if has_image_extension(file.name):
+            return self._folder(file.parent).sidecars.get(file, {}).get(self._kind)
+        return own if (own := Location(f"{file}.{self._kind}")).exists() else None
+
+    def _target(self, file: Location) -> Location:
+        """1.jpg and 1.png would share 1.txt, so they get 1.jpg.txt and 1.png.txt."""
+        long, existing = Location(f"{file}.{self._kind}"), self._existing(file)
+        if existing and _stem(existing) == file.name:
+            return existing
+        if not has_image_extension(file.name):
+            return long
+        if self._folder(file.parent).stems[_stem(file).casefold()] < 2:
+            return existing or file.parent / f"{_stem(file)}.{self._kind}"
+        if not self._has_warned:
+            self._has_warned = True
+            say(
+                f"Warning: images that differ only in their extension get sidecars such as {long}. "
+                "Not every program reads those."
+            )
+        return long
+
+    def _folder(self, folder: Location) -> _Folder:
+        """Listed once, which on S3 saves several requests for each image."""
+        if folder not in self._folders:
+            pairs = pair_up(folder.children(), (self._kind,))
+            self._folders[folder] = _Folder(pairs, Counter(_stem(x).casefold() for x in pairs))
+        return self._folders[folder]
+
+
+def _own_caption(image: SourceImage) -> PhotoCaption:
+    try:
+        return embedded.read_caption(image.data)
+    except BadSample:  # For a photo with damaged metadata, a sidecar is the only way.
+        return PhotoCaption("", [])
+
+
+def _stem(file: Location) -> str:
+    return file.name.rpartition(".")[0]
