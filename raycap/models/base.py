@@ -16,6 +16,7 @@ from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
 from raycap.data.cache import DatasetIndex
 from raycap.data.loader.batches import Batch, Collator
 from raycap.errors import RaycapError
+from raycap.models.generation.constraints import Constraints
 from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription, as_asked
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.models.vision.grid_encoder import GridEncoder
@@ -115,8 +116,11 @@ class CaptionModel(nn.Module, ABC):
 
     def check_settings(self, settings: DecodeConfig) -> None:
         """Raise RaycapError if it cannot caption with them."""
-        if settings.prompt is not None and "prompt" not in self.config.capabilities.settings:
-            raise RaycapError(f"prompt: a {self.config.family} model takes none.")
+        for name in ["prompt"] * (settings.prompt is not None) + settings.constraints:
+            if name not in self.config.capabilities.settings:
+                raise RaycapError(f"{name}: a {self.config.family} model takes none.")
+        if settings.constraints:
+            Constraints(settings)
 
     @abstractmethod
     def generate(

@@ -1,19 +1,27 @@
 """Nucleus sampling (Holtzman et al. 2020) with the length factor γ, for any sequence model."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from raycap.config import DecodeConfig
 from raycap.models.generation import search
 from raycap.models.generation.config import PAD, GenerationConfig
 from raycap.models.generation.search import NEG_INF, SearchOutput, SequenceModel, State
+
+_OUTSIDE_NUCLEUS = 10.0  # Finite, as constraints may rule out the whole nucleus.
 
 
 @dataclass(frozen=True)
 class NucleusSampler:
     top_p: float = 1.0
     temperature: float = 1.0
+
+    @classmethod
+    def of(cls, settings: DecodeConfig) -> Self | None:
+        return cls(settings.top_p, settings.temperature) if settings.top_p else None
 
     def draw(self, logits: Tensor) -> Tensor:
         """[..., V] -> a token for each row, by torch's global generator."""
@@ -26,6 +34,15 @@ class NucleusSampler:
         point = (1 - torch.rand_like(running[..., :1])) * running[..., -1:]
         slot = torch.searchsorted(running, point).clamp(max=p.shape[-1] - 1)
         return (slot if order is None else order.gather(-1, slot)).squeeze(-1)
+
+    def log_probabilities(self, logits: Tensor, allowed: Tensor) -> Tensor:
+        """Those of `draw` among the `allowed` tokens. The others stay possible, at a cost."""
+        logits = logits / self.temperature
+        if self.top_p < 1:
+            p, order = logits.masked_fill(~allowed, NEG_INF).softmax(-1).sort(descending=True)
+            allowed = allowed & allowed.scatter(-1, order, p.cumsum(-1) - p < self.top_p)
+        total = logits.masked_fill(~allowed, NEG_INF).logsumexp(-1, keepdim=True)
+        return logits - total - _OUTSIDE_NUCLEUS * ~allowed
 
 
 @torch.no_grad()

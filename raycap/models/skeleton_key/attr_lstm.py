@@ -2,9 +2,11 @@
 
 from torch import Tensor, nn
 
+from raycap.models.generation.search import select_rows
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.sequence import PackedTokens
-from raycap.models.skeleton_key.show_and_tell import ConditionedLSTM
+from raycap.models.skeleton_key.show_and_tell import ConditionedLSTM, LSTMState
+from raycap.models.skeleton_key.vocabulary import END, START
 
 
 class AttrLSTM(ConditionedLSTM):
@@ -27,3 +29,31 @@ class AttrLSTM(ConditionedLSTM):
         """Teacher forcing -> h_t [tokens, H], a row for each token of `packed`."""
         state = self.start(first_input[packed.row[: packed.sizes[0]]])
         return self._unroll(state, packed)[0]
+
+
+_State = tuple[LSTMState, Tensor]  # With the skeleton word that each row describes.
+
+
+class WordByWord:
+    """The Attr-LSTM through whole sentences: after END it starts afresh, at the next word."""
+
+    def __init__(self, lstm: AttrLSTM, first_inputs: Tensor) -> None:
+        self.lstm, self.starts = lstm, lstm.start(first_inputs)
+
+    def begin(self, lengths: Tensor) -> _State:
+        slot = lengths.cumsum(0) - lengths
+        return LSTMState(self.starts.hidden[slot], self.starts.cell[slot]), slot
+
+    def step(self, state: _State, words: Tensor) -> tuple[Tensor, _State]:
+        (own, slot), starts, moves = state, self.starts, words == END
+        slot = (slot + moves).clamp(max=len(starts.hidden) - 1)
+        hidden = starts.hidden[slot].where(moves[:, None], own.hidden)
+        cell = starts.cell[slot].where(moves[:, None], own.cell)
+        fed = words.masked_fill(moves, START)
+        logits, after = self.lstm.step(LSTMState(hidden, cell, own.width), fed)
+        return logits, (after, slot)
+
+    def reorder(self, state: _State, groups: Tensor, parents: Tensor) -> _State:
+        own, slot = state
+        slot = select_rows(slot, own.width, groups, parents)
+        return self.lstm.reorder(own, groups, parents), slot

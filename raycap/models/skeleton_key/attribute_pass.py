@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from raycap.models.generation.beam_search import beam_search
 from raycap.models.generation.ensemble import ensemble_of
 from raycap.models.generation.sampling import NucleusSampler, sample
 from raycap.models.outputs import Hypothesis
+from raycap.models.skeleton_key.attr_lstm import WordByWord
 from raycap.models.skeleton_key.context_lstm import ContextLSTM
 from raycap.models.skeleton_key.context_search import search_attributes
 from raycap.models.skeleton_key.decoders import SkeletonDecoder
@@ -47,15 +48,31 @@ class AttributePass:
         self.members, self.settings = members, settings
         vocabulary, gamma = members[0].vocabularies["attributes"], settings.attribute_gamma
         limits = settings.attribute_words, settings.repeat_penalty
-        self._rules = WordRules(vocabulary, gamma, *limits, members[0].device)
+        self.rules = WordRules(vocabulary, gamma, *limits, members[0].device)
 
     def describe(self, skeletons: SkeletonPass) -> list[Hypothesis]:
         return self._in_context(skeletons) if skeletons.values else self._apart(skeletons)
 
+    def through_sentences(
+        self,
+        first_inputs: list[Tensor],
+        skeletons: list[list[str]],
+        values: list[Tensor],
+        image: Tensor,
+    ) -> tuple[Any, Any]:
+        """A sequence model whose END moves it to the next skeleton word, and its first state."""
+        models: list[Any] = [member.attributes for member in self.members]
+        lengths = torch.tensor(list(map(len, skeletons)), device=self.rules.device)
+        if not isinstance(models[0], ContextLSTM):
+            models = list(map(WordByWord, models, first_inputs))
+            return ensemble_of(models, [model.begin(lengths) for model in models])
+        inputs = zip(models, first_inputs, values, strict=True)
+        states = [m.begin(m.context(x, lengths, v), lengths, image) for m, x, v in inputs]
+        return ensemble_of(models, states)
+
     @torch.no_grad()
     def _in_context(self, skeletons: SkeletonPass) -> list[Hypothesis]:
-        models = [cast("ContextLSTM", member.attributes) for member in self.members]
-        rules, whole, first_word = self._rules, list[Hypothesis](), 0
+        rules, whole, first_word = self.rules, list[Hypothesis](), 0
         longest = self.settings.skeleton_words * (2 * self.settings.attribute_words + 1)
         size = how_many_fit(
             self.settings.attribute_beam * numbers_per_row(self.members, "attributes", longest)
@@ -64,14 +81,11 @@ class AttributePass:
             rows = slice(start, start + size)
             bare, image = skeletons.hypotheses[rows], skeletons.image[rows]
             heads = [one.parts.skeleton for one in bare]
-            lengths = torch.tensor(list(map(len, heads)), device=self._rules.device)
             words = slice(first_word, first_word := first_word + sum(map(len, heads)))
-            with autocast(self._rules.device):
-                inputs = zip(models, skeletons.first_inputs, skeletons.values, strict=True)
-                states = [
-                    m.begin(m.context(x[words], lengths, v), lengths, image) for m, x, v in inputs
-                ]
-                found = search_attributes(*ensemble_of(models, states), heads, rules, self.settings)
+            with autocast(self.rules.device):
+                inputs = [x[words] for x in skeletons.first_inputs]
+                model = self.through_sentences(inputs, heads, skeletons.values, image)
+                found = search_attributes(*model, heads, rules, self.settings)
             whole += [
                 replace(one, parts=Decomposition(own, phrases), score=one.score + score)
                 for one, own, (phrases, score) in zip(bare, heads, found, strict=True)
@@ -105,21 +119,16 @@ class AttributePass:
     @torch.no_grad()
     def _search_phrases(self, first_inputs: Sequence[Tensor], count: int) -> list[list[Phrase]]:
         models = [member.attributes for member in self.members]
-        first = torch.full((len(first_inputs[0]),), START, device=self._rules.device)
-        config = self._rules.generation_config(0, self.settings.no_repeat)
-        with autocast(self._rules.device):
+        first = torch.full((len(first_inputs[0]),), START, device=self.rules.device)
+        config = self.rules.generation_config(0, self.settings.no_repeat)
+        with autocast(self.rules.device):
             states = [model.start(x) for model, x in zip(models, first_inputs, strict=True)]
             start = (*ensemble_of(models, states), first)
-            if self.settings.top_p:
-                found = sample(
-                    *start,
-                    count,
-                    config,
-                    NucleusSampler(self.settings.top_p, self.settings.temperature),
-                )
+            if sampler := NucleusSampler.of(self.settings):
+                found = sample(*start, count, config, sampler)
             else:
                 found = beam_search(*start, max(self.settings.attribute_beam, count), config, count)
-        words_of = self._rules.vocabulary.decode
+        words_of = self.rules.vocabulary.decode
         return [
             [(words_of(ids), score) for ids, score in zip(*row, strict=True) if score != -np.inf]
             for row in zip(found.sequences.tolist(), found.scores.tolist(), strict=True)

@@ -76,6 +76,24 @@ class _AroundSkeletons:
         return self.heads[state.slot.clamp(max=len(self.heads) - 1)]
 
 
+def around_skeletons(
+    model: SequenceModel[Any],
+    state: Any,
+    skeletons: Sequence[list[str]],
+    rules: WordRules,
+    no_repeat: int,
+) -> tuple[tuple[SequenceModel[Any], Any, Tensor], GenerationConfig]:
+    """What a search starts from, and its limits."""
+    heads = torch.tensor(_head_ids(skeletons, rules.vocabulary), device=rules.device)
+    around = _AroundSkeletons(model, heads, rules, no_repeat)
+    lengths = torch.tensor(list(map(len, skeletons)), device=rules.device)
+    stop, first = lengths.cumsum(0), torch.full_like(lengths, START)
+    start = around, _State(state, stop - lengths, stop, first[:, None][:, :0]), first
+    longest = max(map(len, skeletons)) * (2 * rules.max_words + 1)
+    headroom = max(rules.gamma, 0) * _WORDS_OF_HEADROOM
+    return start, GenerationConfig(_TOKENS, 0, longest, adjust=around.adjust, headroom=headroom)
+
+
 def search_attributes(
     model: SequenceModel[Any],
     state: Any,
@@ -84,21 +102,13 @@ def search_attributes(
     settings: DecodeConfig,
 ) -> list[tuple[list[list[str]], float]]:
     """For each skeleton, the attributes of each of its words, and their score."""
-    vocabulary, device = rules.vocabulary, rules.device
-    heads = torch.tensor(_head_ids(skeletons, vocabulary), device=device)
-    around = _AroundSkeletons(model, heads, rules, settings.no_repeat)
-    lengths = torch.tensor(list(map(len, skeletons)), device=device)
-    stop, first = lengths.cumsum(0), torch.full_like(lengths, START)
-    start = around, _State(state, stop - lengths, stop, first[:, None][:, :0]), first
-    longest = max(map(len, skeletons)) * (2 * rules.max_words + 1)
-    headroom = max(rules.gamma, 0) * _WORDS_OF_HEADROOM
-    config = GenerationConfig(_TOKENS, 0, longest, adjust=around.adjust, headroom=headroom)
-    if settings.top_p:
-        found = sample(*start, 1, config, NucleusSampler(settings.top_p, settings.temperature))
+    start, config = around_skeletons(model, state, skeletons, rules, settings.no_repeat)
+    if sampler := NucleusSampler.of(settings):
+        found = sample(*start, 1, config, sampler)
     else:
         found = beam_search(*start, settings.attribute_beam, config)
     rows = zip(found.sequences[:, 0].tolist(), found.scores[:, 0].tolist(), strict=True)
-    return [(_phrases(ids, vocabulary), score) for ids, score in rows]
+    return [(_phrases(ids, rules.vocabulary), score) for ids, score in rows]
 
 
 def _head_ids(skeletons: Sequence[list[str]], vocabulary: Vocabulary) -> list[int]:

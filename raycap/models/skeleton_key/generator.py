@@ -96,7 +96,7 @@ class Generator:
         with autocast(self._device):
             pairs = zip(self.members, features, strict=True)
             encodings = [member.encode(own, settings.sentences) for member, own in pairs]
-            plan = self._plan_sentences(encodings, settings, count)
+            plan = self.plan_sentences(encodings, settings, count)
             image = plan.image if plan else torch.arange(len(features[0])).to(self._device)
             place = plan.place if plan else torch.zeros_like(image)
             found = self._search(encodings, image, place, plan, settings, count)
@@ -107,7 +107,7 @@ class Generator:
                 )
             rows, _ = filled = found.scores.isfinite().nonzero(as_tuple=True)
             words = found.sequences[filled]
-            alpha, first_inputs = self._replay(encodings, image[rows], place[rows], words)
+            alpha, first_inputs = self.replay(encodings, image[rows], place[rows], words)
         vocabulary = self.members[0].vocabularies["skeleton"]
         skeletons = list(map(vocabulary.decode, words.tolist()))
         maps = np.split(alpha.float().cpu().numpy(), np.cumsum(list(map(len, skeletons)))[:-1])
@@ -117,7 +117,7 @@ class Generator:
         values = [encoded.values for encoded in encodings] if in_context else []
         return SkeletonPass(bare, rows.tolist(), first_inputs, values, image[rows], plan, count)
 
-    def _plan_sentences(
+    def plan_sentences(
         self, encodings: list[EncoderOutput], settings: DecodeConfig, count: int
     ) -> SentencePlan | None:
         if not (topics := [encoded.topics for encoded in encodings if encoded.topics]):
@@ -151,14 +151,8 @@ class Generator:
             states = [member.start(own, image[rows], place[rows]) for member, own in pairs]
             start = ensemble_of([member.skeleton for member in self.members], states)
             first = torch.full_like(image[rows], START)
-            if settings.top_p:
-                return sample(
-                    *start,
-                    first,
-                    count,
-                    config,
-                    NucleusSampler(settings.top_p, settings.temperature),
-                )
+            if sampler := NucleusSampler.of(settings):
+                return sample(*start, first, count, config, sampler)
             return beam_search(*start, first, beam, config, keep, excluded)
 
         def in_chunks(rows: Tensor, excluded: Tensor | None = None) -> SearchOutput:
@@ -174,7 +168,7 @@ class Generator:
         sentences = torch.arange(len(image), device=image.device)
         return in_chunks(sentences) if settings.top_p else plan.distinct(in_chunks)
 
-    def _replay(
+    def replay(
         self, encodings: list[EncoderOutput], image: Tensor, place: Tensor, words: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         """α and Eq. 5 in reading order. This costs less than carrying them through the search."""

@@ -13,11 +13,14 @@ from raycap.data.cache import DatasetIndex, sample_of
 from raycap.data.loader.batches import Batch
 from raycap.errors import RaycapError
 from raycap.models.base import FORMAT_VERSION, AllGather, CaptionModel, Ensemble, References
+from raycap.models.generation.constraints import Constraints
+from raycap.models.generation.enforcement import enforce
 from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription
 from raycap.models.skeleton_key import explain
 from raycap.models.skeleton_key.attention import grid_cells
 from raycap.models.skeleton_key.collator import WordCollator
 from raycap.models.skeleton_key.config import ATTRIBUTE_SETTINGS, SkeletonKeyConfig
+from raycap.models.skeleton_key.constrained.generator import ConstrainedGenerator
 from raycap.models.skeleton_key.decoders import Decoder, SkeletonDecoder, TeacherForcingOptions
 from raycap.models.skeleton_key.generator import Generator
 from raycap.models.skeleton_key.paragraphs import ParagraphDecoder, SkeletonParagraphDecoder
@@ -160,6 +163,9 @@ class SkeletonKeyModel(CaptionModel):
         """Settings that differ only in the attributes share one skeleton pass."""
         generator, last, passes = Generator([self.decoder]), None, []
         for settings in grid:
+            if settings.constraints:
+                yield self.generate_best(features, settings)
+                continue
             if last != (last := settings.model_dump(exclude=ATTRIBUTE_SETTINGS)):
                 passes = list(generator.generate_skeletons([features], settings))
             batches = (generator.add_attributes(skeletons, settings) for skeletons in passes)
@@ -186,8 +192,13 @@ class SkeletonKeyModel(CaptionModel):
         settings: DecodeConfig,
         count: int,
     ) -> list[list[Hypothesis]]:
-        found = Generator(members).generate(features, settings, count)
-        return [[self._written(caption, settings) for caption in some] for some in found]
+        generator, written = Generator(members), partial(self._written, settings=settings)
+        found = [list(map(written, some)) for some in generator.generate(features, settings, count)]
+        if not settings.constraints:
+            return found
+        constraints = Constraints(settings)
+        constrained = ConstrainedGenerator(generator, features, constraints, written)
+        return enforce(constraints, found, constrained.search, count)
 
     def _written(self, caption: Hypothesis, settings: DecodeConfig) -> Hypothesis:
         """Numbers lose their signs in `parts`. Even a plain sample keeps them, to be trained on."""

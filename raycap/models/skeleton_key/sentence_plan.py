@@ -67,7 +67,7 @@ class SentencePlan:
     def sampled(self, samples: list[list[Hypothesis]]) -> list[list[Hypothesis]]:
         """Paragraph n is of the nth sample of each sentence. Repeats stay, as they were drawn."""
         return [
-            [_joined([drawn[n] for drawn in sentences[:size]]) for n, size in enumerate(lengths)]
+            [joined([drawn[n] for drawn in sentences[:size]]) for n, size in enumerate(lengths)]
             for sentences, lengths in zip(self._by_image(samples), self.lengths, strict=True)
         ]
 
@@ -90,10 +90,10 @@ def _best_paragraphs(sentences: list[list[Hypothesis]], count: int) -> list[Hypo
             # A sentence that has no choice but to repeat is dropped.
             longer += [[*draft, x] for x in choices if x.parts.text() not in said] or [draft]
         drafts = sorted(longer, key=lambda draft: -sum(x.score for x in draft))[:count]
-    return best_first(list(map(_joined, drafts)))
+    return best_first(list(map(joined, drafts)))
 
 
-def _joined(sentences: list[Hypothesis]) -> Hypothesis:
+def joined(sentences: list[Hypothesis]) -> Hypothesis:
     return Hypothesis(
         Decomposition.paragraph(sentence.parts for sentence in sentences),
         sum(sentence.score for sentence in sentences),

@@ -18,7 +18,8 @@ from transformers import DynamicCache
 
 from raycap.models.devices import pieces
 from raycap.models.generation.beam_search import beam_search
-from raycap.models.generation.config import PAD, GenerationConfig, SpecialTokens
+from raycap.models.generation.config import PAD
+from raycap.models.generation.constrained_search import ConstrainedSearch
 from raycap.models.generation.sampling import NucleusSampler, sample
 from raycap.models.generation.search import NEG_INF
 from raycap.models.vlm.image_tokens import from_rows
@@ -74,21 +75,15 @@ class FastPath:
         state, last = self._prefill(features, searches[0].settings.prompt)
         return [self._search(_forked(state), last, steering, count) for steering in searches]
 
+    def run(self, search: ConstrainedSearch[Any], features: Tensor, prompt: str | None) -> None:
+        """`features` are one image's."""
+        search.run(self, *self._prefill(features[None], prompt))
+
     def _search(
         self, state: DecodingState, last: Tensor, steering: Steering, count: int
     ) -> list[list[Scored]]:
-        settings = steering.settings
-        config = GenerationConfig(
-            SpecialTokens(self.template.ends[0]),
-            gamma=0,
-            max_length=steering.max_tokens,
-            min_length=1,
-            no_repeat=settings.no_repeat,
-            adjust=steering,
-            headroom=steering.headroom,
-        )
-        if settings.top_p:
-            sampler = NucleusSampler(settings.top_p, settings.temperature)
+        settings, config = steering.settings, steering.generation_config
+        if sampler := NucleusSampler.of(settings):
             found = sample(self, state, last, count, config, sampler)
         else:
             beam = max(settings.skeleton_beam, count)

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self, cast
 
@@ -18,10 +19,15 @@ from raycap.data.loader.batches import Batch, Collator
 from raycap.memory import release_freed_memory
 from raycap.models.base import FORMAT_VERSION, CaptionModel
 from raycap.models.devices import autocast, to_device
+from raycap.models.generation.constrained_search import ConstrainedSearch
+from raycap.models.generation.constraints import Constraints
+from raycap.models.generation.enforcement import Ranked, enforce, shown
+from raycap.models.generation.sampling import NucleusSampler
 from raycap.models.outputs import Hypothesis, Losses, ModelDescription, best_first
 from raycap.models.vlm.backbone import Backbone
 from raycap.models.vlm.collator import collate
 from raycap.models.vlm.config import VLMConfig
+from raycap.models.vlm.drafts import TokenRules
 from raycap.models.vlm.encoder import VLMEncoder
 from raycap.models.vlm.fast_path import FastPath
 from raycap.models.vlm.image_tokens import from_rows
@@ -145,6 +151,7 @@ class VLM(CaptionModel):
     # Generation
 
     def check_settings(self, settings: DecodeConfig) -> None:
+        super().check_settings(settings)
         self.template.resolve(settings.prompt)
 
     def generate(
@@ -174,7 +181,42 @@ class VLM(CaptionModel):
                 for own in images:
                     captions = [self._hypothesis(one, steering) for one in own]
                     result.append(captions if steering.settings.top_p else best_first(captions))
+        for place, settings in enumerate(grid):
+            if settings.constraints:
+                search = partial(self._constrained, constraints := Constraints(settings), features)
+                results[place] = enforce(constraints, results[place], search, count)
         return results
+
+    def _constrained(
+        self, constraints: Constraints, features: np.ndarray | Tensor, image: int, count: int
+    ) -> list[Ranked]:
+        """What the user gave counts towards neither `max_tokens` nor `sentences`."""
+
+        def finish(text: str) -> str:
+            return shown(self._caption(whole_sentences(text, sentences, False), 0, 0), settings)
+
+        settings, rules = constraints.settings, TokenRules(self.template, constraints, finish)
+        steering, sentences = self._steering(settings), settings.sentences + rules.given_sentences
+        steering = replace(
+            steering,
+            settings=steering.settings.model_copy(update={"sentences": sentences}),
+            max_tokens=steering.max_tokens + rules.given_tokens,
+        )
+        rows, config = (
+            max(constraints.rows(settings.skeleton_beam), count),
+            steering.generation_config,
+        )
+        search = ConstrainedSearch(
+            [rules.start()], config, rows, count, NucleusSampler.of(settings)
+        )
+        with self._autocast():
+            self.path.run(search, to_device(features[image], self.device), steering.settings.prompt)
+        found = []
+        for beam in search.ended[0]:
+            text = whole_sentences(rules.text(beam.tokens), sentences, False)
+            caption = self._caption(text, beam.score, steering.bonus(list(beam.tokens)))
+            found.append((caption, beam.rank))
+        return found
 
     def embed(self, features: np.ndarray) -> np.ndarray | None:
         if not self.backbone.is_fast:
@@ -192,11 +234,14 @@ class VLM(CaptionModel):
         tokens, score = found
         was_cut = len(tokens) >= steering.max_tokens
         text = whole_sentences(self.template.decode(tokens), steering.settings.sentences, was_cut)
+        return self._caption(text, score, steering.bonus(tokens))
+
+    def _caption(self, text: str, score: float, bonus: float) -> Hypothesis:
         if self.config.level == "paragraph":
             parts = Decomposition.paragraph(self._parse(split_sentences(text)))
         else:
             [parts] = self._parse([text])
-        return Hypothesis(parts, score, written=text, log_p=score - steering.bonus(tokens))
+        return Hypothesis(parts, score, written=text, log_p=score - bonus)
 
     def _parse(self, sentences: list[str]) -> list[Decomposition]:
         if self.roles.english:

@@ -9,8 +9,9 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteriaList
 
+from raycap.models.generation.constrained_search import ConstrainedSearch
 from raycap.models.generation.search import NEG_INF
 from raycap.models.vlm.images import unpack
 from raycap.models.vlm.steering import Scored, Steering
@@ -37,6 +38,30 @@ class _Steer(LogitsProcessor):
                 log_p[:, self.steering.template.ends[0]] = NEG_INF
             self.steps.append(log_p.clone())
         return log_p
+
+
+class _Follow(LogitsProcessor):
+    """Makes transformers' beams those of a constrained search, by ruling out all others.
+
+    Only `generate` knows how to reorder every architecture's cache.
+    """
+
+    def __init__(self, search: ConstrainedSearch[Any]) -> None:
+        self.search, self.start = search, 0
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
+        self.start = self.start or input_ids.shape[1]
+        # Spare rows come last, and may repeat a beam's tokens.
+        written, chosen = input_ids[:, self.start :].tolist(), torch.full_like(scores, NEG_INF)
+        if beams := self.search.live.get(0):
+            rows = [written.index(list(beam.tokens)) for beam in beams]
+            self.search.advance(scores[rows])
+            for beam in self.search.live.get(0, ()):
+                chosen[rows[beam.parent], beam.tokens[-1]] = 0
+        return chosen
+
+    def is_done(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        return input_ids.new_full((len(input_ids),), not self.search.live, dtype=torch.bool)
 
 
 class PlainPath:
@@ -94,6 +119,20 @@ class PlainPath:
         """[search][image][caption]"""
         images = list(map(unpack, features.cpu().numpy()))
         return [[self._search(image, one, count) for image in images] for one in searches]
+
+    def run(self, search: ConstrainedSearch[Any], features: Tensor, prompt: str | None) -> None:
+        """`features` are one image's."""
+        follow = _Follow(search)
+        self.network.generate(
+            **self._inputs(unpack(features.cpu().numpy()), prompt),
+            do_sample=False,
+            num_beams=search.rows,
+            max_new_tokens=search.config.max_length + 1,
+            repetition_penalty=1.0,
+            no_repeat_ngram_size=0,
+            logits_processor=LogitsProcessorList([follow]),
+            stopping_criteria=StoppingCriteriaList([follow.is_done]),
+        )
 
     def _search(self, image: Image.Image, steering: Steering, count: int) -> list[Scored]:
         settings, steer = steering.settings, _Steer(steering)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import raycap
 from raycap.config import EncoderConfig
+from raycap.config.decoding import CONSTRAINTS
 from raycap.models.folder import ModelFolder
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.vlm.encoder import VLMEncoder
@@ -32,5 +33,6 @@ def pretrained_folder(name: str) -> ModelFolder:
             config, {"shape": encoder.shape(), "max_tokens": DEFAULT_MAX_TOKENS}
         )
 
-    key = fingerprint(raycap.__version__, base.name, name, decoding.model_dump(), roles.words)
+    settings = decoding.model_dump(exclude=set(CONSTRAINTS))  # Stored keys lack them.
+    key = fingerprint(raycap.__version__, base.name, name, settings, roles.words)
     return ModelFolder(Location.of(cached_folder(key, write)))

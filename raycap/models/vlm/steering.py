@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from raycap.config import DecodeConfig
+from raycap.models.generation.config import GenerationConfig, SpecialTokens
 from raycap.models.generation.search import NEG_INF, repeats
 from raycap.models.vlm.template import Template
 from raycap.text.endings import sentence_ends
@@ -53,6 +54,18 @@ class Steering:
     @property
     def headroom(self) -> float:
         return _WORDS_AHEAD * max(self.settings.skeleton_gamma, self.settings.attribute_gamma, 0)
+
+    @property
+    def generation_config(self) -> GenerationConfig:
+        return GenerationConfig(
+            SpecialTokens(self.template.ends[0]),
+            gamma=0,
+            max_length=self.max_tokens,
+            min_length=1,
+            no_repeat=self.settings.no_repeat,
+            adjust=self,
+            headroom=self.headroom,
+        )
 
     def __call__(self, log_p: Tensor, tokens: Tensor) -> None:
         """Change `log_p` [rows, V] of what follows `tokens` [rows, length], in place."""

@@ -1,0 +1,133 @@
+"""What `max_chars`, `ban`, `require` and `prefix` ask of a caption's text, in any family."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import lru_cache
+
+from raycap.config import DecodeConfig
+from raycap.errors import RaycapError
+from raycap.text.tokens import comparable, is_unspaced, normalise
+from raycap.text.word_counts import FUNCTION_WORDS
+
+Words = tuple[str, ...]
+
+_ASCII_WORD = re.compile(r"[a-z0-9]+")
+_NEVER_LAST = FUNCTION_WORDS | {"as", "that", "which", "who"}
+_LISTED = 5  # Banned words in a message.
+
+
+@lru_cache(maxsize=1 << 14)
+def words_of(text: str) -> Words:
+    """Runs of letters and digits, as for `grep -iw`: "man's" holds "man", and "mango" does not."""
+    if text.isascii():
+        return tuple(_ASCII_WORD.findall(text.lower()))
+    return tuple("".join(map(_separated, _folded(text))).split())
+
+
+def is_in_word(char: str) -> bool:
+    """Whether a letter beside it would belong to the same word."""
+    return bool(char) and _separated(char) == char != " "
+
+
+def dangles(text: str) -> bool:
+    """Whether it stops where no sentence does, as in "A dog in a"."""
+    words = normalise(text)
+    return not words or words[-1] in _NEVER_LAST or text.rstrip(" .").endswith((",", ";", ":", "-"))
+
+
+def holds(text: str, phrase: str) -> bool:
+    """In any case, but with the phrase's own punctuation."""
+    whole_words = f" {' '.join(words_of(phrase))} " in f" {' '.join(words_of(text))} "
+    return whole_words and _folded(phrase) in _folded(text)
+
+
+class Constraints:
+    """With `plain`, they apply to the normalised words. Raises if they cannot all hold."""
+
+    def __init__(self, settings: DecodeConfig) -> None:
+        self.settings, self.max_chars = settings, settings.max_chars
+        self.prefix = self.as_shown(settings.prefix or "")
+        # Normalising splits "isn't" elsewhere, and a model may write either.
+        self._banned = {words_of(y): x for x in settings.ban for y in (x, _plain(x))}
+        self._sizes = sorted(set(map(len, self._banned)) - {0})
+        self.required: list[str] = []  # As typed, without those that come with another.
+        for phrase in sorted(settings.require, key=len, reverse=True):
+            others = [self.prefix, *map(self.as_shown, self.required)]
+            if not any(holds(other, self.as_shown(phrase)) for other in others):
+                self.required.append(phrase)
+        self._check()
+
+    def as_shown(self, text: str) -> str:
+        return _plain(text) if self.settings.plain else text
+
+    def banned_in(self, words: Sequence[str], start: int = 0) -> str | None:
+        """A banned phrase whose last word is one of `words[start:]`."""
+        for stop in range(max(start, 0) + 1, len(words) + 1):
+            for size in self._sizes:
+                if size <= stop and (found := self._banned.get(tuple(words[stop - size : stop]))):
+                    return found
+        return None
+
+    def allow(self, text: str) -> bool:
+        """Whether a finished caption meets them all."""
+        return (
+            len(text) <= (self.max_chars or len(text))
+            and self.keeps_prefix(text)
+            and not self.banned_in(words_of(text))
+            and all(holds(text, self.as_shown(phrase)) for phrase in self.required)
+        )
+
+    def keeps_prefix(self, text: str) -> bool:
+        """As whole words: "A man" does not start "A mango"."""
+        last, following = self.prefix[-1:], text[len(self.prefix) :][:1]
+        return text.startswith(self.prefix) and not (is_in_word(last) and is_in_word(following))
+
+    def rows(self, beam: int) -> int:
+        """A search's width. Most beams run into a limit, and each required phrase has its own."""
+        return max(beam, 3) * 2 * (1 + bool(self.max_chars) + len(self.required))
+
+    def not_met(self) -> RaycapError:
+        settings = self.settings
+        banned = ", ".join([*settings.ban[:_LISTED], *["…"] * (len(settings.ban) > _LISTED)])
+        shown = {"max_chars": settings.max_chars, "ban": banned, "prefix": settings.prefix}
+        shown["require"] = ", ".join(settings.require)
+        given = " and ".join(f"{name} ({shown[name]})" for name in settings.constraints)
+        fix = "Raise max_chars" if self.max_chars else "Raise skeleton_beam"
+        return RaycapError(f"The model found no caption that meets {given}. {fix}, or ask less.")
+
+    def _check(self) -> None:
+        if banned := self.banned_in(words_of(self.prefix)):
+            raise RaycapError(f"prefix: '{self.prefix}' holds '{banned}', which is banned.")
+        for phrase in self.settings.require:
+            if banned := self.banned_in(words_of(self.as_shown(phrase))):
+                inside = "" if banned == phrase else f" holds '{banned}', which"
+                raise RaycapError(f"require: '{phrase}'{inside} is also banned.")
+        if not self.max_chars:
+            return
+        limit = f"max_chars: {self.max_chars}"
+        if len(self.prefix) > self.max_chars:
+            raise RaycapError(f"{limit} is less than the prefix's {len(self.prefix)} characters.")
+        first, *others = [*filter(None, [self.prefix, *map(self.as_shown, self.required)])] or [""]
+        least = len(first) + sum(len(x) + (not is_unspaced(x[0])) for x in others)
+        if least > self.max_chars:
+            what = "the prefix and the required words" if self.prefix else "the required words"
+            raise RaycapError(f"{limit} leaves no room for {what}, which take {least} characters.")
+
+
+def _plain(text: str) -> str:
+    return " ".join(normalise(text))
+
+
+def _folded(text: str) -> str:
+    if text.isascii():
+        return text.lower()
+    return unicodedata.normalize("NFKC", comparable(text)).casefold()
+
+
+@lru_cache(maxsize=1 << 14)
+def _separated(char: str) -> str:
+    """By category, because \\w leaves out the vowel signs of many scripts."""
+    if is_unspaced(char):
+        return f" {char} "
+    return char if unicodedata.category(char)[0] in "LMN" else " "

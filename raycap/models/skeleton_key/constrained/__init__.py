@@ -1,0 +1,1 @@
+"""Captions under `max_chars`, `ban`, `require` and `prefix`, in both passes."""
