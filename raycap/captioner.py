@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol, Self, runtime_checkable
 
@@ -22,21 +22,30 @@ MOST_CAPTIONS = 100
 
 
 @dataclass(frozen=True)
-class Caption:
+class _Words:
     caption: str
     skeleton: list[str]
     attributes: list[list[str]]  # For each skeleton word, the words that stand before it.
+
+
+@dataclass(frozen=True)
+class _Scored(_Words):
+    """A base of its own keeps `score` the fourth field."""
+
+    score: float  # The log-probability, plus γ for each word.
+
+
+@dataclass(frozen=True)
+class Caption(_Words):
     _: KW_ONLY
     # From 0 to 1. If `calibrated`, the chance that it beats the model's median caption.
     confidence: float = field(default=0.0, compare=False)
     calibrated: bool = field(default=False, compare=False)
-    keywords: list[str] = field(default_factory=list, compare=False)
+    keywords: Sequence[str] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
-class ScoredCaption(Caption):
-    score: float  # The log-probability, plus γ for each word.
-
+class ScoredCaption(Caption, _Scored):
     @classmethod
     def of(cls, found: Hypothesis, confidence: float = 0.0, calibrated: bool = False) -> Self:
         parts = found.parts

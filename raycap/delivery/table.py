@@ -15,6 +15,7 @@ from raycap.delivery.output import Line, Output, SourceImage
 from raycap.delivery.paths import is_below, real_name, resolved
 from raycap.delivery.table_formats import TableFormat
 from raycap.errors import RaycapError, first_line
+from raycap.progress import say
 from raycap.storage import Location
 
 _WORK_PER_SAVE = 20  # So saving takes at most a twentieth of the time, however long the table.
@@ -25,7 +26,7 @@ class Table(Output):
         self._file, self._format, self._replaces = file, kind, overwrite
         self._folder = resolved(file.parent)
         self._unsaved: list[Line] = []
-        self._next_save = 0.0
+        self._next_save, self._has_outsiders = 0.0, False
         self.kept = f"have a row in {file}"
         with self._understood():
             content = self._content()
@@ -43,7 +44,10 @@ class Table(Output):
         return self._present[key] < 0
 
     def write(self, image: SourceImage, line: Line) -> None:
-        self._unsaved.append(line | {"image": self._name(image)})
+        self._unsaved.append(line | {"image": (name := self._name(image))})
+        if image.file and name == image.file.uri and not self._has_outsiders:
+            self._has_outsiders = True
+            say(f"Note: {self._file} is not above its images, so reading it back needs --images.")
 
     def checkpoint(self) -> None:
         if (start := time.monotonic()) >= self._next_save:

@@ -157,8 +157,8 @@ def test_every_output_works_and_resumes_on_s3(cli, model, script, monkeypatch, r
             monkeypatch.setenv(name, value)
         bucket = Location.of(servers.new_bucket(url))
         (bucket / "photos/1.jpg").write_bytes(photo())
-        flags = "--sidecar", "xmp", "--copy-to", bucket / "copies", "--out", bucket / "t/a.parquet"
+        flags = "--sidecar", "xmp", "--copy-to", bucket / "copies", "--out", bucket / "a.parquet"
         assert [cli("caption", model, bucket / "photos", *flags)[0] for _ in "12"] == [0, 0]
-        for data in ("photos", "copies", "t"):
+        for data in ("photos", "copies", "a.parquet"):
             listed = json.loads(cli("inspect", bucket / data, "--list")[1])
             assert listed["captions"] == script.captions[:1] and script.calls == 1

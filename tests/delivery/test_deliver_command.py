@@ -25,9 +25,10 @@ def test_the_pages_table_becomes_sidecars(tmp_path, cli, photos):
 
 def test_a_corrected_table_becomes_copies(tmp_path, cli, model, photos, script):
     script.captions = ["A dog with a red ball."]
-    cli("caption", model, photos, "--out", table := tmp_path / "review/a.csv")
+    cli("caption", model, photos, "--out", table := tmp_path / "a.csv")
     table.write_bytes(table.read_bytes().replace(b"A dog", b"A cat", 1))
-    status, _, said = cli("deliver", table, "--copy-to", copies := tmp_path / "review/copies")
+    copies = tmp_path / "copies"
+    status, _, said = cli("deliver", table, "--images", photos, "--copy-to", copies)
     assert status == 0 and snapshot(copies).keys() == snapshot(photos).keys()
     assert xmp_of(copies / "1.png")["description"] == ["A cat with a red ball."]
     assert "1 rows have a keyword that is not in their caption, such as 'dog'" in said

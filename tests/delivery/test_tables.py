@@ -33,11 +33,17 @@ def test_a_table_reads_back_wherever_it_lies(
     tmp_path, cli, model, photos, script, monkeypatch, name, folder
 ):
     monkeypatch.chdir(tmp_path)
-    assert cli("caption", model, "photos", "--n-best", 2, "--out", f"{folder}/{name}")[0] == 0
+    status, _, said = cli("caption", model, "photos", "--n-best", 2, "--out", f"{folder}/{name}")
+    is_elsewhere = folder.startswith("elsewhere")
+    assert (status, said.count("needs --images")) == (0, is_elsewhere)
     monkeypatch.chdir("/")
     file, files = tmp_path / folder / name, sorted(map(str, photos.rglob("*.png")))
     expected = {image: [text] for image, text in zip(files, script.captions, strict=True)}
-    assert as_dataset(file) == as_dataset(file.parent) == expected
+    if is_elsewhere:
+        with pytest.raises(RaycapError, match="Name their folder with --images"):
+            as_dataset(file)
+    else:
+        assert as_dataset(file) == as_dataset(file.parent) == expected
     assert as_dataset(file, images=str(photos)) == expected
     assert list(as_results(file).values()) == script.captions
 

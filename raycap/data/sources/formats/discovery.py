@@ -12,7 +12,6 @@ from raycap.data.listing import Listing
 from raycap.data.samples import split_from_name
 from raycap.data.sources.formats import KNOWN_FORMATS, fscoco, pairing, photos, read_file, sidecars
 from raycap.data.sources.formats.merge import is_metadata, merge_tables
-from raycap.data.sources.formats.own_tables import locate_elsewhere
 from raycap.data.sources.formats.parquet import restore_image_names
 from raycap.data.sources.formats.table import CaptionTable, MatchLevel, NotCaptions, UnclearColumns
 from raycap.data.sources.image_files import ImageFiles
@@ -51,8 +50,6 @@ def read_captions(
         table.warnings += listing.gap_warnings()
     if table:
         restore_image_names(table)
-        if not config.images:
-            locate_elsewhere(table)
     return table
 
 
