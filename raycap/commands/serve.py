@@ -67,8 +67,8 @@ def _checked_model(model: str, prompt: str | None) -> tuple[str, list[Location]]
         load_model,
     )
 
-    _, loaded, tuned = load_model(model, "cpu")  # A damaged model fails here, before Ray starts.
-    loaded.check_settings(tuned.updated(prompt=prompt))
+    loaded = load_model(model, "cpu")  # A damaged model fails here, before Ray starts.
+    loaded.model.check_settings(loaded.tuned.updated(prompt=prompt))
     if is_on_hub(model):
         return f"hf://{model.removeprefix('hf://')}", []
     if is_pretrained(model):
