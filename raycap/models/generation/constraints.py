@@ -14,6 +14,7 @@ Words = tuple[str, ...]
 
 _ASCII_WORD = re.compile(r"[a-z0-9]+")
 _NEVER_LAST = FUNCTION_WORDS | {"as", "that", "which", "who"}
+_MOST_ROWS = 100  # As many as the widest beam, so memory is bounded as it is without constraints.
 _LISTED = 5  # Banned words in a message.
 
 
@@ -85,7 +86,7 @@ class Constraints:
 
     def rows(self, beam: int) -> int:
         """A search's width. Most beams run into a limit, and each required phrase has its own."""
-        return max(beam, 3) * 2 * (1 + bool(self.max_chars) + len(self.required))
+        return min(max(beam, 3) * 2 * (1 + bool(self.max_chars) + len(self.required)), _MOST_ROWS)
 
     def not_met(self) -> RaycapError:
         settings = self.settings

@@ -14,7 +14,6 @@ from raycap.data.loader.batches import Batch
 from raycap.errors import RaycapError
 from raycap.models.base import FORMAT_VERSION, AllGather, CaptionModel, Ensemble, References
 from raycap.models.generation.constraints import Constraints
-from raycap.models.generation.enforcement import enforce
 from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription
 from raycap.models.skeleton_key import explain
 from raycap.models.skeleton_key.attention import grid_cells
@@ -193,12 +192,10 @@ class SkeletonKeyModel(CaptionModel):
         count: int,
     ) -> list[list[Hypothesis]]:
         generator, written = Generator(members), partial(self._written, settings=settings)
-        found = [list(map(written, some)) for some in generator.generate(features, settings, count)]
-        if not settings.constraints:
-            return found
-        constraints = Constraints(settings)
-        constrained = ConstrainedGenerator(generator, features, constraints, written)
-        return enforce(constraints, found, constrained.search, count)
+        if settings.constraints:
+            constrained = ConstrainedGenerator(generator, features, Constraints(settings), written)
+            return constrained.generate(count)
+        return [list(map(written, some)) for some in generator.generate(features, settings, count)]
 
     def _written(self, caption: Hypothesis, settings: DecodeConfig) -> Hypothesis:
         """Numbers lose their signs in `parts`. Even a plain sample keeps them, to be trained on."""

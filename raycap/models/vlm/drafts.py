@@ -12,7 +12,7 @@ from raycap.text.tokens import is_unspaced
 
 Tokens = tuple[int, ...]
 _PART_OF_A_CHARACTER = "\ufffd"
-_CHINESE_STOP = "\u3002"
+_STOPS, _CHINESE_STOPS = (".", " ."), ("\u3002",)  # Flickr's captions have a space before theirs.
 
 
 class TokenRules:
@@ -24,7 +24,7 @@ class TokenRules:
         self._typed = constraints.settings.prefix or ""
         self.prefix = self._at_start(self._typed) if self._typed else ()
         self._decoded = len(template.decode(list(self.prefix)).strip())
-        self.stops = {stop: self._inside(stop) for stop in (".", _CHINESE_STOP)}
+        self.stops = {stop: self._inside(stop) for stop in _STOPS + _CHINESE_STOPS}
         self.phrases: dict[str, tuple[Tokens, Tokens]] = {}  # At the start, and inside.
         self._respelled = {}  # Some tokenizers decode "t-shirt" as "t - shirt".
         for phrase in constraints.required:
@@ -107,7 +107,8 @@ class TokenDraft(Draft):
         elif not self.is_closed:
             options = [rules.phrases[phrase][bool(self.tokens)] for phrase in self.unmet]
             if self.text and not self.unmet:
-                options = [rules.stops[_CHINESE_STOP if is_unspaced(self.text[-1]) else "."]]
+                stops = _CHINESE_STOPS if is_unspaced(self.text[-1]) else _STOPS
+                options = [rules.stops[stop] for stop in stops]
         for tokens in filter(None, options):
             yield tuple((token,) for token in tokens), rules.draft(self.tokens + tokens)
 

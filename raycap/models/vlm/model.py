@@ -202,13 +202,9 @@ class VLM(CaptionModel):
             settings=steering.settings.model_copy(update={"sentences": sentences}),
             max_tokens=steering.max_tokens + rules.given_tokens,
         )
-        rows, config = (
-            max(constraints.rows(settings.skeleton_beam), count),
-            steering.generation_config,
-        )
-        search = ConstrainedSearch(
-            [rules.start()], config, rows, count, NucleusSampler.of(settings)
-        )
+        rows = max(constraints.rows(settings.skeleton_beam), count)
+        config, sampler = steering.generation_config, NucleusSampler.of(settings)
+        search = ConstrainedSearch([rules.start()], config, rows, count, sampler)
         with self._autocast():
             self.path.run(search, to_device(features[image], self.device), steering.settings.prompt)
         found = []

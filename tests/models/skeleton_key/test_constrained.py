@@ -14,7 +14,8 @@ from raycap.models.generation.constrained_search import ABRUPTNESS, LIKELY_ENDIN
 from raycap.models.generation.constraints import Constraints, dangles
 from raycap.models.outputs import as_asked
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
-from raycap.models.skeleton_key.constrained.readings import Reader
+from raycap.models.skeleton_key.constrained.drafts import AttributeDraft, Rules
+from raycap.models.skeleton_key.constrained.readings import Reader, Slot
 from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.models.skeleton_key.vocabulary import END, Vocabulary
 from raycap.text.decision_list import DecisionList
@@ -134,6 +135,25 @@ def test_a_caption_that_meets_them_stays_as_it_is(features):
 def test_a_word_goes_to_the_pass_that_knows_it(features):
     found = best(make(features), features, require="surfboard,striped").parts
     assert "surfboard" in found.skeleton and any("striped" in own for own in found.attributes)
+
+
+def test_clothes_are_offered_before_a_verb_but_not_before_the_next_noun(features):
+    reader = Reader(make(features, "in context").decoder)
+    reader.vocabularies = {"skeleton": Vocabulary(HEADS), "attributes": Vocabulary(["shirt"])}
+    as_head, as_attribute = reader.of_phrase("shirt")
+    assert as_head.slots and not as_attribute.slots
+    rules = Rules(Constraints(SETTINGS), reader.vocabularies["attributes"], None)
+    own = {"rules": rules, "room": 9, "seen": (), "unmet": (as_attribute.rest,), "has_choice": True}
+    for head, expected in {"runs": [("shirt",), ()], "ball": [()]}.items():
+        moves = AttributeDraft(slots=(Slot(head),), **own).moves()
+        assert [draft.current for _, draft in moves] == expected
+
+
+def test_a_label_stands_before_the_ordinary_caption(features):
+    model = make(features)
+    free = best(model, features).text
+    assert best(model, features, prefix="Fig. 2.").text == f"Fig. 2. {free}"
+    assert best(model, features, prefix="Alt:").text == f"Alt: {free.lower()}"
 
 
 def test_a_prefix_is_read_as_skeleton_and_attributes(features):

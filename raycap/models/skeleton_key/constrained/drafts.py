@@ -13,6 +13,7 @@ from typing import Self
 from raycap.models.generation.constrained_search import Draft, Forced
 from raycap.models.generation.constraints import Constraints, Words, dangles, words_of
 from raycap.models.skeleton_key.constrained.readings import Given, Reading, Slot
+from raycap.models.skeleton_key.constrained.stand_ins import NOUNS, kind_of
 from raycap.models.skeleton_key.constrained.writer import size_of
 from raycap.models.skeleton_key.vocabulary import END, Vocabulary
 from raycap.text.decompose import Decomposition
@@ -130,6 +131,8 @@ class AttributeDraft(_WordDraft):
             yield slot.first.tokens, self._with_attributes(slot.first.words)
             return
         for given in self.unmet if slot.is_open else ():
+            if given.trails and kind_of(slot.word) in NOUNS:
+                continue
             unmet = tuple(other for other in self.unmet if other is not given)
             yield given.tokens, self._with_attributes(given.words, unmet=unmet)
         done, words = (*self.done, self.current + slot.last.words), (*slot.last.words, slot.word)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from raycap.models.devices import autocast
 from raycap.models.generation.constraints import Constraints
-from raycap.models.generation.enforcement import Ranked
+from raycap.models.generation.enforcement import Ranked, enforce
 from raycap.models.outputs import Hypothesis
 from raycap.models.skeleton_key.constrained.paragraph import best_paragraphs
 from raycap.models.skeleton_key.constrained.sentence import Sentence, SentenceSearch
@@ -34,8 +34,15 @@ class ConstrainedGenerator:
         self._writer = Writer(constraints, styled, self._english)
         self._search_for = cache(self._new_search)
 
+    def generate(self, count: int) -> list[list[Hypothesis]]:
+        """A label goes before the ordinary captions, as the decoder would not read it anyway."""
+        is_label = self.constraints.prefix and not self._writer.start
+        write = self._writer.write if is_label else self._styled
+        found = self.generator.generate(self.features, self.constraints.settings, count)
+        return enforce(self.constraints, [list(map(write, x)) for x in found], self._search, count)
+
     @torch.no_grad()
-    def search(self, image: int, count: int) -> list[Ranked]:
+    def _search(self, image: int, count: int) -> list[Ranked]:
         generator, settings = self.generator, self.constraints.settings
         with autocast(device := generator.members[0].device):
             pairs = zip(generator.members, self.features, strict=True)

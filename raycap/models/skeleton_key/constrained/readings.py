@@ -9,11 +9,11 @@ from raycap.models.generation.constraints import Words, words_of
 from raycap.models.skeleton_key.constrained.stand_ins import NOUNS, kind_of, stand_ins
 from raycap.models.skeleton_key.decoders import Decoder
 from raycap.models.skeleton_key.vocabulary import UNKNOWN
+from raycap.text import trailing
 from raycap.text.decompose import Decomposition
 from raycap.text.lexicon import ARTICLES
 from raycap.text.parsers import Parser, load_parser
 from raycap.text.tokens import normalise, tokenize
-from raycap.text.trailing import with_trailing_attributes
 
 _NEXT = "dog"  # Stands for the skeleton word that the model will add.
 # Up to the last colon, dash, closing bracket or sentence's end.
@@ -26,6 +26,7 @@ class Given:
 
     words: Words = ()
     tokens: Forced = ()
+    trails: bool = False  # They follow their noun, so they fit before no other.
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,16 @@ class Reader:
         as_head, as_attribute = (self._known(words[-1], x) for x in ("skeleton", "attributes"))
         if not (as_head or as_attribute) and kind_of(words[-1]) in ("modifier", "number"):
             as_attribute = 1
-        if as_head >= as_attribute:
+        if as_head >= as_attribute or self._trails(words):
             found.append(self._parsed(text, ends_in_head=True))
         if as_attribute and as_attribute >= as_head:
             floats = not is_prefix and all(self._known(x, "attributes") for x in words[:-1])
             found.append(Decomposition([_NEXT], [words]) if floats else self._parsed(text, False))
         return [self._reading(parts, capitals - ARTICLES, is_prefix) for parts in found]
+
+    def _trails(self, words: list[str]) -> bool:
+        is_moved = self.config.moves_trailing_attributes and words and words[-1] in trailing.WORDS
+        return bool(is_moved) and kind_of(words[-1]) == "thing"
 
     def _known(self, word: str, part: str) -> int:
         """2 for a whole word, 1 for a rare one, and 0 for an unknown one."""
@@ -103,7 +108,8 @@ class Reader:
             else:
                 parts.attributes[-1].append(word)
         parts.skeleton.append(_NEXT)
-        return with_trailing_attributes(parts) if self.config.moves_trailing_attributes else parts
+        moves = self.config.moves_trailing_attributes
+        return trailing.with_trailing_attributes(parts) if moves else parts
 
     def _reading(self, parts: Decomposition, capitals: set[str], is_prefix: bool) -> Reading:
         *pairs, (_, rest) = zip(parts.skeleton, parts.attributes, strict=True)
@@ -142,7 +148,7 @@ class Reader:
         kinds = ("number" if kind_of(word) == "number" else "modifier" for word in words)
         pairs = zip(words, kinds, strict=True)
         tokens = (x for word, kind in pairs for x in self._tokens(word, "attributes", kind))
-        return Given(tuple(words), tuple(tokens))
+        return Given(tuple(words), tuple(tokens), self._trails(words))
 
     def _tokens(self, word: str, part: str, *kinds: str) -> Forced:
         if self._known(word, part):

@@ -32,6 +32,7 @@ from raycap.text.decompose import Decomposition
 
 _SKELETONS = 5  # At least these many get attributes, as the best may have no good ones.
 _ALL_ENDINGS = 200
+_MOST_ATTRIBUTE_ROWS = 40  # Each skeleton has as many.
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,12 @@ class SentenceSearch:
         heads = [caption.parts.skeleton for caption, _ in bare]
         values = [encoded.values for encoded in sentence.encodings]
         model = attributes.through_sentences(inputs, heads, values, image)
+        found = self._attributes(model, attributes.rules, [x.draft for x in skeletons], floating)
         if count == 1 and not self._sampler:
             # Without reranking the best skeleton wins, so attributes count only by what they lose.
             free = search_attributes(*model, heads, attributes.rules, self.settings)
-            bare = [(x, rank - best) for (x, rank), (_, best) in zip(bare, free, strict=True)]
-        found = self._attributes(model, attributes.rules, [x.draft for x in skeletons], floating)
+            pairs = zip(found, free, strict=True)
+            found = [[replace(x, rank=min(x.rank - y, 0)) for x in own] for own, (_, y) in pairs]
         return [self._described(*x, own[0]) for x, own in zip(bare, found, strict=True) if own]
 
     def _skeletons(
@@ -125,7 +127,7 @@ class SentenceSearch:
         drafts = [new(room=skeleton.room, slots=skeleton.slots) for skeleton in skeletons]
         given = len(settings.prefix or "") + sum(map(len, settings.require))  # At most, in tokens.
         config = replace(config, max_length=config.max_length + 2 * given)
-        rows = max(settings.attribute_beam, 2) * 4 * (1 + len(floating))
+        rows = min(max(settings.attribute_beam, 2) * 4 * (1 + len(floating)), _MOST_ATTRIBUTE_ROWS)
         return ConstrainedSearch(drafts, config, rows, 1, self._sampler).run(*start)
 
     def _room(self, prefix: Reading) -> float:
