@@ -35,6 +35,14 @@ def png(array):
     return file.getvalue()
 
 
+def drop(page, files=(), items=()):
+    """As from outside the browser: a script's own events cannot hold a folder."""
+    data = {"files": list(map(str, files)), "items": list(items), "dragOperationsMask": 1}
+    session = page.context.new_cdp_session(page)
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": 200, "y": 300, "data": data})
+
+
 @contextlib.contextmanager
 def stalled_uploads(url, count, content=b""):
     """Yields sockets that have sent the start of a form, and send no more."""

@@ -6,7 +6,7 @@ import json
 import select
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import jsonschema
 import numpy as np
@@ -14,13 +14,16 @@ import pytest
 import requests
 from PIL import Image
 
-from raycap import Captioner
+from raycap import Captioner, RaycapError
 from raycap.config import DecodeConfig
 from raycap.config.decoding import CONSTRAINTS
+from raycap.models.confidence import Probit
 from raycap.models.loading import load_model
+from raycap.storage import Location
 from raycap.web.server import uploads
 from raycap.web.server.engine import CaptionJob, Engine
 from raycap.web.server.schema import RequestSettings
+from tests.models.vlm.tiny import saved
 from tests.served import noise, png, serving, stalled_uploads, tiny_model
 from tests.servers import wait_until
 
@@ -131,6 +134,62 @@ def test_a_bad_upload_is_refused_with_its_cause(url, sent, status, cause):
 def test_a_bad_setting_is_refused_by_name(url, name, value, cause):
     answer = post(url, **{name: value})
     assert answer.status_code == 422 and cause in answer.json()["detail"]
+
+
+def test_constraints_hold_from_the_form_and_from_the_query(url, model):
+    rules = {"max_chars": 60, "ban": ["dog", ",".join(f"word{n}" for n in range(40))]}
+    [expected] = Captioner.load(model).caption(IMAGE, **rules)
+    free, found = post(url).json(), post(url, **rules).json()
+    assert "dog" in free["caption"] and "dog" not in found["caption"]
+    assert found["caption"] == expected.caption and len(found["caption"]) <= 60
+    assert requests.get(f"{url}/caption/{found['key']}", rules).json() == found
+    assert set(requests.get(f"{url}/model").json()["constraints"]) == CONSTRAINTS
+
+
+def test_constraints_that_cannot_hold_are_refused_with_the_models_message(url, model):
+    rules = {"ban": "dog", "require": "dog"}
+    with pytest.raises(RaycapError) as expected:
+        Captioner.load(model).caption(IMAGE, **rules)
+    answer = post(url, **rules)
+    assert (answer.status_code, answer.json()["detail"]) == (422, str(expected.value))
+
+
+def test_a_calibration_in_the_models_folder_gives_the_confidence(tmp_path):
+    model = tiny_model("sentence", tmp_path / "model")
+    probit = Probit(images=9, bias=1, weights=(0, 0, 0), least_familiar=-1, fade=1)
+    replace(load_model(model, "cpu").calibration, probit=probit).save(Location.of(model))
+    with serving(model) as (url, _):
+        found = post(url).json()
+    assert found["calibrated"] and found["confidence"] == pytest.approx(0.841, abs=1e-3)  # Φ(1)
+
+
+def test_a_vlm_takes_constraints_and_gives_an_uncalibrated_confidence():
+    with serving(saved("qwen")) as (url, _):
+        offered = requests.get(f"{url}/model").json()["constraints"]
+        found = post(url, prefix="A red", max_chars=30, max_tokens=12).json()
+    assert set(offered) == CONSTRAINTS
+    assert found["caption"].startswith("A red") and len(found["caption"]) <= 30
+    assert 0 < found["confidence"] < 1 and not found["calibrated"]
+
+
+def test_a_search_that_fails_for_one_image_fails_only_its_request(server, url, monkeypatch):
+    engine, searched = server[1], []
+    generate, spoilt = engine.model.generate, png(noise(2))
+    pixels = [engine.encoder.transform(image) for image in (IMAGE, spoilt, IMAGE)]
+    [unlucky] = engine.encoder.encode(pixels[1:2])
+
+    def failing(features, settings, count):
+        searched.append(len(features))
+        if any(np.allclose(own, unlucky, atol=1e-2) for own in features):
+            raise RaycapError("No caption is that short.")
+        return generate(features, settings, count)
+
+    monkeypatch.setattr(engine.model, "generate", failing)
+    settings = [engine.tuned.updated(max_chars=most) for most in (80, 80, 90)]
+    found = engine.run(list(map(CaptionJob, settings, pixels)))
+    assert list(map(type, found)) == [list, RaycapError, list] and searched == [2, 1, 1, 1]
+    answer = post(url, spoilt, max_chars=80)
+    assert (answer.status_code, answer.json()["detail"]) == (422, "No caption is that short.")
 
 
 def unfinished_upload(url, headers, body):

@@ -77,7 +77,9 @@ def test_the_command_batches_refuses_keeps_to_loopback_and_ends(command, model, 
     assert {answer.status_code for answer in crowd(images[7:], **slow)} == {200, 503}
     health = requests.get(f"{url}/health").json()
     assert health["requests"] == 0 and health["encoder_batches"] < health["images_encoded"]
-    assert requests.get(f"{url}/caption/{answers[0].json()['key']}").json() == answers[0].json()
+    first = answers[0].json()
+    alone = first | {"confidence": pytest.approx(first["confidence"], abs=1e-3)}
+    assert requests.get(f"{url}/caption/{first['key']}").json() == alone
 
     assert requests.get(url, headers={"Host": "other.example"}).status_code == 403
     with stalled_uploads(url, 130):

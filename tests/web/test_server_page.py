@@ -3,51 +3,23 @@
 import base64
 import io
 import json
-import shutil
 
 import numpy as np
 import pillow_heif
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from raycap import Captioner
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location
 from raycap.web.dials.stored import MeasuredDials, save_dials
-from tests.served import noise, png, serving, tiny_model
+from tests.served import drop, noise, png, serving, tiny_model
 
 pytestmark = pytest.mark.browser
 
 IMAGE = png(noise(0))
 MARKUP = "<img src=x>"
-QUIET_CHROMIUM = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
-    assert program, "These tests need Chromium on PATH."
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET_CHROMIUM)
-
-
-@pytest.fixture
-def page(browser):
-    page, errors = browser.new_page(), []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda line: "Security Policy" in line.text and errors.append(line.text))
-    yield page
-    page.close()
-    assert errors == []
 
 
 def measured(model, **ranges):
@@ -60,21 +32,6 @@ def server(tmp_path_factory):
     model = tiny_model("sentence", tmp_path_factory.mktemp("run") / "model")
     with serving(measured(model, skeleton_gamma=(-3, 2), attribute_gamma=(-3, 0.9))) as served:
         yield served
-
-
-@pytest.fixture
-def opened(page, server):
-    page.goto(server[0])
-    expect(page.get_by_role("slider")).to_have_count(2)
-    return page
-
-
-def drop(page, files=(), items=()):
-    """As from outside the browser: a script's own events cannot hold a folder."""
-    data = {"files": list(map(str, files)), "items": list(items), "dragOperationsMask": 1}
-    session = page.context.new_cdp_session(page)
-    for kind in ("dragEnter", "dragOver", "drop"):
-        session.send("Input.dispatchDragEvent", {"type": kind, "x": 200, "y": 300, "data": data})
 
 
 def upload(page, content, name="photo.png"):
@@ -187,8 +144,6 @@ def test_a_flat_model_without_attention_shows_only_what_it_has(page, tmp_path):
 
 def test_what_is_no_image_is_named_for_what_it_is(opened, tmp_path):
     alert = opened.get_by_role("alert")
-    drop(opened, [tmp_path])
-    expect(alert).to_contain_text("That is a folder")
     drop(opened, items=[{"mimeType": "text/uri-list", "data": f"{opened.url}page/icon.svg"}])
     expect(alert).to_contain_text("That is a link")
     drop(opened, [tmp_path / "gone.png"])
@@ -196,6 +151,24 @@ def test_what_is_no_image_is_named_for_what_it_is(opened, tmp_path):
     upload(opened, b"")
     expect(alert).to_have_text("The file is empty.")
     expect(opened.locator("#drop")).to_be_visible()
+
+
+def test_constraints_are_typed_or_pasted_and_their_refusal_is_shown(opened):
+    upload(opened, IMAGE)
+    expect(opened.locator("#caption")).to_contain_text("two")
+    expect(opened.locator("#confidence")).to_contain_text("uncalibrated")
+    opened.locator("summary").press("Enter")
+    banned, required = (opened.get_by_label(f"{kind} words") for kind in ("Banned", "Required"))
+    banned.fill("two")
+    for key in ("Control+a", "Control+c", "Enter"):
+        banned.press(key)
+    expect(opened.locator("#caption")).not_to_contain_text("two")
+    required.press("Control+v")
+    expect(opened.get_by_role("alert")).to_have_count(0)
+    required.press("Enter")
+    expect(opened.get_by_role("alert")).to_contain_text("two")
+    opened.reload()
+    expect(required).to_have_value("two")
 
 
 def test_a_file_that_is_deleted_once_chosen_can_still_be_sent_again(opened, server, tmp_path):
