@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -80,14 +81,15 @@ class SiglipScorer:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False
             )
-            model, report = transformers.SiglipModel.from_pretrained(
+            loaded: Any = transformers.SiglipModel.from_pretrained(
                 folder, use_safetensors=True, dtype=torch.float32, output_loading_info=True
             )
         except Exception as error:  # Tokenizers and safetensors have errors of their own.
             raise RaycapError(f"{folder}: cannot be loaded: {first_line(error)}") from error
+        model, report = loaded
         if report["missing_keys"]:  # transformers would make them up.
             raise RaycapError(f"{folder}: its weights lack {min(report['missing_keys'])}.")
-        self.model, self.device = model.to(device).eval(), device  # type: ignore[arg-type]
+        self.model, self.device = model.to(device).eval(), device
         self.size = model.config.vision_config.image_size
         self.positions = model.config.text_config.max_position_embeddings
         self.mean, self.std = torch.tensor(listed_statistics(str(folder)), device=device)
