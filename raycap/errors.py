@@ -9,6 +9,10 @@ class Diverged(RaycapError):
     """Training met a NaN. In a search, that ends only its own trial."""
 
 
+class ConstraintsNotMet(RaycapError):
+    """The search found no caption for some image. It may find one for another."""
+
+
 def first_line(error: Exception) -> str:
     """Of another library's error, to quote in ours."""
     return (str(error).strip() or repr(error)).splitlines()[0]

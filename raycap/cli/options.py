@@ -45,7 +45,7 @@ class DataOptions:
         str | None,
         Option(
             help="The data's format: coco, karpathy, flickr, stanford, fscoco, csv, tsv, jsonl, "
-            "json, parquet, txt or webdataset. Default: detect it.",
+            "json, parquet, txt, xmp or webdataset. Default: detect it.",
             metavar="NAME",
         ),
     ] = None

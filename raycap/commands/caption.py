@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from raycap.captioner import Captioner
+from raycap.captioner import Captioner, ScoredCaption
 from raycap.data import images
 from raycap.data.batching import take_batch
 from raycap.data.listing import Listing, list_files, read_at_most
@@ -18,7 +18,7 @@ from raycap.data.shards.shard_set import as_problem
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
 from raycap.delivery import Delivery, DeliveryOptions, Output, SourceImage, Sources
 from raycap.delivery.paths import common_folder, real_name
-from raycap.errors import RaycapError
+from raycap.errors import ConstraintsNotMet, RaycapError
 from raycap.models.loading import find_model, load_ensemble
 from raycap.progress import Progress
 from raycap.recipes.ignored import warn_of
@@ -83,8 +83,10 @@ def caption_all(
         while batch := take_batch(stream, next(sizes), _weight):
             yield from (item for item in batch if isinstance(item, Problem))
             usable = [item for item in batch if isinstance(item, _Image)]
-            found = captioner.n_best([x.content for x in usable], request.n_best or 1, **settings)
-            for image, captions in zip(usable, found, strict=True):
+            for image, captions in zip(usable, _caption(captioner, usable, request), strict=True):
+                if isinstance(captions, Problem):
+                    yield captions
+                    continue
                 line = {"image": image.source.name} | asdict(captions[0])
                 del line["score"]
                 if request.n_best:
@@ -96,6 +98,22 @@ def caption_all(
                 yield CaptionedImage(image.source.image_id, line)
             delivery.checkpoint()
             progress.advance(len(batch))
+
+
+def _caption(
+    captioner: Captioner, batch: list[_Image], request: CaptionRequest
+) -> list[list[ScoredCaption] | Problem]:
+    """Constraints that fail on one image cost the others nothing. Failing on all ends the work."""
+    try:
+        contents = [image.content for image in batch]
+        return [*captioner.n_best(contents, request.n_best or 1, **request.settings)]
+    except ConstraintsNotMet as error:
+        if len(batch) == 1:
+            return [Problem(batch[0].source.name, str(error).rstrip("."))]
+        found = [result for image in batch for result in _caption(captioner, [image], request)]
+        if all(isinstance(result, Problem) for result in found):
+            raise
+        return found
 
 
 def _attention_writer(request: CaptionRequest, folder: str) -> Callable[[str, bytes], Location]:

@@ -98,6 +98,11 @@ class Config(Section):
                 "decode.top_p: a run is tuned and scored by beam search. "
                 "Sample when you caption, with --top-p."
             )
+        for name in self.decode.constraints:
+            raise ValueError(
+                f"decode.{name}: a run is tuned and scored without constraints. "
+                f"Give it when you caption, with --{name.replace('_', '-')}."
+            )
         if self.search.space and any(phase.tunes_encoder for phase in self.train.phases):
             raise ValueError(
                 "search.space: trials cannot fine-tune the encoder, as each would need features "

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from raycap.config import Config, Ignored
-from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.recipes import base_of, load_config, read_values, recipe_names, trial_configs
 from raycap.recipes.defaults import DEFAULTS, LATEST
@@ -16,12 +15,7 @@ def given_names(recipe: str, overrides: Mapping[str, Any]) -> list[str]:
 
 
 def warn_of_ignored(config: Config, given: Collection[str]) -> None:
-    """In a search, a setting counts if any trial reads it. Constraints are refused, not ignored."""
-    for name in config.decode.constraints:
-        raise RaycapError(
-            f"decode.{name}: a run is tuned and scored without constraints. "
-            f"Give it when you caption, with --{name.replace('_', '-')}."
-        )
+    """In a search, a setting counts if any trial reads it."""
     first, *others = (trial.ignored_settings() for trial in trial_configs(config) or [config])
     ignored = {name: why for name, why in first.items() if all(name in x for x in others)}
     drawn = {x: "search.space sets it for each trial" for x in config.search.space if x in given}

@@ -12,6 +12,7 @@ from raycap.config.decoding import combinations
 from raycap.data.samples import BadSample, Sample
 from raycap.data.shards import DamagedShard, Shard, check_size, read_shard
 from raycap.data.sources import CaptionTable, open_source
+from raycap.data.sources.drafts import read_drafts
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
@@ -59,6 +60,11 @@ def describe_run(
         shards = len(source.shards)
         images, about = _count_images(source.shards, config.data.skip_damaged)
         found = f"{shards:,} shards, read in place"
+    if config.data.drafts:
+        labelled = list(source.records.values()) if isinstance(source, CaptionTable) else []
+        drafts, account = read_drafts(config.data, labelled)
+        count, found = len(drafts.records), f"{found}; {account}"
+        images, shards = images + count, shards + math.ceil(count / shard_size(count, config.data))
     action = "start" if not run.record.exists() else "replace" if overwrite else "resume"
     shown = f"{about}{images:,}" if about else images
     sizes = {"shards": shards, "images": shown, "cache": _cache(config, images)}

@@ -8,9 +8,9 @@ from raycap.text.lexicon import TRAILERS
 from raycap.text.parsers import Parser, load_parser
 from raycap.text.word_counts import FUNCTION_WORDS, looks_english
 
-# Nouns that only place or count another, as in "in front of" and "a group of".
+# Nouns that only place, count or introduce another: "in front of", "a group of", "Alt text:".
 _RELATIONAL = """front top side middle back edge end bottom background foreground distance midst
-    group pair bunch lot body set piece kind type number view picture photo image
+    group pair bunch lot body set piece kind type number view picture photo image alt text caption
     it he she they him them one other others each something someone there that this who which"""
 _NO_KEYWORDS = FUNCTION_WORDS | TRAILERS | frozenset(_RELATIONAL.split())
 _TAGGING = threading.Lock()  # A CRFsuite tagger holds the sentence that it is tagging.

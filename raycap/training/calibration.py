@@ -71,5 +71,5 @@ def fit_probit(signals: list[Signals], ciders: np.ndarray) -> Probit:
 def _normal_scores(values: np.ndarray) -> np.ndarray:
     """Equal values share their mean rank."""
     ordered = np.sort(values)
-    ranks = sum(np.searchsorted(ordered, values, side) for side in ("left", "right")) / 2
+    ranks = (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / 2
     return np.array([NormalDist().inv_cdf(share) for share in ranks / len(values)])

@@ -10,9 +10,12 @@ from raycap.data.shards import read_shard
 from raycap.data.sources import open_source
 from raycap.data.splits import make_rule
 from raycap.errors import RaycapError
+from raycap.recipes import load_config
+from raycap.runs import RunFolder
+from raycap.stages.dry_run import describe_run
 from raycap.stages.prepare.ingest import ensure_shards
 from raycap.storage import Location
-from tests.datasets import noise_bytes, plain_samples, write_files, write_table, write_tar
+from tests.datasets import TINY_RUN, noise_bytes, plain_samples, write_files, write_table, write_tar
 
 
 @pytest.fixture
@@ -89,3 +92,11 @@ def test_the_n_best_serve_unless_the_best_was_corrected(ingest):
     ]
     _, drafts = ingest("\n".join(map(json.dumps, rows)), "drafts.jsonl")
     assert drafts == {"new/0.png": ["A dog", "A puppy"], "new/1.png": ["A cat"]}
+
+
+def test_a_dry_run_counts_the_drafts(ingest, tmp_path):
+    ingest(table())
+    settings = TINY_RUN | {"data.drafts": str(tmp_path / "drafts.csv")}
+    run = RunFolder.named(Location.of(tmp_path / "runs"), "student")
+    plan = describe_run(str(tmp_path / "real"), load_config("default", settings), run, False)
+    assert plan["plan"]["images"] == 28 and "8 for training" in plan["data"]

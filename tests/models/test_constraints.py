@@ -21,7 +21,6 @@ from raycap.models.generation.constrained_search import (
 from raycap.models.generation.constraints import Constraints, dangles
 from raycap.models.generation.sampling import NucleusSampler
 from raycap.recipes import load_config
-from raycap.recipes.ignored import warn_of_ignored
 from tests.models.test_generation import END, TOKENS, WORDS, Table, begin
 
 
@@ -45,7 +44,7 @@ def test_they_change_a_fingerprint_only_when_set_and_never_reach_training_sample
 
 def test_a_run_refuses_them():
     with pytest.raises(RaycapError, match=r"decode.max_chars: .* with --max-chars"):
-        warn_of_ignored(load_config("default", {"decode.max_chars": 50}), [])
+        load_config("default", {"decode.max_chars": 50})
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from raycap.config import DecodeConfig
-from raycap.errors import RaycapError
+from raycap.errors import ConstraintsNotMet, RaycapError
 from raycap.text.tokens import comparable, is_unspaced, normalise
 from raycap.text.word_counts import FUNCTION_WORDS
 
@@ -88,14 +88,16 @@ class Constraints:
         """A search's width. Most beams run into a limit, and each required phrase has its own."""
         return min(max(beam, 3) * 2 * (1 + bool(self.max_chars) + len(self.required)), _MOST_ROWS)
 
-    def not_met(self) -> RaycapError:
+    def not_met(self) -> ConstraintsNotMet:
         settings = self.settings
         banned = ", ".join([*settings.ban[:_LISTED], *["…"] * (len(settings.ban) > _LISTED)])
         shown = {"max_chars": settings.max_chars, "ban": banned, "prefix": settings.prefix}
         shown["require"] = ", ".join(settings.require)
         given = " and ".join(f"{name} ({shown[name]})" for name in settings.constraints)
         fix = "Raise max_chars" if self.max_chars else "Raise skeleton_beam"
-        return RaycapError(f"The model found no caption that meets {given}. {fix}, or ask less.")
+        return ConstraintsNotMet(
+            f"The model found no caption that meets {given}. {fix}, or ask less."
+        )
 
     def _check(self) -> None:
         if banned := self.banned_in(words_of(self.prefix)):

@@ -47,7 +47,12 @@ def data_rows(summary: RunSummary) -> Rows:
         words = index.all_words()
         counts = dict(sizes) | {"Training words": words.total(), "Distinct words": len(words)}
         rows = {label: f"{count:,}" for label, count in counts.items()}
-    return rows | {"Problems in the data": f"{len(summary.problems):,}"}
+    problems = summary.problems
+    if share := summary.config.audit.drop:
+        rows["Training captions dropped"] = f"the worst {100 * share:g}%"
+        # The first entry sums up those that follow it.
+        problems = [one for one in problems[1:] if not one["cause"].startswith("dropped (")]
+    return rows | {"Problems in the data": f"{len(problems):,}"}
 
 
 def model_rows(summary: RunSummary) -> Rows:

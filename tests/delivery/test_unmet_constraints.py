@@ -1,0 +1,23 @@
+from raycap.captioner import Captioner
+from raycap.errors import ConstraintsNotMet
+
+
+def test_an_image_without_a_fitting_caption_costs_the_others_nothing(
+    cli, model, photos, monkeypatch
+):
+    hard, n_best = (photos / "1.png").read_bytes(), Captioner.n_best
+
+    def failing(self, images, n, **settings):
+        if hard in images:
+            raise ConstraintsNotMet("No caption fits.")
+        return n_best(self, images, n, **settings)
+
+    monkeypatch.setattr(Captioner, "n_best", failing)
+    status, printed, said = cli("caption", model, photos, "--sidecar", "txt")
+    assert status == 1 and "1.png: No caption fits." in said
+    assert len(printed.splitlines()) == len(list(photos.rglob("*.txt"))) == 2
+
+
+def test_constraints_that_fit_no_image_give_one_message(cli, model, photos):
+    status, printed, said = cli("caption", model, photos, "--max-chars", 1)
+    assert (status, printed, said.count("found no caption that meets max_chars")) == (1, "", 1)
