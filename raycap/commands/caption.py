@@ -103,17 +103,14 @@ def caption_all(
 def _caption(
     captioner: Captioner, batch: list[_Image], request: CaptionRequest
 ) -> list[list[ScoredCaption] | Problem]:
-    """Constraints that fail on one image cost the others nothing. Failing on all ends the work."""
+    """Constraints that fail on one image cost the others nothing."""
     try:
         contents = [image.content for image in batch]
         return [*captioner.n_best(contents, request.n_best or 1, **request.settings)]
     except ConstraintsNotMet as error:
         if len(batch) == 1:
             return [Problem(batch[0].source.name, str(error).rstrip("."))]
-        found = [result for image in batch for result in _caption(captioner, [image], request)]
-        if all(isinstance(result, Problem) for result in found):
-            raise
-        return found
+        return [result for image in batch for result in _caption(captioner, [image], request)]
 
 
 def _attention_writer(request: CaptionRequest, folder: str) -> Callable[[str, bytes], Location]:

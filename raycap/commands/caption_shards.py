@@ -132,10 +132,13 @@ class CaptionShard:
         self.captioner = BatchCaptioner(uri, device=str(device), details=True, **settings)
 
     def __call__(self, part: OutputPart) -> dict[str, int] | Problem:
+        blank = dict.fromkeys(_SCHEMA.names) | {"shard": part.shard.location.uri}
         if part.file.is_file():
             rows = _read(part.file)
+            # Readers of a Parquet folder take its columns from one file, so an older one gets all.
+            if rows and rows[0].keys() != blank.keys():
+                _write(part.file, [blank | row for row in rows])
         else:
-            blank = dict.fromkeys(_SCHEMA.names) | {"shard": part.shard.location.uri}
             try:
                 check_size(part.shard)
                 rows = [blank | row for row in self._rows(part.shard)]

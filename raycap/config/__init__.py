@@ -63,11 +63,13 @@ class Config(Section):
         names = [f"decode.{x}" for x in unread] + [f"tune.{x}" for x in tuned]
         pooling = "encoder.grid", "encoder.stage"
         search = "search.trials", "search.grace", "search.reduction"
+        drafts = "data.drafts_keep", "data.drafts_images"
         found = (
             dict.fromkeys(names, f"a {kind} has no such decoding setting")
             | ignored_if(encoder.output == "classifier", "class scores have no grid", *pooling)
             | ignored_if(not self.search.space, "search.space is empty", *search)
             | ignored_if(not self.audit.drop, "audit.drop is 0", "audit.model")
+            | ignored_if(not self.data.drafts, "data.drafts is not set", *drafts)
             | ignored_if(not self.tune.words, "tune.words is not set", "tune.words_within")
             | ignored_if(not self.evaluate.java, "evaluate.java is false", "evaluate.time_limit")
         )

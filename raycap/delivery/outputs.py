@@ -43,7 +43,7 @@ class Delivery:
         self.resumes = not all(isinstance(output, CocoResults) for output in self.outputs)
         self._minimum = options.min_confidence
         self._skipped: Counter[Output] = Counter()
-        self._captions = self._unsure = 0
+        self._captions = self._unsure = self._recaptioned = 0
         self._has_warned = False
 
     def __enter__(self) -> Self:
@@ -56,6 +56,12 @@ class Delivery:
         for output, count in self._skipped.items():
             say(
                 f"Skipped {count:,} images that {output.kept}. --overwrite replaces their captions."
+            )
+        if self._recaptioned:
+            say(
+                f"Warning: {self._recaptioned:,} images that have a row in the table were "
+                "captioned anew for the other outputs. To write the table's own captions, "
+                "corrections included, use `raycap deliver TABLE --overwrite`."
             )
         if self._minimum is not None and self._captions:
             say(
@@ -78,6 +84,8 @@ class Delivery:
                     self._skipped[output] += 1
             except BadSample as error:
                 problems.append(Problem(image.name, str(error)))
+        table = self.outputs[0] if self.outputs else None
+        self._recaptioned += isinstance(table, Table) and bool(outputs) and table not in outputs
         return outputs, problems
 
     def write(self, outputs: list[Output], image: SourceImage, line: Line) -> list[Problem]:

@@ -62,8 +62,11 @@ class Sidecars(Output):
             target.write_bytes(xmp.with_caption(b"", line["caption"], keywords))
 
     def _is_described(self, image: SourceImage) -> bool:
-        """Programs show an .xmp file's description in place of the one in the photo."""
-        return self._kind == "xmp" and bool(_own_caption(image).text)
+        """Readers prefer an .xmp file to the photo's own caption, and .txt to .caption."""
+        assert image.file
+        if self._kind == "xmp":
+            return bool(_own_caption(image).text)
+        return "caption" in self._folder(image.file.parent).sidecars.get(image.file, {})
 
     def _existing(self, file: Location) -> Location | None:
         if has_image_extension(file.name):
@@ -90,7 +93,7 @@ class Sidecars(Output):
     def _folder(self, folder: Location) -> _Folder:
         """Listed once, which on S3 saves several requests for each image."""
         if folder not in self._folders:
-            pairs = pair_up(folder.children(), (self._kind,))
+            pairs = pair_up(folder.children(), (self._kind, "caption"))
             self._folders[folder] = _Folder(pairs, Counter(_stem(x).casefold() for x in pairs))
         return self._folders[folder]
 

@@ -64,13 +64,16 @@ class ModelFolder:
         return type(self)(place)
 
     def save(self, model: CaptionModel, encoder: Location, decoding: DecodeConfig) -> None:
-        for name in CALIBRATION_FILES:  # Of any weights that were here before.
-            (self.place / name).remove()
+        self.remove_calibration()  # Of any weights that were here before.
         encoder.copy_folder(self.encoder)
         self._add_encoder_checksums()
         metadata = model.save(self.place)
         self.save_decoding(decoding)
         self.save_description(model.config, metadata)
+
+    def remove_calibration(self) -> None:
+        for name in CALIBRATION_FILES:
+            (self.place / name).remove()
 
     def save_description(self, config: ModelConfig, metadata: dict[str, Any]) -> None:
         settings = config.model_dump()

@@ -205,7 +205,8 @@ class RunFolder:
 
 def dotted_settings(config: Config, for_key: bool = False) -> dict[str, Any]:
     """Dotted names and values, without those that leave the model as it is."""
-    places: dict[str, Any] = {"data": {"images", *TOLERANCE_SETTINGS}, "text": {"parser_model"}}
+    data = {"images", "drafts", "drafts_images", *TOLERANCE_SETTINGS}
+    places: dict[str, Any] = {"data": data, "text": {"parser_model"}}
     places |= dict.fromkeys(("resources", "evaluate", "tracking"), True)
     dump = config.for_key if for_key else config.model_dump
     return dict(_flattened("", dump(exclude=places)))

@@ -161,7 +161,7 @@ def tune_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
     write_report(run)
     if winner != before and run.scores.exists():
         say(f"scores.json is of the earlier settings. Renew it: raycap evaluate {run.place}")
-    return winner.model_dump()
+    return winner.model_dump(mode="json")
 
 
 def evaluate_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:

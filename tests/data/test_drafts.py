@@ -100,3 +100,23 @@ def test_a_dry_run_counts_the_drafts(ingest, tmp_path):
     run = RunFolder.named(Location.of(tmp_path / "runs"), "student")
     plan = describe_run(str(tmp_path / "real"), load_config("default", settings), run, False)
     assert plan["plan"]["images"] == 28 and "8 for training" in plan["data"]
+
+
+def test_drafts_far_from_their_images_name_the_setting(ingest, tmp_path):
+    (tmp_path / "out").mkdir()
+    with pytest.raises(RaycapError, match=r"data\.drafts: .* with data\.drafts_images"):
+        ingest(table(), "out/drafts.csv")
+    assert len(ingest(table(), "out/drafts.csv", drafts_images=str(tmp_path / "new"))[1]) == 8
+
+
+def test_a_models_table_never_stands_in_for_real_captions_unseen(tmp_path):
+    row = {"image": "2.png", "caption": "A draft", "confidence": 0.5, "calibrated": True}
+    files = {"1.png": None, "1.txt": "Real", "2.png": None, "drafts.jsonl": json.dumps(row)}
+    folder = str(write_files(tmp_path, files))
+    assert "a model's captions" in " ".join(open_source(folder, DataConfig()).warnings)
+    assert list(open_source(folder, DataConfig(drafts=f"{folder}/drafts.jsonl")).records) == [
+        "1.png"
+    ]
+    write_files(tmp_path, {"captions.jsonl": json.dumps({"image": "1.png", "caption": "Real"})})
+    found = open_source(folder, DataConfig())
+    assert list(found.records) == ["1.png"] and "drafts.jsonl" in " ".join(found.warnings)

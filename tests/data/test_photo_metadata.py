@@ -58,6 +58,12 @@ def test_photos_without_a_caption_are_problems(tmp_path):
     assert "has no caption" in causes["0.jpg"] and "bad.xmp: its XMP" in causes["bad.jpg"]
 
 
+def test_a_caption_that_resembles_boilerplate_is_a_persons(tmp_path):
+    texts = ["The bridge opens. Negative: 98-0412.tif", "1984", "Sample 12", "Screenshot 3, login"]
+    files = {f"{at}.jpg": photo(exif_caption=text) for at, text in enumerate(texts)}
+    assert list(read(write(tmp_path, files))[0].values()) == texts
+
+
 def test_other_captions_come_first_unless_the_format_is_named(tmp_path):
     write(tmp_path, {"1.jpg": photo(exif_caption="Inside it"), "1.txt": b"Beside it"})
     assert read(tmp_path)[0] == {"1.jpg": "Beside it"}

@@ -18,6 +18,6 @@ def test_an_image_without_a_fitting_caption_costs_the_others_nothing(
     assert len(printed.splitlines()) == len(list(photos.rglob("*.txt"))) == 2
 
 
-def test_constraints_that_fit_no_image_give_one_message(cli, model, photos):
+def test_constraints_that_fit_no_image_are_named(cli, model, photos):
     status, printed, said = cli("caption", model, photos, "--max-chars", 1)
-    assert (status, printed, said.count("found no caption that meets max_chars")) == (1, "", 1)
+    assert (status, printed, said.count("found no caption that meets max_chars")) == (1, "", 3)

@@ -8,6 +8,7 @@ import pytest
 from raycap import Captioner
 from raycap.models.folder import ModelFolder
 from raycap.stages.report.stage import write_report
+from tests.datasets import write_files
 from tests.served import noise, tiny_model
 from tests.web.test_report import Page
 from tests.web.tiny_runs import make_run, write_data
@@ -20,7 +21,12 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(data):
-    return make_run(data, data.parent / "runs", "calibrated")
+    drafts = write_files(
+        data.parent / "new", {"1.png": None, "a.csv": "image,caption\n1.png,A cat"}
+    )
+    return make_run(
+        data, data.parent / "runs", "calibrated", {"data.drafts": str(drafts / "a.csv")}
+    )
 
 
 def test_the_scores_hold_the_confidence_that_captioning_gives(run, data):
@@ -36,6 +42,11 @@ def test_the_scores_hold_the_confidence_that_captioning_gives(run, data):
     page = Page(write_report(run))
     assert "CIDEr by the share of captions kept" in page.text
     assert "not calibrated" not in page.text
+
+
+def test_the_report_finds_the_images_of_a_run_with_drafts(run):
+    assert run.load_index().size("train") == 17
+    assert len(Page(write_report(run)).all("img")) > 24
 
 
 def test_an_ensemble_and_new_weights_are_uncalibrated(run, tmp_path):

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from raycap.text.boilerplate import boilerplate_reasons, canonical
 
-# Not web addresses or copyright notices, which people also put in real captions.
-_NOBODY_WROTE = {"a file name", "a camera's or program's default", "a placeholder"}
+# By the rule that a text matches: the most words that it may have. What is taken for nobody's
+# gets overwritten, so a real caption that ends in a file name, or holds a web address, must pass.
+_NOBODY_WROTE = {"a file name": 1, "a camera's or program's default": 6, "a placeholder": 4}
+_MAY_BE_MEANT = re.compile(r"(sample|test|figure|fig|slide)?\W*\d+")
 _CAMERA_TEXT = re.compile(
     r"([A-Z]{2,} )+DIGITAL CAMERA|DCF \d\.\d|DCIM\b.*|<.* / Samsung .*>"
     r"|(oz)?(cof|dav|edf|hdr|mde|nor|ptr|sdr)"  # The shooting modes of Huawei's phones.
@@ -33,6 +35,12 @@ def first_caption(texts: Iterable[str], camera: Iterable[str] = ()) -> str:
         text = text.partition("\0")[0].strip()
         plain = canonical(text).removesuffix(" image")
         is_default = plain in names or _CAMERA_TEXT.fullmatch(text) or is_program_data(text)
-        if not is_default and _NOBODY_WROTE.isdisjoint(boilerplate_reasons(text, "")):
+        if not is_default and not _is_boilerplate(text):
             return text
     return ""
+
+
+def _is_boilerplate(text: str) -> bool:
+    limits = (_NOBODY_WROTE.get(reason, 0) for reason in boilerplate_reasons(text, ""))
+    is_short = len(text.split()) <= max(limits, default=0)
+    return is_short and not _MAY_BE_MEANT.fullmatch(canonical(text))

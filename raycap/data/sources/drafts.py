@@ -17,7 +17,11 @@ def read_drafts(config: DataConfig, labelled: list[Record]) -> tuple[CaptionTabl
     """The drafts to train on, and a line that accounts for the others."""
     assert config.drafts
     reading = DataConfig(images=config.drafts_images, follow_links=config.follow_links)
-    table = open_source(config.drafts, reading)
+    try:
+        table = open_source(config.drafts, reading)
+    except RaycapError as error:
+        cause = str(error).replace("--images", "data.drafts_images")
+        raise RaycapError(f"data.drafts: {cause}") from error
     if not isinstance(table, CaptionTable):
         raise RaycapError(
             f"data.drafts: {config.drafts} holds shards. Name a table, as `raycap caption --out` "

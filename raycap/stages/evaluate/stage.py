@@ -93,7 +93,7 @@ def _scores_before(
     captions, references = [x.caption for x in captioned], [x.entry.captions for x in captioned]
     measures = compute_metrics(captions, references, ("PTB",) * config.java, config.time_limit)
     sections = {name: measures.section(name) for name in ("test", "captions")}
-    return sections | {"decoding": decoding.model_dump()}
+    return sections | {"decoding": decoding.model_dump(mode="json")}
 
 
 def caption_blocks(
@@ -155,7 +155,7 @@ def score_captions(
         "confidence": _by_confidence(captioned, measures.counts["test.CIDEr"][:, 0]),
         "missing": measures.missing,
         "images": len(captioned),
-        "decoding": decoding.model_dump(),
+        "decoding": decoding.model_dump(mode="json"),
         "tokenizer": measures.tokenizer,
         "versions": {"raycap": raycap.__version__, **{p: version(p) for p in ("ray", "torch")}},
         "samples": [

@@ -112,7 +112,8 @@ def _find_shards(
     assert summary.index
     files = summary.index.shards
     for shards in itertools.chain([given or []], _shard_sets(summary, run)):
-        if len(shards) == len(files) and all(
+        # Shards of drafts come last in the index, and are not in the data's manifest.
+        if len(shards) > max(found, default=0) and all(
             files[n].captions.name.startswith(shards[n].identity()) for n in found
         ):
             return shards

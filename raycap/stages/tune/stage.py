@@ -50,6 +50,7 @@ def tune(
     trials.sort(key=lambda row: [row[name] for name in names])
     best = max(_eligible(trials, config), key=lambda row: row[metric])
     winner = args.decode.updated(**{name: best[name] for name in names})
+    model.remove_calibration()
     model.save_decoding(winner)
     results.write_json({"format_version": FORMAT_VERSION, "key": key, "best": best, "all": trials})
     chosen = describe_settings({name: best[name] for name in names}) or "no setting to tune"

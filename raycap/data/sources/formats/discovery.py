@@ -63,6 +63,7 @@ class _CaptionFinder:
         self.paired = [files for files in self.pairs.values() if files]
         # A lone dataset.json beside dataset.png may still be a caption file.
         taken = {file for files in self.paired for file in files.values() if self.paired[1:2]}
+        taken |= {Location.of(config.drafts)} if config.drafts else set()
         self.files = _candidates([file for file in visible if file not in taken])
         self.results: dict[Location, CaptionTable | RaycapError] = {}
 
@@ -165,9 +166,18 @@ class _CaptionFinder:
             ]
             if match is MatchLevel.INFERRED:  # Not the keywords or licences beside the captions.
                 tables = [t for t in tables if _CAPTION_NAME.search(t.file.name)] or tables
-            if tables:
-                return self._merge_siblings(tables)
+            # A model's captions never join the real ones unasked.
+            if tables := [t for t in tables if not _has_field(t, "calibrated")] or tables:
+                return self._with_caution(self._merge_siblings(tables))
         return None
+
+    def _with_caution(self, table: CaptionTable) -> CaptionTable:
+        if _has_field(table, "calibrated") or (self.paired and _has_field(table, "confidence")):
+            table.warnings.append(
+                f"Read {table.file.name}, which looks like a model's captions. If the real ones "
+                "are elsewhere in this folder, name their file, or add --format txt or xmp."
+            )
+        return table
 
     def _merge_siblings(self, tables: list[CaptionTable]) -> CaptionTable:
         """Merge `tables` with the files of the other splits and parts, and warn of unread files."""
@@ -260,6 +270,10 @@ class _CaptionFinder:
                     self.results[file] = error
             if isinstance(table := self.results[file], CaptionTable):
                 yield table
+
+
+def _has_field(table: CaptionTable, name: str) -> bool:
+    return any(name in first.entry.fields for first in itertools.islice(table.records.values(), 1))
 
 
 def _candidates(files: list[Location]) -> list[Location]:

@@ -1,0 +1,21 @@
+import json
+
+import pytest
+
+from raycap.models.folder import ModelFolder
+from raycap.runtime.cluster import Cluster
+from raycap.stages.context import Context
+from raycap.stages.tune.confidence import calibrate_confidence
+from tests.web.tiny_runs import make_run, write_data
+
+
+def test_a_worker_fits_what_the_driver_would(cluster, tmp_path, monkeypatch):
+    data = write_data(tmp_path / "data", test_images=2, val_images=20)
+    run, fits = make_run(data, tmp_path / "runs", "run", scored=False), []
+    cluster.start()
+    for one_node in (True, False):
+        monkeypatch.setattr(Cluster, "one_node", one_node)
+        ModelFolder(run.model).remove_calibration()
+        calibrate_confidence(Context(run, cluster, None), run.load_index(), 100)
+        fits.append(json.loads((run.model / "confidence.json").read_bytes())["probit"])
+    assert fits[1]["weights"] == pytest.approx(fits[0]["weights"], rel=1e-2)
