@@ -33,7 +33,7 @@ def cider_histogram(ciders: np.ndarray) -> Chart:
 def quality_kept(kept: list[dict[str, float]]) -> Chart:
     surest = [(round(100 * row["share"], 1), row["CIDEr"]) for row in kept]
     lines = {"the most confident": surest, "any": [(surest[0][0], surest[-1][1]), surest[-1]]}
-    return Chart("CIDEr by the share of captions kept", "% kept", lines)
+    return Chart("CIDEr by the share of captions kept", "% kept", lines, x_ticks=range(20, 101, 20))
 
 
 def training_plots(summary: RunSummary) -> list[PhasePlots]:
