@@ -163,7 +163,7 @@ def test_no_secret_reaches_the_report_or_the_card(run, capsys):
 def test_without_the_cache_the_scored_captions_remain(run):
     run.cache.remove()
     page = Page(write_report(run))
-    assert page.sections == ["scores", "gallery", "training", "search", "inputs"]
+    assert page.sections == ["scores", "confidence", "gallery", "training", "search", "inputs"]
     assert "no longer holds" in page.text and not page.all("img")
     assert len([tag for tag in page.all("i") if tag.get("class") == "attribute"]) > 1
 
