@@ -181,6 +181,7 @@ class Cluster(contextlib.ExitStack):
         import ray
 
         from raycap.runtime.embedded import embedded_ray
+        from raycap.runtime.forking import modules_of_workers
         from raycap.runtime.logs import logs_to
 
         self.enter_context(logs_to(self.log))
@@ -188,7 +189,7 @@ class Cluster(contextlib.ExitStack):
             return
         if self.is_own:
             say(f"Starting Ray on this machine. Its log is {self.log}")
-            self.enter_context(embedded_ray(_WORKER_ENVIRONMENT))
+            self.enter_context(embedded_ray(_WORKER_ENVIRONMENT, preload=modules_of_workers()))
         else:
             say(f"Joining Ray at {self.address}. Its log is {self.log}")
             try:

@@ -50,6 +50,19 @@ def local_only_settings() -> Iterator[None]:
         AuthenticationTokenLoader.instance().reset_cache()
 
 
+@contextlib.contextmanager
+def workers_launched_by(script: str) -> Iterator[str]:
+    """For a Ray that starts inside. Yields the path of Ray's own script."""
+    from ray._private import ray_constants
+    from ray._private.workers import setup_worker
+
+    own, ray_constants.SETUP_WORKER_FILENAME = ray_constants.SETUP_WORKER_FILENAME, script
+    try:
+        yield setup_worker.__file__
+    finally:
+        ray_constants.SETUP_WORKER_FILENAME = own
+
+
 def keep_idle_workers() -> dict[str, Any]:
     """Ray would end the readers between epochs, and each takes seconds of CPU to start again."""
     # New each time, since `ray.init` writes its own spill folder into the inner dict.

@@ -7,15 +7,18 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
 import ray
 
 from raycap.runtime import compat
+from raycap.runtime.forking import can_fork, fork_server
 
 _OBJECT_STORE_SHARE = 0.1
+# Ray Train's controller polls every 2 s by default, and each epoch's report waits for it.
+_QUICK_POLLS = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25"}
 QUIET_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this binds Ray to loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -39,16 +42,25 @@ def environment(values: dict[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def embedded_ray(worker_environment: dict[str, str], shows_output: bool = False) -> Iterator[None]:
+def embedded_ray(
+    worker_environment: dict[str, str], shows_output: bool = False, preload: Sequence[str] = ()
+) -> Iterator[None]:
+    """With `preload`, workers start with those modules imported, where forking is safe."""
     # A token of its own keeps other users of the machine out, and writes nothing into ~/.ray.
     values = QUIET_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     others = set(psutil.Process().children())
     daemons: set[psutil.Process] | None = None
-    with environment(values), compat.local_only_settings(), _private_home() as home:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(environment(values))
+        stack.enter_context(compat.local_only_settings())
+        home = stack.enter_context(_private_home())
         # Workers get the real home back, with its credentials and model caches.
-        for_workers = worker_environment | {"HOME": str(Path.home())}
+        for_workers = _QUICK_POLLS | worker_environment | {"HOME": str(Path.home())}
+        for_daemons = {"HOME": home}
+        if preload and can_fork():
+            for_daemons |= stack.enter_context(fork_server(preload, Path(home), for_workers))
         try:
-            with environment({"HOME": home}):
+            with environment(for_daemons):
                 ray.init(
                     address="local",
                     include_dashboard=False,

@@ -9,13 +9,16 @@ from raycap.cli import main
 from raycap.data.scenes import write_scenes
 from raycap.runtime.cluster import Cluster
 from raycap.runtime.embedded import embedded_ray
+from raycap.runtime.forking import modules_of_workers
 from raycap.storage import Location
 from tests.datasets import TINY_RUN
+from tests.models.vlm.tiny import build
 
 
 @pytest.fixture(scope="session")
 def shared_ray():
-    with embedded_ray({}):
+    build("idefics3")  # Workers start with what this process has imported.
+    with embedded_ray({}, preload=["timm", "raycap.stages.pipeline", *modules_of_workers()]):
         yield
 
 
