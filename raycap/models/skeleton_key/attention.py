@@ -14,6 +14,8 @@ from raycap.models.skeleton_key.sequence import LanguageModel
 
 # Eq. 1 makes L × A numbers for each row. A CPU takes as many at a time as stay in its cache.
 _CACHED_NUMBERS = 1 << 19
+# e^80 fits a float. It limits k and q to ±40, ten times what saturates tanh.
+_LARGEST_EXPONENT = 80
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,11 @@ class AttendingModel(LanguageModel):
 
 
 class SoftAttention(nn.Module):
-    """Eq. 1: α = softmax(w · tanh(W_v v + W_h h)). W_v v is computed once an image."""
+    """Eq. 1: α = softmax(w · tanh(k + q)), with k = W_v v and q = W_h h.
+
+    tanh(k + q) = 2 / (1 + e^−2k e^−2q) − 1. So each of the many pairs costs a division, and the
+    exponentials are taken once an image and once a row. The softmax ignores the −1.
+    """
 
     def __init__(self, channels: int, hidden: int, size: int) -> None:
         super().__init__()
@@ -87,45 +93,58 @@ class SoftAttention(nn.Module):
         self.query = nn.Linear(hidden, size, bias=False)
         self.score = nn.Linear(size, 1, bias=False)
 
+    def encode(self, values: Tensor) -> Tensor:
+        """The `keys` that the other methods take: e^−2k [images, L, A]."""
+        return _exponential(self.keys(values))
+
     def forward(self, keys: Tensor, queries: Tensor, image: Tensor) -> Tensor:
-        """keys [images, L, A], queries [rows, A], image [rows] -> α [rows, L]."""
-        weight = self.score.weight[0].to(keys.dtype)
-        return _Energies.apply(keys, queries, weight, image).softmax(-1)
+        """q [rows, A], image [rows] -> α [rows, L]."""
+        weight = 2 * self.score.weight[0].to(keys.dtype)
+        return _Energies.apply(keys, _exponential(queries), weight, image).softmax(-1)
 
     def for_beams(self, keys: Tensor, hidden: Tensor) -> Tensor:
         """The same from h, for equally many adjacent rows an image -> α [images, width, L]."""
-        width = len(hidden) // len(keys)
-        image = torch.arange(len(hidden), device=keys.device) // width
-        return self(keys, self.query(hidden), image).unflatten(0, (-1, width))
+        width, queries = len(hidden) // len(keys), self.query(hidden)
+        if torch.is_grad_enabled():
+            image = torch.arange(len(hidden), device=keys.device) // width
+            return self(keys, queries, image).unflatten(0, (-1, width))
+        queries = _exponential(queries).view(len(keys), width, 1, -1)
+        one, weight = keys.new_ones(()), 2 * self.score.weight[0].to(keys.dtype)
+        energies = [
+            torch.addcmul(one, keys[some, None], queries[some]).reciprocal_() @ weight
+            for some in pieces(len(keys), _CACHED_NUMBERS // (width * keys[0].numel()), keys.device)
+        ]
+        return torch.cat(energies).softmax(-1)
+
+
+def _exponential(x: Tensor) -> Tensor:
+    return (-2 * x).clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).exp().to(x.dtype)
 
 
 class _Energies(torch.autograd.Function):
-    """w · tanh(k + q), plus a constant that the softmax ignores.
-
-    tanh x = 2 sigmoid(2x) − 1, and a CPU's sigmoid is three times as fast as its tanh. The
-    [rows, L, A] sigmoids are never whole in memory: the backward pass computes them again.
-    """
+    """The [rows, L, A] fractions are never whole in memory: the backward pass makes them again."""
 
     @staticmethod
     def forward(ctx: Any, keys: Tensor, queries: Tensor, weight: Tensor, image: Tensor) -> Tensor:
         ctx.save_for_backward(keys, queries, weight, image)
-        return 2 * torch.cat([squashed @ weight for _, squashed in _sigmoids(keys, queries, image)])
+        return torch.cat([squashed @ weight for _, squashed in _fractions(keys, queries, image)])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         keys, queries, weight, image = ctx.saved_tensors
         by_key, by_query, by_weight = torch.zeros_like(keys), [], torch.zeros_like(weight)
-        for rows, squashed in _sigmoids(keys, queries, image):
+        for rows, squashed in _fractions(keys, queries, image):
             by_weight.addmv_(squashed.flatten(0, 1).T, gradient[rows].flatten())
             slope = torch.ops.aten.sigmoid_backward(gradient[rows, :, None], squashed)
             by_key.index_add_(0, image[rows], slope)
             by_query.append(slope.sum(1))
-        return by_key.mul_(4 * weight), torch.cat(by_query).mul_(4 * weight), 2 * by_weight, None
+        by_queries = torch.cat(by_query).mul_(-weight).div_(queries)
+        return by_key.mul_(-weight).div_(keys), by_queries, by_weight, None
 
 
-def _sigmoids(keys: Tensor, queries: Tensor, image: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """sigmoid(2k + 2q) [rows, L, A], some rows at a time."""
-    doubled = 2 * queries[:, None]
+def _fractions(keys: Tensor, queries: Tensor, image: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """1 / (1 + e^−2k e^−2q) [rows, L, A], some rows at a time."""
+    one = keys.new_ones(())
     for rows in pieces(len(image), _CACHED_NUMBERS // keys[0].numel(), keys.device):
         chosen = keys.index_select(0, image[rows])
-        yield rows, torch.add(doubled[rows], chosen, alpha=2, out=chosen).sigmoid_()
+        yield rows, torch.addcmul(one, chosen, queries[rows, None], out=chosen).reciprocal_()

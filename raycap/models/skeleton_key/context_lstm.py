@@ -61,7 +61,7 @@ class ContextLSTM(AttrLSTM):
         left = (lengths[:, None] - real.cumsum(1)).clamp(min=1)
         rest = later.flip(1).cumsum(1).flip(1) / left[:, :, None]
         slots = self.dropout(first_inputs + self.from_rest(torch.cat([later, rest], -1)[real]))
-        keys = self.attention.keys(values) if self.attention else None
+        keys = self.attention.encode(values) if self.attention else None
         return Context(slots, self.slot_gates(slots), values, keys)
 
     def read(

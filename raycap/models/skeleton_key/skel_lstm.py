@@ -54,7 +54,7 @@ class SkelLSTM(attention.AttendingModel):
 
     def encode(self, features: Tensor) -> AttentionMemory:
         values = self._values(features)
-        return AttentionMemory(values, self.attention.keys(values))
+        return AttentionMemory(values, self.attention.encode(values))
 
     def first_state(self, origin: Tensor) -> tuple[Tensor, Tensor]:
         hidden, cell = self.initial(origin).tanh().chunk(2, dim=-1)
@@ -137,7 +137,8 @@ class SkelLSTM(attention.AttendingModel):
 
     def _step_linears(self, packed: PackedTokens) -> tuple[StepLinear, StepLinear]:
         """For a teacher-forced pass: the gates from z and h, and Eq. 1's query from h."""
-        by_word, query = self.word_gates(packed.inputs), self.attention.query.weight
+        of_words = self.word_gates if torch.is_grad_enabled() else self.word_gates.look_up
+        by_word, query = of_words(packed.inputs), self.attention.query.weight
         weights = [self.context_gates.weight, self.hidden_gates.weight]
         return (
             StepLinear(by_word, packed.sizes, weights),

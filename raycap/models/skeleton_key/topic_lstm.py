@@ -34,7 +34,7 @@ class TopicLSTM(nn.Module):
 
     def forward(self, values: Tensor, steps: int) -> Topics:
         hidden, cell = self.initial(values.mean(1)).tanh().chunk(2, dim=-1)  # Eqs. 1 and 6
-        keys, by_step = self.attention.keys(values), []
+        keys, by_step = self.attention.encode(values), []
         for step in range(steps):
             alpha = self.attention.for_beams(keys, hidden)  # Eqs. 3 and 4
             context = (alpha @ values).squeeze(1)  # Eq. 5

@@ -21,6 +21,11 @@ def ends_word(tokens: Tensor, vocabulary: Vocabulary) -> Tensor:
     return (tokens != PAD) & (tokens != END) & ~is_in(tokens, vocabulary.rows)
 
 
+def _forbid(log_p: Tensor, rows: Tensor) -> None:
+    """A CPU adds whole vectors, and would apply a mask one number at a time."""
+    log_p.add_(torch.where(rows, NEG_INF, 0.0))
+
+
 @dataclass(frozen=True)
 class WordRules:
     """γ and the limit count words, a rare word is finished, and a repeated word costs."""
@@ -43,13 +48,14 @@ class WordRules:
             seen = so_far.clamp(min=0)
             cost = self._is_content[seen] * (self.repeat_penalty + max(self.gamma, 0))
             log_p.scatter_(1, seen, log_p.gather(1, seen) - cost)
-        is_full = ends_word(so_far, self.vocabulary).sum(1, keepdim=True) >= self.max_words
-        log_p[:, UNKNOWN + 1 :].masked_fill_(is_full, NEG_INF)
+        if so_far.shape[1] >= self.max_words:
+            is_full = ends_word(so_far, self.vocabulary).sum(1, keepdim=True) >= self.max_words
+            _forbid(log_p[:, UNKNOWN + 1 :], is_full)
         if rows:
             in_word = is_in(so_far[:, -1:], rows).any(1, keepdim=True)
             log_p[:, rows.start : rows.stop] -= self.gamma
-            log_p[:, : columns.start].masked_fill_(in_word, NEG_INF)
-            log_p[:, columns.start :].masked_fill_(~in_word, NEG_INF)
+            _forbid(log_p[:, : columns.start], in_word)
+            _forbid(log_p[:, columns.start :], ~in_word)
 
     @cached_property
     def _is_content(self) -> Tensor:
