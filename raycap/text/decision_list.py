@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Self
 
 
@@ -36,11 +37,12 @@ class DecisionList:
 def _corrections(
     examples: Sequence[Example], contexts: Sequence[str], answers: Sequence[str]
 ) -> dict[str, str]:
-    rows = list(zip(contexts, examples, answers, strict=True))
-    wrong = {context for context, example, answer in rows if example.label != answer}
+    # Not a list: its many tuples would keep the garbage collector busy for seconds.
+    rows = partial(zip, contexts, examples, answers, strict=True)
+    wrong = {context for context, example, answer in rows() if example.label != answer}
     labels: defaultdict[str, Counter[str]] = defaultdict(Counter)
     right, support = Counter[str](), dict[str, int]()
-    for context, example, answer in rows:
+    for context, example, answer in rows():
         if context in wrong:
             labels[context][example.label] += 1
             right[context] += example.label == answer
