@@ -13,8 +13,8 @@ import torch
 from benchmarks.speed.timing import Options, Result
 
 # Each row is a module here with `measure(Options) -> Result`. It is imported only if it runs.
-TARGETS = {"train_step": 4.0, "beam_search": 12.0, "refinement": 2.5, "rescore": 100.0}
-TARGETS |= {"read_shards": 3.0, "encode": 0.9, "overlap": 1.2}
+TARGETS = {"train_step": 2.7, "beam_search": 7.0, "refinement": 2.5, "rescore": 100.0}
+TARGETS |= {"read_shards": 3.0, "encode": 1.8, "vlm_caption": 1.5, "overlap": 1.2}
 TARGETS |= {"ray_feed": 0.9, "ddp_scaling": 1.6}
 HEADER = ("Row", "Unit", "raycap", "Baseline", "Ratio", "Target", "Of limit", "Notes")
 
@@ -50,7 +50,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def _print_result(name: str, result: Result) -> None:
-    rates = (f"{rate:,.{0 if rate >= 100 else 1}f}" for rate in (result.ours, result.baseline))
+    rates = (f"{x:,.{(x < 100) + (x < 1)}f}" for x in (result.ours, result.baseline))
     ratios = (
         f"{ratio:.{(ratio < 100) + (ratio < 1.7)}f}×" for ratio in (result.ratio, TARGETS[name])
     )

@@ -1,4 +1,4 @@
-"""`prepare` on photos in steady state, against the bare encoder in as many processes."""
+"""`prepare` on photos in steady state, against eager fp32 PyTorch in as many processes."""
 
 import statistics
 import time
@@ -7,9 +7,9 @@ import numpy as np
 import ray
 
 from benchmarks.speed.on_ray import generated_shards, own_ray
-from benchmarks.speed.timing import Options, Result
-from raycap.config import Config
+from benchmarks.speed.timing import Options, Result, cpu_instructions
 from raycap.models.vision.grid_encoder import GridEncoder
+from raycap.recipes import load_config
 from raycap.runtime import pools
 from raycap.runtime.capacity import Pool
 from raycap.runtime.cluster import Cluster
@@ -21,19 +21,22 @@ _PHOTOS_A_SHARD = 32
 
 
 def measure(options: Options) -> Result:
-    config, timed = Config(), 2 if options.quick else 4  # Shards for each encoder.
+    config, timed = load_config(), 2 if options.quick else 4  # Shards for each encoder.
     with own_ray() as (cluster, folder):
-        encoder = prepare.publish_encoder(GridEncoder.from_config(config.encoder), folder)
+        encoder, plain = (
+            prepare.publish_encoder(GridEncoder.from_config(x), folder)
+            for x in (config.encoder, load_config("paper").encoder)
+        )
         pool = pools.encoders(cluster.start(), config.resources, cluster.start().cpus)
         shards = generated_shards(folder, (timed + 2) * pool.size, _PHOTOS_A_SHARD, (500, 375))
-        bare = [_Bare.remote(encoder, pool) for _ in range(pool.size)]  # type: ignore[attr-defined]
+        bare = [_Bare.remote(plain, pool) for _ in range(pool.size)]  # type: ignore[attr-defined]
         ours, theirs, sections = [], [], (config.data, config.text, config.model)
         for turn in range(1 if options.quick else 2):
             ray.get([actor.rate.remote(1) for actor in bare])
             theirs.append(sum(ray.get([x.rate.remote(timed * _PHOTOS_A_SHARD) for x in bare])))
             work = prepare.plan(shards, encoder, folder / f"cache-{turn}", *sections)
             ours.append(_steady_rate(work, cluster, pool))
-    notes = f"{config.encoder.name} on {pool}; JPEGs of 500×375"
+    notes = f"{config.encoder.name} on {pool}; {cpu_instructions()}; JPEGs of 500×375"
     return Result("images", statistics.fmean(ours), statistics.fmean(theirs), notes=notes)
 
 
@@ -48,7 +51,7 @@ def _steady_rate(work: prepare.PreparePlan, cluster: Cluster, pool: Pool) -> flo
 
 @ray.remote(num_cpus=0)
 class _Bare:
-    """The same encoder, threads and batch size, on pixels that are in memory."""
+    """The same network at 224 px, with as many threads, on pixels that are in memory."""
 
     def __init__(self, encoder: Location, pool: Pool) -> None:
         self.actor = EncodeImages(lambda: GridEncoder.load(encoder), pool)

@@ -34,6 +34,12 @@ class Result:
         return self.ours / self.baseline
 
 
+def cpu_instructions() -> str:
+    """Those on which the speed of fp32, bf16 and int8 products depends."""
+    known = "avx2", "avx_vnni", "avx512_f", "avx512_vnni", "avx512_bf16", "amx_int8", "neon"
+    return ", ".join(name for name in known if torch.cpu.get_capabilities().get(name))
+
+
 def seconds(work: Work, device: torch.device | None) -> float:
     """CPU time on a CPU, which other processes disturb least.
 

@@ -45,6 +45,8 @@ class EncoderConfig(Section):
     turn off ViT-MAE's masking"""
     bf16: Annotated[bool, ADDED] = False
     """Encode in bf16 on a CPU that has it, as a GPU always does"""
+    int8: Annotated[bool, ADDED] = False
+    """[Multiply in 8-bit integers](performance.md#the-encoder) on an x86 CPU"""
     stage: int | None = None
     """timm only: index of the feature map to use. Null: the last."""
     output: Literal["grid", "classifier"] = "grid"

@@ -15,6 +15,7 @@ from raycap.models.folder import ModelFolder
 from raycap.models.hub import download, is_on_hub
 from raycap.models.unfinished import best_so_far, is_unfinished
 from raycap.models.vision.encoder import ImageEncoder
+from raycap.models.vision.int8 import note_fallback
 from raycap.storage import Location
 
 _OWN_FILES = ["model.json", "decoding.json", "dials.json", *CALIBRATION_FILES]
@@ -37,6 +38,8 @@ def load_model(model: str | os.PathLike[str], device: str | None = None) -> Load
     try:
         loaded, tuned = folder.load_model().to(target), folder.decoding()
         encoder = folder.load_encoder().to_inference(target)
+        if encoder.config.int8:
+            note_fallback()
         return LoadedModel(encoder, loaded, tuned, Calibration.load(folder.place, loaded))
     except torch.OutOfMemoryError as error:
         raise RaycapError(f"{model}: does not fit in the memory of {target}.") from error

@@ -9,7 +9,7 @@ from typing import Any
 from raycap.config import DEFAULT_FAMILY, Config
 from raycap.errors import RaycapError
 from raycap.plaintext import decode_and_warn
-from raycap.recipes.defaults import DEFAULTS, LATEST
+from raycap.recipes.defaults import DEFAULTS, LATEST, encoder_defaults
 from raycap.recipes.values import parse_value, parse_yaml
 from raycap.storage import Location
 
@@ -36,8 +36,16 @@ def load_config(
     layers = [*_layers(recipe, version, extending=[]), ("--set", dict(overrides or {}))]
     # A run's config.yaml serves as a recipe. It lacks only settings that did not exist yet.
     stored = [values.pop("format_version", None) for _, values in layers[:-1]]
-    if not any(stored) and _family(layers) == DEFAULT_FAMILY:
+    if any(stored):
+        return _merged(layers)
+    if _family(layers) == DEFAULT_FAMILY:
         layers.insert(0, (recipe, DEFAULTS[version]))
+    config = _merged(layers)
+    faster = encoder_defaults(config.model.base_name(config.encoder), version)
+    return _merged([(recipe, faster), *layers]) if faster else config
+
+
+def _merged(layers: list[Layer]) -> Config:
     config = Config()
     for source, values in layers:
         config = changed(config, values, source)

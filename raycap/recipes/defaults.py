@@ -1,10 +1,11 @@
-"""What a `skeleton_key` recipe starts from, in each release that changed it.
+"""What a recipe starts from, in each release that changed it.
 
 The fields of Config keep their first defaults, which stored files and fingerprints leave out.
 """
 
 from typing import Any
 
+# For the `skeleton_key` family.
 DEFAULTS: dict[int, dict[str, Any]] = {
     1: {},
     2: {
@@ -21,4 +22,16 @@ DEFAULTS: dict[int, dict[str, Any]] = {
         "decode.repeat_penalty": 1.0,
     },
 }
+DEFAULTS[3] = DEFAULTS[2]
 LATEST = max(DEFAULTS)
+
+# Only for the pretrained models on which their cost in CIDEr was measured.
+_FASTER_ENCODERS: dict[str, dict[str, Any]] = {
+    "facebook/dinov2-small": {"encoder.int8": True, "encoder.size": 196},
+    "HuggingFaceTB/SmolVLM-256M-Instruct": {"encoder.int8": True},
+}
+_FASTER_SINCE = 3
+
+
+def encoder_defaults(base_name: str, version: int = LATEST) -> dict[str, Any]:
+    return _FASTER_ENCODERS.get(base_name, {}) if version >= _FASTER_SINCE else {}

@@ -5,6 +5,8 @@ text:
   rare_words: false
 encoder:
   vision_only: false
+  size: 224
+  int8: false
 model:
   attribute_context: false
   trailing_attributes: false

@@ -79,11 +79,13 @@ def test_every_weights_file_is_refused_by_its_checksum(model):
 def test_a_description_without_one_of_its_keys_gives_one_message(model):
     # These only inform, or stand for something when they are absent.
     optional = {"raycap", "sha256"} | ({"family"} if model.name != "vlm" else set())
+    optional.add("quantizes")
+    later = {"vision_only", "as_published", "pooled", "bf16", "int8"}
     for file in (model / "model.json", model / "encoder/encoder.json"):
         whole = json.loads(file.read_text())
         lacking = [{k: x for k, x in whole.items() if k != key} for key in whole.keys() - optional]
         config = whole.get("config", {})
-        for key in config.keys() - {"vision_only", "as_published", "pooled", "bf16"}:  # Later ones.
+        for key in config.keys() - later:
             lacking.append(whole | {"config": {k: x for k, x in config.items() if k != key}})
         for content in lacking:
             file.write_text(json.dumps(content))

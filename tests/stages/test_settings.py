@@ -36,6 +36,17 @@ FIRST_RECIPES = {
     "stock3m": "d1fb68ad02f78e3c",
     "stock3m-flat": "b24c57a4e9637597",
 }
+# The same under the second version of the defaults.
+SECOND_RECIPES = {
+    "best": "521ca98d91805990",
+    "default": "c1a4e535090623a9",
+    "demo": "b0da8472b4dceea7",
+    "flat": "c3d251c8540684c0",
+    "paper": "078d0f96bb3c82ff",
+    "sketch-best": "df7fae2aaf279bcf",
+    "vlm": "ac70700a6b388f43",
+    "vlm-large": "e787ac0a105ec005",
+}
 GERMAN = "Ein brauner Hund läuft mit einem Ball auf der Wiese. " * 3
 
 
@@ -53,6 +64,24 @@ def test_each_recipe_can_be_had_as_it_was_and_the_papers_are_unchanged(recipe):
     now = load_config(recipe, {"encoder.as_published": False})  # A correction, which all get.
     is_unchanged = now == load_config(recipe, version=1)
     assert is_unchanged == (recipe not in ("default", "flat", "best", "demo"))
+
+
+@pytest.mark.parametrize("recipe", SECOND_RECIPES)
+def test_a_run_from_before_the_faster_encoder_keeps_its_own(tmp_path, recipe):
+    load = partial(load_config, recipe, {})
+    assert fingerprint(load(2).for_key()) == SECOND_RECIPES[recipe]
+    assert config_for(begun(tmp_path, load(2)), load, overwrite=False) == load(2)
+    assert load(LATEST).encoder.int8 == (recipe in ("default", "flat", "vlm"))
+
+
+def test_the_faster_encoder_is_a_default_only_where_it_was_measured():
+    def encoder(recipe, **settings):
+        found = load_config(recipe, {f"encoder.{k}": x for k, x in settings.items()}).encoder
+        return found.int8, found.size
+
+    assert encoder("default") == (True, 196)
+    assert encoder("default", size=224) == (True, 224)
+    assert encoder("paper") == encoder("default", name="facebook/dinov2-base") == (False, 224)
 
 
 @pytest.mark.parametrize("recipe", ["default", "flat", "best", "demo"])
@@ -81,7 +110,7 @@ def test_a_run_can_start_from_a_model_of_the_first_defaults(tmp_path):
 def test_the_defaults_are_for_own_recipes_too_but_not_for_other_families(tmp_path):
     (tmp_path / "own.yaml").write_text("seed: 0")
     assert load_config(str(tmp_path / "own.yaml")) == load_config() != Config()
-    vlm = {"model.family": "vlm"}
+    vlm = {"model.family": "vlm", "model.name": "another/model"}
     assert load_config("default", vlm) == load_config("default", vlm, version=1)
     assert set(FIRST_RECIPES) < set(recipe_names()) and DEFAULTS[1] == {}
 

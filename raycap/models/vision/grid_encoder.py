@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from raycap.config import EncoderConfig, ModelConfig, Positive
 from raycap.errors import RaycapError, first_line
+from raycap.models.vision import int8
 from raycap.models.vision.backbones import Backbone, build_backbone
 from raycap.models.vision.description import EncoderDescription
 from raycap.models.vision.encoder import ImageEncoder
@@ -33,6 +34,17 @@ class GridEncoder(ImageEncoder):
         for name, values in zip(("mean", "std"), backbone.statistics, strict=True):
             self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1))
         self.eval().requires_grad_(False)
+        self._identity: str | None = None
+
+    def identity(self) -> str:
+        return self._identity or super().identity()
+
+    def to_inference(self, device: torch.device | str) -> Self:
+        if not self.config.int8:
+            return super().to_inference(device)
+        self._identity = self.identity()  # While it has the weights that the key is made of.
+        int8.quantize(super().to_inference(device).backbone.network)
+        return self
 
     @property
     def key_prefix(self) -> bytes:
@@ -56,6 +68,8 @@ class GridEncoder(ImageEncoder):
                 f"{cause}\nUse timm/NAME, torchvision/NAME, or a transformers model's id or "
                 "folder. For offline use, run `raycap fetch RECIPE` first."
             ) from error
+        if config.int8:
+            int8.note_fallback(int8.can_quantize(encoder.backbone.network))
         return encoder
 
     @classmethod

@@ -104,9 +104,8 @@ class VLMConfig(ModelConfig):
                     )
 
     def ignored_settings(self) -> Ignored:
-        encoder = (
-            f"encoder.{x}" for x in EncoderConfig.model_fields.keys() - {"size", "pretrained"}
-        )
+        read = {"size", "pretrained", "int8"}
+        encoder = (f"encoder.{x}" for x in EncoderConfig.model_fields.keys() - read)
         thresholds = "text.skeleton_threshold", "text.attribute_threshold"
         found = dict.fromkeys(encoder, "a vlm has the vision tower and processor of model.name")
         return found | dict.fromkeys(thresholds, "a vlm has its own tokenizer")

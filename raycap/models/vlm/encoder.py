@@ -14,6 +14,7 @@ from raycap.data.loader.pixels import Transform
 from raycap.errors import RaycapError
 from raycap.memory import release_freed_memory
 from raycap.models.devices import autocast
+from raycap.models.vision import int8
 from raycap.models.vision.description import DESCRIPTION
 from raycap.models.vision.encoder import ImageEncoder, as_features
 from raycap.models.vlm import image_tokens, images
@@ -43,6 +44,8 @@ class VLMEncoder(ImageEncoder):
                 f"Note: {model.name} takes the plain path, as {cause}. That is several times "
                 "slower: it encodes an image again for each caption."
             )
+        if config.int8:
+            int8.note_fallback(encoder.backbone.description["quantizes"])
         return encoder
 
     @classmethod
@@ -104,5 +107,8 @@ class VLMEncoder(ImageEncoder):
         network = self.backbone.load_network()
         network.get_decoder().layers = nn.ModuleList()
         network.set_output_embeddings(nn.Identity())
+        network.to(self.blank.device)
+        if self.config.int8:
+            int8.quantize(network.base_model)
         release_freed_memory()
-        return network.to(self.blank.device)
+        return network

@@ -12,6 +12,7 @@ from raycap.config import EncoderConfig
 from raycap.data.images import PIXELS_VERSION
 from raycap.errors import RaycapError, first_line
 from raycap.models.vision.description import DESCRIPTION, FORMAT_VERSION
+from raycap.models.vision.int8 import can_quantize
 from raycap.models.vlm.backbone import load_network, load_processor
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.vlm.download import WEIGHTS, Download, download_model, read_config
@@ -68,7 +69,10 @@ def _set_up(folder: Path, source: Download, model: VLMConfig, encoder: EncoderCo
     # By the source's files, so that a run still resumes after an upgrade of transformers.
     precision = source.dtype, facts["may_halve"]
     sha256 = checksums_of(Location.of(folder))
-    inputs = _checksum(source.folder, sha256), changes, encoder.size, facts["shape"], precision
+    inputs = [_checksum(source.folder, sha256), changes, encoder.size, facts["shape"], precision]
+    facts["quantizes"] = facts["why_plain"] is None and can_quantize(network.base_model)
+    if encoder.int8 and facts["quantizes"]:
+        inputs.append("int8")
     identity = fingerprint(_FEATURES_VERSION, PIXELS_VERSION, inputs)
     header = {"format_version": FORMAT_VERSION, "config": encoder.model_dump()}
     sizes = {"identity": identity, "weights": source.weights, "memory": source.memory}

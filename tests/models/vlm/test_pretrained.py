@@ -17,6 +17,7 @@ from raycap import Captioner, RaycapError
 from raycap.cli import app
 from raycap.commands.export import export
 from raycap.config import EncoderConfig
+from raycap.models.vision import int8
 from raycap.models.vlm import images
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.vlm.encoder import VLMEncoder
@@ -175,3 +176,18 @@ def test_no_more_cpu_workers_start_than_can_hold_the_model():
     pool = laptop.pool(None, 100)
     assert (pool.size, pool.threads) == (3, 5)
     assert laptop.pool(None, 100, threaded=False).size == 16
+
+
+@pytest.mark.skipif(bool(int8.int8_trouble()), reason="this CPU has no int8 kernels")
+@pytest.mark.parametrize(("name", "applies"), [("idefics3", True), ("qwen", False)])
+def test_an_int8_vision_tower_has_its_own_key_or_says_that_it_is_none(name, applies, capsys):
+    int8._say_once.cache_clear()
+    config = VLMConfig(family="vlm", name=str(saved(name)))
+    plain, faster = (
+        VLMEncoder.from_config(EncoderConfig(size=64, **settings), config)
+        for settings in ({}, {"int8": True})
+    )
+    assert ("without int8" in capsys.readouterr().err) != applies
+    assert (faster.identity() != plain.identity()) == applies
+    exact, found = (encoded(x)[..., :-4].ravel() for x in (plain, faster))
+    assert (exact != found).any() == applies and np.corrcoef(exact, found)[0, 1] > 0.9
