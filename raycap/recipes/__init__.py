@@ -41,7 +41,7 @@ def load_config(
     if _family(layers) == DEFAULT_FAMILY:
         layers.insert(0, (recipe, DEFAULTS[version]))
     config = _merged(layers)
-    faster = encoder_defaults(config.model.base_name(config.encoder), version)
+    faster = encoder_defaults(config, version)
     return _merged([(recipe, faster), *layers]) if faster else config
 
 

@@ -5,6 +5,8 @@ The fields of Config keep their first defaults, which stored files and fingerpri
 
 from typing import Any
 
+from raycap.config import Config
+
 # For the `skeleton_key` family.
 DEFAULTS: dict[int, dict[str, Any]] = {
     1: {},
@@ -31,7 +33,12 @@ _FASTER_ENCODERS: dict[str, dict[str, Any]] = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": {"encoder.int8": True},
 }
 _FASTER_SINCE = 3
+_PATCHES_A_SIDE = 14
 
 
-def encoder_defaults(base_name: str, version: int = LATEST) -> dict[str, Any]:
-    return _FASTER_ENCODERS.get(base_name, {}) if version >= _FASTER_SINCE else {}
+def encoder_defaults(config: Config, version: int) -> dict[str, Any]:
+    encoder = config.encoder
+    found = _FASTER_ENCODERS.get(config.model.base_name(encoder), {})
+    if encoder.resize or encoder.grid > _PATCHES_A_SIDE:  # These were chosen for 224 px.
+        found = {name: value for name, value in found.items() if name != "encoder.size"}
+    return found if version >= _FASTER_SINCE else {}

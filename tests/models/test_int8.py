@@ -1,5 +1,7 @@
 """int8 layers and encoders, each against its plain form."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -61,6 +63,7 @@ def test_an_int8_encoder_is_nearly_the_same_has_its_own_key_and_is_stored(name, 
     exact, found = plain.encode(PIXELS), loaded.encode(PIXELS)
     np.testing.assert_array_equal(found, faster.to_inference("cpu").encode(PIXELS))
     assert 0.99 < np.corrcoef(found.ravel(), exact.ravel())[0, 1] < 1 - 1e-6
+    np.testing.assert_array_equal(found, pickle.loads(pickle.dumps(loaded)).encode(PIXELS))
     floats = [x for x in loaded.backbone.network.encoder.modules() if isinstance(x, nn.Linear)]
     assert len(floats) == (loaded.backbone.network.config.model_type != "dinov2")
 

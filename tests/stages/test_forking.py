@@ -60,10 +60,27 @@ def test_a_worker_and_its_launcher_end_together(server, tmp_path, ended):
     wait_until(lambda: not worker.is_running())
 
 
-def test_ray_starts_the_workers_if_the_server_fails(tmp_path_factory, tmp_path):
-    folder = tmp_path_factory.mktemp("fork")
-    with fork_server(["colorsys"], folder, {"PYTHONHOME": str(folder)}) as variables:
+def test_ray_starts_the_workers_if_the_server_fails(tmp_path_factory, tmp_path, monkeypatch):
+    (tmp_path / "broken_module.py").write_text("1 / 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    with fork_server(["broken_module"], tmp_path_factory.mktemp("fork"), {}) as variables:
         assert launch(variables, tmp_path).communicate()[0].startswith("fresh ")
+
+
+def test_ray_starts_a_worker_if_the_server_is_slow(tmp_path_factory, tmp_path, monkeypatch):
+    (tmp_path / "slow_module.py").write_text("import time; time.sleep(600)")
+    script = "from raycap.runtime.forking.launcher import main; main(seconds=0.1)"
+    (tmp_path / "impatient.py").write_text(script)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path), Path("no text")])
+    with fork_server(["slow_module"], tmp_path_factory.mktemp("fork"), {}) as variables:
+        monkeypatch.setattr(launcher, "__file__", tmp_path / "impatient.py")
+        started = launch(variables, tmp_path)
+        assert started.stdout.readline().startswith("fresh ") and started.wait(60) == 0
+
+
+def test_a_path_too_long_for_a_socket_means_no_server(tmp_path):
+    with fork_server(["colorsys"], tmp_path / (100 * "x"), {}) as variables:
+        assert variables == {}
 
 
 def test_forked_actors_draw_their_own_numbers_and_can_use_threads(shared_ray):

@@ -80,7 +80,8 @@ def test_the_faster_encoder_is_a_default_only_where_it_was_measured():
         return found.int8, found.size
 
     assert encoder("default") == (True, 196)
-    assert encoder("default", size=224) == (True, 224)
+    for own in ({"size": 224}, {"resize": 256}, {"grid": 16}):
+        assert encoder("default", **own) == (True, 224)
     assert encoder("paper") == encoder("default", name="facebook/dinov2-base") == (False, 224)
 
 

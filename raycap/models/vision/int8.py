@@ -30,10 +30,18 @@ class Int8Linear(nn.Module):
         weight = linear.weight.detach()
         self.scales = weight.abs().amax(1).clamp(min=_TINY) / _LARGEST_WEIGHT
         rounded = (weight / self.scales[:, None]).round()
-        self.packed = torch.ops.onednn.qlinear_prepack(rounded.to(torch.int8), None)
+        self.integers = rounded.to(torch.int8)
         self.zeros = torch.zeros(len(weight), dtype=torch.long)
         self.sums = rounded.sum(1) * self.scales
         self.bias = torch.zeros(len(weight)) if linear.bias is None else linear.bias.detach()
+
+    @functools.cached_property
+    def _packed(self) -> Tensor:
+        return torch.ops.onednn.qlinear_prepack(self.integers, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """oneDNN's layout cannot be pickled, and depends on the CPU."""
+        return {name: x for name, x in super().__getstate__().items() if name != "_packed"}
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.flatten(0, -2)
@@ -43,7 +51,7 @@ class Int8Linear(nn.Module):
         # The cast rounds down. NumPy's is five times as fast as torch's.
         integers = torch.from_numpy(scaled.numpy().astype("uint8"))
         product = torch.ops.onednn.qlinear_pointwise(
-            integers, 1.0, 0, self.packed, self.scales, self.zeros, None,
+            integers, 1.0, 0, self._packed, self.scales, self.zeros, None,
             1.0, 0, torch.float32, "none", [], "",
         )  # fmt: skip
         outputs = torch.addcmul(self.bias, product, step, out=product).addcmul_(low, self.sums)
@@ -78,8 +86,7 @@ def quantize(network: nn.Module) -> None:
     [layers] = encoder.children()
     exact = round(_ENCODERS[type(encoder).__name__] * len(layers))
     kept = {layer.mlp.fc2 for layer in layers[len(layers) - exact :]}
-    # SigLIP's patches come channel by channel, and each layer norm would transpose them again.
-    layers[0].register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(), *inputs[1:]))
+    layers[0].register_forward_pre_hook(_tokens_contiguous)
     for parent in list(layers.modules()):
         for name, child in parent.named_children():
             if isinstance(child, nn.Linear) and child not in kept:
@@ -95,6 +102,11 @@ def note_fallback(supported: bool = True) -> None:
         trouble = "it is for DINOv2, SigLIP, and SmolVLM on the fast path"
     if trouble:
         _say_once(f"Note: the encoder runs in plain PyTorch, without int8, as {trouble}.")
+
+
+def _tokens_contiguous(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """SigLIP's patches come channel by channel, and each layer norm would transpose them again."""
+    return inputs[0].contiguous(), *inputs[1:]
 
 
 def _find_encoder(network: nn.Module) -> Any:

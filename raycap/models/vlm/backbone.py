@@ -50,7 +50,17 @@ class Backbone:
     @classmethod
     def at(cls, folder: Location) -> Self:
         description = _Description.read(folder).model_dump()
-        return cls(local_copy(folder, fingerprint(folder.uri, description)), description)
+        backbone = cls(local_copy(folder, fingerprint(folder.uri, description)), description)
+        if backbone.dtype == "bfloat16":  # Now, as the first kernel that runs reads them.
+            for name in _KERNEL_CACHES:
+                os.environ.setdefault(name, str(_KERNELS_KEPT))
+        return backbone
+
+    @property
+    def dtype(self) -> str:
+        """A model folder moves between machines, so each picks its own type to run in."""
+        halved = self.description["may_halve"] and runs_on_bf16_cpu()
+        return "bfloat16" if halved else self.description["dtype"]
 
     @property
     def is_fast(self) -> bool:
@@ -62,14 +72,10 @@ class Backbone:
         return Template(load_processor(self.folder, str(self.folder)), config, self.folder)
 
     def load_network(self, to_run: bool = True) -> Any:
-        """Frozen, on the CPU. A model folder moves between machines, so each picks its own type."""
+        """Frozen, on the CPU."""
         require_memory(str(self.folder), self.description["memory"])
         verify(self.folder, self.description["sha256"])
-        halved = to_run and self.description["may_halve"] and runs_on_bf16_cpu()
-        dtype = "bfloat16" if halved else self.description["dtype"]
-        if dtype == "bfloat16":
-            for name in _KERNEL_CACHES:
-                os.environ.setdefault(name, str(_KERNELS_KEPT))
+        dtype = self.dtype if to_run else self.description["dtype"]
         return load_network(self.folder, dtype, str(self.folder))
 
 

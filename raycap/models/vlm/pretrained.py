@@ -16,10 +16,10 @@ from raycap.storage.mirror import cached_folder
 from raycap.text.roles import WordRoles
 
 
-def pretrained_folder(name: str) -> ModelFolder:
+def pretrained_folder(name: str, version: int) -> ModelFolder:
     config = VLMConfig(family="vlm", name=name, rank=0, dials="both")
     # As in the vlm recipe, with which it then shares features.
-    images = load_config("vlm", {"model.name": name}).encoder
+    images = load_config("vlm", {"model.name": name}, version).encoder
     encoder, roles = VLMEncoder.from_config(images, config), WordRoles.shipped()
     decoding, base = config.untrained_decoding, encoder.backbone.folder
 

@@ -15,9 +15,11 @@ from pathlib import Path
 from raycap.runtime import compat
 from raycap.runtime.forking import launcher
 
-# torch imports its compiler with the first optimiser.
-_LIBRARIES = ("ray.data", "ray.train.torch", "ray.tune", "torch._dynamo")
+_LIBRARIES = ["ray.data", "ray.train.torch", "ray.tune"]
+# torch imports the first with an optimiser, and Ray the others as a worker starts.
+_LIBRARIES += ["torch._dynamo", "pyarrow.json", "pydantic.v1", "ray.dag.compiled_dag_node"]
 _OF_MODELS = {"raycap", "peft", "timm", "torchvision", "transformers"}
+_LONGEST_ADDRESS = 107  # Of a Unix socket.
 
 
 def modules_of_workers() -> list[str]:
@@ -43,6 +45,10 @@ def fork_server(
     `folder` must be private, as whoever can reach the socket can run code.
     """
     address, script = str(folder / "fork"), Path(__file__).with_name("server.py")
+    if len(os.fsencode(address)) > _LONGEST_ADDRESS:
+        yield {}
+        return
+    paths = os.pathsep.join(path for path in sys.path if isinstance(path, str))
     with socket.socket(socket.AF_UNIX) as listener:
         # Launchers queue here while the server imports.
         listener.bind(address)
@@ -53,7 +59,7 @@ def fork_server(
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],
-            env=os.environ | dict(environment) | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | dict(environment) | {"PYTHONPATH": paths},
             # As Ray does for its own processes: Ctrl-C is for the driver.
             preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT}),
         )

@@ -12,6 +12,8 @@ import sys
 from typing import Any
 
 ADDRESS, FALLBACK = "RAYCAP_FORK_SERVER", "RAYCAP_RAY_LAUNCHER"
+# For the server's imports. Ray gives a worker 60 s, and `ray.init` hangs if the first ones miss it.
+_SECONDS = 25
 
 
 def request_for(arguments: list[str]) -> dict[str, Any] | None:
@@ -30,13 +32,15 @@ def request_for(arguments: list[str]) -> dict[str, Any] | None:
     return {"command": command, "environment": os.environ | variables, "launcher": os.getpid()}
 
 
-def main() -> None:
+def main(seconds: float = _SECONDS) -> None:
     if request := request_for(sys.argv[1:]):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(seconds)
             link.connect(os.environ[ADDRESS])
             socket.send_fds(link, [b"."], [sys.stdout.fileno(), sys.stderr.fileno()])
             link.sendall(json.dumps(request).encode() + b"\n")
             if link.recv(1):  # The worker has started, and holds the other end until it exits.
+                link.settimeout(None)
                 with contextlib.suppress(OSError):
                     link.recv(1)
                 return

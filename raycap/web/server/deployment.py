@@ -1,6 +1,7 @@
 """The server as a Ray Serve application. A Serve config imports `application` from here."""
 
 import asyncio
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -27,8 +28,12 @@ _LOOPBACK = {"127.0.0.1": "127.0.0.1:0", "::1": "[::1]:0"}
 class Replica:
     def __init__(self, options: ServerOptions) -> None:
         # Here, so that the task that only builds the application need not load torch.
+        import torch
+
         from raycap.web.server.engine import Engine
 
+        # Ray sets it to the actor's CPUs, but a forked worker had imported torch by then.
+        torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", torch.get_num_threads())))
         if address := _LOOPBACK.get(ray.util.get_node_ip_address()):
             bind_replica_grpc(address)
         # Ray does not hide the node's GPUs from an actor that asked for none.
