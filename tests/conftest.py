@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -28,6 +29,11 @@ atexit.register(shutil.rmtree, os.environ["RAYCAP_MODELS"], ignore_errors=True)
 # Ray's processes must find the toy family and the node provider.
 paths = [str(Path(__file__).with_name("plugin")), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def pytest_collection_finish():
+    """Each full collection would take a second, to look through the imported libraries."""
+    gc.freeze()
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -8,20 +8,20 @@ import ray
 
 from benchmarks.speed.on_ray import generated_shards, own_ray
 from benchmarks.speed.timing import Options, Result, cpu_instructions
+from raycap.models.devices import setup_device
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.runtime import pools
 from raycap.runtime.capacity import Pool
 from raycap.runtime.cluster import Cluster
 from raycap.stages.prepare import stage as prepare
-from raycap.stages.prepare.actors import EncodeImages
 from raycap.storage import Location
 
-_PHOTOS_A_SHARD = 32
+_PHOTOS_A_SHARD = 128  # As ingest makes them of Flickr8k.
 
 
 def measure(options: Options) -> Result:
-    config, timed = load_config(), 2 if options.quick else 4  # Shards for each encoder.
+    config, timed = load_config(), 1 if options.quick else 2  # Shards for each encoder.
     with own_ray() as (cluster, folder):
         encoder, plain = (
             prepare.publish_encoder(GridEncoder.from_config(x), folder)
@@ -33,7 +33,7 @@ def measure(options: Options) -> Result:
         ours, theirs, sections = [], [], (config.data, config.text, config.model)
         for turn in range(1 if options.quick else 2):
             ray.get([actor.rate.remote(1) for actor in bare])
-            theirs.append(sum(ray.get([x.rate.remote(timed * _PHOTOS_A_SHARD) for x in bare])))
+            theirs.append(sum(ray.get([x.rate.remote(_PHOTOS_A_SHARD) for x in bare])))
             work = prepare.plan(shards, encoder, folder / f"cache-{turn}", *sections)
             ours.append(_steady_rate(work, cluster, pool))
     notes = f"{config.encoder.name} on {pool}; {cpu_instructions()}; JPEGs of 500×375"
@@ -51,15 +51,17 @@ def _steady_rate(work: prepare.PreparePlan, cluster: Cluster, pool: Pool) -> flo
 
 @ray.remote(num_cpus=0)
 class _Bare:
-    """The same network at 224 px, with as many threads, on pixels that are in memory."""
+    """Eager PyTorch at 224 px with as many threads, on pixels that are in memory."""
 
     def __init__(self, encoder: Location, pool: Pool) -> None:
-        self.actor = EncodeImages(lambda: GridEncoder.load(encoder), pool)
-        shape = (self.actor.batch_size, *2 * [self.actor.encoder.config.size], 3)
+        self.encoder = GridEncoder.load(encoder).to_inference(
+            setup_device(pool.gpus > 0, pool.threads)
+        )
+        shape = (128 if pool.gpus else 4 * pool.threads, *2 * [self.encoder.config.size], 3)
         self.pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
 
     def rate(self, images: int) -> float:
         batches, start = -(-images // len(self.pixels)), time.monotonic()
         for _ in range(batches):
-            self.actor.encoder.encode(self.pixels)
+            self.encoder.encode(self.pixels)
         return batches * len(self.pixels) / (time.monotonic() - start)

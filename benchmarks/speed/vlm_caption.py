@@ -64,6 +64,8 @@ def measure(options: Options) -> Result:
             lambda: theirs.extend(plain.caption(files)),
         ]
         mine, baseline = interleaved([*sides], 1 if options.quick else 2, options.device)
-    words = " against ".join(f"{fmean(len(x.split()) for x in one):.1f}" for one in (ours, theirs))
-    notes = f"{MODEL.name}; {cpu_instructions()}; {words} words"
+    same = sum(a == b for a, b in zip(ours[: len(files)], theirs, strict=False))
+    words = fmean(len(caption.split()) for caption in ours)
+    equal = f"{same} of {len(files)} captions equal, of {words:.1f} words"
+    notes = f"{MODEL.name}; {cpu_instructions()}; {equal}"
     return Result("images", len(files) / mine, len(files) / baseline, notes=notes)

@@ -18,10 +18,9 @@ from raycap.data.shards import DamagedShard, Shard, check_size, find_shards, rea
 from raycap.errors import RaycapError
 from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder
-from raycap.models.loading import find_model, is_downloaded, is_pretrained
+from raycap.models.loading import find_model, is_downloaded
 from raycap.models.vision.encoder import DESCRIPTION, worker_memory
 from raycap.progress import Progress, say
-from raycap.recipes.defaults import DEFAULTS
 from raycap.runtime import ActorStep, Cluster, Pool, refuse_job_folder
 from raycap.storage import Location, fingerprint, thread_map
 
@@ -63,12 +62,8 @@ def caption_shards(
     decoding = folder.decoding().updated(**settings).for_key()
     if decoding.keys() & {"prompt", *CONSTRAINTS}:  # Or every image would fail on its own.
         folder.load_model().check_settings(DecodeConfig.model_validate(decoding))
-    if (place / _RECORD).is_file() and is_pretrained(model):
-        # Output that was begun under earlier defaults is finished with them.
-        begun = (place / _RECORD).read_versioned(FORMAT_VERSION)["key"]
-        folders = (find_model(model, version) for version in sorted(DEFAULTS, reverse=True))
-        folder = next((x for x in folders if _key(x, decoding, kind) == begun), folder)
-    record = _claim(place, _key(folder, decoding, kind), decoding)
+    weights = folder.checksum(), (folder.encoder / DESCRIPTION).read_json()["identity"]
+    record = _claim(place, fingerprint(weights, decoding, kind), decoding)
     parts = thread_map(partial(OutputPart.of, place, kind), found.shards)
     listed = fingerprint([part.file.name for part in parts])
     if record.get("parts") == listed and {part.file for part in parts} <= set(place.children()):
@@ -85,11 +80,6 @@ def caption_shards(
         counts = _caption(parts, step, cluster)
     (place / _RECORD).write_json(record | {"parts": listed, "counts": counts})
     return counts
-
-
-def _key(folder: ModelFolder, decoding: dict[str, float], kind: Format) -> str:
-    weights = folder.checksum(), (folder.encoder / DESCRIPTION).read_json()["identity"]
-    return fingerprint(weights, decoding, kind)
 
 
 def _claim(place: Location, key: str, decoding: dict[str, float]) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from raycap.models.hub import download, is_on_hub
 from raycap.models.unfinished import best_so_far, is_unfinished
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.models.vision.int8 import note_fallback
-from raycap.recipes.defaults import LATEST
 from raycap.storage import Location
 
 _OWN_FILES = ["model.json", "decoding.json", "dials.json", *CALIBRATION_FILES]
@@ -68,16 +67,12 @@ def load_ensemble(
     ]
 
 
-def find_model(model: str | os.PathLike[str], version: int = LATEST) -> ModelFolder:
-    """A model of transformers, or a run in training, is set up as a model folder here.
-
-    The former gets that `version` of the defaults.
-    """
+def find_model(model: str | os.PathLike[str]) -> ModelFolder:
+    """A model of transformers, or a run in training, is set up as a model folder here."""
     if is_pretrained(model):
         from raycap.models.vlm.pretrained import pretrained_folder
 
-        name = str(model) if is_on_hub(model) else Location.of(model).uri
-        return pretrained_folder(name, version)
+        return pretrained_folder(str(model) if is_on_hub(model) else Location.of(model).uri)
     if not is_on_hub(model):
         place = Location.of(model)
         if _is_phase(place):

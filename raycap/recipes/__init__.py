@@ -36,13 +36,10 @@ def load_config(
     layers = [*_layers(recipe, version, extending=[]), ("--set", dict(overrides or {}))]
     # A run's config.yaml serves as a recipe. It lacks only settings that did not exist yet.
     stored = [values.pop("format_version", None) for _, values in layers[:-1]]
-    if any(stored):
+    if any(stored) or _family(layers) != DEFAULT_FAMILY:
         return _merged(layers)
-    if _family(layers) == DEFAULT_FAMILY:
-        layers.insert(0, (recipe, DEFAULTS[version]))
-    config = _merged(layers)
-    faster = encoder_defaults(config, version)
-    return _merged([(recipe, faster), *layers]) if faster else config
+    layers.insert(0, (recipe, DEFAULTS[version]))
+    return _merged([(recipe, encoder_defaults(_merged(layers).encoder, version)), *layers])
 
 
 def _merged(layers: list[Layer]) -> Config:

@@ -1,13 +1,12 @@
-"""What a recipe starts from, in each release that changed it.
+"""What a `skeleton_key` recipe starts from, in each release that changed it.
 
 The fields of Config keep their first defaults, which stored files and fingerprints leave out.
 """
 
 from typing import Any
 
-from raycap.config import Config
+from raycap.config import EncoderConfig
 
-# For the `skeleton_key` family.
 DEFAULTS: dict[int, dict[str, Any]] = {
     1: {},
     2: {
@@ -24,21 +23,15 @@ DEFAULTS: dict[int, dict[str, Any]] = {
         "decode.repeat_penalty": 1.0,
     },
 }
-DEFAULTS[3] = DEFAULTS[2]
+DEFAULTS[3] = DEFAULTS[2]  # And `encoder_defaults`.
 LATEST = max(DEFAULTS)
 
-# Only for the pretrained models on which their cost in CIDEr was measured.
-_FASTER_ENCODERS: dict[str, dict[str, Any]] = {
-    "facebook/dinov2-small": {"encoder.int8": True, "encoder.size": 196},
-    "HuggingFaceTB/SmolVLM-256M-Instruct": {"encoder.int8": True},
-}
-_FASTER_SINCE = 3
-_PATCHES_A_SIDE = 14
+_INT8_SINCE, _PATCHES_A_SIDE = 3, 14
 
 
-def encoder_defaults(config: Config, version: int) -> dict[str, Any]:
-    encoder = config.encoder
-    found = _FASTER_ENCODERS.get(config.model.base_name(encoder), {})
-    if encoder.resize or encoder.grid > _PATCHES_A_SIDE:  # These were chosen for 224 px.
-        found = {name: value for name, value in found.items() if name != "encoder.size"}
-    return found if version >= _FASTER_SINCE else {}
+def encoder_defaults(encoder: EncoderConfig, version: int) -> dict[str, Any]:
+    """Only for the default encoder, on which their cost in CIDEr was measured."""
+    if version < _INT8_SINCE or encoder.name != EncoderConfig().name:
+        return {}
+    suits_224_px = encoder.resize or encoder.grid > _PATCHES_A_SIDE
+    return {"encoder.int8": True} | ({} if suits_224_px else {"encoder.size": 196})

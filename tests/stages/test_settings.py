@@ -71,7 +71,7 @@ def test_a_run_from_before_the_faster_encoder_keeps_its_own(tmp_path, recipe):
     load = partial(load_config, recipe, {})
     assert fingerprint(load(2).for_key()) == SECOND_RECIPES[recipe]
     assert config_for(begun(tmp_path, load(2)), load, overwrite=False) == load(2)
-    assert load(LATEST).encoder.int8 == (recipe in ("default", "flat", "vlm"))
+    assert load(LATEST).encoder.int8 == (recipe in ("default", "flat"))
 
 
 def test_the_faster_encoder_is_a_default_only_where_it_was_measured():
@@ -111,7 +111,7 @@ def test_a_run_can_start_from_a_model_of_the_first_defaults(tmp_path):
 def test_the_defaults_are_for_own_recipes_too_but_not_for_other_families(tmp_path):
     (tmp_path / "own.yaml").write_text("seed: 0")
     assert load_config(str(tmp_path / "own.yaml")) == load_config() != Config()
-    vlm = {"model.family": "vlm", "model.name": "another/model"}
+    vlm = {"model.family": "vlm"}
     assert load_config("default", vlm) == load_config("default", vlm, version=1)
     assert set(FIRST_RECIPES) < set(recipe_names()) and DEFAULTS[1] == {}
 

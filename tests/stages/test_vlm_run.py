@@ -11,10 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import raycap
-from benchmarks.speed.on_ray import generated_shards
 from raycap.models.folder import ModelFolder
-from raycap.models.loading import find_model
-from raycap.recipes import defaults, load_config
+from raycap.recipes import load_config
 from raycap.runs import RunFolder
 from raycap.storage import Location
 from tests.datasets import image_bytes, plan_of, write_files
@@ -160,21 +158,6 @@ def test_a_model_as_it_is_is_scored_and_captions_shards(tuned, tmp_path, cli):
     assert cli("caption-shards", base, shards, "--out", tmp_path / "out", *prompt)[0] == 0
     assert pq.read_table(tmp_path / "out")["caption"].to_pylist() == [expected.caption]
     assert "add --data" in cli("evaluate", base)[2]
-
-
-def test_shards_that_were_begun_before_the_faster_encoder_go_on(
-    cluster, tmp_path, cli, monkeypatch
-):
-    [shard] = generated_shards(Location.of(tmp_path), 1, 1, (32, 32))
-    base, out = saved("idefics3"), tmp_path / "out"
-    assert cli("caption-shards", base, shard.location, "--out", out)[0] == 0
-    [part] = out.glob("*.parquet")
-    before, key = pq.read_table(part), find_model(base).load_encoder().identity()
-    part.unlink()
-    monkeypatch.setitem(defaults._FASTER_ENCODERS, Location.of(base).uri, {"encoder.int8": True})
-    assert find_model(base).load_encoder().identity() != key
-    assert cli("caption-shards", base, shard.location, "--out", out)[0] == 0
-    assert pq.read_table(part) == before
 
 
 def test_a_full_disk_is_reported_before_any_work(scenes, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from raycap.config import EncoderConfig
 from raycap.errors import RaycapError
 from raycap.models.hub import hub_file
 from raycap.models.vision.normalisation import IMAGENET, listed_statistics, processor_settings
+from raycap.models.vision.vit_layers import keep_tokens_contiguous
 from raycap.models.weights import no_larger_than
 from raycap.storage import Location
 
@@ -140,6 +141,7 @@ class TransformersBackbone(Backbone):
         else:
             network = transformers.AutoModel.from_config(settings, trust_remote_code=False)
         self.network = network
+        keep_tokens_contiguous(network)
         for module in network.modules():
             if isinstance(module, nn.MultiheadAttention) and module.batch_first:
                 module.register_forward_pre_hook(_tokens_first)

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from raycap.errors import first_line
+from raycap.models.vision.vit_layers import SIGLIP, find_layers
 from raycap.progress import say
 
 # Without VNNI instructions, two products are summed in 16 bits: 2 × 255 × 63 just fits.
 _LARGEST_WEIGHT, _LARGEST_INPUT = 63, 255
 _TINY = 1e-12
-# transformers' stacks of layers that were measured, and the share of each, from the end, whose
-# last product stays in floats. In SigLIP's, a few huge inputs would drown all others.
-_ENCODERS = {"Dinov2Encoder": 0.0, "SiglipEncoder": 0.25, "Idefics3Encoder": 0.25}
+# In this share of SigLIP's layers, from the end, a few inputs of the last product dwarf all others.
+_SHARE_WITH_OUTLIERS = 0.25
 _say_once = functools.cache(say)
 
 
@@ -74,19 +74,17 @@ def int8_trouble() -> str | None:
 
 
 def can_quantize(network: nn.Module) -> bool:
-    return _find_encoder(network) is not None
+    return find_layers(network) is not None
 
 
 def quantize(network: nn.Module) -> None:
     """In place, for inference. Only fp32 on a CPU, as a GPU and bf16 are fast already."""
-    if not (encoder := _find_encoder(network)) or int8_trouble():
+    if not (layers := find_layers(network)) or int8_trouble():
         return
-    if not all(x.is_cpu and x.dtype == torch.float32 for x in encoder.parameters()):
+    if not all(x.is_cpu and x.dtype == torch.float32 for x in layers.parameters()):
         return
-    [layers] = encoder.children()
-    exact = round(_ENCODERS[type(encoder).__name__] * len(layers))
+    exact = round(_SHARE_WITH_OUTLIERS * len(layers)) if find_layers(network, SIGLIP) else 0
     kept = {layer.mlp.fc2 for layer in layers[len(layers) - exact :]}
-    layers[0].register_forward_pre_hook(_tokens_contiguous)
     for parent in list(layers.modules()):
         for name, child in parent.named_children():
             if isinstance(child, nn.Linear) and child not in kept:
@@ -102,13 +100,3 @@ def note_fallback(supported: bool = True) -> None:
         trouble = "it is for DINOv2, SigLIP, and SmolVLM on the fast path"
     if trouble:
         _say_once(f"Note: the encoder runs in plain PyTorch, without int8, as {trouble}.")
-
-
-def _tokens_contiguous(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """SigLIP's patches come channel by channel, and each layer norm would transpose them again."""
-    return inputs[0].contiguous(), *inputs[1:]
-
-
-def _find_encoder(network: nn.Module) -> Any:
-    tower = getattr(network, "vision_model", network)  # SigLIP's text tower has the same class.
-    return next((x for x in tower.modules() if type(x).__name__ in _ENCODERS), None)

@@ -17,6 +17,7 @@ from raycap.models.devices import autocast
 from raycap.models.vision import int8
 from raycap.models.vision.description import DESCRIPTION
 from raycap.models.vision.encoder import ImageEncoder, as_features
+from raycap.models.vision.vit_layers import keep_tokens_contiguous
 from raycap.models.vlm import image_tokens, images
 from raycap.models.vlm.backbone import Backbone
 from raycap.models.vlm.config import VLMConfig
@@ -107,7 +108,7 @@ class VLMEncoder(ImageEncoder):
         network = self.backbone.load_network()
         network.get_decoder().layers = nn.ModuleList()
         network.set_output_embeddings(nn.Identity())
-        network.to(self.blank.device)
+        keep_tokens_contiguous(network.to(self.blank.device).base_model)
         if self.config.int8:
             int8.quantize(network.base_model)
         release_freed_memory()

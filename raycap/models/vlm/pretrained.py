@@ -4,23 +4,23 @@ import shutil
 from pathlib import Path
 
 import raycap
+from raycap.config import EncoderConfig
 from raycap.config.decoding import CONSTRAINTS
 from raycap.models.folder import ModelFolder
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.vlm.encoder import VLMEncoder
 from raycap.models.vlm.model import DEFAULT_MAX_TOKENS, write_roles
 from raycap.models.weights import write_tensors
-from raycap.recipes import load_config
 from raycap.storage import Location, fingerprint
 from raycap.storage.mirror import cached_folder
 from raycap.text.roles import WordRoles
 
+_SIZE = 512  # As in the vlm recipe, with which it then shares features.
 
-def pretrained_folder(name: str, version: int) -> ModelFolder:
+
+def pretrained_folder(name: str) -> ModelFolder:
     config = VLMConfig(family="vlm", name=name, rank=0, dials="both")
-    # As in the vlm recipe, with which it then shares features.
-    images = load_config("vlm", {"model.name": name}, version).encoder
-    encoder, roles = VLMEncoder.from_config(images, config), WordRoles.shipped()
+    encoder, roles = VLMEncoder.from_config(EncoderConfig(size=_SIZE), config), WordRoles.shipped()
     decoding, base = config.untrained_decoding, encoder.backbone.folder
 
     def write(place: Path) -> None:

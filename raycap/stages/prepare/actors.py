@@ -20,6 +20,7 @@ from raycap.data.cache.files import (
 from raycap.data.levels import lacks_level, sentences_to_parse, take_parses, texts_at
 from raycap.data.samples import BadSample, Problem, Sample
 from raycap.data.shards import Shard, read_shard
+from raycap.memory import keep_freed_memory
 from raycap.runtime import Pool
 from raycap.stages.prepare.distill import read_labels
 from raycap.storage import Location
@@ -76,6 +77,7 @@ class EncodeImages:
         # Imported here, so that parser actors start without torch.
         from raycap.models.devices import setup_device
 
+        keep_freed_memory()
         self.encoder = load().to_inference(setup_device(pool.gpus > 0, pool.threads))
         self.shape = self.encoder.shape()
         # On a CPU, small batches keep the activations in its caches.
