@@ -30,7 +30,8 @@ class EncoderConfig(Section):
     pretrained: bool = True
     """False: fixed random weights, for tests"""
     size: Pixels = 224
-    """Input size in pixels. Images are resized to a square, ignoring aspect ratio."""
+    """Input size in pixels. Images are resized to a square, ignoring aspect ratio. 224 for an
+    encoder other than the default."""
     resize: Pixels | None = None
     """Resize to this, then crop to `size`: randomly with `features: live`, otherwise in the
     centre"""
@@ -46,7 +47,8 @@ class EncoderConfig(Section):
     bf16: Annotated[bool, ADDED] = False
     """Encode in bf16 on a CPU that has it, as a GPU always does"""
     int8: Annotated[bool, ADDED] = False
-    """[Multiply in 8-bit integers](performance.md#the-encoder) on an x86 CPU"""
+    """[Multiply in 8-bit integers](performance.md#the-encoder) on an x86 CPU. False for an
+    encoder other than the default."""
     stage: int | None = None
     """timm only: index of the feature map to use. Null: the last."""
     output: Literal["grid", "classifier"] = "grid"
