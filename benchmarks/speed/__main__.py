@@ -13,8 +13,8 @@ import torch
 from benchmarks.speed.timing import Options, Result
 
 # Each row is a module here with `measure(Options) -> Result`. It is imported only if it runs.
-TARGETS = {"train_step": 2.7, "beam_search": 7.0, "refinement": 2.5, "rescore": 100.0}
-TARGETS |= {"read_shards": 3.0, "encode": 1.8, "vlm_caption": 1.5, "overlap": 1.2}
+TARGETS = {"train_step": 2.7, "beam_search": 7.0, "refinement": 2.5, "vlm_caption": 1.5}
+TARGETS |= {"rescore": 100.0, "read_shards": 3.0, "encode": 1.8, "overlap": 1.2}
 TARGETS |= {"ray_feed": 0.9, "ddp_scaling": 1.6}
 HEADER = ("Row", "Unit", "raycap", "Baseline", "Ratio", "Target", "Of limit", "Notes")
 
