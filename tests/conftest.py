@@ -36,6 +36,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or triton reports leaks at exit.
+
+
 def pytest_ignore_collect(collection_path, config):
     """Merely collecting the other tests would need Ray, which a GPU machine may lack."""
     if config.option.markexpr == "gpu" and collection_path.parent == Path(__file__).parent:
