@@ -22,7 +22,6 @@ class Listing:
     files: list[Location]
     is_folder: bool = False
     missing: list[Location] = field(default_factory=list)  # Gaps in a brace pattern.
-    heic: bool = True  # Whether HEIC files are visible.
 
     def visible(self) -> list[Location]:
         """The files, without the hidden ones that macOS, git, Jupyter and Office leave behind.
@@ -33,8 +32,6 @@ class Listing:
         files = [file for file in self.files if not hidden.search(file.relative_to(self.root))]
         if not (originals := {file for file in files if _is_heif(file)}):
             return files
-        if not self.heic:
-            return [file for file in files if file not in originals]
         others = (f for f in files if has_image_extension(f.name) and f not in originals)
         converted = set(map(_stem, others))
         return [file for file in files if file not in originals or _stem(file) not in converted]

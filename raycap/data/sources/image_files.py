@@ -23,7 +23,7 @@ class ImageFiles:
         if self.data.is_folder and self.root == self.data.root:
             return self.data
         if self.root.is_dir():
-            return Listing(self.root, self.root.files(), is_folder=True, heic=self.data.heic)
+            return Listing(self.root, self.root.files(), is_folder=True)
         if is_zip(self.root) and self.root.is_file():
             return Listing(self.root.parent, [self.root])
         return None

@@ -1,7 +1,5 @@
 """A user's dataset: shards as they are, or a caption table joined to its image files."""
 
-from dataclasses import replace
-
 from raycap.config import DataConfig
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing, list_files
@@ -19,7 +17,7 @@ def open_source(data: str, config: DataConfig, quick: bool = False) -> ShardSet 
 
     With `quick`, only the beginning of a long caption file is read.
     """
-    listing = replace(list_files(Location.of(data), gaps=True), heic=config.heic)
+    listing = list_files(Location.of(data), gaps=True)
     images = ImageFiles(listing, config)
     source = _detect_source(listing, images, config, quick)
     if isinstance(source, ShardSet):
