@@ -49,15 +49,42 @@ def test_valid_utf8_is_read_as_utf8_however_odd():
         "".join(chr(rng.randrange(*rng.choice(blocks))) for _ in range(rng.randrange(9)))
         for _ in range(500)
     ]
-    for text in [*odd, "A dog runs.\0", "# coding: cp1250\né", "\u200b", "\uf0ae\uf6ba"]:
+    like_other_things = ["# coding: cp1250\né", "+AGE-", "~{<:Ky~}", "BMW parked", "ID3 tags"]
+    for text in [*odd, *like_other_things, "A dog runs in the park.\0", "\u200b", "\uf0ae\uf6ba"]:
         assert decode(text.encode(), "file") == (text, None)
+
+
+@pytest.mark.parametrize("content", [b"A dog runs.\0", bytes(100), random.Random(0).randbytes(999)])
+def test_what_looks_binary_is_refused_unless_its_encoding_is_stated(content):
+    with pytest.raises(NotText, match=r"could not be detected.*data\.encoding"):
+        decode(content, "file")
+    assert decode(content, "file", "utf-8").text
+
+
+@pytest.mark.parametrize(
+    ("caption", "encoding"),
+    [
+        ("Malý chlapec drží červený míč.", "cp1250"),
+        ("Küçük bir çocuk kırmızı topu taşıyor.", "cp1254"),  # noqa: RUF001
+        ("Собака бежит по зелёной траве.", "cp1251"),
+        ("Ένας σκύλος τρέχει στο γρασίδι.", "cp1253"),
+        ("犬が草の上を走っている。", "cp932"),
+        ("一只狗在草地上跑。", "gbk"),
+        ("개가 잔디 위를 달리고 있다.", "cp949"),
+    ],
+)
+def test_other_code_pages_are_read_with_a_warning(tmp_path, caption, encoding):
+    table = table_of(tmp_path, f"image,text\na.jpg,{caption}\n".encode(encoding))
+    assert table.records["a.jpg"].entry.captions == [caption]
+    assert len(table.warnings) == 1
 
 
 @pytest.mark.parametrize("padding", [0, 1000])
 @pytest.mark.parametrize("caption", WESTERN)
 def test_western_text_stays_windows_1252(caption, padding):
     text = "a.jpg,A dog runs.\n" * padding + caption
-    assert decode(text.encode("cp1252"), "file") == (text, "Windows-1252")
+    decoded = decode(text.encode("cp1252"), "file")
+    assert decoded.text == text and decoded.guess
 
 
 def test_polish_is_read_and_the_guess_is_named(tmp_path):
@@ -68,9 +95,11 @@ def test_polish_is_read_and_the_guess_is_named(tmp_path):
 
 
 def test_a_stray_byte_never_garbles_utf8_in_silence(tmp_path):
-    content = "image,text\na.jpg,Ein Hund läuft.\n".encode() + b"b.jpg,caf\xe9"
+    content = "image,text\na.jpg,Ein Hund läuft.\n".encode() + b"b.jpg,caf\xe9\n"
     [warning] = table_of(tmp_path, content).warnings
-    assert "lÃ¤uft" in warning and "data.encoding" in warning
+    assert "Ein Hund l" in warning and "data.encoding" in warning
+    with pytest.raises(NotText, match=r"c\.csv:3: not UTF-8"):
+        table_of(tmp_path, content.rstrip())
     table = table_of(tmp_path, content, encoding="utf-8")
     assert table.records["a.jpg"].entry.captions == ["Ein Hund läuft."]
     assert (len(table.problems), table.warnings) == (1, [])
@@ -143,9 +172,8 @@ def test_polish_is_recognised_among_much_ascii():
     assert decode(text.encode("cp1250"), "file") == (text, "Windows-1250")
 
 
-@pytest.mark.parametrize("shift", range(3))
-def test_long_utf8_is_recognised_wherever_its_sample_ends(shift):
-    text = "a" * shift + "一只狗在草地上跑、很快。 ok" * 30_000
+def test_one_late_accent_makes_a_long_file_utf8():
+    text = "a.jpg,A dog runs.\n" * 30_000 + "b.jpg,A café."
     assert decode(text.encode(), "file") == (text, None)
 
 

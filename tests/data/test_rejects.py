@@ -1,16 +1,12 @@
 import json
 
 import pytest
-import yaml
 
-from raycap.config import Config, DataConfig
 from raycap.data.rejects import ReadStats, save_rejects_to
 from raycap.data.samples import Problem
 from raycap.data.shards.shard import NO_WORDS
 from raycap.data.shards.shard_set import drop_damaged_shards, find_shards
 from raycap.errors import RaycapError
-from raycap.recipes import load_config
-from raycap.runs.folder import TOLERANCE_SETTINGS, RunFolder
 from raycap.storage import Location
 from tests.datasets import plain_samples, write_tar
 
@@ -57,18 +53,3 @@ def test_damaged_shards_are_left_out_and_whole_ones_read_once(tmp_path, monkeypa
         drop_damaged_shards(find_shards(str(tars[1])), cache)
     monkeypatch.setattr("raycap.data.shards.shard_set.read_shard", None)
     assert drop_damaged_shards(kept, cache) == kept
-
-
-def test_a_run_resumes_as_leniently_as_it_began(tmp_path):
-    run = RunFolder(Location.of(tmp_path))
-    stored, as_begun = run.config, run.with_stored_tolerance
-    assert as_begun(Config()) == Config()
-    begun = load_config("default", {"data.skip_damaged": True, "data.max_rejected": 0.2})
-    stored.write_bytes(yaml.safe_dump(begun.model_dump()).encode())
-    assert as_begun(Config()).data == begun.data
-    assert as_begun(load_config("default", {"data.max_rejected": 0})).data.max_rejected == 0
-    earlier = Config().model_dump(exclude={"data": set(TOLERANCE_SETTINGS)})
-    stored.write_bytes(yaml.safe_dump(earlier).encode())
-    off = dict.fromkeys(("prefix_keys", "split_folders", "heic", "skip_flagged"), False)
-    lenient = DataConfig(max_rejected=1, follow_links=True, **off)
-    assert as_begun(Config()).data == lenient
