@@ -1,4 +1,8 @@
-"""The COCO caption metrics. If a Java scorer cannot run, that is recorded and the rest go on."""
+"""The COCO caption metrics of a test set, and their bootstrap intervals.
+
+Each score is a function of per-image counts summed over the images, so resampling is a matmul.
+If a Java scorer cannot run, that is recorded and the rest go on.
+"""
 
 import contextlib
 import itertools
@@ -7,20 +11,22 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from raycap.errors import RaycapError
-from raycap.jvm.runtime import JavaTimeout
-from raycap.metrics.bootstrap import Counts, mean_counts, scores_of
-from raycap.metrics.endings import ends_badly
-from raycap.metrics.meteor import compute_meteor
-from raycap.metrics.ngrams import compare_once
-from raycap.metrics.ptb import ptb_tokenize, suits_ptb
-from raycap.metrics.rouge import rouge_once
-from raycap.metrics.spice import compute_spice
+from raycap.jvm import JavaTimeout
+from raycap.metrics import java_tools
+from raycap.metrics.ngrams import bleu_from_counts, score_in_parts
+from raycap.text.sentences import ends_badly
 from raycap.text.tokens import NORMALISER_VERSION, normalise
 
 METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr", "SPICE")
 JAVA_TOOLS = ("PTB", "METEOR", "SPICE")
+RESAMPLES = 2000
+_RESAMPLES_AT_ONCE = 100
+
+# By a score's full name, such as test.CIDEr: [images, counts]. BLEU's four share test.Bleu.
+Counts = dict[str, np.ndarray]
 
 
 @dataclass
@@ -38,8 +44,9 @@ class MetricResults:
             self.scores[score] = None if np.isnan(value) else float(value)
 
     def section(self, section: str) -> dict[str, float | None]:
-        pairs = ((name.partition("."), value) for name, value in self.scores.items())
-        found = {name: value for (start, _, name), value in pairs if start == section}
+        """Its scores, with those of METRICS first."""
+        prefix = f"{section}."
+        found = {k.removeprefix(prefix): x for k, x in self.scores.items() if k.startswith(prefix)}
         return {name: found[name] for name in (*METRICS, *found) if name in found}
 
     @contextlib.contextmanager
@@ -65,35 +72,74 @@ def compute_metrics(
     texts = [*candidates, *itertools.chain.from_iterable(references)]
     words: Iterator[list[str]] = map(normalise, texts)
     # The references decide, so that all models of one dataset are scored on the same tokens.
-    if "PTB" in tools and suits_ptb(texts[len(candidates) :]):
+    if "PTB" in tools and java_tools.suits_ptb(texts[len(candidates) :]):
         with results.catch_errors("PTB"):
-            words, results.tokenizer = iter(ptb_tokenize(texts, seconds)), "PTB"
-    hyps, *refs = (list(itertools.islice(words, len(x))) for x in [candidates, *references])
-    corpora = {"test": (hyps, refs)}
+            words = iter(java_tools.ptb_tokenize(texts, seconds))
+            results.tokenizer = "PTB"
+    generated = list(itertools.islice(words, len(candidates)))
+    expected = [list(itertools.islice(words, len(group))) for group in references]
+    corpora = {"test": (generated, expected)}
     if without_a:
-        corpora["without_a"] = _without_a(hyps), list(map(_without_a, refs))
-    for section, (generated, expected) in corpora.items():
-        bleu, cider = compare_once(generated, expected)
+        corpora["without_a"] = _without_a(generated), list(map(_without_a, expected))
+    for section, corpus in corpora.items():
+        bleu, cider, rouge = score_in_parts(*corpus)
         results.add(f"{section}.Bleu", bleu)
-        results.add(f"{section}.ROUGE_L", mean_counts(rouge_once(generated, expected)))
+        results.add(f"{section}.ROUGE_L", mean_counts(rouge))
         results.add(f"{section}.CIDEr", mean_counts(cider))
     if "METEOR" in tools:
         with results.catch_errors("METEOR"):
-            scored = compute_meteor(corpora.values(), seconds)
+            scored = java_tools.compute_meteor(corpora.values(), seconds)
             for section, (score, rows) in zip(corpora, scored, strict=True):
-                name = f"{section}.METEOR"
-                results.scores[name], results.counts[name] = score, rows
+                results.scores[f"{section}.METEOR"] = score
+                results.counts[f"{section}.METEOR"] = rows
     if "SPICE" in tools:
         with results.catch_errors("SPICE"):
-            for name, values in compute_spice(hyps, refs, seconds).items():
+            for name, values in java_tools.compute_spice(generated, expected, seconds).items():
                 results.add(f"{'test' if name == 'SPICE' else 'spice'}.{name}", mean_counts(values))
     # Summed over images, these shares count each distinct caption once.
     copies = Counter(candidates)
-    results.add("captions.unique", mean_counts(np.array([1 / copies[text] for text in candidates])))
-    results.add("captions.mean_length", mean_counts(np.array(list(map(len, hyps)))))
-    results.add("captions.bad_endings", mean_counts(np.array(list(map(ends_badly, candidates)))))
+    results.add("captions.unique", mean_counts([1 / copies[text] for text in candidates]))
+    results.add("captions.mean_length", mean_counts(list(map(len, generated))))
+    results.add("captions.bad_endings", mean_counts(list(map(ends_badly, candidates))))
     return results
 
 
 def _without_a(captions: list[list[str]]) -> list[list[str]]:
     return [[word for word in words if word != "a"] for words in captions]
+
+
+def mean_counts(values: ArrayLike) -> np.ndarray:
+    """Per-image (sum, count) rows for a mean that ignores NaN values."""
+    values = np.asarray(values, float)
+    return np.stack([np.nan_to_num(values), ~np.isnan(values)], axis=1)
+
+
+def scores_of(name: str, sums: np.ndarray) -> dict[str, np.ndarray]:
+    """Compute the scores called `name` from counts summed over images, [..., counts]."""
+    if name.endswith(".Bleu"):
+        orders = np.moveaxis(bleu_from_counts(sums), -1, 0)
+        return {f"{name}_{order}": values for order, values in enumerate(orders, 1)}
+    if name.endswith(".METEOR"):
+        return {name: java_tools.meteor_from_counts(sums)}
+    return {name: sums[..., 0] / np.where(sums[..., 1] > 0, sums[..., 1], np.nan)}
+
+
+def bootstrap_scores(counts: Counts) -> dict[str, np.ndarray]:
+    """Each score on each resample. Runs on equally many images get the same resamples."""
+    images = len(next(iter(counts.values())))
+    random = np.random.default_rng(0)
+    sums = []
+    for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
+        draws = random.multinomial(images, np.full(images, 1 / images), _RESAMPLES_AT_ONCE)
+        weights = draws.astype(float)
+        sums.append({name: weights @ rows for name, rows in counts.items()})
+    scores: dict[str, np.ndarray] = {}
+    for name in counts:
+        scores |= scores_of(name, np.concatenate([chunk[name] for chunk in sums]))
+    return scores
+
+
+def confidence_interval(values: np.ndarray) -> tuple[float, float]:
+    """The 95% percentile interval."""
+    low, high = np.nanpercentile(values, [2.5, 97.5]).tolist()
+    return low, high

@@ -1,127 +1,136 @@
-"""BLEU and CIDEr-D as pycocoevalcap computes them, on references that are indexed once.
+"""BLEU, CIDEr-D and ROUGE-L as pycocoevalcap computes them, on references that are indexed once.
 
-Hand-written because training and tuning score the same references hundreds of times. N-grams are
-integer ids, and candidates meet references in joins of sorted arrays.
+Hand-written because training and tuning score the same references hundreds of times. Candidates
+meet references in joins of sorted arrays. An n-gram is known by a 64-bit hash, so that no
+vocabulary has to be shared: among ten million n-grams, the chance that any two collide is 3e-6.
 """
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
-ORDERS = 4
+_ORDERS = 4
 _SIGMA = 6.0  # CIDEr-D's length penalty.
+_BETA = 1.2  # ROUGE-L's weight of recall.
 _TINY, _SMALL = 1e-15, 1e-9  # pycocoevalcap's guards against zero counts, kept for equal results.
-_STRIDE = 1 << 31  # Packs two ids into one sortable integer.
-_WORDS_AT_ONCE = 1 << 18
+_HASH_FACTOR = 0x5851F42D4C957F2D  # Odd, so that multiplying by it loses no bits.
+_LAST_KEY = np.iinfo(np.int64).max  # Ends a sorted table, so that every search lands within it.
+_IMAGES_AT_ONCE = 2000
 
 Words = Sequence[str]
+References = Sequence[Sequence[Words]]  # At least one for each image.
 
 
-@dataclass(frozen=True)
-class _Counts:
-    """How often each n-gram of one length occurs in each sentence."""
+class _Tokens:
+    """The words of some sentences, laid end to end."""
 
-    codes: np.ndarray  # Sorted. A gram's id is its place here; later ids are of unseen grams.
+    def __init__(self, sentences: Sequence[Words]) -> None:
+        self.lengths = np.fromiter(map(len, sentences), np.int64)
+        self.hashes = np.fromiter(map(_word_hash, chain.from_iterable(sentences)), np.int64)
+        self.sentence = np.repeat(np.arange(len(sentences)), self.lengths)
+
+    def places(self) -> np.ndarray:
+        """Each word's place in its sentence."""
+        starts = self.lengths.cumsum() - self.lengths
+        return np.arange(len(self.hashes)) - starts[self.sentence]
+
+    def ngrams(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each order, the hash and the sentence of every n-gram."""
+        hashes = self.hashes
+        for order in range(1, _ORDERS + 1):
+            sentence = self.sentence[: len(hashes)]
+            in_one_sentence = sentence == self.sentence[order - 1 :]
+            yield hashes[in_one_sentence], sentence[in_one_sentence]
+            hashes = hashes[:-1] * _HASH_FACTOR + self.hashes[order:]
+
+
+@cache
+def _word_hash(word: str) -> int:
+    """Unlike `hash`, it is the same in every process, and so is the rounding of each score."""
+    digest = hashlib.blake2b(word.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
+def _flatten(references: References) -> tuple[_Tokens, np.ndarray]:
+    """The references' words, and the image of each reference."""
+    image = np.repeat(np.arange(len(references)), list(map(len, references)))
+    return _Tokens(list(chain.from_iterable(references))), image
+
+
+def _count(hashes: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct pairs of an n-gram and its sentence or image, and how often each occurs.
+
+    A pair's key is the sum of the two. Sorting by it also sorts the hashes, which speeds up joins.
+    """
+    keys = hashes + owners
+    by_key = keys.argsort()
+    starts = np.flatnonzero(np.diff(keys[by_key], prepend=_LAST_KEY))
+    first = by_key[starts]
+    return hashes[first], owners[first], np.diff(starts, append=len(keys))
+
+
+class _Join:
+    """Finds where other keys occur among these, which may repeat."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self._by_key = keys.argsort()
+        self._keys, self._counts = np.unique(np.append(keys, _LAST_KEY), return_counts=True)
+        self._ends = self._counts.cumsum()
+
+    def __call__(self, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each equal pair, its place in `others` and in the keys. Sorted others are faster."""
+        slots = self._keys.searchsorted(others)
+        counts = np.where(self._keys[slots] == others, self._counts[slots], 0)
+        places = np.repeat(np.arange(len(others)), counts)
+        ranks = np.arange(len(places)) + (self._ends[slots] - counts.cumsum())[places]
+        return places, self._by_key[ranks]
+
+
+class NgramWeights:
+    """CIDEr's weight of each n-gram: the fewer images' references hold it, the higher."""
+
+    def __init__(self, references: References) -> None:
+        # An n-gram that no reference holds counts as held by one, as the last key does.
+        held = [[np.array([_LAST_KEY])] for _ in range(_ORDERS)]
+        for start in range(0, len(references), _IMAGES_AT_ONCE):
+            tokens, image = _flatten(references[start : start + _IMAGES_AT_ONCE])
+            for n, (hashes, sentence) in enumerate(tokens.ngrams()):
+                held[n].append(_count(hashes, image[sentence])[0])
+        self._tables = []
+        while held:  # Each order's parts are freed once they are counted.
+            hashes, images = np.unique(np.concatenate(held.pop(0)), return_counts=True)
+            self._tables.append((hashes, np.log(len(references)) - np.log(images)))
+
+    def __call__(self, n: int, hashes: np.ndarray) -> np.ndarray:
+        """The weights of n-grams of order `n + 1`."""
+        known, weights = self._tables[n]
+        places = known.searchsorted(hashes)
+        return np.where(known[places] == hashes, weights[places], weights[-1])
+
+
+class _Vectors(NamedTuple):
+    """Sentences as sparse TF-IDF vectors over the n-grams of one order."""
+
+    key: np.ndarray  # The n-gram's hash plus the sentence's image.
     sentence: np.ndarray
-    gram: np.ndarray
     count: np.ndarray
-
-    def of(self, sentences: range) -> "_Counts":
-        """Those sentences alone, numbered from 0."""
-        rows = slice(*np.searchsorted(self.sentence, [sentences.start, sentences.stop]))
-        first = sentences.start
-        return _Counts(self.codes, self.sentence[rows] - first, self.gram[rows], self.count[rows])
-
-
-@dataclass(frozen=True)
-class _Weights:
-    """CIDEr's weight for each n-gram of one length."""
-
-    codes: np.ndarray
-    idf: np.ndarray
-
-
-class _Walk:
-    """The n-grams of some sentences, one length after the other, in 32 bits to save memory."""
-
-    def __init__(self, sentences: Sequence[Words], word_ids: dict[str, int]) -> None:
-        words = list(itertools.chain.from_iterable(sentences))
-        for word in dict.fromkeys(words):
-            word_ids.setdefault(word, len(word_ids))
-        self._word = np.fromiter(map(word_ids.__getitem__, words), np.int32)
-        self._lengths = np.fromiter(map(len, sentences), np.int64)
-        self._order = 0
-        self.gram = np.zeros(len(words), np.int32)  # The id of each n-gram, in reading order.
-
-    def extend(self) -> np.ndarray:
-        """Go on to the next length, and return the sorted codes in which `gram` has places.
-
-        A code joins the id of a gram's prefix and its last word.
-        """
-        # For each word: how many follow it in its sentence.
-        left = np.repeat(self._lengths.cumsum() - 1, self._lengths) - np.arange(len(self._word))
-        fits = left >= self._order
-        prefix = self.gram[fits[left >= self._order - 1]].astype(np.int64)
-        last = self._word[np.flatnonzero(fits) + self._order]
-        codes, gram = np.unique(prefix * _STRIDE + last, return_inverse=True)
-        self.gram, self._order = gram.astype(np.int32), self._order + 1
-        return codes
-
-    def renumber(self, ids: np.ndarray) -> None:
-        self.gram = ids.astype(np.int32)[self.gram]
-
-    def sentence(self) -> np.ndarray:
-        """The sentence of each n-gram."""
-        grams = np.maximum(self._lengths - self._order + 1, 0)
-        return np.repeat(np.arange(len(grams)), grams)
-
-
-class _ReferenceGrams:
-    """The references' n-grams of one length, sorted by image and gram."""
-
-    def __init__(self, counts: _Counts, image: np.ndarray, idf: np.ndarray | None = None) -> None:
-        keys = image[counts.sentence] * _STRIDE + counts.gram
-        by_key = np.argsort(keys)
-        self.codes, self.image = counts.codes, image
-        self.sentence, self.count = counts.sentence[by_key], counts.count[by_key]
-        self.keys, holders = np.unique(keys, return_counts=True)
-        # The references that hold a key lie between two of these. The last range is empty.
-        self.bounds = np.cumsum(np.concatenate([[0], holders, [0]]))
-        if idf is None:
-            documents = np.bincount(self.keys % _STRIDE, minlength=len(self.codes))
-            idf = _idf(documents, image[-1] + 1)
-        self.idf = idf
-        weights = counts.count * idf.take(counts.gram, mode="clip")
-        self.norms = _norms(counts.sentence, weights, len(image))
-
-    def compare(self, candidates: _Counts, images: int) -> tuple[np.ndarray, np.ndarray]:
-        """BLEU's clipped matches by image, and CIDEr-D's clipped cosine with each reference."""
-        keys = candidates.sentence * _STRIDE + candidates.gram
-        place = np.minimum(_ids_among(self.keys, keys), len(self.keys))
-        first, last = self.bounds[place], self.bounds[place + 1]
-        mine = np.repeat(np.arange(len(keys)), last - first)
-        theirs = np.arange(len(mine)) + (last - np.cumsum(last - first))[mine]
-        shared = np.minimum(candidates.count[mine], self.count[theirs])
-        matches = np.zeros(len(keys), np.int64)
-        np.maximum.at(matches, mine, shared)
-
-        idf = self.idf.take(candidates.gram, mode="clip")
-        products = shared * self.count[theirs] * idf[mine] ** 2
-        dots = np.bincount(self.sentence[theirs], products, len(self.image))
-        norms = _norms(candidates.sentence, candidates.count * idf, images)[self.image] * self.norms
-        cosines = dots / np.where(norms > 0, norms, 1)
-        return np.bincount(candidates.sentence, matches, images), cosines
+    weight: np.ndarray
+    norms: np.ndarray  # For each sentence.
 
 
 class NgramIndex:
-    def __init__(self, references: Sequence[Sequence[Words]]) -> None:
-        sentences, self.images, self.image = _flat(references), len(references), _images(references)
-        self.lengths = np.array([len(words) for words in sentences])
-        self.word_ids: dict[str, int] = {}
-        counted = _count(sentences, self.word_ids, known=None)
-        self.grams = [_ReferenceGrams(counts, self.image) for counts in counted]
+    """BLEU and CIDEr-D. CIDEr's `weights` are by default those of these references."""
+
+    def __init__(self, references: References, weights: NgramWeights | None = None) -> None:
+        self._weights = weights or NgramWeights(references)
+        tokens, self._image = _flatten(references)
+        self._images, self._lengths = len(references), tokens.lengths
+        self._references = list(self._vectors(tokens, self._image))
+        self._joins = [_Join(vectors.key) for vectors in self._references]
 
     def score(self, candidates: Sequence[Words]) -> tuple[list[float], np.ndarray]:
         """Corpus BLEU-1 to 4, and each image's CIDEr-D, for one candidate an image."""
@@ -129,145 +138,110 @@ class NgramIndex:
         return bleu_from_counts(counts.sum(0)).tolist(), cider
 
     def compare(self, candidates: Sequence[Words]) -> tuple[np.ndarray, np.ndarray]:
-        """For each image, BLEU's sufficient statistics and its CIDEr-D."""
-        images = self.images
-        if len(candidates) != images:
-            raise ValueError(f"{len(candidates)} candidates for {images} images")
-        counted = _count(candidates, dict(self.word_ids), [grams.codes for grams in self.grams])
-        compared = [g.compare(c, images) for g, c in zip(self.grams, counted, strict=True)]
-        return _statistics(compared, np.array(list(map(len, candidates))), self.lengths, self.image)
+        """For each image, the counts that `bleu_from_counts` needs, and its CIDEr-D."""
+        if len(candidates) != self._images:
+            raise ValueError(f"{len(candidates)} candidates for {self._images} images")
+        tokens, image = _Tokens(candidates), self._image
+        vectors = self._vectors(tokens, np.arange(self._images))
+        matches, cosines = zip(*map(self._overlap, range(_ORDERS), vectors), strict=True)
 
-    def cider_against(
-        self, candidates: Sequence[Words], references: Sequence[Sequence[Words]]
-    ) -> np.ndarray:
-        """CIDEr-D of each candidate against any references, with this index's weights."""
-        weights = [_Weights(grams.codes, grams.idf) for grams in self.grams]
-        return _compare_with(weights, dict(self.word_ids), candidates, references)[1]
+        guesses = [np.maximum(tokens.lengths - n, 0) for n in range(_ORDERS)]
+        # The reference closest in length, and the shorter of two that are equally close.
+        base = self._lengths.max() + 1
+        ranks = np.abs(self._lengths - tokens.lengths[image]) * base + self._lengths
+        closest = np.minimum.reduceat(ranks, image.searchsorted(np.arange(self._images))) % base
 
+        # For its penalty, pycocoevalcap takes a sentence's length from its bigrams.
+        gap = guesses[1][image] - np.maximum(self._lengths - 1, 0)
+        similarity = np.mean(cosines, axis=0) * np.exp(-(gap**2) / (2 * _SIGMA**2))
+        cider = 10 * np.bincount(image, similarity) / np.bincount(image)
+        return np.stack([*matches, *guesses, closest], axis=1), cider
 
-def compare_once(
-    candidates: Sequence[Words], references: Sequence[Sequence[Words]]
-) -> tuple[np.ndarray, np.ndarray]:
-    """`NgramIndex.compare` for a few images at a time. Only the n-grams' weights are kept whole."""
-    sizes = np.cumsum([sum(map(len, group)) for group in references]) // _WORDS_AT_ONCE
-    bounds = [0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(references)]
-    parts = list(itertools.starmap(slice, itertools.pairwise(bounds)))
-    word_ids: dict[str, int] = {}
-    weights = _weights([references[part] for part in parts], word_ids)
-    compared = [_compare_with(weights, word_ids, candidates[x], references[x]) for x in parts]
-    counts, cider = map(np.concatenate, zip(*compared, strict=True))
-    return counts, cider
+    def _vectors(self, tokens: _Tokens, image: np.ndarray) -> Iterator[_Vectors]:
+        for n, ngrams in enumerate(tokens.ngrams()):
+            hashes, sentence, count = _count(*ngrams)
+            weight = self._weights(n, hashes)
+            norms = np.sqrt(np.bincount(sentence, (count * weight) ** 2, len(image)))
+            yield _Vectors(hashes + image[sentence], sentence, count, weight, norms)
 
+    def _overlap(self, n: int, candidates: _Vectors) -> tuple[np.ndarray, np.ndarray]:
+        """BLEU's clipped matches by image, and CIDEr-D's clipped cosine with each reference."""
+        references = self._references[n]
+        places, found = self._joins[n](candidates.key)
+        shared = np.minimum(candidates.count[places], references.count[found])
+        matches = np.zeros(len(candidates.key), np.int64)
+        np.maximum.at(matches, places, shared)
 
-def _weights(
-    parts: Sequence[Sequence[Sequence[Words]]], word_ids: dict[str, int]
-) -> list[_Weights]:
-    """What an index of all the parts' references would hold for each order. Fills `word_ids`."""
-    images, walks = sum(map(len, parts)), [_Walk(_flat(part), word_ids) for part in parts]
-    weights = []
-    for _ in range(ORDERS):
-        own = [walk.extend() for walk in walks]
-        codes = np.concatenate(own)
-        codes.sort()
-        codes = codes[np.append(True, codes[1:] != codes[:-1])[: len(codes)]]
-        documents = np.zeros(len(codes), np.int32)
-        for part, walk in zip(parts, walks, strict=True):
-            walk.renumber(np.searchsorted(codes, own.pop(0)))
-            pairs = _counted(_images(part)[walk.sentence()], walk.gram)
-            np.add.at(documents, pairs[1], 1)
-        weights.append(_Weights(codes, _idf(documents, images)))
-    return weights
+        products = shared * references.count[found] * references.weight[found] ** 2
+        dots = np.bincount(references.sentence[found], products, len(self._image))
+        norms = candidates.norms[self._image] * references.norms
+        cosines = dots / np.where(norms > 0, norms, 1)
+        return np.bincount(candidates.sentence, matches, self._images), cosines
 
-
-def _compare_with(
-    weights: list[_Weights],
-    word_ids: dict[str, int],
-    candidates: Sequence[Words],
-    references: Sequence[Sequence[Words]],
-) -> tuple[np.ndarray, np.ndarray]:
-    sentences, image = [*candidates, *_flat(references)], _images(references)
-    mine, theirs = range(len(candidates)), range(len(candidates), len(sentences))
-    # Count both together, so that an n-gram without a weight has one id on both sides.
-    counted = _count(sentences, word_ids, [known.codes for known in weights])
-    compared = [
-        _ReferenceGrams(both.of(theirs), image, known.idf).compare(both.of(mine), len(mine))
-        for known, both in zip(weights, counted, strict=True)
-    ]
-    lengths = np.array(list(map(len, sentences)))
-    return _statistics(compared, lengths[mine], lengths[theirs], image)
-
-
-def _flat(references: Sequence[Sequence[Words]]) -> list[Words]:
-    return list(itertools.chain.from_iterable(references))
-
-
-def _images(references: Sequence[Sequence[Words]]) -> np.ndarray:
-    return np.repeat(np.arange(len(references)), list(map(len, references)))
-
-
-def _idf(documents: np.ndarray, images: int) -> np.ndarray:
-    """The last entry serves every gram that no reference has."""
-    return np.asarray(np.log(images) - np.log(np.append(documents, 1)))
-
-
-def _statistics(
-    compared: list[tuple[np.ndarray, np.ndarray]],
-    lengths: np.ndarray,
-    ref_lengths: np.ndarray,
-    image: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    cider = _cider([cosines for _, cosines in compared], lengths, ref_lengths, image)
-    guesses = [np.maximum(lengths - n, 0) for n in range(ORDERS)]
-    # The reference closest in length, and the shorter of two that are equally close.
-    ranks = np.abs(ref_lengths - lengths[image]) * _STRIDE + ref_lengths
-    closest = np.minimum.reduceat(ranks, np.searchsorted(image, range(len(lengths)))) % _STRIDE
-    return np.stack([*(matches for matches, _ in compared), *guesses, closest], axis=1), cider
-
-
-def _cider(
-    cosines: list[np.ndarray], lengths: np.ndarray, ref_lengths: np.ndarray, image: np.ndarray
-) -> np.ndarray:
-    """`cosines` (one array for each order) and `ref_lengths` have an element for each reference."""
-    # pycocoevalcap takes a sentence's length from its bigrams.
-    gap = np.maximum(lengths - 1, 0)[image] - np.maximum(ref_lengths - 1, 0)
-    similarity = np.mean(cosines, axis=0) * np.exp(-(gap**2) / (2 * _SIGMA**2))
-    return 10 * np.bincount(image, similarity) / np.bincount(image)
+    def cider_against(self, candidates: Sequence[Words], references: References) -> np.ndarray:
+        return NgramIndex(references, self._weights).compare(candidates)[1]
 
 
 def bleu_from_counts(sums: np.ndarray) -> np.ndarray:
     """[..., matches and n-grams of each order, and the references' length] -> [..., 4]."""
-    matches, guesses, closest = np.split(sums, [ORDERS, 2 * ORDERS], axis=-1)
+    matches, guesses, closest = np.split(sums, [_ORDERS, 2 * _ORDERS], axis=-1)
     precisions = (matches + _TINY) / (guesses + _SMALL)
-    means = np.cumprod(precisions, axis=-1) ** (1 / np.arange(1, ORDERS + 1))
+    means = np.cumprod(precisions, axis=-1) ** (1 / np.arange(1, _ORDERS + 1))
     ratio = (guesses[..., :1] + _TINY) / (closest + _SMALL)
     return np.asarray(means * np.exp(np.minimum(1 - 1 / ratio, 0)))
 
 
-def _count(
-    sentences: Sequence[Words], word_ids: dict[str, int], known: list[np.ndarray] | None
-) -> list[_Counts]:
-    """Count the n-grams of each length. New words are added to `word_ids`."""
-    walk, counted = _Walk(sentences, word_ids), []
-    for n in range(ORDERS):
-        codes = walk.extend()
-        if known is not None:
-            walk.renumber(_ids_among(known[n], codes))
-            codes = known[n]
-        counted.append(_Counts(codes, *_counted(walk.sentence(), walk.gram)))
-    return counted
+class RougeIndex:
+    """ROUGE-L. Longest common subsequences are found bit-parallel, for all references at once."""
+
+    def __init__(self, references: References) -> None:
+        tokens, self._image = _flatten(references)
+        self._lengths, place = tokens.lengths, tokens.places()
+        keys = tokens.hashes + self._image[tokens.sentence]
+        self._keys, key = np.unique(keys, return_inverse=True)
+        self._join = _Join(self._keys)
+        # Each step takes the next word of every reference.
+        by_place = np.split(place.argsort(kind="stable"), np.bincount(place).cumsum()[:-1])
+        self._steps = [(tokens.sentence[words], key[words]) for words in by_place]
+
+    def score(self, candidates: Sequence[Words]) -> np.ndarray:
+        """Each image's ROUGE-L."""
+        tokens = _Tokens(candidates)
+        bits = max(int(tokens.lengths.max()), 64)
+        kind = np.uint64 if bits == 64 else object  # Python's integers have any width.
+        keys = tokens.hashes + tokens.sentence
+        by_key = keys.argsort()
+        words, found = self._join(keys[by_key])
+        # For each word of an image's references, a bit at each place where the candidate has it.
+        masks = np.zeros(len(self._keys), kind)
+        np.add.at(masks, found, 1 << tokens.places()[by_key[words]].astype(kind))
+
+        ones = (1 << bits) - 1
+        # One integer holds a row of the usual LCS table: a zero bit is where its value rises.
+        rows = np.full(len(self._image), ones, kind)
+        for sentence, key in self._steps:
+            row = rows[sentence]
+            matched = row & masks[key]
+            rows[sentence] = ((row + matched) | (row - matched)) & ones
+        common = bits - np.bitwise_count(rows).astype(np.int64)
+
+        precision, recall = np.zeros((2, len(candidates)))
+        np.maximum.at(precision, self._image, common / np.maximum(tokens.lengths, 1)[self._image])
+        np.maximum.at(recall, self._image, common / np.maximum(self._lengths, 1))
+        below = recall + _BETA**2 * precision
+        return (1 + _BETA**2) * precision * recall / np.where(below > 0, below, 1)
 
 
-def _counted(owner: np.ndarray, gram: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct pairs, sorted, and how often each occurs."""
-    pairs, count = np.unique(owner * _STRIDE + gram, return_counts=True)
-    return pairs // _STRIDE, pairs % _STRIDE, count
+def score_in_parts(candidates: Sequence[Words], references: References) -> list[np.ndarray]:
+    """Each image's BLEU counts, CIDEr-D and ROUGE-L, with few images indexed at a time.
 
-
-def _ids_among(known: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    places = np.searchsorted(known, codes)
-    found = known.take(places, mode="clip") == codes if len(known) else False
-    return np.where(found, places, len(known) + np.arange(len(codes)))
-
-
-def _norms(sentence: np.ndarray, weights: np.ndarray, sentences: int) -> np.ndarray:
-    return np.sqrt(np.bincount(sentence, weights**2, sentences))
+    They go by length, since one long candidate widens ROUGE-L's integers for its whole part.
+    """
+    weights, parts = NgramWeights(references), []
+    by_length = np.argsort(list(map(len, candidates)), kind="stable")
+    for start in range(0, len(by_length), _IMAGES_AT_ONCE):
+        images = by_length[start : start + _IMAGES_AT_ONCE]
+        generated, expected = [candidates[n] for n in images], [references[n] for n in images]
+        bleu, cider = NgramIndex(expected, weights).compare(generated)
+        parts.append((bleu, cider, RougeIndex(expected).score(generated)))
+    return [np.concatenate(scores)[by_length.argsort()] for scores in zip(*parts, strict=True)]

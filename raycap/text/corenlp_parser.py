@@ -7,8 +7,7 @@ import contextlib
 import json
 import time
 
-from raycap.jvm.jars import require_jars
-from raycap.jvm.runtime import JavaProcess, class_path
+from raycap.jvm import JavaProcess, class_path, require_jars
 from raycap.text.tree_parser import TreeParser
 from raycap.text.trees import BRACKET_ESCAPES, Tree, read_tree
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from raycap.errors import RaycapError
-from raycap.jvm.jars import BUNDLES, fetch_jars, require_jars
-from raycap.jvm.runtime import require_java
+from raycap.jvm import BUNDLES, fetch_jars, require_jars, require_java
 from raycap.text.chunker import Chunker
 from raycap.text.chunker_file import SHIPPED_MODEL, model_checksum, read_model
 from raycap.text.corenlp_parser import CoreNLPParser

@@ -1,12 +1,16 @@
 import numpy as np
 import pytest
 
-from raycap.jvm.jars import fetch_jars
-from raycap.metrics import coco_eval
-from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval, mean_counts, scores_of
-from raycap.metrics.coco_eval import compute_metrics
-from raycap.metrics.meteor import meteor_from_counts
-from raycap.metrics.ptb import ptb_tokenize
+from raycap.jvm import fetch_jars
+from raycap.metrics import java_tools
+from raycap.metrics.coco_eval import (
+    bootstrap_scores,
+    compute_metrics,
+    confidence_interval,
+    mean_counts,
+    scores_of,
+)
+from raycap.metrics.java_tools import meteor_from_counts, ptb_tokenize
 from raycap.metrics.scorer import Scorer
 
 GUESSES = ["a red dog runs on grass", "two cats sleeping", "the cat sleeps", "the cat sleeps", ""]
@@ -94,7 +98,7 @@ def test_meteor_and_its_formula_equal_pycocoevalcaps():
 def test_spice_counts_the_tuples_of_each_kind(tmp_path, monkeypatch, home):
     fetch_jars("spice")
     (tmp_path / "read-only").write_text("no folder can be made in a file")
-    monkeypatch.setattr("raycap.metrics.spice.user_cache_path", lambda _: tmp_path / home)
+    monkeypatch.setattr("raycap.metrics.java_tools.user_cache_path", lambda _: tmp_path / home)
     found = compute_metrics(
         ["a red dog", "a cat"], [["a large red dog"], ["a boat"]], tools=["SPICE"]
     )
@@ -110,7 +114,7 @@ def test_spice_counts_the_tuples_of_each_kind(tmp_path, monkeypatch, home):
 @pytest.mark.jars
 def test_a_slow_or_unfetched_tool_does_not_stop_the_others(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYCAP_JARS", str(tmp_path))
-    monkeypatch.setattr(coco_eval, "ptb_tokenize", lambda texts, _: ptb_tokenize(texts, 600))
+    monkeypatch.setattr(java_tools, "ptb_tokenize", lambda texts, _: ptb_tokenize(texts, 600))
     found = compute_metrics(GUESSES, TRUTHS, time_limit=0.01)
     assert "time limit" in found.missing["METEOR"] and "time_limit" in found.missing["METEOR"]
     assert "raycap fetch spice" in found.missing["SPICE"]

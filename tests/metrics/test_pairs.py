@@ -12,7 +12,7 @@ REFERENCES = [
 
 @pytest.fixture(scope="module")
 def scorer():
-    return ValidationScorer([load_parser("chunker").parse(own) for own in REFERENCES])
+    return ValidationScorer([load_parser("chunker").parse(group) for group in REFERENCES])
 
 
 @pytest.mark.parametrize(

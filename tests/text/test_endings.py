@@ -1,6 +1,6 @@
 import pytest
 
-from raycap.text.endings import whole_sentences
+from raycap.text.sentences import whole_sentences
 
 
 @pytest.mark.parametrize(

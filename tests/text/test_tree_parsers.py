@@ -1,6 +1,6 @@
 import pytest
 
-from raycap.jvm.jars import fetch_jars
+from raycap.jvm import fetch_jars
 from raycap.text.parsers import load_parser
 from raycap.text.tokens import normalise
 from raycap.text.tree_parser import TreeParser

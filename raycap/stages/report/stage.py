@@ -1,7 +1,7 @@
 """Report: gather what a run holds, and write `report.html` and the model card. Needs no Ray."""
 
 from raycap.data.shards import Shard
-from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval
+from raycap.metrics.coco_eval import bootstrap_scores, confidence_interval
 from raycap.models.folder import ModelFolder
 from raycap.progress import say
 from raycap.runs import RunFolder, read_counts

@@ -11,8 +11,8 @@ from statistics import fmean
 import numpy as np
 
 from raycap.config import Capabilities, DecodeConfig, Dial
-from raycap.metrics.endings import ends_badly
 from raycap.text.decompose import ParsedCaption
+from raycap.text.sentences import ends_badly
 
 Range = tuple[float, float]
 Captions = Sequence[ParsedCaption]

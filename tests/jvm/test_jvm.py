@@ -7,8 +7,7 @@ import time
 import pytest
 
 from raycap.errors import RaycapError
-from raycap.jvm import jars
-from raycap.jvm.runtime import JavaProcess, JavaTimeout, require_java, run_java
+from raycap.jvm import JavaProcess, JavaTimeout, fetch_jars, require_jars, require_java, run_java
 
 
 @pytest.fixture
@@ -63,7 +62,7 @@ def test_a_cut_download_leaves_no_jar(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYCAP_JARS", str(tmp_path))
     monkeypatch.setattr("jgo.maven.Artifact.resolve", cut)
     with pytest.raises(RaycapError, match=r"stanford-corenlp:4\.5\.10 .*reset"):
-        jars.fetch_jars("corenlp")
+        fetch_jars("corenlp")
     assert not list(tmp_path.iterdir())
     with pytest.raises(RaycapError, match="raycap fetch corenlp"):
-        jars.require_jars("corenlp")
+        require_jars("corenlp")
