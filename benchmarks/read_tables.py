@@ -20,9 +20,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raycap.config import DataConfig
+from raycap.data.readers import open_source
 from raycap.data.shards.members import max_member_size
 from raycap.data.shards.tars import read_members
-from raycap.data.sources.source import open_source
 from raycap.storage import Location
 
 SIZES = (10_000, 100_000)

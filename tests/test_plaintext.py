@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raycap.config import DataConfig
+from raycap.data.readers.discovery import read_file
+from raycap.data.readers.published import read_fscoco
 from raycap.data.samples import BadSample
 from raycap.data.shards.sample_texts import describe
 from raycap.data.shards.tars import Member
-from raycap.data.sources.formats import fscoco, read_file
 from raycap.plaintext import NotText, decode, read_lines
 from raycap.storage import Location
 
@@ -130,7 +131,7 @@ def test_fscoco_takes_the_stated_encoding_or_warns(tmp_path, caption, saved_as, 
     for name in "12":
         (root / f"raster_sketches/1/{name}.jpg").write_bytes(b"")
         (root / f"text/1/{name}.txt").write_bytes(caption.encode(saved_as))
-    table = fscoco.read(root, root, DataConfig(encoding=saved_as if stated else None))
+    table = read_fscoco(root, root, DataConfig(encoding=saved_as if stated else None))
     assert [record.entry.captions for record in table.records.values()] == [[caption]] * 2
     assert len(table.warnings) == (0 if stated else 1)
 

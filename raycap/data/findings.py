@@ -1,10 +1,82 @@
-"""What an audit finds in a dataset."""
+"""What `raycap inspect` and `raycap audit` find in a dataset."""
 
+import heapq
+import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from raycap.data.samples import Entry, Record
+from raycap.data.samples import SPLITS, Entry, Record, sentences_to_parse
 from raycap.data.shards import ShardSet
+from raycap.storage import stable_hash
+from raycap.text.parsers import load_parser
+
+_EXAMPLES = 5
+# Another trainer's start and end tokens, a chat's image mark, and HTML.
+_MARKUP = re.compile(
+    r"</?[a-z|_]{1,20}\s?/?>|\b(?:start|end)_?seq\b|\[(?:start|end|cls|sep|bos|eos)\]"
+    r"|&(?:amp|quot|apos|lt|gt|nbsp|#\d{2,6}|#x[0-9a-f]{2,5});",
+    re.IGNORECASE,
+)
+_MARKUP_SHARE = 0.05
+
+
+def length_stats(counts: Counter[int]) -> dict[str, float]:
+    """Summarise a histogram of caption lengths, in words."""
+    ordered = sorted(counts.elements()) or [0]
+    return {
+        "min": ordered[0],
+        "median": ordered[len(ordered) // 2],
+        "mean": round(sum(ordered) / len(ordered), 1),
+        "p99": ordered[len(ordered) * 99 // 100],
+        "max": ordered[-1],
+    }
+
+
+def example_parses(entries: list[Entry]) -> list[dict[str, Any]]:
+    """Parse a few captions with the built-in parser. The choice does not depend on row order."""
+    chosen = heapq.nsmallest(_EXAMPLES, entries, key=lambda e: stable_hash(f"show:{e.file_name}"))
+    texts = [text for entry in chosen for text in sentences_to_parse(entry, "sentence")[:1]]
+    return [
+        {"caption": text, "skeleton": parse.skeleton, "attributes": parse.attributes}
+        for text, parse in zip(texts, load_parser("chunker").parse(texts), strict=True)
+    ]
+
+
+def markup_warning(entries: list[Entry]) -> str | None:
+    texts = [text for entry in entries for text in entry.captions or entry.paragraphs]
+    sample = texts[:: len(texts) // 10_000 + 1]
+    marks = Counter(found[0] for found in map(_MARKUP.search, sample) if found)
+    if not marks or (share := marks.total() / len(sample)) < _MARKUP_SHARE:
+        return None
+    return (
+        f"{share:.0%} of the captions hold markup such as {marks.most_common(1)[0][0]}, which a "
+        "model would learn as words. Remove it: raycap adds its own start and end tokens."
+    )
+
+
+def find_split_leaks(digests: list[tuple[Entry, bytes]]) -> list[dict[str, list[str]]]:
+    """From (entry, image digest) pairs: each image in several splits, with its names by split."""
+    copies = Counter(digest for _, digest in digests)
+    groups: dict[bytes, dict[str | None, list[str]]] = {}
+    for entry, digest in digests:
+        if copies[digest] > 1:
+            groups.setdefault(digest, {}).setdefault(entry.split, []).append(entry.file_name)
+    return [
+        {split: sorted(groups[digest][split]) for split in SPLITS if split in groups[digest]}
+        for digest in sorted(groups)
+        if len(groups[digest]) > 1
+    ]
+
+
+def leak_warning(shared: list[dict[str, list[str]]]) -> str | None:
+    if not shared:
+        return None
+    example = " and ".join(f"{names[0]} in {split}" for split, names in shared[0].items())
+    return (
+        f"The same image is in two splits, which inflates the scores: {example}"
+        f"{f', and {len(shared) - 1:,} more' if shared[1:] else ''}. Remove the copies."
+    )
 
 
 @dataclass(eq=False, slots=True)

@@ -1,12 +1,19 @@
-"""What the readers yield: one image with all its captions, or the reason there is none."""
+"""What the readers yield: one image with all its captions, or the reason there is none.
 
+Also the rules for a sample's fields that every reader shares: splits, ids, tags, and the flags by
+which a dataset rules a caption out.
+"""
+
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from raycap.progress import say
 from raycap.storage import Location, stable_hash
+from raycap.text.decompose import Decomposition
+from raycap.text.sentences import split_sentences
 from raycap.text.tokens import normalise
 
 SPLITS = ("train", "val", "test")
@@ -19,6 +26,15 @@ _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
+}
+
+_BAD = "rejected|precanned|cancell?ed|spam|deleted|discarded|skipped|invalid"
+_YES, _NO = r"true|yes|y|1(\.0)?", r"false|no|n|0(\.0)?"
+# For each kind of field, the values that rule its record out.
+_FLAGS = {
+    rf"(is|was)?[_ ]?({_BAD})": _YES,
+    r"(is|was)?[_ ]?(approved|accepted)": _NO,
+    r"((review|caption)[_ ]?)?(status|state|review)": _BAD,
 }
 
 
@@ -180,3 +196,49 @@ def tag_list(value: object) -> list[str]:
 def with_words(captions: Iterable[str]) -> list[str]:
     # Most captions start with a letter a-z, so they need not be tokenised here.
     return [text for text in captions if "a" <= text[:1].lower() <= "z" or normalise(text)]
+
+
+def flag_of(record: dict[str, Any]) -> str | None:
+    """The field that marks this record as rejected, if there is one."""
+    for key, value in record.items():
+        bad = _bad_values(key)
+        if bad and isinstance(value, str | int | float) and bad.fullmatch(str(value).strip()):
+            return key
+    return None
+
+
+def is_flag(key: object) -> bool:
+    return _bad_values(key) is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def _bad_values(key: object) -> re.Pattern[str] | None:
+    name = str(key).strip().lower()
+    found = (values for names, values in _FLAGS.items() if re.fullmatch(names, name))
+    return next((re.compile(values, re.IGNORECASE) for values in found), None)
+
+
+def lacks_level(entry: Entry, level: str) -> bool:
+    return not (entry.paragraphs if level == "paragraph" else entry.captions)
+
+
+def texts_at(entry: Entry, level: str) -> list[str]:
+    """The entry's sentences or paragraphs. If it has none at that level, use the other kind."""
+    if level == "paragraph":
+        return entry.paragraphs or entry.captions
+    return entry.captions or [part for text in entry.paragraphs for part in split_sentences(text)]
+
+
+def sentences_to_parse(entry: Entry, level: str) -> list[str]:
+    texts = texts_at(entry, level)
+    if level == "sentence":
+        return texts
+    return [sentence for text in texts for sentence in split_sentences(text)]
+
+
+def take_parses(entry: Entry, level: str, parses: Iterator[Decomposition]) -> list[Decomposition]:
+    """Consume the parses of `sentences_to_parse`, and group them into one for each text."""
+    texts = texts_at(entry, level)
+    if level == "sentence":
+        return [next(parses) for _ in texts]
+    return [Decomposition.paragraph(next(parses) for _ in split_sentences(text)) for text in texts]

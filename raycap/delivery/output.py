@@ -1,7 +1,9 @@
-"""What every kind of output is given, and what it does."""
+"""The interface of every kind of output, and how outputs compare locations despite links."""
 
+import itertools
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,3 +64,38 @@ class Output(ABC):
 
     def close(self, is_complete: bool) -> None:  # noqa: B027
         """Called last, after Ctrl-C or an error too."""
+
+
+def resolved(place: Location) -> Location:
+    return Location(os.path.realpath(place.path)) if place.is_local else place
+
+
+def real_name(file: Location) -> Location:
+    """With its folder resolved. A link to a file is an image of its own, with its own sidecar."""
+    return resolved(file.parent) / file.name
+
+
+def is_below(file: Location, folder: Location) -> bool:
+    return file.uri.startswith(f"{folder.uri.rstrip('/')}/")
+
+
+def with_parents(folder: Location) -> list[Location]:
+    names = folder.uri.split("/")
+    return [Location("/".join(names[:end]) or "/") for end in range(len(names), 0, -1)]
+
+
+def common_folder(folders: Iterable[Location]) -> Location:
+    """Not os.path.commonpath, which would spoil a URI's two slashes."""
+    columns = zip(*(folder.uri.split("/") for folder in folders), strict=False)
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, columns)
+    return Location("/".join(names[0] for names in shared))
+
+
+def check_writable(folder: Location) -> None:
+    """Before the model runs. A folder that does not exist yet is made in the nearest that does."""
+    is_writable = not folder.uri.startswith(("http://", "https://", "hf://"))
+    if folder.is_local:
+        nearest = next(filter(Location.exists, with_parents(folder)))
+        is_writable = nearest.is_dir() and os.access(nearest.path, os.W_OK, effective_ids=True)
+    if not is_writable:
+        raise BadSample(f"{folder} is no folder that can be written to")

@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 from raycap.config import EncoderConfig
-from raycap.data import upright
 from raycap.data.images import pixels
 
 CONFIG = EncoderConfig(size=64)
@@ -89,7 +88,7 @@ def test_alpha_has_a_white_of_its_own(picture, opaque):
     ],
 )
 def test_any_range_of_grey_gives_the_picture(monkeypatch, dtype, black, white):
-    monkeypatch.setattr(upright, "_STRIP_PIXELS", 64)  # Strips share one scale.
+    monkeypatch.setattr("raycap.data.images._STRIP_PIXELS", 64)  # Strips share one scale.
     values = (black + GREY / 255 * (white - black)).astype(dtype)
     assert error(tiff(values), GREY) <= (5 if white == 1.02 else 1)
 

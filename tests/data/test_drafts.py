@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from raycap.config import DataConfig
+from raycap.data.readers import open_source
 from raycap.data.shards import read_shard
-from raycap.data.sources import open_source
 from raycap.data.splits import make_rule
 from raycap.errors import RaycapError
 from raycap.recipes import load_config

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from raycap.config import DataConfig
-from raycap.data.sources.source import open_source
+from raycap.data.readers import open_source
 from raycap.errors import RaycapError
 from tests.datasets import plain_samples, write_images, write_table, write_tar
 
@@ -89,7 +89,7 @@ def test_a_caption_file_reaches_no_image_outside_its_folder(tmp_path):
         ({}, "holds no caption file"),
         ({"c.json": b'{"images": [{"id"'}, r"c\.json: not valid JSON"),
         (
-            {"c.jsonl": '{"image": "a", "text": "x"}\n{"text": "犬が走る。"}'.encode("sjis")},
+            {"c.jsonl": '{"image": "a", "text": "x"}\n{"text": "犬が走る'.encode()[:-1]},
             r"c\.jsonl:2: not UTF-8",
         ),
         (dict.fromkeys(["a.jsonl", "b.jsonl"], b'{"image": "a", "text": "x"}'), "several caption"),

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from raycap.data.sources import open_captions
+from raycap.data.readers import open_captions
 from raycap.errors import RaycapError
 from tests.data.test_nested import by_file
 from tests.data.test_tables import captions, read, splits

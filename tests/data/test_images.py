@@ -10,7 +10,6 @@ import pytest
 from PIL import Image, ImageOps
 
 from raycap.config import EncoderConfig
-from raycap.data import upright
 from raycap.data.images import check, has_image_extension, pixels
 from raycap.data.samples import BadSample
 from raycap.models.vlm.images import fit
@@ -117,7 +116,7 @@ def plainly(content, side, keep_lines):
 @pytest.mark.parametrize("keep_lines", [False, True])
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "LA", "L", "1"])
 def test_strips_give_the_pixels_of_the_whole_image(monkeypatch, mode, keep_lines, strip):
-    monkeypatch.setattr(upright, "_STRIP_PIXELS", strip)
+    monkeypatch.setattr("raycap.data.images._STRIP_PIXELS", strip)
     rng, config = np.random.default_rng(0), EncoderConfig(size=16, keep_lines=keep_lines)
     for size in [(61, 83), (40, 64), (40, 65), (9, 200), (16, 150)]:
         image = Image.fromarray(rng.integers(256, size=(*size, 4), dtype=np.uint8)).convert(mode)

@@ -1,14 +1,14 @@
 import pytest
 
 from raycap.config import DataConfig
-from raycap.data.sources import open_source
+from raycap.data.readers import open_source
 from raycap.errors import RaycapError
 from tests.delivery.photos import RAW_EDITS, described, packet, photo, write
 
 
 def read(folder, **settings):
     table = open_source(str(folder), DataConfig(**settings))
-    assert (account := table.account()).read == account.used + account.rejected
+    assert (stats := table.read_stats()).read == stats.used + stats.rejected
     return {name: record.entry.captions[0] for name, record in table.records.items()}, table
 
 

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raycap.config import DataConfig
-from raycap.data.sources import open_captions
-from raycap.data.sources.formats import quoting
+from raycap.data.readers import delimited, open_captions
 from raycap.errors import RaycapError
 from tests.data.test_tables import as_csv, captions
 
@@ -79,7 +78,7 @@ def read_or_refuse(file, config=None):
     except RaycapError as error:
         assert str(error).startswith(str(file))
     else:
-        assert table.read == table.account().used + table.rejected
+        assert table.read == table.read_stats().used + table.rejected
 
 
 @given(content=scraps.map(b"".join) | st.binary())
@@ -107,5 +106,5 @@ def test_rows_that_each_reopen_a_quote_are_parsed_a_few_times_only():
             return super().__getitem__(index)
 
     lines = Counting(f'{n}.jpg,a pipe of 12","steel' for n in range(500))
-    assert len(quoting.read_rows(lines, 0, ",", None)) == 500
+    assert len(delimited.read_rows(lines, 0, ",", None)) == 500
     assert Counting.reads < 5 * 500

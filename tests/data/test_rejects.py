@@ -27,8 +27,8 @@ BAD = Problem("0.tar: 7", "has no image")
 )
 def test_the_limit_and_its_grace(used, rejected, limit, stops):
     problems = [BAD] * rejected + [Problem("0.tar: 8", NO_WORDS)] * 9
-    account = ReadStats.of_shards(used, problems)
-    assert (account.read, bool(account.limit_error(problems, limit))) == (used + rejected, stops)
+    stats = ReadStats.of_shards(used, problems)
+    assert (stats.read, bool(stats.limit_error(problems, limit))) == (used + rejected, stops)
 
 
 def test_a_stop_says_why_and_lists_the_rejects(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from raycap.commands.inspect import inspect
 from raycap.config import DataConfig
-from raycap.data.levels import texts_at
+from raycap.data.samples import texts_at
 from raycap.stages.prepare.ingest import ingest
 from raycap.storage import Location
 from tests.datasets import write_images

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from raycap.config import DataConfig
+from raycap.data.readers import open_captions, open_source
 from raycap.data.shards.shard import read_shard
-from raycap.data.sources.source import open_captions, open_source
 from raycap.errors import RaycapError
 from raycap.stages.prepare.ingest import ingest
 from raycap.storage import Location
@@ -28,8 +28,8 @@ def captions(table):
 
 def read(folder, files, name="", **config):
     table = open_source(str(write_files(folder, files) / name), DataConfig(**config))
-    account = table.account()
-    assert account.read == account.used + account.rejected
+    stats = table.read_stats()
+    assert stats.read == stats.used + stats.rejected
     return table
 
 

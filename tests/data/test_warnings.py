@@ -3,11 +3,12 @@
 import json
 
 import pytest
+from typer.testing import CliRunner
 
+from raycap.cli import app
 from raycap.commands.inspect import inspect
-from raycap.commands.score import score
 from raycap.config import DataConfig
-from raycap.data.sources.source import open_source
+from raycap.data.readers import open_source
 from raycap.errors import RaycapError
 from tests.data.test_shards import outline
 from tests.data.test_tables import as_parquet, captions, read, splits
@@ -173,7 +174,8 @@ def test_an_id_stays_the_id_and_is_scored(tmp_path, ending):
     assert [(e.image_id, e.file_name) for e in entries] == [("1", "1.jpg"), ("2", "2.jpg")]
     results = [{"image_id": e.image_id + ending, "caption": e.captions[0]} for e in entries]
     write_files(tmp_path, {"r.json": json.dumps(results)})
-    scores = score(str(tmp_path / "r.json"), str(tmp_path / "set"), ["rouge"], None, False)
+    command = ["score", str(tmp_path / "r.json"), str(tmp_path / "set"), "--metrics", "rouge"]
+    scores = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
     assert scores == {"ROUGE_L": pytest.approx(1)}
 
 

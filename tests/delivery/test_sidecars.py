@@ -1,7 +1,7 @@
 import pytest
 
 from raycap.commands import caption
-from raycap.data.metadata.xmp import alt_text
+from raycap.data.metadata import alt_text
 from tests.datasets import plain_samples, write_images, write_tar
 from tests.delivery.photos import (
     RAW_EDITS,

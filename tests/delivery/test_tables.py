@@ -8,7 +8,7 @@ import pytest
 
 from raycap.commands import caption
 from raycap.config import DataConfig
-from raycap.data.sources import open_source
+from raycap.data.readers import open_source
 from raycap.errors import RaycapError
 from raycap.metrics.results import ResultsOptions, read_results
 from raycap.storage import Location

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from random import Random
 
 from raycap.data.scenes.kinds import CATALOGUE, Kind, Place
-from raycap.data.scenes.pen import SIDE, Box
+from raycap.data.scenes.strokes import SIDE, Box
 from raycap.text.lexicon import plural
 
 CAPTIONS_PER_SCENE = 5

@@ -1,4 +1,3 @@
-"""Users' caption files and image folders."""
-
-from raycap.data.sources.formats.table import CaptionTable
-from raycap.data.sources.source import open_captions, open_source
+# MOVED
+from raycap.data.readers import open_captions, open_source  # noqa: F401
+from raycap.data.readers.table import CaptionTable  # noqa: F401

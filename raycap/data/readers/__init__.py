@@ -1,0 +1,198 @@
+"""Open a user's dataset: shards as they are, or a caption table joined to its image files.
+
+`discovery` finds the caption files and their formats, a module for each format fills a
+`CaptionTable`, and `locate` gives each of its records an image.
+"""
+
+import math
+from collections import defaultdict
+
+from raycap.config import DataConfig
+from raycap.data.images import has_image_extension
+from raycap.data.listing import Listing, list_files
+from raycap.data.readers.columns import column_key
+from raycap.data.readers.discovery import read_captions
+from raycap.data.readers.image_files import ImageFiles
+from raycap.data.readers.locate import locate_images
+from raycap.data.readers.streaming import image_digest, with_embedded
+from raycap.data.readers.table import CaptionTable
+from raycap.data.samples import DRAFT, Record, with_words
+from raycap.data.shards.shard_set import ENDINGS, ShardSet, detect_shards, unused_warnings
+from raycap.errors import RaycapError
+from raycap.storage import Location, thread_map
+
+
+def open_source(data: str, config: DataConfig, quick: bool = False) -> ShardSet | CaptionTable:
+    """Detect the format of `data` and read it. A table keeps only records whose image exists.
+
+    With `quick`, only the beginning of a long caption file is read.
+    """
+    listing = list_files(Location.of(data), gaps=True)
+    images = ImageFiles(listing, config)
+    source = _detect_source(listing, images, config, quick)
+    if isinstance(source, ShardSet):
+        stated = {shard.split for shard in source.shards}
+        source.warnings += unused_warnings(source.shards[0]) if source.shards else []
+    else:
+        _require_records(source, "has no usable row", "")
+        if any(record.image is None for record in source.records.values()):
+            files, zipped = images.for_names(source.records)
+            locate_images(source, files, zipped, config, whole=listing.is_folder)
+        _require_records(
+            source, "none of its images was found", " Name their folder with --images."
+        )
+        _drop_unlisted(source)
+        stated = {record.entry.split for record in source.records.values()}
+    source.warnings += [
+        f"data.{split} is not used, as the source has a {split} split of its own."
+        for split in ("val", "test")
+        if split in stated and getattr(config, split) is not None
+    ]
+    return source
+
+
+def open_captions(data: str, config: DataConfig | None = None) -> ShardSet | CaptionTable:
+    """Read only the captions, without looking for their images."""
+    listing, config = list_files(Location.of(data), gaps=True), config or DataConfig()
+    return _detect_source(listing, ImageFiles(listing, config), config, quick=False)
+
+
+def _detect_source(
+    listing: Listing, images: ImageFiles, config: DataConfig, quick: bool
+) -> ShardSet | CaptionTable:
+    found = detect_shards(listing, config) if config.format in (None, "webdataset") else None
+    if not found and config.format == "webdataset":
+        raise RaycapError(f"{listing.root}: holds no shard ({', '.join(ENDINGS)}).")
+    if not found:
+        table = read_captions(listing, images, config, quick)
+        assert table
+        return table
+    # Prefer captioned images to tars beside them, which are usually their download or old shards.
+    is_foreign = listing.is_folder and not config.format and not found.shards[0].sha256
+    loose = is_foreign and any(has_image_extension(file.name) for file in listing.files)
+    if not loose:
+        return found
+    if not (table := read_captions(listing, images, config, quick, exact_only=True)):
+        found.warnings.append(
+            f"Read the shards in {listing.root}, and not its loose images. To use those, name "
+            "their caption file, or add --format txt."
+        )
+        return found
+    table.warnings.append(
+        f"Read {table.file.name} and its images, and not the tar files in the same folder, "
+        f"such as {found.shards[0].location}. To use those, name them."
+    )
+    return table
+
+
+def _require_records(table: CaptionTable, cause: str, advice: str) -> None:
+    if not table.records:
+        example = "".join(f" {last.where}: {last.cause}." for last in table.problems[-1:])
+        if "the image http" in example:
+            advice = " raycap downloads no images: fetch them first, for instance with img2dataset."
+        raise RaycapError(f"{table.file}: {cause}.{example}{advice}")
+
+
+def _drop_unlisted(table: CaptionTable) -> None:
+    unlisted = [name for name, record in table.records.items() if not record.entry.split]
+    if table.only_listed and unlisted:
+        # They are no part of the dataset that the lists define, so they do not count as read.
+        table.read -= sum(table.records.pop(name).entry.text_count for name in unlisted)
+        table.warnings.append(
+            f"{len(unlisted):,} images, such as {unlisted[0]}, are in none of the split lists "
+            "and are left out."
+        )
+
+
+def read_drafts(config: DataConfig, labelled: list[Record]) -> tuple[CaptionTable, str]:
+    """The drafts to train on, and a line that accounts for the others."""
+    assert config.drafts
+    reading = DataConfig(images=config.drafts_images, follow_links=config.follow_links)
+    try:
+        table = open_source(config.drafts, reading)
+    except RaycapError as error:
+        cause = str(error).replace("--images", "data.drafts_images")
+        raise RaycapError(f"data.drafts: {cause}") from error
+    if not isinstance(table, CaptionTable):
+        raise RaycapError(
+            f"data.drafts: {config.drafts} holds shards. Name a table, as `raycap caption --out` "
+            "writes one."
+        )
+    read = len(table.records)
+    _leave_out(table, copies := _copies(table, labelled))
+    rated = {name: _confidence(record) for name, record in table.records.items()}
+    ranked = sorted((-x, name) for name, x in rated.items() if x is not None)
+    doubtful = [name for _, name in ranked[math.ceil(config.drafts_keep * len(ranked)) :]]
+    _leave_out(table, doubtful)
+    if not table.records:
+        raise RaycapError(
+            f"{table.file}: every draft is of an image that has real captions. "
+            "Caption other images, or leave data.drafts out."
+        )
+    for record in table.records.values():
+        entry, alternatives = record.entry, _alternatives(record)
+        table.read += len(alternatives)
+        entry.captions += alternatives
+        # Every image needs the field of data.group, though a draft's split is fixed.
+        entry.split, entry.fields = DRAFT, {config.group: DRAFT} if config.group else {}
+    return table, (
+        f"{read:,} drafts read = {len(table.records):,} for training + {len(doubtful):,} least "
+        f"confident + {len(copies):,} of images with real captions"
+    )
+
+
+def _leave_out(table: CaptionTable, names: list[str]) -> None:
+    """They are not faulty, so they do not count towards data.max_rejected."""
+    table.read -= sum(table.records.pop(name).entry.text_count for name in names)
+
+
+def _copies(table: CaptionTable, labelled: list[Record]) -> list[str]:
+    """A test image must not be trained on. Only files of equal size are read and compared."""
+    by_size = defaultdict(list)
+    for record, size in zip(labelled, thread_map(_image_size, labelled), strict=True):
+        by_size[size].append(record)
+    drafts = list(table.records.values())
+    sized = zip(drafts, thread_map(_image_size, drafts), strict=True)
+    suspects = [(record, size) for record, size in sized if size in by_size]
+    rivals = [record for size in {size for _, size in suspects} for record in by_size[size]]
+    known = set(_digests(rivals).values())
+    found = _digests([record for record, _ in suspects])
+    return [name for name, digest in found.items() if digest in known]
+
+
+def _image_size(record: Record) -> int | None:
+    assert record.image
+    return record.image.stamp()[0]
+
+
+def _digests(records: list[Record]) -> dict[str, bytes]:
+    return {
+        record.entry.file_name: image_digest(content or record.image.read_bytes())
+        for record, content in with_embedded(records)
+        if record.image
+    }
+
+
+def _cell(record: Record, key: str) -> object:
+    return next((x for name, x in record.entry.fields.items() if column_key(name) == key), None)
+
+
+def _confidence(record: Record) -> float | None:
+    """None for an empty cell, as after a correction. A spreadsheet may write 0,7 or 70%."""
+    if (cell := _cell(record, "confidence")) is None or not (text := str(cell).strip()):
+        return None
+    try:
+        value = float(text.rstrip("%").replace(",", ".")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise RaycapError(f"{record.where}: its confidence, {text!r}, is no number.") from None
+    return None if math.isnan(value) else value
+
+
+def _alternatives(record: Record) -> list[str]:
+    """The other captions of `--n-best`, unless somebody has corrected the best one."""
+    rows = _cell(record, column_key("n_best"))
+    if not isinstance(rows, list):
+        return []
+    listed = (row.get("caption") for row in rows if isinstance(row, dict))
+    texts = with_words(text for text in listed if isinstance(text, str))
+    return texts[1:] if texts[:1] == record.entry.captions else []

@@ -1,0 +1,243 @@
+"""The caption table that every format fills: a record for each image, and what was rejected.
+
+The tables of several files, the splits or parts of one dataset, merge into one.
+"""
+
+import contextlib
+import enum
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from raycap.data.images import has_image_extension
+from raycap.data.listing import Listing
+from raycap.data.rejects import ReadStats
+from raycap.data.samples import (
+    BadSample,
+    Entry,
+    ImageFile,
+    Problem,
+    Record,
+    flag_of,
+    split_from_name,
+)
+from raycap.errors import RaycapError
+from raycap.plaintext import Text, decode
+from raycap.progress import Progress
+from raycap.storage import Location
+
+T = TypeVar("T")
+_QUIET_ROWS = 50_000
+
+# The names of parts: the Hub's, Spark's, plain numbers, Ray Data's and Arrow's, DuckDB's.
+_PART = re.compile(
+    r"-of-\d+|^part[-_.]\d+|^\d+\.|[0-9a-f]{32}[-_]\d+|^data_\d{1,3}\.parquet", re.IGNORECASE
+)
+
+
+class MatchLevel(enum.IntEnum):
+    """How clearly a file is a caption file. In a folder, those with the lowest value are read."""
+
+    EXACT = 0
+    LIKELY = 1
+    GUESSED = 2
+    INFERRED = 3  # From nested records, from keys, or from ids without a header.
+
+
+class NotCaptions(RaycapError):
+    """A file is not a caption file. When searching a folder, it is skipped."""
+
+
+class UnclearColumns(NotCaptions):
+    """A table names images, but only a flag can say which of its columns to use."""
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    # Not splitlines(), which breaks at characters that a caption may hold, and copies the text.
+    number = start = 0
+    while start < len(text):
+        end = found if (found := text.find("\n", start)) >= 0 else len(text)
+        number, line, start = number + 1, text[start:end], end + 1
+        if line.strip():
+            yield number, line
+
+
+def list_once(splits: dict[str, str], name: str, split: str, where: object) -> None:
+    """Record an image that a split's list names, unless another split's list names it too."""
+    if (other := splits.setdefault(name, split)) != split:
+        cause = f"{name} is also listed for {other}. Keep each image in one list."
+        raise RaycapError(f"{where}: {cause}")
+
+
+@dataclass
+class CaptionTable:
+    file: Location
+    format: str
+    records: dict[str, Record] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    only_listed: bool = False  # Images that the source puts in no split are left out.
+    is_partial: bool = False  # Only the beginning of the file was read.
+    match: MatchLevel = MatchLevel.EXACT
+    # Counts of captions. An unreadable row, or an image without captions, counts as one.
+    read: int = 0
+    rejected: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)  # Texts that are no captions, by kind.
+    _tags: dict[str, set[str]] = field(default_factory=dict)  # Of images that have several rows.
+
+    def read_stats(self) -> ReadStats:
+        used = sum(record.entry.text_count for record in self.records.values())
+        return ReadStats("captions", self.read, used, self.rejected)
+
+    account = read_stats  # MOVED
+
+    def read_text(self, file: Location, encoding: str | None) -> str:
+        decoded = decode(file.read_bytes(), file, encoding)
+        self.warn_of_guess(decoded, file)
+        return decoded.text
+
+    def warn_of_guess(self, decoded: Text, name: object) -> None:
+        """Once for each code page, since a dataset may have thousands of text files."""
+        if decoded.guess and not any(decoded.guess in warning for warning in self.warnings):
+            self.warnings.append(decoded.warning(name))
+
+    def counted(self, rows: Iterable[T]) -> Iterator[T]:
+        """The same rows, with progress shown if they are many."""
+        rest, progress = iter(rows), Progress(f"read {self.file.name}", None, "rows")
+        yield from itertools.islice(rest, _QUIET_ROWS)
+        if (following := next(rest, None)) is not None:
+            with progress:
+                progress.advance(_QUIET_ROWS)
+                for row in itertools.chain([following], rest):
+                    yield row
+                    progress.advance()
+
+    def leave_out_if_flagged(self, record: object) -> bool:
+        if flag := flag_of(record) if isinstance(record, dict) else None:
+            self.left_out[f"marked by '{flag}'; data.skip_flagged=false keeps them"] += 1
+        return bool(flag)
+
+    def warn_of_left_out(self) -> None:
+        counts = (+self.left_out).items()
+        self.warnings += [f"{self.file.name}: left out {n:,} texts: {why}." for why, n in counts]
+
+    @contextlib.contextmanager
+    def row(self, where: str) -> Iterator[None]:
+        """A BadSample in the block rejects this row alone."""
+        read, kept = self.read, self.read - self.rejected
+        try:
+            yield
+        except BadSample as error:
+            self.read = max(self.read, read + 1)
+            self.rejected = self.read - kept
+            self.problems.append(Problem(where, str(error)))
+
+    def note(self, where: object, cause: str) -> None:
+        """Reject something that has no row, such as an image without captions."""
+        with self.row(str(where)):
+            raise BadSample(cause)
+
+    def drop(self, name: str, cause: str) -> None:
+        """Reject an image with all its captions."""
+        self._reject(self.records.pop(name), cause)
+
+    def add(self, entry: Entry, where: str, image: ImageFile | None = None) -> None:
+        """Count and add a row. Rows of the same image are merged, even if they are not adjacent."""
+        self.read += entry.text_count
+        entry.check_limits()
+        dropped = entry.drop_wordless()
+        if not entry.text_count:
+            raise BadSample(f"{entry.file_name} has no caption with words")
+        self.rejected += dropped
+        self.problems += [Problem(where, f"a caption of {entry.file_name} has no words")] * dropped
+        name = entry.file_name.strip().replace("\\", "/").removeprefix("./")
+        self.put(Record(entry, where, image), name)
+
+    def put(self, record: Record, name: str) -> None:
+        """Store a record that is already counted, under the key `name`."""
+        entry = record.entry
+        entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
+        entry.file_name = name
+        first = self.records.setdefault(name, record).entry
+        if first is entry:
+            self._tags.pop(name, None)
+            return
+        if first.split and entry.split and first.split != entry.split:
+            self._reject(record, f"{name} is in {entry.split} here and {first.split} above")
+            return
+        first.split = first.split or entry.split
+        first.captions += entry.captions
+        first.paragraphs += entry.paragraphs
+        if entry.tags:
+            known = self._tags.get(name) or self._tags.setdefault(name, set(first.tags))
+            first.tags += [tag for tag in entry.tags if tag not in known]
+            known.update(entry.tags)
+
+    def _reject(self, record: Record, cause: str) -> None:
+        self.rejected += record.entry.text_count
+        self.problems.append(Problem(record.where, cause))
+
+
+def describes_own_folder(file: Location) -> bool:
+    """Whether it describes its own folder, as in Hugging Face's imagefolder."""
+    return file.name.lower() in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+
+
+def merge_tables(tables: list[CaptionTable], listing: Listing) -> CaptionTable:
+    if len(tables) == 1:
+        return tables[0]
+    files = [table.file for table in tables]
+    folders = {file: file.parent.relative_to(listing.root) for file in files}
+    splits = [split_from_name(file.name) or split_from_name(folders[file]) for file in files]
+    if listing.is_folder and not _belong_together(files, splits, listing):
+        names = ", ".join(file.relative_to(listing.root) for file in files[:5])
+        raise RaycapError(
+            f"{listing.root}: holds several caption files ({names}). "
+            "Name one of them, or several with a pattern such as 'captions_{train,val}.json'."
+        )
+    splits = splits if len(set(splits)) > 1 else [None] * len(splits)
+    formats = " and ".join(dict.fromkeys(table.format for table in tables))
+    whole = CaptionTable(listing.root, f"{formats}, {len(tables)} files")
+    in_one_folder = len({file.parent for file in files}) == 1
+    # 0.jpg of train.csv need not be 0.jpg of test.csv.
+    pairs = {(name, split) for t, split in zip(tables, splits, strict=True) for name in t.records}
+    splits_with = Counter(name for name, _ in pairs)
+    for table, split in zip(tables, splits, strict=True):
+        whole.read, whole.rejected = whole.read + table.read, whole.rejected + table.rejected
+        whole.is_partial |= table.is_partial
+        whole.problems += table.problems
+        whole.warnings += [one for one in table.warnings if one not in whole.warnings]
+        for name, record in table.records.items():
+            record.entry.split = record.entry.split or split
+            record.origin = (table.file, name)
+            prefix = split if splits_with[name] > 1 else ""
+            prefix = prefix if in_one_folder else folders[table.file]
+            qualify = prefix and not name.startswith(f"{prefix}/")
+            whole.put(record, f"{prefix}/{name}" if qualify else name)
+    return whole
+
+
+def _belong_together(files: list[Location], splits: list[str | None], listing: Listing) -> bool:
+    """Whether these are splits or parts of one dataset, unlike COCO's 2014 and 2017 files."""
+    if None in splits and any(splits):
+        return False
+    for split in set(splits):
+        group = [file for file, own in zip(files, splits, strict=True) if own == split]
+        folders = {file.parent for file in group}
+        described = len(folders) == len(group) and all(map(describes_own_folder, group))
+        parts = len(folders) == 1 and all(_PART.search(file.name) for file in group)
+        if len(group) > 1 and not (described or parts or _have_own_images(group, listing)):
+            return False
+    return True
+
+
+def _have_own_images(files: list[Location], listing: Listing) -> bool:
+    """Whether files of one name each lie in a folder of their own, with images in or below it."""
+    if len({file.name for file in files}) > 1:
+        return False
+    folders = {file.parent for file in listing.files if has_image_extension(file.name)}
+    folders |= {folder.parent for folder in folders}
+    return all(file.parent in folders for file in files)

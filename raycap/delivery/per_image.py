@@ -1,0 +1,175 @@
+"""`--sidecar` and `--copy-to`: a file for each image, which holds its caption."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from raycap.data.images import has_image_extension
+from raycap.data.metadata import (
+    CANNOT_HOLD,
+    WRITABLE_EXTENSIONS,
+    PhotoCaption,
+    image_with_caption,
+    open_xmp_sidecar,
+    read_embedded_caption,
+    xmp_with_caption,
+)
+from raycap.data.readers.sidecars import pair_up
+from raycap.data.samples import BadSample
+from raycap.delivery.output import (
+    Line,
+    Output,
+    SourceImage,
+    Sources,
+    check_writable,
+    real_name,
+    resolved,
+    with_parents,
+)
+from raycap.errors import RaycapError
+from raycap.progress import say
+from raycap.storage import Location
+
+
+class _Folder(NamedTuple):
+    sidecars: dict[Location, dict[str, Location]]  # Those that each image had at the start.
+    stems: Counter[str]  # Of its images, without case, which macOS and Windows ignore.
+
+
+class Sidecars(Output):
+    def __init__(self, kind: str, overwrite: bool) -> None:
+        self._kind, self._overwrite = kind, overwrite
+        self._folders: dict[Location, _Folder] = {}
+        self._has_warned = False
+        self.kept = f"have a .{kind} file" + " or a caption inside them" * (kind == "xmp")
+
+    def check(self, sources: Sources) -> None:
+        for archive in sources.archives[:1]:
+            raise RaycapError(
+                f"{archive}: images inside a shard, a zip file or a table can have no sidecars. "
+                "Unpack them, or use --copy-to."
+            )
+
+    def wants(self, image: SourceImage) -> bool:
+        assert image.file
+        if not self._overwrite and (self._existing(image.file) or self._is_described(image)):
+            return False
+        try:
+            check_writable(image.file.parent)
+        except BadSample as error:
+            raise BadSample(f"{error}. Use --copy-to") from error
+        return True
+
+    def write(self, image: SourceImage, line: Line) -> None:
+        assert image.file
+        target = self._target(image.file)
+        exists = target.exists()
+        if exists and not self._overwrite:
+            raise BadSample(f"{target.name} appeared in the meantime, and is kept")
+        if self._kind == "txt":
+            # Readers take each line for a caption.
+            lines = (" ".join(text.split()) for text in line.get("captions", [line["caption"]]))
+            target.write_bytes("".join(f"{text}\n" for text in lines).encode())
+        elif exists:
+            with open_xmp_sidecar(target) as packet:
+                target.write_bytes(xmp_with_caption(packet, line["caption"], line["keywords"]))
+        else:
+            # Programs take a sidecar's keywords in place of the photo's own.
+            keywords = [*_embedded_caption(image).keywords, *line["keywords"]]
+            target.write_bytes(xmp_with_caption(b"", line["caption"], keywords))
+
+    def _is_described(self, image: SourceImage) -> bool:
+        """Readers prefer an .xmp file to the photo's own caption, and .txt to .caption."""
+        assert image.file
+        if self._kind == "xmp":
+            return bool(_embedded_caption(image).text)
+        return "caption" in self._folder(image.file.parent).sidecars.get(image.file, {})
+
+    def _existing(self, file: Location) -> Location | None:
+        if has_image_extension(file.name):
+            return self._folder(file.parent).sidecars.get(file, {}).get(self._kind)
+        return own if (own := Location(f"{file}.{self._kind}")).exists() else None
+
+    def _target(self, file: Location) -> Location:
+        """1.jpg and 1.png would share 1.txt, so they get 1.jpg.txt and 1.png.txt."""
+        long, existing = Location(f"{file}.{self._kind}"), self._existing(file)
+        if existing and _stem(existing) == file.name:
+            return existing
+        if not has_image_extension(file.name):
+            return long
+        if self._folder(file.parent).stems[_stem(file).casefold()] < 2:
+            return existing or file.parent / f"{_stem(file)}.{self._kind}"
+        if not self._has_warned:
+            self._has_warned = True
+            say(
+                f"Warning: images that differ only in their extension get sidecars such as {long}. "
+                "Not every program reads those."
+            )
+        return long
+
+    def _folder(self, folder: Location) -> _Folder:
+        """Listed once, which on S3 saves several requests for each image."""
+        if folder not in self._folders:
+            pairs = pair_up(folder.children(), (self._kind, "caption"))
+            self._folders[folder] = _Folder(pairs, Counter(_stem(x).casefold() for x in pairs))
+        return self._folders[folder]
+
+
+def _embedded_caption(image: SourceImage) -> PhotoCaption:
+    try:
+        return read_embedded_caption(image.data)
+    except BadSample:  # For a photo with damaged metadata, a sidecar is the only way.
+        return PhotoCaption("", [])
+
+
+def _stem(file: Location) -> str:
+    return file.name.rpartition(".")[0]
+
+
+class Copies(Output):
+    def __init__(self, folder: Location, overwrite: bool) -> None:
+        try:
+            check_writable(folder)
+        except BadSample as error:
+            raise RaycapError(f"--copy-to: {error}.") from error
+        self._folder, self._overwrite = folder, overwrite
+        self._claimed: set[Location] = set()
+        self.kept = f"have a copy in {folder}, or were copied with the caption that they had"
+
+    def check(self, sources: Sources) -> None:
+        """Among the originals, a copy could replace one, and would be taken for one next time."""
+        files = [image.file for image in sources.files if image.file]
+        originals = {spelling(file) for file in files for spelling in (real_name, resolved)}
+        folders = set(map(resolved, sources.folders))
+        targets = {real_name(self._folder / image.relative) for image in sources.files}
+        places = {resolved(self._folder), *(target.parent for target in targets)}
+        inside = folders & {up for place in places for up in with_parents(place)}
+        for clash in [*inside, *(target.parent for target in targets & originals)][:1]:
+            raise RaycapError(
+                f"--copy-to {self._folder}: the copies would be among the originals in {clash}. "
+                "Choose a folder outside it."
+            )
+
+    def wants(self, image: SourceImage) -> bool:
+        if ".." in image.relative.split("/") or "\0" in image.relative:
+            raise BadSample(f"its name leads out of {self._folder}")
+        if (target := self._target(image)) in self._claimed:
+            raise BadSample(f"another image of this name has the copy {target}")
+        self._claimed.add(target)
+        if not self._overwrite:
+            if target.exists():
+                return False
+            if read_embedded_caption(image.data).text:
+                # As it is, so that the tree is complete.
+                target.write_bytes(image.read_bytes())
+                return False
+        extension = target.name.rpartition(".")[2].lower()
+        if has_image_extension(target.name) and extension not in WRITABLE_EXTENSIONS:
+            raise BadSample(CANNOT_HOLD)
+        return True
+
+    def write(self, image: SourceImage, line: Line) -> None:
+        copy = image_with_caption(image.read_bytes(), line["caption"], line["keywords"])
+        self._target(image).write_bytes(copy)
+
+    def _target(self, image: SourceImage) -> Location:
+        return self._folder / image.relative.lstrip("/")

@@ -1,0 +1,212 @@
+"""`--out`: all captions in one CSV, JSON Lines, Parquet or COCO results file.
+
+A table grows as the work goes on, so that an interrupted run resumes. Each save reads the file
+again and replaces it whole. So it is valid at any moment, also as Parquet or on S3, and a
+correction that was saved in the meantime stays.
+"""
+
+import codecs
+import contextlib
+import csv
+import io
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raycap.data.readers.delimited import DELIVERED_COLUMNS, escape_formula, unescape_formula
+from raycap.data.samples import BadSample
+from raycap.delivery.output import Line, Output, SourceImage, is_below, real_name, resolved
+from raycap.errors import RaycapError, first_line
+from raycap.progress import say
+from raycap.storage import Location
+
+_WORK_PER_SAVE = 20  # So saving takes at most a twentieth of the time, however long the table.
+
+
+class _TableFormat(NamedTuple):
+    read: Callable[[bytes], list[Line]]
+    append: Callable[[bytes, list[Line]], bytes]
+
+
+class Table(Output):
+    def __init__(self, file: Location, kind: _TableFormat, overwrite: bool) -> None:
+        self._file, self._format, self._replaces = file, kind, overwrite
+        self._folder = resolved(file.parent)
+        self._unsaved: list[Line] = []
+        self._next_save, self._has_outsiders = 0.0, False
+        self.kept = f"have a row in {file}"
+        with self._understood():
+            content = self._content()
+            rows = kind.read(content) if content else []
+            if not all(
+                isinstance(row, dict) and row.keys() >= {*DELIVERED_COLUMNS} for row in rows
+            ):
+                raise ValueError(f"its columns are not {', '.join(DELIVERED_COLUMNS)}")
+        self._present = Counter(self._key(str(row["image"])) for row in rows)
+
+    def wants(self, image: SourceImage) -> bool:
+        name = self._name(image)
+        if name.encode(errors="replace").decode() != name:
+            raise BadSample("its name is not UTF-8, so a table cannot hold it. Rename it")
+        # Counted, because images in different shards may share a name.
+        self._present[key := self._key(name)] -= 1
+        return self._present[key] < 0
+
+    def write(self, image: SourceImage, line: Line) -> None:
+        self._unsaved.append(line | {"image": (name := self._name(image))})
+        if image.file and name == image.file.uri and not self._has_outsiders:
+            self._has_outsiders = True
+            say(f"Note: {self._file} is not above its images, so reading it back needs --images.")
+
+    def checkpoint(self) -> None:
+        if (start := time.monotonic()) >= self._next_save:
+            self._save()
+            self._next_save = start + _WORK_PER_SAVE * (time.monotonic() - start)
+
+    def close(self, is_complete: bool) -> None:
+        self._save()
+
+    def _save(self) -> None:
+        if not self._unsaved:
+            return
+        with self._understood():
+            content = self._format.append(self._content(), self._unsaved)
+        # Cleared first: after Ctrl-C in between, a row is captioned again rather than doubled.
+        self._unsaved = []
+        self._file.write_bytes(content)
+        self._replaces = False
+
+    def _content(self) -> bytes:
+        return self._file.read_bytes() if not self._replaces and self._file.exists() else b""
+
+    @contextlib.contextmanager
+    def _understood(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RecursionError) as error:
+            cause = "it is not UTF-8" if isinstance(error, UnicodeError) else first_line(error)
+            raise RaycapError(
+                f"--out {self._file}: exists, and is no table that raycap can add to: {cause}. "
+                "Choose another name, or replace it with --overwrite."
+            ) from error
+
+    def _name(self, image: SourceImage) -> str:
+        """Relative to the table if the image is below it, so that the two can move together."""
+        if not (file := image.file):
+            return image.name
+        named = real_name(file)
+        # A link to a file elsewhere is not below it: readers would refuse to follow it.
+        inside = is_below(named, self._folder) and is_below(resolved(file), self._folder)
+        return named.relative_to(self._folder) if inside else file.uri
+
+    def _key(self, name: str) -> Location:
+        is_whole = name.startswith("/") or "://" in name
+        return real_name(Location(name) if is_whole else self._folder / name)
+
+
+def _csv_reader(content: bytes) -> csv.DictReader:
+    text = io.StringIO(content.decode("utf-8-sig"), newline="")
+    # Spreadsheets save with semicolons where a comma is the decimal mark.
+    delimiter = max(",;", key=text.readline().count)
+    text.seek(0)
+    reader = csv.DictReader(text, restval="", delimiter=delimiter, strict=True)
+    if not {*DELIVERED_COLUMNS} <= {*(reader.fieldnames or ())}:
+        raise ValueError(f"its columns are not {', '.join(DELIVERED_COLUMNS)}")
+    return reader
+
+
+def _read_csv(content: bytes) -> list[Line]:
+    try:
+        return [row | {"image": unescape_formula(row["image"])} for row in _csv_reader(content)]
+    except csv.Error as error:
+        raise ValueError(error) from error
+
+
+def _append_csv(content: bytes, rows: list[Line]) -> bytes:
+    # Without the byte-order mark, Excel reads a file in the system's code page.
+    content = content or codecs.BOM_UTF8 + ",".join(DELIVERED_COLUMNS).encode() + b"\r\n"
+    reader, text = _csv_reader(content), io.StringIO()
+    writer = csv.DictWriter(text, reader.fieldnames or (), dialect=reader.reader.dialect)
+    writer.writerows({name: _cell(row[name]) for name in DELIVERED_COLUMNS} for row in rows)
+    return _with_line_end(content, b"\r\n") + text.getvalue().encode()
+
+
+def _cell(value: object) -> str:
+    text = ", ".join(value) if isinstance(value, list) else value
+    return escape_formula(text) if isinstance(text, str) else json.dumps(text)
+
+
+def _read_jsonl(content: bytes) -> list[Line]:
+    return [json.loads(line) for line in content.splitlines() if line.strip()]
+
+
+def _append_jsonl(content: bytes, rows: list[Line]) -> bytes:
+    lines = "".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in rows)
+    return _with_line_end(content, b"\n") + lines.encode(errors="backslashreplace")
+
+
+def _with_line_end(content: bytes, end: bytes) -> bytes:
+    return content + end if content and not content.endswith(b"\n") else content
+
+
+def _parquet_table(content: bytes) -> pa.Table:
+    try:
+        return pq.ParquetFile(pa.BufferReader(content)).read()
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(error) from error
+
+
+def _read_parquet(content: bytes) -> list[Line]:
+    table = _parquet_table(content)
+    return list(
+        table.select([name for name in DELIVERED_COLUMNS if name in table.column_names]).to_pylist()
+    )
+
+
+def _append_parquet(content: bytes, rows: list[Line]) -> bytes:
+    tables = [*([_parquet_table(content)] if content else []), pa.Table.from_pylist(rows)]
+    try:
+        # Permissive: a column of empty lists has no type yet, and a later run may add --n-best.
+        whole = pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise ValueError(error) from error
+    pq.write_table(whole, file := io.BytesIO())
+    return file.getvalue()
+
+
+FORMATS = {
+    ".csv": _TableFormat(_read_csv, _append_csv),
+    ".jsonl": _TableFormat(_read_jsonl, _append_jsonl),
+    ".parquet": _TableFormat(_read_parquet, _append_parquet),
+}
+
+
+class CocoResults(Output):
+    def __init__(self, file: Location) -> None:
+        # `--out *.jpg` would otherwise write over a photo, so --overwrite does not lift this.
+        if file.exists() and file.info().size and not _holds_results(file):
+            raise RaycapError(f"--out {file}: exists and is no results file. Choose another name.")
+        self._file = file
+        self._rows: list[Line] = []
+
+    def wants(self, image: SourceImage) -> bool:
+        return True
+
+    def write(self, image: SourceImage, line: Line) -> None:
+        self._rows.append({"image_id": image.image_id, "caption": line["caption"]})
+
+    def close(self, is_complete: bool) -> None:
+        if is_complete and self._rows:
+            self._file.write_json(self._rows)
+
+
+def _holds_results(file: Location) -> bool:
+    try:
+        return all(row.keys() == {"image_id", "caption"} for row in file.read_json())
+    except (RaycapError, AttributeError, TypeError):
+        return False
