@@ -16,8 +16,8 @@ from raycap.config import DataConfig
 from raycap.data.sources import CaptionTable, open_source
 from raycap.metrics.scorer import Scorer
 from raycap.metrics.selective import quality_by_confidence
-from raycap.models.loading import load_model
 from raycap.models.vision.encoder import ImageEncoder
+from raycap.runs.loading import load_model
 
 _BATCH, _RESAMPLES = 32, 2000
 

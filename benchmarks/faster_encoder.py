@@ -16,7 +16,7 @@ from raycap.config import DataConfig
 from raycap.data.sources import CaptionTable, open_source
 from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval, mean_counts
 from raycap.metrics.scorer import Scorer
-from raycap.models.loading import load_model
+from raycap.runs.loading import load_model
 
 
 def main(data: str, model: str, size: int | None = None, photos: int = 1000) -> None:

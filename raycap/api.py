@@ -3,12 +3,11 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from raycap.errors import RaycapError
 from raycap.recipes import load_config, run_name
-from raycap.recipes.ignored import given_names, warn_of_ignored
 from raycap.runs import RunFolder
 from raycap.storage import Location
 from raycap.storage.filesystem import as_filesystem
@@ -89,16 +88,15 @@ def run(
     caller can fix.
     """
     from raycap.stages.pipeline import run_stages
-    from raycap.stages.settings import config_for
+    from raycap.stages.settings import settings_for
     from raycap.stages.train.tune_objects import TuneObjects
 
     source: Any = data if hasattr(data, "map_batches") else _as_location(data)
     objects, settings = TuneObjects.take_from(settings or {}, searcher, scheduler)
     folder = RunFolder.named(Location.of(storage), run_name(str(recipe)) if name is None else name)
-    config = config_for(folder, partial(load_config, str(recipe), settings), overwrite)
-    objects.check(config)
-    warn_of_ignored(config, given := given_names(str(recipe), settings))
-    scores = run_stages(source, config, folder, "evaluate", overwrite, address, given, objects)
+    chosen = settings_for(folder, str(recipe), settings, overwrite)
+    objects.check(chosen.config)
+    scores = run_stages(source, chosen, folder, "evaluate", overwrite, address, objects)
     assert scores is not None
     return RunResult(str(folder.place), str(folder.model), scores)
 

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Self
 
 from rich.console import Console
@@ -25,6 +25,17 @@ def sanitize(text: object) -> str:
 
 def say(message: str) -> None:
     print(sanitize(message), file=sys.stderr, flush=True)
+
+
+def warn_of_ignored(ignored: Mapping[str, str], given: Iterable[str]) -> None:
+    """Warn of the `given` settings that are among the `ignored`, which come with their reasons."""
+    by_reason: dict[str, list[str]] = {}
+    for name in given:
+        if name in ignored:
+            by_reason.setdefault(ignored[name], []).append(name)
+    for reason, names in by_reason.items():
+        verb = "has" if len(names) == 1 else "have"
+        say(f"Warning: {', '.join(names)} {verb} no effect, as {reason}.")
 
 
 def duration(seconds: float) -> str:

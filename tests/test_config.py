@@ -8,7 +8,6 @@ from docs.settings import PAGE, rendered
 from raycap.config import Config, Phase, Section
 from raycap.errors import RaycapError
 from raycap.recipes import load_config, parse_overrides, recipe_names
-from raycap.storage import fingerprint
 
 
 def with_flags(*assignments, recipe="default"):
@@ -18,8 +17,35 @@ def with_flags(*assignments, recipe="default"):
 def test_each_recipe_is_valid_and_differs_from_the_others():
     configs = {load_config(name).model_dump_json() for name in recipe_names()}
     assert len(configs) == len(recipe_names()) >= 4
-    paper = load_config("paper", {"encoder.as_published": False})
-    assert paper == load_config("default", version=1) == Config()
+
+
+def test_each_field_declares_the_default_that_a_run_gets():
+    assert load_config().model_dump() == Config().model_dump()
+    assert (Config().encoder.int8, Config().decode.no_repeat) == (True, 3)
+
+
+def test_the_faster_encoder_is_a_default_only_where_it_was_measured():
+    def encoder(recipe, **settings):
+        found = load_config(recipe, {f"encoder.{k}": x for k, x in settings.items()}).encoder
+        return found.int8, found.size
+
+    assert encoder("default") == encoder("fast") == (True, 196)
+    for settings in ({"size": 224}, {"resize": 256}, {"grid": 16}):
+        assert encoder("default", **settings) == (True, 224)
+    assert encoder("paper") == encoder("default", name="facebook/dinov2-base") == (False, 224)
+    assert encoder("best", name="facebook/dinov2-small") == (True, 196)
+
+
+def test_a_family_has_defaults_of_its_own_which_a_recipe_overrides():
+    plain = load_config("default", {"model.family": "vlm"})
+    assert (plain.encoder.int8, plain.decode.no_repeat) == (False, 0)
+    assert load_config("vlm", {"encoder.int8": True}).encoder.int8
+
+
+def test_overrides_are_left_as_they_were_given():
+    overrides = {"train.phases": [{"epochs": 2}], "train.phases.0.epochs": 3}
+    assert load_config("default", overrides).train.phases[0].epochs == 3
+    assert overrides["train.phases"] == [{"epochs": 2}]
 
 
 def test_overrides_reach_into_lists_and_keep_the_rest():
@@ -69,7 +95,7 @@ def test_mistakes_are_explained(assignment, message):
         "model: [",
         "- a list",
         "seed: 1\nseed: 2",
-        "format_version: 2",
+        "format_version: 3",
         "extends: mine.yaml",
     ],
 )
@@ -153,15 +179,6 @@ def test_a_recipe_cannot_swell_or_nest_without_end(tmp_path):
         (tmp_path / "mine.yaml").write_text(text)
         with pytest.raises(RaycapError, match=r"mine\.yaml: .* over "):
             load_config(str(tmp_path / "mine.yaml"))
-
-
-def test_fingerprints_hold_only_the_newer_settings_that_are_in_use():
-    stored = {"skeleton_beam", "skeleton_gamma", "skeleton_words", "stop_threshold", "sentences"}
-    stored |= {"attribute_beam", "attribute_gamma", "attribute_words"}
-    assert Config().decode.for_key().keys() == stored
-    assert Config().decode.updated(top_p=1).for_key().keys() == {*stored, "top_p"}
-    # As the first release computed it.
-    assert fingerprint(load_config("post-word", version=1).for_key()) == "6644beac9a2a2bf0"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ from raycap.config import Phase
 from raycap.data.loader.batches import Batch
 from raycap.models.base import model_class
 from raycap.recipes import changed, load_config, recipe_names
-from raycap.recipes.ignored import given_names, warn_of_ignored
+from raycap.runs import RunFolder
+from raycap.stages.settings import settings_for
+from raycap.storage import Location
 from raycap.training import TrainerState
 from raycap.training.schedule import LRSchedule
 from tests.datasets import prepared_index, small_config, write_table
@@ -36,11 +38,9 @@ KINDS = [{}, {"decoder": "flat"}, {"sequence": "transformer"}, {"attention": Non
 
 
 @pytest.fixture
-def warnings(capsys):
+def warnings(capsys, tmp_path):
     def of(recipe="default", settings=None):
-        warn_of_ignored(
-            load_config(str(recipe), settings), given_names(str(recipe), settings or {})
-        )
+        settings_for(RunFolder(Location.of(tmp_path / "run")), str(recipe), settings or {})
         return capsys.readouterr().err.splitlines()
 
     return of
@@ -120,7 +120,7 @@ def test_a_users_recipes_count_unless_their_phases_are_replaced(warnings, tmp_pa
     decay, layers = warnings(mine)
     assert "train.phases.0.decay has" in decay and "model.layers, model.heads have" in layers
     assert warnings(mine, {"train.phases": [{"cosine": True}]}) == [layers]
-    stored = {"format_version": 1} | load_config(str(mine)).model_dump()
+    stored = {"format_version": 2} | load_config(str(mine)).model_dump()
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
     assert sorted(warnings(tmp_path / "config.yaml")) == [layers, decay]
 

@@ -49,28 +49,25 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
     ) -> None:
         import yaml
 
-        from raycap.recipes import parse_overrides, run_name
-        from raycap.recipes.ignored import given_names, warn_of_ignored
+        from raycap.recipes import run_name
         from raycap.runs import RunFolder
-        from raycap.stages.settings import config_for
+        from raycap.stages.settings import settings_for
         from raycap.storage import Location
 
-        load = options.loader(recipe, skip_damaged=skip_damaged)
         run = RunFolder.named(Location.of(storage), run_name(recipe) if name is None else name)
-        config = config_for(run, load, overwrite)
-        given = given_names(recipe, parse_overrides(options.set or []))
-        warn_of_ignored(config, given)
+        overrides = options.loader(recipe, skip_damaged=skip_damaged).args[1]
+        settings = settings_for(run, recipe, overrides, overwrite)
         if dry_run:
             from raycap.stages.dry_run import describe_run
 
-            plan = describe_run(data, config, run, overwrite, address, given)
+            plan = describe_run(data, settings.config, run, overwrite, address, settings.given)
             resolved = {"config": plan.pop("config")}
             print(yaml.safe_dump(plan, sort_keys=False), end="")
             print(yaml.safe_dump(resolved, sort_keys=False, default_flow_style=None), end="")
             return
         from raycap.stages.pipeline import run_stages
 
-        if scores := run_stages(data, config, run, last, overwrite, address, given):
+        if scores := run_stages(data, settings, run, last, overwrite, address):
             print_evaluation(scores)
             print(f"\nThe report is {run.report}")
         print(f"Prepared for {run.place}" if last == "prepare" else f"The model is in {run.model}")

@@ -19,7 +19,6 @@ from raycap.config.model import (
 from raycap.config.running import ResourceConfig, TrackingConfig
 from raycap.config.search import SearchConfig
 from raycap.config.section import (
-    ADDED,
     Checked,
     Count,
     Ignored,
@@ -35,12 +34,12 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0)] = 0
     """Initial weights, order and dropout. Splits do not depend on it."""
     data: DataConfig = DataConfig()
-    audit: Annotated[AuditConfig, ADDED] = AuditConfig()
+    audit: AuditConfig = AuditConfig()
     text: TextConfig = TextConfig()
     encoder: EncoderConfig = EncoderConfig()
     model: AnyModelConfig = Field(default_factory=dict, validate_default=True)
     train: TrainConfig = TrainConfig()
-    search: Annotated[SearchConfig, ADDED] = SearchConfig()
+    search: SearchConfig = SearchConfig()
     decode: DecodeConfig = DecodeConfig()
     tune: TuneConfig = TuneConfig()
     evaluate: EvaluateConfig = EvaluateConfig()

@@ -4,7 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from raycap.config.section import ADDED, Count, Probability, Section
+from raycap.config.section import Count, Probability, Section
+from raycap.migrations import WHEN_ABSENT
 
 ParserName = Literal["chunker", "stanza", "corenlp", "corenlp-sr"]
 
@@ -15,7 +16,7 @@ def _fraction_or_count(value: float) -> float:
     return value
 
 
-Share = Annotated[float, Field(gt=0), AfterValidator(_fraction_or_count)]
+SplitSize = Annotated[float, Field(gt=0), AfterValidator(_fraction_or_count)]
 DataFormat = Literal[
     "coco", "karpathy", "flickr", "stanford", "fscoco", "csv", "tsv", "jsonl", "json", "parquet",
     "txt", "xmp", "webdataset",
@@ -33,10 +34,10 @@ def _text_encoding(name: str) -> str:
 class DataConfig(Section):
     images: str | None = None
     """Folder or zip file of the images, if not near the caption file. Also `--images`."""
-    val: Share | None = None
+    val: SplitSize | None = None
     """Size of the validation set, if the data has [none](data.md#splits): a fraction or a count.
     Null: 10%, at most 5,000 images."""
-    test: Share | None = None
+    test: SplitSize | None = None
     """Size of the test set, in the same way"""
     group: str | None = None
     """A column or field. Images with the same value stay in the same split."""
@@ -55,13 +56,11 @@ class DataConfig(Section):
     extensions or a folder. Also `--caption-column`."""
     split_column: str | None = None
     """The column or JSON field that holds the split. Null: `split`. Also `--split-column`."""
-    split_folders: Annotated[bool, ADDED] = True
+    split_folders: bool = True
     """If the data states no splits, take them from [folders](data.md#splits) such as `train2017`
     and `val2017`"""
-    skip_flagged: Annotated[bool, ADDED] = True
+    skip_flagged: bool = True
     """Leave out captions that the data [marks as rejected](data.md#what-is-no-caption)"""
-    heic: Annotated[bool, ADDED] = True
-    """Count the HEIC files in a folder among its images"""
     prefix_keys: bool | None = None
     """Prefix each image's name with its shard's. Null: only if shards [reuse
     keys](data.md#existing-shards)."""
@@ -72,15 +71,17 @@ class DataConfig(Section):
     small dataset may have up to five problems."""
     skip_damaged: bool = False
     """Skip damaged shards instead of stopping. Also `--skip-damaged`."""
-    drafts: Annotated[str | None, ADDED] = None
+    drafts: str | None = None
     """A table of [model-written captions](teaching.md) of more images, for training only"""
-    drafts_keep: Annotated[float, Field(gt=0, le=1), ADDED] = 0.8
+    drafts_keep: Annotated[float, Field(gt=0, le=1)] = 0.8
     """The most confident share of the drafts, which is kept"""
-    drafts_images: Annotated[str | None, ADDED] = None
+    drafts_images: str | None = None
     """Folder of the drafts' images, if not near their table"""
 
 
 class TextConfig(Section):
+    left_out_of_keys = WHEN_ABSENT["text"]
+
     parser: ParserName = "chunker"
     """The [parser](parsing.md#parsers) that splits captions: `chunker`, `stanza`, `corenlp` or
     `corenlp-sr`"""
@@ -89,13 +90,13 @@ class TextConfig(Section):
     distill: Annotated[int, Field(ge=100)] | None = None
     """Run a slow parser on only this many captions, then [train a chunker](parsing.md#during-a-run)
     for the rest"""
-    language: Annotated[str, Field(pattern=r"^[a-z]{2,4}(-[a-z]+)?$"), ADDED] = "en"
+    language: Annotated[str, Field(pattern=r"^[a-z]{2,4}(-[a-z]+)?$")] = "auto"
     """The captions' [language](parsing.md#other-languages): `en`, another code for stanza such as
     `de`, or `auto`, which trains a flat model unless they look English"""
-    written: Annotated[bool, ADDED] = False
+    written: bool = True
     """Write [capitals, punctuation and spacing](quality.md#text-as-it-was-written) as the training
     captions do. False: normalised words."""
-    rare_words: Annotated[bool, ADDED] = False
+    rare_words: bool = True
     """Keep the words below the thresholds, as two tokens each. False: they cannot be written."""
     skeleton_threshold: Count = 5
     """Minimum count in training for a skeleton word (any word, in a flat model) to be a token of

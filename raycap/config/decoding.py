@@ -5,9 +5,10 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
-from raycap.config.section import ADDED, Positive, Probability, Section
+from raycap.config.section import Positive, Probability, Section
+from raycap.migrations import WHEN_ABSENT
 
 Grid = dict[str, list[float]]  # The values to try for each setting.
 Prompt = Annotated[str, Field(max_length=4000)]
@@ -71,6 +72,9 @@ def combinations(grid: Grid) -> list[dict[str, float]]:
 class DecodeConfig(Section):
     """How captions are searched for. A flat model reads the skeleton's settings."""
 
+    model_config = ConfigDict(use_attribute_docstrings=True)  # For `--help` and the HTTP API.
+    left_out_of_keys = WHEN_ABSENT["decode"]
+
     skeleton_beam: Beam = 5
     """Beam size for the skeleton"""
     skeleton_gamma: Gamma = 0.1
@@ -81,39 +85,40 @@ class DecodeConfig(Section):
     """Beam size for the attributes"""
     attribute_gamma: Gamma = 0.9
     """Length bonus per attribute word. Higher describes each thing in more detail."""
-    attribute_words: Annotated[int, Field(ge=0, le=50)] = 5
+    attribute_words: Annotated[int, Field(ge=0, le=50)] = 8
     """Maximum attributes per skeleton word"""
     stop_threshold: Probability = 0.5
     """A paragraph ends when its stop probability exceeds this. Higher writes more sentences."""
     sentences: Annotated[int, Field(ge=1, le=50)] = 6
     """Maximum sentences of a paragraph, or of a `vlm` caption"""
-    candidates: Annotated[Beam, ADDED] = 1
+    candidates: Beam = 1
     """Add attributes to this many skeletons, then [rerank](quality.md#decoding) the whole
     captions"""
-    no_repeat: Annotated[int, Field(ge=0, le=10), ADDED] = 0
+    no_repeat: Annotated[int, Field(ge=0, le=10)] = 3
     """Block repeated n-grams of this length within a sentence. 0: off."""
-    repeat_penalty: Annotated[float, Field(ge=0, le=100), ADDED] = 0.0
+    repeat_penalty: Annotated[float, Field(ge=0, le=100)] = 1.0
     """Above 0, a word that the sentence already has earns no γ and costs this much. Articles and
     the like are free."""
-    top_p: Annotated[Probability, ADDED] = 0.0
+    top_p: Probability = 0.0
     """Above 0, use nucleus sampling instead of beam search. Only for captioning: a run refuses
     it."""
-    temperature: Annotated[float, Field(ge=0.01, le=100), ADDED] = 1.0
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     """Temperature for `top_p` sampling. Higher is more varied."""
-    prompt: Annotated[Prompt | None, ADDED] = None
-    """`vlm` only: the instruction to caption with. Null: the one it was trained with."""
-    max_tokens: Annotated[Annotated[int, Field(ge=1, le=2048)] | None, ADDED] = None
-    """`vlm` only: maximum tokens. Null: 1.5 times a long training caption, and at least 64."""
-    plain: Annotated[bool, ADDED] = False
+    prompt: Prompt | None = None
+    """`vlm` only: the instruction to caption with. By default, the one it was trained with."""
+    max_tokens: Annotated[int, Field(ge=1, le=2048)] | None = None
+    """`vlm` only: maximum tokens. By default 1.5 times a long training caption, and at least
+    64."""
+    plain: bool = False
     """Give normalised words: lower case, without punctuation"""
-    max_chars: Annotated[Annotated[int, Field(ge=1, le=10_000)] | None, ADDED] = None
-    """Maximum characters of the caption as it is written. Null: any. This and the next three are
-    [constraints](constraints.md), only for captioning: a run refuses them."""
-    ban: Annotated[Phrases, _phrases(MOST_BANNED), ADDED] = ()
+    max_chars: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """Maximum characters of the caption as it is written. Like every
+    [constraint](constraints.md), it is only for captioning: a run refuses it."""
+    ban: Annotated[Phrases, _phrases(MOST_BANNED)] = ()
     """Words or phrases that no caption holds, in any case"""
-    require: Annotated[Phrases, _phrases(MOST_REQUIRED), ADDED] = ()
+    require: Annotated[Phrases, _phrases(MOST_REQUIRED)] = ()
     """Words or phrases that every caption holds"""
-    prefix: Annotated[str | None, AfterValidator(_prefix), ADDED] = None
+    prefix: Annotated[str | None, AfterValidator(_prefix)] = None
     """The text that every caption starts with"""
 
     @property
@@ -141,7 +146,14 @@ class DecodeConfig(Section):
         return max(self.skeleton_words, self.attribute_words)
 
 
+# For a model that is not the run's result: a scaffold, or a pretrained model as it is. Stored keys
+# hold these values.
+PLAIN_BEAM_SEARCH = DecodeConfig(skeleton_beam=3, attribute_words=5, no_repeat=0, repeat_penalty=0)
+
+
 class TuneConfig(Section):
+    left_out_of_keys = WHEN_ABSENT["tune"]
+
     skeleton_beam: Annotated[list[Beam], Field(min_length=1)] = [1, 3, 5]
     """Values to try"""
     skeleton_gamma: Annotated[list[Gamma], Field(min_length=1)] = [0.1, 0.4, 0.7, 1.0]
@@ -152,9 +164,9 @@ class TuneConfig(Section):
     """Values to try"""
     stop_threshold: Annotated[list[Probability], Field(min_length=1)] = [0.3, 0.5, 0.7]
     """Values to try"""
-    words: Annotated[Positive | None, ADDED] = None
+    words: Positive | None = None
     """[Target mean caption length](quality.md#a-target-length), in words. Null: any."""
-    words_within: Annotated[Positive, ADDED] = 0.5
+    words_within: Positive = 0.5
     """Tolerance around that length, in words"""
 
     def grid(self, settings: Collection[str]) -> Grid:

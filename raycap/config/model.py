@@ -10,8 +10,9 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 from raycap.config.capabilities import Capabilities
 from raycap.config.data import TextConfig
 from raycap.config.decoding import DecodeConfig, Grid, TuneConfig
-from raycap.config.section import ADDED, Count, Ignored, Section
+from raycap.config.section import Count, Ignored, Section
 from raycap.config.training import Phase, TrainConfig
+from raycap.migrations import WHEN_ABSENT
 
 DEFAULT_FAMILY = "skeleton_key"
 ENTRY_POINT_GROUP = "raycap.families"
@@ -22,31 +23,44 @@ _BUILT_IN = {
 }
 WordCounts = Mapping[str, Mapping[str, int]]  # As DatasetIndex.word_counts.
 Pixels = Annotated[int, Field(ge=16, le=2048)]
+DEFAULT_ENCODER = "facebook/dinov2-small"
+_PATCHES_AT_196_PX = 14  # Along each side.
+
+
+def _is_default_encoder(settings: dict[str, Any]) -> bool:
+    """What int8 and a smaller input cost in CIDEr was measured on this encoder alone."""
+    return settings.get("name") == DEFAULT_ENCODER
+
+
+def _default_size(settings: dict[str, Any]) -> int:
+    needs_more = settings.get("resize") or settings.get("grid", 0) > _PATCHES_AT_196_PX
+    return 196 if _is_default_encoder(settings) and not needs_more else 224
 
 
 class EncoderConfig(Section):
-    name: str = "facebook/dinov2-small"
+    left_out_of_keys = WHEN_ABSENT["encoder"] | {
+        "resize": None,
+        "output": "grid",
+        "keep_lines": False,
+    }
+
+    name: str = DEFAULT_ENCODER
     """`timm/NAME`, `torchvision/NAME`, or a transformers model's id or folder"""
     pretrained: bool = True
     """False: fixed random weights, for tests"""
-    size: Pixels = 224
-    """Input size in pixels. Images are resized to a square, ignoring aspect ratio. 224 for an
-    encoder other than the default."""
+    grid: Count = 7
+    """Average-pool larger feature maps to `grid` × `grid` locations"""
     resize: Pixels | None = None
     """Resize to this, then crop to `size`: randomly with `features: live`, otherwise in the
     centre"""
-    grid: Count = 7
-    """Average-pool larger feature maps to `grid` × `grid` locations"""
-    pooled: Annotated[bool, ADDED] = False
+    size: Pixels = Field(default_factory=_default_size)
+    """Input size in pixels. Images are resized to a square, ignoring aspect ratio. 224 for an
+    encoder other than the default, with `resize`, or with a `grid` over 14."""
+    pooled: bool = False
     """Also use the encoder's [embedding of the whole image](quality.md#the-encoder)"""
-    vision_only: Annotated[bool, ADDED] = False
-    """Of an image-text model such as SigLIP, load and store only the vision tower"""
-    as_published: Annotated[bool, ADDED] = False
-    """Of a transformers model, scale and order the channels as its own image processor does, and
-    turn off ViT-MAE's masking"""
-    bf16: Annotated[bool, ADDED] = False
+    bf16: bool = False
     """Encode in bf16 on a CPU that has it, as a GPU always does"""
-    int8: Annotated[bool, ADDED] = False
+    int8: bool = Field(default_factory=_is_default_encoder)
     """[Multiply in 8-bit integers](performance.md#the-encoder) on an x86 CPU. False for an
     encoder other than the default."""
     stage: int | None = None
@@ -71,8 +85,10 @@ class ModelConfig(Section):
 
     model_path: ClassVar[str]  # The family's CaptionModel, as "module:Class".
     files: ClassVar[tuple[str, ...]] = ("decoder.safetensors",)  # In `model/`, the weights first.
+    # The family's defaults for other sections, by dotted name, where they differ from the fields'.
+    other_defaults: ClassVar[dict[str, Any]] = {}
 
-    family: Annotated[str, ADDED] = DEFAULT_FAMILY
+    family: str = DEFAULT_FAMILY
     """The model family: `skeleton_key`, [`vlm`](vlm.md), or [your
     own](extending.md#a-model-family)"""
     level: Literal["sentence", "paragraph"] = "sentence"

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import re
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -16,7 +16,6 @@ Positive = Annotated[float, Field(gt=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
-# Marks a setting that some stored fingerprints lack. At its default it must not change them.
 ADDED = "added"
 Ignored = dict[str, str]  # Settings that no value would give an effect, each with the reason.
 
@@ -60,6 +59,7 @@ class Checked(BaseModel):
 
 class Section(Checked):
     model_config = ConfigDict(coerce_numbers_to_str=True)
+    left_out_of_keys: ClassVar[dict[str, Any]] = {}  # See `migrations.WHEN_ABSENT`.
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -83,14 +83,7 @@ class Section(Checked):
                     return validate(reading)
             raise
 
-    @pydantic.model_serializer(mode="wrap")
-    def _dump(self, dump: Callable[[Any], Any], info: pydantic.SerializationInfo) -> Any:
-        values = dump(self)
-        for name, field in type(self).model_fields.items() if info.context == ADDED else ():
-            if ADDED in field.metadata and getattr(self, name) == field.default:
-                values.pop(name, None)
-        return values
-
     def for_key(self, **options: Any) -> dict[str, Any]:
-        """`model_dump`, for a fingerprint."""
-        return self.model_dump(context=ADDED, **options)
+        """`model_dump`, for a fingerprint. It depends on the values alone, never on a default."""
+        values, omitted = self.model_dump(**options).items(), self.left_out_of_keys.items()
+        return dict(item for item in values if item not in omitted)

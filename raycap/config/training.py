@@ -4,7 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raycap.config.section import ADDED, Count, Ignored, Positive, Section, Share, ignored_if
+from raycap.config.section import Count, Ignored, Positive, Section, Share, ignored_if
+from raycap.migrations import WHEN_ABSENT
 
 Part = Literal["skeleton", "attributes", "scaffold", "encoder"]
 Metric = Literal["CIDEr", "Pairs", "CIDEr+Pairs", "Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L"]
@@ -12,6 +13,8 @@ Epochs = Annotated[float, Field(ge=0)]
 
 
 class Phase(Section):
+    left_out_of_keys = WHEN_ABSENT["phase"]
+
     name: Annotated[str, Field(pattern=r"^[\w-]+$")] = "joint"
     """The phase's name in checkpoints and curves"""
     trains: Annotated[list[Part], Field(min_length=1)] = ["skeleton", "attributes"]
@@ -20,17 +23,17 @@ class Phase(Section):
     objective: Literal["cross_entropy", "self_critical"] = "cross_entropy"
     """`cross_entropy` (the mean per token), or [`self_critical`](quality.md#self-critical-training)
     to optimise CIDEr directly"""
-    samples: Annotated[int, Field(ge=2, le=100), ADDED] = 5
+    samples: Annotated[int, Field(ge=2, le=100)] = 5
     """Self-critical: captions sampled per image"""
-    temperature: Annotated[float, Field(ge=0.01, le=100), ADDED] = 0.6
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 0.6
     """Self-critical: sampling temperature"""
-    reference_weight: Annotated[float, Field(ge=0), ADDED] = 0.05
+    reference_weight: Annotated[float, Field(ge=0)] = 0.05
     """Self-critical: also train on the reference captions, as samples with this advantage"""
-    pairs_weight: Annotated[float, Field(ge=0), ADDED] = 0.0
+    pairs_weight: Annotated[float, Field(ge=0)] = 0.0
     """Self-critical: add this many times [Pairs](scores.md#pairs) to the reward"""
-    label_smoothing: Annotated[Share, ADDED] = 0.0
+    label_smoothing: Share = 0.0
     """Cross-entropy: label smoothing"""
-    scheduled_sampling: Annotated[Share, ADDED] = 0.0
+    scheduled_sampling: Share = 0.0
     """Cross-entropy: fraction of the skeleton's input words replaced by its own predictions. It
     rises linearly from 0 to this value."""
     features: Literal["cached", "live"] = "cached"
@@ -48,9 +51,9 @@ class Phase(Section):
     """Initial learning rate of the decoder"""
     encoder_learning_rate: Positive = 1e-5
     """Initial learning rate of the encoder. It follows the same schedule."""
-    warmup: Annotated[Epochs, ADDED] = 0.0
+    warmup: Epochs = 0.0
     """Epochs of linear warm-up, such as 0.5"""
-    cosine: Annotated[bool, ADDED] = False
+    cosine: bool = False
     """Cosine decay to 0 over `epochs`, instead of `decay`"""
     decay: Annotated[float, Field(gt=0, le=1)] = 0.8
     """Multiplies the learning rate after each epoch"""
@@ -58,7 +61,7 @@ class Phase(Section):
     """Apply `decay` only after this many epochs without a better validation score"""
     halve_on_plateau: bool = False
     """Halve the learning rate once, the first time that validation loss fails to fall"""
-    average: Annotated[Epochs, ADDED] = 0.0
+    average: Epochs = 0.0
     """Validate and save an exponential moving average (EMA) of the weights, over about this many
     epochs. 0: off."""
     clip: Positive = 1.0
@@ -112,7 +115,7 @@ class TrainConfig(Section):
     caption's tokens."""
     validation_images: Count = 5000
     """Maximum images used for validation and tuning"""
-    select_by: Metric = "CIDEr"
+    select_by: Metric = "CIDEr+Pairs"
     """Validation metric that picks the checkpoint and decoding settings: `CIDEr`,
     [`Pairs`](scores.md#pairs), their sum `CIDEr+Pairs`, `Bleu_1` to `Bleu_4`, or `ROUGE_L`"""
     start_from: str | None = None

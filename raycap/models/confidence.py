@@ -16,7 +16,8 @@ from pydantic import Field
 from raycap.config import Checked, Count
 from raycap.config.section import Positive
 from raycap.errors import RaycapError
-from raycap.models.base import FORMAT_VERSION, CaptionModel
+from raycap.migrations import read_stored, write_stored
+from raycap.models.base import CaptionModel
 from raycap.models.outputs import Hypothesis
 from raycap.models.weights import Checksums, read_tensors, write_tensors
 from raycap.storage import Location
@@ -104,13 +105,13 @@ class Calibration:
             tensors = {name: torch.tensor(x) for name, x in vars(self.prototypes).items()}
             checksums[_PROTOTYPES] = write_tensors(folder / _PROTOTYPES, tensors)
         stored = _Stored(probit=self.probit, sha256=checksums)
-        (folder / _FIT).write_json({"format_version": FORMAT_VERSION} | stored.model_dump())
+        write_stored(folder / _FIT, stored.model_dump())
 
     @classmethod
     def load(cls, folder: Location, model: CaptionModel) -> Self:
         if not is_calibrated(folder):
             return cls(model)
-        stored = _Stored.checked((folder / _FIT).read_versioned(FORMAT_VERSION), str(folder / _FIT))
+        stored = _Stored.checked(read_stored(folder / _FIT), str(folder / _FIT))
         prototypes = None
         if stored.sha256:
             tensors = read_tensors(folder / _PROTOTYPES, stored.sha256)

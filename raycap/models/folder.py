@@ -10,14 +10,17 @@ from pydantic import Field
 from torch import Tensor
 
 import raycap
-from raycap.config import DEFAULT_FAMILY, AnyModelConfig, Checked, Count, DecodeConfig, ModelConfig
+from raycap.config import AnyModelConfig, Checked, Count, DecodeConfig, ModelConfig
 from raycap.errors import RaycapError
-from raycap.models.base import FORMAT_VERSION, CaptionModel, model_class
+from raycap.migrations import read_stored, write_stored
+from raycap.models.base import CaptionModel, model_class
 from raycap.models.confidence import CALIBRATION_FILES
 from raycap.models.vision.description import DESCRIPTION, EncoderDescription
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.models.weights import Checksums, checksums_of, read_tensors
 from raycap.storage import Location
+
+_DECODING = "decoding.json"
 
 
 class _Description(Checked):
@@ -53,6 +56,10 @@ class ModelFolder:
         return self.place / "encoder"
 
     @property
+    def dials(self) -> Location:
+        return self.place / "dials.json"
+
+    @property
     def weights(self) -> Location:
         return self.place / self.config().files[0]
 
@@ -78,13 +85,14 @@ class ModelFolder:
     def save_description(self, config: ModelConfig, metadata: dict[str, Any]) -> None:
         settings = config.model_dump()
         header = {"raycap": raycap.__version__, "family": settings.pop("family"), "model": settings}
-        self._write(self.description.name, header | metadata | {"sha256": checksums_of(self.place)})
+        write_stored(self.description, header | metadata | {"sha256": checksums_of(self.place)})
 
     def save_decoding(self, settings: DecodeConfig) -> None:
-        self._write("decoding.json", settings.model_dump())
+        write_stored(self.place / _DECODING, settings.model_dump())
 
     def decoding(self) -> DecodeConfig:
-        stored = DecodeConfig.checked(self._read("decoding.json"), f"{self.place}/decoding.json")
+        file = self.place / _DECODING
+        stored = DecodeConfig.checked(read_stored(file), str(file))
         # A run ignores a prompt that its model cannot take, while captioning would refuse it.
         if stored.prompt is not None and "prompt" not in self.config().capabilities.settings:
             return stored.model_copy(update={"prompt": None})
@@ -92,6 +100,18 @@ class ModelFolder:
 
     def config(self) -> ModelConfig:
         return self._description().model
+
+    def settings_to_match(self, model: ModelConfig) -> dict[str, Any]:
+        """By dotted name, what `model` and its encoder need to start from these weights."""
+        source = self.config()
+        if source.family != model.family:
+            raise RaycapError(
+                f"train.start_from: {self.place} is of another family, {source.family}."
+            )
+        encoder = EncoderDescription.read(self.encoder).config
+        free = model.ignored_in_transfer(source)
+        settings = {f"encoder.{name}": value for name, value in encoder}
+        return settings | {f"model.{name}": value for name, value in source if name not in free}
 
     def check(self) -> Self:
         """Whatever is wrong with its two descriptions, without loading any weights."""
@@ -114,7 +134,7 @@ class ModelFolder:
     def load_model(self, trained: bool = True) -> CaptionModel:
         """Without its `trained` weights, a pretrained model is what it was before the run."""
         description, weights = self._description(), self.read_weights()
-        metadata = self._read(self.description.name) | {"shape": description.shape}
+        metadata = read_stored(self.description) | {"shape": description.shape}
         with self._explaining():
             config = description.model
             model = model_class(config).from_files(config, self.place, metadata)
@@ -123,9 +143,9 @@ class ModelFolder:
         return model.eval()
 
     def _description(self) -> _Description:
-        stored = self._read(self.description.name)
+        stored = read_stored(self.description)
         if isinstance(settings := stored.get("model"), dict):
-            settings["family"] = stored.get("family", DEFAULT_FAMILY)
+            settings["family"] = stored.get("family")
         return _Description.checked(stored, str(self.description))
 
     def _check_shape(self, given: tuple[int, int]) -> None:
@@ -136,10 +156,10 @@ class ModelFolder:
             )
 
     def _add_encoder_checksums(self) -> None:
-        """An encoder that an earlier release cached has none."""
+        """A cached encoder may have none, and a model that is shared should."""
         file = self.encoder / DESCRIPTION
-        if file.exists() and "sha256" not in (stored := file.read_json()):
-            file.write_json(stored | {"sha256": checksums_of(self.encoder)})
+        if file.exists() and "sha256" not in (stored := read_stored(file)):
+            write_stored(file, stored | {"sha256": checksums_of(self.encoder)})
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -151,11 +171,3 @@ class ModelFolder:
             raise RaycapError(
                 f"{self.place}: its files do not belong together ({cause}). Copy the folder again."
             ) from error
-
-    def _write(self, name: str, content: dict) -> None:
-        (self.place / name).write_json({"format_version": FORMAT_VERSION} | content)
-
-    def _read(self, name: str) -> dict:
-        content = (self.place / name).read_versioned(FORMAT_VERSION)
-        del content["format_version"]
-        return content

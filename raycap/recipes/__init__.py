@@ -1,20 +1,30 @@
 """Named YAML configs, and turning a recipe and `--set` values into a Config."""
 
+import copy
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
-from raycap.config import DEFAULT_FAMILY, Config
+from raycap.config import Config
 from raycap.errors import RaycapError
+from raycap.migrations import migrate
 from raycap.plaintext import decode_and_warn
-from raycap.recipes.defaults import DEFAULTS, LATEST, encoder_defaults
 from raycap.recipes.values import parse_value, parse_yaml
 from raycap.storage import Location
 
-CONFIG_VERSION = 1
-Layer = tuple[str, dict[str, Any]]  # Some settings, and where they are from.
+
+class Layer(NamedTuple):
+    """Some settings, by nested or dotted names. A later layer overrides an earlier one."""
+
+    source: str  # A recipe's name or file, or `--set`.
+    values: dict[str, Any]
+    is_whole: bool = False  # A run's config.yaml has every setting, chosen or not.
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.source in recipe_names()
 
 
 def recipe_names() -> list[str]:
@@ -26,74 +36,54 @@ def run_name(recipe: str) -> str:
     return PurePath(recipe).stem
 
 
-def load_config(
-    recipe: str = "default", overrides: Mapping[str, Any] | None = None, version: int = LATEST
-) -> Config:
-    """The recipe of that name or in that file, with dotted `overrides` applied.
+def load_config(recipe: str = "default", overrides: Mapping[str, Any] | None = None) -> Config:
+    """The recipe of that name or in that file, with dotted `overrides` applied."""
+    return from_layers(read_layers(recipe, overrides))
 
-    An earlier `version` gives the defaults and recipes of an earlier release.
-    """
-    layers = [*_layers(recipe, version, extending=[]), ("--set", dict(overrides or {}))]
-    # A run's config.yaml serves as a recipe. It lacks only settings that did not exist yet.
-    stored = [values.pop("format_version", None) for _, values in layers[:-1]]
-    if any(stored) or _family(layers) != DEFAULT_FAMILY:
-        return _merged(layers)
-    layers.insert(0, (recipe, DEFAULTS[version]))
-    return _merged([(recipe, encoder_defaults(_merged(layers).encoder, version)), *layers])
+
+def read_layers(recipe: str, overrides: Mapping[str, Any] | None = None) -> list[Layer]:
+    """The recipes that `recipe` extends, from the first on, then itself, then the overrides."""
+    layers = [Layer("--set", dict(overrides or {}))]
+    while True:
+        values = _read_recipe(recipe)
+        is_whole = "format_version" in values
+        if is_whole:
+            values = migrate("config.yaml", values, recipe)
+        layers.insert(0, Layer(recipe, values, is_whole))
+        if "extends" not in values:
+            return layers
+        base = _base_of(recipe, str(values.pop("extends")))
+        if any(layer.source == base for layer in layers):
+            raise RaycapError(f"{recipe}: extends {base}, which leads back to it.")
+        recipe = base
+
+
+def from_layers(layers: list[Layer]) -> Config:
+    """Beneath the layers lie the defaults of the family that they choose."""
+    family = _merged(layers).model
+    return _merged([Layer(family.family, family.other_defaults), *layers])
 
 
 def _merged(layers: list[Layer]) -> Config:
+    """Checked after each layer, so that an error names the layer that caused it."""
     config = Config()
-    for source, values in layers:
-        config = changed(config, values, source)
+    for layer in layers:
+        config = changed(config, layer.values, layer.source)
     return config
 
 
-def read_values(recipe: str) -> dict[str, Any]:
-    values = parse_yaml(decode_and_warn(_recipe_bytes(recipe), recipe), recipe) or {}
-    if not isinstance(values, dict):
-        raise RaycapError(f"{recipe}: a recipe is a mapping of settings, such as `seed: 1`.")
-    return values
-
-
-def _layers(recipe: str, version: int, extending: list[str]) -> list[Layer]:
-    """The recipe's settings, after those of what it extends."""
-    earlier = resources.files(__name__) / "earlier" / f"{recipe}-{version}.yaml"
-    was_changed = recipe in recipe_names() and earlier.is_file()
-    values = parse_yaml(earlier.read_text("utf-8"), recipe) if was_changed else read_values(recipe)
-    if values.get("format_version", CONFIG_VERSION) != CONFIG_VERSION:
-        raise RaycapError(f"{recipe}: its format_version is of a later release. Upgrade raycap.")
-    if "extends" not in values:
-        return [(recipe, values)]
-    base = base_of(recipe, str(values.pop("extends")))
-    if base in extending:
-        raise RaycapError(f"{recipe}: extends {base}, which leads back to it.")
-    return [*_layers(base, version, [*extending, base]), (recipe, values)]
-
-
-def _family(layers: list[Layer]) -> str:
-    family: Any = DEFAULT_FAMILY
-    for _, values in layers:
-        section = values.get("model")
-        family = section.get("family", family) if isinstance(section, dict) else family
-        family = values.get("model.family", family)
-    return str(family)
-
-
-def base_of(recipe: str, extends: str) -> str:
-    if extends in recipe_names():
-        return extends
-    is_absolute = "://" in extends or extends.startswith(("/", "~"))
-    return str(Location.of(extends if is_absolute else Location.of(recipe).parent / extends))
-
-
 def changed(config: Config, changes: Mapping[str, Any], source: str) -> Config:
-    # Without the family's defaults, which another `model.family` would not know.
-    values = config.model_dump() | {"model": config.model.model_dump(exclude_defaults=True)}
-    # A run that resumes must tell a default that was asked for from one that was left alone.
-    values["data"] = config.data.model_dump(exclude_unset=True)
-    for key, value in changes.items():
-        _assign(values, str(key), value, f"{source} {key}")
+    return assigned(config, changes.items(), source)
+
+
+def assigned(config: Config, changes: Iterable[tuple[str, Any]], source: str) -> Config:
+    """`config` after each change in turn. Errors name `source`."""
+    values = config.model_dump()
+    # Another `model.family` would not know this one's defaults, and another encoder has its own.
+    values["model"] = config.model.model_dump(exclude_defaults=True)
+    values["encoder"] = config.encoder.model_dump(exclude_unset=True)
+    for key, value in changes:
+        _assign(values, str(key), copy.deepcopy(value), f"{source} {key}")
     return Config.checked(values, source)
 
 
@@ -115,6 +105,13 @@ def parse_overrides(assignments: list[str]) -> dict[str, Any]:
     return overrides
 
 
+def _read_recipe(recipe: str) -> dict[str, Any]:
+    values = parse_yaml(decode_and_warn(_recipe_bytes(recipe), recipe), recipe) or {}
+    if not isinstance(values, dict):
+        raise RaycapError(f"{recipe}: a recipe is a mapping of settings, such as `seed: 1`.")
+    return values
+
+
 def _recipe_bytes(recipe: str) -> bytes:
     names = recipe_names()
     if recipe in names:
@@ -124,6 +121,13 @@ def _recipe_bytes(recipe: str) -> bytes:
     nearest = difflib.get_close_matches(recipe, names, n=1)
     hint = f"Did you mean '{nearest[0]}'?" if nearest else f"The recipes are: {', '.join(names)}."
     raise RaycapError(f"{recipe}: neither a recipe's name nor a file. {hint}")
+
+
+def _base_of(recipe: str, extends: str) -> str:
+    if extends in recipe_names():
+        return extends
+    is_absolute = "://" in extends or extends.startswith(("/", "~"))
+    return str(Location.of(extends if is_absolute else Location.of(recipe).parent / extends))
 
 
 def _assign(node: Any, key: str, value: Any, place: str) -> None:

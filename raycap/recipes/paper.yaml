@@ -4,7 +4,6 @@ text:
   written: false
   rare_words: false
 encoder:
-  vision_only: false
   size: 224
   int8: false
 model:

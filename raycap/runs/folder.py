@@ -9,25 +9,34 @@ import yaml
 
 from raycap.config import Config, DecodeConfig
 from raycap.data.cache import DatasetIndex
+from raycap.data.shards.shard import Shard
+from raycap.data.shards.shard_set import read_manifest
 from raycap.errors import RaycapError
-from raycap.recipes import CONFIG_VERSION, changed, load_config, read_values
+from raycap.migrations import format_version, read_stored, write_stored
+from raycap.recipes import changed, load_config
 from raycap.storage import Location
 from raycap.storage.lock import Busy, locked
 
 FORMAT_VERSION = 1
-# These may change under a run's name: if they change its data, the data's fingerprint says so.
-TOLERANCE_SETTINGS = (
-    "max_rejected", "skip_damaged", "follow_links", "prefix_keys", "split_folders", "skip_flagged",
-    "heic",
-)  # fmt: skip
-# How runs were read whose config.yaml is from before these settings.
-_EARLIER_TOLERANCE = {
-    "max_rejected": 1.0,
-    "follow_links": True,
-    "prefix_keys": False,
-    "split_folders": False,
-    "heic": False,
-    "skip_flagged": False,
+# Raise it when the same files may be read as other samples. A run then goes on with its shards.
+READERS_VERSION = 2
+# What a resume may change. If one of these changes the samples, the data's fingerprint says so.
+_FREE_ON_RESUME: dict[str, Any] = {
+    "data": {
+        "images",
+        "drafts",
+        "drafts_images",
+        "max_rejected",
+        "skip_damaged",
+        "follow_links",
+        "prefix_keys",
+        "split_folders",
+        "skip_flagged",
+    },
+    "text": {"parser_model"},
+    "resources": True,
+    "evaluate": True,
+    "tracking": True,
 }
 _HINT = "Choose another --name, or replace that run with --overwrite."
 
@@ -82,31 +91,30 @@ class RunFolder:
     @staticmethod
     def read(file: Location) -> dict[str, Any]:
         """One of the run's JSON files. It is empty until its stage has written it."""
-        return file.read_versioned(FORMAT_VERSION) if file.exists() else {}
+        if not file.exists():
+            return {}
+        return {"format_version": format_version(file.name)} | read_stored(file)
 
     def load_config(self) -> Config:
-        config = load_config(str(self.config))
-        return self._with_data(config, _EARLIER_TOLERANCE)
-
-    def with_stored_tolerance(self, config: Config) -> Config:
-        """A run that resumes reads its data as it began to, unless told otherwise."""
-        if not self.config.exists():
-            return config
-        begun = _EARLIER_TOLERANCE | (read_values(str(self.config)).get("data") or {})
-        return self._with_data(config, {k: begun[k] for k in TOLERANCE_SETTINGS if k in begun})
-
-    def _with_data(self, config: Config, unless_given: dict[str, Any]) -> Config:
-        values = unless_given | config.data.model_dump(exclude_unset=True)
-        return config.model_copy(update={"data": config.data.checked(values, str(self.config))})
+        return load_config(str(self.config))
 
     def trained_config(self) -> Config:
         """With the settings that the data decided, and that a search chose, once it has."""
-        chosen = self.read(self.search_results).get("best", {}).get("settings", {})
-        return changed(self.load_config(), self.adapted() | chosen, str(self.search_results))
+        chosen = self.adapted() | self.searched_settings()
+        return changed(self.load_config(), chosen, str(self.search_results))
 
     def adapted(self) -> dict[str, Any]:
         """What the data changed. config.yaml keeps what was asked for, so that it resumes."""
-        return dict(self.read(self.record).get("adapted", {}))
+        return dict(self.read(self.record)["adapted"])
+
+    def searched_settings(self) -> dict[str, Any]:
+        """Those of the training search's winner, once there is one."""
+        return dict(self.read(self.search_results).get("best", {}).get("settings", {}))
+
+    def tuned_names(self, settings: DecodeConfig) -> list[str]:
+        """Those of `settings` that have the value which tuning chose."""
+        best = self.read(self.tune_results).get("best", {})
+        return [name for name, value in settings if name in best and best[name] == value]
 
     def tuned(self, settings: DecodeConfig) -> DecodeConfig:
         """With the values that tuning chose, once it has."""
@@ -117,14 +125,34 @@ class RunFolder:
         """Of the features that the model reads, which fine-tuning changes."""
         return str((record := self.read(self.record)).get("final", record["dataset"]))
 
-    def load_index(self) -> DatasetIndex | None:
-        """The data as the model's encoder sees it, unless the cache was deleted."""
-        key = self.dataset_key()
+    def load_index(self, key: str | None = None) -> DatasetIndex | None:
+        """By default the data as the model's encoder sees it. None if the cache was deleted."""
+        key = key or self.dataset_key()
         exists = DatasetIndex.place(self.cache, key).exists()
         return DatasetIndex.load(self.cache, key) if exists else None
 
+    def first_index(self) -> DatasetIndex | None:
+        """The data as the run began with it, before any fine-tuning of the encoder."""
+        return self.load_index(self.read(self.record)["dataset"])
+
+    def ingested_shards(self) -> list[Shard] | None:
+        """The shards that the run began with, if they were made from a table and are cached."""
+        cached = {}
+        for folder in (self.cache / "shards").children():
+            with contextlib.suppress(RaycapError):  # Another run may be writing it.
+                cached |= {shard.identity(): shard for shard in read_manifest(folder).shards}
+        if not (index := self.first_index()):
+            return None
+        identities = [files.features.name.removesuffix(".parquet") for files in index.shards]
+        return [cached[name] for name in identities] if cached.keys() >= set(identities) else None
+
+    def was_read_otherwise(self, data: str) -> bool:
+        """Whether the run began on the location `data`, with readers that have changed since."""
+        record = self.read(self.record)
+        return record["data"] == data and record["readers"] != READERS_VERSION
+
     def record_final_dataset(self, key: str) -> None:
-        self.record.write_json(self.read(self.record) | {"final": key})
+        write_stored(self.record, self.read(self.record) | {"final": key})
 
     def other_settings(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """By name: the run's own value, and that of `config`."""
@@ -133,12 +161,17 @@ class RunFolder:
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
     def refuse_other_settings(self, config: Config) -> None:
-        if self.record.exists() and (others := self.other_settings(config)):
-            listed = "; ".join(f"{n} was {a}, now {b}" for n, (a, b) in [*others.items()][:3])
-            hint = _HINT
-            if all(name.startswith("tune.") for name in others):
-                hint = f"To keep its model, edit its config.yaml and run `raycap tune`. {hint}"
-            raise RaycapError(f"{self.place}: holds a run with other settings ({listed}). {hint}")
+        if not self.record.exists() or not (others := self.other_settings(config)):
+            return
+        changes = [f"{name} was {old}, now {new}" for name, (old, new) in others.items()]
+        if all(name.startswith("tune.") for name in others):
+            hint = "To keep its model, edit its config.yaml and run `raycap tune`."
+        else:
+            hint = "To resume it as it began, leave out --recipe and --set."
+        raise RaycapError(
+            f"{self.place}: holds a run with other settings ({'; '.join(changes[:3])}). "
+            f"{hint} {_HINT}"
+        )
 
     def refuse_other_data(self, dataset: str) -> None:
         if self.read(self.record).get("dataset", dataset) != dataset:
@@ -148,7 +181,7 @@ class RunFolder:
             )
 
     def refuse_other_start(self, checksum: str | None) -> None:
-        if self.record.exists() and self.record.read_json().get("start") != checksum:
+        if self.record.exists() and self.read(self.record).get("start") != checksum:
             raise RaycapError(
                 f"{self.place}: began from other weights than train.start_from now holds. {_HINT}"
             )
@@ -161,16 +194,22 @@ class RunFolder:
         start: str | None,
         overwrite: bool,
         adapted: dict[str, Any] | None = None,
+        recipe: str = "default",
     ) -> None:
         """Record that this is the run of `config` on `data`, whose fingerprint is `dataset`."""
         if overwrite:
             self._clear()
-        values = {"format_version": CONFIG_VERSION} | config.model_dump()
+        values = {"format_version": format_version(self.config.name)} | config.model_dump()
         self.config.write_bytes(yaml.safe_dump(values, sort_keys=False).encode())
-        record: dict[str, Any] = {"data": data, "dataset": dataset, "start": start}
-        record |= {"adapted": adapted} if adapted else {}
-        kept = {} if overwrite else self.read(self.record)
-        self.record.write_json(kept | {"format_version": FORMAT_VERSION} | record)
+        record = {
+            "dataset": dataset,
+            "start": start,
+            "adapted": adapted or {},
+            "recipe": recipe,
+            "readers": READERS_VERSION,
+        }
+        earlier = {} if overwrite else self.read(self.record)
+        write_stored(self.record, record | earlier | {"data": data})  # The data may have moved.
 
     @contextlib.contextmanager
     def locked(self, stop: Callable[[RaycapError], None] = lambda _: None) -> Iterator[None]:
@@ -203,13 +242,9 @@ class RunFolder:
             output.remove()
 
 
-def dotted_settings(config: Config, for_key: bool = False) -> dict[str, Any]:
+def dotted_settings(config: Config) -> dict[str, Any]:
     """Dotted names and values, without those that leave the model as it is."""
-    data = {"images", "drafts", "drafts_images", *TOLERANCE_SETTINGS}
-    places: dict[str, Any] = {"data": data, "text": {"parser_model"}}
-    places |= dict.fromkeys(("resources", "evaluate", "tracking"), True)
-    dump = config.for_key if for_key else config.model_dump
-    return dict(_flattened("", dump(exclude=places)))
+    return dict(_flattened("", config.model_dump(exclude=_FREE_ON_RESUME)))
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """What a run checks before its long work, so that a mistake costs seconds and not hours."""
 
 import math
+import operator
 
 from raycap.config import Config, DataConfig, Ignored
 from raycap.data.cache import DatasetIndex
@@ -38,7 +39,7 @@ def check_setup(config: Config, run: RunFolder) -> ModelFolder | None:
         raise RaycapError(f"train.start_from: {start.place} is this run's own. Use another --name.")
     start.check().read_weights()
     for variant in variants:
-        if needed := unlike_start(start, variant):
+        if needed := _flags_to_match(start, variant):
             raise RaycapError(
                 f"train.start_from: {start.place} has another encoder or other sizes. "
                 f"To match it, add {' '.join(needed)}"
@@ -46,22 +47,12 @@ def check_setup(config: Config, run: RunFolder) -> ModelFolder | None:
     return start
 
 
-def unlike_start(source: ModelFolder, config: Config) -> list[str]:
-    """The flags without which its weights would have other shapes or meanings."""
-    model = source.config()
-    if model.family != config.model.family:
-        raise RaycapError(f"train.start_from: {source.place} is of another family, {model.family}.")
-    theirs = {
-        "encoder": EncoderDescription.read(source.encoder).config.model_dump(
-            exclude={"vision_only", "as_published"}
-        ),
-        "model": model.model_dump(exclude=config.model.ignored_in_transfer(model)),
-    }
+def _flags_to_match(start: ModelFolder, config: Config) -> list[str]:
+    """The flags without which the weights of `start` would have other shapes or meanings."""
     return [
-        f"--set {section}.{name}={'null' if value is None else value}"
-        for section, settings in theirs.items()
-        for name, value in settings.items()
-        if value != getattr(getattr(config, section), name)
+        f"--set {name}={'null' if value is None else value}"
+        for name, value in start.settings_to_match(config.model).items()
+        if value != operator.attrgetter(name)(config)
     ]
 
 

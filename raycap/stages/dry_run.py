@@ -17,7 +17,7 @@ from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
 from raycap.models.vision.siglip import check_siglip
-from raycap.recipes.ignored import warn_of
+from raycap.progress import warn_of_ignored
 from raycap.runs import RunFolder
 from raycap.runtime import Capacity, Cluster, pools
 from raycap.stages.checks import check_setup, ignored_by_data
@@ -34,14 +34,13 @@ def describe_run(
     address: str | None = None,
     given: Collection[str] = (),
 ) -> dict[str, Any]:
-    config = config if overwrite else run.with_stored_tolerance(config)
     if not check_setup(config, run):
         model_class(config.model).encoder_class.check_config(config.encoder, config.model)
     if config.audit.drop:
         check_siglip(config.audit.model)
     try_parser(*config.text.parser_arguments)
     source = open_source(data, config.data)
-    warn_of(ignored_by_data(source), given)
+    warn_of_ignored(ignored_by_data(source), given)
     if not overwrite:
         run.refuse_other_settings(config)
     if isinstance(source, CaptionTable):

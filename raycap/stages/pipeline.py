@@ -1,6 +1,5 @@
 """The stages in order, and single later stages again."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,16 +8,17 @@ from raycap.config import Config, DataConfig, EvaluateConfig, ResourceConfig, Te
 from raycap.data.cache import DatasetIndex
 from raycap.data.rejects import save_rejects_to, write_rejects
 from raycap.data.samples import warn_problems
+from raycap.data.shards import ShardSet
 from raycap.data.sources import open_source
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
 from raycap.models.folder import ModelFolder
-from raycap.models.loading import find_model, is_downloaded
+from raycap.models.vision.description import DESCRIPTION
 from raycap.models.vision.encoder import worker_memory
-from raycap.progress import say
+from raycap.progress import say, warn_of_ignored
 from raycap.recipes import changed
-from raycap.recipes.ignored import warn_of
 from raycap.runs import RunFolder
+from raycap.runs.loading import find_model, is_downloaded
 from raycap.runtime import Cluster
 from raycap.stages import checks
 from raycap.stages.context import working_on
@@ -28,7 +28,7 @@ from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.dropping import CaptionFilter
 from raycap.stages.prepare.ingest import ensure_shards
 from raycap.stages.report.stage import write_model_card, write_report
-from raycap.stages.settings import changes_for_data
+from raycap.stages.settings import RunSettings, changes_for_data
 from raycap.stages.tracking import Tracker, check_tracking
 from raycap.stages.train.hyperparameters import search
 from raycap.stages.train.stage import train
@@ -41,48 +41,42 @@ from raycap.training import TrainingPlan
 if TYPE_CHECKING:
     from ray.data import Dataset
 
+# Scoring needs words but no parse, so the quick parser serves whichever one trained the model.
+_WORDS_ONLY = TextConfig(language="en", written=False)
 LastStage = Literal["prepare", "train", "evaluate"]
 
 
 def run_stages(
     data: "str | Dataset",
-    config: Config,
+    settings: RunSettings,
     run: RunFolder,
     last: LastStage = "evaluate",
     overwrite: bool = False,
     address: str | None = None,
-    given: Collection[str] = (),
     objects: TuneObjects | None = None,
 ) -> dict[str, Any] | None:
-    """Do what is missing, up to `last`. Returns the scores if that is the evaluation.
-
-    `given` names the settings that the user chose, for warnings.
-    """
-    config = config if overwrite else run.with_stored_tolerance(config)
+    """Do what is missing, up to `last`. Returns the scores if that is the evaluation."""
+    config, objects = settings.config, objects or TuneObjects()
     start = checks.check_setup(config, run)
-    objects = objects or TuneObjects()
     if not run.search_results.exists() or overwrite:
         objects.check_can_search(config)
     source = open_source(data, config.data) if isinstance(data, str) else None
     name = data if isinstance(data, str) else dataset_ingest.NAME
-    warn_of(checks.ignored_by_data(source), given)
+    location = str(Location.of(data)) if isinstance(data, str) else name
+    warn_of_ignored(checks.ignored_by_data(source), settings.given)
     start_key = start.checksum() if start else None
     with working_on(run, config, address, overwrite) as context:
         cluster, profiler = context.cluster, context.profiler
-        if not overwrite:
+        resumes = run.record.exists() and not overwrite
+        if resumes:
             run.refuse_other_settings(config)
             run.refuse_other_start(start_key)
         if last != "prepare" and (overwrite or not run.model.exists()):
             checks.check_capacity(config, cluster.capacity())
+
         with profiler.of("prepare"):  # Before ingest, so that a wrong name fails in seconds.
-            if start:
-                encoder = prepare.adopt_encoder(start.encoder, run.cache)
-            else:
-                kind = model_class(config.model).encoder_class
-                new = kind.from_config(config.encoder, config.model)
-                checks.check_disk_for_model(new, run)
-                encoder = prepare.publish_encoder(new, run.cache)
-                del new
+            encoder = _recorded_encoder(run, config) if resumes else None
+            encoder = encoder or _new_encoder(run, config, start)
             cluster.worker_memory = worker_memory(encoder)
             dropping = CaptionFilter.of(config.audit)
         with profiler.of("ingest"), save_rejects_to(run.problems):
@@ -91,11 +85,14 @@ def run_stages(
             else:
                 found = ensure_shards(source, run.cache, config.data, partial(cluster.map, "check"))
             del source  # The caption table of a large set is worth freeing.
+            if resumes and run.was_read_otherwise(location):
+                found = _recorded_shards(run, name, found)
+
         sections = config.data, config.text, config.model
         with profiler.of("prepare"):
             work = prepare.plan(found.shards, encoder, run.cache, *sections)
             key = dropping.key(work) if dropping else work.key
-            if not overwrite:
+            if resumes:
                 run.refuse_other_data(key)
             checks.check_disk_for_features(work)
             index = prepare.prepare(work, cluster)
@@ -108,13 +105,12 @@ def run_stages(
                 index, dropped = dropping.apply(work, index, cluster)
             say(f"data: {dropped}. {index.size('train'):,} train images remain.")
             problems = dropped.problems() + problems
-        # Only now is an old run replaced: a mistake in the data or settings must not cost it.
-        resumes = run.record.exists() and not overwrite
-        adapted = run.adapted() if resumes else changes_for_data(config, index, given)
-        asked, config = config, changed(config, adapted, name)
+
+        adapted = run.adapted() if resumes else changes_for_data(config, index, settings.given)
+        config = changed(config, adapted, name)
         checks.check_trainable(name, index, config)
-        origin = str(Location.of(data)) if isinstance(data, str) else name
-        run.claim(asked, origin, key, start_key, overwrite, adapted)
+        # Only now is an old run replaced: a mistake in the data or settings must not cost it.
+        run.claim(settings.config, location, key, start_key, overwrite, adapted, settings.recipe)
         write_rejects(run.problems, problems)
         if work.distillation and work.distillation.agreement.exists():
             run.agreement.write_bytes(work.distillation.agreement.read_bytes())
@@ -133,13 +129,15 @@ def run_stages(
             with profiler.of("search"):
                 search(context, config, plan, objects)
             config = run.trained_config()
-        plan, context.tracker = replace(plan, args=config.training), Tracker(run, config)
+            plan = replace(plan, args=config.training)
+        context.tracker = Tracker(run, config)
         with profiler.of("train"):
             index = train(context, plan, prepare_with, may_reuse=not overwrite)
             run.record_final_dataset(index.key)
         if last == "train":
             write_model_card(run)
             return None
+
         with profiler.of("tune"):
             tune(context, config.tune, config.training, index)
         with profiler.of("evaluate"):
@@ -150,6 +148,39 @@ def run_stages(
     if not (run.report.exists() and (run.model / "README.md").exists()):
         write_report(run, found.shards)
     return scores
+
+
+def _new_encoder(run: RunFolder, config: Config, start: ModelFolder | None) -> Location:
+    """The folder in the cache from which the workers load the encoder."""
+    if start:
+        return prepare.adopt_encoder(start.encoder, run.cache)
+    encoder = model_class(config.model).encoder_class.from_config(config.encoder, config.model)
+    checks.check_disk_for_model(encoder, run)
+    return prepare.publish_encoder(encoder, run.cache)
+
+
+def _recorded_encoder(run: RunFolder, config: Config) -> Location | None:
+    """A copy of the encoder that the run began with, whatever its name would give today."""
+    index = run.first_index()
+    if index and (index.encoder / DESCRIPTION).exists():
+        return index.encoder
+    model = ModelFolder(run.model)
+    is_fine_tuned = any(phase.tunes_encoder for phase in config.training.phases)
+    if model.description.exists() and not is_fine_tuned:
+        return prepare.adopt_encoder(model.encoder, run.cache)
+    return None
+
+
+def _recorded_shards(run: RunFolder, name: str, found: ShardSet) -> ShardSet:
+    """The shards that an earlier release made of the run's table, if `found` are others."""
+    recorded = run.ingested_shards()
+    if not recorded or [x.identity() for x in recorded] == [x.identity() for x in found.shards]:
+        return found
+    say(
+        f"Note: {name} reads differently than when an earlier release began this run, which goes "
+        "on with the images and captions that it recorded. --overwrite would start it anew."
+    )
+    return ShardSet(recorded)
 
 
 def tune_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:
@@ -197,8 +228,7 @@ def evaluate_on(
         model.load_model().check_settings(settings)
     found = ensure_shards(source, cache, reading)
     encoder = prepare.adopt_encoder(model.encoder, cache)
-    # Scoring needs words but no parse, so the quick parser serves whichever one trained the model.
-    work = prepare.plan(found.shards, encoder, cache, reading, TextConfig(), family)
+    work = prepare.plan(found.shards, encoder, cache, reading, _WORDS_ONLY, family)
     checks.check_disk_for_features(work)
     with Cluster(address, log, resources) as cluster:
         cluster.worker_memory = worker_memory(encoder)

@@ -1,46 +1,123 @@
-"""The settings that a run gets: the defaults that it began with, and what its data decides."""
+"""The settings that a run gets: a new one from its recipe and its data, a resumed one its own.
 
-from collections.abc import Callable, Collection, Sized
-from functools import partial
+It also warns of settings that the user gave and that have no effect.
+"""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from raycap.config import Config
 from raycap.data.cache import DatasetIndex
-from raycap.progress import say
-from raycap.recipes.defaults import DEFAULTS, LATEST
+from raycap.errors import RaycapError
+from raycap.progress import describe_settings, say, warn_of_ignored
+from raycap.recipes import Layer, assigned, from_layers, read_layers, trial_configs
 from raycap.runs import RunFolder
 from raycap.storage import Location
 
+_MOST_LISTED = 3
 
-def config_for(run: RunFolder, load: Callable[[int], Config], overwrite: bool) -> Config:
-    """`load` takes a version of the defaults. Earlier ones serve what was made with them."""
-    latest = load(LATEST)
-    differences: Callable[[Config], Sized]
+
+@dataclass(frozen=True)
+class RunSettings:
+    config: Config
+    recipe: str = "default"  # The built-in one that the command names, or that its file extends.
+    given: Collection[str] = ()  # The dotted names that the user set, even if to their default.
+
+
+def settings_for(
+    run: RunFolder, recipe: str, overrides: Mapping[str, Any], overwrite: bool = False
+) -> RunSettings:
+    layers = read_layers(recipe, overrides)
+    built_in = next((layer.source for layer in reversed(layers) if layer.is_built_in), "default")
     if run.record.exists() and not overwrite:
-        made, differences = run.place, run.other_settings
-    elif latest.train.start_from:
-        # Imported here, so that a mistake in the settings is reported before torch loads.
-        from raycap.models.folder import ModelFolder
-        from raycap.stages.checks import unlike_start
-
-        start = ModelFolder.find(Location.of(latest.train.start_from))
-        made, differences = start.place, partial(unlike_start, start)
+        config = _resumed(run, layers, built_in)
     else:
-        return latest
-    if not differences(latest):
-        return latest
-    earlier = (load(version) for version in sorted(DEFAULTS, reverse=True)[1:])
-    nearest = min(latest, *earlier, key=lambda config: len(differences(config)))
-    if nearest is not latest and not differences(nearest):
-        say(f"Note: {made} was made with an earlier release's defaults, so this run keeps them.")
-    return nearest
+        config = _new(layers)
+    given = _given_names(layers)
+    _warn_of_ignored_settings(config, given)
+    return RunSettings(config, built_in, given)
+
+
+def _new(layers: list[Layer]) -> Config:
+    """The encoder and sizes of `train.start_from` are the defaults of a run that starts from it."""
+    config = from_layers(layers)
+    if not config.train.start_from:
+        return config
+    # Imported here, so that a mistake in the settings is reported before torch loads.
+    from raycap.models.folder import ModelFolder
+
+    start = ModelFolder.find(Location.of(config.train.start_from))
+    return from_layers([Layer(str(start.place), start.settings_to_match(config.model)), *layers])
+
+
+def _resumed(run: RunFolder, layers: list[Layer], built_in: str) -> Config:
+    """The run's config.yaml, with what the user sets on top. The run refuses most such changes.
+
+    The built-in recipe that it began with is not read again, as a release may have changed it.
+    """
+    began_with = run.read(run.record)["recipe"] or run.place.name
+    applied = [layer for layer in layers if built_in != began_with or not layer.is_built_in]
+    stored = run.load_config()
+    try:
+        config = assigned(stored, (x for layer in applied for x in layer.values.items()), "--set")
+    except RaycapError:
+        return from_layers(layers)  # It names the mistake, or else the run refuses the result.
+    with contextlib.suppress(RaycapError):  # Without the run, the command may be incomplete.
+        kept = run.other_settings(_new(layers))
+        if kept and not run.other_settings(config):
+            listed = {name: old for name, (old, _) in list(kept.items())[:_MOST_LISTED]}
+            more = ", …" if len(kept) > _MOST_LISTED else ""
+            say(
+                f"Note: {run.place} keeps the settings that it began with "
+                f"({describe_settings(listed)}{more}). --overwrite would start it anew."
+            )
+    return config
 
 
 def changes_for_data(config: Config, index: DatasetIndex, given: Collection[str]) -> dict[str, Any]:
-    """By dotted name. What the user chose stays."""
+    """What a new run changes to suit its captions, by dotted name. What the user chose stays."""
     changes, reason = config.model.changes_for_data(config.text, index.word_counts)
     if reason and "model.decoder" in given:
         return {}
     if reason:
         say(f"Note: {reason}")
     return {name: value for name, value in changes.items() if name not in given}
+
+
+def _given_names(layers: list[Layer]) -> list[str]:
+    """Built-in recipes do not count: one list of settings there serves a model and its baseline."""
+    given: list[str] = []
+    for layer in (layer for layer in layers if not layer.is_built_in):
+        names = _unlike_defaults(layer) if layer.is_whole else list(_dotted_names(layer.values))
+        if "train.phases" in names:  # New phases replace all the old ones.
+            given = [name for name in given if not name.startswith("train.phases.")]
+        given += names
+    return list(dict.fromkeys(given))
+
+
+def _unlike_defaults(layer: Layer) -> list[str]:
+    config = from_layers([layer])
+    names = _dotted_names(config.model_dump(exclude_defaults=True))
+    return [name for name in names if name not in config.model.other_defaults]
+
+
+def _dotted_names(values: dict[Any, Any], prefix: str = "") -> Iterator[str]:
+    """The names of the sections and settings in `values`, at every depth."""
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        yield name
+        if name == "train.phases" and isinstance(value, list):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            yield from _dotted_names(value, f"{name}.")
+
+
+def _warn_of_ignored_settings(config: Config, given: Collection[str]) -> None:
+    """In a search, a setting has an effect if any trial reads it."""
+    first, *others = (trial.ignored_settings() for trial in trial_configs(config) or [config])
+    ignored = {name: why for name, why in first.items() if all(name in x for x in others)}
+    searched = config.search.space
+    replaced = {name: "search.space sets it for each trial" for name in searched if name in given}
+    warn_of_ignored(replaced | ignored, dict.fromkeys([*given, *searched]))

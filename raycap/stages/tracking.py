@@ -94,12 +94,15 @@ class Tracker:
     def _wandb(self) -> Iterator[Log]:
         from ray.air.integrations.wandb import setup_wandb
 
+        # A resumed run goes on with its curves, and one with other data or settings has new ones.
+        training = self.config.training
+        dataset = self.run.read(self.run.record)["dataset"]
+        settings = training.for_key(), [phase.for_key() for phase in training.phases]
         with setup_wandb(
             dotted_settings(self.config),
             project=self.config.tracking.wandb,
             group=self.run.place.name,
-            # A resumed run goes on with its curves.
-            trial_id=fingerprint(self.run.place.uri, dotted_settings(self.config, for_key=True)),
+            trial_id=fingerprint(self.run.place.uri, dataset, settings),
             trial_name="train",
             dir=self._wandb_dir(),
         ) as active:

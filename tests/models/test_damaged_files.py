@@ -11,7 +11,7 @@ from raycap import Captioner, RaycapError
 from raycap.commands.export import export
 from raycap.config import DecodeConfig
 from raycap.models.folder import ModelFolder
-from raycap.models.loading import find_model
+from raycap.runs.loading import find_model
 from raycap.storage import Location
 from tests.datasets import image_bytes, plan_of, prepared_index, small_config
 from tests.models.vlm.tiny import build
@@ -78,14 +78,12 @@ def test_every_weights_file_is_refused_by_its_checksum(model):
 
 def test_a_description_without_one_of_its_keys_gives_one_message(model):
     # These only inform, or stand for something when they are absent.
-    optional = {"raycap", "sha256"} | ({"family"} if model.name != "vlm" else set())
-    optional.add("quantizes")
-    later = {"vision_only", "as_published", "pooled", "bf16", "int8"}
+    optional = {"raycap", "sha256", "quantizes"}
     for file in (model / "model.json", model / "encoder/encoder.json"):
         whole = json.loads(file.read_text())
         lacking = [{k: x for k, x in whole.items() if k != key} for key in whole.keys() - optional]
         config = whole.get("config", {})
-        for key in config.keys() - later:
+        for key in config:
             lacking.append(whole | {"config": {k: x for k, x in config.items() if k != key}})
         for content in lacking:
             file.write_text(json.dumps(content))

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -100,19 +102,22 @@ def two_towers(request, tmp_path_factory):
     return str(folder)
 
 
-def test_the_vision_tower_alone_gives_the_same_features(two_towers, tmp_path):
-    whole, alone = (build(two_towers, pretrained=True, vision_only=x) for x in (False, True))
+def test_the_vision_tower_alone_gives_the_features_of_a_stored_whole_model(two_towers, tmp_path):
+    alone = build(two_towers, pretrained=True)
+    alone.save(folder := Location.of(tmp_path))
+    np.testing.assert_array_equal(GridEncoder.load(folder).encode(PIXELS), alone.encode(PIXELS))
+    shutil.copytree(two_towers, tmp_path, dirs_exist_ok=True)
+    stored = (folder / "encoder.json").read_json() | {"format_version": 1, "sha256": {}}
+    stored["config"] |= {"vision_only": False, "as_published": False}
+    (folder / "encoder.json").write_json(stored)
+    whole = GridEncoder.load(folder)
     assert alone.disk_size() < whole.disk_size() / 10
-    for name, encoder in {"whole": whole, "alone": alone}.items():
-        encoder.save(folder := Location.of(tmp_path / name))
-        np.testing.assert_array_equal(GridEncoder.load(folder).encode(PIXELS), whole.encode(PIXELS))
-    assert build(two_towers, pretrained=True, vision_only=True, size=96).shape() == (4, 16)
+    np.testing.assert_array_equal(whole.encode(PIXELS), alone.encode(PIXELS))
+    assert build(two_towers, pretrained=True, size=96).shape() == (4, 16)
 
 
 def test_the_embedding_of_the_whole_image_follows_the_grid(two_towers):
-    grid, both = (
-        build(two_towers, pretrained=True, vision_only=True, pooled=x) for x in (False, True)
-    )
+    grid, both = (build(two_towers, pretrained=True, pooled=x) for x in (False, True))
     features, images = both.encode(PIXELS), torch.from_numpy(PIXELS).permute(0, 3, 1, 2)
     np.testing.assert_array_equal(features[:, :4], grid.encode(PIXELS))
     embedding = both.backbone.network((images - both.mean) / both.std).pooler_output
@@ -128,7 +133,7 @@ def test_a_network_without_such_an_embedding_gives_its_mean():
 def test_bf16_gives_nearly_the_same_features_and_only_where_the_cpu_has_it(two_towers, monkeypatch):
     def features(has_bf16, **settings):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
-        encoder = build(two_towers, pretrained=True, vision_only=True, pooled=True, **settings)
+        encoder = build(two_towers, pretrained=True, pooled=True, **settings)
         assert encoder.to_inference("cpu").identity()
         return encoder.encode(PIXELS)
 

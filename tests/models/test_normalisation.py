@@ -21,8 +21,8 @@ EFFICIENT = {"image_processor_type": "EfficientNetImageProcessor"}
 ODD = VIT | {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5, 0.6, 0.7]}
 
 
-def build(folder, as_published=True):
-    config = EncoderConfig(name=str(folder), size=32, grid=4, as_published=as_published)
+def build(folder):
+    config = EncoderConfig(name=str(folder), size=32, grid=4)
     return GridEncoder.from_config(config)
 
 
@@ -48,8 +48,6 @@ def test_features_are_those_of_the_models_own_processor(tmp_path, file, content)
     (encoder := build(tmp_path)).save(saved := Location.of(tmp_path / "saved"))
     for one in (encoder, GridEncoder.load(saved)):
         np.testing.assert_allclose(one.encode(PIXELS), expected, atol=3e-3)
-    keeps_its_cache = encoder.identity() == build(tmp_path, as_published=False).identity()
-    assert keeps_its_cache == (content == ODD)
 
 
 def test_vit_mae_gives_every_patch_in_its_place(tmp_path):

@@ -1,119 +1,113 @@
-"""Which defaults a run gets, and what its captions change."""
+"""Which settings a new run and a resumed one get, and what a run's captions change."""
 
 import shutil
 from collections import Counter
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import yaml
 
-from raycap.config import Config
 from raycap.errors import RaycapError
-from raycap.recipes import load_config, recipe_names
-from raycap.recipes.defaults import DEFAULTS, LATEST
+from raycap.recipes import load_config
 from raycap.runs import RunFolder
-from raycap.stages.settings import changes_for_data, config_for
-from raycap.storage import Location, fingerprint
+from raycap.stages.checks import check_setup
+from raycap.stages.settings import changes_for_data, settings_for
+from raycap.storage import Location
 from raycap.text.tokens import normalise
-from tests.stored_runs import PROJECT, V1
+from tests.stored_runs import PROJECT
 
-# `fingerprint(config.for_key())` as release 0.1.0 computed it.
-FIRST_RECIPES = {
-    "best": "160021b57bb72478",
-    "coco": "1f437174dbc07084",
-    "coco-flat": "2bcc140271bac6b0",
-    "coco-pre-word": "0286a57e2382bc36",
-    "default": "70deebd22c5d864b",
-    "demo": "4586c300f3b9e40f",
-    "flat": "7d163c3537a4d8c9",
-    "post-word": "6644beac9a2a2bf0",
-    "pre-word": "e62ec83cdab59790",
-    "sketch-paragraph": "e424c8cdc381b806",
-    "sketch-paragraph-small": "806c8f6bc6ba2a09",
-    "sketch-sentence": "87c3cfc5bb6c8cee",
-    "sketch-sentence-small": "162e11a5e4775bf9",
-    "stock3m": "d1fb68ad02f78e3c",
-    "stock3m-flat": "b24c57a4e9637597",
-}
-# The same under the second version of the defaults.
-SECOND_RECIPES = {
-    "best": "521ca98d91805990",
-    "default": "c1a4e535090623a9",
-    "demo": "b0da8472b4dceea7",
-    "flat": "c3d251c8540684c0",
-    "paper": "078d0f96bb3c82ff",
-    "sketch-best": "df7fae2aaf279bcf",
-    "vlm": "ac70700a6b388f43",
-    "vlm-large": "e787ac0a105ec005",
-}
 GERMAN = "Ein brauner Hund läuft mit einem Ball auf der Wiese. " * 3
 
 
-def begun(tmp_path, config):
-    """Without the settings that the first release lacked."""
-    run = RunFolder(Location.of(tmp_path / "run"))
-    run.claim(config, "data", "key", None, overwrite=False)
-    run.config.write_bytes(yaml.safe_dump({"format_version": 1} | config.for_key()).encode())
-    return run
+@pytest.fixture
+def run(tmp_path):
+    return RunFolder(Location.of(tmp_path / "mine"))
 
 
-@pytest.mark.parametrize("recipe", FIRST_RECIPES)
-def test_each_recipe_can_be_had_as_it_was_and_the_papers_are_unchanged(recipe):
-    assert fingerprint(load_config(recipe, version=1).for_key()) == FIRST_RECIPES[recipe]
-    now = load_config(recipe, {"encoder.as_published": False})  # A correction, which all get.
-    is_unchanged = now == load_config(recipe, version=1)
-    assert is_unchanged == (recipe not in ("default", "flat", "best", "demo"))
+def begin(run, recipe, overrides):
+    settings = settings_for(run, recipe, overrides)
+    run.claim(settings.config, "data", "key", None, False, recipe=settings.recipe)
+    return settings.config
 
 
-@pytest.mark.parametrize("recipe", SECOND_RECIPES)
-def test_a_run_from_before_the_faster_encoder_keeps_its_own(tmp_path, recipe):
-    load = partial(load_config, recipe, {})
-    assert fingerprint(load(2).for_key()) == SECOND_RECIPES[recipe]
-    assert config_for(begun(tmp_path, load(2)), load, overwrite=False) == load(2)
-    assert load(LATEST).encoder.int8 == (recipe in ("default", "flat"))
+def resume(run, recipe="default", overrides=None):
+    config = settings_for(run, str(recipe), overrides or {}).config
+    run.refuse_other_settings(config)
+    return config.model_dump()
 
 
-def test_the_faster_encoder_is_a_default_only_where_it_was_measured():
-    def encoder(recipe, **settings):
-        found = load_config(recipe, {f"encoder.{k}": x for k, x in settings.items()}).encoder
-        return found.int8, found.size
-
-    assert encoder("default") == (True, 196)
-    for own in ({"size": 224}, {"resize": 256}, {"grid": 16}):
-        assert encoder("default", **own) == (True, 224)
-    assert encoder("paper") == encoder("default", name="facebook/dinov2-base") == (False, 224)
-
-
-@pytest.mark.parametrize("recipe", ["default", "flat", "best", "demo"])
-def test_a_run_resumes_with_the_defaults_that_it_began_with(tmp_path, recipe, capsys):
-    load = partial(load_config, recipe, {"seed": 3})
-    run = begun(tmp_path, load(1))
-    assert config_for(run, load, overwrite=False) == load(1)
-    assert "earlier release's defaults" in capsys.readouterr().err
-    assert config_for(run, load, overwrite=True) == load(LATEST)
-    with pytest.raises(RaycapError, match=r"\(seed was 3, now 0\)"):
-        run.refuse_other_settings(config_for(run, partial(load_config, recipe, {}), False))
+@pytest.mark.parametrize("recipe", ["default", "best", "coco-flat", "vlm"])
+def test_a_resumed_run_has_its_own_settings_however_few_are_repeated(run, recipe, capsys):
+    begun = begin(run, recipe, {"seed": 3}).model_dump()
+    assert resume(run, recipe, {"seed": 3}) == resume(run, run.config) == begun
+    assert "Note" not in capsys.readouterr().err
+    assert resume(run, recipe) == resume(run) == begun
+    assert "keeps the settings that it began with (seed 3)" in capsys.readouterr().err
+    assert settings_for(run, recipe, {}, overwrite=True).config == load_config(recipe)
 
 
-def test_a_run_can_start_from_a_model_of_the_first_defaults(tmp_path):
-    start = shutil.copytree(PROJECT / "storage/finished/model", tmp_path / "model")
-    stored = yaml.safe_load((V1 / "project/storage/finished/config.yaml").read_text())
-    settings = {
-        "train.start_from": str(start),
-        "model": stored["model"],
-        "encoder": stored["encoder"],
-    }
-    load = partial(load_config, "default", settings)
-    assert config_for(RunFolder(Location.of(tmp_path / "new")), load, False) == load(1)
+def test_a_built_in_recipe_that_has_changed_since_is_not_read_again(run, tmp_path):
+    begin(run, "best", {"model.attention": 128})
+    (tmp_path / "mine.yaml").write_text("extends: best")
+    for recipe in ("best", tmp_path / "mine.yaml"):
+        assert resume(run, recipe)["model"]["attention"] == 128
 
 
-def test_the_defaults_are_for_own_recipes_too_but_not_for_other_families(tmp_path):
-    (tmp_path / "own.yaml").write_text("seed: 0")
-    assert load_config(str(tmp_path / "own.yaml")) == load_config() != Config()
-    vlm = {"model.family": "vlm"}
-    assert load_config("default", vlm) == load_config("default", vlm, version=1)
-    assert set(FIRST_RECIPES) < set(recipe_names()) and DEFAULTS[1] == {}
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "message"),
+    [
+        ("flat", {"seed": 4}, "seed was 3, now 4"),
+        ("flat", {"seed": 0}, "seed was 3, now 0"),
+        ("fast", {}, "encoder.pooled was False, now True"),
+        ("vlm", {}, "other settings"),
+        ("flat", {"model.hiden": 4}, "Did you mean 'hidden'"),
+    ],
+)
+def test_a_setting_or_a_recipe_that_disagrees_is_refused(run, recipe, overrides, message):
+    begin(run, "flat", {"seed": 3})
+    with pytest.raises(RaycapError, match=message):
+        resume(run, recipe, overrides)
+
+
+def test_a_users_recipe_that_was_edited_is_refused(run, tmp_path):
+    (recipe := tmp_path / "mine.yaml").write_text("extends: fast\nseed: 1")
+    begin(run, str(recipe), {})
+    recipe.write_text("extends: fast\nseed: 2")
+    with pytest.raises(RaycapError, match="seed was 1, now 2"):
+        resume(run, recipe)
+
+
+@pytest.mark.parametrize(
+    ("name", "begun", "default"),
+    [
+        ("data.follow_links", True, False),
+        ("data.skip_damaged", True, False),
+        ("data.max_rejected", 0.5, None),
+        ("data.prefix_keys", True, None),
+        ("data.split_folders", False, True),
+        ("data.images", "elsewhere", None),
+        ("resources.workers", 2, None),
+        ("evaluate.java", False, True),
+    ],
+)
+def test_what_may_change_is_kept_unless_it_is_given(run, tmp_path, name, begun, default):
+    section, key = name.split(".")
+    begin(run, "default", {name: begun})
+    (recipe := tmp_path / "mine.yaml").write_text(yaml.safe_dump({section: {key: default}}))
+    assert resume(run)[section][key] == begun
+    assert resume(run, "default", {name: default})[section][key] == default
+    assert resume(run, recipe)[section][key] == default
+
+
+def test_a_run_takes_the_encoder_and_sizes_of_the_model_that_it_starts_from(run, tmp_path):
+    start = {"train.start_from": str(shutil.copytree(PROJECT / "storage/finished", tmp_path / "s"))}
+    config = settings_for(run, "default", start).config
+    assert (config.encoder.name, config.encoder.int8) == ("tiny-dinov2", False)
+    assert (config.model.hidden, config.model.attribute_context) == (6, False)
+    assert config.model.dropout == load_config().model.dropout
+    assert check_setup(config, run)
+    with pytest.raises(RaycapError, match=r"add --set model\.hidden=6$"):
+        check_setup(settings_for(run, "default", start | {"model.hidden": 8}).config, run)
 
 
 @pytest.mark.parametrize(

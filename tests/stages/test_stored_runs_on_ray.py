@@ -79,6 +79,8 @@ def test_tuning_and_scoring_again_give_the_same_results_and_keys(tmp_path, monke
         assert status == 0, messages
     for name in [*outputs, "model/decoding.json"]:
         expected = read(stored / name)
+        if name == "model/decoding.json":
+            expected["format_version"] = 2
         if name == scored:
             del expected["versions"], expected["missing"]
         assert_holds(read(run / name), expected, name)

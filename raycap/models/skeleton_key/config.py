@@ -1,11 +1,10 @@
 """The family's `model` settings, and what follows from them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
 from raycap.config import (
-    ADDED,
     Capabilities,
     Count,
     DecodeConfig,
@@ -21,7 +20,8 @@ from raycap.config import (
     WordCounts,
     ignored_if,
 )
-from raycap.config.decoding import CONSTRAINTS
+from raycap.config.decoding import CONSTRAINTS, PLAIN_BEAM_SEARCH
+from raycap.migrations import WHEN_ABSENT
 from raycap.models.skeleton_key.phases import check_phases, trains_attributes_alone
 from raycap.models.skeleton_key.vocabulary import Vocabularies, all_words, build_vocabularies
 from raycap.text.tokens import is_unspaced
@@ -49,16 +49,17 @@ _SENTENCES = Dial("Sentences", "fewer", "more", "stop at", 0, 1, 0.01, (0, 1))
 class SkeletonKeyConfig(ModelConfig):
     model_path = "raycap.models.skeleton_key.model:SkeletonKeyModel"
     files = ("decoder.safetensors", "vocabularies.json")
+    left_out_of_keys = WHEN_ABSENT["skeleton_key"]
 
     decoder: Literal["skeleton", "flat"] = "skeleton"
     """`skeleton`, or `flat` to write whole captions. Prefer `--recipe flat`, which also raises
     `decode.skeleton_words`."""
-    sequence: Annotated[Literal["lstm", "transformer"], ADDED] = "lstm"
+    sequence: Literal["lstm", "transformer"] = "lstm"
     """The network that writes the skeleton or flat caption: `lstm` or
     [`transformer`](quality.md#a-transformer)"""
-    layers: Annotated[Count, ADDED] = 2
+    layers: Count = 2
     """Transformer layers"""
-    heads: Annotated[Count, ADDED] = 4
+    heads: Count = 4
     """Transformer attention heads. Must divide `hidden`."""
     projection: Count | None = 384
     """Width of a ReLU layer applied to the image features. Null: none, as in the paper."""
@@ -66,7 +67,7 @@ class SkeletonKeyConfig(ModelConfig):
     """Add learned position embeddings to the image features"""
     embedding: Count = 256
     """Word embedding size"""
-    tie_embeddings: Annotated[bool, ADDED] = False
+    tie_embeddings: bool = False
     """Tie each output layer's weights to its word embeddings"""
     hidden: Count = 512
     """Hidden size of the skeleton LSTM, the topic LSTM and the transformer"""
@@ -81,10 +82,10 @@ class SkeletonKeyConfig(ModelConfig):
     """With attention: predict each word from the attended features as well as the hidden state"""
     attribute_hidden: Count = 256
     """Hidden size of the attribute LSTM"""
-    attribute_context: Annotated[bool, ADDED] = False
+    attribute_context: bool = True
     """Write attributes [in context](quality.md#attributes). False: each word's apart, as in the
     paper."""
-    trailing_attributes: Annotated[bool, ADDED] = False
+    trailing_attributes: bool = True
     """Treat "in a red shirt" and "a cup of" as [attributes](quality.md#attributes)"""
     attribute_state: Literal["previous", "current", "final"] = "current"
     """The skeleton state that the attribute LSTM receives: `current` (which emits the word),
@@ -200,7 +201,7 @@ class SkeletonKeyConfig(ModelConfig):
         return {
             "model": self.model_copy(update=flat),
             "text": text.model_copy(update={"attribute_threshold": 1}),
-            "decode": DecodeConfig(skeleton_beam=3, skeleton_words=min(train.max_words, 200)),
+            "decode": PLAIN_BEAM_SEARCH.updated(skeleton_words=min(train.max_words, 200)),
         }
 
     def trained_parts(self, phase: Phase) -> list[str]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from raycap.config import EncoderConfig
 from raycap.errors import RaycapError
 from raycap.models.hub import hub_file
-from raycap.models.vision.normalisation import IMAGENET, listed_statistics, processor_settings
+from raycap.models.vision.normalisation import IMAGENET, processor_settings
 from raycap.models.vision.vit_layers import keep_tokens_contiguous
 from raycap.models.weights import no_larger_than
 from raycap.storage import Location
@@ -122,9 +122,9 @@ class TransformersBackbone(Backbone):
             hub_file(name, WEIGHTS)
         settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         tower = getattr(settings, "vision_config", None)
-        if self.config.vision_only and type(tower) in transformers.MODEL_MAPPING:
-            settings = tower
-        if self.config.as_published and settings.model_type == "vit_mae":
+        if not saved and type(tower) in transformers.MODEL_MAPPING:
+            settings = tower  # Of an image-text model such as SigLIP, the text tower is not needed.
+        if not saved and settings.model_type == "vit_mae":
             settings.mask_ratio = 0.0
         if download or saved:
             network, report = transformers.AutoModel.from_pretrained(
@@ -145,10 +145,8 @@ class TransformersBackbone(Backbone):
         for module in network.modules():
             if isinstance(module, nn.MultiheadAttention) and module.batch_first:
                 module.register_forward_pre_hook(_tokens_first)
-        if not saved and self.config.as_published:
+        if not saved:
             self.statistics, self.bgr = processor_settings(name)
-        elif not saved:
-            self.statistics = listed_statistics(name)
 
     def forward(self, images: Tensor) -> Tensor:
         return _as_grid(self._outputs(images).last_hidden_state)
@@ -164,7 +162,7 @@ class TransformersBackbone(Backbone):
         network = getattr(self.network, "vision_model", self.network)
         if network.config.model_type in _OF_ONE_SIZE:
             return network(pixel_values=images, interpolate_pos_encoding=True)
-        if self.config.as_published and network.config.model_type == "vit_mae":
+        if network.config.model_type == "vit_mae" and not network.config.mask_ratio:
             # It orders its patches by this noise, even when it masks none.
             order = torch.arange(
                 network.embeddings.patch_embeddings.num_patches, device=images.device

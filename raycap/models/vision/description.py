@@ -4,12 +4,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, field_validator
 
-from raycap.config import ADDED, Checked, Count, EncoderConfig
+from raycap.config import Checked, Count, EncoderConfig
+from raycap.migrations import format_version, read_stored
 from raycap.models.weights import Checksums
 from raycap.storage import Location
 
 DESCRIPTION = "encoder.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = format_version(DESCRIPTION)
 
 
 class EncoderDescription(Checked):
@@ -26,13 +27,13 @@ class EncoderDescription(Checked):
     @classmethod
     def read(cls, folder: Location) -> Self:
         file = folder / DESCRIPTION
-        return cls.checked(file.read_versioned(FORMAT_VERSION), str(file))
+        return cls.checked(read_stored(file), str(file))
 
     @field_validator("config", mode="before")
     @classmethod
     def _is_whole(cls, stored: Any) -> Any:
         """A default in place of a lost setting would give other features, without a sign."""
-        for name, field in EncoderConfig.model_fields.items():
-            if isinstance(stored, dict) and name not in stored and ADDED not in field.metadata:
+        for name in EncoderConfig.model_fields:
+            if isinstance(stored, dict) and name not in stored:
                 raise ValueError(f"lacks '{name}'. Copy the folder again.")
         return stored

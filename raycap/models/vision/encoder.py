@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from raycap.config import EncoderConfig, ModelConfig
 from raycap.data.images import PIXELS_VERSION, pixels
 from raycap.data.loader.pixels import Transform
+from raycap.migrations import write_stored
 from raycap.models.devices import autocast, runs_on_bf16_cpu, to_device
 from raycap.models.requirements import process_memory
 from raycap.models.vision.backbones import WEIGHTS
-from raycap.models.vision.description import DESCRIPTION, FORMAT_VERSION, EncoderDescription
+from raycap.models.vision.description import DESCRIPTION, EncoderDescription
 from raycap.models.weights import checksums_of, read_tensors, write_tensors
 from raycap.storage import Location, fingerprint
 
@@ -70,10 +71,9 @@ class ImageEncoder(nn.Module, ABC):
         """A batch from `transform` -> [B, locations, channels]."""
 
     def save(self, folder: Location) -> None:
-        header = {"format_version": FORMAT_VERSION, "config": self.config.model_dump()}
-        facts = {"identity": self.identity(), "shape": self.shape()}
-        own = self.save_weights(folder)
-        (folder / DESCRIPTION).write_json(header | own | facts | {"sha256": checksums_of(folder)})
+        description = {"config": self.config.model_dump(), **self.save_weights(folder)}
+        description |= {"identity": self.identity(), "shape": self.shape()}
+        write_stored(folder / DESCRIPTION, description | {"sha256": checksums_of(folder)})
 
     @property
     def key_prefix(self) -> bytes:
@@ -85,9 +85,7 @@ class ImageEncoder(nn.Module, ABC):
         digest = hashlib.sha256(self.key_prefix)
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
-        settings = self.config.model_dump(include={"size", "grid", "stage"})
-        in_weights = {"name", "pretrained", "vision_only", "as_published"}
-        settings |= self.config.model_dump(exclude=in_weights, exclude_defaults=True)
+        settings = self.config.for_key(exclude={"name", "pretrained"})
         return fingerprint(digest.hexdigest(), settings, PIXELS_VERSION)
 
     def shape(self) -> tuple[int, int]:

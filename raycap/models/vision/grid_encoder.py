@@ -48,7 +48,7 @@ class GridEncoder(ImageEncoder):
 
     @property
     def key_prefix(self) -> bytes:
-        """Empty in the caches of the first release."""
+        """The weights do not show in which order the network takes the channels."""
         return b"bgr" if self.backbone.bgr else b""
 
     @classmethod

@@ -1,7 +1,6 @@
 """How a transformers model wants its pixels."""
 
 import contextlib
-import json
 from pathlib import Path
 
 from raycap.models.hub import hub_file
@@ -11,17 +10,8 @@ IMAGENET: Statistics = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 _FILES = ("preprocessor_config.json", "processor_config.json")
 
 
-def listed_statistics(name: str) -> Statistics:
-    """Without `encoder.as_published`: those that the one file lists, or else ImageNet's."""
-    try:
-        settings = json.loads(hub_file(name, _FILES[0]).read_bytes())
-        return settings["image_mean"], settings["image_std"]
-    except (FileNotFoundError, KeyError):
-        return IMAGENET
-
-
 def processor_settings(name: str) -> tuple[Statistics, bool]:
-    """With whether the channels are reversed. The processor's class knows what its file omits."""
+    """Its statistics, and whether it takes BGR. The processor's class knows what its file omits."""
     from transformers import AutoImageProcessor
 
     if not (file := _processor_file(name)):

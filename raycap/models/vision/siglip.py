@@ -24,7 +24,7 @@ from raycap.data.samples import BadSample, Entry, Problem, Sample
 from raycap.errors import RaycapError, first_line
 from raycap.models import hub
 from raycap.models.devices import autocast, to_device
-from raycap.models.vision.normalisation import listed_statistics
+from raycap.models.vision.normalisation import processor_settings
 from raycap.models.weights import checksums_of
 from raycap.progress import say
 from raycap.storage import Location, fingerprint, thread_map
@@ -92,7 +92,8 @@ class SiglipScorer:
         self.model, self.device = model.to(device).eval(), device
         self.size = model.config.vision_config.image_size
         self.positions = model.config.text_config.max_position_embeddings
-        self.mean, self.std = torch.tensor(listed_statistics(str(folder)), device=device)
+        statistics, _ = processor_settings(str(folder))
+        self.mean, self.std = torch.tensor(statistics, device=device)
         self.batch_size = _IMAGES_AT_ONCE[device.type]
         self.poor_cosine = ((_POOR_LOGIT - model.logit_bias) / model.logit_scale.exp()).item()
 

@@ -1,6 +1,6 @@
 """The family's `model` settings, and what follows from them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -21,7 +21,7 @@ from raycap.config import (
     TuneConfig,
     WordCounts,
 )
-from raycap.config.decoding import CONSTRAINTS
+from raycap.config.decoding import CONSTRAINTS, PLAIN_BEAM_SEARCH
 from raycap.text.roles import is_english
 
 _SETTINGS = frozenset(
@@ -37,6 +37,15 @@ _UNUSED_IN_PHASES = ("trains", "features", "post_word", "scheduled_sampling")
 class VLMConfig(ModelConfig):
     model_path = "raycap.models.vlm.model:VLM"
     files = ("adapter.safetensors", "roles.json")
+    # int8 costs a vlm some CIDEr, and a language model seldom repeats itself.
+    other_defaults: ClassVar[dict[str, Any]] = {
+        "encoder.size": 224,
+        "encoder.int8": False,
+        "text.language": "en",
+        "train.select_by": "CIDEr",
+        "decode.no_repeat": 0,
+        "decode.repeat_penalty": 0.0,
+    }
 
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     """The base model: a Hugging Face id, as `owner/name[@revision]`, or a folder"""
@@ -81,7 +90,7 @@ class VLMConfig(ModelConfig):
     @property
     def untrained_decoding(self) -> DecodeConfig:
         """Left alone, an instruction-tuned model writes paragraphs."""
-        return DecodeConfig(skeleton_beam=3, skeleton_gamma=0, attribute_gamma=0, sentences=1)
+        return PLAIN_BEAM_SEARCH.updated(skeleton_gamma=0, attribute_gamma=0, sentences=1)
 
     def base_name(self, encoder: EncoderConfig) -> str:
         return self.name
