@@ -17,7 +17,8 @@ import typer
 
 from raycap.commands.audit import POOR_FIT, audit
 from raycap.config import AuditConfig, DataConfig
-from raycap.data.sources import CaptionTable, open_source
+from raycap.data.readers import open_source
+from raycap.data.readers.table import CaptionTable
 from raycap.text.boilerplate import PENALTY, boilerplate_reasons
 
 SPOILT, READ = 0.04, 0.06

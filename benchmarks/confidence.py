@@ -13,9 +13,10 @@ import typer
 from PIL import Image
 
 from raycap.config import DataConfig
-from raycap.data.sources import CaptionTable, open_source
+from raycap.data.readers import open_source
+from raycap.data.readers.table import CaptionTable
+from raycap.metrics.diagnostics import quality_by_confidence
 from raycap.metrics.scorer import Scorer
-from raycap.metrics.selective import quality_by_confidence
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.runs.loading import load_model
 

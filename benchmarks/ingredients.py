@@ -23,7 +23,6 @@ from raycap.config import Config, Phase
 from raycap.data.cache.files import CachedSample
 from raycap.data.cache.index import DatasetIndex, shard_stats
 from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval, mean_counts
-from raycap.metrics.endings import ends_badly
 from raycap.metrics.scorer import ValidationScorer
 from raycap.models.skeleton_key.decoders import Decoder
 from raycap.models.skeleton_key.generator import Generator
@@ -32,6 +31,7 @@ from raycap.progress import say
 from raycap.recipes import changed
 from raycap.runs.folder import RunFolder
 from raycap.storage import Location, fingerprint
+from raycap.text.sentences import ends_badly
 from raycap.text.tokens import normalise
 from raycap.training import loop
 from raycap.training.checkpoints import Checkpoints, TrainerState

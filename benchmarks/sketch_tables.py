@@ -14,8 +14,8 @@ from raycap.data.cache.files import CachedSample
 from raycap.data.cache.index import DatasetIndex
 from raycap.metrics.bootstrap import Counts, bootstrap_scores, confidence_interval
 from raycap.metrics.coco_eval import compute_metrics
+from raycap.metrics.diagnostics import tag_counts
 from raycap.metrics.scorer import Scorer
-from raycap.metrics.tags import tag_counts
 from raycap.runs.folder import RunFolder
 from raycap.runs.scores import read_counts
 

@@ -1,4 +1,5 @@
 # MOVED
+from raycap.models.hub import is_on_hub  # noqa: F401
 from raycap.runs.loading import (  # noqa: F401
     LoadedModel,
     find_model,
@@ -7,4 +8,3 @@ from raycap.runs.loading import (  # noqa: F401
     load_ensemble,
     load_model,
 )
-from raycap.models.hub import is_on_hub  # noqa: F401

@@ -5,10 +5,10 @@ import operator
 
 from raycap.config import Config, DataConfig, Ignored
 from raycap.data.cache import DatasetIndex
+from raycap.data.readers.table import CaptionTable
 from raycap.data.rejects import ReadStats
 from raycap.data.samples import SPLITS, warn_problems
 from raycap.data.shards import ShardSet
-from raycap.data.sources import CaptionTable
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.models.requirements import require_disk

@@ -9,10 +9,10 @@ from typing import Any
 
 from raycap.config import Config, ResourceConfig
 from raycap.config.decoding import combinations
+from raycap.data.readers import open_source, read_drafts
+from raycap.data.readers.table import CaptionTable
 from raycap.data.samples import BadSample, Sample
 from raycap.data.shards import DamagedShard, Shard, check_size, read_shard
-from raycap.data.sources import CaptionTable, open_source
-from raycap.data.sources.drafts import read_drafts
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
 from raycap.models.base import model_class

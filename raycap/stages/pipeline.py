@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from raycap.config import Config, DataConfig, EvaluateConfig, ResourceConfig, TextConfig
 from raycap.data.cache import DatasetIndex
+from raycap.data.readers import open_source
 from raycap.data.rejects import save_rejects_to, write_rejects
 from raycap.data.samples import warn_problems
 from raycap.data.shards import ShardSet
-from raycap.data.sources import open_source
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
 from raycap.models.folder import ModelFolder
