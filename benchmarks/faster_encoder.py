@@ -15,7 +15,7 @@ from benchmarks.confidence import encode
 from raycap.config import DataConfig
 from raycap.data.readers import open_source
 from raycap.data.readers.table import CaptionTable
-from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval, mean_counts
+from raycap.metrics.coco_eval import bootstrap_scores, confidence_interval, mean_counts
 from raycap.metrics.scorer import Scorer
 from raycap.runs.loading import load_model
 

@@ -22,7 +22,7 @@ from filelock import FileLock
 from raycap.config import Config, Phase
 from raycap.data.cache.files import CachedSample
 from raycap.data.cache.index import DatasetIndex, shard_stats
-from raycap.metrics.bootstrap import bootstrap_scores, confidence_interval, mean_counts
+from raycap.metrics.coco_eval import bootstrap_scores, confidence_interval, mean_counts
 from raycap.metrics.scorer import ValidationScorer
 from raycap.models.skeleton_key.decoders import Decoder
 from raycap.models.skeleton_key.generator import Generator

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from benchmarks.ingredients import Row, read_table
-from raycap.metrics.bootstrap import (
+from raycap.metrics.coco_eval import (
     Counts,
     bootstrap_scores,
+    compute_metrics,
     confidence_interval,
     mean_counts,
     scores_of,
 )
-from raycap.metrics.coco_eval import compute_metrics
 from raycap.metrics.scorer import ValidationScorer
 from raycap.runs import RunFolder
 from raycap.text.tokens import normalise

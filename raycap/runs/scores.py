@@ -3,7 +3,7 @@
 import numpy as np
 
 from raycap.data.samples import Entry
-from raycap.metrics.bootstrap import Counts
+from raycap.metrics.coco_eval import Counts
 from raycap.runs.folder import FORMAT_VERSION, RunFolder
 from raycap.storage import fingerprint
 
