@@ -57,7 +57,8 @@ def load_full_depth(image: ImageFile.ImageFile, content: bytes) -> None:
     low = _low_bytes(content, str(image.format))
     bands = [1, 1, 1, 3] if modes[0].startswith("LA") else slice(None)
     sample = high | np.asarray(_sample(low))[..., bands]
-    colour, opaque = _levels(sample[..., :3]), _usual_white(sample[..., 3:].max(initial=255))
+    colour = _levels(sample[..., :3])
+    opaque = _usual_white(sample[..., 3:].max(initial=255))
     rows = max(_SAMPLE_SIDE**2 // image.width, 1)
     for top in range(0, image.height, rows):
         box = 0, top, image.width, min(top + rows, image.height)

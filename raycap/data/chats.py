@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 from raycap.data.image_names import is_image_name
 
-Turn = dict[str, Any]
+Message = dict[str, Any]
 _ASKING = {"user", "human", "prompter", "system", "developer"}
 _ANSWERING = {"assistant", "gpt", "chatgpt", "model", "bot", "ai"}
 _ROLE_KEYS = ("role", "from", "speaker")
@@ -28,59 +28,64 @@ _INSTRUCTION = re.compile(
 )
 
 
-def role_of(turn: object) -> str | None:
-    """`user`, `system` or `assistant`, or None if this is no turn of a chat."""
-    stated = (turn.get(key) for key in _ROLE_KEYS) if isinstance(turn, dict) else ()
+def role_of(message: object) -> str | None:
+    """`user`, `system` or `assistant`, or None if this is no message of a chat."""
+    stated = (message.get(key) for key in _ROLE_KEYS) if isinstance(message, dict) else ()
     name = next((role.strip("<|> ").lower() for role in stated if isinstance(role, str)), None)
     if name in _ASKING:
         return "system" if name in ("system", "developer") else "user"
     return "assistant" if name in _ANSWERING else None
 
 
-def is_chat(value: object) -> TypeGuard[list[Turn]]:
+def is_chat(value: object) -> TypeGuard[list[Message]]:
     return isinstance(value, list) and any(map(role_of, value[:2]))
 
 
-def from_text(text: str) -> list[Turn]:
-    """The turns of a chat that is written out as `USER: … ASSISTANT: …`, if it is one."""
+def from_text(text: str) -> list[Message]:
+    """The messages of a chat that is written out as `USER: … ASSISTANT: …`, if it is one."""
     if not _SPEAKER.match(text):
         return []
     _, *parts = _SPEAKER.split(text)
-    turns = [{"role": r, "content": said} for r, said in zip(parts[::2], parts[1::2], strict=True)]
-    return turns if turns[1:] else []
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    messages = [{"role": role, "content": content} for role, content in pairs]
+    return messages if len(messages) > 1 else []
 
 
-def answers(chat: list[Turn]) -> tuple[list[Turn], int]:
-    """The turns that are captions, and how many other answers there are.
+def answers(chat: list[Message]) -> tuple[list[Message], int]:
+    """The messages that are captions, and how many other answers there are.
 
     Those that follow a request for a description count. If there is none, the first answer does.
     """
-    exchanges, prompt = [], ""
-    for turn in chat:
-        if (role := role_of(turn)) == "assistant":
-            exchanges.append((turn, _ASKS_FOR_CAPTION.search(prompt)))
-        prompt = f"{prompt} {text_of(turn)[:1000]}"[-2000:] if role == "user" else ""
-    chosen = [turn for turn, asked in exchanges if asked] or [turn for turn, _ in exchanges[:1]]
-    return chosen, len(exchanges) - len(chosen)
+    replies, descriptions = [], []
+    prompt = ""
+    for message in chat:
+        role = role_of(message)
+        if role == "assistant":
+            replies.append(message)
+            if _ASKS_FOR_CAPTION.search(prompt):
+                descriptions.append(message)
+        prompt = f"{prompt} {text_of(message)[:1000]}"[-2000:] if role == "user" else ""
+    chosen = descriptions or replies[:1]
+    return chosen, len(replies) - len(chosen)
 
 
-def other_question(chat: list[Turn]) -> str | None:
+def other_question(chat: list[Message]) -> str | None:
     """The chat's first question, if nothing in it asks for a description."""
-    prompts = [text_of(turn) for turn in chat if role_of(turn) == "user"]
+    prompts = [text_of(message) for message in chat if role_of(message) == "user"]
     if any(map(_ASKS_FOR_CAPTION.search, prompts)):
         return None
     return next((prompt for prompt in prompts if re.search("[?\uff1f]", prompt)), None)
 
 
-def text_of(turn: Turn) -> str:
-    parts = (part.get("text") if isinstance(part, dict) else part for part in _parts(turn))
+def text_of(message: Message) -> str:
+    parts = (part.get("text") if isinstance(part, dict) else part for part in _parts(message))
     return without_marks(" ".join(part for part in parts if isinstance(part, str)))
 
 
-def images_in(chat: list[Turn]) -> list[str]:
-    """The images that the prompts name, in parts of their own or between <img> tags."""
-    prompts = [turn for turn in chat if role_of(turn) == "user"]
-    texts = [text for turn in prompts for text in _strings(turn)]
+def images_in(chat: list[Message]) -> list[str]:
+    """The images that the prompts name, in separate parts or between <img> tags."""
+    prompts = [message for message in chat if role_of(message) == "user"]
+    texts = [text for message in prompts for text in _strings(message)]
     tagged = [name for text in texts for name in _MARK.findall(text) if name]
     return list(dict.fromkeys(tagged or filter(is_image_name, texts)))
 
@@ -95,8 +100,8 @@ def is_prompt(text: str) -> bool:
     return bare.endswith(("?", "\uff1f")) or bool(_INSTRUCTION.match(bare) or (text and not bare))
 
 
-def _parts(turn: Turn) -> list[Any]:
-    content: Any = next((turn[key] for key in _CONTENT_KEYS if turn.get(key) is not None), [])
+def _parts(message: Message) -> list[Any]:
+    content: Any = next((x for x in map(message.get, _CONTENT_KEYS) if x is not None), [])
     return content if isinstance(content, list) else [content]
 
 

@@ -26,7 +26,7 @@ def image_of(cell: Any) -> Any:
 
 @dataclass(frozen=True)
 class Columns:
-    """Which columns hold what."""
+    """The names of the Dataset's columns that hold each part of a sample."""
 
     key: str | None
     image: str
@@ -43,19 +43,23 @@ class Columns:
         image = config.image_column or first("image", "bytes")
         captions = config.caption_column or [*filter(None, [first("captions", "caption", "text")])]
         missing = [name for name in (*named, config.group) if name and name not in present]
-        missing += ["image"] * (not image)
-        missing += ["captions"] * (not captions and "paragraphs" not in present)
+        if not image:
+            missing.append("image")
+        if not captions and "paragraphs" not in present:
+            missing.append("captions")
         if missing or not image:
             raise RaycapError(
                 f"The Dataset has no column '{missing[0]}', only {', '.join(present)}. Rename one, "
                 "or name it in data.image_column or data.caption_column."
             )
-        key, split = first("key", "file_name", "path"), config.split_column or first("split")
-        return cls(key, image, list(captions), split, config.group)
+        split = config.split_column or first("split")
+        return cls(first("key", "file_name", "path"), image, list(captions), split, config.group)
 
     def name_of(self, row: dict[str, Any]) -> str | None:
-        key, image = _plain(row[self.key]) if self.key else None, row[self.image]
-        return str(key) if key not in (None, "") else image if isinstance(image, str) else None
+        key = _plain(row[self.key]) if self.key else None
+        if key not in (None, ""):
+            return str(key)
+        return row[self.image] if isinstance(row[self.image], str) else None
 
     def sample(self, row: dict[str, Any]) -> tuple[Entry, bytes]:
         """Raises BadSample. An image without a key is named by its content."""

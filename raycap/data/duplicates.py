@@ -49,7 +49,8 @@ class DuplicateFinder:
             return {}
         self._spool.flush()
         thumbnails = np.memmap(self._spool, np.uint8, "r", shape=(len(splits), *_SHAPE))
-        hashes, twin = np.frombuffer(self._hashes, np.uint64), np.full(len(splits), -1)
+        hashes = np.frombuffer(self._hashes, np.uint64)
+        twin = np.full(len(splits), -1)
         for ours, theirs in _neighbours(hashes, groups):
             close = np.bitwise_count(hashes[ours] ^ hashes[theirs]) <= _MOST_BITS
             untried = np.flatnonzero(close & (twin[ours] < 0))

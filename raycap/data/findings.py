@@ -21,6 +21,39 @@ _MARKUP = re.compile(
 _MARKUP_SHARE = 0.05
 
 
+@dataclass(eq=False, slots=True)
+class AuditedImage:
+    key: str  # As `stream_samples` gives and takes it.
+    entry: Entry
+
+
+@dataclass(slots=True)
+class Finding:
+    image: AuditedImage
+    caption: str
+    score: float  # Low is bad.
+    reasons: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        about = {"key": self.image.entry.file_name, "caption": self.caption}
+        return about | {"score": round(self.score, 4), "reasons": self.reasons}
+
+
+@dataclass(frozen=True)
+class Audit:
+    data: str
+    model: str
+    source: ShardSet | list[Record]  # To read images again.
+    images: int
+    findings: list[Finding]  # One for each caption, the most suspect first.
+    repeats: dict[str, int]  # Texts that are on many images, and on how many.
+    duplicates: list[tuple[AuditedImage, AuditedImage]]  # Each pair spans two splits.
+
+    @property
+    def flagged(self) -> int:
+        return sum(bool(finding.reasons) for finding in self.findings)
+
+
 def length_stats(counts: Counter[int]) -> dict[str, float]:
     """Summarise a histogram of caption lengths, in words."""
     ordered = sorted(counts.elements()) or [0]
@@ -73,40 +106,8 @@ def leak_warning(shared: list[dict[str, list[str]]]) -> str | None:
     if not shared:
         return None
     example = " and ".join(f"{names[0]} in {split}" for split, names in shared[0].items())
+    if len(shared) > 1:
+        example += f", and {len(shared) - 1:,} more"
     return (
-        f"The same image is in two splits, which inflates the scores: {example}"
-        f"{f', and {len(shared) - 1:,} more' if shared[1:] else ''}. Remove the copies."
+        f"The same image is in two splits, which inflates the scores: {example}. Remove the copies."
     )
-
-
-@dataclass(eq=False, slots=True)
-class AuditedImage:
-    key: str  # As `stream_samples` gives and takes it.
-    entry: Entry
-
-
-@dataclass(slots=True)
-class Finding:
-    image: AuditedImage
-    caption: str
-    score: float  # Low is bad.
-    reasons: list[str]
-
-    def as_json(self) -> dict[str, Any]:
-        about = {"key": self.image.entry.file_name, "caption": self.caption}
-        return about | {"score": round(self.score, 4), "reasons": self.reasons}
-
-
-@dataclass(frozen=True)
-class Audit:
-    data: str
-    model: str
-    source: ShardSet | list[Record]  # To read images again.
-    images: int
-    findings: list[Finding]  # One for each caption, the most suspect first.
-    repeats: dict[str, int]  # Texts that are on many images, and on how many.
-    duplicates: list[tuple[AuditedImage, AuditedImage]]  # Each pair spans two splits.
-
-    @property
-    def flagged(self) -> int:
-        return sum(bool(finding.reasons) for finding in self.findings)

@@ -25,16 +25,18 @@ HEIF_EXTENSIONS = frozenset({"heic", "heif", "hif"})
 EXTENSIONS = HEIF_EXTENSIONS | frozenset(
     {"avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pbm", "pgm", "png", "ppm", "tif", "tiff", "webp"}
 )
-MAX_PIXELS = 178_956_970  # Pillow's own, which another library may have lifted.
+MAX_PIXELS = 178_956_970  # Pillow's limit, which another library may have lifted.
 # Their decoders take up to 16 bytes a pixel, where PNG's takes 4.
 _LOWER_LIMITS = dict.fromkeys(("WEBP", "AVIF"), 1 << 26)
 MAX_SIDE = 1_000_000  # libpng's. Resizing takes 50 bytes for each row and column, however thin.
 _LARGEST_SIDE = 1 << 16  # Of a JPEG.
 _FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM"]
-_FORMATS += ["AVIF"] if "avif" in features.modules and features.check_module("avif") else []
+if "avif" in features.modules and features.check_module("avif"):
+    _FORMATS.append("AVIF")
 _USUAL_EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
 # Threads hold images above this size one at a time, which bounds their memory.
-_LARGE, _LARGE_LOCK = 1 << 25, threading.RLock()
+_LARGE_PIXELS = 1 << 25
+_LARGE_LOCK = threading.RLock()
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
@@ -68,7 +70,7 @@ class UprightImage:
             if (stated := image.getexif().get(ExifTags.Base.Orientation)) in _ORIENTATIONS:
                 self._orientation = stated
         self._crop: Crop = grey_cropper(image) if is_deep_grey(image) else image.crop
-        self.width, self.height = image.size[:: -1 if self._orientation in _SIDEWAYS else 1]
+        self.width, self.height = image.size[::-1] if self._orientation in _SIDEWAYS else image.size
 
     @property
     def size(self) -> tuple[int, int]:
@@ -78,14 +80,16 @@ class UprightImage:
         left, top, right, bottom = box
         if self._orientation in _SIDEWAYS:
             left, top, right, bottom = top, left, bottom, right
-        turn, flips_columns, flips_rows = _ORIENTATIONS.get(self._orientation, (None, False, False))
+        transposition, flips_columns, flips_rows = _ORIENTATIONS.get(
+            self._orientation, (None, False, False)
+        )
         if flips_columns:
             left, right = self._image.width - right, self._image.width - left
         if flips_rows:
             top, bottom = self._image.height - bottom, self._image.height - top
         part = self._crop((left, top, right, bottom))
-        if turn is not None:
-            part = part.transpose(turn)
+        if transposition is not None:
+            part = part.transpose(transposition)
         if part.has_transparency_data:
             part = Image.alpha_composite(
                 Image.new("RGBA", part.size, "white"), part.convert("RGBA")
@@ -132,10 +136,8 @@ class UprightImage:
         def crop(box: Box) -> Image.Image:
             # With a margin, as strokes spread into the box from beside it.
             left, top = max(box[0] - across // 2, 0), max(box[1] - down // 2, 0)
-            right, bottom = (
-                min(box[2] + across // 2, self.width),
-                min(box[3] + down // 2, self.height),
-            )
+            right = min(box[2] + across // 2, self.width)
+            bottom = min(box[3] + down // 2, self.height)
             values = np.array(self.crop((left, top, right, bottom)))
             _dilate(values, down, ink)
             _dilate(values.swapaxes(0, 1), across, ink)
@@ -152,7 +154,8 @@ def _dilate(values: np.ndarray, width: int, ink: np.ufunc) -> None:
         reached = 0
         while (shift := min(reached + 1, reach - reached)) > 0:
             lower, upper = values[shift:], values[:-shift]
-            (lower if is_down else upper)[:] = ink(lower, upper)
+            target = lower if is_down else upper
+            target[:] = ink(lower, upper)
             reached += shift
 
 
@@ -184,7 +187,10 @@ def pixels(
     # JPEG's quick decoding would average thin lines away.
     with open_upright(image, _LARGEST_SIDE if config.keep_lines else side) as upright:
         square = upright.resize((side, side), Image.Resampling.BICUBIC, config.keep_lines)
-    top, left = random.integers(side - size + 1, size=2) if random else [(side - size) // 2] * 2
+    if random:
+        top, left = random.integers(side - size + 1, size=2)
+    else:
+        top = left = (side - size) // 2
     return np.asarray(square)[top : top + size, left : left + size]
 
 
@@ -198,9 +204,9 @@ def _decoded(content: bytes, size: int) -> Iterator[Image.Image]:
             if image.format != "HEIF":  # Whose draft is a thumbnail, which may be out of date.
                 # JPEG decodes several times faster at a fraction of its size.
                 image.draft("RGB", (2 * size, 2 * size))
-            if image.width * image.height > _LARGE:
+            if image.width * image.height > _LARGE_PIXELS:
                 stack.enter_context(_LARGE_LOCK)
-                stack.callback(release_freed_memory)  # Or each thread would keep its own.
+                stack.callback(release_freed_memory)  # Or each thread's arena keeps it.
             stack.callback(image.close)
             load_full_depth(image, content)
         except BadSample:

@@ -33,8 +33,12 @@ class Listing:
         if not (originals := {file for file in files if _is_heif(file)}):
             return files
         others = (f for f in files if has_image_extension(f.name) and f not in originals)
-        converted = set(map(_stem, others))
-        return [file for file in files if file not in originals or _stem(file) not in converted]
+        converted = set(map(_without_extension, others))
+        return [
+            file
+            for file in files
+            if file not in originals or _without_extension(file) not in converted
+        ]
 
     def folder_split(self, file: Location) -> str | None:
         """The split that the nearest folder is named after, looking up to the root."""
@@ -55,25 +59,26 @@ class Listing:
         return [self.folder_split(file) or name for file, name in zip(files, names, strict=True)]
 
     def gap_warnings(self) -> list[str]:
+        if not self.missing:
+            return []
         return [
             f"The numbering has gaps: {len(self.missing):,} of the pattern's files, "
-            f"such as {file}, do not exist."
-            for file in self.missing[:1]
+            f"such as {self.missing[0]}, do not exist."
         ]
 
 
 def list_files(place: Location, gaps: bool = False) -> Listing:
     """With `gaps`, a brace pattern needs only its first and its last file."""
-    first = re.search(r"[{*?\[]", place.uri)
+    wildcard = re.search(r"[{*?\[]", place.uri)
     # A real name may contain { * ? or [. Check that first on a disk, and last on remote stores.
-    if (not first or place.is_local) and (plain := _list_literal(place)):
+    if (not wildcard or place.is_local) and (plain := _list_literal(place)):
         return plain
-    if not first:
+    if not wildcard:
         raise RaycapError(f"{place}: no such file or folder.")
     names = _expand_braces(place)
     if not any(map(_GLOB.search, names)):
         exists = thread_map(Location.is_file, map(Location, names))
-        matches = [[Location(name)] * found for name, found in zip(names, exists, strict=True)]
+        matches = [[Location(n)] if found else [] for n, found in zip(names, exists, strict=True)]
     else:
         matches = _glob(names)
     if not any(matches) and (plain := _list_literal(place)):
@@ -83,7 +88,7 @@ def list_files(place: Location, gaps: bool = False) -> Listing:
     if missing and not (numbered and matches[0] and matches[-1]):
         raise RaycapError(f"{missing[0]}: no file has this name.")
     files = sorted({file for found in matches for file in found})
-    root = Location(place.uri[: first.start()]).parent
+    root = Location(place.uri[: wildcard.start()]).parent
     return Listing(root, files, missing=list(map(Location, missing)))
 
 
@@ -96,11 +101,15 @@ def read_at_most(file: Location, limit: int) -> bytes | None:
         return bytes(opened.read()) if opened.size() <= limit else None
 
 
+def is_below(file: Location, folder: Location) -> bool:
+    return file.uri.startswith(f"{folder.uri.rstrip('/')}/")
+
+
 def _is_heif(file: Location) -> bool:
     return file.uri.rpartition(".")[2].lower() in HEIF_EXTENSIONS
 
 
-def _stem(file: Location) -> str:
+def _without_extension(file: Location) -> str:
     return file.uri.rpartition(".")[0]
 
 

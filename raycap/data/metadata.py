@@ -29,9 +29,13 @@ _MAX_IPTC_BYTES = 2000
 _IPTC_UTF8 = "\x1b%G"
 _LOCK = threading.Lock()  # Exiv2's XMP toolkit keeps global state.
 
-# By the rule that a text matches: the most words that it may have. What is taken for nobody's
-# gets overwritten, so a real caption that ends in a file name, or holds a web address, must pass.
-_NOBODY_WROTE = {"a file name": 1, "a camera's or program's default": 6, "a placeholder": 4}
+# A longer text is a caption, even if it matches that rule for boilerplate. Boilerplate gets
+# overwritten, so a real caption that ends in a file name, or holds a web address, must pass.
+_MAX_BOILERPLATE_WORDS = {
+    "a file name": 1,
+    "a camera's or program's default": 6,
+    "a placeholder": 4,
+}
 _MAY_BE_MEANT = re.compile(r"(sample|test|figure|fig|slide)?\W*\d+")
 _CAMERA_TEXT = re.compile(
     r"([A-Z]{2,} )+DIGITAL CAMERA|DCF \d\.\d|DCIM\b.*|<.* / Samsung .*>"
@@ -100,8 +104,8 @@ def image_with_caption(content: bytes, caption: str, keywords: list[str]) -> byt
         image.writeMetadata()
         written, is_tiff = bytes(image.data()), image.mimeType() == "image/tiff"
     # Exiv2 keeps only a TIFF's first four pages, and says nothing.
-    if is_tiff and _pages(written) != (pages := _pages(content)):
-        raise BadSample(f"a copy would lose some of its {pages} pages. Use --sidecar xmp")
+    if is_tiff and _pages(written) != _pages(content):
+        raise BadSample(f"a copy would lose some of its {_pages(content)} pages. Use --sidecar xmp")
     return written
 
 
@@ -187,7 +191,7 @@ def _is_program_data(text: str) -> bool:
 
 
 def first_caption(texts: Iterable[str], camera: Iterable[str] = ()) -> str:
-    """`camera` has the names of its maker and model, which some write for a description."""
+    """The first text that a person wrote. Some cameras write their maker and model, `camera`."""
     names = {"", *map(canonical, camera)}
     for text in texts:
         text = text.partition("\0")[0].strip()
@@ -199,14 +203,14 @@ def first_caption(texts: Iterable[str], camera: Iterable[str] = ()) -> str:
 
 
 def _is_boilerplate(text: str) -> bool:
-    limits = (_NOBODY_WROTE.get(reason, 0) for reason in boilerplate_reasons(text, ""))
+    limits = (_MAX_BOILERPLATE_WORDS.get(reason, 0) for reason in boilerplate_reasons(text, ""))
     is_short = len(text.split()) <= max(limits, default=0)
     return is_short and not _MAY_BE_MEANT.fullmatch(canonical(text))
 
 
 @contextlib.contextmanager
 def open_xmp_sidecar(file: Location) -> Iterator[bytes]:
-    """Yields its packet. Problems within the block are put down to this file."""
+    """Yield the file's XMP packet. A BadSample within the block gets the file's name."""
     try:
         if (packet := read_at_most(file, MAX_TEXT_BYTES)) is None:
             raise BadSample(f"is over {MAX_TEXT_BYTES >> 20} MiB")
@@ -222,7 +226,8 @@ def read_xmp(packet: bytes) -> XmpFields:
 
 def xmp_with_caption(packet: bytes, caption: str, keywords: list[str]) -> bytes:
     """Translations stay, and `keywords` join those that are there. `packet` may be empty."""
-    rdf, caption = _parse_xmp(packet), _NOT_XML.sub(" ", caption)
+    rdf = _parse_xmp(packet)
+    caption = _NOT_XML.sub(" ", caption)
     _set_default(_xmp_array(rdf, _DESCRIPTION, "Alt"), caption)
     _set_default(_xmp_array(rdf, _ALT_TEXT, "Alt"), alt_text(caption))
     known = {word.casefold() for word in _xmp_values(rdf, _KEYWORDS)}
@@ -274,7 +279,8 @@ def _xmp_array(rdf: etree._Element, name: str, kind: str) -> etree._Element:
     if found := rdf.xpath(arrays, namespaces=_NAMESPACES):
         return found[0]
     prefix, _, local = name.partition(":")
-    tag, values = f"{{{_NAMESPACES[prefix]}}}{local}", _xmp_values(rdf, name)
+    tag = f"{{{_NAMESPACES[prefix]}}}{local}"
+    values = _xmp_values(rdf, name)
     for node in rdf.iterchildren(etree.Element):
         node.attrib.pop(tag, None)
         for plain in node.findall(tag):
@@ -298,5 +304,6 @@ def _set_default(array: etree._Element, text: str) -> None:
             array.remove(item)
         elif item.text in before:  # The default repeats the item of its own language.
             item.text = text
-    array.insert(0, default := etree.Element(f"{_RDF}li", {_LANG: "x-default"}))
+    default = etree.Element(f"{_RDF}li", {_LANG: "x-default"})
     default.text = text
+    array.insert(0, default)

@@ -32,9 +32,10 @@ def parsed(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if value.startswith(('{"', "{'", "[{")):  # JSON, or Python's, as pandas writes.
-        for parse in (json.loads, ast.literal_eval)[: 1 + (len(value) < _MAX_LITERAL)]:
+        for parse in (json.loads, ast.literal_eval) if len(value) < _MAX_LITERAL else (json.loads,):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RuntimeError, MemoryError):
-                return parsed(found) if isinstance(found := parse(value), dict) else found
+                found = parse(value)
+                return parsed(found) if isinstance(found, dict) else found
     return chats.from_text(value) or value
 
 
@@ -50,8 +51,10 @@ def _records(lists: dict[str, Any]) -> list[dict[str, Any]]:
 def select(value: Any, steps: list[str], skip: Callable[[Any], bool] | None = None) -> list[Any]:
     """The values at a path. With `skip`, not those in records that it rules out, nor prompts."""
     value = parsed(value)
-    if value is None or not steps:
-        return [] if value is None else [value]
+    if value is None:
+        return []
+    if not steps:
+        return [value]
     if isinstance(value, list):
         return _select_items(value, steps, skip)
     if not isinstance(value, dict) or (skip and skip(value)):
@@ -85,7 +88,8 @@ def leaves(value: Any, path: str, depth: int = MAX_PATH_STEPS) -> Iterator[tuple
     """Each path to a plain value, a list of them or a chat, with that value."""
     value = parsed(value)
     if not is_nested(value):
-        yield from [] if value is None else [(path, value)]
+        if value is not None:
+            yield path, value
     elif depth and isinstance(value, dict):
         for key, inner in value.items():
             yield from leaves(inner, f"{path}.{str(key).strip().lower()}", depth - 1)
@@ -93,9 +97,8 @@ def leaves(value: Any, path: str, depth: int = MAX_PATH_STEPS) -> Iterator[tuple
         for item in value:
             if isinstance(item, dict):
                 label = _label(item)
-                yield from leaves(
-                    item, f"{path}.{label}" if label and label not in item else path, depth
-                )
+                item_path = f"{path}.{label}" if label and label not in item else path
+                yield from leaves(item, item_path, depth)
 
 
 def is_nested(value: Any) -> bool:

@@ -18,7 +18,7 @@ _ALWAYS_ALLOWED = 5
 
 @dataclass(frozen=True)
 class ReadStats:
-    """read = used + rejected."""
+    """How much of a dataset was read. All of that is either used or rejected."""
 
     unit: str  # "captions" of a caption file, or "samples" of shards.
     read: int
@@ -39,7 +39,8 @@ class ReadStats:
         few = min(len(problems), self.rejected) <= _ALWAYS_ALLOWED and share < 0.5
         if limit is None and few:
             return None
-        if share <= (allowed := DEFAULT_LIMIT if limit is None else limit):
+        allowed = DEFAULT_LIMIT if limit is None else limit
+        if share <= allowed:
             return None
         return (
             f"{self.rejected:,} of {self.read:,} {self.unit} ({share:.1%}) were rejected, and the "
@@ -49,11 +50,10 @@ class ReadStats:
 
     def check_limit(self, data: object, problems: list[Problem], limit: float | None) -> None:
         if excess := self.limit_error(problems, limit):
-            kinds: dict[str, Problem] = {}  # Causes that end alike are of one kind.
-            for problem in problems:
-                kinds.setdefault(problem.cause[-12:], problem)
-            examples = [f"\n  {one.where}: {one.cause}" for one in kinds.values()][:3]
-            raise TooManyRejects(f"{data}: {excess}{''.join(examples)}", problems)
+            # Problems come in the order of the reading steps, so the first few are of one kind.
+            spread = problems[:: len(problems) // 3 + 1]
+            examples = "".join(f"\n  {problem.where}: {problem.cause}" for problem in spread)
+            raise TooManyRejects(f"{data}: {excess}{examples}", problems)
 
 
 class TooManyRejects(RaycapError):

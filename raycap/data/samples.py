@@ -124,10 +124,12 @@ def warn_problems(problems: list[Problem], warnings: Iterable[str] = ()) -> None
     for warning in warnings:
         say(f"Warning: {warning}")
     if problems:
-        lines = [f"  {problem.where}: {problem.cause}" for problem in problems[:3]]
-        more = [f"  and {len(problems) - 3:,} more, which `raycap inspect --json` lists"]
-        head = f"Warning: {len(problems):,} unusable item{'s' * (len(problems) > 1)} left out:"
-        say("\n".join([head, *lines, *more * (len(problems) > 3)]))
+        items = "item" if len(problems) == 1 else "items"
+        lines = [f"Warning: {len(problems):,} unusable {items} left out:"]
+        lines += [f"  {problem.where}: {problem.cause}" for problem in problems[:3]]
+        if len(problems) > 3:
+            lines.append(f"  and {len(problems) - 3:,} more, which `raycap inspect --json` lists")
+        say("\n".join(lines))
 
 
 def parse_split(name: object) -> str | None:
@@ -170,26 +172,12 @@ def caption_list(value: object) -> list[str]:
     return list(captions)
 
 
-def _check_unicode(text: str, what: str) -> None:
-    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
-        if "\udc80" <= half[0] <= "\udcff":
-            raise BadSample(f"its {what} holds a byte that is not UTF-8")
-        raise BadSample(f"its {what} holds half of a Unicode surrogate pair")
-
-
-def _check_nesting(fields: dict[str, Any]) -> None:
-    level: list[Any] = [fields]
-    for _ in range(MAX_NESTING):
-        inner = (v for one in level for v in (one.values() if isinstance(one, dict) else one))
-        if not (level := [value for value in inner if isinstance(value, dict | list)]):
-            return
-    raise BadSample(f"its fields are nested over {MAX_NESTING} deep")
-
-
 def tag_list(value: object) -> list[str]:
     """Parse a list, or text with commas or semicolons. Bad tags are ignored, never an error."""
     listed = re.split("[,;]", value) if isinstance(value, str) else value
-    names = (normalise(t) for t in listed if isinstance(t, str)) if isinstance(listed, list) else ()
+    if not isinstance(listed, list):
+        return []
+    names = (normalise(tag) for tag in listed if isinstance(tag, str))
     return list(dict.fromkeys(" ".join(words) for words in names if words))
 
 
@@ -214,11 +202,14 @@ def is_flag(key: object) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _bad_values(key: object) -> re.Pattern[str] | None:
     name = str(key).strip().lower()
-    found = (values for names, values in _FLAGS.items() if re.fullmatch(names, name))
-    return next((re.compile(values, re.IGNORECASE) for values in found), None)
+    for names, values in _FLAGS.items():
+        if re.fullmatch(names, name):
+            return re.compile(values, re.IGNORECASE)
+    return None
 
 
 def lacks_level(entry: Entry, level: str) -> bool:
+    """A sample can carry sentences and paragraphs, and a model learns one of these two levels."""
     return not (entry.paragraphs if level == "paragraph" else entry.captions)
 
 
@@ -242,3 +233,19 @@ def take_parses(entry: Entry, level: str, parses: Iterator[Decomposition]) -> li
     if level == "sentence":
         return [next(parses) for _ in texts]
     return [Decomposition.paragraph(next(parses) for _ in split_sentences(text)) for text in texts]
+
+
+def _check_unicode(text: str, what: str) -> None:
+    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
+        if "\udc80" <= half[0] <= "\udcff":
+            raise BadSample(f"its {what} holds a byte that is not UTF-8")
+        raise BadSample(f"its {what} holds half of a Unicode surrogate pair")
+
+
+def _check_nesting(fields: dict[str, Any]) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        inner = (v for one in level for v in (one.values() if isinstance(one, dict) else one))
+        if not (level := [value for value in inner if isinstance(value, dict | list)]):
+            return
+    raise BadSample(f"its fields are nested over {MAX_NESTING} deep")

@@ -1,4 +1,4 @@
-"""Train, val and test: the dataset's own splits, or else ranges of a stable hash."""
+"""Train, val and test: the splits that the dataset states, or else ranges of a stable hash."""
 
 from dataclasses import dataclass
 
@@ -50,7 +50,7 @@ def make_rule(pool: np.ndarray, stated: set[str | None], config: DataConfig) -> 
 
 def assign_splits(entries: list[Entry], config: DataConfig) -> None:
     """Replace each entry's stated split by its final one."""
-    hashed = [(x, x.split_hash(config.group)) for x in entries if x.split != DRAFT]
+    hashed = [(one, one.split_hash(config.group)) for one in entries if one.split != DRAFT]
     pool = [value for entry, value in hashed if entry.split in (None, "train")]
     rule = make_rule(np.array(pool, np.int64), {entry.split for entry in entries}, config)
     for entry, value in hashed:

@@ -28,7 +28,7 @@ class DeliveryOptions:
 
 
 class Delivery:
-    """Making one checks the options, which should come before any slow work."""
+    """The constructor checks the options, so call it before any slow work."""
 
     def __init__(self, options: DeliveryOptions) -> None:
         self.outputs = [_results_file(options.out, options.overwrite)] if options.out else []
@@ -55,7 +55,8 @@ class Delivery:
                 stack.callback(output.close, is_complete=error_type is None)
         for output, count in self._skipped.items():
             say(
-                f"Skipped {count:,} images that {output.kept}. --overwrite replaces their captions."
+                f"Skipped {count:,} images that {output.skip_reason}. "
+                "--overwrite replaces their captions."
             )
         if self._recaptioned:
             say(
@@ -85,7 +86,8 @@ class Delivery:
             except BadSample as error:
                 problems.append(Problem(image.name, str(error)))
         table = self.outputs[0] if self.outputs else None
-        self._recaptioned += isinstance(table, Table) and bool(outputs) and table not in outputs
+        if isinstance(table, Table) and outputs and table not in outputs:
+            self._recaptioned += 1
         return outputs, problems
 
     def write(self, outputs: list[Output], image: SourceImage, line: Line) -> list[Problem]:
@@ -97,7 +99,8 @@ class Delivery:
                 output.write(image, line)
             except BadSample as error:
                 problems.append(Problem(image.name, str(error)))
-        self.delivered += len(problems) < len(outputs)
+        if len(problems) < len(outputs):
+            self.delivered += 1
         return problems
 
     def checkpoint(self) -> None:
@@ -115,7 +118,8 @@ class Delivery:
             )
         is_confident = bool(line["confidence"] >= self._minimum)
         self._captions += 1
-        self._unsure += not is_confident
+        if not is_confident:
+            self._unsure += 1
         return is_confident
 
 

@@ -31,7 +31,7 @@ class SourceImage:
             return self.data if isinstance(self.data, bytes) else self.data.read_bytes()
         except RaycapError as error:
             if self.file and not self.file.is_local:
-                raise  # The store's trouble, which says nothing about the image.
+                raise  # A failure of the remote store says nothing about the image.
             raise BadSample(str(error).removeprefix(f"{self.file}: ").rstrip(".")) from error
 
 
@@ -47,7 +47,7 @@ class Sources:
 class Output(ABC):
     """`wants` and `write` raise BadSample for what concerns only the one image."""
 
-    kept: str  # Ends the sentence that counts the skipped images.
+    skip_reason: str  # Ends the sentence that counts the skipped images.
 
     def check(self, sources: Sources) -> None:  # noqa: B027
         """Called first, to refuse sources that do not suit this output."""
@@ -71,12 +71,8 @@ def resolved(place: Location) -> Location:
 
 
 def real_name(file: Location) -> Location:
-    """With its folder resolved. A link to a file is an image of its own, with its own sidecar."""
+    """Resolve only the folder: a link to a file is a separate image, with a separate sidecar."""
     return resolved(file.parent) / file.name
-
-
-def is_below(file: Location, folder: Location) -> bool:
-    return file.uri.startswith(f"{folder.uri.rstrip('/')}/")
 
 
 def with_parents(folder: Location) -> list[Location]:
@@ -85,14 +81,14 @@ def with_parents(folder: Location) -> list[Location]:
 
 
 def common_folder(folders: Iterable[Location]) -> Location:
-    """Not os.path.commonpath, which would spoil a URI's two slashes."""
+    """The deepest folder above all. os.path.commonpath would spoil a URI's two slashes."""
     columns = zip(*(folder.uri.split("/") for folder in folders), strict=False)
     shared = itertools.takewhile(lambda names: len(set(names)) == 1, columns)
     return Location("/".join(names[0] for names in shared))
 
 
 def check_writable(folder: Location) -> None:
-    """Before the model runs. A folder that does not exist yet is made in the nearest that does."""
+    """Raise BadSample unless files can be made in the folder, which need not exist yet."""
     is_writable = not folder.uri.startswith(("http://", "https://", "hf://"))
     if folder.is_local:
         nearest = next(filter(Location.exists, with_parents(folder)))

@@ -3,17 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
+from raycap.data import metadata
 from raycap.data.images import has_image_extension
-from raycap.data.metadata import (
-    CANNOT_HOLD,
-    WRITABLE_EXTENSIONS,
-    PhotoCaption,
-    image_with_caption,
-    open_xmp_sidecar,
-    read_embedded_caption,
-    xmp_with_caption,
-)
-from raycap.data.readers.sidecars import pair_up
+from raycap.data.metadata import PhotoCaption
+from raycap.data.readers.sidecars import pair_up, stem_of
 from raycap.data.samples import BadSample
 from raycap.delivery.output import (
     Line,
@@ -36,17 +29,21 @@ class _Folder(NamedTuple):
 
 
 class Sidecars(Output):
+    """Writes 1.txt or 1.xmp beside 1.jpg."""
+
     def __init__(self, kind: str, overwrite: bool) -> None:
         self._kind, self._overwrite = kind, overwrite
         self._folders: dict[Location, _Folder] = {}
         self._has_warned = False
-        self.kept = f"have a .{kind} file" + " or a caption inside them" * (kind == "xmp")
+        self.skip_reason = f"have a .{kind} file"
+        if kind == "xmp":
+            self.skip_reason += " or a caption inside them"
 
     def check(self, sources: Sources) -> None:
-        for archive in sources.archives[:1]:
+        if sources.archives:
             raise RaycapError(
-                f"{archive}: images inside a shard, a zip file or a table can have no sidecars. "
-                "Unpack them, or use --copy-to."
+                f"{sources.archives[0]}: images inside a shard, a zip file or a table can have no "
+                "sidecars. Unpack them, or use --copy-to."
             )
 
     def wants(self, image: SourceImage) -> bool:
@@ -70,12 +67,14 @@ class Sidecars(Output):
             lines = (" ".join(text.split()) for text in line.get("captions", [line["caption"]]))
             target.write_bytes("".join(f"{text}\n" for text in lines).encode())
         elif exists:
-            with open_xmp_sidecar(target) as packet:
-                target.write_bytes(xmp_with_caption(packet, line["caption"], line["keywords"]))
+            with metadata.open_xmp_sidecar(target) as packet:
+                target.write_bytes(
+                    metadata.xmp_with_caption(packet, line["caption"], line["keywords"])
+                )
         else:
             # Programs take a sidecar's keywords in place of the photo's own.
             keywords = [*_embedded_caption(image).keywords, *line["keywords"]]
-            target.write_bytes(xmp_with_caption(b"", line["caption"], keywords))
+            target.write_bytes(metadata.xmp_with_caption(b"", line["caption"], keywords))
 
     def _is_described(self, image: SourceImage) -> bool:
         """Readers prefer an .xmp file to the photo's own caption, and .txt to .caption."""
@@ -87,17 +86,19 @@ class Sidecars(Output):
     def _existing(self, file: Location) -> Location | None:
         if has_image_extension(file.name):
             return self._folder(file.parent).sidecars.get(file, {}).get(self._kind)
-        return own if (own := Location(f"{file}.{self._kind}")).exists() else None
+        sidecar = Location(f"{file}.{self._kind}")
+        return sidecar if sidecar.exists() else None
 
     def _target(self, file: Location) -> Location:
         """1.jpg and 1.png would share 1.txt, so they get 1.jpg.txt and 1.png.txt."""
-        long, existing = Location(f"{file}.{self._kind}"), self._existing(file)
-        if existing and _stem(existing) == file.name:
+        long = Location(f"{file}.{self._kind}")
+        existing = self._existing(file)
+        if existing and stem_of(existing) == file.name:
             return existing
         if not has_image_extension(file.name):
             return long
-        if self._folder(file.parent).stems[_stem(file).casefold()] < 2:
-            return existing or file.parent / f"{_stem(file)}.{self._kind}"
+        if self._folder(file.parent).stems[stem_of(file).casefold()] < 2:
+            return existing or file.parent / f"{stem_of(file)}.{self._kind}"
         if not self._has_warned:
             self._has_warned = True
             say(
@@ -110,22 +111,20 @@ class Sidecars(Output):
         """Listed once, which on S3 saves several requests for each image."""
         if folder not in self._folders:
             pairs = pair_up(folder.children(), (self._kind, "caption"))
-            self._folders[folder] = _Folder(pairs, Counter(_stem(x).casefold() for x in pairs))
+            self._folders[folder] = _Folder(pairs, Counter(stem_of(x).casefold() for x in pairs))
         return self._folders[folder]
 
 
 def _embedded_caption(image: SourceImage) -> PhotoCaption:
     try:
-        return read_embedded_caption(image.data)
+        return metadata.read_embedded_caption(image.data)
     except BadSample:  # For a photo with damaged metadata, a sidecar is the only way.
         return PhotoCaption("", [])
 
 
-def _stem(file: Location) -> str:
-    return file.name.rpartition(".")[0]
-
-
 class Copies(Output):
+    """Copies the images into the same tree of folders, with their captions embedded."""
+
     def __init__(self, folder: Location, overwrite: bool) -> None:
         try:
             check_writable(folder)
@@ -133,7 +132,7 @@ class Copies(Output):
             raise RaycapError(f"--copy-to: {error}.") from error
         self._folder, self._overwrite = folder, overwrite
         self._claimed: set[Location] = set()
-        self.kept = f"have a copy in {folder}, or were copied with the caption that they had"
+        self.skip_reason = f"have a copy in {folder}, or were copied with the caption that they had"
 
     def check(self, sources: Sources) -> None:
         """Among the originals, a copy could replace one, and would be taken for one next time."""
@@ -143,10 +142,10 @@ class Copies(Output):
         targets = {real_name(self._folder / image.relative) for image in sources.files}
         places = {resolved(self._folder), *(target.parent for target in targets)}
         inside = folders & {up for place in places for up in with_parents(place)}
-        for clash in [*inside, *(target.parent for target in targets & originals)][:1]:
+        if clashes := [*inside, *(target.parent for target in targets & originals)]:
             raise RaycapError(
-                f"--copy-to {self._folder}: the copies would be among the originals in {clash}. "
-                "Choose a folder outside it."
+                f"--copy-to {self._folder}: the copies would be among the originals in "
+                f"{clashes[0]}. Choose a folder outside it."
             )
 
     def wants(self, image: SourceImage) -> bool:
@@ -158,17 +157,17 @@ class Copies(Output):
         if not self._overwrite:
             if target.exists():
                 return False
-            if read_embedded_caption(image.data).text:
+            if metadata.read_embedded_caption(image.data).text:
                 # As it is, so that the tree is complete.
                 target.write_bytes(image.read_bytes())
                 return False
         extension = target.name.rpartition(".")[2].lower()
-        if has_image_extension(target.name) and extension not in WRITABLE_EXTENSIONS:
-            raise BadSample(CANNOT_HOLD)
+        if has_image_extension(target.name) and extension not in metadata.WRITABLE_EXTENSIONS:
+            raise BadSample(metadata.CANNOT_HOLD)
         return True
 
     def write(self, image: SourceImage, line: Line) -> None:
-        copy = image_with_caption(image.read_bytes(), line["caption"], line["keywords"])
+        copy = metadata.image_with_caption(image.read_bytes(), line["caption"], line["keywords"])
         self._target(image).write_bytes(copy)
 
     def _target(self, image: SourceImage) -> Location:

@@ -18,9 +18,10 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raycap.data.listing import is_below
 from raycap.data.readers.delimited import DELIVERED_COLUMNS, escape_formula, unescape_formula
 from raycap.data.samples import BadSample
-from raycap.delivery.output import Line, Output, SourceImage, is_below, real_name, resolved
+from raycap.delivery.output import Line, Output, SourceImage, real_name, resolved
 from raycap.errors import RaycapError, first_line
 from raycap.progress import say
 from raycap.storage import Location
@@ -29,6 +30,8 @@ _WORK_PER_SAVE = 20  # So saving takes at most a twentieth of the time, however 
 
 
 class _TableFormat(NamedTuple):
+    """Reading raises ValueError. Appending keeps the earlier rows, to the byte in a text file."""
+
     read: Callable[[bytes], list[Line]]
     append: Callable[[bytes, list[Line]], bytes]
 
@@ -38,9 +41,10 @@ class Table(Output):
         self._file, self._format, self._replaces = file, kind, overwrite
         self._folder = resolved(file.parent)
         self._unsaved: list[Line] = []
-        self._next_save, self._has_outsiders = 0.0, False
-        self.kept = f"have a row in {file}"
-        with self._understood():
+        self._next_save = 0.0
+        self._has_warned = False
+        self.skip_reason = f"have a row in {file}"
+        with self._as_user_error():
             content = self._content()
             rows = kind.read(content) if content else []
             if not all(
@@ -54,13 +58,15 @@ class Table(Output):
         if name.encode(errors="replace").decode() != name:
             raise BadSample("its name is not UTF-8, so a table cannot hold it. Rename it")
         # Counted, because images in different shards may share a name.
-        self._present[key := self._key(name)] -= 1
+        key = self._key(name)
+        self._present[key] -= 1
         return self._present[key] < 0
 
     def write(self, image: SourceImage, line: Line) -> None:
-        self._unsaved.append(line | {"image": (name := self._name(image))})
-        if image.file and name == image.file.uri and not self._has_outsiders:
-            self._has_outsiders = True
+        name = self._name(image)
+        self._unsaved.append(line | {"image": name})
+        if image.file and name == image.file.uri and not self._has_warned:
+            self._has_warned = True
             say(f"Note: {self._file} is not above its images, so reading it back needs --images.")
 
     def checkpoint(self) -> None:
@@ -74,7 +80,7 @@ class Table(Output):
     def _save(self) -> None:
         if not self._unsaved:
             return
-        with self._understood():
+        with self._as_user_error():
             content = self._format.append(self._content(), self._unsaved)
         # Cleared first: after Ctrl-C in between, a row is captioned again rather than doubled.
         self._unsaved = []
@@ -85,7 +91,7 @@ class Table(Output):
         return self._file.read_bytes() if not self._replaces and self._file.exists() else b""
 
     @contextlib.contextmanager
-    def _understood(self) -> Iterator[None]:
+    def _as_user_error(self) -> Iterator[None]:
         try:
             yield
         except (ValueError, RecursionError) as error:
@@ -175,7 +181,8 @@ def _append_parquet(content: bytes, rows: list[Line]) -> bytes:
         whole = pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException as error:
         raise ValueError(error) from error
-    pq.write_table(whole, file := io.BytesIO())
+    file = io.BytesIO()
+    pq.write_table(whole, file)
     return file.getvalue()
 
 
@@ -187,6 +194,8 @@ FORMATS = {
 
 
 class CocoResults(Output):
+    """A COCO results file is there to be scored, so it is written whole or not at all."""
+
     def __init__(self, file: Location) -> None:
         # `--out *.jpg` would otherwise write over a photo, so --overwrite does not lift this.
         if file.exists() and file.info().size and not _holds_results(file):

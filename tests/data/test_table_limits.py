@@ -29,7 +29,7 @@ PHOTOS = dict.fromkeys(f"{n}.jpg" for n in range(5))
 @pytest.mark.parametrize("name", FILES)
 def test_quick_reads_whole_rows_from_the_beginning(tmp_path, monkeypatch, name):
     data = str(write_files(tmp_path, PHOTOS | {name: FILES[name]}))
-    monkeypatch.setattr(discovery, "QUICK_ROWS", 30)
+    monkeypatch.setattr(discovery, "_QUICK_ROWS", 30)
     for size in range(1000, 1120, 4):
         monkeypatch.setattr(discovery, "_QUICK_BYTES", size)
         found = inspect(data, DataConfig(), quick=True)

@@ -32,15 +32,17 @@ def open_source(data: str, config: DataConfig, quick: bool = False) -> ShardSet 
     source = _detect_source(listing, images, config, quick)
     if isinstance(source, ShardSet):
         stated = {shard.split for shard in source.shards}
-        source.warnings += unused_warnings(source.shards[0]) if source.shards else []
+        if source.shards:
+            source.warnings += unused_warnings(source.shards[0])
     else:
         _require_records(source, "has no usable row", "")
+        advice = " Name their folder with --images."
+        if any(name.startswith(("http://", "https://")) for name in source.records):
+            advice = " raycap downloads no images: fetch them first, for instance with img2dataset."
         if any(record.image is None for record in source.records.values()):
             files, zipped = images.for_names(source.records)
             locate_images(source, files, zipped, config, whole=listing.is_folder)
-        _require_records(
-            source, "none of its images was found", " Name their folder with --images."
-        )
+        _require_records(source, "none of its images was found", advice)
         _drop_unlisted(source)
         stated = {record.entry.split for record in source.records.values()}
     source.warnings += [
@@ -53,7 +55,8 @@ def open_source(data: str, config: DataConfig, quick: bool = False) -> ShardSet 
 
 def open_captions(data: str, config: DataConfig | None = None) -> ShardSet | CaptionTable:
     """Read only the captions, without looking for their images."""
-    listing, config = list_files(Location.of(data), gaps=True), config or DataConfig()
+    listing = list_files(Location.of(data), gaps=True)
+    config = config or DataConfig()
     return _detect_source(listing, ImageFiles(listing, config), config, quick=False)
 
 
@@ -88,16 +91,13 @@ def _detect_source(
 def _require_records(table: CaptionTable, cause: str, advice: str) -> None:
     if not table.records:
         example = "".join(f" {last.where}: {last.cause}." for last in table.problems[-1:])
-        if "the image http" in example:
-            advice = " raycap downloads no images: fetch them first, for instance with img2dataset."
         raise RaycapError(f"{table.file}: {cause}.{example}{advice}")
 
 
 def _drop_unlisted(table: CaptionTable) -> None:
     unlisted = [name for name, record in table.records.items() if not record.entry.split]
     if table.only_listed and unlisted:
-        # They are no part of the dataset that the lists define, so they do not count as read.
-        table.read -= sum(table.records.pop(name).entry.text_count for name in unlisted)
+        _leave_out(table, unlisted)
         table.warnings.append(
             f"{len(unlisted):,} images, such as {unlisted[0]}, are in none of the split lists "
             "and are left out."
@@ -105,7 +105,10 @@ def _drop_unlisted(table: CaptionTable) -> None:
 
 
 def read_drafts(config: DataConfig, labelled: list[Record]) -> tuple[CaptionTable, str]:
-    """The drafts to train on, and a line that accounts for the others."""
+    """Read data.drafts, a model's captions of unlabelled images, which join the training split.
+
+    Also return a line that says how many were left out, and why.
+    """
     assert config.drafts
     reading = DataConfig(images=config.drafts_images, follow_links=config.follow_links)
     try:
@@ -119,9 +122,10 @@ def read_drafts(config: DataConfig, labelled: list[Record]) -> tuple[CaptionTabl
             "writes one."
         )
     read = len(table.records)
-    _leave_out(table, copies := _copies(table, labelled))
+    copies = _copies(table, labelled)
+    _leave_out(table, copies)
     rated = {name: _confidence(record) for name, record in table.records.items()}
-    ranked = sorted((-x, name) for name, x in rated.items() if x is not None)
+    ranked = sorted((-score, name) for name, score in rated.items() if score is not None)
     doubtful = [name for _, name in ranked[math.ceil(config.drafts_keep * len(ranked)) :]]
     _leave_out(table, doubtful)
     if not table.records:
@@ -130,11 +134,13 @@ def read_drafts(config: DataConfig, labelled: list[Record]) -> tuple[CaptionTabl
             "Caption other images, or leave data.drafts out."
         )
     for record in table.records.values():
-        entry, alternatives = record.entry, _alternatives(record)
+        entry = record.entry
+        alternatives = _alternatives(record)
         table.read += len(alternatives)
         entry.captions += alternatives
         # Every image needs the field of data.group, though a draft's split is fixed.
-        entry.split, entry.fields = DRAFT, {config.group: DRAFT} if config.group else {}
+        entry.split = DRAFT
+        entry.fields = {config.group: DRAFT} if config.group else {}
     return table, (
         f"{read:,} drafts read = {len(table.records):,} for training + {len(doubtful):,} least "
         f"confident + {len(copies):,} of images with real captions"
@@ -142,12 +148,12 @@ def read_drafts(config: DataConfig, labelled: list[Record]) -> tuple[CaptionTabl
 
 
 def _leave_out(table: CaptionTable, names: list[str]) -> None:
-    """They are not faulty, so they do not count towards data.max_rejected."""
+    """Remove records that are not faulty, and so must not count towards data.max_rejected."""
     table.read -= sum(table.records.pop(name).entry.text_count for name in names)
 
 
 def _copies(table: CaptionTable, labelled: list[Record]) -> list[str]:
-    """A test image must not be trained on. Only files of equal size are read and compared."""
+    """The drafts of labelled images, which may be test images. Only equal sizes are compared."""
     by_size = defaultdict(list)
     for record, size in zip(labelled, thread_map(_image_size, labelled), strict=True):
         by_size[size].append(record)
@@ -178,8 +184,10 @@ def _cell(record: Record, key: str) -> object:
 
 
 def _confidence(record: Record) -> float | None:
-    """None for an empty cell, as after a correction. A spreadsheet may write 0,7 or 70%."""
-    if (cell := _cell(record, "confidence")) is None or not (text := str(cell).strip()):
+    """None stands for an empty cell, as after a correction. A spreadsheet may write 0,7 or 70%."""
+    cell = _cell(record, "confidence")
+    text = "" if cell is None else str(cell).strip()
+    if not text:
         return None
     try:
         value = float(text.rstrip("%").replace(",", ".")) / (100 if text.endswith("%") else 1)

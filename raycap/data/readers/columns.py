@@ -70,13 +70,13 @@ def match_header(names: Iterable[str], config: DataConfig) -> MatchLevel:
     if texts and known & {*IMAGE_COLUMNS}:
         return MatchLevel.EXACT
     has_text = texts or _matching(known, (*_LIKELY_CAPTIONS, _NUMBERED_CAPTION))
-    return (
-        MatchLevel.LIKELY if has_text and any(map(is_image_heading, known)) else MatchLevel.GUESSED
-    )
+    has_image = any(map(is_image_heading, known))
+    return MatchLevel.LIKELY if has_text and has_image else MatchLevel.GUESSED
 
 
 def is_image_heading(name: str) -> bool:
-    return column_key(name) in IMAGE_COLUMNS or bool(_matching([column_key(name)], _LIKELY_IMAGES))
+    key = column_key(name)
+    return key in IMAGE_COLUMNS or bool(_matching([key], _LIKELY_IMAGES))
 
 
 def choose_columns(
@@ -85,11 +85,13 @@ def choose_columns(
     """Choose from a sample of `rows`, and record in `table` the match level and any warnings."""
     chooser = _Chooser(table, rows, config, names)
     image = chooser.image_columns()
-    captions, every = chooser.caption_columns(image)
-    columns = Columns(image, captions, column_key(config.split_column or "split"), every)
-    level = match_header(chooser.own, config)
-    is_flat = all(name not in chooser.inner for name in image + captions) and not chooser.chats
-    table.match = max(table.match, level if is_flat or level == 0 else MatchLevel.INFERRED)
+    captions, use_all = chooser.caption_columns(image)
+    columns = Columns(image, captions, column_key(config.split_column or "split"), use_all)
+    level = match_header(chooser.top, config)
+    is_flat = all(name not in chooser.paths for name in image + captions) and not chooser.chats
+    if not is_flat and level is not MatchLevel.EXACT:
+        level = MatchLevel.INFERRED
+    table.match = max(table.match, level)
     found = [*chooser.warnings(columns), *_duplicate_warnings(columns, rows)]
     table.warnings += [f"{table.file.name}: {warning}" for warning in found]
     return columns
@@ -100,8 +102,8 @@ class _Chooser:
         self, table: CaptionTable, rows: list[Row], config: DataConfig, names: Iterable[str]
     ) -> None:
         self.file, self.rows, self.config = table.file, rows, config
-        self.own, self.inner = sample_cells(rows, names)
-        self.all = self.inner | self.own
+        self.top, self.paths = sample_cells(rows, names)
+        self.cells = self.paths | self.top
         self.chats: list[str] = []  # The chosen caption columns that hold chats.
         self.guessed = False
         flags: dict[str, Sequence[str | None]] = {
@@ -112,34 +114,35 @@ class _Chooser:
         for flag, named in flags.items():
             for name in filter(None, named):
                 at_path = (nested.select(row, nested.steps_of(name)) for row in rows)
-                if column_key(name) not in self.all and not any(at_path):
+                if column_key(name) not in self.cells and not any(at_path):
                     raise self._error(f"has no column '{name}'", flag)
 
     def image_columns(self) -> tuple[str, ...]:
         if self.config.image_column:
             return (column_key(self.config.image_column),)
-        usual = [self.own[name] for name in IMAGE_COLUMNS if name in self.own]
+        usual = [self.top[name] for name in IMAGE_COLUMNS if name in self.top]
         if any(not values or any(map(_is_name, values)) for values in usual):
             return IMAGE_COLUMNS
         found = next(filter(None, self._image_candidates()), [])
         if len(found) != 1:
             cause = f"'{found[0]}' and '{found[1]}' could both name" if found else "no column names"
             raise self._error(f"{cause} the images", "--image-column")
-        self.guessed |= found[0] in self.inner or bool(_matching(found, _LIKELY_IMAGES[-1:]))
+        self.guessed |= found[0] in self.paths or bool(_matching(found, _LIKELY_IMAGES[-1:]))
         return (found[0],)
 
     def _image_candidates(self) -> Iterator[list[str]]:
-        named = [name for name, v in self.own.items() if not v or any(map(_is_name, v))]
-        files, inner = self._file_columns(self.own), self._file_columns(self.inner)
-        local = [name for name in files if "://" not in str(self.own[name][0])]
+        """Groups of columns, likeliest first. The first group that is not empty decides."""
+        named = [name for name, v in self.top.items() if not v or any(map(_is_name, v))]
+        files, inner = self._file_columns(self.top), self._file_columns(self.paths)
+        local = [name for name in files if "://" not in str(self.top[name][0])]
         yield _matching(local, _LIKELY_IMAGES) or self._distinct(local)
         yield _matching(named, _LIKELY_IMAGES[:-1])
         yield self._distinct(files)
         yield self._distinct(inner)
-        yield [path for path in self.inner if _matching(path.split(".")[-1:], _LIKELY_IMAGES[:-1])]
+        yield [path for path in self.paths if _matching(path.split(".")[-1:], _LIKELY_IMAGES[:-1])]
         yield _matching(named, _LIKELY_IMAGES)
-        if all(map(str.isdecimal, self.own)):  # There is no header.
-            yield from _id_columns(self.own)
+        if all(map(str.isdecimal, self.top)):  # There is no header.
+            yield from _id_columns(self.top)
 
     def _file_columns(self, columns: _Cells) -> list[str]:
         files = [name for name, values in columns.items() if mostly(values, names_image)]
@@ -147,23 +150,24 @@ class _Chooser:
 
     def _distinct(self, names: list[str]) -> list[str]:
         """Of columns that spell the same images in several ways, only the first."""
-        first = {name: str(first_item(self.all[name][0])) for name in names}
+        first = {name: str(first_item(self.cells[name][0])) for name in names}
         others = [n for n in names[1:] if not is_same_path(first[n], first[names[0]])]
         return names[:1] + others
 
     def caption_columns(self, image: tuple[str, ...]) -> tuple[tuple[str, ...], bool]:
+        """The caption columns, and whether a row uses all of them or the first that it has."""
         if self.config.caption_column:
             return tuple(map(column_key, self.config.caption_column)), True
-        rest = {n: v for n, v in self.all.items() if n not in image or mostly(v, chats.is_chat)}
+        rest = {n: v for n, v in self.cells.items() if n not in image or mostly(v, chats.is_chat)}
         prompts = _prompt_columns(rest)
         rest = {n: v for n, v in rest.items() if n not in prompts and not _UNWANTED.search(n)}
-        own = {name: rest[name] for name in self.own if name in rest}
-        usual = [name for name in (*CAPTION_COLUMNS, *PARAGRAPH_COLUMNS) if name in own]
-        if any(not own[name] or any(map(_is_text, own[name])) for name in usual):
+        top = {name: rest[name] for name in self.top if name in rest}
+        usual = [name for name in (*CAPTION_COLUMNS, *PARAGRAPH_COLUMNS) if name in top]
+        if any(not top[name] or any(map(_is_text, top[name])) for name in usual):
             return tuple(name for name in CAPTION_COLUMNS if name not in prompts), False
-        if numbered := _matching(own, [_NUMBERED_CAPTION]):
+        if numbered := _matching(top, [_NUMBERED_CAPTION]):
             return tuple(numbered), True
-        found = next(filter(None, self._caption_candidates(own, rest, bool(prompts))), [])
+        found = next(filter(None, self._caption_candidates(top, rest, bool(prompts))), [])
         if len(found) != 1:
             cause = f"'{found[0]}' and '{found[1]}' could both hold" if found else "no column holds"
             raise self._error(f"{cause} the captions", "--caption-column", has_images=True)
@@ -171,52 +175,51 @@ class _Chooser:
             cause = f"'{found[0]}' holds prompts, such as {str(first_item(values[0]))[:60]!r}"
             raise self._error(f"{cause}, and no captions", "--caption-column", has_images=True)
         self.chats = [name for name in found if mostly(values, chats.is_chat)]
-        self.guessed |= found[0] in self.inner or bool(prompts)
+        self.guessed |= found[0] in self.paths or bool(prompts)
         return (found[0],), True
 
-    def _caption_candidates(self, own: _Cells, rest: _Cells, paired: bool) -> Iterator[list[str]]:
+    def _caption_candidates(self, top: _Cells, rest: _Cells, paired: bool) -> Iterator[list[str]]:
         texts = [name for name, v in rest.items() if not v or any(map(_is_text, v))]
         prose = [name for name in rest if mostly(rest[name], is_prose)]
-        yield _matching([name for name in texts if name in own], _LIKELY_CAPTIONS)
+        yield _matching([name for name in texts if name in top], _LIKELY_CAPTIONS)
         yield [name for name in texts if mostly(rest[name], _has_answer)]
         yield [name for name in texts if paired and _last_step_is(name, _ANSWER)]
         yield [name for name in prose if "caption" in name and not _last_step_is(name, _METADATA)]
         usual = "|".join([*CAPTION_COLUMNS, *_LIKELY_CAPTIONS])
-        inner = [name for name in texts if name not in own and _last_step_is(name, usual)]
+        inner = [name for name in texts if name not in top and _last_step_is(name, usual)]
         yield [name for name in inner if name in prose]
         filled = [name for name in prose if 2 * len(rest[name]) > len(self.rows)]
         plain = [name for name in filled if not _is_metadata(name, rest[name])]
-        yield [name for name in plain if name in own] or plain or inner
+        yield [name for name in plain if name in top] or plain or inner
         yield _matching(texts, [_TITLE])
-        yield [name for name in filled if name in own]
+        yield [name for name in filled if name in top]
 
     def warnings(self, columns: Columns) -> Iterator[str]:
-        config, own = self.config, self.own
-        text = next((n for n in (*columns.captions, *PARAGRAPH_COLUMNS) if n in self.all), None)
-        image = next((name for name in columns.image if name in self.all), columns.image[0])
-        if self.guessed or match_header(own, config) is MatchLevel.GUESSED:
+        text = next((n for n in (*columns.captions, *PARAGRAPH_COLUMNS) if n in self.cells), None)
+        image = next((name for name in columns.image if name in self.cells), columns.image[0])
+        if self.guessed or match_header(self.top, self.config) is MatchLevel.GUESSED:
             source = "the assistant's answers in" if self.chats else "column"
             yield (
                 f"took {source} '{text or columns.captions[0]}' for the captions and '{image}' for "
                 "the images. --caption-column and --image-column name others."
             )
-        values = self.all[text] if text else []
+        values = self.cells[text] if text else []
         if mostly(values, _is_prompt):
             yield f"'{text}' reads like prompts, such as {str(first_item(values[0]))[:60]!r}."
         questions = [chats.other_question(value) for value in values if chats.is_chat(value)]
         if len(asked := set(filter(None, questions))) > 1:
             yield f"its answers may be no captions, as it asks questions like {min(asked)[:60]!r}."
-        if not columns.all_captions and (more := _matching(own, [_NUMBERED_CAPTION])):
+        if not columns.all_captions and (more := _matching(self.top, [_NUMBERED_CAPTION])):
             yield f"column '{more[0]}' is not used. Name each one with --caption-column."
-        splits = [name for name, values in self.all.items() if mostly(values, parse_split)]
-        if splits and columns.split not in self.all and not config.split_column:
+        splits = [name for name, values in self.cells.items() if mostly(values, parse_split)]
+        if splits and columns.split not in self.cells and not self.config.split_column:
             yield f"column '{splits[0]}' looks like splits. Name it with --split-column."
 
     def _error(self, cause: str, flag: str, has_images: bool = False) -> NotCaptions:
-        texts = [path for path, v in self.inner.items() if mostly(v, _is_text)]
-        texts.sort(key=lambda path: not mostly(self.inner[path], is_prose))
-        listed = ", ".join(repr(name[:60]) for name in [*list(self.own)[:20], *texts[:10]])
-        error = UnclearColumns if has_images or self._file_columns(self.all) else NotCaptions
+        texts = [path for path, v in self.paths.items() if mostly(v, _is_text)]
+        texts.sort(key=lambda path: not mostly(self.paths[path], is_prose))
+        listed = ", ".join(repr(name[:60]) for name in [*list(self.top)[:20], *texts[:10]])
+        error = UnclearColumns if has_images or self._file_columns(self.cells) else NotCaptions
         return error(f"{self.file}: {cause}. Choose with {flag} from {listed}.")
 
 
@@ -283,6 +286,7 @@ def _last_step_is(path: str, pattern: str) -> bool:
 
 
 def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    """The names that match the first of the patterns that any name matches."""
     bare = {name: re.sub(r"[\W_]", "", name) for name in names}
     matches = ([name for name in bare if re.fullmatch(p, bare[name])] for p in patterns)
     return next(filter(None, matches), [])
@@ -293,21 +297,23 @@ def column_key(name: str) -> str:
 
 
 def sample_cells(rows: list[Row], names: Iterable[str] = ()) -> tuple[_Cells, _Cells]:
-    """The table's own columns, and the paths into the records that they hold."""
-    own: _Cells = {column_key(name): [] for name in names}
+    """The table's top-level columns, and the paths into the records that they hold."""
+    top: _Cells = {column_key(name): [] for name in names}
     inner: _Cells = {}
     for row in rows:
         found: _Cells = {}
         for name, cell in row.items():
             value = nested.parsed(cell)
-            own.setdefault(column_key(name), []).extend([] if value is None else [value])
+            column = top.setdefault(column_key(name), [])
+            if value is not None:
+                column.append(value)
             below = nested.leaves(value, column_key(name)) if nested.is_nested(value) else ()
             for path, leaf in below:
                 found.setdefault(path, []).append(leaf)
         for path, values in found.items():
             if path in inner or len(inner) < _MAX_PATHS:
                 inner.setdefault(path, []).append(values[0])
-    return own, inner
+    return top, inner
 
 
 def mostly(values: list[Any], test: Callable[[Any], object]) -> bool:
@@ -329,7 +335,7 @@ def _is_text(value: Any) -> bool:
 
 
 def _is_name(value: Any) -> bool:
-    """Whether it could name an image, if only by an id."""
+    """Whether a cell could name an image, if only by an id."""
     name = first_item(value)
     return type(name.get("path") if isinstance(name, dict) else name) in (str, int, float)
 

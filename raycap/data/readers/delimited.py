@@ -18,18 +18,16 @@ from raycap.config import DataConfig
 from raycap.data.image_names import is_image_name
 from raycap.data.images import has_image_extension
 from raycap.data.nested import steps_of
-from raycap.data.readers.columns import (
-    SAMPLE_ROWS,
-    choose_columns,
-    column_key,
-    is_id,
-    is_image_heading,
-    is_prose,
-    match_header,
-    mostly,
-)
+from raycap.data.readers import columns
+from raycap.data.readers.columns import column_key, mostly
 from raycap.data.readers.rows import RowReader
-from raycap.data.readers.table import CaptionTable, MatchLevel, NotCaptions, numbered_lines
+from raycap.data.readers.table import (
+    CaptionTable,
+    MatchLevel,
+    NotCaptions,
+    first_lines,
+    numbered_lines,
+)
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -39,12 +37,16 @@ _LIST = re.compile(rf"\[(?:(?:{_LITERAL.pattern})[, \n]*+)++\]")
 
 DELIMITERS = "\t,;|"
 FIRST_LINES = 30
+UNPAIRED_QUOTES = (
+    'its quotes do not pair up. Quote the whole cell, and write a quote inside it as ""'
+)
 
 # csv's limit would stop the whole file. MAX_CAPTION_LENGTH is lower, and rejects only the row.
 csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
 
+# Those of the tables that `raycap caption --out` and the server's page write.
 DELIVERED_COLUMNS = ("image", "caption", "confidence", "calibrated", "keywords")
-# A spreadsheet runs such a cell. Apostrophes count too, so that the guard can be undone, and so
+# A spreadsheet runs such a cell. Apostrophes count too, so that escaping can be undone, and so
 # does \n, which reading makes of \r.
 _FORMULA = re.compile(r"'*[=+\-@\t\r\n]")
 
@@ -70,27 +72,34 @@ class StrayQuoteDetector:
     suspect_lines: list[int] = field(default_factory=list)  # Lines where a suspect cell begins.
 
     def has_rows(self, cells: list[str], number: int, first_line: str) -> bool:
-        own = cells[self.image].strip() if self.image < len(cells) else ""
-        found = [(name, line) for name, line in self._as_rows(cells) if _may_be_image(name, own)]
-        self.suspect_lines += [number] * bool(found)
+        row_image = cells[self.image].strip() if self.image < len(cells) else ""
+        found = [
+            (name, line) for name, line in self._as_rows(cells) if _may_be_image(name, row_image)
+        ]
+        if found:
+            self.suspect_lines.append(number)
         # Prose has a space after its commas. A row has one only if this file's rows do.
         gap = f"{self.delimiter} "
         spaced = gap in first_line.partition('"')[0] or self.delimiter not in ",;"
-        return "\n" in own or any(
-            _same_kind(name, own) and (spaced or f"{name}{gap}" not in line) for name, line in found
+        return "\n" in row_image or any(
+            _same_kind(name, row_image) and (spaced or f"{name}{gap}" not in line)
+            for name, line in found
         )
 
     def warnings(self, file: Location) -> list[str]:
+        if not self.suspect_lines:
+            return []
         return [
-            f"{file}:{number}: a quote runs over lines that look like rows, so it may be a stray "
-            'one. Check with `raycap inspect --list`. In a quoted cell, write a quote as "".'
-            for number in self.suspect_lines[:1]
+            f"{file}:{self.suspect_lines[0]}: a quote runs over lines that look like rows, so it "
+            "may be a stray one. Check with `raycap inspect --list`. In a quoted cell, write a "
+            'quote as "".'
         ]
 
     def _as_rows(self, cells: list[str]) -> Iterator[tuple[str, str]]:
         """Read each line inside a multi-line cell as a row: yield its image cell and the line."""
         for column, cell in enumerate(cells):
-            lines, before = cell.split("\n"), self.image < column
+            lines = cell.split("\n")
+            before = self.image < column
             for line in lines[1:] if before else lines[:-1]:
                 parts = line.split(self.delimiter)
                 if len(parts) > (column if before else len(cells) - 1 - column):
@@ -106,37 +115,43 @@ def read_delimited(file: Location, text: str, config: DataConfig) -> CaptionTabl
         names.pop()
     if repeated := [name for name in names if name and names.count(name) > 1]:
         # An unrelated table must not stop the search for captions in a folder.
-        is_exact = match_header(names, config) is MatchLevel.EXACT
+        is_exact = columns.match_header(names, config) is MatchLevel.EXACT
         error = RaycapError if is_exact else NotCaptions
         raise error(f"{file}: has two columns called '{repeated[0]}'. Rename one.")
     table = CaptionTable(file, "TSV table" if header.delimiter == "\t" else "CSV table")
     rows = _nonempty_rows(text, header)
-    if header.numbered and not any(map(is_image_name, rows[0].cells or () if rows else ())):
+    first_cells = rows[0].cells if rows else None
+    if header.numbered and not any(map(is_image_name, first_cells or ())):
         table.match = MatchLevel.INFERRED
-    parse = _parse_guarded if has_escaped_formulas(names) else _parse_cell
-    sample = [_row(names, row.cells, parse) for row in rows[:SAMPLE_ROWS] if row.cells]
-    chosen = choose_columns(table, sample, config, names)
+    parse = _parse_escaped if has_escaped_formulas(names) else _parse_cell
+    sample = [_row(names, row.cells, parse) for row in rows[: columns.SAMPLE_ROWS] if row.cells]
+    chosen = columns.choose_columns(table, sample, config, names)
     if any("\n" in cell for row in rows for cell in row.cells or ()):
         plain = list(map(column_key, names))
         roots = (root for name in chosen.image for root in (name, *steps_of(name)[:1]))
         image = next((plain.index(name) for name in roots if name in plain), 0)
-        rows = _nonempty_rows(text, header, detector := StrayQuoteDetector(header.delimiter, image))
+        detector = StrayQuoteDetector(header.delimiter, image)
+        rows = _nonempty_rows(text, header, detector)
         table.warnings += detector.warnings(file)
     reader = RowReader(table, chosen, config)
     for number, cells in table.counted(rows):
         with table.row(where := f"{file}:{number}"):
             if cells is None:
-                raise BadSample(
-                    "its quotes do not pair up. "
-                    'Quote the whole cell, and write a quote inside it as ""'
-                )
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise BadSample(
-                    f"has {len(cells)} cells under {len(names)} headings. "
-                    f"Put quotes around text that holds {header.delimiter!r}"
-                )
+                raise BadSample(UNPAIRED_QUOTES)
+            if cause := surplus_cells(cells, names, header.delimiter):
+                raise BadSample(cause)
             reader.add(_row(names, cells, parse), where)
     return table
+
+
+def surplus_cells(cells: list[str], names: list[str], delimiter: str) -> str | None:
+    """The cause for rejecting a row that has more cells than the header, or else None."""
+    if not any(map(str.strip, cells[len(names) :])):
+        return None
+    return (
+        f"has {len(cells)} cells under {len(names)} headings. "
+        f"Put quotes around text that holds {delimiter!r}"
+    )
 
 
 def _nonempty_rows(
@@ -160,7 +175,7 @@ def _row(names: list[str], cells: list[str], parse: Callable[[str], Any]) -> dic
     return {name: parse(cell) for name, cell in pairs if cell.strip()}
 
 
-def _parse_guarded(cell: str) -> str | list[str]:
+def _parse_escaped(cell: str) -> str | list[str]:
     return _parse_cell(unescape_formula(cell))
 
 
@@ -173,18 +188,18 @@ def _parse_cell(cell: str) -> str | list[str]:
 
 
 def has_header(text: str, config: DataConfig) -> bool:
-    return _header_by_names(_first_lines(text, config), config) is not None
+    return _header_by_names(_header_candidates(text, config), config) is not None
 
 
 def find_header(text: str, config: DataConfig) -> _Header | None:
-    lines = _first_lines(text, config)
+    lines = _header_candidates(text, config)
     widest = max(lines, key=lambda line: (_width(line), -line.line), default=None)
     # Fall back on the widest line, so that the error can list the columns to choose from.
     return _header_by_names(lines, config) or _header_by_content(lines, text) or widest
 
 
-def _first_lines(text: str, config: DataConfig) -> list[_Header]:
-    """The candidate headers: each of the first lines, split by each delimiter that it contains."""
+def _header_candidates(text: str, config: DataConfig) -> list[_Header]:
+    """Each of the first lines, split by each delimiter that it contains."""
     lines = itertools.islice(numbered_lines(text[:65536]), FIRST_LINES)
     delimiters = "\t" if config.format == "tsv" else DELIMITERS
     headers = (_Header(n, d, split_line(line, d)) for n, line in lines for d in delimiters)
@@ -197,10 +212,10 @@ def _width(line: _Header) -> int:
 
 def _header_by_names(lines: list[_Header], config: DataConfig) -> _Header | None:
     named = [*filter(None, [config.image_column]), *(config.caption_column or ())]
-    if named and all(map(str.isdecimal, named)):  # A row's own numbers are no headings.
+    if named and all(map(str.isdecimal, named)):  # Numbers in a row are no headings.
         lines = [line for line in lines if all(map(str.isdecimal, filter(None, line.names)))]
-    best = min(lines, key=lambda line: match_header(line.names, config), default=None)
-    return best if best and match_header(best.names, config) < MatchLevel.GUESSED else None
+    best = min(lines, key=lambda line: columns.match_header(line.names, config), default=None)
+    return best if best and columns.match_header(best.names, config) < MatchLevel.GUESSED else None
 
 
 def _header_by_content(lines: list[_Header], text: str) -> _Header | None:
@@ -210,10 +225,10 @@ def _header_by_content(lines: list[_Header], text: str) -> _Header | None:
         return None
     alike = [line for line in lines if line.delimiter == first.delimiter]
     if above := [line for line in alike if line.line < first.line]:
-        named = [line for line in above if any(map(is_image_heading, line.names))]
+        named = [line for line in above if any(map(columns.is_image_heading, line.names))]
         return (named or above)[-1]
     width = statistics.mode(len(line.names) for line in alike)
-    raw = [line for _, line in itertools.islice(numbered_lines(text[:65536]), FIRST_LINES)]
+    raw = first_lines(text[:65536], FIRST_LINES)
     # If a space follows the first comma too, only the rows' widths can tell cells from prose.
     is_spaced = raw[-1].partition(first.delimiter)[2].startswith(" ")
     is_even = is_spaced and all(len(line.names) == width for line in alike)
@@ -231,16 +246,16 @@ def _first_with_id(lines: list[_Header]) -> _Header | None:
 
     def is_row(line: _Header, at: int) -> bool:
         name = line.names[at] if at < len(line.names) else ""
-        if not is_id(name) or is_image_heading(name):
+        if not columns.is_id(name) or columns.is_image_heading(name):
             return False
-        others = [cell for cell in line.names if is_prose(cell)]
+        others = [cell for cell in line.names if columns.is_prose(cell)]
         # A heading may be a word beside two words, but hardly has a digit or a whole sentence.
         return bool(re.search(r"\d", name)) or any(len(cell.split()) > 2 for cell in others)
 
-    for line in sorted(lines, key=lambda line: (line.line, not is_id(line.names[0]))):
+    for line in sorted(lines, key=lambda line: (line.line, not columns.is_id(line.names[0]))):
         alike = [one for one in lines if one.delimiter == line.delimiter and one.line >= line.line]
         following = {one.line for one in lines if one.line >= line.line}
-        at = next((at for at, cell in enumerate(line.names) if is_id(cell)), 0)
+        at = next((at for at, cell in enumerate(line.names) if columns.is_id(cell)), 0)
         if is_row(line, at) and 2 * sum(is_row(one, at) for one in alike) > len(following):
             return line
     return None
@@ -250,19 +265,23 @@ def _id_and_text(line: str, delimiter: str) -> list[str] | None:
     """The line's two cells, if all further commas are prose's: before a space, or in a number."""
     name, _, text = line.partition(delimiter)
     is_text = delimiter in ",;" and not re.search(rf'{delimiter}(?! |\d\d\d\b)|^ *"', text)
-    return [name, text.lstrip(" ")] if is_text and (is_id(name) or is_image_name(name)) else None
+    return (
+        [name, text.lstrip(" ")]
+        if is_text and (columns.is_id(name) or is_image_name(name))
+        else None
+    )
 
 
-def _may_be_image(name: str, own: str) -> bool:
-    """Whether `name` could be an image: a file name, or any word if the row's `own` is an id."""
-    is_id = re.fullmatch(r"[\w/-]+", name) and not has_image_extension(own)
-    return has_image_extension(name) or bool(is_id)
+def _may_be_image(name: str, row_image: str) -> bool:
+    """Whether `name` could be an image: a file name, or any word if `row_image` is an id."""
+    is_word = re.fullmatch(r"[\w/-]+", name) and not has_image_extension(row_image)
+    return has_image_extension(name) or bool(is_word)
 
 
-def _same_kind(name: str, own: str) -> bool:
+def _same_kind(name: str, row_image: str) -> bool:
     """Whether both are file names, numbers or ids with digits, and `name` has no more words."""
-    kinds = {(has_image_extension(one), one.isdecimal()) for one in (name, own)}
-    return len(kinds) == 1 and not name.isalpha() and name.count(" ") <= own.count(" ")
+    kinds = {(has_image_extension(one), one.isdecimal()) for one in (name, row_image)}
+    return len(kinds) == 1 and not name.isalpha() and name.count(" ") <= row_image.count(" ")
 
 
 def split_line(line: str, delimiter: str) -> list[str]:
@@ -292,7 +311,8 @@ def _parse_strict(
     # in quadratic time. So up to this line, a row has one line.
     single_until = 0
     while start < len(lines):
-        first, stop = start, start + 1 if start < single_until else len(lines)
+        first = start
+        stop = start + 1 if start < single_until else len(lines)
         rest = (lines[index] + "\n" for index in range(start, stop))
         reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
@@ -337,5 +357,5 @@ def unescape_formula(cell: str) -> str:
 
 
 def has_escaped_formulas(names: Iterable[str]) -> bool:
-    """In any other table, an apostrophe is the user's own text."""
+    """Whether raycap wrote this table. In any other, an apostrophe is part of the user's text."""
     return "confidence" in map(column_key, names)

@@ -10,35 +10,17 @@ from collections.abc import Callable, Iterator
 from raycap.config import DataConfig
 from raycap.data.image_names import loose_id
 from raycap.data.listing import Listing
+from raycap.data.readers import json_tables, published, sidecars
 from raycap.data.readers.delimited import find_header, has_header, read_delimited
 from raycap.data.readers.image_files import ImageFiles, is_zip
-from raycap.data.readers.json_tables import is_json_lines, keep_repeats, read_json, read_json_lines
 from raycap.data.readers.parquet import PARQUET_MAGIC, read_parquet, restore_image_names
-from raycap.data.readers.published import (
-    find_fscoco,
-    is_coco,
-    is_flickr,
-    is_karpathy,
-    is_stanford,
-    read_coco,
-    read_flickr,
-    read_fscoco,
-    read_karpathy,
-    read_stanford,
-)
-from raycap.data.readers.sidecars import (
-    pair_apart,
-    pair_up,
-    read_photo_metadata,
-    read_text_files,
-    without_masks,
-)
 from raycap.data.readers.table import (
     CaptionTable,
     MatchLevel,
     NotCaptions,
     UnclearColumns,
-    describes_own_folder,
+    UnknownFormat,
+    is_folder_metadata,
     merge_tables,
 )
 from raycap.data.samples import split_from_name
@@ -64,12 +46,12 @@ _KNOWN_FORMATS = (
     "paragraphs, CSV, TSV, JSON Lines and Parquet tables, images with .txt or .xmp files beside "
     "them or captions inside them, and WebDataset shards."
 )
-MAX_TEXT_FILE_BYTES = 16 << 30
-QUICK_ROWS, _QUICK_BYTES = 50_000, 8 << 20
+_MAX_TEXT_FILE_BYTES = 16 << 30
+_QUICK_ROWS, _QUICK_BYTES = 50_000, 8 << 20
 _JSON_FORMATS = {
-    "coco": (is_coco, read_coco),
-    "stanford": (is_stanford, read_stanford),
-    "karpathy": (is_karpathy, read_karpathy),
+    "coco": (published.is_coco, published.read_coco),
+    "stanford": (published.is_stanford, published.read_stanford),
+    "karpathy": (published.is_karpathy, published.read_karpathy),
 }
 
 _NOT_TEXT = {
@@ -84,12 +66,12 @@ def read_captions(
     listing: Listing, images: ImageFiles, config: DataConfig, quick: bool, exact_only: bool = False
 ) -> CaptionTable | None:
     """Read the captions in a listing. With `exact_only`, return None rather than guess."""
-    if config.format in (None, "fscoco") and (place := find_fscoco(listing)):
-        return read_fscoco(place, listing.root, config)
+    if config.format in (None, "fscoco") and (place := published.find_fscoco(listing)):
+        return published.read_fscoco(place, listing.root, config)
     if config.format == "xmp":
         if not listing.is_folder:
             raise RaycapError(f"{listing.files[0]}: --format xmp takes the folder of the photos.")
-        return read_photo_metadata(listing, config)
+        return sidecars.read_photo_metadata(listing, config)
     if listing.is_folder:
         table = _CaptionFinder(listing, images, config, quick).table(exact_only)
     else:
@@ -100,24 +82,106 @@ def read_captions(
     return table
 
 
+def read_file(file: Location, config: DataConfig, quick: bool = False) -> CaptionTable:
+    """With `quick`, read only the beginning of a long file, unless it is one JSON document."""
+    table = _read_file(file, config, quick)
+    table.warn_of_left_out()
+    return table
+
+
+def _read_file(file: Location, config: DataConfig, quick: bool) -> CaptionTable:
+    head = file.read_range(0, 32)
+    if config.format == "parquet" or (not config.format and head.startswith(PARQUET_MAGIC)):
+        return read_parquet(file, config, _QUICK_ROWS if quick else None)
+    for marks, what in _NOT_TEXT.items():
+        if head.startswith(marks):
+            raise NotCaptions(f"{file}: is {what}.")
+    if head.startswith(PARQUET_MAGIC):
+        raise NotCaptions(f"{file}: is Parquet, not {config.format}.")
+    if (size := file.info().size or 0) > _MAX_TEXT_FILE_BYTES:
+        limit = f"{_MAX_TEXT_FILE_BYTES >> 30} GiB"
+        raise RaycapError(
+            f"{file}: is over {limit}. Split it into parts, or use Parquet or shards."
+        )
+    start = _read_start(file) if quick and size > _QUICK_BYTES else b""
+    is_partial = bool(start)
+    decoded = decode(start or file.read_bytes(), file, config.encoding)
+    text = decoded.text
+    if not text or text.isspace():
+        raise NotCaptions(f"{file}: is empty.")
+    kind = config.format or _text_format(file, text, config)
+    if is_partial and kind not in ("csv", "tsv", "jsonl", "flickr"):
+        return _read_file(file, config, quick=False)
+    table = _read_text(file, text.rpartition("\n")[0] if is_partial else text, kind, config)
+    table.is_partial = is_partial
+    table.warn_of_guess(decoded, file.name)
+    return table
+
+
+def _read_start(file: Location) -> bytes:
+    """Cut between two characters, in any encoding. The last line may be incomplete."""
+    head = file.read_range(0, _QUICK_BYTES)
+    while b"\0" in head and any(0xD8 <= byte <= 0xDB for byte in head[-2:]):
+        head = head[:-4]  # Half of a UTF-16 surrogate pair.
+    return head if b"\0" in head else head[: head.rfind(b"\n") + 1]
+
+
+def _text_format(file: Location, text: str, config: DataConfig) -> str | None:
+    """Detect the format from the content. None stands for JSON of any kind."""
+    if json_tables.is_json_lines(text, config):
+        return "jsonl"
+    if json_tables.is_json(file, text):
+        return None
+    if published.is_flickr(text, loosely=not has_header(text, config)):
+        return "flickr"
+    if find_header(text, config):
+        return "csv"
+    raise UnknownFormat(f"{file}: not a caption file of a known format. {_KNOWN_FORMATS}")
+
+
+def _read_text(file: Location, text: str, kind: str | None, config: DataConfig) -> CaptionTable:
+    if kind in ("csv", "tsv"):
+        return read_delimited(file, text, config)
+    if kind == "jsonl":
+        return json_tables.read_json_lines(file, text, config)
+    if kind == "flickr":
+        return published.read_flickr(file, text, config.encoding)
+    try:
+        content = json.loads(text, object_pairs_hook=json_tables.keep_repeats)
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply." if isinstance(error, RecursionError) else error
+        raise RaycapError(f"{file}: not valid JSON: {cause}") from error
+    for name, (matches, read) in _JSON_FORMATS.items():
+        if kind in (None, name) and matches(content, config):
+            return read(file, content, config)
+    is_coco_table = kind == "coco" and isinstance(content, dict) and "annotations" in content
+    if kind not in (None, "json") and not is_coco_table:
+        raise NotCaptions(f"{file}: is not in the format {kind}. Leave --format out.")
+    return json_tables.read_json(file, content, config)
+
+
 class _CaptionFinder:
     def __init__(
         self, listing: Listing, images: ImageFiles, config: DataConfig, quick: bool
     ) -> None:
         self.listing, self.images, self.config, self.quick = listing, images, config, quick
-        self.visible = visible = listing.visible()
-        self.pairs = pair_up(visible)
+        self.visible = listing.visible()
+        self.pairs = sidecars.pair_up(self.visible)
         self.paired = [files for files in self.pairs.values() if files]
-        # A lone dataset.json beside dataset.png may still be a caption file.
-        taken = {file for files in self.paired for file in files.values() if self.paired[1:2]}
-        taken |= {Location.of(config.drafts)} if config.drafts else set()
-        self.files = _candidates([file for file in visible if file not in taken])
+        taken = set()
+        if len(self.paired) > 1:  # A lone dataset.json beside dataset.png may be a caption file.
+            taken = {file for files in self.paired for file in files.values()}
+        if config.drafts:
+            taken.add(Location.of(config.drafts))
+        self.files = _candidates([file for file in self.visible if file not in taken])
         self.results: dict[Location, CaptionTable | RaycapError] = {}
 
     def table(self, exact_only: bool) -> CaptionTable | None:
         if self.config.format == "txt":
             apart = None if self.paired else self._texts_apart()
-            return apart or read_text_files(self.listing, self.listing, self.pairs, self.config)
+            return apart or sidecars.read_text_files(
+                self.listing, self.listing, self.pairs, self.config
+            )
         # A JSON file for each image would pass for a table of one row.
         if not exact_only and self._has_json_for_each() and (apart := self._texts_apart()):
             return apart
@@ -126,11 +190,10 @@ class _CaptionFinder:
         found = found or self._find(_TABLE_ENDINGS, MatchLevel.EXACT, 1)
         if found or exact_only:
             return found
-        has_sidecars = self.paired and not self.config.format
         beside = None
-        if has_sidecars:
-            beside = read_text_files(self.listing, self.listing, self.pairs, self.config)
-        if beside and 2 * len(beside.records) > len(without_masks(self.pairs)):
+        if self.paired and not self.config.format:
+            beside = sidecars.read_text_files(self.listing, self.listing, self.pairs, self.config)
+        if beside and 2 * len(beside.records) > len(sidecars.without_masks(self.pairs)):
             beside.warnings += self._unread_warnings(set())
             return beside
         if found := self._find(_ENDINGS, MatchLevel.LIKELY):
@@ -139,7 +202,8 @@ class _CaptionFinder:
             raise next(iter(damaged.values()))
         found = self._find(_ENDINGS, MatchLevel.GUESSED, test=self._names_images)
         found = found or self._find(_ENDINGS, MatchLevel.INFERRED, test=self._names_images)
-        found = found or (None if self.config.format else self._texts_apart()) or beside
+        if not self.config.format:
+            found = found or self._texts_apart() or beside
         if found:
             return found
         if unclear := [e for e in self.results.values() if isinstance(e, UnclearColumns)]:
@@ -148,16 +212,15 @@ class _CaptionFinder:
         if found := self._find(_ENDINGS, MatchLevel.INFERRED):
             return found
         # Last, as it opens every image, and photos often keep the captions of their source.
-        if (
-            not self.config.format
-            and (found := read_photo_metadata(self.listing, self.config)).records
-        ):
-            return found
+        if not self.config.format:
+            photos = sidecars.read_photo_metadata(self.listing, self.config)
+            if photos.records:
+                return photos
         raise self._nothing_found()
 
     def _nothing_found(self) -> RaycapError:
-        errors = [str(e) for e in self.results.values() if isinstance(e, NotCaptions)]
-        causes = [error for error in errors if _KNOWN_FORMATS not in error][:3]
+        errors = [e for e in self.results.values() if isinstance(e, NotCaptions)]
+        causes = [str(error) for error in errors if not isinstance(error, UnknownFormat)][:3]
         zips = list(filter(is_zip, self.visible))
         advice = f"If they are in {zips[0].name}, unpack it." if zips else _KNOWN_FORMATS
         summary = f"{self.listing.root}: holds no caption file and no shards. {advice}"
@@ -167,7 +230,7 @@ class _CaptionFinder:
         """Whether all the files that might be tables are named after images."""
         if len(self.files) < 2 or self.config.format:
             return False
-        stems = {image.name.rpartition(".")[0] for image in self.pairs}
+        stems = {sidecars.stem_of(image) for image in self.pairs}
         return all(
             file.name.lower().endswith(".json") and file.name[:-5] in stems for file in self.files
         )
@@ -177,16 +240,16 @@ class _CaptionFinder:
         if not (listing := self.images.listing):
             return None
         images = self.images.loose or list(self.images.zipped)
-        pairs = pair_apart(images, listing.root, self.visible, self.config)
-        if 2 * sum(map(bool, pairs.values())) <= len(without_masks(pairs)):
+        pairs = sidecars.pair_apart(images, listing.root, self.visible, self.config)
+        if 2 * sum(map(bool, pairs.values())) <= len(sidecars.without_masks(pairs)):
             return None
-        table = read_text_files(self.listing, listing, pairs, self.config)
+        table = sidecars.read_text_files(self.listing, listing, pairs, self.config)
         # Such files may also be an object detector's labels, which are numbers.
         texts = (text for record in table.records.values() for text in record.entry.captions)
         return table if any(re.search(r"[^\W\d]{2}", text) for text in texts) else None
 
     def _names_images(self, table: CaptionTable) -> bool:
-        """Whether any of its first rows has an image, as far as that can be told."""
+        """Whether any of a table's first rows has an image, as far as that can be told."""
         records = itertools.islice(table.records.items(), 1000)
         if not self._image_ids:
             return True
@@ -218,10 +281,10 @@ class _CaptionFinder:
                 tables = [t for t in tables if _CAPTION_NAME.search(t.file.name)] or tables
             # A model's captions never join the real ones unasked.
             if tables := [t for t in tables if not _has_field(t, "calibrated")] or tables:
-                return self._with_caution(self._merge_siblings(tables))
+                return self._warn_if_generated(self._merge_siblings(tables))
         return None
 
-    def _with_caution(self, table: CaptionTable) -> CaptionTable:
+    def _warn_if_generated(self, table: CaptionTable) -> CaptionTable:
         if _has_field(table, "calibrated") or (self.paired and _has_field(table, "confidence")):
             table.warnings.append(
                 f"Read {table.file.name}, which looks like a model's captions. If the real ones "
@@ -299,7 +362,7 @@ class _CaptionFinder:
         }
 
     def _is_sibling(self, file: Location, found: Location) -> bool:
-        if describes_own_folder(file) and describes_own_folder(found):
+        if is_folder_metadata(file) and is_folder_metadata(found):
             return self._depth(found) > 0 and file.parent != found.parent
         return self._pattern(file) == self._pattern(found)
 
@@ -335,82 +398,3 @@ def _candidates(files: list[Location]) -> list[Location]:
         if not _IGNORED.fullmatch(name := file.name.lower())
         if texts[file.parent] <= _MAX_TEXT_FILES or not re.search(r"(?<!\.token)\.txt\Z", name)
     ]
-
-
-def read_file(file: Location, config: DataConfig, quick: bool = False) -> CaptionTable:
-    """With `quick`, read only the beginning of a long file, unless it is one JSON document."""
-    table = _read_file(file, config, quick)
-    table.warn_of_left_out()
-    return table
-
-
-def _read_file(file: Location, config: DataConfig, quick: bool) -> CaptionTable:
-    head = file.read_range(0, 32)
-    if config.format == "parquet" or (not config.format and head.startswith(PARQUET_MAGIC)):
-        return read_parquet(file, config, QUICK_ROWS if quick else None)
-    for marks, what in _NOT_TEXT.items():
-        if head.startswith(marks):
-            raise NotCaptions(f"{file}: is {what}.")
-    if head.startswith(PARQUET_MAGIC):
-        raise NotCaptions(f"{file}: is Parquet, not {config.format}.")
-    if (size := file.info().size or 0) > MAX_TEXT_FILE_BYTES:
-        limit = f"{MAX_TEXT_FILE_BYTES >> 30} GiB"
-        raise RaycapError(
-            f"{file}: is over {limit}. Split it into parts, or use Parquet or shards."
-        )
-    start = _first_lines(file) if quick and size > _QUICK_BYTES else b""
-    is_partial = bool(start)
-    decoded = decode(start or file.read_bytes(), file, config.encoding)
-    text = decoded.text
-    if not text or text.isspace():
-        raise NotCaptions(f"{file}: is empty.")
-    kind = config.format or _text_format(file, text, config)
-    if is_partial and kind not in ("csv", "tsv", "jsonl", "flickr"):
-        return _read_file(file, config, quick=False)
-    table = _read_text(file, text.rpartition("\n")[0] if is_partial else text, kind, config)
-    table.is_partial = is_partial
-    table.warn_of_guess(decoded, file.name)
-    return table
-
-
-def _first_lines(file: Location) -> bytes:
-    """Cut between two characters, in any encoding. The last line may be incomplete."""
-    head = file.read_range(0, _QUICK_BYTES)
-    while b"\0" in head and any(0xD8 <= byte <= 0xDB for byte in head[-2:]):
-        head = head[:-4]  # Half of a UTF-16 surrogate pair.
-    return head if b"\0" in head else head[: head.rfind(b"\n") + 1]
-
-
-def _text_format(file: Location, text: str, config: DataConfig) -> str | None:
-    """Detect the format from the content. None stands for JSON of any kind."""
-    if is_json_lines(text, config):
-        return "jsonl"
-    # A table's title may begin with a bracket too.
-    if re.match(r'\s*(\{|\[\s*([\[{"\]\d]|$))', text) or file.name.lower().endswith(".json"):
-        return None
-    if is_flickr(text, loosely=not has_header(text, config)):
-        return "flickr"
-    if find_header(text, config):
-        return "csv"
-    raise NotCaptions(f"{file}: not a caption file of a known format. {_KNOWN_FORMATS}")
-
-
-def _read_text(file: Location, text: str, kind: str | None, config: DataConfig) -> CaptionTable:
-    if kind in ("csv", "tsv"):
-        return read_delimited(file, text, config)
-    if kind == "jsonl":
-        return read_json_lines(file, text, config)
-    if kind == "flickr":
-        return read_flickr(file, text, config.encoding)
-    try:
-        content = json.loads(text, object_pairs_hook=keep_repeats)
-    except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply." if isinstance(error, RecursionError) else error
-        raise RaycapError(f"{file}: not valid JSON: {cause}") from error
-    for name, (matches, read) in _JSON_FORMATS.items():
-        if kind in (None, name) and matches(content, config):
-            return read(file, content, config)
-    is_coco_table = kind == "coco" and isinstance(content, dict) and "annotations" in content
-    if kind not in (None, "json") and not is_coco_table:
-        raise NotCaptions(f"{file}: is not in the format {kind}. Leave --format out.")
-    return read_json(file, content, config)

@@ -56,7 +56,7 @@ def _reopened(file: Location, version: int, member: zipfile.ZipInfo) -> ZippedIm
 
 @functools.lru_cache(8)
 def _archive(file: Location, version: int) -> zipfile.ZipFile:
-    """One for each process, as opening it reads its whole index."""
+    """Open a zip file once in each process, as that reads its whole index."""
     return zipfile.ZipFile(file.open())
 
 
@@ -69,7 +69,8 @@ def _zipped_images(listing: Listing) -> dict[Location, ZippedImage]:
     visible = listing.visible()
     if not (zips := list(filter(is_zip, visible))):
         return {}
-    unpacked, found = {file.name for file in visible}, {}
+    unpacked = {file.name for file in visible}
+    found = {}
     for file in zips:
         try:
             archive = zipfile.ZipFile(file.open())
@@ -99,7 +100,7 @@ class ImageFiles:
 
     @functools.cached_property
     def listing(self) -> Listing | None:
-        """None if the place cannot be listed."""
+        """The files below the root, or None if it cannot be listed."""
         if self.data.is_folder and self.root == self.data.root:
             return self.data
         if self.root.is_dir():

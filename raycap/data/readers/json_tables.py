@@ -14,19 +14,8 @@ from typing import Any
 from raycap.config import DataConfig
 from raycap.data import nested
 from raycap.data.image_names import is_image_name
-from raycap.data.readers.columns import (
-    SAMPLE_ROWS,
-    Row,
-    choose_columns,
-    first_item,
-    is_image_heading,
-    is_prose,
-    match_header,
-    mostly,
-    names_image,
-    sample_cells,
-    unwrap,
-)
+from raycap.data.readers import columns
+from raycap.data.readers.columns import Row, mostly
 from raycap.data.readers.published import coco_rows
 from raycap.data.readers.rows import RowReader
 from raycap.data.readers.table import (
@@ -34,6 +23,7 @@ from raycap.data.readers.table import (
     MatchLevel,
     NotCaptions,
     UnclearColumns,
+    first_lines,
     numbered_lines,
 )
 from raycap.data.samples import BadSample, split_from_folder
@@ -46,9 +36,32 @@ _MAX_KEYS = 50  # An object with more keys holds rows, not a few parts of a docu
 _NO_ROWS = re.compile(r"info|licen[cs]es|categories|rejected|discarded|deleted", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
+class _Rows:
+    rows: list[Any]
+    config: DataConfig  # With its column flags relative to the rows.
+    match: MatchLevel = MatchLevel.LIKELY
+    warnings: list[str] = field(default_factory=list)
+
+    def sample(self) -> list[Row]:
+        return [row for row in self.rows[: columns.SAMPLE_ROWS] if isinstance(row, dict)]
+
+
+class RepeatingObject(dict[str, Any]):
+    """A JSON object with a repeated key, whose earlier values a dict would lose."""
+
+    pairs: list[tuple[str, Any]]
+
+
+def is_json(file: Location, text: str) -> bool:
+    # A table's title may begin with a bracket too.
+    starts_as_json = re.match(r'\s*(\{|\[\s*([\[{"\]\d]|$))', text)
+    return bool(starts_as_json) or file.name.lower().endswith(".json")
+
+
 def is_json_lines(text: str, config: DataConfig) -> bool:
     """Whether the first lines are whole objects: several, or one with an image and a caption."""
-    lines = [line for _, line in itertools.islice(numbered_lines(text), 10)]
+    lines = first_lines(text, 10)
     if lines[0].strip() in ("[", "{") or (len(lines) == 1 and len(text) > _MAX_LONE_LINE):
         return False
     rows = _objects(lines)
@@ -63,8 +76,8 @@ def is_json_lines(text: str, config: DataConfig) -> bool:
 
 def read_json_lines(file: Location, text: str, config: DataConfig) -> CaptionTable:
     table = CaptionTable(file, "JSON Lines")
-    first = [line for _, line in itertools.islice(numbered_lines(text), SAMPLE_ROWS)]
-    reader = RowReader(table, choose_columns(table, _objects(first), config), config)
+    first = first_lines(text, columns.SAMPLE_ROWS)
+    reader = RowReader(table, columns.choose_columns(table, _objects(first), config), config)
     for number, line in table.counted(numbered_lines(text)):
         with table.row(where := f"{file}:{number}"):
             reader.add(_object(line), where)
@@ -76,7 +89,7 @@ def read_json(file: Location, content: Any, config: DataConfig) -> CaptionTable:
     table = CaptionTable(file, "JSON table", match=found.match, warnings=found.warnings)
     if not (sample := found.sample()):
         raise NotCaptions(f"{file}: holds no list of rows, and no captions of a known format.")
-    reader = RowReader(table, choose_columns(table, sample, found.config), config)
+    reader = RowReader(table, columns.choose_columns(table, sample, found.config), config)
     for index, row in table.counted(enumerate(found.rows)):
         with table.row(where := f"{file}: entry {index}"):
             if not isinstance(row, dict):
@@ -86,7 +99,7 @@ def read_json(file: Location, content: Any, config: DataConfig) -> CaptionTable:
 
 
 def _is_usual(row: Row, config: DataConfig) -> bool:
-    return match_header(row, config) is MatchLevel.EXACT
+    return columns.match_header(row, config) is MatchLevel.EXACT
 
 
 def _objects(lines: list[str]) -> list[Row]:
@@ -107,43 +120,26 @@ def _object(line: str) -> Row:
     return row
 
 
-@dataclass(frozen=True)
-class Rows:
-    rows: list[Any]
-    config: DataConfig  # With its column flags relative to the rows.
-    match: MatchLevel = MatchLevel.LIKELY
-    warnings: list[str] = field(default_factory=list)
-
-    def sample(self) -> list[Row]:
-        return [row for row in self.rows[:SAMPLE_ROWS] if isinstance(row, dict)]
-
-
-class _Repeating(dict[str, Any]):
-    """A JSON object with a repeated key, whose earlier values a dict would lose."""
-
-    pairs: list[tuple[str, Any]]
-
-
 def keep_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """An `object_pairs_hook` for json.loads."""
     if len(plain := dict(pairs)) == len(pairs):
         return plain
-    repeating = _Repeating(plain)
+    repeating = RepeatingObject(plain)
     repeating.pairs = pairs
     return repeating
 
 
-def _find_rows(file: Location, content: Any, config: DataConfig, depth: int = 0) -> Rows:
+def _find_rows(file: Location, content: Any, config: DataConfig, depth: int = 0) -> _Rows:
     if isinstance(content, list):
-        rows = [_numbered(row) if isinstance(row, list) else row for row in content]
+        rows = [numbered_cells(row) if isinstance(row, list) else row for row in content]
         has_names = not any(isinstance(row, list) for row in content[:1])
-        return Rows(rows, config, MatchLevel.LIKELY if has_names else MatchLevel.INFERRED)
+        return _Rows(rows, config, MatchLevel.LIKELY if has_names else MatchLevel.INFERRED)
     if not isinstance(content, dict) or depth > _MAX_DEPTH:
-        return Rows([], config)
+        return _Rows([], config)
     if any(map(is_image_name, itertools.islice(content, 10))):
-        return Rows(_by_image(content, "file_name"), config)
+        return _Rows(_by_image(content, "file_name"), config)
     if rows := coco_rows(content) or _transposed(content):
-        return Rows(rows, _below("annotations", config), MatchLevel.INFERRED)
+        return _Rows(rows, _below("annotations", config), MatchLevel.INFERRED)
     parts = {key: part for key, part in content.items() if isinstance(part, list | dict) and part}
     if len(content) <= _MAX_KEYS:
         if len({split_from_folder(key) for key in parts} - {None}) > 1:
@@ -165,10 +161,10 @@ def _transposed(content: dict[str, Any]) -> list[Row]:
     kinds = {(type(v), len(v)) if isinstance(v, list | dict) else None for v in content.values()}
     if len(content) < 2 or len(kinds) > 1 or None in kinds:
         return []
-    keys = next(iter(content.values()))
-    keys = list(keys) if isinstance(keys, dict) else range(len(keys))
+    column = next(iter(content.values()))
+    keys = list(column) if isinstance(column, dict) else range(len(column))
     try:
-        images = (content[name][keys[0]] for name in content if is_image_heading(name))
+        images = (content[name][keys[0]] for name in content if columns.is_image_heading(name))
         if not any(isinstance(image, str | int) for image in images):
             return []
         return [{name: column[key] for name, column in content.items()} for key in keys]
@@ -176,7 +172,7 @@ def _transposed(content: dict[str, Any]) -> list[Row]:
         return []
 
 
-def _by_split(file: Location, parts: dict[str, Any], config: DataConfig, depth: int) -> Rows:
+def _by_split(file: Location, parts: dict[str, Any], config: DataConfig, depth: int) -> _Rows:
     rows, warnings = [], []
     for key, part in parts.items():
         found = _find_rows(file, part, config, depth + 1)
@@ -184,10 +180,10 @@ def _by_split(file: Location, parts: dict[str, Any], config: DataConfig, depth: 
             rows += [{"split": split} | r if isinstance(r, dict) else r for r in found.rows]
         elif not _NO_ROWS.fullmatch(key) and _has_captions(file, found):
             warnings.append(f"{file.name}: '{key}' is not train, val or test, and is not read.")
-    return Rows(rows, config, MatchLevel.INFERRED, warnings)
+    return _Rows(rows, config, MatchLevel.INFERRED, warnings)
 
 
-def _only_part(file: Location, parts: dict[str, Any], config: DataConfig, depth: int) -> Rows:
+def _only_part(file: Location, parts: dict[str, Any], config: DataConfig, depth: int) -> _Rows:
     """The one part that holds captions, as in {"info": …, "data": […]}."""
     keys = [key for key in itertools.islice(parts, _MAX_KEYS) if not _NO_ROWS.fullmatch(key)]
     found = {key: _find_rows(file, parts[key], config, depth + 1) for key in keys}
@@ -201,20 +197,20 @@ def _only_part(file: Location, parts: dict[str, Any], config: DataConfig, depth:
     # Without a usable part, the largest gives the message about its columns.
     key = usable[0] if usable else max(keys, key=lambda key: len(found[key].rows), default=None)
     if key is None:
-        return Rows([], config)
+        return _Rows([], config)
     is_plain = [part for part in parts.values() if isinstance(part, list)] == [parts[key]]
     return found[key] if is_plain else replace(found[key], match=MatchLevel.INFERRED)
 
 
 def _is_keyed(content: dict[str, Any], parts: dict[str, Any], depth: int) -> bool:
     """Whether the keys name images: the values are alike, and hold no keys of that kind."""
-    keys = list(itertools.islice(content, SAMPLE_ROWS))
+    keys = list(itertools.islice(content, columns.SAMPLE_ROWS))
     values = [content[key] for key in keys]
     are_ids = mostly(keys, lambda key: re.search(r"\d", key) and not split_from_folder(key))
-    if not parts or mostly(values, lambda value: isinstance(first_item(value), str)):
-        has_rows = any(isinstance(first_item(value), dict) for value in values)
-        return not has_rows and (are_ids or (mostly(values, is_prose) and not depth))
-    records = [one for one in map(first_item, values) if isinstance(one, dict) and one]
+    if not parts or mostly(values, lambda value: isinstance(columns.first_item(value), str)):
+        has_rows = any(isinstance(columns.first_item(value), dict) for value in values)
+        return not has_rows and (are_ids or (mostly(values, columns.is_prose) and not depth))
+    records = [one for one in map(columns.first_item, values) if isinstance(one, dict) and one]
     if 2 * len(records) <= len(values) or (not are_ids and any(map(_NO_ROWS.fullmatch, keys))):
         return False
     if any(map(is_image_name, records[0])):
@@ -227,42 +223,46 @@ def _is_keyed(content: dict[str, Any], parts: dict[str, Any], depth: int) -> boo
 
 def _is_table(rows: list[Any], is_alone: bool) -> bool:
     """Whether these rows are of several images, rather than the captions of one."""
-    own, inner = sample_cells([row for row in rows[:20] if isinstance(row, dict)])
+    top, paths = columns.sample_cells([row for row in rows[:20] if isinstance(row, dict)])
     names = [
         values
-        for name, values in (own | inner).items()
-        if mostly(values, names_image)
+        for name, values in (top | paths).items()
+        if mostly(values, columns.names_image)
         # Under an image's id, `id` numbers its captions.
-        or (is_image_heading(name) and (is_alone or name != "id"))
+        or (columns.is_image_heading(name) and (is_alone or name != "id"))
     ]
     return any(is_alone or len(set(map(str, values))) > 1 for values in names)
 
 
-def _by_id(content: dict[str, Any], config: DataConfig) -> Rows:
-    """The key is the image's name, unless the rows have one of their own."""
-    sample = dict(itertools.islice(content.items(), SAMPLE_ROWS))
-    has_own = config.image_column or _names_images(_by_image(sample, "key"))
-    return Rows(_by_image(content, "key" if has_own else "file_name"), config, MatchLevel.INFERRED)
+def _by_id(content: dict[str, Any], config: DataConfig) -> _Rows:
+    """The key is the image's name, unless the rows name their images."""
+    sample = dict(itertools.islice(content.items(), columns.SAMPLE_ROWS))
+    has_names = config.image_column or _names_images(_by_image(sample, "key"))
+    return _Rows(
+        _by_image(content, "key" if has_names else "file_name"), config, MatchLevel.INFERRED
+    )
 
 
 def _by_image(content: dict[str, Any], column: str) -> list[Row]:
     rows = []
-    for name, value in content.pairs if isinstance(content, _Repeating) else content.items():
-        records = nested.is_nested(value) and not isinstance(unwrap(first_item(value)), str)
-        own = value if records and isinstance(value, list) else [value]
-        rows += [{column: name} | (v if isinstance(v, dict) else {"captions": v}) for v in own]
+    for name, value in content.pairs if isinstance(content, RepeatingObject) else content.items():
+        records = nested.is_nested(value) and not isinstance(
+            columns.unwrap(columns.first_item(value)), str
+        )
+        items = value if records and isinstance(value, list) else [value]
+        rows += [{column: name} | (v if isinstance(v, dict) else {"captions": v}) for v in items]
     return rows
 
 
 def _names_images(rows: Iterable[Any]) -> bool:
-    own, inner = sample_cells([row for row in rows if isinstance(row, dict)])
-    columns = (own | inner).values()
-    return any(mostly(v, names_image) and "://" not in str(v[0]) for v in columns)
+    top, paths = columns.sample_cells([row for row in rows if isinstance(row, dict)])
+    cells = (top | paths).values()
+    return any(mostly(v, columns.names_image) and "://" not in str(v[0]) for v in cells)
 
 
-def _has_captions(file: Location, found: Rows) -> bool:
+def _has_captions(file: Location, found: _Rows) -> bool:
     try:
-        choose_columns(CaptionTable(file, ""), found.sample(), found.config)
+        columns.choose_columns(CaptionTable(file, ""), found.sample(), found.config)
     except NotCaptions:
         return False
     return True
@@ -273,12 +273,14 @@ def _below(key: str, config: DataConfig) -> DataConfig:
 
     def rest(path: str | None) -> str | None:
         steps = nested.steps_of(path or "")
-        return ".".join(steps[1:]) or None if steps[:1] == [key.lower()] else path
+        if steps[:1] != [key.lower()]:
+            return path
+        return ".".join(steps[1:]) or None
 
     captions = list(filter(None, map(rest, config.caption_column or ())))
     flags = {"image_column": rest(config.image_column), "split_column": rest(config.split_column)}
     return config.model_copy(update=flags | {"caption_column": captions or None})
 
 
-def _numbered(row: list[Any]) -> Row:
+def numbered_cells(row: list[Any]) -> Row:
     return {str(number): cell for number, cell in enumerate(row, 1)}

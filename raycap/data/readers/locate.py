@@ -14,9 +14,9 @@ from typing import NamedTuple
 from raycap.config import DataConfig
 from raycap.data import image_names
 from raycap.data.images import has_image_extension
-from raycap.data.listing import Listing
+from raycap.data.listing import Listing, is_below
 from raycap.data.readers.image_files import LinkGuard, ZippedImage
-from raycap.data.readers.table import CaptionTable, describes_own_folder
+from raycap.data.readers.table import CaptionTable, is_folder_metadata
 from raycap.data.samples import SPLITS, BadSample, Record, split_from_folder, split_from_name
 from raycap.storage import Location
 
@@ -41,7 +41,8 @@ class _PathIndex:
         self.by_path: dict[str, list[Location]] = {}
         self.by_end: dict[str, list[Location]] = {}
         for file in files:
-            self.by_path.setdefault(path := fold(file.uri), []).append(file)
+            path = fold(file.uri)
+            self.by_path.setdefault(path, []).append(file)
             *_, folder, name = path.rsplit("/", 2)
             for end in (name, f"{folder}/{name}"):
                 self.by_end.setdefault(end, []).append(file)
@@ -53,7 +54,8 @@ class _PathIndex:
             if exact := self.by_path.get(self.fold(joined)):
                 return exact
         parts = self.fold(name).split("/")
-        ending, near = "/" + "/".join(parts), self.by_end.get("/".join(parts[-2:]), [])
+        ending = "/" + "/".join(parts)
+        near = self.by_end.get("/".join(parts[-2:]), [])
         if below := [file for file in near if self.fold(file.uri).endswith(ending)]:
             return below
         # With --images naming the very folder, the folders in the name are not below it.
@@ -88,25 +90,28 @@ class _ImageFinder:
         return index
 
     def find(self, name: str, beside: Location, split: str | None) -> _Match:
-        found, spelled, by_base_name = self.exact.find(name, beside), True, False
+        found = self.exact.find(name, beside)
+        is_exact, by_base_name = True, False
         if not found and _ABSOLUTE_OR_URL.match(name):
             found = self.exact.by_end.get(posixpath.basename(name), [])
             found = [file for file in found if _same_folder(name, file)] or found
             by_base_name = bool(found)
         if not found:
             index = self._any_case if has_image_extension(name) else self._any_extension
-            found, spelled = index.find(name, beside), False
+            found = index.find(name, beside)
+            is_exact = False
         if not found and (plain := _plain(name)) != name and _plain(plain) == plain:
             with contextlib.suppress(_NotFound):
                 return self.find(plain, beside, split)
         file = self._only(name, found, beside, split)
         end = "/".join(file.relative_to(self.root).split("/")[-name.count("/") - 1 :])
-        return _Match(file, name if spelled else unicodedata.normalize("NFC", end), by_base_name)
+        return _Match(file, name if is_exact else unicodedata.normalize("NFC", end), by_base_name)
 
     def find_loosely(self, name: str, beside: Location, split: str | None, moved: bool) -> _Match:
         """Allow for an upload's prefix on one side, and if `moved`, any folder and extension."""
         typed = _plain(name)
-        base, typed_split = posixpath.basename(typed), split_from_folder(posixpath.dirname(typed))
+        base = posixpath.basename(typed)
+        typed_split = split_from_folder(posixpath.dirname(typed))
 
         def fits(file: Location) -> bool:
             pair = base, file.name
@@ -133,9 +138,9 @@ class _ImageFinder:
             expected = (None, split, split_from_name(typed))
             if split in self.known_splits and self.splits.get(file.parent) not in expected:
                 return f"the image {typed} is in {split}, but was found only as {file}"
-        if describes_own_folder(source) and not _is_below(file, home := source.parent):
-            has_own = home in self.splits or (record.origin and _is_below(source, self.root))
-            if has_own:
+        if is_folder_metadata(source) and not is_below(file, home := source.parent):
+            has_images = home in self.splits or (record.origin and is_below(source, self.root))
+            if has_images:
                 return f"the image {typed} is not under {home}, but was found only as {file}"
         return None
 
@@ -144,7 +149,7 @@ class _ImageFinder:
     ) -> Location:
         if not found:
             raise self.not_found(name)
-        file, *others = self._likeliest(found, beside, split) if found[1:] else found
+        file, *others = self._likeliest(found, beside, split) if len(found) > 1 else found
         if others:
             raise BadSample(f"the image {name} could be {file} or {others[0]}")
         return file
@@ -152,7 +157,7 @@ class _ImageFinder:
     def _likeliest(
         self, found: list[Location], beside: Location, split: str | None
     ) -> list[Location]:
-        found = [file for file in found if _is_below(file, beside)] or found
+        found = [file for file in found if is_below(file, beside)] or found
         splits = {file: split_from_name(file.parent.relative_to(self.root)) for file in found}
         found = [file for file in found if split and splits[file] == split] or found
         found = [file for file in found if not image_names.is_mask_name(file.parent.name)] or found
@@ -170,11 +175,7 @@ def _plain(name: str) -> str:
     return re.sub(r"^(\d+)\.0$", r"\1", image_names.from_url(image_names.without_number(name)))
 
 
-def _is_below(file: Location, folder: Location) -> bool:
-    return file.uri.startswith(f"{folder}/")
-
-
-# For each record's name: its caption file, the name as that has it, and what it led to.
+# For each record's name: its caption file, the name as typed there, and the result of the search.
 _Lookups = dict[str, tuple[Location, str, _Match | BadSample]]
 
 
@@ -185,18 +186,18 @@ def locate_images(
     config: DataConfig,
     whole: bool,
 ) -> None:
-    """Set each record's image, and drop the records that have no file of their own.
+    """Set each record's image, and drop the records that have none, or that share one.
 
     With `whole`, warn of unused images in every folder, not only in folders that the table uses.
     """
     finder = _ImageFinder(listing)
     found = _find_all(table, finder)
     files = [file for file, _ in found.values()]
-    bounds = LinkGuard.around(listing.root, files, config.follow_links)
-    table.warnings += bounds.warnings
+    link_guard = LinkGuard.around(listing.root, files, config.follow_links)
+    table.warnings += link_guard.warnings
     for name, (file, _) in found.items():
         try:
-            bounds.check(zipped[file].file if file in zipped else file)
+            link_guard.check(zipped[file].file if file in zipped else file)
             table.records[name].image = file
         except BadSample as error:
             table.drop(name, str(error))
@@ -210,8 +211,8 @@ def locate_images(
     if not table.is_partial:
         _warn_unused_images(table, finder.images, set(files), whole)
     _split_by_folders(table, finder, config)
-    for record in table.records.values() if zipped else ():
-        if isinstance(record.image, Location):
+    for record in table.records.values():
+        if zipped and isinstance(record.image, Location):
             record.image = zipped.get(record.image, record.image)
 
 
@@ -266,7 +267,8 @@ def _find_all(table: CaptionTable, finder: _ImageFinder) -> dict[str, tuple[Loca
         else:
             found[name] = match.file, name.removesuffix(typed) + match.spelled
             # Only warn: a single caption file may deliberately re-split a dataset.
-            mismatches += [f"{record.where}: {mismatch}"] if mismatch else []
+            if mismatch:
+                mismatches.append(f"{record.where}: {mismatch}")
     if mismatches:
         table.warnings.append(
             f"{len(mismatches):,} images may be the wrong ones. {mismatches[0]}. "
@@ -290,7 +292,8 @@ def _drop_shared_files(table: CaptionTable) -> None:
         if not owner and all(record.origin and record.entry.split for record in records):
             # If the files of several splits name one image, test keeps it, or else val.
             held_out = max(records, key=lambda record: SPLITS.index(str(record.entry.split)))
-            owner, cause = held_out.entry.file_name, f"{file} is also in {held_out.entry.split}"
+            owner = held_out.entry.file_name
+            cause = f"{file} is also in {held_out.entry.split}"
         for name in names:
             if name != owner:
                 table.drop(name, cause)

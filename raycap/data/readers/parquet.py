@@ -80,7 +80,7 @@ def read_parquet(file: Location, config: DataConfig, limit: int | None = None) -
 
 
 def restore_image_names(table: CaptionTable) -> None:
-    """Give each embedded image the table's own name for it, where that is unique."""
+    """Give each embedded image the name that the table has for it, where that is unique."""
     records = list(table.records.values())
     names = Counter(r.image.name for r in records if isinstance(r.image, EmbeddedImage))
     if not names:

@@ -1,7 +1,6 @@
 """The layouts of published datasets: COCO, Karpathy's splits, Stanford, Flickr and FS-COCO."""
 
 import contextlib
-import itertools
 import re
 from pathlib import PurePosixPath
 from typing import Any
@@ -13,7 +12,13 @@ from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing
 from raycap.data.readers.columns import IMAGE_COLUMNS, mostly
 from raycap.data.readers.image_files import LinkGuard
-from raycap.data.readers.table import CaptionTable, MatchLevel, list_once, numbered_lines
+from raycap.data.readers.table import (
+    CaptionTable,
+    MatchLevel,
+    first_lines,
+    list_once,
+    numbered_lines,
+)
 from raycap.data.samples import (
     SPLITS,
     BadSample,
@@ -37,12 +42,12 @@ _SPACED_NAME = re.compile(r'\s*+([^\t",;|]{1,255}?\.\w{3,4}):? ++(?![,;|])([^\t]
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _FLICKR_SPLIT_LIST = re.compile(r"flickr.*\.(train|dev|test)images\.txt", re.IGNORECASE)
 
-# The ids that its authors hold out and report on. The first is the default.
+# The ids that FS-COCO's authors hold out and report on. The first is the default.
 _FSCOCO_TEST_LISTS = ("val_normal.txt", "val_unseen_user.txt")
 
 
 def is_coco(content: Any, config: DataConfig) -> bool:
-    """Whether the captions are in `caption`. If they are elsewhere, `joined` gives a table."""
+    """COCO has `images`, and `annotations` with a `caption`. For other keys, see `coco_rows`."""
     annotations = content.get("annotations") if isinstance(content, dict) else None
     if not isinstance(annotations, list):
         return False
@@ -50,7 +55,10 @@ def is_coco(content: Any, config: DataConfig) -> bool:
     others = [steps for steps in named if steps[-1:] != ["caption"]]
     if any(nested.select([*annotations[:10], content], steps) for steps in others):
         return False
-    return any(isinstance(ann, dict) and {"caption", "image_id"} <= {*ann} for ann in annotations)
+    return any(
+        isinstance(annotation, dict) and {"caption", "image_id"} <= {*annotation}
+        for annotation in annotations
+    )
 
 
 def coco_rows(content: dict[str, Any]) -> list[Any]:
@@ -65,11 +73,11 @@ def coco_rows(content: dict[str, Any]) -> list[Any]:
     if len(pointing) != 1 or not (images := _coco_images(content.get("images"))):
         return []
 
-    def row(ann: Any) -> Any:
+    def row(annotation: Any) -> Any:
         with contextlib.suppress(BadSample):
-            if len(group := images.get(str(id_field(ann)), [])) == 1:
-                return group[0] | ann | {"id": group[0]["id"]}
-        return ann
+            if len(group := images.get(str(id_field(annotation)), [])) == 1:
+                return group[0] | annotation | {"id": group[0]["id"]}
+        return annotation
 
     return list(map(row, content[pointing[0]]))
 
@@ -78,14 +86,17 @@ def read_coco(file: Location, content: dict[str, Any], config: DataConfig) -> Ca
     table = CaptionTable(file, "COCO captions")
     images = _coco_images(content.get("images"))
     captioned = set()
-    for index, ann in table.counted(enumerate(content["annotations"])):
+    for index, annotation in table.counted(enumerate(content["annotations"])):
         with table.row(where := f"{file}: annotations[{index}]"):
-            captioned.add(str(id_field(ann)))
-            if not (config.skip_flagged and table.leave_out_if_flagged(ann)):
-                table.add(_coco_entry(ann | {"image_id": id_field(ann)}, images), where)
+            captioned.add(str(id_field(annotation)))
+            if not (config.skip_flagged and table.leave_out_if_flagged(annotation)):
+                table.add(
+                    _coco_entry(annotation | {"image_id": id_field(annotation)}, images), where
+                )
     for image_id, group in images.items():
-        for image in group if image_id not in captioned else ():
-            table.note(f"{file}: image {image_id}", f"{image['file_name']} has no caption")
+        if image_id not in captioned:
+            for image in group:
+                table.note(f"{file}: image {image_id}", f"{image['file_name']} has no caption")
     return table
 
 
@@ -108,12 +119,16 @@ def _coco_file_name(fields: dict[str, Any]) -> Any:
     return next(usual, None) or next(others, None)
 
 
-def _coco_entry(ann: dict[str, Any], images: dict[str, list[dict[str, Any]]]) -> Entry:
-    captions = caption_list(ann.get("caption"))
+def _coco_entry(annotation: dict[str, Any], images: dict[str, list[dict[str, Any]]]) -> Entry:
+    captions = caption_list(annotation.get("caption"))
     if not images:  # References for scoring often name no files.
-        return Entry(ann["image_id"], str(_coco_file_name(ann) or ann["image_id"]), captions)
-    if (group := images.get(str(ann["image_id"]))) is None:
-        raise BadSample(f"no entry of `images` has id {ann['image_id']!r} and a file_name")
+        return Entry(
+            annotation["image_id"],
+            str(_coco_file_name(annotation) or annotation["image_id"]),
+            captions,
+        )
+    if (group := images.get(str(annotation["image_id"]))) is None:
+        raise BadSample(f"no entry of `images` has id {annotation['image_id']!r} and a file_name")
     image = group[0]
     if others := [one["file_name"] for one in group if one["file_name"] != image["file_name"]]:
         raise BadSample(f"{image['file_name']} and {others[0]} both have id {image['id']!r}")
@@ -123,6 +138,7 @@ def _coco_entry(ann: dict[str, Any], images: dict[str, list[dict[str, Any]]]) ->
 
 
 def is_karpathy(content: Any, config: DataConfig) -> bool:
+    """Karpathy's split JSON has `images`, each with its `split` and `sentences`."""
     images = content.get("images") if isinstance(content, dict) else None
     return isinstance(images, list) and any(
         isinstance(image, dict) and "filename" in image and _has_sentences(image)
@@ -161,13 +177,15 @@ def _karpathy_entry(image: Any) -> Entry:
 
 
 def is_stanford(content: Any, config: DataConfig) -> bool:
+    """Stanford's `paragraphs_v1.json` comes with a list of ids for each split."""
     return isinstance(content, list) and any(
         isinstance(row, dict) and {"image_id", "paragraph"} <= row.keys() for row in content[:10]
     )
 
 
 def read_stanford(file: Location, content: list[Any], config: DataConfig) -> CaptionTable:
-    table, splits = CaptionTable(file, "Stanford paragraphs"), _stanford_splits(file.parent)
+    table = CaptionTable(file, "Stanford paragraphs")
+    splits = _stanford_splits(file.parent)
     for index, row in enumerate(content):
         with table.row(where := f"{file}: entry {index}"):
             image_id, paragraphs = id_field(row), caption_list(row.get("paragraph"))
@@ -196,6 +214,7 @@ def _stanford_splits(folder: Location) -> dict[str, str]:
 
 
 def is_flickr(text: str, loosely: bool) -> bool:
+    """Flickr's lines are `image.jpg#0<TAB>caption`. With `loosely`, `id caption` counts too."""
     lines = text[:4096].lstrip().split("\n")[:10]
     if any(_FLICKR_LINE.match(line) or (loosely and _RESAVED_LINE.match(line)) for line in lines):
         return True
@@ -216,14 +235,17 @@ def _starts_with_id(line: str) -> bool:
 
 
 def read_flickr(file: Location, text: str, encoding: str | None) -> CaptionTable:
-    is_resaved = any(map(_RESAVED_LINE.match, text[:4096].lstrip().split("\n")[:10]))
-    level = MatchLevel.LIKELY if is_resaved else MatchLevel.INFERRED
-    level = MatchLevel.EXACT if is_flickr(text, loosely=False) else level
+    if is_flickr(text, loosely=False):
+        level = MatchLevel.EXACT
+    elif any(map(_RESAVED_LINE.match, text[:4096].lstrip().split("\n")[:10])):
+        level = MatchLevel.LIKELY
+    else:
+        level = MatchLevel.INFERRED
     is_plain = level is MatchLevel.INFERRED
     table = CaptionTable(file, "ids and captions" if is_plain else "Flickr token file", match=level)
     splits = _flickr_splits(file.parent, table, encoding)
     parse = _parse_plain_line if is_plain else _parse_flickr_line
-    first = [line for _, line in itertools.islice(numbered_lines(text), 10)]
+    first = first_lines(text, 10)
     if is_plain and mostly(first, _name_and_text):
         parse = _name_and_text
     lines = [(n, parse(line)) for n, line in numbered_lines(text) if line.strip(' \t,;|"')]
@@ -287,7 +309,7 @@ def _flickr_splits(folder: Location, table: CaptionTable, encoding: str | None) 
 
 
 def find_fscoco(listing: Listing) -> Location | None:
-    """The dataset's folder or the list of held-out ids to use, if one of them was named."""
+    """FS-COCO's folder or the list of held-out ids to use, if one of them was named."""
     place = listing.root if listing.is_folder else listing.files[0]
     if not listing.is_folder and place.name not in _FSCOCO_TEST_LISTS:
         return None
@@ -296,23 +318,27 @@ def find_fscoco(listing: Listing) -> Location | None:
 
 
 def read_fscoco(place: Location, root: Location, config: DataConfig) -> CaptionTable:
+    """FS-COCO has `raster_sketches/<drawer>/<id>.jpg`, and `text/<drawer>/<id>.txt` for each."""
     lists = [root / name for name in _FSCOCO_TEST_LISTS if (root / name).is_file()]
     chosen = next(iter(lists), None) if place == root else place
-    table, texts = CaptionTable(root, "FS-COCO"), _by_drawer_and_id(root / "text")
+    table = CaptionTable(root, "FS-COCO")
+    texts = _by_drawer_and_id(root / "text")
     ids = table.read_text(chosen, config.encoding) if chosen else ""
     held_out = {line.strip() for _, line in numbered_lines(ids)}
     sketches = _by_drawer_and_id(root / "raster_sketches")
-    bounds = LinkGuard.around(root, [*texts.values(), *sketches.values()], config.follow_links)
+    link_guard = LinkGuard.around(root, [*texts.values(), *sketches.values()], config.follow_links)
     for (drawer, sketch_id), sketch in sketches.items():
         with table.row(where := str(sketch)):
             if (file := texts.pop((drawer, sketch_id), None)) is None:
                 raise BadSample("has no .txt file under text/")
-            bounds.check(file)
+            link_guard.check(file)
             try:
                 caption = " ".join(table.read_text(file, config.encoding).split())
             except RaycapError as error:
                 raise BadSample(str(error)) from error
-            split = "test" if sketch_id in held_out else "train" if chosen else None
+            split = None
+            if chosen:
+                split = "test" if sketch_id in held_out else "train"
             name = sketch.relative_to(root)
             table.add(Entry(name, name, [caption], split, {"drawer": drawer}), where)
     for file in texts.values():

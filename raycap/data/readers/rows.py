@@ -60,7 +60,8 @@ class RowReader:
             return None
         if (names := tuple(row)) != self._names:
             self._names, self._keys = names, {column_key(name): name for name in names}
-        fields, left_out = dict(row), self.table.left_out.total()
+        fields = dict(row)
+        left_out = self.table.left_out.total()
         if not (cell := self._take(row, fields, self.columns.image)):
             raise BadSample(_missing_cause(self.columns.image))
         name = _file_name(cell)
@@ -73,7 +74,8 @@ class RowReader:
             others = () if self.columns.all_captions else PARAGRAPH_COLUMNS
             raise BadSample(_missing_cause(self.columns.captions + others))
         if name.startswith("data:image/"):
-            name = str(image := _inline(name))
+            image = _inline(name)
+            name = str(image)
         split, image_id, tags = (
             next(iter(self._take(row, fields, (one,))), None)
             for one in (self.columns.split, "image_id", "tags")
@@ -141,7 +143,9 @@ def _file_name(cells: list[Any]) -> str:
         raise BadSample("its image is not a file name")
     text = str(name)
     # As in a Flickr token file that was given headings.
-    return stem if "#" in text and is_image_name(stem := without_number(text)) else text
+    if "#" in text and is_image_name(without_number(text)):
+        return without_number(text)
+    return text
 
 
 def _inline(url: str) -> InlineImage:
@@ -157,4 +161,6 @@ def _resolve_sketchy_scene(name: str, split: str | None) -> tuple[str, str | Non
     found = "L0_" in name and _SKETCHY_SCENE.fullmatch(name.strip().replace("\\", "/"))
     if found and found[1]:
         return name, split or parse_split(found[1])
-    return (f"{split}/DRAWING_GT/{found[0]}" if found and split else name), split
+    if found and split:
+        return f"{split}/DRAWING_GT/{found[0]}", split
+    return name, split

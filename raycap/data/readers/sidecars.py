@@ -9,16 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from raycap.config import DataConfig
+from raycap.data import metadata
 from raycap.data.image_names import is_mask_name, masked_stem
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing, read_at_most
-from raycap.data.metadata import (
-    PhotoCaption,
-    first_caption,
-    open_xmp_sidecar,
-    read_embedded_caption,
-    read_xmp,
-)
+from raycap.data.metadata import PhotoCaption
 from raycap.data.readers.image_files import LinkGuard
 from raycap.data.readers.table import CaptionTable
 from raycap.data.samples import BadSample, Entry, split_field, split_from_name
@@ -47,7 +42,8 @@ def read_text_files(
     listing: Listing, images: Listing, found: _Pairs, config: DataConfig
 ) -> CaptionTable:
     """`listing` has the text files, and `images` the images. They are mostly the same."""
-    table, pairs = CaptionTable(listing.root, "images with text files"), without_masks(found)
+    table = CaptionTable(listing.root, "images with text files")
+    pairs = without_masks(found)
     splits = _folder_splits(images, list(pairs))
     unused: list[str] = []
     for image, texts in _loaded(pairs, listing.root, config):
@@ -64,12 +60,12 @@ def read_text_files(
             if config.skip_flagged and table.leave_out_if_flagged(entry.fields):
                 continue
             entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
-            entry.file_name, entry.captions = name, [text.strip() for text in entry.captions]
+            entry.file_name = name
+            entry.captions = [text.strip() for text in entry.captions]
             stated = split_field(entry.fields.pop(config.split_column or "split", None))
             entry.split = splits.get(image) or stated
-            if not (unused or config.caption_column) and (
-                unused_text := find_unused_text(entry, parts)
-            ):
+            looks_for_unused = not (unused or config.caption_column)
+            if looks_for_unused and (unused_text := find_unused_text(entry, parts)):
                 unused.append(unused_warning(where, unused_text))
             table.add(entry, where)
     for file in _orphans(listing, pairs):
@@ -102,27 +98,27 @@ def _loaded(
 ) -> Iterator[tuple[Location, _Texts | BadSample]]:
     images = list(pairs)
     texts_apart = [f for i in images for f in pairs[i].values() if f.parent != i.parent]
-    bounds = LinkGuard.around(root, texts_apart or images, config.follow_links)
+    link_guard = LinkGuard.around(root, texts_apart or images, config.follow_links)
     for start in range(0, len(images), _TEXTS_AT_ONCE):
         batch = images[start : start + _TEXTS_AT_ONCE]
-        texts = thread_map(lambda image: _load(pairs[image], bounds, config.encoding), batch)
+        texts = thread_map(lambda image: _load(pairs[image], link_guard, config.encoding), batch)
         yield from zip(batch, texts, strict=True)
 
 
 def _load(
-    files: dict[str, Location], bounds: LinkGuard, encoding: str | None
+    files: dict[str, Location], link_guard: LinkGuard, encoding: str | None
 ) -> _Texts | BadSample:
     texts: _Texts = {}
     try:
         if not files:
             raise BadSample("has no .txt file of the same name")
         for extension, file in files.items():
-            bounds.check(file)
+            link_guard.check(file)
             content = read_at_most(file, MAX_TEXT_BYTES)
             texts[extension] = file, None if content is None else decode(content, file, encoding)
     except (BadSample, RaycapError) as error:
         if isinstance(error, RaycapError) and not isinstance(error, NotText) and not file.is_local:
-            raise  # The store's trouble, which says nothing about the sample.
+            raise  # A failure of the remote store says nothing about the sample.
         return BadSample(str(error).rstrip("."))
     return texts
 
@@ -170,16 +166,16 @@ def _photo_captions(
     listing: Listing, config: DataConfig
 ) -> dict[Location, PhotoCaption | BadSample]:
     pairs = pair_up(listing.visible(), ("xmp",))
-    bounds = LinkGuard.around(listing.root, list(pairs), config.follow_links)
+    link_guard = LinkGuard.around(listing.root, list(pairs), config.follow_links)
 
     def attempt(image: Location) -> PhotoCaption | BadSample:
         try:
             for file in (image, *pairs[image].values()):
-                bounds.check(file)
+                link_guard.check(file)
             return _photo_caption(image, pairs[image].get("xmp"), config.encoding)
         except (BadSample, RaycapError) as error:
             if isinstance(error, RaycapError) and not image.is_local:
-                raise  # The store's trouble, which says nothing about the photo.
+                raise  # A failure of the remote store says nothing about the photo.
             return BadSample(str(error).rstrip("."))
 
     found: dict[Location, PhotoCaption | BadSample] = {}
@@ -194,11 +190,11 @@ def _photo_captions(
 def _photo_caption(image: Location, sidecar: Location | None, encoding: str | None) -> PhotoCaption:
     """A sidecar comes first: programs write to it, and leave the photo as it was."""
     if sidecar:
-        with open_xmp_sidecar(sidecar) as packet:
-            fields = read_xmp(packet)
-        if text := first_caption([*fields.descriptions, *fields.alt_texts]):
+        with metadata.open_xmp_sidecar(sidecar) as packet:
+            fields = metadata.read_xmp(packet)
+        if text := metadata.first_caption([*fields.descriptions, *fields.alt_texts]):
             return PhotoCaption(text, fields.keywords)
-    return read_embedded_caption(image, encoding)
+    return metadata.read_embedded_caption(image, encoding)
 
 
 def pair_up(files: list[Location], extensions: tuple[str, ...] = _TEXT_FILES) -> _Pairs:
@@ -231,41 +227,47 @@ def pair_apart(
     for image in images:
         by_folder[image.parent].append(image)
     holders: dict[str, list[Location]] = defaultdict(list)
-    for folder, stems in texts.items():
-        for stem in stems if folder not in by_folder else ():
-            holders[stem].append(folder)
     # Where each of many folders has a 1.txt, compare only those that are one step away.
     near: dict[str, list[Location]] = defaultdict(list)
-    for folder in texts:
-        for key in _neighbourhood(folder) if folder not in by_folder else ():
-            near[key].append(folder)
+    for folder, stems in texts.items():
+        if folder not in by_folder:
+            for stem in stems:
+                holders[stem].append(folder)
+            for key in _neighbourhood(folder):
+                near[key].append(folder)
     pairs: _Pairs = {image: {} for image in images}
     masks = {folder for folder in by_folder if folder != root and is_mask_name(folder.name)}
     photos = {stem_of(image) for image in images if image.parent not in masks}
-    for folder, own in by_folder.items():
-        if folder in masks and masked_stem(stem_of(own[0])) in photos:
+    for folder, its_images in by_folder.items():
+        if folder in masks and masked_stem(stem_of(its_images[0])) in photos:
             continue
-        groups = [holders.get(name, []) for one in own[:20] for name in (stem_of(one), one.name)]
+        groups = [
+            holders.get(name, []) for one in its_images[:20] for name in (stem_of(one), one.name)
+        ]
         groups += [near.get(key, []) for key in _neighbourhood(folder)]
         rivals = {one for group in groups if len(group) <= _MAX_RIVALS for one in group}
         fitting = [
             one
             for one in sorted(rivals)
             if _may_pair(folder, one, by_folder, len(rivals))
-            and 2 * sum(bool(_texts_of(image, texts[one])) for image in own) > len(texts[one])
+            and 2 * sum(bool(_texts_of(image, texts[one])) for image in its_images)
+            > len(texts[one])
         ]
         if fitting:
             chosen = texts[_choose_folder(folder, fitting, config)]
-            pairs |= {image: _texts_of(image, chosen) for image in own}
+            pairs |= {image: _texts_of(image, chosen) for image in its_images}
     return pairs
 
 
 def _may_pair(
     images: Location, texts: Location, image_folders: dict[Location, list[Location]], rivals: int
 ) -> bool:
-    """Not across splits, and not cats/images with dogs/texts."""
-    own, other = ({*folder.uri.split("/")} for folder in (images, texts))
-    splits = [split_from_name("/".join(sorted(names))) for names in (own - other, other - own)]
+    """Folders pair neither across splits, nor as cats/images and dogs/texts would."""
+    image_path, text_path = ({*folder.uri.split("/")} for folder in (images, texts))
+    splits = [
+        split_from_name("/".join(sorted(names)))
+        for names in (image_path - text_path, text_path - image_path)
+    ]
     if all(splits) and splits[0] != splits[1]:
         return False
     is_only = rivals == 1 and len(image_folders) == 1
@@ -289,7 +291,7 @@ def _choose_folder(images: Location, folders: list[Location], config: DataConfig
 
 
 def _neighbourhood(folder: Location) -> set[str]:
-    """Its path, and that path without each of its names. Parallel folders share one of these."""
+    """A folder's path, whole and without each of its names. Parallel folders share one of these."""
     names = folder.uri.split("/")
     return {folder.uri, *("/".join(names[:at] + names[at + 1 :]) for at in range(len(names)))}
 

@@ -26,7 +26,7 @@ _BATCH = 256
 
 
 def whole_shards(found: ShardSet, skip_damaged: bool) -> ShardSet:
-    """Before any slow work on them. To skip the damaged ones, all are read through."""
+    """Check shards before any slow work. To skip the damaged ones, all are read through."""
     if not skip_damaged:
         thread_map(check_size, found.shards)
         return found
@@ -37,7 +37,7 @@ def whole_shards(found: ShardSet, skip_damaged: bool) -> ShardSet:
 def stream_samples(
     source: ShardSet | list[Record], keys: Container[str] | None = None, need_captions: bool = True
 ) -> Iterator[Sample | Problem]:
-    """With `keys`, only those samples."""
+    """A sample's key says where its image is, and so is unique. `keys` selects among them."""
     if isinstance(source, ShardSet):
         for shard in source.shards:
             for item in read_shard(shard, need_captions):
@@ -48,23 +48,11 @@ def stream_samples(
         return
     records = [record for record in source if keys is None or record.entry.file_name in keys]
     for record, embedded in with_embedded(records):
-        yield _sample(record, embedded)
-
-
-def _sample(record: Record, content: bytes | None) -> Sample | Problem:
-    name = record.entry.file_name
-    try:
-        if isinstance(record.image, Location):
-            content = read_at_most(record.image, MAX_MEMBER_BYTES)
-        elif record.image and content is None:
-            content = record.image.read_bytes()
-    except (BadSample, RaycapError) as error:
-        if isinstance(record.image, Location) and not record.image.is_local:
-            raise  # A failure of the remote store does not make the image bad.
-        return Problem(name, str(error))
-    if content is None:
-        return Problem(name, f"the file is over {MAX_MEMBER_BYTES >> 20} MiB")
-    return Sample(name, record.entry, content)
+        name = record.entry.file_name
+        try:
+            yield Sample(name, record.entry, _read_image(record, embedded))
+        except BadSample as error:
+            yield Problem(name, str(error))
 
 
 @dataclass(frozen=True)
@@ -91,7 +79,8 @@ def check_images(
 
     Parquet is fast only in row order, so its images are copied to `spool` for random access.
     """
-    digests, loaded = {}, with_embedded(records)
+    digests = {}
+    loaded = with_embedded(records)
     with Progress("check", len(records), "images") as progress:
         for batch in bounded_batches(loaded, _BATCH, lambda item: len(item[1] or b"")):
             for (record, content), result in zip(batch, thread_map(_check, batch), strict=True):
@@ -100,7 +89,8 @@ def check_images(
                     continue
                 digests[record.entry.file_name] = result
                 if spool and content:
-                    record.image = _SpooledImage(spool, spool.tell(), spool.write(content))
+                    record.image = _SpooledImage(spool, spool.tell(), len(content))
+                    spool.write(content)
             progress.advance(len(batch))
     if spool:
         spool.flush()
@@ -119,6 +109,7 @@ def split_records(table: CaptionTable, config: DataConfig) -> list[Record]:
 
 
 def with_embedded(records: list[Record]) -> Iterator[tuple[Record, bytes | None]]:
+    """Each record, with its image's bytes if they are in a Parquet file. Those come last."""
     yield from ((record, None) for record in records if not isinstance(record.image, EmbeddedImage))
     cells = {r.image: r for r in records if isinstance(r.image, EmbeddedImage)}
     in_order = sorted(cells, key=lambda image: (image.file, image.row))
@@ -127,19 +118,26 @@ def with_embedded(records: list[Record]) -> Iterator[tuple[Record, bytes | None]
 
 def _check(item: tuple[Record, bytes | None]) -> bytes | str:
     """The image's digest, or why it is unusable."""
-    record, content = item
+    record, embedded = item
     try:
-        if isinstance(record.image, Location):
-            content = read_at_most(record.image, MAX_MEMBER_BYTES)
-        elif record.image and content is None:
-            content = record.image.read_bytes()
-        if content is None or len(content) > MAX_MEMBER_BYTES:
-            raise BadSample(f"the file is over {MAX_MEMBER_BYTES >> 20} MiB")
+        content = _read_image(record, embedded)
         images.check(content)
     except BadSample as error:
         return f"{record.image}: {error}"
+    return image_digest(content)
+
+
+def _read_image(record: Record, embedded: bytes | None) -> bytes:
+    content = embedded
+    try:
+        if isinstance(record.image, Location):
+            content = read_at_most(record.image, MAX_MEMBER_BYTES)
+        elif record.image and embedded is None:
+            content = record.image.read_bytes()
     except RaycapError as error:
         if isinstance(record.image, Location) and not record.image.is_local:
             raise  # A failure of the remote store does not make the image bad.
-        return str(error)
-    return image_digest(content)
+        raise BadSample(str(error).removeprefix(f"{record.image}: ")) from error
+    if content is None or len(content) > MAX_MEMBER_BYTES:
+        raise BadSample(f"the file is over {MAX_MEMBER_BYTES >> 20} MiB")
+    return content

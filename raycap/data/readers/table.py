@@ -51,18 +51,24 @@ class NotCaptions(RaycapError):
     """A file is not a caption file. When searching a folder, it is skipped."""
 
 
+class UnknownFormat(NotCaptions):
+    """A text file is like none of the formats."""
+
+
 class UnclearColumns(NotCaptions):
     """A table names images, but only a flag can say which of its columns to use."""
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank."""
     # Not splitlines(), which breaks at characters that a caption may hold, and copies the text.
-    number = start = 0
-    while start < len(text):
-        end = found if (found := text.find("\n", start)) >= 0 else len(text)
-        number, line, start = number + 1, text[start:end], end + 1
-        if line.strip():
-            yield number, line
+    for number, line in enumerate(re.finditer(r"(?m)^.*", text), 1):
+        if line[0].strip():
+            yield number, line[0]
+
+
+def first_lines(text: str, count: int) -> list[str]:
+    return [line for _, line in itertools.islice(numbered_lines(text), count)]
 
 
 def list_once(splits: dict[str, str], name: str, split: str, where: object) -> None:
@@ -87,6 +93,7 @@ class CaptionTable:
     rejected: int = 0
     left_out: Counter[str] = field(default_factory=Counter)  # Texts that are no captions, by kind.
     _tags: dict[str, set[str]] = field(default_factory=dict)  # Of images that have several rows.
+    _guesses: set[str] = field(default_factory=set)  # The code pages that were warned of.
 
     def read_stats(self) -> ReadStats:
         used = sum(record.entry.text_count for record in self.records.values())
@@ -101,12 +108,14 @@ class CaptionTable:
 
     def warn_of_guess(self, decoded: Text, name: object) -> None:
         """Once for each code page, since a dataset may have thousands of text files."""
-        if decoded.guess and not any(decoded.guess in warning for warning in self.warnings):
+        if decoded.guess and decoded.guess not in self._guesses:
+            self._guesses.add(decoded.guess)
             self.warnings.append(decoded.warning(name))
 
     def counted(self, rows: Iterable[T]) -> Iterator[T]:
         """The same rows, with progress shown if they are many."""
-        rest, progress = iter(rows), Progress(f"read {self.file.name}", None, "rows")
+        progress = Progress(f"read {self.file.name}", None, "rows")
+        rest = iter(rows)
         yield from itertools.islice(rest, _QUIET_ROWS)
         if (following := next(rest, None)) is not None:
             with progress:
@@ -116,13 +125,15 @@ class CaptionTable:
                     progress.advance()
 
     def leave_out_if_flagged(self, record: object) -> bool:
-        if flag := flag_of(record) if isinstance(record, dict) else None:
+        flag = flag_of(record) if isinstance(record, dict) else None
+        if flag:
             self.left_out[f"marked by '{flag}'; data.skip_flagged=false keeps them"] += 1
         return bool(flag)
 
     def warn_of_left_out(self) -> None:
-        counts = (+self.left_out).items()
-        self.warnings += [f"{self.file.name}: left out {n:,} texts: {why}." for why, n in counts]
+        for reason, count in self.left_out.items():
+            if count:
+                self.warnings.append(f"{self.file.name}: left out {count:,} texts: {reason}.")
 
     @contextlib.contextmanager
     def row(self, where: str) -> Iterator[None]:
@@ -181,8 +192,8 @@ class CaptionTable:
         self.problems.append(Problem(record.where, cause))
 
 
-def describes_own_folder(file: Location) -> bool:
-    """Whether it describes its own folder, as in Hugging Face's imagefolder."""
+def is_folder_metadata(file: Location) -> bool:
+    """Whether a caption file is for its folder alone, as in Hugging Face's imagefolder."""
     return file.name.lower() in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
@@ -206,15 +217,18 @@ def merge_tables(tables: list[CaptionTable], listing: Listing) -> CaptionTable:
     pairs = {(name, split) for t, split in zip(tables, splits, strict=True) for name in t.records}
     splits_with = Counter(name for name, _ in pairs)
     for table, split in zip(tables, splits, strict=True):
-        whole.read, whole.rejected = whole.read + table.read, whole.rejected + table.rejected
+        whole.read += table.read
+        whole.rejected += table.rejected
         whole.is_partial |= table.is_partial
         whole.problems += table.problems
         whole.warnings += [one for one in table.warnings if one not in whole.warnings]
         for name, record in table.records.items():
             record.entry.split = record.entry.split or split
             record.origin = (table.file, name)
-            prefix = split if splits_with[name] > 1 else ""
-            prefix = prefix if in_one_folder else folders[table.file]
+            if in_one_folder:
+                prefix = split if splits_with[name] > 1 else ""
+            else:
+                prefix = folders[table.file]
             qualify = prefix and not name.startswith(f"{prefix}/")
             whole.put(record, f"{prefix}/{name}" if qualify else name)
     return whole
@@ -225,16 +239,16 @@ def _belong_together(files: list[Location], splits: list[str | None], listing: L
     if None in splits and any(splits):
         return False
     for split in set(splits):
-        group = [file for file, own in zip(files, splits, strict=True) if own == split]
+        group = [file for file, its_split in zip(files, splits, strict=True) if its_split == split]
         folders = {file.parent for file in group}
-        described = len(folders) == len(group) and all(map(describes_own_folder, group))
+        described = len(folders) == len(group) and all(map(is_folder_metadata, group))
         parts = len(folders) == 1 and all(_PART.search(file.name) for file in group)
-        if len(group) > 1 and not (described or parts or _have_own_images(group, listing)):
+        if len(group) > 1 and not (described or parts or _have_separate_images(group, listing)):
             return False
     return True
 
 
-def _have_own_images(files: list[Location], listing: Listing) -> bool:
+def _have_separate_images(files: list[Location], listing: Listing) -> bool:
     """Whether files of one name each lie in a folder of their own, with images in or below it."""
     if len({file.name for file in files}) > 1:
         return False

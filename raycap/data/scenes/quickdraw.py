@@ -48,7 +48,9 @@ def read_catalogues(file: Path, kinds: Sequence[str] = ()) -> dict[str, Catalogu
 
 def _kind(name: str, drawings: dict[int, Sketch], split: str) -> Kind:
     assigned = zip(sorted(drawings), cycle(_SPLIT_CYCLE))
-    pick = methodcaller("choice", [drawings[key] for key, own in assigned if own == split])
+    pick = methodcaller(
+        "choice", [drawings[key] for key, its_split in assigned if its_split == split]
+    )
     return replace(CATALOGUE[name], outline=pick) if name in CATALOGUE else Kind(pick, Place.GROUND)
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raycap.data.listing import list_files
+from raycap.data.readers.json_tables import is_json
 from raycap.data.samples import MAX_CAPTION_LENGTH
 from raycap.errors import RaycapError, first_line
 from raycap.metrics.results.matching import Reference, match_references
@@ -19,7 +20,6 @@ from raycap.metrics.results.tables import (
     Row,
     Rows,
     choose_columns,
-    is_json,
     json_rows,
     text_rows,
 )
@@ -38,13 +38,13 @@ _Result = tuple[str, Any, Any]  # Its place, and its cells for the image and the
 
 
 def read_results(place: Location, options: ResultsOptions) -> dict[str, str]:
-    """From a file, a pattern, or a folder of tables or of a text file for each image."""
+    """Each image's caption, from a file, a pattern, or a folder of tables or of text files."""
     check_encoding(options.encoding, _ENCODING_FLAG)
     results: dict[str, str] = {}
     for where, image, caption in _results(place, options):
         if isinstance(image, float) and image.is_integer():  # As pandas and MATLAB write ids.
             image = int(image)
-        if isinstance(caption, list) and caption[1:]:
+        if isinstance(caption, list) and len(caption) > 1:
             raise RaycapError(
                 f"{where} has {len(caption)} captions. Keep one for each image, and check that "
                 "the results come before the references."
@@ -78,7 +78,7 @@ def _results(place: Location, options: ResultsOptions) -> Iterator[_Result]:
         counts = Counter(kind for kind in kinds.values() if kind in _ENDINGS)
         ending = max(counts, key=counts.__getitem__, default=None)
         files = [file for file, kind in kinds.items() if kind == ending]
-    if ending in _BESIDE_IMAGES and files[1:]:
+    if ending in _BESIDE_IMAGES and len(files) > 1:
         for file, content in zip(files, thread_map(Location.read_bytes, files), strict=True):
             name = file.relative_to(listing.root).rpartition(".")[0]
             yield str(file), name, _text(file, content, options).strip()
@@ -118,7 +118,7 @@ def _rows(file: Location, options: ResultsOptions) -> tuple[Rows, bool]:
     text = _text(file, content, options)
     if not text.strip():
         return [], False
-    if is_json(text) or file.name.lower().endswith(".json"):
+    if is_json(file, text):
         return json_rows(file, text, options), True
     return text_rows(file, text, options), False
 

@@ -45,7 +45,7 @@ def match_references(
     source: object,
     wanted: str = "caption",
 ) -> list[Reference]:
-    """One for each of `images`. `results` and `source` name the two files in messages."""
+    """The reference of each of `images`. `results` and `source` name the files in messages."""
     found = _matches(images, references)
     if unknown := [image for image, some in found.items() if not some]:
         example = "".join(f", whose images have names like {x.file_name}" for x in references[:1])
@@ -66,7 +66,7 @@ def match_references(
                 "has two captions. Keep one for each image."
             )
     for number, image in named_by.items():
-        if image not in references[number][:2]:
+        if image not in (references[number].image_id, references[number].file_name):
             say(f"score: matched names such as {image} to {_show(references[number])}")
             break
     return [references[number] for number in named_by]
@@ -80,19 +80,19 @@ def _matches(images: Collection[str], references: Sequence[Reference]) -> dict[s
             found.get(name_of(reference), []).append(number)
         if all(found.values()):
             return found
-    index: dict[_Key, list[int]] = {key: [] for image in images for key in _asked(image)}
+    index: dict[_Key, list[int]] = {key: [] for image in images for key in _result_keys(image)}
     for number, reference in enumerate(references):
-        for key in index.keys() & set(_offered(reference)):
+        for key in index.keys() & set(_reference_keys(reference)):
             if len(index[key]) < 2:  # Two are enough for a message.
                 index[key].append(number)
     for image in images:
-        some = next(filter(None, map(index.get, _asked(image))), [])
+        some = next(filter(None, map(index.get, _result_keys(image))), [])
         is_wrong = len(some) == 1 and _is_other_split(image, references[some[0]])
         found[image] = [] if is_wrong else some
     return found
 
 
-def _asked(image: str) -> Iterator[_Key]:
+def _result_keys(image: str) -> Iterator[_Key]:
     folders, name, stem = _parts(image)
     if not folders and name == stem:
         # A bare word or number, for which an id and a file's name are equally good.
@@ -111,7 +111,7 @@ def _asked(image: str) -> Iterator[_Key]:
         yield from [("number", *path, number) for number in _ending(stem)]
 
 
-def _offered(reference: Reference) -> Iterator[_Key]:
+def _reference_keys(reference: Reference) -> Iterator[_Key]:
     folders, name, stem = _parts(reference.file_name)
     yield "whole", *folders, name
     for image_id in (reference.image_id, *reference.other_ids):
@@ -143,7 +143,7 @@ def _paths(folders: list[str]) -> list[list[str]]:
 
 
 def _number(stem: str) -> list[str]:
-    """Without padding, if it is one."""
+    """The stem as a number without leading zeros, if it is a number."""
     return [found[1].lstrip("0")] if (found := _NUMBER.fullmatch(stem)) else []
 
 
@@ -160,5 +160,6 @@ def _is_other_split(image: str, reference: Reference) -> bool:
 
 
 def _show(reference: Reference) -> str:
-    is_own = reference.image_id != reference.file_name
-    return reference.file_name + f" (id {reference.image_id})" * is_own
+    if reference.image_id == reference.file_name:
+        return reference.file_name
+    return f"{reference.file_name} (id {reference.image_id})"

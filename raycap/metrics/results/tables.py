@@ -14,13 +14,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from raycap.data.images import has_image_extension
-from raycap.data.readers.delimited import (
-    StrayQuoteDetector,
-    has_escaped_formulas,
-    read_rows,
-    split_line,
-    unescape_formula,
-)
+from raycap.data.readers import delimited
+from raycap.data.readers.json_tables import RepeatingObject, keep_repeats, numbered_cells
 from raycap.errors import RaycapError
 from raycap.progress import say
 
@@ -59,13 +54,10 @@ _WRAPPER = re.compile(
 )
 _SPACE = re.compile(r"\s*")
 
-_DELIMITERS = "\t,;|"
-_FIRST_LINES = 30
-
 
 @dataclass(frozen=True)
 class ResultsOptions:
-    """What the user says of the file. None is detected."""
+    """What the user states about a results file. What is None is detected."""
 
     image_column: str | None = None
     caption_column: str | None = None
@@ -91,14 +83,19 @@ def choose_columns(
     cells: dict[str, list[Any]] = {}
     for row in rows:
         for name, value in row.items():
-            cells.setdefault(name, []).extend([] if value is None else [value])
+            column = cells.setdefault(name, [])
+            if value is not None:
+                column.append(value)
 
     def only(found: list[str], stated: str | None, what: str, flag: str) -> str:
         # Columns with the same content leave nothing to choose.
-        if found and not (others := [x for x in found if cells[x] != cells[found[0]]]):
+        others = [name for name in found if cells[name] != cells[found[0]]]
+        if found and not others:
             return found[0]
-        cause = f"has no column '{stated}'" if stated else f"entry 0 lacks {what}"
-        cause = f"'{found[0]}' and '{others[0]}' could both be {what}" if found else cause
+        if found:
+            cause = f"'{found[0]}' and '{others[0]}' could both be {what}"
+        else:
+            cause = f"has no column '{stated}'" if stated else f"entry 0 lacks {what}"
         listed = ", ".join(repr(name[:40]) for name in list(cells)[:20])
         raise RaycapError(f"{file}: {cause}. Choose with {flag} from {listed}. {EXPECTED}")
 
@@ -107,8 +104,8 @@ def choose_columns(
     found = _caption_columns(others, options)
     if is_json and image == "image_id" and "caption" in cells and not options.caption_column:
         # COCO's own format, which every other tool reads this way.
-        for name in found[:1] if "caption" not in found else ():
-            say(f"Warning: {file}: scoring 'caption', not '{name}'. {_CAPTION_FLAG} chooses.")
+        if found and "caption" not in found:
+            say(f"Warning: {file}: scoring 'caption', not '{found[0]}'. {_CAPTION_FLAG} chooses.")
         return image, "caption"
     caption = only(found, options.caption_column, "a caption", _CAPTION_FLAG)
     if len(cells) > 2:
@@ -145,7 +142,7 @@ def _is_prose(value: object) -> bool:
 
 
 def _named(names: Iterable[str], stated: str | None, patterns: Iterable[str]) -> list[str]:
-    """Those with the `stated` name, or else with the first pattern that fits a path or its end."""
+    """The names equal to `stated`, or else that fit the first pattern that any path or end fits."""
     names = list(names)
     if stated:
         alike = [name for name in names if name.strip().lower() == stated.strip().lower()]
@@ -160,24 +157,13 @@ def _named(names: Iterable[str], stated: str | None, patterns: Iterable[str]) ->
     return next(filter(None, matches), [])
 
 
-class _Repeating(dict[str, Any]):
-    """An object with a key that comes twice, of which a dict keeps only the last."""
-
-    key: str
-
-
-def is_json(text: str) -> bool:
-    # A table's title may begin with a bracket too.
-    return bool(re.match(r'\s*(\{|\[\s*([\[{"\]\d]|$))', text))
-
-
 def json_rows(file: object, text: str, options: ResultsOptions) -> Rows:
     values = _values(file, text)
     entries = values if len(values) > 1 else _entries(file, values[0], options)
     rows = []
     for index, entry in enumerate(entries):
         if isinstance(entry, list):
-            entry = {str(number): cell for number, cell in enumerate(entry, 1)}
+            entry = numbered_cells(entry)
         elif not isinstance(entry, dict):
             entry = {"caption": entry}
         elif len(entry) == 1 and _looks_like_id(*entry):
@@ -188,7 +174,9 @@ def json_rows(file: object, text: str, options: ResultsOptions) -> Rows:
 
 def _values(file: object, text: str) -> list[Any]:
     """One value, or those of JSON Lines, which may also be indented."""
-    decoder, values, end = json.JSONDecoder(object_pairs_hook=_object), [], 0
+    decoder = json.JSONDecoder(object_pairs_hook=keep_repeats)
+    values = []
+    end = 0
     try:
         while (space := _SPACE.match(text, end)) and space.end() < len(text):
             value, end = decoder.raw_decode(text, space.end())
@@ -199,13 +187,6 @@ def _values(file: object, text: str) -> list[Any]:
     return values
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Row:
-    if len(found := dict(pairs)) < len(pairs):
-        found = _Repeating(found)
-        [(found.key, _)] = Counter(key for key, _ in pairs).most_common(1)
-    return found
-
-
 def _entries(file: object, content: Any, options: ResultsOptions) -> list[Any]:
     while isinstance(content, dict):
         if isinstance(content.get("annotations"), list):
@@ -214,21 +195,22 @@ def _entries(file: object, content: Any, options: ResultsOptions) -> list[Any]:
             return rows
         if not (names := _wrappers(content, options)):
             break
-        if names[1:]:
+        if len(names) > 1:
             raise RaycapError(
                 f"{file}: '{names[0]}' and '{names[1]}' could both hold the results. "
                 "Save one of them in a file of its own."
             )
         content = content[names[0]]
-    if isinstance(content, _Repeating):
-        raise RaycapError(f"{file}: image {content.key} has two captions. Keep one for each image.")
+    if isinstance(content, RepeatingObject):
+        [(image, _)] = Counter(key for key, _ in content.pairs).most_common(1)
+        raise RaycapError(f"{file}: image {image} has two captions. Keep one for each image.")
     if isinstance(content, dict):
         return [_keyed(*pair) for pair in content.items()]
     return content if isinstance(content, list) else []
 
 
 def _annotations(annotations: list[Any], images: Any) -> list[Any]:
-    """A whole COCO file numbers its images in its own way, so their names are safer."""
+    """A whole COCO file may number its images differently, so their names are safer."""
     listed = (x for x in images if isinstance(x, dict)) if isinstance(images, list) else ()
     names = {str(x.get("id")): x["file_name"] for x in listed if x.get("file_name")}
     return [
@@ -256,7 +238,9 @@ def _wrappers(content: Row, options: ResultsOptions) -> list[str]:
     words = [name for name in content if not _looks_like_id(name)]
     named = [name for name in words if _WRAPPER.fullmatch(name)]
     tables = [name for name in words if is_table(content[name])]
-    return [name for name in named if not is_one_result(content[name])] or tables * (not tables[1:])
+    if wrappers := [name for name in named if not is_one_result(content[name])]:
+        return wrappers
+    return tables if len(tables) == 1 else []
 
 
 def _by_column(content: Row, options: ResultsOptions) -> list[Row] | None:
@@ -289,10 +273,12 @@ def _keyed(key: str, value: Any) -> Row:
 
 def text_rows(file: object, text: str, options: ResultsOptions) -> Rows:
     lines = text.split("\n")
-    filled = (pair for pair in enumerate(lines) if pair[1].strip(f' "{_DELIMITERS}'))
-    first = [(index, line[: 1 << 16]) for index, line in itertools.islice(filled, _FIRST_LINES)]
-    for (index, line), delimiter in itertools.product(first, _DELIMITERS):
-        names = [name.strip() for name in split_line(line, delimiter)]
+    filled = (pair for pair in enumerate(lines) if pair[1].strip(f' "{delimited.DELIMITERS}'))
+    first = [
+        (index, line[: 1 << 16]) for index, line in itertools.islice(filled, delimited.FIRST_LINES)
+    ]
+    for (index, line), delimiter in itertools.product(first, delimited.DELIMITERS):
+        names = [name.strip() for name in delimited.split_line(line, delimiter)]
         is_header = _names_image(names, options) and _names_caption(names, options)
         if is_header and not all(map(str.isdecimal, names)):
             return _with_header(file, lines, index + 1, delimiter, names, options)
@@ -301,7 +287,7 @@ def text_rows(file: object, text: str, options: ResultsOptions) -> Rows:
             continue
         # A header with other names than the usual is the line above the first id.
         for above, header in first[max(place - 1, 0) : place]:
-            names = [name.strip() for name in split_line(header, delimiter)]
+            names = [name.strip() for name in delimited.split_line(header, delimiter)]
             if delimiter != " " and sum(map(bool, names)) > 1:
                 return _with_header(file, lines, above + 1, delimiter, names, options)
         return _without_header(file, lines, index, delimiter)
@@ -315,8 +301,8 @@ def text_rows(file: object, text: str, options: ResultsOptions) -> Rows:
 
 def _delimiter(line: str) -> str:
     """What follows the id that the line begins with. Empty if it begins with none."""
-    for delimiter in sorted((d for d in _DELIMITERS if d in line), key=line.index):
-        cell = "".join(split_line(line, delimiter)[:1]).strip()
+    for delimiter in sorted((d for d in delimited.DELIMITERS if d in line), key=line.index):
+        cell = "".join(delimited.split_line(line, delimiter)[:1]).strip()
         if _looks_like_id(cell) and (delimiter == "\t" or "\t" not in line):
             return delimiter
     words = line.split(maxsplit=1)
@@ -336,14 +322,12 @@ def _with_header(
     if len(set(filter(None, names))) < sum(map(bool, names)):
         raise RaycapError(f"{file}:{start}: two columns have the same name. Rename one.")
     image = next((at for at, name in enumerate(names) if _names_image([name], options)), 0)
-    rows, guarded = [], has_escaped_formulas(names)
+    rows = []
+    is_escaped = delimited.has_escaped_formulas(names)
     for number, cells in _cells(file, lines, start, delimiter, image):
-        if any(map(str.strip, cells[len(names) :])):
-            raise RaycapError(
-                f"{file}:{number}: has {len(cells)} cells under {len(names)} headings. "
-                f"Put quotes around text that holds {delimiter!r}."
-            )
-        values = map(_parsed, map(unescape_formula, cells) if guarded else cells)
+        if cause := delimited.surplus_cells(cells, names, delimiter):
+            raise RaycapError(f"{file}:{number}: {cause}.")
+        values = map(_parsed, map(delimited.unescape_formula, cells) if is_escaped else cells)
         rows.append((f"line {number}", dict(zip(names, values, strict=False))))
     return rows
 
@@ -362,7 +346,7 @@ def _without_header(file: object, lines: list[str], start: int, delimiter: str) 
         if is_ragged and cells[1:] and not lines[number - 1].endswith(delimiter):
             cells = [lines[number - 1].partition(delimiter)[2]]
         row = [image, *map(_parsed, cells or [""])]
-        found.append((f"line {number}", {str(at): cell for at, cell in enumerate(row, 1)}))
+        found.append((f"line {number}", numbered_cells(row)))
     return found
 
 
@@ -370,12 +354,11 @@ def _cells(
     file: object, lines: list[str], start: int, delimiter: str, image: int
 ) -> list[tuple[int, list[str]]]:
     rows = []
-    for number, cells in read_rows(lines, start, delimiter, StrayQuoteDetector(delimiter, image)):
+    for number, cells in delimited.read_rows(
+        lines, start, delimiter, delimited.StrayQuoteDetector(delimiter, image)
+    ):
         if cells is None:
-            raise RaycapError(
-                f"{file}:{number}: its quotes do not pair up. "
-                'Quote the whole cell, and write a quote inside it as "".'
-            )
+            raise RaycapError(f"{file}:{number}: {delimited.UNPAIRED_QUOTES}.")
         if any(map(str.strip, cells)):
             rows.append((number, cells))
     return rows
