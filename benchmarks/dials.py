@@ -17,10 +17,9 @@ from raycap.metrics.scorer import Scorer
 from raycap.models.folder import ModelFolder
 from raycap.recipes import parse_overrides
 from raycap.runs import RunFolder
-from raycap.text.decompose import Decomposition
+from raycap.text.decompose import Decomposition, with_trailing_attributes
 from raycap.text.lexicon import ARTICLES
 from raycap.text.parsers import load_parser
-from raycap.text.trailing import with_trailing_attributes
 
 GAMMAS = ((0, 0), (-1, 0), (1.5, 0), (0, -1), (0, 1.5), (1.5, 1.5))
 _HEADINGS = (

@@ -7,7 +7,7 @@ from pathlib import Path
 from raycap.plaintext import read_lines
 from raycap.text.lexicon import ARTICLES
 from raycap.text.parsers import load_parser
-from raycap.text.roles import SHIPPED_ROLES
+from raycap.text.word_counts import SHIPPED_ROLES
 
 _LEAST_USES = 3
 

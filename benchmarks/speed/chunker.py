@@ -7,8 +7,7 @@ import argparse
 import time
 from pathlib import Path
 
-from raycap.text.chunker import Chunker
-from raycap.text.chunker_file import SHIPPED_MODEL, read_model
+from raycap.text.chunker import SHIPPED_MODEL, Chunker, read_model
 
 BATCH = 1000
 

@@ -1,2 +1,8 @@
 # MOVED
-from raycap.jvm import JavaProcess, JavaTimeout, class_path, require_java, run_java  # noqa: F401
+from raycap.jvm import (  # noqa: F401
+    JavaProcess,
+    JavaTimeout,
+    class_path,
+    require_java,
+    run_java,
+)

@@ -63,7 +63,7 @@ def canonical(caption: str) -> str:
 def judge(caption: str, file_name: str, cosine: float) -> tuple[float, list[str]]:
     """A caption's score, from its cosine with its image, and the rules that count against it."""
     reasons = boilerplate_reasons(caption, file_name)
-    return cosine - PENALTY * bool(reasons), reasons
+    return (cosine - PENALTY if reasons else cosine), reasons
 
 
 def boilerplate_reasons(caption: str, file_name: str) -> list[str]:

@@ -1,22 +1,30 @@
-"""A caption as skeleton words and their attributes (Wang et al. 2017, section 3.1)."""
+"""A caption as skeleton words and their attributes (Wang et al. 2017, section 3.1).
+
+A parser leaves attributes that follow their noun in the skeleton, where the attribute dial cannot
+reach them: "a man in a red shirt", and "a cup of coffee". `with_trailing_attributes` moves those.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from raycap.text.lexicon import ARTICLES, NEVER_HEADS
-from raycap.text.tokens import normalise_token
+from raycap.text.lexicon import ACTOR, ACTORS, AMOUNTS, ARTICLES, NEVER_HEADS, WORN
 
 # Raise this whenever the same tree or tags may decompose differently: parses are cached by it.
 RULES_VERSION = 1
 
 # The start and the exclusive end of a noun phrase.
 Span = tuple[int, int]
+# A caption's normalised words, and its noun phrases as spans of them.
+Chunks = tuple[list[str], list[Span]]
 
 # In a paragraph, the skeleton word that ends each sentence. No normalised word is like it.
 FULL_STOP = "."
 
-_LEAN_FORWARD = ARTICLES | {"'s"}
+_ALWAYS_ATTRIBUTES = ARTICLES | {"'s"}
+_LINKS = frozenset({"in", "wearing", "with", "dressed"})
+# All that `with_trailing_attributes` may take out of a skeleton.
+TRAILING_WORDS = _LINKS | WORN | AMOUNTS | {"and", "of"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,7 @@ class Decomposition:
 
     @classmethod
     def flat(cls, words: list[str]) -> Self:
-        """Without attributes."""
+        """A caption whose words are all skeleton words."""
         return cls(words, [[] for _ in words])
 
     @classmethod
@@ -40,14 +48,15 @@ class Decomposition:
         return whole
 
     def sentences(self) -> list["Decomposition"]:
-        """Without their full stops. A caption that is no paragraph is one sentence."""
+        """The sentences, without full stops. A caption that is no paragraph is one sentence."""
         ends = [index for index, word in enumerate(self.skeleton) if word == FULL_STOP]
         spans = zip([0, *(end + 1 for end in ends)], ends, strict=False)
         return [Decomposition(self.skeleton[a:b], self.attributes[a:b]) for a, b in spans] or [self]
 
     def with_words(self, words: Iterable[str]) -> "Decomposition":
         """The same structure, with others in the places of `words()`."""
-        new, result = iter(words), Decomposition([], [])
+        new = iter(words)
+        result = Decomposition([], [])
         for head, attributes in zip(self.skeleton, self.attributes, strict=True):
             result.attributes.append([next(new) for _ in attributes])
             result.skeleton.append(head if head == FULL_STOP else next(new))
@@ -80,32 +89,57 @@ class ParsedCaption:
 
 def decompose(words: Sequence[str], phrases: Iterable[Span], english: bool = True) -> Decomposition:
     """Keep the last word of each noun phrase, and every word outside one, in the skeleton."""
-    is_attribute = [english and word in _LEAN_FORWARD for word in words]
+    is_attribute = [english and word in _ALWAYS_ATTRIBUTES for word in words]
     for start, end in phrases:
         head = end - 1
         while english and head > start and words[head] in NEVER_HEADS:
             head -= 1
         is_attribute[start:head] = [True] * (head - start)
 
+    if words:  # Attributes precede their word, so the caption's last word cannot be one.
+        is_attribute[-1] = False
+    return _from_flags(words, is_attribute)
+
+
+def with_trailing_attributes(parts: Decomposition) -> Decomposition:
+    """English only. They join the next skeleton word's attributes, so a sentence's last stay."""
+    skeleton = parts.skeleton
+    moved: set[int] = set()
+    for place, word in enumerate(skeleton):
+        if word in ACTOR or word in ACTORS:
+            span = range(place + 1, _end_of_clothes(skeleton, place + 1))
+        elif word in AMOUNTS and skeleton[place + 1 : place + 2] == ["of"]:
+            span = range(place, place + 2)
+        else:
+            continue
+        if span.stop < len(skeleton):
+            moved.update(span)
+    if not moved:
+        return parts
+    is_attribute = []
+    for place, attributes in enumerate(parts.attributes):
+        is_attribute += [True] * len(attributes) + [place in moved]
+    return _from_flags(parts._merged(), is_attribute)
+
+
+def _end_of_clothes(skeleton: list[str], start: int) -> int:
+    """The place after "in shirt and jeans", or `start` if no such phrase begins there."""
+    end = start
+    for place in range(start, len(skeleton)):
+        word = skeleton[place]
+        if word in WORN and place > start:
+            end = place + 1
+        elif word not in _LINKS and (word != "and" or place == start):
+            break
+    return end
+
+
+def _from_flags(words: Sequence[str], is_attribute: list[bool]) -> Decomposition:
+    """Each run of attributes goes with the word after it."""
     skeleton, attributes, start = [], [], 0
     for index, word in enumerate(words):
-        # Attributes precede their word, so the caption's last word cannot be one.
-        if not is_attribute[index] or index == len(words) - 1:
+        if not is_attribute[index]:
             skeleton.append(word)
             attributes.append(list(words[start:index]))
             start = index + 1
     return Decomposition(skeleton, attributes)
-
-
-def drop_punctuation(
-    tokens: Sequence[str], phrases: Iterable[Span]
-) -> tuple[list[str], list[Span]]:
-    """Turn tokens into normalised words, and spans of tokens into spans of those words."""
-    words: list[str] = []
-    words_before = [0]
-    for token in tokens:
-        if word := normalise_token(token):
-            words.append(word)
-        words_before.append(len(words))
-    spans = ((words_before[start], words_before[end]) for start, end in phrases)
-    return words, [(start, end) for start, end in spans if start < end]

@@ -9,13 +9,11 @@ from typing import NamedTuple
 from raycap.errors import RaycapError
 from raycap.plaintext import decode_and_warn
 from raycap.progress import Progress
-from raycap.text.chunker import Chunker, train_chunker
-from raycap.text.chunker_file import ChunkerModel, write_model
+from raycap.text.chunker import Chunker, ChunkerModel, train_chunker, write_model
 from raycap.text.decompose import Span, decompose
 from raycap.text.parsers import Parser, load_parser
-from raycap.text.repairs import repair_phrases
 from raycap.text.tokens import tokenize
-from raycap.text.trees import read_tree
+from raycap.text.trees import read_tree, repair_phrases
 
 _HELD_OUT_SHARE = 0.1
 _TEACHER_BATCH = 512

@@ -3,15 +3,33 @@
 The lists are model-written. Changing one means raising `decompose.RULES_VERSION`.
 """
 
+_IRREGULAR_PLURALS = {
+    **{word: word for word in ("fish", "sheep", "deer", "people")},
+    **{"man": "men", "woman": "women", "child": "children", "mouse": "mice", "foot": "feet"},
+    **{"leaf": "leaves", "knife": "knives", "tooth": "teeth", "goose": "geese"},
+}
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+
+def plural(noun: str) -> str:
+    """A noun that looks plural already stays as it is."""
+    ends_as_plural = noun.endswith("s") and not noun.endswith(("ss", "us"))
+    if ends_as_plural or noun in _IRREGULAR_PLURALS.values():
+        return noun
+    return _IRREGULAR_PLURALS.get(noun) or _with_s(noun)
 
 
 def _with_s(word: str) -> str:
     if word.endswith("y") and word[-2:-1] not in "aeiou":
         return word[:-1] + "ies"
     return word + ("es" if word.endswith(("s", "x", "ch", "sh")) else "s")
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _nouns(text: str) -> frozenset[str]:
+    return frozenset(form for word in text.split() for form in (word, plural(word)))
 
 
 ARTICLES = _words("a an the")
@@ -76,6 +94,21 @@ ING_MODIFIERS = _words(
     wading rocking folding batting camping"""
 )
 
+# What a person or an animal is "in" or "with": attributes that follow their noun.
+WORN = COLOURS | _nouns(
+    """shirt t-shirt tshirt sweatshirt sweater jacket coat vest hoodie top tank blouse dress skirt
+    suit swimsuit wetsuit snowsuit bikini trunks shorts pants jeans trousers overalls uniform jersey
+    outfit costume clothes clothing gear attire robe gown apron pajamas leotard hat cap helmet
+    beanie headband bandanna bandana scarf tie mask glove boot shoe sneaker sandal sock sunglasses
+    glasses goggles backpack collar harness muzzle hair beard mustache moustache mohawk ponytail
+    pigtail dreadlock tattoo piercing earring necklace fur spot stripe marking"""
+)
+# Here the second noun is the thing, and "a cup of" says how much of it.
+AMOUNTS = _nouns(
+    """cup glass bottle mug can bowl plate tray box bag basket bucket piece slice loaf pile stack
+    heap bunch bouquet pair couple group crowd herd flock pack team row line body patch stretch"""
+)
+
 # The chunker's word classes, which let it generalise to words that its trees lack.
 WORD_CLASSES = {
     "determiner": DETERMINERS,
@@ -90,18 +123,3 @@ WORD_CLASSES = {
     "ing-noun": ING_NOUNS,
     "ing-modifier": ING_MODIFIERS,
 }
-
-_IRREGULAR_PLURALS = {
-    **{word: word for word in ("fish", "sheep", "deer", "people")},
-    **{"man": "men", "woman": "women", "child": "children", "mouse": "mice", "foot": "feet"},
-    **{"leaf": "leaves", "knife": "knives", "tooth": "teeth", "goose": "geese"},
-}
-
-
-def plural(noun: str) -> str:
-    """A noun that looks plural already stays as it is."""
-    if noun in _IRREGULAR_PLURALS.values() or (
-        noun.endswith("s") and not noun.endswith(("ss", "us"))
-    ):
-        return noun
-    return _IRREGULAR_PLURALS.get(noun) or _with_s(noun)

@@ -7,19 +7,11 @@ from typing import Protocol
 
 from raycap.errors import RaycapError
 from raycap.jvm import BUNDLES, fetch_jars, require_jars, require_java
-from raycap.text.chunker import Chunker
-from raycap.text.chunker_file import SHIPPED_MODEL, model_checksum, read_model
-from raycap.text.corenlp_parser import CoreNLPParser
-from raycap.text.decompose import RULES_VERSION, Decomposition, Span
-from raycap.text.stanza_parser import (
-    StanzaParser,
-    StanzaTagger,
-    fetch_stanza,
-    language_of,
-    models_fingerprint,
-    models_folder,
-)
+from raycap.text import stanza_parser
+from raycap.text.chunker import SHIPPED_MODEL, Chunker, model_checksum, read_model
+from raycap.text.decompose import RULES_VERSION, Chunks, Decomposition
 from raycap.text.tokens import NORMALISER_VERSION
+from raycap.text.trees import CoreNLPParser
 
 PARSERS = ("chunker", "stanza", "corenlp", "corenlp-sr")
 
@@ -28,22 +20,17 @@ class Parser(Protocol):
     def parse(self, captions: Sequence[str]) -> list[Decomposition]:
         """One decomposition per caption, whose `words()` are the normalised caption."""
 
-    def chunk_all(self, captions: Sequence[list[str]]) -> list[tuple[list[str], list[Span]]]:
+    def chunk_all(self, captions: Sequence[list[str]]) -> list[Chunks]:
         """For each list of tokens, its normalised words and their noun phrases."""
 
 
 def load_parser(name: str, model: str | None = None, language: str = "auto") -> Parser:
-    """Load a parser. `model` is a chunker file or a stanza resources folder.
-
-    Only stanza reads `language`.
-    """
+    """`model` is a chunker file or a stanza resources folder. Only stanza reads `language`."""
     _check(name, model)
     if name == "chunker":
         return Chunker(read_model(_chunker_path(model)))
     if name == "stanza":
-        folder = models_folder(model)
-        language = language_of(folder, language)
-        return StanzaParser(folder) if language == "en" else StanzaTagger(folder, language)
+        return stanza_parser.load_stanza(model, language)
     return CoreNLPParser(name)
 
 
@@ -56,7 +43,7 @@ def parser_identity(name: str, model: str | None = None, language: str = "auto")
     if name == "chunker":
         digest = model_checksum(_chunker_path(model))
     elif name == "stanza":
-        digest = models_fingerprint(folder := models_folder(model), language_of(folder, language))
+        digest = stanza_parser.models_fingerprint(model, language)
     else:
         require_java("CoreNLP")
         require_jars(name)
@@ -71,7 +58,8 @@ def try_parser(name: str, model: str | None = None, language: str = "auto") -> N
 
 def fetch_parser(name: str, language: str = "auto") -> None:
     if name == "stanza":
-        fetch_stanza(language := "en" if language == "auto" else language)
+        language = "en" if language == "auto" else language
+        stanza_parser.fetch_stanza(language)
         try_parser(name, None, language)
     elif name != "chunker":
         fetch_jars(name)

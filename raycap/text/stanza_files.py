@@ -69,7 +69,8 @@ def read_legacy_checkpoint(path: Path) -> Any:
             raise pickle.UnpicklingError("it is no file of torch")
         _version, _system, content, keys = parts
         for key in keys:
-            storage, count = storages.pop(key), int.from_bytes(file.read(8), "little")
+            storage = storages.pop(key)
+            count = int.from_bytes(file.read(8), "little")
             target = storage.view(torch.uint8).numpy().data
             if count != storage.numel() or file.readinto(target) != storage.nbytes:
                 raise pickle.UnpicklingError("it is cut short")

@@ -1,9 +1,14 @@
-"""stanza's constituency parser, its taggers and their files. stanza is slow, so imported late."""
+"""stanza's English constituency parser, its taggers for other languages, and their files.
+
+Few languages have a constituency treebank, and each has labels of its own. So their noun phrases
+come from Universal Dependencies' part-of-speech tags. stanza is slow to import, so that is put off.
+"""
 
 import hashlib
 import importlib.metadata
 import json
 import os
+import re
 import runpy
 import shutil
 import tempfile
@@ -14,23 +19,88 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from raycap.errors import RaycapError, first_line
-from raycap.text.decompose import Decomposition, Span, decompose
+from raycap.text.decompose import Chunks, Decomposition, Span, decompose
 from raycap.text.tokens import normalise_token, tokenize
-from raycap.text.tree_parser import TreeParser
-from raycap.text.trees import Tree
-from raycap.text.universal_tags import noun_phrases
+from raycap.text.trees import Tree, TreeParser
 
 _LONGEST_PIECE = 500  # Tokens for the tagger at a time.
+_LETTERS = {"DET": "d", "NUM": "d", "ADJ": "a", "ADV": "v", "CCONJ": "c", "NOUN": "n", "PROPN": "p"}
+_ADJECTIVES = r"(?:v*a(?:c?v*a)*)"
+_PHRASE = re.compile(rf"(?P<before>d*{_ADJECTIVES}?(?:n|p+))(?P<after>{_ADJECTIVES}(?![anp]))?")
+
+
+class StanzaParser(TreeParser):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._pipeline = _load_pipeline(folder, "en")
+
+    def trees(self, sentences: list[list[str]]) -> list[Tree]:
+        trees = [Tree() for _ in sentences]
+        for tree, parsed in zip(trees, self._pipeline(sentences).sentences, strict=True):
+            _add_phrases(parsed.constituency, tree)
+        return trees
+
+
+def _add_phrases(node: Any, tree: Tree) -> None:
+    if node.is_preterminal():
+        tree.tokens.append(node.children[0].label)
+        tree.tags.append(node.label)
+        return
+    start = len(tree.tokens)
+    for child in node.children:
+        _add_phrases(child, tree)
+    tree.close_phrase(node.label, start)
+
+
+class StanzaTagger:
+    """The parser of every language but English."""
+
+    def __init__(self, folder: Path, language: str) -> None:
+        self._pipeline = _load_pipeline(folder, language)
+
+    def parse(self, captions: Sequence[str]) -> list[Decomposition]:
+        chunked = self.chunk_all(list(map(tokenize, captions)))
+        return [decompose(words, phrases, english=False) for words, phrases in chunked]
+
+    def chunk_all(self, captions: Sequence[list[str]]) -> list[Chunks]:
+        size = _LONGEST_PIECE
+        pieces = [tokens[n : n + size] for tokens in captions for n in range(0, len(tokens), size)]
+        tagged = self._pipeline(pieces).sentences if pieces else []
+        tags = (word.upos for piece in tagged for word in piece.words)
+        chunked = []
+        for tokens in captions:
+            pairs = zip(map(normalise_token, tokens), tags, strict=False)
+            kept = [(word, tag) for word, tag in pairs if word]
+            chunked.append(([word for word, _ in kept], noun_phrases([tag for _, tag in kept])))
+        return chunked
+
+
+def noun_phrases(tags: Sequence[str]) -> list[Span]:
+    """For words without punctuation. All but a span's last word are that word's attributes.
+
+    An adjective after its noun, as in "un perro negro corre", goes with the next skeleton word.
+    """
+    roles = ["s"] * len(tags)  # Skeleton word or attribute.
+    for found in _PHRASE.finditer("".join(_LETTERS.get(tag, "-") for tag in tags)):
+        roles[found.start() : found.end()] = "a" * len(found[0])
+        roles[found.end("before") - 1] = "s"
+    return [run.span() for run in re.finditer("a+s", "".join(roles))]
+
+
+def load_stanza(model: str | None, language: str) -> StanzaParser | StanzaTagger:
+    folder = models_folder(model)
+    language = _language_of(folder, language)
+    return StanzaParser(folder) if language == "en" else StanzaTagger(folder, language)
 
 
 def _processors(language: str) -> list[str]:
-    """After the tokenizer, which only passes raycap's tokens on."""
+    """The steps after the tokenizer, which only passes raycap's tokens on."""
     return ["pos", "constituency"] if language == "en" else ["pos"]
 
 
 def _load_pipeline(folder: Path, language: str) -> Any:
-    """From a copy that torch accepts. stanza's own files stay as its checksums expect them."""
-    files = model_files(folder, language)
+    """Load a copy that torch accepts. stanza's own files stay as its checksums expect them."""
+    files = _model_files(folder, language)
     import stanza
 
     from raycap.text.stanza_files import copy_as_zip
@@ -60,50 +130,6 @@ def _load_pipeline(folder: Path, language: str) -> Any:
             raise _models_error(folder, language, cause) from error
 
 
-class StanzaTagger:
-    """For any language but English."""
-
-    def __init__(self, folder: Path, language: str) -> None:
-        self._pipeline = _load_pipeline(folder, language)
-
-    def parse(self, captions: Sequence[str]) -> list[Decomposition]:
-        chunked = self.chunk_all(list(map(tokenize, captions)))
-        return [decompose(words, phrases, english=False) for words, phrases in chunked]
-
-    def chunk_all(self, captions: Sequence[list[str]]) -> list[tuple[list[str], list[Span]]]:
-        size = _LONGEST_PIECE
-        pieces = [x[n : n + size] for x in captions for n in range(0, len(x), size)]
-        tagged = self._pipeline(pieces).sentences if pieces else []
-        tags, chunked = (word.upos for piece in tagged for word in piece.words), []
-        for tokens in captions:
-            kept = [x for x in zip(map(normalise_token, tokens), tags, strict=False) if x[0]]
-            chunked.append(([word for word, _ in kept], noun_phrases([tag for _, tag in kept])))
-        return chunked
-
-
-class StanzaParser(TreeParser):
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self._pipeline = _load_pipeline(folder, "en")
-
-    def trees(self, sentences: list[list[str]]) -> list[Tree]:
-        trees = [Tree() for _ in sentences]
-        for tree, parsed in zip(trees, self._pipeline(sentences).sentences, strict=True):
-            _add_phrases(parsed.constituency, tree)
-        return trees
-
-
-def _add_phrases(node: Any, tree: Tree) -> None:
-    if node.is_preterminal():
-        tree.tokens.append(node.children[0].label)
-        tree.tags.append(node.label)
-        return
-    start = len(tree.tokens)
-    for child in node.children:
-        _add_phrases(child, tree)
-    tree.close_phrase(node.label, start)
-
-
 def models_folder(model: str | None) -> Path:
     """The given resources folder, or else the one that stanza itself would use."""
     if named := model or os.environ.get("STANZA_RESOURCES_DIR"):
@@ -113,22 +139,25 @@ def models_folder(model: str | None) -> Path:
     return user_cache_path("stanza", "StanfordNLP", version) / "resources"
 
 
-def language_of(folder: Path, asked: str) -> str:
+def _language_of(folder: Path, asked: str) -> str:
     """`auto` is English, unless the folder has the models of just one other language."""
+    if asked != "auto":
+        return asked
     present = [tagger.parent.name for tagger in folder.glob("*/pos")]
-    return asked if asked != "auto" else present[0] if len(present) == 1 else "en"
+    return present[0] if len(present) == 1 else "en"
 
 
-def model_files(folder: Path, language: str = "en") -> list[Path]:
+def _model_files(folder: Path, language: str) -> list[Path]:
     """The files that the pipeline loads. Raises if any is missing."""
     index = folder / "resources.json"
     try:
         languages = json.loads(index.read_bytes())
         code = languages[language].get("alias", language)
-        own, files = languages[code], []
+        listed = languages[code]
+        files = []
         for processor in _processors(language):
-            package = own["packages"]["default"][processor]
-            needs = own[processor][package].get("dependencies", [])
+            package = listed["packages"]["default"][processor]
+            needs = listed[processor][package].get("dependencies", [])
             names = [(processor, package), *((need["model"], need["package"]) for need in needs)]
             files += [folder / code / kind / f"{name}.pt" for kind, name in names]
     except OSError as error:
@@ -143,9 +172,10 @@ def model_files(folder: Path, language: str = "en") -> list[Path]:
     return sorted(set(files))
 
 
-def models_fingerprint(folder: Path, language: str) -> str:
+def models_fingerprint(model: str | None, language: str) -> str:
+    folder = models_folder(model)
     digest = hashlib.sha256(importlib.metadata.version("stanza").encode())
-    for path in model_files(folder, language):
+    for path in _model_files(folder, _language_of(folder, language)):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
@@ -166,7 +196,8 @@ def fetch_stanza(language: str = "en") -> None:
     """Download the language's models into stanza's cache."""
     import stanza
 
-    folder, processors = models_folder(None), ",".join(["tokenize", *_processors(language)])
+    folder = models_folder(None)
+    processors = ",".join(["tokenize", *_processors(language)])
     try:
         stanza.download(
             language, model_dir=str(folder), processors=processors, logging_level="WARN"

@@ -5,23 +5,142 @@ where a sentence's capital goes is known only once its attributes are.
 """
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple, Self
 
 from pydantic import TypeAdapter
 
-from raycap.text.alignment import Alignment, align, starts_sentence, unsigned, word_of
-from raycap.text.decision_list import DecisionList, Example
 from raycap.text.decompose import FULL_STOP, Decomposition, ParsedCaption
-from raycap.text.tokens import is_unspaced, normalise
+from raycap.text.tokens import comparable, is_unspaced, normalise
 
+# Normalising drops these, but "-10" and ".5" are other numbers than "10" and "5".
+_SIGN = re.compile(r"(?:^|(?<=[\s(\u2e80-\uffff]))[-\u2013]?\.?\Z")
+_SIGNED = re.compile(r"^[-.]+(?=\d)")
+_STOP = re.compile(r"[.!?\u2026\u3002\uff01\uff1f\n]")
 _EDGE = "^"  # Beyond a caption's ends.
 _PAIRS = {"(": ")", "[": "]", "\uff08": "\uff09", "\u300c": "\u300d", "\u300e": "\u300f"}
 _QUOTES = '"\u201c\u201d\u201e\u00ab\u00bb'
 # One writer's slip is no rule, unless it is all that is known of a word.
 _SUPPORT = 2
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """gaps[0] + forms[0] + gaps[1] + … + gaps[-1] is the text."""
+
+    words: list[str]  # Normalised, but a number keeps its sign.
+    forms: list[str]
+    gaps: list[str]  # The spaces and punctuation before each word, and after the last.
+
+
+def align(text: str, words: Sequence[str]) -> Alignment | None:
+    """Find how each normalised word is written in `text`. None if they are not its words."""
+    text = unicodedata.normalize("NFC", text.strip())
+    places = [place for place, char in enumerate(text) if _fold(char)]
+    folded = "".join(map(_fold, text))
+    searched = done = 0  # In `folded`, and in `text`.
+    found = Alignment([], [], [])
+    for word in words:
+        first = folded.find(word.replace("ς", "σ"), searched)  # noqa: RUF001
+        if not word or first < 0:
+            return None
+        searched = first + len(word)
+        start, end = places[first], places[searched - 1] + 1
+        if word[0].isdigit() and (sign := _SIGN.search(text, done, start)):
+            word = sign[0].replace("\u2013", "-") + word
+            start = sign.start()
+        found.words.append(word)
+        found.forms.append(text[start:end])
+        found.gaps.append(text[done:start])
+        done = end
+    found.gaps.append(text[done:])
+    return found
+
+
+def may_have_signs(text: str) -> bool:
+    return bool(re.search(r"[-\u2013.]\d", text))
+
+
+def unsigned(word: str) -> str:
+    return _SIGNED.sub("", word)
+
+
+def word_of(form: str) -> str:
+    """The normalised word for a written form. A number keeps its sign."""
+    return comparable(form).replace("\u2013", "-")
+
+
+def starts_sentence(gaps: Sequence[str], place: int) -> bool:
+    return not place or bool(_STOP.search(gaps[place]))
+
+
+def count_forms(alignments: Iterable[Alignment | None]) -> Counter[str]:
+    """How words are written, apart from the capital that any word gets at a sentence's start."""
+    return Counter(
+        form
+        for found in filter(None, alignments)
+        for place, form in enumerate(found.forms)
+        if not (form[0].isupper() and form[1:] == form[1:].lower())
+        or not starts_sentence(found.gaps, place)
+    )
+
+
+@lru_cache(maxsize=1 << 14)
+def _fold(char: str) -> str:
+    return comparable(char).replace("ς", "σ")  # noqa: RUF001
+
+
+class Example(NamedTuple):
+    contexts: Sequence[str]  # One for each level, from general to specific.
+    label: str
+    default: str  # The answer where no rule applies.
+    support: int  # A rule must mend this many more examples than it spoils.
+
+
+@dataclass(frozen=True)
+class DecisionList:
+    """The most specific context that has a rule decides (Yarowsky 1994).
+
+    It keeps only the rules that correct more general ones, so it is small.
+    """
+
+    levels: list[dict[str, str]] = field(default_factory=list)
+
+    @classmethod
+    def learn(cls, examples: Sequence[Example]) -> Self:
+        answers = [example.default for example in examples]
+        levels = []
+        for contexts in zip(*(example.contexts for example in examples), strict=True):
+            levels.append(_corrections(examples, contexts, answers))
+            answers = list(map(levels[-1].get, contexts, answers))
+        return cls(levels)
+
+    def __call__(self, contexts: Sequence[str], default: str) -> str:
+        for rules, context in zip(self.levels, contexts, strict=False):
+            default = rules.get(context, default)
+        return default
+
+
+def _corrections(
+    examples: Sequence[Example], contexts: Sequence[str], answers: Sequence[str]
+) -> dict[str, str]:
+    """A rule for each context whose commonest label beats the `answers` so far by enough."""
+    rows = zip(contexts, examples, answers, strict=True)
+    wrong = {context for context, example, answer in rows if example.label != answer}
+    labels: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    right: Counter[str] = Counter()
+    support: dict[str, int] = {}
+    for context, example, answer in zip(contexts, examples, answers, strict=True):
+        if context in wrong:
+            labels[context][example.label] += 1
+            right[context] += example.label == answer
+            support[context] = max(support.get(context, 1), example.support)
+    best = {context: counts.most_common(1)[0] for context, counts in labels.items()}
+    return {x: label for x, (label, count) in best.items() if count - right[x] >= support[x]}
 
 
 @dataclass(frozen=True)
@@ -55,18 +174,18 @@ class Style:
         words, breaks = parts.words(), _breaks(parts)
         if not words:
             return ""
-        places, plain = range(len(words) + 1), list(map(unsigned, words))
-        gaps = [self.gap_rules(_gap_contexts(words, breaks, n), " ") for n in places]
-        gaps, forms = _balanced(gaps), []
+        plain = list(map(unsigned, words))
+        contexts = (_gap_contexts(words, breaks, place) for place in range(len(words) + 1))
+        gaps = _balanced([self.gap_rules(context, " ") for context in contexts])
+        forms = []
         for place, word in enumerate(words):
             first = starts_sentence(gaps, place)
-            forms.append(
-                self.form_rules(_form_contexts(words, place, first), self._form(word, first))
-            )
+            usual = self._form(word, first)
+            forms.append(self.form_rules(_form_contexts(words, place, first), usual))
             pair = plain[place - 1 : place + 1]
             if place and normalise(forms[-2] + gaps[place] + forms[-1]) != pair:
                 gaps[place] = " "
-        text = "".join(map(str.__add__, gaps, [*forms, ""])).strip()
+        text = "".join(gap + form for gap, form in zip(gaps, [*forms, ""], strict=True)).strip()
         return text if normalise(text) == plain else " ".join(forms)
 
     def _form(self, word: str, is_first: bool) -> str:
@@ -87,9 +206,11 @@ def _breaks(parts: Decomposition) -> set[int]:
     """The places among a paragraph's words at which a sentence has ended."""
     breaks, place = set(), 0
     for word, attributes in zip(parts.skeleton, parts.attributes, strict=True):
-        place += len(attributes) + (word != FULL_STOP)
+        place += len(attributes)
         if word == FULL_STOP:
             breaks.add(place)
+        else:
+            place += 1
     return breaks
 
 
@@ -98,15 +219,16 @@ def _at(words: Sequence[str], place: int) -> str:
 
 
 def _form_contexts(words: Sequence[str], place: int, is_first: bool) -> tuple[str, ...]:
-    own = f"{FULL_STOP * is_first}{words[place]}"
+    word = FULL_STOP + words[place] if is_first else words[place]
     before, after = _at(words, place - 1), _at(words, place + 1)
-    return own, f"{own} {after}", f"{before} {own}", f"{before} {own} {after}"
+    return word, f"{word} {after}", f"{before} {word}", f"{before} {word} {after}"
 
 
 def _gap_contexts(words: Sequence[str], breaks: Collection[int], place: int) -> tuple[str, ...]:
     earlier, left, right, later = (_at(words, place + n) for n in (-2, -1, 0, 1))
     gap = " . " if place in breaks else " "
-    pair, left_kind, right_kind = left + gap + right, _kind(left), _kind(right)
+    pair = left + gap + right
+    left_kind, right_kind = _kind(left), _kind(right)
     return (
         _script(left) + gap + _script(right),
         left_kind + gap + right_kind,
@@ -121,7 +243,9 @@ def _gap_contexts(words: Sequence[str], breaks: Collection[int], place: int) -> 
 
 
 def _script(word: str) -> str:
-    return word if word == _EDGE else "\u5b57" if is_unspaced(word[0]) else "a"
+    if word == _EDGE:
+        return word
+    return "\u5b57" if is_unspaced(word[0]) else "a"
 
 
 def _kind(word: str) -> str:
@@ -139,13 +263,14 @@ def _gap_examples(found: Alignment, breaks: set[int], counts: Counter[str]) -> I
 
 
 def _balanced(gaps: list[str]) -> list[str]:
-    """Without brackets and quotation marks that lack their partner."""
-    text, lonely = "".join(gaps), set()
+    """Remove brackets and quotation marks that lack their partner."""
+    text = "".join(gaps)
+    unpaired = set()
     for opening, closing in _PAIRS.items():
         steps = [1 if char == opening else -1 for char in text if char in (opening, closing)]
         if steps != [1, -1] * (len(steps) // 2):
-            lonely |= {opening, closing}
+            unpaired |= {opening, closing}
     if sum(char in _QUOTES for char in text) % 2:
-        lonely |= set(_QUOTES)
-    kept = ("".join(char for char in gap if char not in lonely) for gap in gaps)
+        unpaired |= set(_QUOTES)
+    kept = ("".join(char for char in gap if char not in unpaired) for gap in gaps)
     return [re.sub(" +", " ", gap) for gap in kept]

@@ -22,6 +22,7 @@ _RESPELLED = {
     # The only letter whose lower case is two characters.
     "\u0130": "i",
 }
+_RESPELLED_ONE_TO_ONE = {ord(old): new for old, new in _RESPELLED.items() if len(new) == 1}
 
 # Defined by exclusion, because \w leaves out the vowel signs of many scripts.
 _LETTER = rf"[^\s{re.escape(string.punctuation)}]"
@@ -71,7 +72,7 @@ def is_unspaced(char: str) -> bool:
 def comparable(text: str) -> str:
     """Spelled as in normalised words. No character becomes two, and an invisible one is dropped."""
     visible = (char for char in text if not _is_invisible(char))
-    return "".join(x if len(x := _RESPELLED.get(c, c)) == 1 else c for c in visible).lower()
+    return "".join(visible).translate(_RESPELLED_ONE_TO_ONE).lower()
 
 
 @lru_cache(maxsize=1 << 16)

@@ -10,9 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raycap.errors import RaycapError
-from raycap.text import chunker_file
-from raycap.text.chunker import Chunker, train_chunker
-from raycap.text.chunker_file import SHIPPED_MODEL, ChunkerModel, read_model, write_model
+from raycap.text import chunker
+from raycap.text.chunker import (
+    SHIPPED_MODEL,
+    Chunker,
+    ChunkerModel,
+    read_model,
+    train_chunker,
+    write_model,
+)
 from raycap.text.parsers import parser_identity
 
 CAPTION = "a big dog chases cats"
@@ -133,7 +139,7 @@ def test_damage_under_a_valid_checksum_is_refused(file, kind):
 
 
 def test_unpacking_stops_at_the_limit(file, monkeypatch):
-    monkeypatch.setattr(chunker_file, "_MAX_BYTES", 1 << 20)
+    monkeypatch.setattr(chunker, "_MAX_BYTES", 1 << 20)
     file.write_bytes(packed(CRF + bytes(2 << 20)))
     with pytest.raises(RaycapError, match="unpacks to over 1 MiB"):
         read_model(file)

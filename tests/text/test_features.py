@@ -1,4 +1,4 @@
-from raycap.text.features import Features
+from raycap.text.chunker import Features
 
 
 def test_features_are_the_strings_that_stored_chunkers_know():

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from raycap.errors import RaycapError
-from raycap.text.chunker_file import SHIPPED_MODEL
+from raycap.text.chunker import SHIPPED_MODEL
 from raycap.text.parsers import load_parser, parser_identity
 from raycap.text.tokens import normalise
 from tests.text.samples import AWKWARD, random_texts

@@ -4,8 +4,7 @@ import pytest
 
 from raycap.text.decompose import decompose
 from raycap.text.parsers import load_parser
-from raycap.text.repairs import repair_phrases
-from raycap.text.trees import read_tree
+from raycap.text.trees import read_tree, repair_phrases
 from tests.text.samples import show
 
 SHAPES = {

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from raycap.text.roles import WordRoles, is_english
 from raycap.text.tokens import normalise
+from raycap.text.word_counts import WordRoles, is_english
 
 
 @pytest.mark.parametrize(

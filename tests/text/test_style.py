@@ -3,11 +3,9 @@ from dataclasses import asdict
 
 import pytest
 
-from raycap.text.alignment import align, count_forms, unsigned
-from raycap.text.decision_list import DecisionList, Example
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.sentences import split_sentences
-from raycap.text.style import Style
+from raycap.text.style import DecisionList, Example, Style, align, count_forms, unsigned
 from raycap.text.tokens import normalise
 from tests.text.samples import AWKWARD, random_texts
 

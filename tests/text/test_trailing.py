@@ -1,9 +1,8 @@
 import pytest
 
-from raycap.text import trailing
-from raycap.text.decompose import decompose
+from raycap.text.decompose import TRAILING_WORDS, decompose, with_trailing_attributes
 from raycap.text.parsers import load_parser
-from raycap.text.universal_tags import noun_phrases
+from raycap.text.stanza_parser import noun_phrases
 from tests.text.samples import random_texts, show
 
 
@@ -23,15 +22,15 @@ from tests.text.samples import random_texts, show
 )
 def test_clothes_and_amounts_become_attributes(text, expected):
     [parts] = load_parser("chunker").parse([text])
-    assert show(trailing.with_trailing_attributes(parts)) == expected
+    assert show(with_trailing_attributes(parts)) == expected
 
 
 def test_the_words_stay_and_only_listed_ones_leave_the_skeleton():
     texts = [f"a group of men in hats {text} with a cup of" for text in random_texts(100)]
     for before in load_parser("chunker").parse(texts):
-        after = trailing.with_trailing_attributes(before)
+        after = with_trailing_attributes(before)
         assert after.words() == before.words()
-        assert set(before.skeleton) - set(after.skeleton) <= trailing.WORDS
+        assert set(before.skeleton) - set(after.skeleton) <= TRAILING_WORDS
 
 
 @pytest.mark.parametrize(

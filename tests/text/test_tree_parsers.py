@@ -3,8 +3,7 @@ import pytest
 from raycap.jvm import fetch_jars
 from raycap.text.parsers import load_parser
 from raycap.text.tokens import normalise
-from raycap.text.tree_parser import TreeParser
-from raycap.text.trees import Tree
+from raycap.text.trees import Tree, TreeParser
 from tests.text.samples import AWKWARD, random_texts, show
 
 
