@@ -16,7 +16,7 @@ from raycap.models.generation.constrained_search import (
     ABRUPTNESS,
     LIKELY_ENDING,
     ConstrainedSearch,
-    Draft,
+    PartialCaption,
 )
 from raycap.models.generation.constraints import Constraints, dangles
 from raycap.models.generation.sampling import NucleusSampler
@@ -91,7 +91,7 @@ def test_a_sentence_does_not_end_on_a_function_word():
 
 
 @dataclass(frozen=True)
-class Numbers(Draft):
+class Numbers(PartialCaption):
     """A token costs its own value plus one, and `phrase` must occur."""
 
     phrase: tuple
@@ -104,7 +104,7 @@ class Numbers(Draft):
         return any(self.tokens[n : n + size] == self.phrase for n in range(len(self.tokens)))
 
     @property
-    def bank(self):
+    def partition(self):
         return int(not self.is_met), None
 
     def longer(self, *more):
@@ -121,11 +121,11 @@ class Numbers(Draft):
         return self.is_met
 
 
-def exhaustive(model, group, draft, gamma, longest=4):
+def exhaustive(model, group, caption, gamma, longest=4):
     """Each allowed sequence's rank and score."""
     found = {}
     for words in (x for n in range(longest + 1) for x in itertools.product(WORDS, repeat=n)):
-        if (whole := draft.longer(*words)) and whole.is_met:
+        if (whole := caption.longer(*words)) and whole.is_met:
             steps = [model.log_p(group, words[:n])[x] for n, x in enumerate((*words, END))]
             score = sum(steps) + gamma * len(words)
             found[words] = score + ABRUPTNESS * min(steps[-1] - LIKELY_ENDING, 0), score
@@ -136,12 +136,12 @@ def exhaustive(model, group, draft, gamma, longest=4):
 def test_a_wide_search_is_exhaustive_and_a_narrow_one_keeps_the_rules(seed):
     rng, model = random.Random(seed), Table()
     gamma = rng.choice([-0.5, 0, 1.5])
-    drafts = [Numbers(tuple(rng.choices(WORDS, k=n)), rng.randint(4, 14)) for n in (1, 2, 2)]
+    captions = [Numbers(tuple(rng.choices(WORDS, k=n)), rng.randint(4, 14)) for n in (1, 2, 2)]
     config = GenerationConfig(TOKENS, gamma, max_length=4)
-    wide = ConstrainedSearch(drafts, config, rows=600, keep=3).run(*begin(model, 3))
-    narrow = ConstrainedSearch(drafts, config, rows=3).run(*begin(model, 3))
-    for group, draft in enumerate(drafts):
-        expected = exhaustive(model, group, draft, gamma)
+    wide = ConstrainedSearch(captions, config, rows=600, keep=3).run(*begin(model, 3))
+    narrow = ConstrainedSearch(captions, config, rows=3).run(*begin(model, 3))
+    for group, caption in enumerate(captions):
+        expected = exhaustive(model, group, caption, gamma)
         best = sorted(expected, key=expected.get, reverse=True)[:3]
         assert [beam.tokens for beam in wide[group]] == best
         assert bool(narrow[group]) == bool(expected)
@@ -150,13 +150,13 @@ def test_a_wide_search_is_exhaustive_and_a_narrow_one_keeps_the_rules(seed):
 
 
 def test_samples_follow_the_model_given_the_constraints():
-    model, draft, count = Table({END: 1}), Numbers((2,), 7), 400
+    model, caption, count = Table({END: 1}), Numbers((2,), 7), 400
     # Samples are drawn among the tokens that may be written.
     model.bias[list(TOKENS.suppressed)] = -50
-    expected = {x: math.exp(rank) for x, (rank, _) in exhaustive(model, 0, draft, 0, 3).items()}
+    expected = {x: math.exp(rank) for x, (rank, _) in exhaustive(model, 0, caption, 0, 3).items()}
     torch.manual_seed(0)
     search = ConstrainedSearch(
-        [draft] * count, GenerationConfig(TOKENS, 0, 3), 30, 1, NucleusSampler()
+        [caption] * count, GenerationConfig(TOKENS, 0, 3), 30, 1, NucleusSampler()
     )
     found = search.run(model, model.start([0] * count), begin(model, count)[2])
     drawn = Counter(best.tokens for best, *_ in found)

@@ -1,4 +1,4 @@
-"""Batched beam search with the length factor γ (Eq. 7), for any sequence model."""
+"""Batched beam search with the length bonus γ, for any sequence model."""
 
 import torch
 from torch import Tensor
@@ -36,32 +36,31 @@ def beam_search(
 
     for length in range(max_length + 1):
         logits, state = model.step(state, last)
-        log_p = logits.float().log_softmax(-1).view(*scores.shape, -1)
-        search.adjust_scores(log_p, tokens, config)
-        ending = scores + log_p[:, :, config.tokens.end]
+        so_far, group_of_row = tokens.flatten(0, 1), active.repeat_interleave(scores.shape[1])
+        gains = search.score_tokens(logits, so_far, group_of_row, config)
+        search.suppress_tokens(gains, so_far, config)
+        gains = gains.view(*scores.shape, -1)
+        ending = scores + gains[:, :, config.tokens.end]
+        gains[:, :, config.tokens.end].fill_(NEG_INF)
+        extended, parents, next_tokens = _best_continuations(gains, scores, beam)
+
         padded = F.pad(tokens, (0, max_length - length), value=PAD)
+        is_excluded = torch.zeros_like(scores, dtype=torch.bool)
         if excluded is not None:
             is_excluded = (padded[:, :, None] == excluded[active, None]).all(-1).any(-1)
-            ending.masked_fill_(is_excluded, NEG_INF)
-        log_p[:, :, config.tokens.end].fill_(NEG_INF)
-        search.suppress_tokens(log_p, tokens, config)
-        extended, parents, next_tokens = _best_continuations(log_p, scores + config.gamma, beam)
-
-        if length >= config.min_length:
-            candidates = torch.cat([extended, ending], dim=1)
-            cutoff = candidates.topk(min(beam, candidates.shape[1])).values[:, -1:]
-            _keep_better(best, active, padded, ending.masked_fill(ending < cutoff, NEG_INF))
+        ending.masked_fill_(is_excluded, NEG_INF)
+        candidates = torch.cat([extended, ending], dim=1)
+        cutoff = candidates.topk(min(beam, candidates.shape[1])).values[:, -1:]
+        _keep_better(best, active, padded, ending.masked_fill(ending < cutoff, NEG_INF))
         if length == max_length:
-            unended = best.scores[active, :1] == NEG_INF
-            unended = unended if excluded is None else unended & ~is_excluded
-            _keep_better(best, active, padded, scores.masked_fill(~unended, NEG_INF))
+            has_ended = best.scores[active, :1] != NEG_INF
+            _keep_better(best, active, padded, scores.masked_fill(has_ended | is_excluded, NEG_INF))
             break
 
         groups = torch.arange(len(active), device=device)
         if search.may_drop(length + 1, device):
-            # Each further token adds at most γ.
-            reach = extended[:, 0] + max(config.gamma, 0) * (max_length - length - 1)
-            groups = groups[reach + config.headroom > best.scores[active, -1]]
+            reach = extended[:, 0] + config.bonus_ahead(length + 1)
+            groups = groups[reach > best.scores[active, -1]]
         if not len(groups):
             break
         parents, next_tokens = parents[groups], next_tokens[groups]
@@ -71,11 +70,11 @@ def beam_search(
     return best
 
 
-def _best_continuations(log_p: Tensor, scores: Tensor, beam: int) -> tuple[Tensor, Tensor, Tensor]:
+def _best_continuations(gains: Tensor, scores: Tensor, beam: int) -> tuple[Tensor, Tensor, Tensor]:
     """Scores, parent rows and tokens of the `beam` best in each group, best first."""
-    each = min(beam, log_p.shape[2])
+    each = min(beam, gains.shape[2])
     # Each row's best first, so that the scores are added to a few tokens rather than to all.
-    row_best, row_tokens = _largest(log_p, each)
+    row_best, row_tokens = _largest(gains, each)
     candidates = (row_best + scores[:, :, None]).flatten(1)
     top, places = candidates.topk(min(beam, candidates.shape[1]))
     return top, places // each, row_tokens.flatten(1).gather(1, places)
@@ -96,7 +95,7 @@ def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _keep_better(best: SearchOutput, active: Tensor, tokens: Tensor, scores: Tensor) -> None:
-    """Of equals, the one found first stays ahead."""
+    """Merge those sequences into `best`. Of equals, the one found first stays ahead."""
     scores = torch.cat([best.scores[active], scores], dim=1)
     places = scores.argsort(dim=1, descending=True, stable=True)[:, : best.scores.shape[1]]
     rows = torch.arange(len(active), device=active.device)[:, None]

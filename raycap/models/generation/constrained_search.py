@@ -1,15 +1,16 @@
 """Beam search under constraints, for any sequence model.
 
 A hypothesis that has paid for an unlikely required word would lose to those that have not. So
-hypotheses compete only within their bank, which says what they have met, and the banks share the
-rows (grid beam search, with dynamic beam allocation). None is ever cut or made to end: one that
-breaks a rule dies, and an ending competes by its own probability.
+hypotheses are partitioned by what they have met, and compete only within their partition. The
+partitions share the rows (grid beam search, with dynamic beam allocation). No hypothesis is ever
+cut or made to end: one that breaks a rule dies, and an ending competes by its own probability.
 
 The rules are Python on each candidate, so this is far slower than `beam_search`.
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
@@ -31,10 +32,10 @@ Forced = tuple[Choice, ...]  # One after the other.
 # So below this probability, an ending's log-probability counts three times in the ranking.
 LIKELY_ENDING, ABRUPTNESS = math.log(0.2), 2.0
 _CHOICES_TRIED = 3
-_DEEPEST = 2000  # Candidates that a bank looks through for one that is allowed.
+_DEEPEST = 2000  # Candidates that a partition looks through for one that is allowed.
 
 
-class Draft(ABC):
+class PartialCaption(ABC):
     """A caption so far, which knows its family's rules. It never changes."""
 
     is_free = True  # Whether the model may choose the next token. If not, no mask stops a move.
@@ -42,12 +43,12 @@ class Draft(ABC):
 
     @property
     @abstractmethod
-    def bank(self) -> tuple[int, Hashable]:
+    def partition(self) -> tuple[int, Hashable]:
         """How far it is from meeting the constraints, and what else sets it apart."""
 
     @abstractmethod
     def follow(self, token: int) -> Self | None:
-        """With a token that the model chose. None if that breaks a rule."""
+        """The caption after a token that the model chose. None if that breaks a rule."""
 
     @abstractmethod
     def moves(self) -> Iterable[tuple[Forced, Self | None]]:
@@ -57,12 +58,18 @@ class Draft(ABC):
     def may_end(self) -> bool: ...
 
 
-D = TypeVar("D", bound=Draft)
+class Draft(PartialCaption):
+    @property
+    def partition(self) -> tuple[int, Hashable]:
+        return self.bank  # type: ignore[attr-defined]
+
+
+C = TypeVar("C", bound=PartialCaption)
 
 
 @dataclass(frozen=True)
-class Beam(Generic[D]):
-    draft: D  # As it will be after `forced`.
+class Beam(Generic[C]):
+    caption: C  # As it will be after `forced`.
     tokens: tuple[int, ...] = ()
     forced: Forced = ()  # The rest of a move.
     score: float = 0.0  # As in `beam_search`.
@@ -71,12 +78,16 @@ class Beam(Generic[D]):
     parent: int = 0  # Its row in the step before.
 
     @property
-    def is_free(self) -> bool:
-        return not self.forced and self.draft.is_free
+    def draft(self) -> C:
+        return self.caption
 
     @property
-    def bank(self) -> tuple[int, int, Hashable]:
-        distance, kind = self.draft.bank
+    def is_free(self) -> bool:
+        return not self.forced and self.caption.is_free
+
+    @property
+    def partition(self) -> tuple[int, int, Hashable]:
+        distance, kind = self.caption.partition
         return distance, len(self.forced), kind
 
 
@@ -89,8 +100,8 @@ class _Values(NamedTuple):
     free: np.ndarray  # The rank, if the model may choose it.
 
 
-class ConstrainedSearch(Generic[D]):
-    """One search for each draft. It is fed logits, so that transformers' loop can drive it too.
+class ConstrainedSearch(Generic[C]):
+    """One search for each caption. It is fed logits, so that transformers' loop can drive it too.
 
     With a sampler it is stochastic beam search (Kool et al. 2019): given enough rows, the best
     result is a sample from the captions that meet the constraints.
@@ -98,25 +109,26 @@ class ConstrainedSearch(Generic[D]):
 
     def __init__(
         self,
-        drafts: Sequence[D],
+        captions: Sequence[C],
         config: GenerationConfig,
         rows: int,
         keep: int = 1,
         sampler: NucleusSampler | None = None,
     ) -> None:
         self.config, self.rows, self.keep, self.sampler = config, rows, keep, sampler
-        self.live = {group: [Beam(draft)] for group, draft in enumerate(drafts)}
-        self.ended: list[list[Beam[D]]] = [[] for _ in drafts]  # Best first.
+        self.live = {group: [Beam(caption)] for group, caption in enumerate(captions)}
+        self.ended: list[list[Beam[C]]] = [[] for _ in captions]  # Best first.
 
     @torch.no_grad()
-    def run(self, model: SequenceModel[State], state: State, last: Tensor) -> list[list[Beam[D]]]:
-        """As for `beam_search`. A draft that cannot be finished gets an empty list."""
+    def run(self, model: SequenceModel[State], state: State, last: Tensor) -> list[list[Beam[C]]]:
+        """The arguments are `beam_search`'s. A caption that cannot end gets an empty list."""
         while True:
             logits, state = model.step(state, last)
             places = {group: place for place, group in enumerate(self.live)}
             self.advance(logits)
-            if not (grid := self._grid()):
+            if not self.live:
                 return self.ended
+            grid = self._grid()
             groups = last.new_tensor([places[group] for group in self.live])
             parents = last.new_tensor([[beam.parent for beam in beams] for beams in grid])
             last = last.new_tensor([beam.tokens[-1] for beams in grid for beam in beams])
@@ -125,29 +137,30 @@ class ConstrainedSearch(Generic[D]):
     def advance(self, logits: Tensor) -> None:
         """`logits` has a row for each live beam, with each group padded to the widest."""
         grid = self._grid()
-        values, width = self._values(logits, list(chain(*grid))), len(grid[0])
+        values, width = self._score(logits, grid), len(grid[0])
         for place, (group, beams) in enumerate(list(self.live.items())):
-            own = _Values(*(x[place * width :][: len(beams)] for x in values))
-            self._end(beams, own, self.ended[group])
-            if longer := self._extend(beams, own, self._floor(beams, self.ended[group])):
+            of_group = _Values(*(x[place * width :][: len(beams)] for x in values))
+            self._end(beams, of_group, self.ended[group])
+            if longer := self._extend(beams, of_group, self._floor(beams, self.ended[group])):
                 self.live[group] = longer
             else:
                 del self.live[group]
 
-    def _grid(self) -> list[list[Beam[D]]]:
-        width = max(map(len, self.live.values()), default=0)
+    def _grid(self) -> list[list[Beam[C]]]:
+        """The live beams, with each group padded to the widest."""
+        width = max(map(len, self.live.values()))
         return [beams + beams[:1] * (width - len(beams)) for beams in self.live.values()]
 
-    def _values(self, logits: Tensor, beams: list[Beam[D]]) -> _Values:
-        config, log_p = self.config, logits.float().log_softmax(-1)
-        so_far = torch.tensor([x.tokens for x in beams], dtype=torch.long, device=log_p.device)
-        gain = log_p + config.gamma
-        gain[:, config.tokens.end] = log_p[:, config.tokens.end]
-        forced = [row for row, beam in enumerate(beams) if not beam.is_free]
-        unmasked = gain[forced]
-        if config.adjust:
-            config.adjust(gain, so_far)
-        gain[forced] = gain[forced].where(gain[forced] > NEG_INF, unmasked)
+    def _score(self, logits: Tensor, grid: list[list[Beam[C]]]) -> _Values:
+        config, beams, device = self.config, list(chain(*grid)), logits.device
+        so_far = torch.tensor([beam.tokens for beam in beams], dtype=torch.long, device=device)
+        groups = so_far.new_tensor(list(self.live)).repeat_interleave(len(grid[0]))
+        gain = search.score_tokens(logits, so_far, groups, config)
+        if rows := [row for row, beam in enumerate(beams) if not beam.is_free]:
+            # No rule of the family may stop the user's words.
+            no_rules = replace(config, rules=None, adjust=None)
+            unmasked = search.score_tokens(logits[rows], so_far[rows], groups[rows], no_rules)
+            gain[rows] = gain[rows].where(gain[rows] > NEG_INF, unmasked)
         allowed = gain.clone()
         search.suppress_tokens(allowed, so_far, config)
         ranks = gain.new_tensor([[beam.rank] for beam in beams])
@@ -161,87 +174,85 @@ class ConstrainedSearch(Generic[D]):
         free[:, config.tokens.end] = NEG_INF
         return _Values(*(x.cpu().numpy() for x in (gain, rank, log_q, free)))
 
-    def _end(self, beams: list[Beam[D]], values: _Values, ended: list[Beam[D]]) -> None:
+    def _end(self, beams: list[Beam[C]], values: _Values, ended: list[Beam[C]]) -> None:
         for row, beam in enumerate(beams):
             if beam.forced or len(beam.tokens) < self.config.min_length:
                 continue
-            closes = not beam.draft.is_closed
-            done = _child(beam, row, self.config.tokens.end, beam.draft, (), values, closes)
-            if done.rank > self._to_beat(ended) and beam.draft.may_end():
+            closes = not beam.caption.is_closed
+            done = _child(beam, row, self.config.tokens.end, beam.caption, (), values, closes)
+            if done.rank > self._to_beat(ended) and beam.caption.may_end():
                 ended.append(replace(done, tokens=beam.tokens))
                 ended.sort(key=lambda one: -one.rank)
                 del ended[self.keep :]
 
-    def _to_beat(self, ended: list[Beam[D]]) -> float:
+    def _to_beat(self, ended: list[Beam[C]]) -> float:
         return ended[-1].rank if len(ended) == self.keep else NEG_INF
 
-    def _floor(self, beams: list[Beam[D]], ended: list[Beam[D]]) -> float:
+    def _floor(self, beams: list[Beam[C]], ended: list[Beam[C]]) -> float:
         """The rank that a longer beam needs, to overtake one that is kept."""
-        config = self.config
-        if (left := config.max_length - len(beams[0].tokens) - 1) < 0:
+        length = len(beams[0].tokens) + 1
+        if length > self.config.max_length:
             return math.inf
-        reach = 0 if self.sampler else max(config.gamma, 0) * left + config.headroom
-        return self._to_beat(ended) - reach
+        return self._to_beat(ended) - (0 if self.sampler else self.config.bonus_ahead(length))
 
-    def _extend(self, beams: list[Beam[D]], values: _Values, floor: float) -> list[Beam[D]]:
-        free = _by_bank((beam.bank, row) for row, beam in enumerate(beams) if beam.is_free)
+    def _extend(self, beams: list[Beam[C]], values: _Values, floor: float) -> list[Beam[C]]:
+        free = defaultdict(list)
+        for row, beam in enumerate(beams):
+            if beam.is_free:
+                free[beam.partition].append(row)
         quota = self.rows // max(len(free), 1) + 1
         chosen = (_chosen(beams, rows, values, floor, quota) for rows in free.values())
         children = chain(_moved(beams, values), *chosen)
-        distinct = {(x.tokens, x.forced, x.bank): x for x in children if x.rank > floor}
-        best_first = sorted(distinct.values(), key=lambda beam: -beam.rank)
-        banks = _by_bank((beam.bank, beam) for beam in best_first)
-        # Each bank's best, then each one's second. If there are too many, the nearest go on.
-        turns = zip_longest(*(banks[key] for key in sorted(banks, key=lambda key: key[:2])))
-        return list(islice(filter(None, chain(*turns)), self.rows))
-
-
-_Item = TypeVar("_Item")
-_Key = TypeVar("_Key")
-
-
-def _by_bank(pairs: Iterable[tuple[_Key, _Item]]) -> dict[_Key, list[_Item]]:
-    banks: dict[_Key, list[_Item]] = {}
-    for key, item in pairs:
-        banks.setdefault(key, []).append(item)
-    return banks
+        distinct = {(x.tokens, x.forced, x.partition): x for x in children if x.rank > floor}
+        partitions = defaultdict(list)
+        for beam in sorted(distinct.values(), key=lambda beam: -beam.rank):
+            partitions[beam.partition].append(beam)
+        # Each partition's best, then each one's second. If there are too many, the nearest go on.
+        nearest_first = [partitions[key] for key in sorted(partitions, key=lambda key: key[:2])]
+        return list(islice(filter(None, chain(*zip_longest(*nearest_first))), self.rows))
 
 
 def _child(
-    beam: Beam[D], row: int, token: int, draft: D, forced: Forced, values: _Values, closes: bool
-) -> Beam[D]:
+    beam: Beam[C], row: int, token: int, caption: C, forced: Forced, values: _Values, closes: bool
+) -> Beam[C]:
     gain, rank, log_q = (x.item(row, token) for x in values[:3])
     cost = ABRUPTNESS * max(LIKELY_ENDING - gain, 0) if closes else 0
     tokens = (*beam.tokens, token)
-    return Beam(draft, tokens, forced, beam.score + gain, rank - cost, log_q - cost, row)
+    return Beam(caption, tokens, forced, beam.score + gain, rank - cost, log_q - cost, row)
 
 
-def _moved(beams: list[Beam[D]], values: _Values) -> Iterator[Beam[D]]:
+def _moved(beams: list[Beam[C]], values: _Values) -> Iterator[Beam[C]]:
+    """The continuations that take the next token of a move."""
     for row, beam in enumerate(beams):
-        for forced, draft in [(beam.forced, beam.draft)] if beam.forced else beam.draft.moves():
-            if draft is None:
+        moves = [(beam.forced, beam.caption)] if beam.forced else beam.caption.moves()
+        for forced, caption in moves:
+            if caption is None:
                 continue
             choice, rest = forced[0], forced[1:]
             if len(choice) > _CHOICES_TRIED:
                 likeliest = np.argsort(-values.rank[row, list(choice)])[:_CHOICES_TRIED]
                 choice = tuple(choice[place] for place in likeliest)
             for token in choice:
-                yield _child(beam, row, token, draft, rest, values, draft.is_closed and not rest)
+                yield _child(
+                    beam, row, token, caption, rest, values, caption.is_closed and not rest
+                )
 
 
 def _chosen(
-    beams: list[Beam[D]], rows: list[int], values: _Values, floor: float, quota: int
-) -> Iterator[Beam[D]]:
-    """One bank's best continuations, until `quota` of them are no further from the goal."""
-    ranks, distance, found = values.free[rows].ravel(), beams[rows[0]].bank[0], 0
+    beams: list[Beam[C]], rows: list[int], values: _Values, floor: float, quota: int
+) -> Iterator[Beam[C]]:
+    """A partition's best continuations, until `quota` of them are no further from the goal."""
+    ranks, distance, found = values.free[rows].ravel(), beams[rows[0]].partition[0], 0
     for tried, place in enumerate(_descending(ranks, 8 * quota)):
         if not ranks[place] > floor or found == quota or (found and tried >= 8 * quota):
             return
         index, token = divmod(place, values.free.shape[1])
-        beam = beams[row := rows[index]]
-        if (draft := beam.draft.follow(token)) is not None:
-            found += draft.bank[0] <= distance
-            yield _child(beam, row, token, draft, (), values, draft.is_closed)
+        row = rows[index]
+        beam = beams[row]
+        caption = beam.caption.follow(token)
+        if caption is not None:
+            found += caption.partition[0] <= distance
+            yield _child(beam, row, token, caption, (), values, caption.is_closed)
 
 
 def _descending(values: np.ndarray, first: int) -> Iterator[int]:

@@ -1,16 +1,21 @@
-"""What `max_chars`, `ban`, `require` and `prefix` ask of a caption's text, in any family."""
+"""What `max_chars`, `ban`, `require` and `prefix` ask of a caption's text, in any family.
+
+The ordinary search runs first, and `enforce` searches again only where a caption breaks them.
+"""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 from raycap.config import DecodeConfig
 from raycap.errors import ConstraintsNotMet, RaycapError
+from raycap.models.outputs import Hypothesis, as_asked, best_first
 from raycap.text.tokens import comparable, is_unspaced, normalise
 from raycap.text.word_counts import FUNCTION_WORDS
 
 Words = tuple[str, ...]
+Ranked = tuple[Hypothesis, float]  # A caption, and its rank in a constrained search.
 
 _ASCII_WORD = re.compile(r"[a-z0-9]+")
 _NEVER_LAST = FUNCTION_WORDS | {"as", "that", "which", "who"}
@@ -38,13 +43,13 @@ def dangles(text: str) -> bool:
 
 
 def holds(text: str, phrase: str) -> bool:
-    """In any case, but with the phrase's own punctuation."""
+    """Whether the text has the phrase, in any case, but with the phrase's own punctuation."""
     whole_words = f" {' '.join(words_of(phrase))} " in f" {' '.join(words_of(text))} "
     return whole_words and _folded(phrase) in _folded(text)
 
 
 class Constraints:
-    """With `plain`, they apply to the normalised words. Raises if they cannot all hold."""
+    """Raises if they cannot all hold. With `plain`, they apply to the normalised words."""
 
     def __init__(self, settings: DecodeConfig) -> None:
         self.settings, self.max_chars = settings, settings.max_chars
@@ -66,8 +71,9 @@ class Constraints:
         """A banned phrase whose last word is one of `words[start:]`."""
         for stop in range(max(start, 0) + 1, len(words) + 1):
             for size in self._sizes:
-                if size <= stop and (found := self._banned.get(tuple(words[stop - size : stop]))):
-                    return found
+                phrase = tuple(words[max(stop - size, 0) : stop])
+                if phrase in self._banned:
+                    return self._banned[phrase]
         return None
 
     def allow(self, text: str) -> bool:
@@ -90,10 +96,10 @@ class Constraints:
 
     def not_met(self) -> ConstraintsNotMet:
         settings = self.settings
-        banned = ", ".join([*settings.ban[:_LISTED], *["…"] * (len(settings.ban) > _LISTED)])
-        shown = {"max_chars": settings.max_chars, "ban": banned, "prefix": settings.prefix}
-        shown["require"] = ", ".join(settings.require)
-        given = " and ".join(f"{name} ({shown[name]})" for name in settings.constraints)
+        banned = ", ".join(settings.ban[:_LISTED]) + (", …" if len(settings.ban) > _LISTED else "")
+        values = {"max_chars": settings.max_chars, "ban": banned, "prefix": settings.prefix}
+        values["require"] = ", ".join(settings.require)
+        given = " and ".join(f"{name} ({values[name]})" for name in settings.constraints)
         fix = "Raise max_chars" if self.max_chars else "Raise skeleton_beam"
         return ConstraintsNotMet(
             f"The model found no caption that meets {given}. {fix}, or ask less."
@@ -111,11 +117,53 @@ class Constraints:
         limit = f"max_chars: {self.max_chars}"
         if len(self.prefix) > self.max_chars:
             raise RaycapError(f"{limit} is less than the prefix's {len(self.prefix)} characters.")
-        first, *others = [*filter(None, [self.prefix, *map(self.as_shown, self.required)])] or [""]
-        least = len(first) + sum(len(x) + (not is_unspaced(x[0])) for x in others)
+        given = [text for text in (self.prefix, *map(self.as_shown, self.required)) if text]
+        spaces = sum(not is_unspaced(text[0]) for text in given[1:])
+        least = sum(map(len, given)) + spaces
         if least > self.max_chars:
             what = "the prefix and the required words" if self.prefix else "the required words"
             raise RaycapError(f"{limit} leaves no room for {what}, which take {least} characters.")
+
+
+def shown(caption: Hypothesis, settings: DecodeConfig) -> str:
+    """The text that the user will see."""
+    return as_asked([caption], settings)[0].text
+
+
+def enforce(
+    constraints: Constraints,
+    unconstrained: list[list[Hypothesis]],
+    search: Callable[[int, int], Iterable[Ranked]],
+    count: int,
+) -> list[list[Hypothesis]]:
+    """Replace the captions that break a constraint by those of `search(image, count)`."""
+    settings = constraints.settings
+
+    def allowed(caption: Hypothesis) -> bool:
+        return constraints.allow(shown(caption, settings))
+
+    def searched(image: int, count: int) -> list[Hypothesis]:
+        ranked = sorted(search(image, count), key=lambda pair: -pair[1])
+        found = [caption for caption, _ in ranked if allowed(caption)]
+        # One that ranks below the best but scores above it ends abruptly.
+        return [caption for caption in found if caption.score <= found[0].score]
+
+    results = []
+    for image, captions in enumerate(unconstrained):
+        kept = list(filter(allowed, captions))
+        if settings.top_p:
+            for _ in range(len(captions) - len(kept)):
+                kept += searched(image, 1)[:1]
+            kept = (kept * count)[:count]  # A search may fail where another did not.
+        elif len(kept) < len(captions):
+            distinct: dict[str, Hypothesis] = {}
+            for caption in [*kept, *searched(image, count)]:
+                distinct.setdefault(shown(caption, settings), caption)
+            kept = best_first(list(distinct.values())[:count])
+        if not kept:
+            raise constraints.not_met()
+        results.append(kept)
+    return results
 
 
 def _plain(text: str) -> str:

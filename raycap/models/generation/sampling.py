@@ -1,4 +1,4 @@
-"""Nucleus sampling (Holtzman et al. 2020) with the length factor γ, for any sequence model."""
+"""Nucleus sampling (Holtzman et al. 2020) with the length bonus γ, for any sequence model."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -36,7 +36,7 @@ class NucleusSampler:
         return (slot if order is None else order.gather(-1, slot)).squeeze(-1)
 
     def log_probabilities(self, logits: Tensor, allowed: Tensor) -> Tensor:
-        """Those of `draw` among the `allowed` tokens. The others stay possible, at a cost."""
+        """How likely `draw` is to give each `allowed` token. The others get a finite cost."""
         logits = logits / self.temperature
         if self.top_p < 1:
             p, order = logits.masked_fill(~allowed, NEG_INF).softmax(-1).sort(descending=True)
@@ -54,10 +54,7 @@ def sample(
     config: GenerationConfig,
     sampler: NucleusSampler,
 ) -> SearchOutput:
-    """`count` independent sequences for each row of `state`, scored as beam search would.
-
-    γ is added to the log-probability of every token but the end token before the draw.
-    """
+    """`count` independent sequences for each row of `state`, scored as beam search would."""
     rows, device, end = len(last), last.device, config.tokens.end
     found = SearchOutput.empty(rows, count, config, device)
     found.scores.zero_()
@@ -69,16 +66,13 @@ def sample(
 
     for length in range(config.max_length + 1):
         logits, state = model.step(state, last.flatten())
-        scores = logits.float().log_softmax(-1).view(*slot.shape, -1).add_(config.gamma)
-        scores[..., end] -= config.gamma
-        so_far = found.sequences[group, slot, :length]
-        search.adjust_scores(scores, so_far, config)
+        so_far = found.sequences[group, slot, :length].flatten(0, 1)
+        scores = search.score_tokens(logits, so_far, group.expand_as(slot).flatten(), config)
+        search.suppress_tokens(scores, so_far, config)
+        scores = scores.view(*slot.shape, -1)
         if length == config.max_length:
             found.scores[group, slot] += scores[..., end].where(live, 0)
             break
-        search.suppress_tokens(scores, so_far, config)
-        if length < config.min_length:
-            scores[..., end].fill_(NEG_INF)
         last = sampler.draw(scores)
         found.scores[group, slot] += scores.gather(-1, last[..., None])[..., 0].where(live, 0)
         live = live & (last != end)

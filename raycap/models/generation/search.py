@@ -1,7 +1,9 @@
-"""What beam search and sampling share: the model that they drive, and what they return."""
+"""What all searches share: the model that they drive, and how they score its next tokens."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +27,26 @@ class SequenceModel(Protocol[State]):
 
 
 @dataclass(frozen=True)
+class _Ensemble:
+    """Its distribution over tokens is the mean of its members'."""
+
+    members: Sequence[SequenceModel[Any]]
+
+    def step(self, states: list[Any], tokens: Tensor) -> tuple[Tensor, list[Any]]:
+        steps = [m.step(state, tokens) for m, state in zip(self.members, states, strict=True)]
+        log_p = torch.stack([logits.float().log_softmax(-1) for logits, _ in steps])
+        return log_p.logsumexp(0) - math.log(len(steps)), [state for _, state in steps]
+
+    def reorder(self, states: list[Any], groups: Tensor, parents: Tensor) -> list[Any]:
+        return [m.reorder(x, groups, parents) for m, x in zip(self.members, states, strict=True)]
+
+
+def ensemble_of(models: Sequence[SequenceModel[Any]], states: list[Any]) -> tuple[Any, Any]:
+    """One model and its state. The members must share a vocabulary, and their states the rows."""
+    return (models[0], states[0]) if len(models) == 1 else (_Ensemble(models), states)
+
+
+@dataclass(frozen=True)
 class SearchOutput:
     """Up to n sequences for each group. A slot that stayed empty scores NEG_INF."""
 
@@ -37,31 +59,50 @@ class SearchOutput:
         return cls(sequences, torch.full((rows, n), NEG_INF, device=device))
 
 
-def select_rows(rows: Tensor, width: int, groups: Tensor, parents: Tensor) -> Tensor:
-    """`reorder` for one tensor of a state whose groups are `width` rows wide."""
-    return rows.index_select(0, (groups[:, None] * width + parents).flatten())
+def score_tokens(
+    logits: Tensor, so_far: Tensor, groups: Tensor, config: GenerationConfig
+) -> Tensor:
+    """The logits processor of every search: what each next token adds to a sequence's score.
+
+    That is its log-probability plus the length bonus γ, with no renormalising (Skeleton Key,
+    Eq. 7). logits [rows, V], so_far [rows, length], groups [rows] -> [rows, V].
+    """
+    log_p = logits.float().log_softmax(-1)
+    if config.adjust:
+        config.adjust(log_p, so_far)
+    if config.rules:
+        config.rules(log_p, so_far, groups)
+    if config.bonus:
+        bonus = config.bonus(so_far)
+    else:
+        bonus = log_p.new_full(log_p.shape[1:], config.gamma)
+        bonus[config.tokens.end].fill_(0)
+    return log_p.add_(bonus)
 
 
-def may_drop(steps: int, device: torch.device) -> bool:
-    return steps % _STEPS_BETWEEN_DROPS.get(device.type, 1) == 0
-
-
-def suppress_tokens(log_p: Tensor, so_far: Tensor, config: GenerationConfig) -> None:
-    """Mask in `log_p` [..., V] the tokens that may not follow `so_far` [..., length]."""
+def suppress_tokens(scores: Tensor, so_far: Tensor, config: GenerationConfig) -> None:
+    """Mask in `scores` [rows, V] the tokens that the model may not choose after `so_far`."""
     for token in config.tokens.suppressed:
-        log_p[..., token].fill_(NEG_INF)
-    if 0 < config.no_repeat <= so_far.shape[-1]:
+        scores[:, token].fill_(NEG_INF)
+    if so_far.shape[1] < config.min_length:
+        scores[:, config.tokens.end].fill_(NEG_INF)
+    if 0 < config.no_repeat <= so_far.shape[1]:
         last, is_repeat = repeats(so_far, config.no_repeat)
-        masks = torch.where(is_repeat & (last != PAD), NEG_INF, 0).to(log_p.dtype)
-        log_p.scatter_add_(-1, last.clamp(min=0), masks)
+        masks = torch.where(is_repeat & (last != PAD), NEG_INF, 0).to(scores.dtype)
+        scores.scatter_add_(1, last.clamp(min=0), masks)
 
 
 def repeats(so_far: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """The last token of each n-gram so far, and whether writing it next would repeat the n-gram."""
-    ngrams, tail = so_far.unfold(-1, size, 1), so_far[..., None, so_far.shape[-1] - size + 1 :]
+    ngrams = so_far.unfold(1, size, 1)
+    tail = so_far[:, None, so_far.shape[1] - size + 1 :]
     return ngrams[..., -1], (ngrams[..., :-1] == tail).all(-1)
 
 
-def adjust_scores(log_p: Tensor, so_far: Tensor, config: GenerationConfig) -> None:
-    if config.adjust:
-        config.adjust(log_p.flatten(0, 1), so_far.flatten(0, 1))
+def may_drop(steps: int, device: torch.device) -> bool:
+    """Whether to drop the finished groups after that many steps."""
+    return steps % _STEPS_BETWEEN_DROPS.get(device.type, 1) == 0
+
+
+def select_rows(rows: Tensor, width: int, groups: Tensor, parents: Tensor) -> Tensor:
+    return rows.index_select(0, (groups[:, None] * width + parents).flatten())

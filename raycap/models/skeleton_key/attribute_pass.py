@@ -11,8 +11,8 @@ from torch import Tensor
 from raycap.config import DecodeConfig
 from raycap.models.devices import autocast
 from raycap.models.generation.beam_search import beam_search
-from raycap.models.generation.ensemble import ensemble_of
 from raycap.models.generation.sampling import NucleusSampler, sample
+from raycap.models.generation.search import ensemble_of
 from raycap.models.outputs import Hypothesis
 from raycap.models.skeleton_key.attr_lstm import WordByWord
 from raycap.models.skeleton_key.context_lstm import ContextLSTM

@@ -8,9 +8,8 @@ import numpy as np
 
 from raycap.models.generation.config import PAD
 from raycap.models.skeleton_key.vocabulary import END, Vocabularies
-from raycap.text.alignment import align, may_have_signs
-from raycap.text.decompose import Decomposition, ParsedCaption
-from raycap.text.trailing import with_trailing_attributes
+from raycap.text.decompose import Decomposition, ParsedCaption, with_trailing_attributes
+from raycap.text.style import align, may_have_signs
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from raycap.config import DecodeConfig
 from raycap.errors import Diverged
 from raycap.models.devices import autocast
 from raycap.models.generation.beam_search import beam_search
-from raycap.models.generation.ensemble import ensemble_of
 from raycap.models.generation.sampling import NucleusSampler, sample
-from raycap.models.generation.search import SearchOutput
+from raycap.models.generation.search import SearchOutput, ensemble_of
 from raycap.models.outputs import Hypothesis, best_first
 from raycap.models.skeleton_key.attribute_pass import AttributePass, SkeletonPass
 from raycap.models.skeleton_key.decoders import Decoder, EncoderOutput, SkeletonDecoder

@@ -28,9 +28,8 @@ from raycap.models.skeleton_key.transfer import transfer
 from raycap.models.skeleton_key.vocabulary import Vocabularies, Vocabulary
 from raycap.models.weights import no_larger_than
 from raycap.storage import Location
-from raycap.text.alignment import unsigned
 from raycap.text.decompose import Decomposition, ParsedCaption
-from raycap.text.style import Style
+from raycap.text.style import Style, unsigned
 from raycap.text.tokens import NORMALISER_VERSION
 
 _IMAGES_FOR_STYLE = 6000

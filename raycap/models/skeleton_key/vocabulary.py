@@ -13,7 +13,7 @@ from raycap.config import TextConfig, WordCounts
 from raycap.errors import RaycapError
 from raycap.models.generation.config import PAD, SpecialTokens
 from raycap.text import trailing
-from raycap.text.alignment import unsigned, word_of
+from raycap.text.style import unsigned, word_of
 
 END, START, UNKNOWN = 0, 1, 2
 SPECIAL_TOKENS = SpecialTokens(end=END, suppressed=(START, UNKNOWN))

@@ -18,9 +18,8 @@ from raycap.models.skeleton_key.constrained.drafts import AttributeDraft, Rules
 from raycap.models.skeleton_key.constrained.readings import Reader, Slot
 from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.models.skeleton_key.vocabulary import END, Vocabulary
-from raycap.text.decision_list import DecisionList
 from raycap.text.decompose import Decomposition
-from raycap.text.style import Style
+from raycap.text.style import DecisionList, Style
 from raycap.text.tokens import normalise
 from tests.constrained import assert_meets, random_constraints
 from tests.datasets import prepared_index, small_config

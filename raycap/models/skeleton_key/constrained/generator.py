@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from raycap.models.devices import autocast
-from raycap.models.generation.constraints import Constraints
-from raycap.models.generation.enforcement import Ranked, enforce
+from raycap.models.generation.constraints import Constraints, Ranked, enforce
 from raycap.models.outputs import Hypothesis
 from raycap.models.skeleton_key.constrained.paragraph import best_paragraphs
 from raycap.models.skeleton_key.constrained.sentence import Sentence, SentenceSearch

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from raycap.models.generation.constraints import holds
-from raycap.models.generation.enforcement import Ranked
+from raycap.models.generation.constraints import Ranked, holds
 from raycap.models.outputs import Hypothesis
 from raycap.models.skeleton_key.constrained.writer import Writer
 from raycap.models.skeleton_key.sentence_plan import joined

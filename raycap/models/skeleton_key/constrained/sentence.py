@@ -14,10 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from raycap.config import DecodeConfig
 from raycap.models.generation.config import PAD
 from raycap.models.generation.constrained_search import Beam, ConstrainedSearch
-from raycap.models.generation.constraints import Constraints, words_of
-from raycap.models.generation.enforcement import Ranked
-from raycap.models.generation.ensemble import ensemble_of
+from raycap.models.generation.constraints import Constraints, Ranked, words_of
 from raycap.models.generation.sampling import NucleusSampler
+from raycap.models.generation.search import ensemble_of
 from raycap.models.outputs import Hypothesis
 from raycap.models.skeleton_key.attribute_pass import AttributePass
 from raycap.models.skeleton_key.constrained.drafts import AttributeDraft, Rules, SkeletonDraft

@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from raycap.models.generation.constraints import Constraints
-from raycap.models.generation.enforcement import shown
+from raycap.models.generation.constraints import Constraints, shown
 from raycap.models.outputs import Hypothesis
 from raycap.models.skeleton_key.constrained.readings import split_label
-from raycap.text.alignment import Alignment, align, starts_sentence
 from raycap.text.decompose import Decomposition
+from raycap.text.style import Alignment, align, starts_sentence
 from raycap.text.tokens import is_unspaced, normalise
 
 _VOWEL_SOUND = re.compile(r"(?!eu|one\b|uni|us[eu]|uk|uti)[aeiou]|hour|honest|8")
