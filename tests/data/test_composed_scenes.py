@@ -10,7 +10,7 @@ from PIL import Image
 from raycap.data.scenes import COLOURS, write_scenes
 from raycap.data.scenes.quickdraw import read_catalogues
 from raycap.errors import RaycapError
-from raycap.metrics.tags import TagFinder
+from raycap.metrics.diagnostics import TagFinder
 from raycap.text.sentences import split_sentences
 
 

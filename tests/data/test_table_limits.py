@@ -54,7 +54,7 @@ def test_a_long_file_shows_progress(tmp_path, monkeypatch, capsys):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     file = write_files(tmp_path, {"c.jsonl": LINES}) / "c.jsonl"
-    os.truncate(file, discovery.MAX_TEXT_FILE_BYTES + 1)
+    os.truncate(file, discovery._MAX_TEXT_FILE_BYTES + 1)
     with pytest.raises(RaycapError, match=r"c\.jsonl: is over 16 GiB"):
         open_captions(str(file))
 

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.data.scenes import Group  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.data.readers.delimited import read_delimited as read  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.data.readers.sidecars import read_text_files as read  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.data.images import UprightImage  # noqa: F401

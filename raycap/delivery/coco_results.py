@@ -1,2 +1,0 @@
-# MOVED
-from raycap.delivery.tables import CocoResults  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.delivery.per_image import Copies  # noqa: F401

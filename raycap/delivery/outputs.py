@@ -1,3 +1,0 @@
-# MOVED
-from raycap.delivery import Delivery  # noqa: F401
-from raycap.delivery import DeliveryOptions  # noqa: F401

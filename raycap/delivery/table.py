@@ -1,2 +1,0 @@
-# MOVED
-from raycap.delivery.tables import Table  # noqa: F401

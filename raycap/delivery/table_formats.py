@@ -1,2 +1,0 @@
-# MOVED
-from raycap.delivery.tables import FORMATS  # noqa: F401

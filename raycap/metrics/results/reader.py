@@ -1,2 +1,0 @@
-# MOVED
-from raycap.metrics.results import read_results  # noqa: F401
