@@ -25,12 +25,12 @@ __all__ = [
     "run",
 ]
 
-_HOMES = dict.fromkeys(("Caption", "Captioner", "ScoredCaption"), "captioner")
-_HOMES |= dict.fromkeys(("RunResult", "read", "run"), "api")
-_HOMES["BatchCaptioner"] = "batch_captioner"
+_MODULES = dict.fromkeys(("Caption", "Captioner", "ScoredCaption"), "captioner")
+_MODULES |= dict.fromkeys(("RunResult", "read", "run"), "api")
+_MODULES["BatchCaptioner"] = "batch_captioner"
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'raycap' has no attribute '{name}'")
-    return getattr(import_module(f"raycap.{_HOMES[name]}"), name)
+    return getattr(import_module(f"raycap.{_MODULES[name]}"), name)

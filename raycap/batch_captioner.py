@@ -1,20 +1,27 @@
-"""`raycap.BatchCaptioner`: captioning in Ray Data's `map_batches`."""
+"""Captioning in Ray Data's actors: a Dataset's rows, or whole shards into a file each."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import ray
 
-from raycap.captioner import Captioner, ModelLike
-from raycap.config.decoding import Setting
+from raycap.captioner import BATCH_SIZE, CaptionJob, ModelLike, load_engine
+from raycap.config.decoding import DecodeConfig, Setting
+from raycap.data.batching import sample_batches
 from raycap.data.dataset_rows import image_of
+from raycap.data.samples import BadSample, Problem, Sample
+from raycap.data.shards import DamagedShard, Shard, check_size, read_shard
 from raycap.errors import RaycapError
+from raycap.models.devices import setup_device
 from raycap.progress import say
+from raycap.storage import Location
 
-COLUMNS = {
+Row = dict[str, Any]
+_CAPTION_COLUMNS = {
     "caption": pa.string(),
     "skeleton": pa.list_(pa.string()),
     "attributes": pa.list_(pa.list_(pa.string())),
@@ -23,7 +30,14 @@ COLUMNS = {
     "keywords": pa.list_(pa.string()),
     "error": pa.string(),
 }
-_IMAGES_AT_ONCE = 64
+_FILE_SCHEMA = pa.schema(dict.fromkeys(("shard", "key", "image"), pa.string()) | _CAPTION_COLUMNS)
+
+
+def _row(job: CaptionJob) -> Row:
+    """The caption's columns, or `error` where the image is at fault."""
+    if isinstance(job.error, BadSample | RaycapError):
+        return {"error": str(job.error).rstrip(".")}
+    return job.best()
 
 
 class BatchCaptioner:
@@ -46,44 +60,38 @@ class BatchCaptioner:
         details: bool = False,
         **settings: Setting,
     ) -> None:
-        # Ray does not hide the node's GPUs from an actor that asked for none.
-        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
-            device = device or (None if ray.get_gpu_ids() else "cpu")
-        self._captioner = Captioner.load(model, *others, device=device)
-        self._column, self._details, self._settings = image_column, details, settings
-        self._captioner.caption([], **settings)  # Or a wrong setting would fail image by image.
+        is_actor = ray.is_initialized() and ray.get_runtime_context().get_actor_id()
+        if is_actor and not device and not ray.get_gpu_ids():
+            device = "cpu"  # Ray does not hide the node's GPUs from an actor that asked for none.
+        self._engine = load_engine([model, *others], device)
+        self._settings = self._engine.settings(**settings)
+        self._column = image_column
+        self._details = details
 
     def __call__(self, batch: Any) -> Any:
         """`batch` is in any of Ray's formats: a dict of arrays, a DataFrame or an Arrow table."""
         is_arrow = isinstance(batch, pa.Table)
-        if self._column not in (present := batch.column_names if is_arrow else list(batch)):
+        present = batch.column_names if is_arrow else list(batch)
+        if self._column not in present:
             raise RaycapError(
                 f"BatchCaptioner: the rows have no '{self._column}', only {', '.join(present)}. "
                 "Name their column with image_column."
             )
         cells = batch[self._column].to_pylist() if is_arrow else batch[self._column]
-        images, rows = list(map(image_of, cells)), []
-        for start in range(0, len(images), _IMAGES_AT_ONCE):
-            rows += self._caption(images[start : start + _IMAGES_AT_ONCE])
-        if not self._details and (errors := [row["error"] for row in rows if "error" in row]):
+        rows = [_row(job) for job in self._engine.caption_all(map(image_of, cells), self._settings)]
+        errors = [row["error"] for row in rows if "error" in row]
+        if errors and not self._details:
             say(f"Warning: {len(errors)} of {len(rows)} images have no caption: {errors[0]}.")
-        names = list(COLUMNS) if self._details else ["caption"]
-        added = {name: pa.array([row.get(name) for row in rows], COLUMNS[name]) for name in names}
+        added = {
+            name: pa.array([row.get(name) for row in rows], _CAPTION_COLUMNS[name])
+            for name in (_CAPTION_COLUMNS if self._details else ["caption"])
+        }
         if is_arrow:
             return pa.table({name: batch[name] for name in present} | added)
-        arrays = {k: np.fromiter(x.to_pylist(), object, len(rows)) for k, x in added.items()}
+        arrays = {name: np.fromiter(column.to_pylist(), object) for name, column in added.items()}
         if hasattr(batch, "assign"):
             return batch.assign(**arrays)
         return {name: _with_lists(column) for name, column in batch.items()} | arrays
-
-    def _caption(self, images: Sequence[Any]) -> list[dict[str, Any]]:
-        try:
-            return list(map(asdict, self._captioner.caption(images, **self._settings)))
-        except RaycapError as error:
-            if len(images) == 1:
-                return [{"error": str(error).removeprefix("images[0]: ").rstrip(".")}]
-        # One bad image costs the others nothing.
-        return [row for image in images for row in self._caption([image])]
 
 
 def _with_lists(column: Any) -> Any:
@@ -92,3 +100,60 @@ def _with_lists(column: Any) -> Any:
         return column
     cells = (cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in column)
     return np.fromiter(cells, object, len(column))
+
+
+class ShardCaptioner:
+    """Writes a shard's captions to a Parquet or JSON Lines file, unless that file exists."""
+
+    def __init__(self, model: str, settings: DecodeConfig, gpu: bool, threads: int) -> None:
+        self._engine = load_engine([model], str(setup_device(gpu, threads)))
+        self._settings = settings
+
+    def __call__(self, shard_and_file: tuple[Shard, Location]) -> dict[str, int] | Problem:
+        """Counts the captioned and the failed images. A damaged shard gets no file."""
+        shard, file = shard_and_file
+        if file.is_file():
+            stored = _read(file)
+            rows = with_all_columns(stored)
+            if rows != stored:  # Readers of a Parquet folder take its columns from one file.
+                _write(file, rows)
+        else:
+            try:
+                check_size(shard)
+                rows = with_all_columns(list(self._rows(shard)))
+            except DamagedShard as error:
+                return Problem(shard.location.uri, error.cause)
+            _write(file, rows)
+        failed = sum(row["error"] is not None for row in rows)
+        return {"captioned": len(rows) - failed, "failed": failed}
+
+    def _rows(self, shard: Shard) -> Iterator[Row]:
+        for batch in sample_batches(read_shard(shard, need_captions=False), BATCH_SIZE):
+            images = [item.image for item in batch if isinstance(item, Sample)]
+            jobs = self._engine.caption_all(images, self._settings)
+            for item in batch:
+                if isinstance(item, Sample):
+                    row = {"key": item.key, "image": item.entry.file_name} | _row(next(jobs))
+                else:
+                    key = item.where.removeprefix(f"{shard.location}: ")
+                    row = {"key": key, "error": item.cause}
+                yield {"shard": shard.location.uri} | row
+
+
+def with_all_columns(rows: list[Row]) -> list[Row]:
+    """Null fills what a row lacks: a stored file may have no confidence or keywords."""
+    return [dict.fromkeys(_FILE_SCHEMA.names) | row for row in rows]
+
+
+def _write(file: Location, rows: list[Row]) -> None:
+    with file.writing() as stream:
+        if file.name.endswith(".parquet"):
+            pq.write_table(pa.Table.from_pylist(rows, _FILE_SCHEMA), stream)
+        else:
+            stream.writelines(json.dumps(row).encode() + b"\n" for row in rows)
+
+
+def _read(file: Location) -> list[Row]:
+    if file.name.endswith(".parquet"):
+        return list(pq.read_table(pa.BufferReader(file.read_bytes())).to_pylist())
+    return list(map(json.loads, file.read_bytes().splitlines()))

@@ -1,42 +1,40 @@
-"""Captioning images with a trained model, in this process and without Ray."""
+"""Captioning images in this process, without Ray.
+
+`CaptionEngine` does the work for every way of captioning: `Captioner`, the commands, the server,
+Ray Data's actors and evaluation. They differ in where images come from and where captions go.
+"""
 
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from raycap.config.decoding import Setting
+from raycap.config.decoding import DecodeConfig, Setting
+from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
+from raycap.models.base import CaptionModel, Ensemble
+from raycap.models.confidence import Calibration
 from raycap.models.loading import LoadedModel, load_ensemble
 from raycap.models.outputs import Hypothesis, as_asked
-from raycap.models.vision.inputs import ImageLike, transform_images
+from raycap.models.vision.encoder import ImageEncoder
+from raycap.models.vision.inputs import ImageLike, each_image, to_pixels
 from raycap.storage.filesystem import location_on
 from raycap.text.keywords import keywords
 
-_BATCH = 32
-MOST_CAPTIONS = 100
+BATCH_SIZE = 32
+_MOST_CAPTIONS = 100
 
 
 @dataclass(frozen=True)
-class _Words:
+class Caption:
     caption: str
     skeleton: list[str]
     attributes: list[list[str]]  # For each skeleton word, the words that stand before it.
-
-
-@dataclass(frozen=True)
-class _Scored(_Words):
-    """A base of its own keeps `score` the fourth field."""
-
-    score: float  # The log-probability, plus γ for each word.
-
-
-@dataclass(frozen=True)
-class Caption(_Words):
     _: KW_ONLY
     # From 0 to 1. If `calibrated`, the chance that it beats the model's median caption.
     confidence: float = field(default=0.0, compare=False)
@@ -44,13 +42,141 @@ class Caption(_Words):
     keywords: Sequence[str] = field(default=(), compare=False)
 
 
-@dataclass(frozen=True)
-class ScoredCaption(Caption, _Scored):
+@dataclass(frozen=True, kw_only=True)
+class ScoredCaption(Caption):
+    score: float  # The log-probability, plus γ for each word.
+
+
+@dataclass
+class CaptionJob:
+    """One image on its way to captions. Each step of the engine fills in its part, or `error`."""
+
+    settings: DecodeConfig
+    count: int = 1  # How many captions are wanted.
+    pixels: dict[ImageEncoder, np.ndarray] = field(default_factory=dict)
+    features: list[np.ndarray] = field(default_factory=list)  # For each model of the ensemble.
+    hypotheses: list[Hypothesis] = field(default_factory=list)  # As the search found them.
+    captions: list[ScoredCaption] = field(default_factory=list)  # Best first.
+    error: Exception | None = None
+
+    def best(self) -> dict[str, Any]:
+        """The fields of the best `Caption`. Raises the error of a job that failed."""
+        if self.error:
+            raise self.error
+        fields = asdict(self.captions[0])
+        del fields["score"]
+        return fields
+
+
+@dataclass
+class CaptionEngine:
+    """Captions in three steps, which may run on different threads: decode, encode and search.
+
+    A failure is recorded in the job that caused it, and costs the others nothing but time.
+    """
+
+    model: CaptionModel
+    tuned: DecodeConfig
+    calibration: Calibration
+    encoders: Sequence[ImageEncoder] = ()  # One for each model. Not needed for cached features.
+    ensemble: Ensemble | None = None
+
     @classmethod
-    def of(cls, found: Hypothesis, confidence: float = 0.0, calibrated: bool = False) -> Self:
-        parts = found.parts
-        own = found.text, parts.skeleton, parts.attributes, found.score
-        return cls(*own, confidence=confidence, calibrated=calibrated, keywords=keywords(parts))
+    def of(cls, models: Sequence[LoadedModel]) -> Self:
+        first, *others = models
+        ensemble = first.model.ensemble([other.model for other in others]) if others else None
+        encoders = [model.encoder for model in models]
+        return cls(first.model, first.tuned, first.calibration, encoders, ensemble)
+
+    def settings(self, **overrides: Setting) -> DecodeConfig:
+        """The tuned settings with `overrides`. Checked here, or every image would fail on them."""
+        settings = self.tuned.updated(**overrides)
+        self.model.check_settings(settings)
+        return settings
+
+    def caption_all(
+        self, images: Iterable[ImageLike], settings: DecodeConfig, count: int = 1
+    ) -> Iterator[CaptionJob]:
+        """A finished job for each image, in order. Only one batch of pixels is held."""
+        jobs = (self.decode(image, settings, count) for image in images)
+        while batch := list(itertools.islice(jobs, BATCH_SIZE)):
+            self.run(batch)
+            yield from batch
+
+    def run(self, jobs: list[CaptionJob]) -> None:
+        """Finish a batch of jobs, each of which has pixels, features or an error."""
+        self.encode(jobs)
+        self.search(jobs)
+
+    def decode(self, image: ImageLike, settings: DecodeConfig, count: int = 1) -> CaptionJob:
+        """A new job, with the image's pixels for each different encoder."""
+        encoders = list(dict.fromkeys(self.encoders))
+        try:
+            pixels = to_pixels(image, [encoder.transform for encoder in encoders])
+        except (BadSample, RaycapError) as error:
+            return CaptionJob(settings, count, error=error)
+        return CaptionJob(settings, count, dict(zip(encoders, pixels, strict=True)))
+
+    def encode(self, jobs: list[CaptionJob]) -> None:
+        """Give features to the jobs that lack them, in one pass of each encoder."""
+        if waiting := [job for job in jobs if not job.features and not job.error]:
+            _isolating_failures(self._encode_together, waiting)
+
+    def search(self, jobs: list[CaptionJob]) -> None:
+        """Give the jobs their captions. Jobs with equal settings share one search."""
+        groups: defaultdict[tuple[DecodeConfig, int], list[CaptionJob]] = defaultdict(list)
+        for job in jobs:
+            if not job.error:
+                groups[job.settings, job.count].append(job)
+        for group in groups.values():
+            _isolating_failures(self._search_together, group)
+
+    def _encode_together(self, jobs: list[CaptionJob]) -> None:
+        features = {
+            encoder: encoder.encode([job.pixels[encoder] for job in jobs])
+            for encoder in dict.fromkeys(self.encoders)
+        }
+        for row, job in enumerate(jobs):
+            job.features = [features[encoder][row] for encoder in self.encoders]
+
+    def _search_together(self, jobs: list[CaptionJob]) -> None:
+        settings, count = jobs[0].settings, jobs[0].count
+        features = [np.stack(rows) for rows in zip(*(job.features for job in jobs), strict=True)]
+        if self.ensemble:
+            generated = self.ensemble(features, settings, count)
+        else:
+            generated = self.model.generate(features[0], settings, count)
+        for job, hypotheses in zip(jobs, generated, strict=True):
+            job.hypotheses = as_asked(hypotheses, settings)
+            job.captions = [self._scored(job.features[0], one) for one in job.hypotheses]
+
+    def _scored(self, features: np.ndarray, hypothesis: Hypothesis) -> ScoredCaption:
+        return ScoredCaption(
+            hypothesis.text,
+            hypothesis.parts.skeleton,
+            hypothesis.parts.attributes,
+            confidence=self.calibration.confidence(features, hypothesis),
+            # An ensemble's confidence is on its first model's scale, which was not fitted to it.
+            calibrated=self.calibration.is_fitted and not self.ensemble,
+            keywords=keywords(hypothesis.parts),
+            score=hypothesis.score,
+        )
+
+
+def _isolating_failures(step: Callable[[list[CaptionJob]], None], jobs: list[CaptionJob]) -> None:
+    """Run `step` on all the jobs together, and if that fails, on each alone.
+
+    Constraints may hold for some images only, and a GPU's memory may suffice for each alone.
+    """
+    try:
+        step(jobs)
+        return
+    except Exception as error:
+        if len(jobs) == 1:
+            jobs[0].error = error
+            return
+    for job in jobs:  # Outside the handler, whose traceback holds the failed batch's tensors.
+        _isolating_failures(step, [job])
 
 
 @runtime_checkable
@@ -66,22 +192,25 @@ class Checkpoint(Protocol):
 ModelLike = str | os.PathLike[str] | Checkpoint
 
 
-def _place(model: ModelLike, downloads: contextlib.ExitStack) -> str | os.PathLike[str]:
-    if not isinstance(model, Checkpoint):
-        return model
-    own = location_on(model.filesystem, model.path)
-    return own.uri if own else downloads.enter_context(model.as_directory())
+def load_engine(models: Sequence[ModelLike], device: str | None = None) -> CaptionEngine:
+    """One model or an ensemble, in any form that `Captioner.load` takes."""
+    with contextlib.ExitStack() as downloads:
+        places: list[str | os.PathLike[str]] = []
+        for model in models:
+            if not isinstance(model, Checkpoint):
+                places.append(model)
+            elif location := location_on(model.filesystem, model.path):
+                places.append(location.uri)
+            else:
+                places.append(downloads.enter_context(model.as_directory()))
+        return CaptionEngine.of(load_ensemble(places, device))
 
 
 class Captioner:
     """Make one with `Captioner.load`."""
 
-    def __init__(self, models: list[LoadedModel]) -> None:
-        self._encoders = [model.encoder for model in models]
-        self._model, self._tuned = models[0].model, models[0].tuned
-        self._calibration = models[0].calibration
-        others = [member.model for member in models[1:]]
-        self._ensemble = self._model.ensemble(others) if others else None
+    def __init__(self, engine: CaptionEngine) -> None:
+        self._engine = engine
 
     @classmethod
     def load(cls, model: ModelLike, *others: ModelLike, device: str | None = None) -> Self:
@@ -92,8 +221,7 @@ class Captioner:
         Where `owner` is also a local folder, the repository is written `hf://owner/name`.
         With `others` that have its vocabulary it is an ensemble, which has its tuned settings.
         """
-        with contextlib.ExitStack() as downloads:
-            return cls(load_ensemble([_place(x, downloads) for x in (model, *others)], device))
+        return cls(load_engine([model, *others], device))
 
     def caption(
         self, images: ImageLike | Iterable[ImageLike], **settings: Setting
@@ -103,41 +231,28 @@ class Captioner:
         An array, of numpy or torch, is [H, W], [H, W, C] or [C, H, W]: grey, RGB or RGBA, in uint8
         or in floats from 0 to 1. One with four axes is a batch.
 
-        `settings` override the tuned ones: skeleton_gamma (how many things are named),
-        attribute_gamma (how richly each is described), skeleton_beam, attribute_beam,
-        skeleton_words and attribute_words. For paragraphs, also stop_threshold (higher writes more
-        sentences) and sentences (the most). Also candidates (skeletons that are ranked with their
-        attributes), no_repeat (the length of runs of words that may not recur), repeat_penalty,
-        and top_p and temperature, which sample with torch's global generator. plain=True gives
-        normalised words. A vision-language model also reads prompt and max_tokens.
-        max_chars, ban, require (lists of words or phrases) and prefix constrain the search.
+        `settings` override the tuned ones. They are the flags of `raycap caption --help`, such as
+        skeleton_gamma (how many things are named), attribute_gamma (how richly each is described)
+        and ban (a list of words or phrases). top_p samples with torch's global generator.
         """
-        found = (vars(best) for best, *_ in self.n_best(images, 1, **settings))
-        return [Caption(**{k: x for k, x in best.items() if k != "score"}) for best in found]
+        return [Caption(**job.best()) for job in self._jobs(images, 1, settings)]
 
     def n_best(
         self, images: ImageLike | Iterable[ImageLike], n: int, **settings: Setting
     ) -> list[list[ScoredCaption]]:
         """For each image, up to `n` different captions, best first. With top_p, `n` samples."""
-        if not isinstance(n, int) or not 1 <= n <= MOST_CAPTIONS:
-            raise RaycapError(f"n_best: {n!r} is not a whole number from 1 to {MOST_CAPTIONS}.")
-        chosen, distinct = self._tuned.updated(**settings), list(dict.fromkeys(self._encoders))
-        self._model.check_settings(chosen)
-        stream = transform_images(images, [encoder.transform for encoder in distinct])
-        captions = []
-        while batch := list(itertools.islice(stream, _BATCH)):
-            by_encoder = zip(distinct, zip(*batch, strict=True), strict=True)
-            encoded = {encoder: encoder.encode(own) for encoder, own in by_encoder}
-            features = [encoded[encoder] for encoder in self._encoders]
-            if self._ensemble:
-                generated = self._ensemble(features, chosen, n)
-            else:
-                generated = self._model.generate(features[0], chosen, n)
-            for own, some in zip(features[0], generated, strict=True):
-                captions.append([self._scored(own, one) for one in as_asked(some, chosen)])
-        return captions
+        if not isinstance(n, int) or not 1 <= n <= _MOST_CAPTIONS:
+            raise RaycapError(f"n_best: {n!r} is not a whole number from 1 to {_MOST_CAPTIONS}.")
+        return [job.captions for job in self._jobs(images, n, settings)]
 
-    def _scored(self, features: np.ndarray, found: Hypothesis) -> ScoredCaption:
-        """An ensemble's confidence is on its first member's scale, which was not fitted to it."""
-        calibrated = self._calibration.is_fitted and not self._ensemble
-        return ScoredCaption.of(found, self._calibration.confidence(features, found), calibrated)
+    def _jobs(
+        self, images: object, count: int, overrides: dict[str, Setting]
+    ) -> Iterator[CaptionJob]:
+        """Stops at the first image that fails."""
+        settings = self._engine.settings(**overrides)
+        for number, job in enumerate(self._engine.caption_all(each_image(images), settings, count)):
+            if isinstance(job.error, BadSample):
+                raise RaycapError(f"images[{number}]: {job.error}.") from job.error
+            if job.error:
+                raise job.error
+            yield job

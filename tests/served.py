@@ -1,6 +1,5 @@
 """The stored tiny models, and the server's application on a local port without Ray."""
 
-import asyncio
 import contextlib
 import io
 import shutil
@@ -13,8 +12,8 @@ import uvicorn
 from PIL import Image
 
 from raycap.web.server.app import create_app
-from raycap.web.server.engine import Engine
-from raycap.web.server.options import ServerOptions
+from raycap.web.server.schema import ServerOptions
+from raycap.web.server.service import Service
 
 V1 = Path(__file__).parent / "stored" / "v1"
 
@@ -60,23 +59,15 @@ def stalled_uploads(url, count, content=b""):
 
 
 @contextlib.contextmanager
-def serving(model, host="127.0.0.1", **limits):
-    """Yields the URL and the engine. Each job is a batch of its own.
-
-    It listens on loopback, whatever `host` the application is told that it is bound to.
-    """
-    engine = Engine.load(str(model), "cpu")
-
-    async def submit(job):
-        return (await asyncio.to_thread(engine.run, [job]))[0]
-
-    app = create_app(engine, submit, ServerOptions(model=str(model), **limits), host)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+def serving(model, **options):
+    """Yields the URL and the engine."""
+    service = Service(ServerOptions(model=str(model), **options), "cpu")
+    server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}", engine
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}", service.engine
         finally:
             server.should_exit = True
             thread.join()

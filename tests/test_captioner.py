@@ -13,11 +13,12 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from raycap import Captioner, RaycapError
+from raycap.captioner import CaptionJob, load_engine
 from raycap.cli import app
 from raycap.config import EncoderConfig
 from raycap.data.images import pixels
 from raycap.models.hub import is_on_hub
-from raycap.models.vision.inputs import transform_images
+from raycap.models.vision.inputs import each_image, to_pixels
 from tests.hub import files_of, hub_environment, mock_hub
 from tests.models.vlm.tiny import saved
 from tests.served import noise, png, tiny_model
@@ -36,9 +37,8 @@ def captioner(model):
 
 
 def pixels_of(images):
-    return np.concatenate(
-        list(transform_images(images, [partial(pixels, config=EncoderConfig(size=32))]))
-    )
+    transforms = [partial(pixels, config=EncoderConfig(size=32))]
+    return np.concatenate([to_pixels(image, transforms) for image in each_image(images)])
 
 
 @pytest.mark.parametrize("array", [RGB, GREY, RGBA], ids=["rgb", "grey", "rgba"])
@@ -89,6 +89,32 @@ def test_a_batch_gives_each_image_its_own_caption(captioner):
 def test_what_is_no_image_or_is_ambiguous_is_named(captioner, image, cause):
     with pytest.raises(RaycapError, match=rf"^images\[1\]: .*{cause}"):
         captioner.caption([RGB, image])
+
+
+def test_a_file_that_is_no_image_is_named_by_its_path(captioner, tmp_path):
+    (tmp_path / "a.png").write_bytes(b"junk")
+    with pytest.raises(RaycapError, match=r"a\.png: not an image"):
+        captioner.caption([RGB, tmp_path / "a.png"])
+
+
+def test_a_batch_of_jobs_equals_each_done_alone_and_a_failure_stays_with_its_job(model):
+    engine = load_engine([model], "cpu")
+
+    def jobs():
+        return [
+            engine.decode(noise(n), engine.settings(skeleton_words=1 + n % 3)) for n in range(7)
+        ]
+
+    alone, together = jobs(), jobs()
+    for job in alone:
+        engine.run([job])
+    undecodable, unencodable = engine.decode(b"junk", engine.tuned), jobs()[0]
+    unencodable.pixels = dict.fromkeys(unencodable.pixels, np.zeros(3, np.uint8))
+    nans = np.full(engine.model.shape, np.nan, np.float16)
+    failing = [undecodable, unencodable, CaptionJob(together[0].settings, features=[nans])]
+    engine.run(failing + together)
+    assert all(job.error and not job.captions for job in failing)
+    assert [job.best()["caption"] for job in together] == [job.best()["caption"] for job in alone]
 
 
 def test_only_what_cannot_be_a_local_path_is_asked_of_the_hub(tmp_path, monkeypatch):
@@ -157,9 +183,9 @@ def test_models_load_from_the_hub_and_then_from_its_cache(hub, captioner, tmp_pa
     assert not [path for path in hub.asked if re.search(r"checkpoints|\.bin|\.py", path)]
 
 
-def test_a_pil_image_of_a_cut_file_is_named():
+def test_a_pil_image_of_a_cut_file_is_named(captioner):
     with pytest.raises(RaycapError, match=r"images\[0\]: the image cannot be decoded"):
-        pixels_of(Image.open(io.BytesIO(png(RGB)[:500])))
+        captioner.caption(Image.open(io.BytesIO(png(RGB)[:500])))
 
 
 def test_the_command_lists_the_n_best_as_python_does(model, captioner, tmp_path):
@@ -187,7 +213,7 @@ def test_a_seed_repeats_the_samples(model, tmp_path):
 def test_an_ensemble_encodes_once_for_each_different_encoder(model, captioner, tmp_path):
     other = tiny_model("paragraph", tmp_path / "other")
     twins, (alone,) = Captioner.load(model, other), captioner.n_best(RGB, 1)[0]
-    assert len(set(twins._encoders)) == 1
+    assert len(set(twins._engine.encoders)) == 1
     assert twins.n_best(RGB, 1)[0][0].score == pytest.approx(alone.score, abs=1e-5)
 
     description = json.loads((file := other / "encoder" / "encoder.json").read_text())

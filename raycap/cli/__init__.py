@@ -1,26 +1,76 @@
-"""The commands: parse the arguments, call a stage, print.
+"""The command line: a module for each command, or for a few small ones, with flags and logic.
 
-Each imports what it needs when it runs, so that `--help` loads neither torch nor Ray.
+A module is imported only when its command is named, and it imports torch and Ray only when the
+command runs. So `--help` and a mistyped flag are answered at once.
 """
 
 import sys
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import raycap
-from raycap.cli import captions, data, runs, tools
 from raycap.errors import RaycapError
 from raycap.progress import sanitize
 
+# For each command: the module whose `commands` holds it, and its line in `raycap --help`.
+_COMMANDS = {
+    "run": ("runs", "Train, tune and score a model on a dataset."),
+    "prepare": ("runs", "Parse captions and encode images, without training."),
+    "train": ("runs", "Prepare and train, without tuning or scoring."),
+    "tune": ("runs", "Tune a run's decoding settings again."),
+    "evaluate": ("runs", "Score a run on its test set, or any model on other data."),
+    "compare": ("compare", "Compare the test scores of several runs."),
+    "caption": ("caption", "Caption images with a trained or a pretrained model."),
+    "deliver": ("deliver", "Write captions to sidecar files, or into copies of images."),
+    "caption-shards": ("caption_shards", "Caption WebDataset shards in bulk, on Ray Data."),
+    "serve": ("serve", "Serve a model as a web page and an HTTP API."),
+    "export": ("tools", "Merge a vlm model into a folder that transformers loads."),
+    "ingest": ("tools", "Convert a dataset to WebDataset shards."),
+    "inspect": ("inspect", "Check a dataset before training."),
+    "audit": ("audit", "List a dataset's captions, the most suspect first."),
+    "scenes": ("tools", "Generate a toy dataset of captioned drawings."),
+    "parse": ("tools", "Split captions into skeleton and attributes."),
+    "score": ("score", "Score any model's captions against references."),
+    "report": ("tools", "Rewrite a run's report.html and model card."),
+    "distill": ("tools", "Train a fast parser (a chunker) to imitate a slow one."),
+    "fetch": ("tools", "Download pretrained models, parsers or Java jars."),
+}
+
+
+class _LazyCommands(Mapping[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        module, _ = _COMMANDS[name]
+        group = typer.Typer(rich_markup_mode=None)
+        group.add_typer(import_module(f"raycap.cli.{module}").commands)
+        return typer.main.get_group(group).commands[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
+
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+
+class _LazyGroup(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options | {"commands": _LazyCommands()})
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+
 app = typer.Typer(
+    cls=_LazyGroup,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (runs, captions, data, tools):
-    app.add_typer(module.commands)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,16 +1,19 @@
 """Arguments and options that several commands share."""
 
 import functools
-import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from inspect import Parameter, Signature, signature
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 from typer import Argument, Option
 
 if TYPE_CHECKING:
     from raycap.config import Config
 
+_MARKDOWN_LINK = re.compile(r"\[(.*?)\]\(.*?\)")
 
 Data = Annotated[str, Argument(help="A folder, a caption file or shards. May be a glob or a URI.")]
 Run = Annotated[str, Argument(help="A run folder, such as runs/default.")]
@@ -30,6 +33,15 @@ Prompt = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 SkipDamaged = Annotated[bool, Option("--skip-damaged", help="Go on without damaged shards.")]
+Sidecar = Annotated[
+    Literal["txt", "xmp"] | None, Option(help="Write each caption to such a file beside its image.")
+]
+CopyTo = Annotated[
+    str | None, Option(help="Copy the images here, with their captions embedded.", metavar="DIR")
+]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace the captions that are there. Default: skip them.")
+]
 
 
 @dataclass
@@ -55,79 +67,40 @@ class DataOptions:
     ] = None
     caption_column: Annotated[
         list[str] | None,
-        Option(
-            help="Column or path of captions, as in a.0.text. Repeatable.",
-            metavar="NAME",
-        ),
+        Option(help="Column or path of captions, as in a.0.text. Repeatable.", metavar="NAME"),
     ] = None
     split_column: Annotated[
         str | None, Option(help="Column or field that says train, val or test.", metavar="NAME")
     ] = None
 
-    def config(self, recipe: str = "default", **more: object) -> "Config":
-        return self.loader(recipe, **more)()
+    def overrides(self, **data_settings: object) -> dict[str, Any]:
+        """By dotted name: what `--set` gives, the flags above, and a command's further flags."""
+        from raycap.recipes import parse_overrides
 
-    def loader(self, recipe: str, **more: object) -> Callable[..., "Config"]:
-        """`load_config`, which still takes a version of the defaults."""
-        from raycap.recipes import load_config, parse_overrides
+        flags = {name: value for name, value in (vars(self) | data_settings).items() if value}
+        return parse_overrides(flags.pop("set", [])) | {f"data.{k}": x for k, x in flags.items()}
 
-        flags = {f"data.{k}": value for k, value in (vars(self) | more).items() if value}
-        flags.pop("data.set", None)
-        return functools.partial(load_config, recipe, parse_overrides(self.set or []) | flags)
+    def config(self, recipe: str = "default", **data_settings: object) -> "Config":
+        from raycap.recipes import load_config
 
+        return load_config(recipe, self.overrides(**data_settings))
 
-@dataclass
-class DecodingOptions:
-    """The fields of DecodeConfig. None keeps the model's tuned value."""
+    def loader(self, recipe: str, **data_settings: object) -> Callable[..., "Config"]:
+        from raycap.recipes import load_config
 
-    skeleton_gamma: Annotated[
-        float | None, Option(help="Length bonus per skeleton word, -1 to 1.5: names more things.")
-    ] = None
-    attribute_gamma: Annotated[
-        float | None, Option(help="Length bonus per attribute word, -1 to 1.5: adds more detail.")
-    ] = None
-    skeleton_beam: Annotated[int | None, Option(help="Beam size for the skeleton.")] = None
-    attribute_beam: Annotated[int | None, Option(help="Beam size for the attributes.")] = None
-    skeleton_words: Annotated[int | None, Option(help="Maximum skeleton words a sentence.")] = None
-    attribute_words: Annotated[int | None, Option(help="Maximum attributes of a word.")] = None
-    stop_threshold: Annotated[
-        float | None, Option(help="Paragraph models: from 0 to 1. Higher writes more sentences.")
-    ] = None
-    sentences: Annotated[int | None, Option(help="Paragraphs and vlm: maximum sentences.")] = None
-    candidates: Annotated[
-        int | None, Option(help="Add attributes to this many skeletons, then rerank the captions.")
-    ] = None
-    no_repeat: Annotated[int | None, Option(help="Block repeated n-grams of this size.")] = None
-    repeat_penalty: Annotated[
-        float | None, Option(help="Cost of a word that the sentence already has. 0: off.")
-    ] = None
-    top_p: Annotated[float | None, Option(help="Use nucleus sampling, not beam search.")] = None
-    temperature: Annotated[float | None, Option(help="For --top-p. Higher is more varied.")] = None
-    prompt: Prompt = None
-    max_tokens: Annotated[int | None, Option(help="vlm models: maximum tokens.")] = None
-    plain: Annotated[
-        bool | None, Option("--plain", help="Normalised words: lower case, no punctuation.")
-    ] = None
-    max_chars: Annotated[
-        int | None, Option(help="Write captions of at most this many characters.", metavar="N")
-    ] = None
-    ban: Annotated[
-        list[str] | None,
-        Option(help="Words or phrases to avoid, with commas between. Repeatable.", metavar="WORDS"),
-    ] = None
-    require: Annotated[
-        list[str] | None,
-        Option(help="Words or phrases to use, with commas between. Repeatable.", metavar="WORDS"),
-    ] = None
-    prefix: Annotated[
-        str | None, Option(help="Start every caption with this text.", metavar="TEXT")
-    ] = None
+        return functools.partial(load_config, recipe, self.overrides(**data_settings))
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer each field of a dataclass parameter as an option of its own."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {k: x.annotation for k, x in own.items() if is_dataclass(x.annotation)}
+    groups: dict[str, Any] = {}
+    flags: list[Parameter] = []
+    for name, parameter in signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flags += signature(groups[name]).parameters.values()
+        else:
+            flags.append(parameter)
 
     @functools.wraps(command)
     def grouped(**given: Any) -> None:
@@ -135,12 +108,29 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
             given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
         command(**given)
 
-    flat = [
-        one.replace(kind=one.KEYWORD_ONLY)
-        for name, plain in own.items()
-        for one in (
-            inspect.signature(groups[name]).parameters.values() if name in groups else [plain]
-        )
-    ]
-    grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    return grouped
+    return _with_signature(grouped, flags)
+
+
+def with_decoding_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer a command's `**overrides` as a flag for each field of DecodeConfig."""
+    from raycap.config import DecodeConfig
+
+    *flags, _ = signature(command).parameters.values()
+    for name, field in DecodeConfig.model_fields.items():
+        kind: Any = field.annotation
+        while get_origin(kind) in (Annotated, Union, UnionType):  # As from `int | None` to `int`.
+            kind = get_args(kind)[0]
+        meaning = _MARKDOWN_LINK.sub(r"\1", field.description or "").rstrip(".")
+        option = Option(f"--{name.replace('_', '-')}", help=f"{meaning}.")
+        if get_origin(kind) is tuple:
+            kind = list[str]
+            option.metavar = "WORDS"
+            option.help += " Repeat the flag, or put commas between them."
+        flag = Annotated[kind | None, option]
+        flags.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=flag))
+    return _with_signature(command, flags)
+
+
+def _with_signature(command: Any, flags: list[Parameter]) -> Callable[..., None]:
+    command.__signature__ = Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
+    return command

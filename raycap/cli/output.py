@@ -1,13 +1,10 @@
-"""Results on standard output."""
+"""What several commands print: JSON, scores, and a user's text made safe for a terminal."""
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raycap.progress import sanitize
-
-if TYPE_CHECKING:
-    from raycap.data.findings import Audit
 
 _BREAKS = dict.fromkeys(map(ord, "\t\n\r"), " ")
 
@@ -45,52 +42,3 @@ def print_evaluation(scores: dict[str, Any]) -> None:
         print(f"\n{plain(sample['image'])}")
         print(f"  model:     {plain(sample['caption'])}")
         print(f"  reference: {plain(sample['reference'])}")
-
-
-def print_inspection(summary: dict[str, Any], most_problems: int = 20) -> None:
-    print(f"format:   {summary['format']}")
-    splits = ", ".join(f"{count:,} {split}" for split, count in summary["splits"].items())
-    print(f"images:   {summary['images']:,} ({splits})")
-    print(f"captions: {summary['captions']:,}")
-    if any(more := (summary["paragraphs"], summary["tagged_images"])):
-        print("also:     {:,} paragraphs, {:,} images with tags".format(*more))
-    _print_captions(summary)
-    counts = "{read:,} {unit} = {used:,} used + {rejected:,} rejected"
-    print(f"read:     {counts.format(**summary['account'])}")
-    problems = summary["problems"]
-    print(f"problems: {len(problems):,}")
-    for problem in problems[:most_problems]:
-        print(f"  {plain(problem['where'])}: {plain(problem['cause'])}")
-    if len(problems) > most_problems:
-        print(f"  and {len(problems) - most_problems:,} more, which --json lists")
-    for warning in summary["warnings"]:
-        print(f"warning:  {plain(warning)}")
-
-
-def print_audit(audit: "Audit", most: int = 30) -> None:
-    counts = f"{len(audit.findings):,} captions of {audit.images:,} images"
-    print(f"{counts}, of which {audit.flagged:,} have a reason for doubt\n\n score")
-    for finding in audit.findings[:most]:
-        name, reasons = finding.image.entry.file_name, "; ".join(finding.reasons)
-        print(f"{finding.score:6.3f}  {plain(name)}: {plain(finding.caption[:200])}")
-        if reasons:
-            print(f"{'':8}  {plain(reasons)}")
-    if len(audit.findings) > most:
-        print(f"and {len(audit.findings) - most:,} more, which --json lists")
-    print(f"\nNear-duplicate pairs across splits: {len(audit.duplicates):,}")
-    for pair in audit.duplicates[:most]:
-        print("  " + " and ".join(f"{plain(x.entry.file_name)} in {x.entry.split}" for x in pair))
-
-
-def _print_captions(summary: dict[str, Any]) -> None:
-    lengths = "{min} to {max} words, median {median}, 99% at most {p99}"
-    print(f"lengths:  {lengths.format(**summary['caption_words'])}")
-    words = (
-        "{kept:,} of {words:,} reach the threshold of {threshold}, "
-        "and the rarer ones are {unknown_share:.1%} of the training text"
-    )
-    print(f"words:    {words.format(**summary['vocabulary'])}")
-    for number, parse in enumerate(summary["decompositions"]):
-        pairs = zip(parse["skeleton"], parse["attributes"], strict=True)
-        parts = [f"[{' '.join([*before, word])}]" if before else word for word, before in pairs]
-        print(f"{'' if number else 'parses:':10}{plain(' '.join(parts))[:200]}")

@@ -1,6 +1,8 @@
-"""Commands that need no Ray: parsing, scoring, reporting, distilling and fetching."""
+"""The small commands. Each imports what it needs, so that none waits for another's libraries."""
 
+import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -8,12 +10,62 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from raycap.cli.options import DataOptions, Json, Run, SkipDamaged, with_option_groups
-from raycap.cli.output import print_json, print_scores
+from raycap.cli.options import Data, DataOptions, Model, Out, Run, with_option_groups
+from raycap.cli.output import print_json
+from raycap.errors import RaycapError
+from raycap.progress import Progress, say
 
 commands = typer.Typer()
 
 _LINES_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 100_000
+
+
+@commands.command()
+@with_option_groups
+def ingest(
+    data: Data,
+    out: Out,
+    options: DataOptions,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the shards in --out.")] = False,
+) -> None:
+    """Convert a dataset to WebDataset shards.
+
+    `raycap run` does this by itself, in its cache. Use ingest to keep the shards, or to upload them
+    to S3. Only data.* settings apply.
+    """
+    from raycap.data.samples import warn_problems
+    from raycap.stages.prepare.ingest import ingest
+    from raycap.storage import Location
+
+    written = ingest(data, Location.of(out), options.config().data, overwrite)
+    warn_problems(written.problems, written.warnings)
+    if written.account and written.problems:
+        say(f"ingest: {written.account}")
+    count = sum(shard.samples or 0 for shard in written.shards)
+    print(f"{count:,} images in {len(written.shards):,} shards in {out}")
+
+
+@commands.command()
+def scenes(
+    out: Annotated[Path, Option(help="Output folder.", metavar="DIR")],
+    count: Annotated[int, Option(help="Number of scenes.")] = 2000,
+    seed: Annotated[int, Option(min=0, help="Random seed.")] = 0,
+    black: Annotated[bool, Option("--black", help="Draw black lines, without colour.")] = False,
+    drawings: Annotated[
+        Path | None, Option(help="Take the objects from this Quick, Draw! file.", metavar="FILE")
+    ] = None,
+    kinds: Annotated[str, Option(help="From --drawings, as in cat,apple.", metavar="NAMES")] = "",
+) -> None:
+    """Generate a toy dataset of captioned drawings.
+
+    Train on it with `raycap run DIR --recipe demo`.
+    """
+    from raycap.data.scenes import write_scenes
+
+    with Progress("scenes", count, "scenes") as progress:
+        names = [name for name in kinds.split(",") if name.strip()]
+        write_scenes(out, count, seed, (), progress.advance, black, drawings, names)
+    print(f"{count:,} generated scenes in {out}")
 
 
 @commands.command()
@@ -57,79 +109,6 @@ def _batches(lines: Iterator[str], size: int) -> Iterator[list[str]]:
 
 
 @commands.command()
-@with_option_groups
-def score(
-    results: Annotated[str, Argument(help="A caption for each image, in JSON, CSV or Parquet.")],
-    references: Annotated[str, Argument(help="A caption file, a dataset folder or shards.")],
-    options: DataOptions,
-    metrics: Annotated[
-        list[str] | None, Option(help="Comma-separated. Default: all but SigLIP.", metavar="NAMES")
-    ] = None,
-    time_limit: Annotated[
-        float | None, Option(min=0.1, help="Timeout for each Java scorer.", metavar="SECONDS")
-    ] = None,
-    paragraphs: Annotated[
-        bool, Option("--paragraphs", help="Score against the references' paragraphs.")
-    ] = False,
-    results_image_column: Annotated[
-        str | None, Option(help="The results' column that names the image.", metavar="NAME")
-    ] = None,
-    results_caption_column: Annotated[
-        str | None, Option(help="The results' column of the model's captions.", metavar="NAME")
-    ] = None,
-    results_encoding: Annotated[
-        str | None, Option(help="The results' text encoding, such as gbk.", metavar="NAME")
-    ] = None,
-    siglip: Annotated[
-        bool, Option("--siglip", help="Add SigLIP_cosine, which needs images and no references.")
-    ] = False,
-    skip_damaged: SkipDamaged = False,
-    as_json: Json = False,
-) -> None:
-    """Score any model's captions against references.
-
-    The metrics are Bleu_1 to Bleu_4, METEOR, ROUGE_L, CIDEr and SPICE. METEOR and SPICE need Java,
-    and SPICE also `raycap fetch spice`. They get 600 seconds, plus 1 per caption and reference.
-
-    SigLIP_cosine is how well the captions fit their images. Its model is a download of 1.5 GB, so
-    it is computed only with --siglip or when --metrics names it. Then REFERENCES may also be a
-    folder or shards of images alone.
-
-    The references are read as by `raycap inspect`, with the same flags. Those that begin with
-    --results are for the results, whose columns and encoding are otherwise detected.
-    """
-    from raycap.commands.score import score
-    from raycap.metrics.results import ResultsOptions
-
-    config = options.config(skip_damaged=skip_damaged)
-    stated = ResultsOptions(results_image_column, results_caption_column, results_encoding)
-    scores = score(
-        results,
-        references,
-        metrics or [],
-        time_limit,
-        paragraphs,
-        config.data,
-        stated,
-        siglip,
-        config.audit,
-    )
-    if as_json:
-        print_json(scores, indent=1)
-    else:
-        print_scores(scores)
-
-
-@commands.command()
-def report(run: Run) -> None:
-    """Rewrite a run's report.html and model card."""
-    from raycap.runs import RunFolder
-    from raycap.stages.report.stage import write_report
-
-    print(write_report(RunFolder.existing(run)))
-
-
-@commands.command()
 def distill(
     source: Annotated[Path, Argument(help="Parse trees, a line each, or with --parser, captions.")],
     out: Annotated[Path, Option(help="The chunker file to write.", metavar="FILE")],
@@ -146,6 +125,50 @@ def distill(
 
 
 @commands.command()
+def report(run: Run) -> None:
+    """Rewrite a run's report.html and model card."""
+    from raycap.runs import RunFolder
+    from raycap.stages.report.stage import write_report
+
+    print(write_report(RunFolder.existing(run)))
+
+
+@commands.command()
+def export(model: Model, out: Out) -> None:
+    """Merge a vlm model into a folder that plain transformers loads.
+
+    The folder's README.md has the code that captions with it.
+    """
+    from raycap.models.loading import find_model
+    from raycap.models.vlm.config import VLMConfig
+    from raycap.models.vlm.export import export_merged
+    from raycap.storage import Location
+
+    place = Location.of(out)
+    if place.is_file() or place.children():
+        raise RaycapError(f"{place}: is not empty. Choose another --out.")
+    folder = find_model(model)
+    config = folder.config()
+    if not isinstance(config, VLMConfig):
+        raise RaycapError(
+            f"{model}: is a {config.family} model, and transformers has no such architecture. "
+            "Only vlm models are exported. Copy its model/ folder, which raycap loads."
+        )
+    # Beside the target, where there must be room anyway, and the files need only be renamed.
+    beside = Path(place.parent.path) if place.is_local else None
+    if beside:
+        beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".raycap-export-", dir=beside) as scratch:
+        staging = Path(scratch) / "model"
+        export_merged(folder, config, staging)
+        if beside:
+            staging.replace(place.path)
+        else:
+            Location.of(staging).copy_folder(place, last="config.json")
+    print(place)
+
+
+@commands.command()
 def fetch(
     names: Annotated[
         list[str],
@@ -153,7 +176,42 @@ def fetch(
     ],
 ) -> None:
     """Download a recipe's encoder and parser, the audit's SigLIP, stanza's models, or Java jars."""
-    from raycap.commands.fetch import fetch
-
     for name in names:
-        print(f"{name}: {fetch(name)}")
+        print(f"{name}: {fetch_one(name)}")
+
+
+def fetch_one(name: str) -> str:
+    """Fetch stanza's models, jars, SigLIP or all that a recipe needs, and say what is now here."""
+    from raycap.config import AuditConfig
+    from raycap.jvm.jars import BUNDLES, fetch_jars, jars_folder
+    from raycap.recipes import load_config
+    from raycap.text.parsers import fetch_parser
+
+    if name == "stanza":
+        fetch_parser(name)
+        return "the English models are ready"
+    if found := re.fullmatch(r"stanza-([a-z]{2,4}(?:-[a-z]+)?)", name):
+        fetch_parser("stanza", found[1])
+        return f"the models for '{found[1]}' are ready"
+    if name in BUNDLES:
+        fetch_jars(name)
+        return f"the jars are in {jars_folder()}"
+    if name == "siglip":
+        return f"{_fetch_siglip(AuditConfig().model)} is ready"
+    config = load_config(name)
+    if config.audit.drop:
+        _fetch_siglip(config.audit.model)
+    if not config.text.parser_model:
+        fetch_parser(config.text.parser, config.text.language)
+
+    from raycap.models.base import model_class
+
+    model_class(config.model).encoder_class.from_config(config.encoder, config.model)
+    return f"{config.model.base_name(config.encoder)} is ready"
+
+
+def _fetch_siglip(model: str) -> str:
+    from raycap.models.vision.siglip import download_siglip
+
+    download_siglip(model)
+    return model

@@ -17,7 +17,8 @@ def take_batch(items: Iterator[T], count: int, size_of: Callable[[T], int]) -> l
     batch, size = [], 0
     for item in itertools.islice(items, count):
         batch.append(item)
-        if (size := size + size_of(item)) >= MAX_BATCH_BYTES:
+        size += size_of(item)
+        if size >= MAX_BATCH_BYTES:
             break
     return batch
 

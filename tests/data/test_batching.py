@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from raycap.commands.inspect import inspect
+from raycap.cli.inspect import inspect_dataset
 from raycap.config import DataConfig
 from raycap.data import batching
 from raycap.data.batching import bounded_batches
@@ -26,7 +26,7 @@ def test_a_batch_ends_at_its_count_or_its_bytes(monkeypatch):
 def test_a_live_phase_holds_few_image_files_at_once(tmp_path, monkeypatch, pack):
     monkeypatch.setattr(batching, "MAX_BATCH_BYTES", size := 1 << 18)
     files = [{f"{n}.png": bytes([n]) * size, f"{n}.txt": b"a dog"} for n in range(64)]
-    tar = write_tar(tmp_path / "a.tar", [member for own in files for member in own.items()])
+    tar = write_tar(tmp_path / "a.tar", [member for sample in files for member in sample.items()])
     tar.write_bytes(pack(tar.read_bytes()))
     shard = Shard(Location.of(tar))
     rows = [CachedSample(one.key, one.entry, [], one.extent) for one in read_shard(shard)]
@@ -42,8 +42,9 @@ def test_a_live_phase_holds_few_image_files_at_once(tmp_path, monkeypatch, pack)
 def test_inspect_holds_few_image_files_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(batching, "MAX_BATCH_BYTES", size := 1 << 19)
     files = [{f"{n}.png": image_bytes().ljust(size), f"{n}.txt": b"a dog"} for n in range(64)]
-    write_tar(tmp_path / "a.tar", [member for own in files for member in own.items()])
+    write_tar(tmp_path / "a.tar", [member for sample in files for member in sample.items()])
     tracemalloc.start()
-    found, (_, peak) = inspect(str(tmp_path), DataConfig()), tracemalloc.get_traced_memory()
+    found = inspect_dataset(str(tmp_path), DataConfig())
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(found.entries) == 64 and peak < 32 * size

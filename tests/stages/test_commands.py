@@ -24,6 +24,20 @@ def test_help_and_parsing_load_neither_torch_nor_ray():
         assert "raycap.cli" in imported and not {"torch", "ray", "numpy"} & imported
 
 
+def test_no_command_loads_torch_or_ray_to_read_its_flags():
+    code = (
+        "import sys, typer, raycap.cli;"
+        "commands = typer.main.get_command(raycap.cli.app).commands.values();"
+        "print(all(command.params for command in commands), {'torch', 'ray'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True set()\n"
+
+
+def test_a_mistyped_command_gets_a_suggestion(cli):
+    status, _, message = cli("captoin")
+    assert status == 2 and "'caption'" in message
+
+
 def test_parse_answers_each_line_of_standard_input():
     command = [sys.executable, "-m", "raycap", "parse"]
     done = subprocess.run(

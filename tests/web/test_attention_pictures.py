@@ -9,9 +9,8 @@ from raycap.data.images import pixels
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location
-from raycap.web.attention.explainer import Explainer, text_spans
-from raycap.web.attention.files import AttentionFiles
-from raycap.web.attention.overlay import picture, spotlight
+from raycap.web.attention import AttentionFiles, Explainer, text_spans
+from raycap.web.overlay import picture, spotlight
 from tests.datasets import image_bytes, noise_bytes
 from tests.web.tiny_runs import KINDS, MARKUP, make_run, write_data
 
@@ -81,14 +80,14 @@ def test_a_paragraph_has_a_step_for_each_sentence(models):
 
 @pytest.mark.parametrize("kind", ["skeleton", "flat", "no-attention", "paragraph"])
 def test_every_kind_of_model_gives_a_picture(models, kind, tmp_path):
-    files = AttentionFiles(models[kind], Location.of(tmp_path / "new"), {"skeleton_gamma": None})
+    files = AttentionFiles(models[kind], Location.of(tmp_path / "new"), models[kind].decoding())
     sheet = np.asarray(Image.open(files.write("a.png", image_bytes((1, 2, 3))).path))
     assert (sheet == (1, 2, 3)).all(-1).any()
     assert (len(sheet) > 500) == (kind != "no-attention")
 
 
 def test_file_names_are_safe_distinct_and_repeatable(models, tmp_path):
-    files = AttentionFiles(models["flat"], Location.of(tmp_path / "out"), {})
+    files = AttentionFiles(models["flat"], Location.of(tmp_path / "out"), models["flat"].decoding())
     names = [
         "a/1.jpg",
         "b/1.jpg",
@@ -105,12 +104,7 @@ def test_file_names_are_safe_distinct_and_repeatable(models, tmp_path):
     assert files.write(names[0], image_bytes()) == written[0]
 
 
-def test_mistakes_are_named(models, tmp_path):
-    folder = Location.of(tmp_path)
-    (folder / "file").write_bytes(b"mine")
+def test_a_file_in_place_of_the_folder_is_refused(models, tmp_path):
+    (file := Location.of(tmp_path) / "file").write_bytes(b"mine")
     with pytest.raises(RaycapError, match="is a file"):
-        AttentionFiles(models["flat"], folder / "file", {})
-    with pytest.raises(RaycapError, match="skeleton_beam"):
-        AttentionFiles(models["flat"], folder, {"skeleton_beam": 0})
-    with pytest.raises(RaycapError, match=r"junk\.jpg: not an image"):
-        AttentionFiles(models["flat"], folder, {}).write("junk.jpg", b"junk")
+        AttentionFiles(models["flat"], file, models["flat"].decoding())

@@ -1,5 +1,6 @@
 """The HTTP application, without Ray."""
 
+import asyncio
 import http.client
 import io
 import json
@@ -21,8 +22,8 @@ from raycap.models.confidence import Probit
 from raycap.models.loading import load_model
 from raycap.storage import Location
 from raycap.web.server import uploads
-from raycap.web.server.engine import CaptionJob, Engine
-from raycap.web.server.schema import RequestSettings
+from raycap.web.server.schema import AllRequestSettings, ServerOptions
+from raycap.web.server.service import Service
 from tests.models.vlm.tiny import saved
 from tests.served import noise, png, serving, stalled_uploads, tiny_model
 from tests.servers import wait_until
@@ -128,6 +129,10 @@ def test_a_bad_upload_is_refused_with_its_cause(url, sent, status, cause):
         ("skeleton_gamma", "1e300", "skeleton_gamma: Input should be less"),
         ("skeleton_gama", 1, "Did you mean 'skeleton_gamma'?"),
         ("sentences", "9" * 5000, "sentences: too long"),
+        ("max_tokens", 257, "max_tokens: Input should be less than or equal to 256"),
+        ("prompt", "x" * 1001, "at most 1000 characters"),
+        ("ban", "!?", "ban: '!?' holds no word"),
+        ("prefix", "x" * 201, "200 is the most"),
     ],
     ids=lambda value: str(value)[:16],
 )
@@ -175,19 +180,21 @@ def test_a_vlm_takes_constraints_and_gives_an_uncalibrated_confidence():
 def test_a_search_that_fails_for_one_image_fails_only_its_request(server, url, monkeypatch):
     engine, searched = server[1], []
     generate, spoilt = engine.model.generate, png(noise(2))
-    pixels = [engine.encoder.transform(image) for image in (IMAGE, spoilt, IMAGE)]
-    [unlucky] = engine.encoder.encode(pixels[1:2])
+    [encoder] = engine.encoders
+    [unlucky] = encoder.encode([encoder.transform(spoilt)])
 
     def failing(features, settings, count):
         searched.append(len(features))
-        if any(np.allclose(own, unlucky, atol=1e-2) for own in features):
+        if any(np.allclose(row, unlucky, atol=1e-2) for row in features):
             raise RaycapError("No caption is that short.")
         return generate(features, settings, count)
 
     monkeypatch.setattr(engine.model, "generate", failing)
     settings = [engine.tuned.updated(max_chars=most) for most in (80, 80, 90)]
-    found = engine.run(list(map(CaptionJob, settings, pixels)))
-    assert list(map(type, found)) == [list, RaycapError, list] and searched == [2, 1, 1, 1]
+    jobs = list(map(engine.decode, (IMAGE, spoilt, IMAGE), settings))
+    engine.run(jobs)
+    assert [len(job.captions) for job in jobs] == [1, 0, 1] and searched == [2, 1, 1, 1]
+    assert isinstance(jobs[1].error, RaycapError)
     answer = post(url, spoilt, max_chars=80)
     assert (answer.status_code, answer.json()["detail"]) == (422, "No caption is that short.")
 
@@ -265,23 +272,34 @@ def test_overload_is_refused_and_health_answers_while_the_model_works(server, ur
     assert [answer.result().status_code for answer in admitted] == [200, 200]
 
 
-def test_a_batch_shares_the_encoder_and_equals_its_jobs_done_alone(model):
-    engine = Engine(load_model(model, "cpu"))
+def test_requests_that_wait_for_the_model_share_batches_of_a_bounded_size(model, monkeypatch):
+    images, sizes, free = [png(noise(n) // (n + 1)) for n in range(6)], [], threading.Event()
+    service = Service(ServerOptions(model=str(model), batch_size=3), "cpu")
+    run = service.engine.run
 
-    def jobs():
-        settings = [engine.tuned.updated(skeleton_words=1 + n % 3) for n in range(7)]
-        return [
-            CaptionJob(one, engine.encoder.transform(png(noise(n))))
-            for n, one in enumerate(settings)
-        ]
+    def held(jobs):
+        sizes.append(len(jobs))
+        free.wait(60)
+        run(jobs)
 
-    together = [found.parts for (found,) in engine.run(jobs())]
-    assert (engine.images_encoded, engine.encoder_batches) == (7, 1)
-    assert together == [engine.run([job])[0][0].parts for job in jobs()]
+    async def crowd():
+        request = uploads.read_settings([])
+        tasks = []
+        for waiting, image in enumerate([*images, IMAGE]):
+            tasks.append(asyncio.create_task(service.caption(image, request)))
+            await asyncio.to_thread(wait_until, lambda n=waiting: sizes and len(queue) == n)
+        tasks.pop().cancel()
+        await asyncio.sleep(0.01)
+        free.set()
+        return await asyncio.gather(*tasks)
 
-    spoilt = CaptionJob(engine.tuned, features=np.full(engine.model.shape, np.nan, np.float16))
-    failed, *others = engine.run([spoilt, *jobs()])
-    assert isinstance(failed, Exception) and [found.parts for (found,) in others] == together
+    queue = service._waiting
+    monkeypatch.setattr(service.engine, "run", held)
+    answers = asyncio.run(crowd())
+    assert list(filter(None, sizes)) == [1, 3, 2], "the cancelled request is dropped"
+    assert (service.images_encoded, service.encoder_batches, service.requests) == (6, 3, 0)
+    expected = Captioner.load(model).caption(images)
+    assert [answer.caption for answer in answers] == [found.caption for found in expected]
 
 
 def test_the_attention_box_is_what_a_cropping_encoder_sees(tmp_path):
@@ -294,7 +312,7 @@ def test_the_attention_box_is_what_a_cropping_encoder_sees(tmp_path):
     image = png(np.dstack([columns, rows, rows]).round().astype(np.uint8))
     with serving(model) as (url, engine):
         box = post(url, image, attention=True).json()["attention"]["box"]
-    seen, half_a_pixel = engine.encoder.transform(image) / 255, 0.5 / 51
+    seen, half_a_pixel = engine.encoders[0].transform(image) / 255, 0.5 / 51
     edges = [*seen[0, 0, :2] - half_a_pixel, *seen[-1, -1, :2] + half_a_pixel]
     assert box == pytest.approx(edges, abs=0.005)
 
@@ -310,7 +328,7 @@ def test_openapi_describes_the_form_and_the_answer(url):
 
 
 def test_the_ends_of_every_range_work(url):
-    fields = RequestSettings.model_json_schema()["properties"]
+    fields = AllRequestSettings.model_json_schema()["properties"]
     numbers = DecodeConfig.model_fields.keys() - {"prompt", "plain", *CONSTRAINTS}
     for end in ("minimum", "maximum"):
         assert post(url, **{n: fields[n]["anyOf"][0][end] for n in numbers}).ok

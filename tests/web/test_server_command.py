@@ -1,4 +1,4 @@
-"""`raycap serve` as users start it, once, and the Serve config for clusters."""
+"""`raycap serve` as users start it, here and on a cluster, and the Serve config for clusters."""
 
 import contextlib
 import ipaddress
@@ -23,10 +23,8 @@ from typer.testing import CliRunner
 
 from raycap import Captioner, RaycapError
 from raycap.cli import app
-from raycap.runtime.cluster import Cluster
 from raycap.web.server.deployment import Replica
-from raycap.web.server.engine import Engine
-from raycap.web.server.options import ServerOptions
+from raycap.web.server.schema import ServerOptions
 from tests.served import noise, png, stalled_uploads, tiny_model
 from tests.servers import wait_until
 
@@ -41,7 +39,7 @@ def model(tmp_path):
 @pytest.fixture
 def command(model, tmp_path):
     environment = {name: v for name, v in os.environ.items() if not name.startswith("RAY_")}
-    environment |= {"HOME": str(tmp_path), "RAY_SERVE_ENABLE_HA_PROXY": "1"}
+    environment |= {"HOME": str(tmp_path)}
     flags = ["--port=0", "--max-requests=8", "--max-upload-mb=1"]
     with (tmp_path / "log").open("w") as log:
         arguments = [sys.executable, "-m", "raycap", "serve", model.name, *flags]
@@ -95,20 +93,19 @@ def test_the_command_batches_refuses_keeps_to_loopback_and_ends(command, model, 
     command.terminate()
     assert command.wait(120) == 143
     assert living(family) == []
-    assert len(log.read_text().splitlines()) == 2, "Ray's messages belong in its log"
+    assert len(log.read_text().splitlines()) == 1
 
 
 @pytest.mark.parametrize(("given", "device"), [([], "cpu"), ([0], None)])
-def test_a_replica_uses_a_gpu_only_if_ray_gave_it_one(monkeypatch, given, device):
-    def load(model, chosen, prompt):
+def test_a_replica_uses_a_gpu_only_if_ray_gave_it_one(model, monkeypatch, given, device):
+    def load(models, chosen):
         raise LookupError(chosen)
 
     monkeypatch.setattr(ray, "get_gpu_ids", lambda: given)
-    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "")
-    monkeypatch.setattr(Engine, "load", load)
+    monkeypatch.setattr("raycap.web.server.service.load_engine", load)
     replica = Replica.__bases__[0]  # Without Serve's wrapper.
     with pytest.raises(LookupError, match=str(device)):
-        replica(ServerOptions(model="model"))
+        replica(ServerOptions(model=str(model)))
 
 
 def living(processes):
@@ -119,17 +116,18 @@ def living(processes):
     return found
 
 
-def test_mistakes_are_named_before_ray_starts(model, monkeypatch):
+def test_mistakes_are_named_before_serving(model):
     def mistake(*arguments):
         error = CliRunner().invoke(app, ["serve", "--port=0", *map(str, arguments)]).exception
         assert isinstance(error, RaycapError)
         return str(error)
 
-    monkeypatch.setattr(Cluster, "start", lambda _: pytest.fail("Ray was started."))
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:  # As Serve listens.
         port = taken.getsockname()[1]
         assert f":{port}: cannot listen there: Address already" in mistake(model, "--port", port)
     assert "batch_size: Input should be greater" in mistake(model, "--batch-size=0")
+    assert "prompt: a skeleton_key model takes none" in mistake(model, "--prompt=Describe it.")
+    assert "cannot find a free port on a cluster" in mistake(model, "--address=127.0.0.1:1")
     assert "holds no trained model" in mistake(model / "typo")
     (model / "encoder" / "model.safetensors").write_bytes(b"cut")
     assert "the encoder cannot be loaded" in mistake(model)

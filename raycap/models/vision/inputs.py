@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,25 +21,24 @@ _CHANNELS = (1, 3, 4)  # Grey, RGB and RGBA.
 _ROUNDING = 0.5 / 255
 
 
-def transform_images(images: object, transforms: list[Transform]) -> Iterator[list[np.ndarray]]:
-    """Each encoder's pixels for one image, or for each of many."""
-    for number, image in enumerate(_listed(images)):
-        name = f"images[{number}]"
-        if isinstance(image, str | os.PathLike):
-            name, image = str(image), Location.of(image).read_bytes()
-        try:
-            readable = _readable(image)
-            yield [transform(readable) for transform in transforms]
-        except BadSample as error:
-            raise RaycapError(f"{name}: {error}.") from error
-
-
-def _listed(images: object) -> Iterable[object]:
+def each_image(images: Any) -> Iterable[Any]:
+    """The images in `images`, which is one image, a batch as an array, or any iterable."""
     if isinstance(images, Array):
         return images if images.ndim == 4 else [images]
     if not isinstance(images, Iterable) or isinstance(images, str | Bytes | io.IOBase):
         return [images]
     return images
+
+
+def to_pixels(image: ImageLike, transforms: list[Transform]) -> list[np.ndarray]:
+    """One image's pixels from each transform. Raises BadSample, or RaycapError for a named file."""
+    if isinstance(image, str | os.PathLike):
+        try:
+            return to_pixels(Location.of(image).read_bytes(), transforms)
+        except BadSample as error:
+            raise RaycapError(f"{image}: {error}.") from error
+    readable = _readable(image)
+    return [transform(readable) for transform in transforms]
 
 
 def _readable(image: object) -> bytes | Image.Image:

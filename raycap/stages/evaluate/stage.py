@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 import raycap
+from raycap.captioner import CaptionEngine, CaptionJob
 from raycap.config import DecodeConfig, EvaluateConfig
 from raycap.data.cache import Block, DatasetIndex, with_readers
 from raycap.data.samples import Entry
-from raycap.metrics import selective
+from raycap.metrics.diagnostics import MIN_IMAGES, quality_by_confidence
 from raycap.metrics.bootstrap import Counts, mean_counts
 from raycap.metrics.coco_eval import JAVA_TOOLS, compute_metrics
 from raycap.metrics.scorer import ONE_IMAGE_WARNING
@@ -39,21 +40,21 @@ class Captioned:
 
 
 class CaptionBlocks:
-    def __init__(self, model: ModelFolder, settings: DecodeConfig, trained: bool, pool: Pool):
-        self.model = model.load_model(trained).to(setup_device(pool.gpus > 0, pool.threads))
-        self.settings = settings
-        self.calibration = Calibration(self.model)
-        if trained:
-            self.calibration = Calibration.load(model.place, self.model)
+    """An actor that captions blocks of cached features."""
+
+    def __init__(self, folder: ModelFolder, settings: DecodeConfig, trained: bool, pool: Pool):
+        model = folder.load_model(trained).to(setup_device(pool.gpus > 0, pool.threads))
+        calibration = Calibration.load(folder.place, model) if trained else Calibration(model)
+        self.engine = CaptionEngine(model, settings, calibration)
 
     def __call__(self, numbered: tuple[int, Block]) -> tuple[int, list[Captioned]]:
         number, block = numbered
         rows = block.read()
-        captions = self.model.generate_best(rows.features, self.settings)
-        confidences = map(self.calibration.confidence, rows.features, captions)
+        jobs = [CaptionJob(self.engine.tuned, features=[features]) for features in rows.features]
+        self.engine.search(jobs)
         return number, [
-            Captioned(row.entry, caption.text, confidence, self.calibration.is_fitted)
-            for row, caption, confidence in zip(rows.parsed, captions, confidences, strict=True)
+            Captioned(row.entry, best["caption"], best["confidence"], best["calibrated"])
+            for row, best in zip(rows.parsed, map(CaptionJob.best, jobs), strict=True)
         ]
 
 
@@ -61,12 +62,14 @@ def evaluate(
     context: Context, config: EvaluateConfig, data: DatasetIndex, again: bool = False
 ) -> dict[str, Any]:
     """Write `captions-test.json` and `scores.json`, and return the latter."""
-    run, cluster, model = context.run, context.cluster, ModelFolder(context.run.model)
+    run, cluster = context.run, context.cluster
+    model = ModelFolder(run.model)
     settings = model.decoding()
     key = fingerprint(data.key, settings.for_key(), config.model_dump())
-    is_whole = run.test_captions.exists() and run.image_scores.exists()
-    if not again and is_whole and (scores := run.read(run.scores)).get("key") == key:
-        return scores
+    if not again and run.test_captions.exists() and run.image_scores.exists():
+        scores = run.read(run.scores)
+        if scores.get("key") == key:
+            return scores
     blocks = held_out(data, "test", cluster)
     captioned = caption_blocks(model, blocks, cluster, settings)
     if len({row.entry.image_id for row in captioned}) < len(captioned):
@@ -74,7 +77,8 @@ def evaluate(
     seen = seen_in_training(captioned, data, cluster)
     scores, counts = score_captions(captioned, seen, data.word_counts["tags"], settings, config)
     before = []
-    if (family := model.config()).capabilities.pretrained:
+    family = model.config()
+    if family.capabilities.pretrained:
         before = caption_blocks(model, blocks, cluster, family.untrained_decoding, trained=False)
         scores["before"] = _scores_before(before, family.untrained_decoding, config)
     run.scores.remove()
@@ -82,16 +86,19 @@ def evaluate(
         if rows:
             file.write_json([{"image_id": x.entry.image_id, "caption": x.caption} for x in rows])
     write_counts(run, [row.entry for row in captioned], counts)
-    run.scores.write_json(scores := scores | {"key": key})
+    scores["key"] = key
+    run.scores.write_json(scores)
     return scores
 
 
 def _scores_before(
     captioned: list[Captioned], decoding: DecodeConfig, config: EvaluateConfig
 ) -> dict[str, Any]:
-    """With the same tokenizer, and without METEOR and SPICE, which take minutes."""
-    captions, references = [x.caption for x in captioned], [x.entry.captions for x in captioned]
-    measures = compute_metrics(captions, references, ("PTB",) * config.java, config.time_limit)
+    """The untrained model's scores: with the same tokenizer, but without slow METEOR and SPICE."""
+    captions = [row.caption for row in captioned]
+    references = [row.entry.captions for row in captioned]
+    java_tools = ["PTB"] if config.java else []
+    measures = compute_metrics(captions, references, java_tools, config.time_limit)
     sections = {name: measures.section(name) for name in ("test", "captions")}
     return sections | {"decoding": decoding.model_dump(mode="json")}
 
@@ -105,7 +112,8 @@ def caption_blocks(
 ) -> list[Captioned]:
     pool = pools.decoders(cluster.start(), cluster.resources, len(blocks))
     step = ActorStep(partial(CaptionBlocks, model, settings, trained, pool), pool)
-    name, done = "evaluate" if trained else "evaluate-before", {}
+    name = "evaluate" if trained else "evaluate-before"
+    done = {}
     with Progress(name, sum(block.count for block in blocks), "images") as progress:
         for number, rows in cluster.actors(name, list(enumerate(blocks)), step):
             done[number] = rows
@@ -115,7 +123,8 @@ def caption_blocks(
 
 def seen_in_training(captioned: list[Captioned], data: DatasetIndex, cluster: Cluster) -> set[str]:
     """The captions that are, word for word, a training caption."""
-    wanted, blocks = {row.caption for row in captioned}, data.blocks("train")
+    wanted = {row.caption for row in captioned}
+    blocks = data.blocks("train")
 
     def search(some: list[Block]) -> list[set[str]]:
         rows = (row for block, reader in with_readers(some) for row in block.read_parsed(reader))
@@ -145,7 +154,8 @@ def score_captions(
     if seen is not None:
         known = np.array([caption in seen for caption in captions])
         measures.add("captions.seen_in_training", mean_counts(known))
-    if any(tags := [row.entry.tags for row in captioned]):
+    tags = [row.entry.tags for row in captioned]
+    if any(tags):
         for name, counts in tag_counts(captions, tags, known_tags).items():
             measures.add(name, counts)
     spread = captioned[:: max(len(captioned) // 4, 1)][:4]
@@ -166,7 +176,7 @@ def score_captions(
 
 
 def _by_confidence(captioned: list[Captioned], ciders: np.ndarray) -> dict[str, Any] | None:
-    if len(captioned) < selective.MIN_IMAGES:
+    if len(captioned) < MIN_IMAGES:
         return None
-    quality = selective.quality_by_confidence(np.array([x.confidence for x in captioned]), ciders)
+    quality = quality_by_confidence(np.array([x.confidence for x in captioned]), ciders)
     return {"calibrated": captioned[0].calibrated} | quality

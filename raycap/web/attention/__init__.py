@@ -1,1 +1,212 @@
-"""Pictures of where a model looked, for the report and for `raycap caption --attention`."""
+"""Explaining one image's caption, for the report and for `raycap caption --attention`.
+
+An explanation is the caption, where the model looked for each part of it, and what the dials
+change. The second half of this file draws one as a picture.
+"""
+
+import contextlib
+import functools
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from raycap.config import DecodeConfig, EncoderConfig
+from raycap.errors import RaycapError
+from raycap.models.devices import best_device
+from raycap.models.folder import ModelFolder
+from raycap.models.outputs import AttentionStep, Hypothesis
+from raycap.storage import Location, fingerprint
+from raycap.text.decompose import FULL_STOP, ParsedCaption
+from raycap.text.tokens import normalise
+from raycap.web.overlay import fitted, picture, spotlight
+
+PAPER, INK, FAINT = "#ffffff", "#1a1f2b", "#5c6577"
+_ATTRIBUTE_INK, _ATTRIBUTE_TINT = "#8a3c00", "#ffe9d1"
+# Usual on Linux, then on macOS. Pillow's own font, the last resort, has little beyond ASCII.
+_FONTS = {False: ("DejaVuSans.ttf", "Arial.ttf"), True: ("DejaVuSans-Bold.ttf", "Arial Bold.ttf")}
+_LINE_HEIGHT = 1.55
+_IMAGE_SIDE = 416
+_TILE, _GAP, _COLUMNS, _MARGIN = 200, 16, 6, 28
+_WIDTH = _COLUMNS * (_TILE + _GAP) - _GAP
+_LONGEST_STEM = 48  # Characters of up to 4 bytes, in a name of at most 255.
+
+
+@dataclass(frozen=True)
+class Explanation:
+    caption: Hypothesis
+    steps: list[AttentionStep]  # Empty if the model has no attention.
+    dial_examples: list[tuple[dict[str, float], Hypothesis]]  # Settings, and their caption.
+
+
+class Explainer:
+    def __init__(self, folder: ModelFolder, settings: DecodeConfig, gpu: bool = True) -> None:
+        device = best_device() if gpu else "cpu"
+        self.settings = settings
+        self.model = folder.load_model().to(device)
+        self.encoder = folder.load_encoder().to_inference(device)
+
+    def encode(self, image: bytes) -> np.ndarray:
+        return self.encoder.encode([self.encoder.transform(image)])
+
+    def caption(self, features: np.ndarray, **settings: float | None) -> Hypothesis:
+        return self.model.generate_best(features, self.settings.updated(**settings))[0]
+
+    def explain(self, features: np.ndarray) -> Explanation:
+        caption = self.caption(features)
+        examples = self.model.config.capabilities.dial_examples
+        steps = self.model.attention_steps(features, caption) if self.model.has_attention else []
+        return Explanation(caption, steps, [(x, self.caption(features, **x)) for x in examples])
+
+
+def text_spans(caption: ParsedCaption) -> list[tuple[str, bool]]:
+    """The caption in pieces, each with whether it is an attribute. Spaces go between them."""
+    if caption.text != caption.parts.text():
+        return _written_spans(caption)
+    spans: list[tuple[str, bool]] = []
+    for word, attributes in zip(caption.parts.skeleton, caption.parts.attributes, strict=True):
+        if attributes:
+            spans.append((" ".join(attributes), True))
+        if word == FULL_STOP and spans:
+            word = spans.pop()[0] + word
+        spans.append((word, False))
+    return spans
+
+
+def _written_spans(caption: ParsedCaption) -> list[tuple[str, bool]]:
+    """A piece between spaces takes the role of its first word, or else that of the piece before."""
+    is_attribute: list[bool] = []  # For each normalised word.
+    for word, attributes in zip(caption.parts.skeleton, caption.parts.attributes, strict=True):
+        is_attribute += [True for _ in attributes]
+        if word != FULL_STOP:
+            is_attribute.append(False)
+    spans: list[tuple[str, bool]] = []
+    start = 0
+    for piece in caption.text.split():
+        end = start + len(normalise(piece))
+        roles = is_attribute[start:end]
+        start = end
+        if spans and (not roles or roles[0] == spans[-1][1]):
+            text, role = spans.pop()
+            spans.append((f"{text} {piece}", role))
+        else:
+            spans.append((piece, bool(roles) and roles[0]))
+    return spans
+
+
+class AttentionFiles:
+    """Writes a picture of each image's explanation into a folder."""
+
+    def __init__(self, model: ModelFolder, folder: Location, settings: DecodeConfig) -> None:
+        if folder.is_file():
+            raise RaycapError(f"--attention {folder}: is a file. Name a folder.")
+        self.folder = folder
+        self.explainer = Explainer(model, settings)
+
+    def write(self, name: str, content: bytes) -> Location:
+        explanation = self.explainer.explain(self.explainer.encode(content))
+        path = PurePosixPath(name)
+        title = "".join(c if c.isprintable() else " " for c in path.name[:200])
+        sheet = _draw_sheet(
+            title, picture(content, _IMAGE_SIDE), explanation, self.explainer.encoder.config
+        )
+        # Images in other folders or shards may have the same name, and so may a user's own file.
+        mark = fingerprint(name, hashlib.sha256(content).hexdigest())[:12]
+        stem = re.sub(r"[^\w-]+", "_", path.stem)[:_LONGEST_STEM].strip("_-") or "image"
+        target = self.folder / f"{stem}-{mark}.png"
+        with target.writing() as file:
+            sheet.save(file, "PNG")
+        return target
+
+
+def _draw_sheet(
+    name: str, image: Image.Image, shown: Explanation, encoder: EncoderConfig
+) -> Image.Image:
+    """The image and its captions above, and the attention maps below."""
+    width = _WIDTH - image.width - _MARGIN
+    heading = [label(name, 14, width), caption_block(shown.caption, 24, width)]
+    texts = [column(heading, 2), *(_dial_example(*each, width) for each in shown.dial_examples)]
+    blocks = [row([image, column(texts, _GAP)], _MARGIN)]
+    for start in range(0, len(shown.steps), _COLUMNS):
+        blocks.append(_tiles(image, shown.steps[start : start + _COLUMNS], encoder))
+    if not shown.steps:
+        blocks.append(label("This model has no attention to show.", 16, _WIDTH))
+    content = column(blocks, _MARGIN)
+    sheet = Image.new("RGB", (_WIDTH + 2 * _MARGIN, content.height + 2 * _MARGIN), PAPER)
+    sheet.paste(content, (_MARGIN, _MARGIN))
+    return sheet
+
+
+def _dial_example(settings: dict[str, float], caption: ParsedCaption, width: int) -> Image.Image:
+    flags = " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in settings.items())
+    return column([label(flags, 13, width), caption_block(caption, 16, width)], 0)
+
+
+def _tiles(
+    image: Image.Image, steps: Sequence[AttentionStep], encoder: EncoderConfig
+) -> Image.Image:
+    small = fitted(image, _TILE, _TILE)
+    lines = [row([caption_block(step.caption, 16, _TILE) for step in steps], _GAP)]
+    for kind in steps[0].maps:
+        name = label(kind, 12, _TILE)
+        maps = [spotlight(small, step.maps[kind], encoder) for step in steps]
+        lines.append(row([column([lit, name], 0) for lit in maps], _GAP))
+    return column(lines, 4)
+
+
+@functools.cache
+def _font(size: int, bold: bool = False) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    for name in _FONTS[bold]:
+        with contextlib.suppress(OSError):
+            return ImageFont.truetype(name, size)
+    return ImageFont.load_default(size)
+
+
+def label(text: str, size: int, width: int) -> Image.Image:
+    """One faint line of text, cut at `width`."""
+    line = Image.new("RGB", (width, round(size * _LINE_HEIGHT)), PAPER)
+    ImageDraw.Draw(line).text((0, line.height / 2), text, FAINT, _font(size), anchor="lm")
+    return line
+
+
+def caption_block(parsed: ParsedCaption, size: int, width: int) -> Image.Image:
+    """The caption wrapped at `width`, with its attributes tinted and its skeleton in bold."""
+    height = round(size * _LINE_HEIGHT)
+    space = size * 0.4
+    words = [(word, tinted) for text, tinted in text_spans(parsed) for word in text.split()]
+    placed = []
+    x, line = space / 2, 0
+    for word, tinted in words:
+        length = _font(size, not tinted).getlength(word)
+        if x + length + space / 2 > width and x > space:
+            x, line = space / 2, line + 1
+        placed.append((word, tinted, x, length, (line + 0.5) * height))
+        x += length + space
+    block = Image.new("RGB", (width, (line + 1) * height), PAPER)
+    pen = ImageDraw.Draw(block)
+    for word, tinted, x, length, y in placed:
+        if tinted:
+            box = (x - space / 2, y - size * 0.66, x + length + space / 2, y + size * 0.66)
+            pen.rectangle(box, _ATTRIBUTE_TINT)
+        ink = _ATTRIBUTE_INK if tinted else INK
+        pen.text((x, y), word, ink, _font(size, not tinted), anchor="lm")
+    return block
+
+
+def row(blocks: Sequence[Image.Image], gap: int) -> Image.Image:
+    width = sum(block.width + gap for block in blocks) - gap
+    whole = Image.new("RGB", (width, max(block.height for block in blocks)), PAPER)
+    left = 0
+    for block in blocks:
+        whole.paste(block, (left, 0))
+        left += block.width + gap
+    return whole
+
+
+def column(blocks: Sequence[Image.Image], gap: int) -> Image.Image:
+    flip = Image.Transpose.TRANSPOSE
+    return row([block.transpose(flip) for block in blocks], gap).transpose(flip)

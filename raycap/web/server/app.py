@@ -9,14 +9,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import raycap
 from raycap.config import Dial
-from raycap.config.decoding import CONSTRAINTS
-from raycap.data.images import EXTENSIONS
 from raycap.web.server import schema
-from raycap.web.server.engine import Engine
-from raycap.web.server.hosts import is_loopback, with_host_check
-from raycap.web.server.options import ServerOptions
-from raycap.web.server.service import Service, Submit
-from raycap.web.server.sliders import narrowed
+from raycap.web.server.hosts import with_host_check
+from raycap.web.server.service import Service
 from raycap.web.server.uploads import Uploads, read_settings, read_upload
 
 _HEADERS = {
@@ -46,26 +41,22 @@ _REFUSALS = {
     "constraints cannot all hold.",
     503: "The server is overloaded.",
 }
-_OF_UPLOADS = 400, 408, 413, 415, 422, 503
+_UPLOAD_REFUSALS = 400, 408, 413, 415, 422, 503
 
 
-def create_app(
-    engine: Engine, submit: Submit, options: ServerOptions, host: str = "127.0.0.1"
-) -> FastAPI:
-    """`host` is the address that the server is bound to."""
+def create_app(service: Service) -> FastAPI:
+    options = service.options
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(title="raycap", version=raycap.__version__, docs_url=None, redoc_url=None)
-    if is_loopback(host):
-        app.add_middleware(with_host_check, options.allow_host)
+    app.add_middleware(with_host_check, options.allow_host)
     app.add_middleware(_with_headers)
-    service = Service(engine, submit, options.max_requests)
     uploads = Uploads(options.max_uploads)
 
     async def upload(request: Request) -> tuple[bytes, schema.RequestSettings]:
         service.refuse_if_full()  # Before the upload, too.
         return await read_upload(request, options.max_upload_bytes, uploads)
 
-    @app.post("/caption", **_described(schema.upload_description(), *_OF_UPLOADS))
+    @app.post("/caption", **_described(schema.upload_description(), *_UPLOAD_REFUSALS))
     async def caption(request: Request) -> schema.Captioned:
         """Caption an image."""
         return await service.caption(*await upload(request))
@@ -80,7 +71,7 @@ def create_app(
         """The dials, each with the range in which it helps on a recent image."""
         return await service.dials(key)
 
-    described = _described(schema.upload_description(with_settings=False), *_OF_UPLOADS)
+    described = _described(schema.upload_description(with_settings=False), *_UPLOAD_REFUSALS)
     described["responses"][200] = {"content": {"image/jpeg": {"schema": {"type": "string"}}}}
 
     @app.post("/preview", response_class=Response, **described)
@@ -92,23 +83,7 @@ def create_app(
     @app.get("/model")
     async def model() -> schema.About:
         """What kind of model this is, and its settings."""
-        config = engine.model.config
-        capabilities = config.capabilities
-        return schema.About(
-            family=config.family,
-            decoder="skeleton" if capabilities.attributes else "flat",
-            level=config.level,
-            attention=engine.model.has_attention,
-            settings=engine.tuned.model_dump(
-                include=set(capabilities.settings) - {"prompt", *CONSTRAINTS}, exclude_none=True
-            ),
-            constraints=sorted(CONSTRAINTS.intersection(capabilities.settings)),
-            dials=narrowed(capabilities.dials, engine.sliders.ranges),
-            dials_measured=bool(engine.sliders.ranges),
-            tuned=engine.sliders.tuned,
-            max_upload_bytes=options.max_upload_bytes,
-            image_extensions=sorted(EXTENSIONS),
-        )
+        return service.about()
 
     @app.get("/health")
     async def health() -> schema.Health:
@@ -116,8 +91,8 @@ def create_app(
         return schema.Health(
             requests=service.requests,
             uploads=len(uploads),
-            images_encoded=engine.images_encoded,
-            encoder_batches=engine.encoder_batches,
+            images_encoded=service.images_encoded,
+            encoder_batches=service.encoder_batches,
         )
 
     _add_page(app)

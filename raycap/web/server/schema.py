@@ -1,47 +1,78 @@
-"""What goes over HTTP. The OpenAPI description is made from these types."""
+"""The server's options, and what goes over HTTP. The OpenAPI description comes from these types."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, create_model
 
-from raycap.config import Dial, Section
+from raycap.config import Count, DecodeConfig, Dial, Positive, Prompt, Section
+from raycap.web.server.hosts import host_name
 
-LISTS = "ban", "require"  # The settings that a request may give more than once.
+_LEAST_UPLOADS = 64
+# Narrower than the ranges of DecodeConfig, to bound what one request can cost.
+_REQUEST_LIMITS = {
+    "skeleton_gamma": Field(ge=-10, le=10),
+    "attribute_gamma": Field(ge=-10, le=10),
+    "skeleton_beam": Field(ge=1, le=10),
+    "attribute_beam": Field(ge=1, le=5),
+    "skeleton_words": Field(ge=1, le=40),
+    "attribute_words": Field(ge=0, le=8),
+    "sentences": Field(ge=1, le=10),
+    "candidates": Field(ge=1, le=10),
+    "prompt": Field(max_length=1000),
+    "max_tokens": Field(ge=1, le=256),
+}
 
 
-def _setting(least: float, most: float, meaning: str) -> Any:
-    return Field(None, ge=least, le=most, description=f"{meaning} By default, as tuned.")
+def _named_host(address: str) -> str:
+    if not (name := host_name(address)):
+        raise ValueError(f"{address!r} names no host. Write it like captions.example.com.")
+    return name
 
 
-def _phrases(meaning: str) -> Any:
-    return Field(None, description=f"{meaning} Repeat the field, or put commas between them.")
+class ServerOptions(Section):
+    """The flags of `raycap serve`, and the `args` of a Serve config."""
+
+    model: Annotated[str, Field(min_length=1)]
+    batch_size: Count = 16
+    max_requests: Count = 64  # The most that one replica works on or keeps waiting.
+    max_upload_mb: Positive = 20.0
+    prompt: Prompt | None = None  # For requests that give none.
+    # Names under which a proxy offers a server that is on loopback.
+    allow_host: tuple[Annotated[str, AfterValidator(_named_host)], ...] = ()
+
+    @property
+    def max_uploads(self) -> int:
+        """The most uploads in progress. They cost the model nothing, so they are counted apart."""
+        return max(self.max_requests, _LEAST_UPLOADS)
+
+    @property
+    def max_upload_bytes(self) -> int:
+        return round(self.max_upload_mb * 1e6)
 
 
 class RequestSettings(Section):
-    """A request's settings. The ranges are narrower than a run's, to bound what one can cost."""
+    """What a request may ask for. `AllRequestSettings` adds each field of DecodeConfig."""
 
-    skeleton_gamma: float | None = _setting(-10, 10, "Higher names more things.")
-    attribute_gamma: float | None = _setting(-10, 10, "Higher describes each thing more.")
-    skeleton_beam: int | None = _setting(1, 10, "The skeleton's beam size.")
-    attribute_beam: int | None = _setting(1, 5, "The attributes' beam size.")
-    skeleton_words: int | None = _setting(1, 40, "The longest skeleton of a sentence.")
-    attribute_words: int | None = _setting(0, 8, "The most attributes of a word.")
-    stop_threshold: float | None = _setting(0, 1, "Higher writes more sentences.")
-    sentences: int | None = _setting(1, 10, "The most sentences of a paragraph.")
-    candidates: int | None = _setting(1, 10, "Skeletons to rank with their attributes.")
-    no_repeat: int | None = _setting(0, 10, "Keeps runs of this many words from recurring.")
-    repeat_penalty: float | None = _setting(0, 100, "The cost of a word that is already there.")
-    top_p: float | None = _setting(0, 1, "Above 0, samples from this much of the probability.")
-    temperature: float | None = _setting(0.01, 100, "Of that sampling.")
-    prompt: str | None = Field(None, max_length=1000, description="A vlm model's instruction.")
-    max_tokens: int | None = _setting(1, 256, "The most tokens of a vlm model's caption.")
-    plain: bool | None = Field(None, description="Lower case, without punctuation.")
-    max_chars: int | None = Field(None, ge=1, le=10_000, description="The most characters.")
-    ban: list[str] | None = _phrases("Words or phrases that the caption does not hold.")
-    require: list[str] | None = _phrases("Words or phrases that the caption holds.")
-    prefix: str | None = Field(None, description="The text that the caption starts with.")
     n_best: int | None = Field(None, ge=1, le=10, description="Also list this many, with scores.")
     attention: bool = Field(False, description="Also say where the model looked for each word.")
+
+    def decoding(self) -> dict[str, Any]:
+        """The decoding settings. None keeps the tuned value."""
+        return {name: value for name, value in self if name in DecodeConfig.model_fields}
+
+
+def _optional_setting(name: str) -> Any:
+    field = DecodeConfig.model_fields[name]
+    limits = [_REQUEST_LIMITS[name]] if name in _REQUEST_LIMITS else field.metadata
+    checked: Any = Annotated[field.annotation, Field(), *limits]
+    return checked | None, Field(None, description=field.description)
+
+
+AllRequestSettings = create_model(
+    "AllRequestSettings",
+    __base__=RequestSettings,
+    **{name: _optional_setting(name) for name in DecodeConfig.model_fields},
+)
 
 
 class Attention(BaseModel):
@@ -81,7 +112,7 @@ class About(BaseModel):
     decoder: Literal["skeleton", "flat"]
     level: Literal["sentence", "paragraph"]
     attention: bool
-    settings: dict[str, int | float] = Field(description="Those that this model reads.")
+    settings: dict[str, int | float] = Field(description="The settings that this model reads.")
     constraints: list[str] = Field(description="The constraints that this model can hold to.")
     dials: dict[str, Dial] = Field(description="The settings that lengthen captions as they rise.")
     dials_measured: bool = Field(
@@ -90,15 +121,15 @@ class About(BaseModel):
     )
     tuned: list[str] = Field(description="The settings that are known to have been tuned.")
     max_upload_bytes: int
-    image_extensions: list[str] = Field(description="Of the files that a dataset's images are.")
+    image_extensions: list[str] = Field(description="The file extensions that count as images.")
 
 
 class Health(BaseModel):
     """The counts are of the replica that answers."""
 
     status: Literal["ok"] = "ok"
-    requests: int = Field(description="Being worked on, or waiting.")
-    uploads: int = Field(description="Still arriving.")
+    requests: int = Field(description="Requests being worked on, or waiting.")
+    uploads: int = Field(description="Uploads that are still arriving.")
     images_encoded: int
     encoder_batches: int
 
@@ -110,7 +141,7 @@ class Refusal(BaseModel):
 def upload_description(with_settings: bool = True) -> dict[str, Any]:
     """OpenAPI for the form, which is read by hand so that limits apply before its first byte."""
     image = {"type": "string", "format": "binary", "description": "An image file."}
-    settings = RequestSettings.model_json_schema()["properties"] if with_settings else {}
+    settings = AllRequestSettings.model_json_schema()["properties"] if with_settings else {}
     form = {
         "type": "object",
         "required": ["image"],
@@ -121,5 +152,5 @@ def upload_description(with_settings: bool = True) -> dict[str, Any]:
 
 
 def query_description() -> dict[str, Any]:
-    settings = RequestSettings.model_json_schema()["properties"].items()
+    settings = AllRequestSettings.model_json_schema()["properties"].items()
     return {"parameters": [{"name": name, "in": "query", "schema": it} for name, it in settings]}

@@ -1,83 +1,127 @@
-"""One request's way through the server: admission, pixels or cached features, and the batch."""
+"""One request's way through the server: admission, pixels or cached features, and the batch.
+
+The event loop does no heavy work. Two threads decode images, and one runs the model. A batch is
+whatever arrived while the model was busy, so a lone client waits for nobody.
+"""
 
 import asyncio
 import contextlib
 import hashlib
 import io
 import logging
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import TypeVar
+import math
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, replace
 
+import numpy as np
+from cachetools import LRUCache
 from starlette.exceptions import HTTPException
 
-from raycap.config import Dial
+from raycap.captioner import CaptionJob, load_engine
+from raycap.config import DecodeConfig, Dial
+from raycap.config.decoding import CONSTRAINTS
+from raycap.data.images import EXTENSIONS
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
+from raycap.models.folder import ModelFolder
+from raycap.models.loading import find_model
 from raycap.models.outputs import Hypothesis
-from raycap.web.attention.overlay import picture
-from raycap.web.dials.search import RangeSearch
-from raycap.web.server.engine import CaptionJob, Engine
-from raycap.web.server.schema import Captioned, RequestSettings
-from raycap.web.server.sliders import narrowed
+from raycap.runs import RunFolder
+from raycap.web.dials.search import Range, RangeSearch
+from raycap.web.dials.stored import load_dials, tuned_names
+from raycap.web.overlay import picture
+from raycap.web.server.schema import (
+    About,
+    Attention,
+    Captioned,
+    RequestSettings,
+    Scored,
+    ServerOptions,
+)
 
-# Has `Engine.run` do a job, off the event loop and together with any others that wait.
-Submit = Callable[[CaptionJob], Awaitable[list[Hypothesis] | Exception]]
 _IMAGES_OPEN_AT_ONCE = 2  # A small file can decode to hundreds of megabytes.
 _PREVIEW_SIDE = 1024
-_T = TypeVar("_T")
-
-
-def _as_jpeg(content: bytes) -> bytes:
-    file = io.BytesIO()
-    picture(content, _PREVIEW_SIDE).save(file, "JPEG", quality=90)
-    return file.getvalue()
+_CACHE_BYTES = 128_000_000
+_CACHE_IMAGES = 4096
+_log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, engine: Engine, submit: Submit, max_requests: int) -> None:
-        self._engine, self._submit, self._max_requests = engine, submit, max_requests
-        self._readers = ThreadPoolExecutor(_IMAGES_OPEN_AT_ONCE, "read-image")
-        self.requests = 0
-
-    def refuse_if_full(self) -> None:
-        if self.requests >= self._max_requests:
-            cause = f"The server is busy with {self.requests} requests. Try again in a moment."
-            raise HTTPException(503, cause, {"Retry-After": "1"})
+    def __init__(self, options: ServerOptions, device: str | None = None) -> None:
+        folder = find_model(options.model)
+        self.options = options
+        self.engine = load_engine([str(folder.place)], device)
+        self.engine.tuned = self.engine.settings(prompt=options.prompt)
+        self.requests = self.images_encoded = self.encoder_batches = 0
+        self._ranges, self._tuned_names = _slider_facts(folder)
+        image_bytes = 2 * math.prod(self.engine.model.shape)
+        capacity = min(max(_CACHE_BYTES // image_bytes, 1), _CACHE_IMAGES)
+        self._features = LRUCache[str, list[np.ndarray]](capacity)  # Only the event loop uses it.
+        self._decoders = ThreadPoolExecutor(_IMAGES_OPEN_AT_ONCE, "decode-image")
+        self._model_thread = ThreadPoolExecutor(1, "model")
+        self._waiting: deque[tuple[CaptionJob, Future[None]]] = deque()
 
     async def caption(self, content: bytes, request: RequestSettings) -> Captioned:
         with self._admitted():
             key = await asyncio.to_thread(lambda: hashlib.sha256(content).hexdigest())
-            job = self._job(key, request)
-            if job.features is None:
-                job.pixels = await self._read(self._engine.encoder.transform, content)
-            return await self._finish(job, key, request)
+            settings = self._settings(request)
+            count = request.n_best or 1
+            if key in self._features:
+                job = CaptionJob(settings, count, features=self._features[key])
+            else:
+                decoding = self._decoders.submit(self.engine.decode, content, settings, count)
+                job = await asyncio.wrap_future(decoding)
+            if job.error:
+                raise HTTPException(422, f"image: {job.error}.")
+            return await self._answer(job, key, request)
 
     async def caption_again(self, key: str, request: RequestSettings) -> Captioned:
-        job = self._cached_job(key, request)
+        job = CaptionJob(self._settings(request), request.n_best or 1, features=self._cached(key))
         with self._admitted():
-            return await self._finish(job, key, request)
+            return await self._answer(job, key, request)
 
     async def dials(self, key: str) -> dict[str, Dial]:
         """Each trial is a job of its own, so that other requests are served in between."""
-        job = self._cached_job(key, RequestSettings.checked({}, ""))
-        capabilities = self._engine.model.config.capabilities
-        search = RangeSearch(capabilities, job.settings)
+        features = self._cached(key)
+        search = RangeSearch(self.engine.model.config.capabilities, self.engine.tuned)
         with self._admitted():
             for settings in search.trials():
-                search.record(await self._generate(replace(job, settings=settings)))
-        return narrowed(capabilities.dials, search.ranges)
+                job = CaptionJob(settings, features=features)
+                await self._run(job)
+                search.record(job.hypotheses)
+        return self._dials_within(search.ranges)
 
     async def preview(self, content: bytes) -> bytes:
         with self._admitted():
-            return await self._read(_as_jpeg, content)
+            try:
+                return await asyncio.wrap_future(self._decoders.submit(_as_jpeg, content))
+            except BadSample as error:
+                raise HTTPException(422, f"image: {error}.") from None
 
-    async def _read(self, reader: Callable[[bytes], _T], content: bytes) -> _T:
-        try:
-            return await asyncio.wrap_future(self._readers.submit(reader, content))
-        except BadSample as error:
-            raise HTTPException(422, f"image: {error}.") from None
+    def about(self) -> About:
+        config = self.engine.model.config
+        capabilities = config.capabilities
+        numbers = set(capabilities.settings) - {"prompt", *CONSTRAINTS}
+        return About(
+            family=config.family,
+            decoder="skeleton" if capabilities.attributes else "flat",
+            level=config.level,
+            attention=self.engine.model.has_attention,
+            settings=self.engine.tuned.model_dump(include=numbers, exclude_none=True),
+            constraints=sorted(CONSTRAINTS.intersection(capabilities.settings)),
+            dials=self._dials_within(self._ranges),
+            dials_measured=bool(self._ranges),
+            tuned=self._tuned_names,
+            max_upload_bytes=self.options.max_upload_bytes,
+            image_extensions=sorted(EXTENSIONS),
+        )
+
+    def refuse_if_full(self) -> None:
+        if self.requests >= self.options.max_requests:
+            cause = f"The server is busy with {self.requests} requests. Try again in a moment."
+            raise HTTPException(503, cause, {"Retry-After": "1"})
 
     @contextlib.contextmanager
     def _admitted(self) -> Iterator[None]:
@@ -88,38 +132,86 @@ class Service:
         finally:
             self.requests -= 1
 
-    def _job(self, key: str, request: RequestSettings) -> CaptionJob:
-        settings = self._engine.tuned.updated(**request.model_dump(exclude={"attention", "n_best"}))
+    def _settings(self, request: RequestSettings) -> DecodeConfig:
         try:
-            self._engine.model.check_settings(settings)
+            return self.engine.settings(**request.decoding())
         except RaycapError as error:
             raise HTTPException(422, str(error)) from None
-        return CaptionJob(settings, features=self._engine.cache.get(key), count=request.n_best or 1)
 
-    def _cached_job(self, key: str, request: RequestSettings) -> CaptionJob:
-        job = self._job(key, request)
-        if job.features is None:
+    def _cached(self, key: str) -> list[np.ndarray]:
+        if key not in self._features:
             raise HTTPException(404, "This replica has no image of that key. POST it to /caption.")
-        return job
+        return self._features[key]
 
-    async def _generate(self, job: CaptionJob) -> list[Hypothesis]:
-        found = await self._submit(job)
-        if isinstance(found, RaycapError) and job.settings.constraints:
-            raise HTTPException(422, str(found))
-        if isinstance(found, Exception):
-            logging.getLogger(__name__).error("The model failed.", exc_info=found)
-            known = isinstance(found, RaycapError)
-            raise HTTPException(500, str(found) if known else "The model failed: see its log.")
-        return found
-
-    async def _finish(self, job: CaptionJob, key: str, request: RequestSettings) -> Captioned:
-        found = await self._generate(job)
-        assert job.features is not None
-        self._engine.cache[key] = job.features
-        scored = await asyncio.to_thread(self._engine.scored, job.features, found)
+    async def _answer(self, job: CaptionJob, key: str, request: RequestSettings) -> Captioned:
+        await self._run(job)
+        self._features[key] = [row.copy() for row in job.features]  # A view would hold its batch.
         return Captioned(
-            **scored[0].model_dump(exclude={"score"}),
+            **job.best(),
             key=key,
-            attention=self._engine.attention(found[0]) if request.attention else None,
-            n_best=scored if request.n_best else None,
+            attention=self._attention(job.hypotheses[0]) if request.attention else None,
+            n_best=[Scored(**asdict(one)) for one in job.captions] if request.n_best else None,
         )
+
+    async def _run(self, job: CaptionJob) -> None:
+        """Finish the job on the model's thread, together with any others that wait."""
+        finished: Future[None] = Future()
+        self._waiting.append((job, finished))
+        self._model_thread.submit(self._run_batch)
+        await asyncio.wrap_future(finished)
+        if isinstance(job.error, RaycapError) and job.settings.constraints:
+            raise HTTPException(422, str(job.error))
+        if job.error:
+            _log.error("The model failed.", exc_info=job.error)
+            known = isinstance(job.error, RaycapError)
+            raise HTTPException(500, str(job.error) if known else "The model failed: see its log.")
+
+    def _run_batch(self) -> None:
+        """Called once for each job, so it finds none waiting if earlier batches took them all."""
+        batch: list[tuple[CaptionJob, Future[None]]] = []
+        while self._waiting and len(batch) < self.options.batch_size:
+            job, finished = self._waiting.popleft()
+            if finished.set_running_or_notify_cancel():
+                batch.append((job, finished))
+        new_images = sum(not job.features for job, _ in batch)
+        self.images_encoded += new_images
+        self.encoder_batches += bool(new_images)
+        self.engine.run([job for job, _ in batch])
+        for _, finished in batch:
+            finished.set_result(None)
+
+    def _attention(self, found: Hypothesis) -> Attention | None:
+        if not self.engine.model.has_attention:
+            return None
+        # The transform squashes the image to a square and crops that in the centre.
+        encoder = self.engine.encoders[0].config
+        side = encoder.resize or encoder.size
+        near = (side - encoder.size) // 2 / side
+        far = near + encoder.size / side
+        cells = math.isqrt(self.engine.model.shape[0])
+        maps = found.attention.astype(np.float64).round(5).reshape(-1, cells, cells)
+        return Attention(box=(near, near, far, far), maps=maps.tolist())
+
+    def _dials_within(self, ranges: dict[str, Range]) -> dict[str, Dial]:
+        dials = dict(self.engine.model.config.capabilities.dials)
+        for name in dials.keys() & ranges.keys():
+            dials[name] = replace(dials[name], min=ranges[name][0], max=ranges[name][1])
+        return dials
+
+
+def _slider_facts(folder: ModelFolder) -> tuple[dict[str, Range], list[str]]:
+    """The dials' measured ranges, and the names of the settings that were tuned."""
+    try:
+        measured = load_dials(folder)
+        run = RunFolder(folder.place.parent)
+        tuning = run.read(run.tune_results) if run.model == folder.place else None
+    except RaycapError as error:  # Captioning needs neither file, so a damaged one is no stop.
+        _log.warning("%s", error)
+        return {}, []
+    return measured.ranges if measured else {}, tuned_names(tuning, folder.decoding())
+
+
+def _as_jpeg(content: bytes) -> bytes:
+    file = io.BytesIO()
+    picture(content, _PREVIEW_SIDE).save(file, "JPEG", quality=90)
+    return file.getvalue()

@@ -13,14 +13,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
 from raycap.errors import RaycapError
-from raycap.web.server.schema import LISTS, RequestSettings
+from raycap.web.server.schema import AllRequestSettings, RequestSettings
 
 SECONDS_TO_UPLOAD = 60.0
 SECONDS_OF_GRACE = 2.0  # Until then, an upload is not judged by its speed.
 _FORM_BYTES = 16_384  # Besides the image: boundaries, headers and settings.
 _MOST_FIELDS = 128
 _MOST_CHARACTERS = 64
-_TEXTS = "prompt", "prefix", *LISTS  # They have limits of their own.
+_LISTS = "ban", "require"  # The settings that a request may give more than once.
+_TEXTS = "prompt", "prefix", *_LISTS  # They have their own limits of length.
 _HOW = "Send multipart/form-data with a file in the field 'image': curl -F image=@photo.jpg"
 
 
@@ -33,10 +34,11 @@ class _Upload:
 
 
 class Uploads:
-    """Those in progress. Unbounded, stalled ones would take every slot that Ray Serve has."""
+    """The uploads in progress. Without a bound, stalled ones would keep all other clients out."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._open = most, set[_Upload]()
+        self._most = most
+        self._open: set[_Upload] = set()
 
     def __len__(self) -> int:
         return len(self._open)
@@ -61,7 +63,8 @@ class Uploads:
     def _displace_slowest(self) -> None:
         """Refusing the newcomer instead would let stalled clients keep all others out."""
         now = time.monotonic()
-        if not (old := [one for one in self._open if now - one.began > SECONDS_OF_GRACE]):
+        old = [one for one in self._open if now - one.began > SECONDS_OF_GRACE]
+        if not old:
             cause = f"The server is busy with {len(self)} uploads. Try again in a moment."
             raise HTTPException(503, cause, {"Retry-After": "1"})
         slowest = min(old, key=lambda one: one.received / (now - one.began))
@@ -107,12 +110,12 @@ def read_settings(fields: Iterable[tuple[str, str]]) -> RequestSettings:
             continue
         if name not in _TEXTS and max(len(name), len(value)) > _MOST_CHARACTERS:
             raise HTTPException(422, f"{name[:_MOST_CHARACTERS]}: too long for a setting.")
-        if name in LISTS:
+        if name in _LISTS:
             given.setdefault(name, []).append(value)
         else:
             given[name] = value
     try:
-        return RequestSettings.checked(given, "")
+        return AllRequestSettings.checked(given, "")
     except RaycapError as error:
         raise HTTPException(422, str(error)) from None
 

@@ -4,35 +4,68 @@ import itertools
 import re
 from collections.abc import Iterator
 
+import typer
+
+from raycap.cli.options import CopyTo, Data, DataOptions, Overwrite, Sidecar, with_option_groups
 from raycap.config import DataConfig
 from raycap.data import images
 from raycap.data.samples import BadSample, Entry, Problem, Record, warn_problems
 from raycap.data.shards import ShardSet
 from raycap.data.sources import CaptionTable, open_source
 from raycap.data.sources.streaming import stream_samples, whole_shards
-from raycap.delivery import Delivery, SourceImage, Sources
+from raycap.delivery import Delivery, DeliveryOptions, SourceImage, Sources
 from raycap.delivery.paths import common_folder, is_below
 from raycap.progress import Progress, say
 from raycap.storage import Location
 from raycap.text.keywords import keywords
-from raycap.text.parsers import Parser, load_parser
+from raycap.text.parsers import load_parser
 from raycap.text.tokens import normalise
+
+commands = typer.Typer()
 
 _Captioned = tuple[SourceImage, Entry]
 
 
-def deliver(data: str, config: DataConfig, delivery: Delivery) -> Iterator[Problem]:
+@commands.command()
+@with_option_groups
+def deliver(
+    captions: Data,
+    options: DataOptions,
+    sidecar: Sidecar = None,
+    copy_to: CopyTo = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a dataset's captions to sidecar files, or into copies of its images.
+
+    Needs no model. CAPTIONS is any dataset, such as a table from `raycap caption --out` or from the
+    server's page that you have corrected.
+    """
+    if not (sidecar or copy_to):
+        raise typer.BadParameter("Give --sidecar txt, --sidecar xmp or --copy-to DIR.")
+    failed = False
+    with Delivery(DeliveryOptions(None, sidecar, copy_to, overwrite)) as delivery:
+        for problem in _deliver_all(captions, options.config().data, delivery):
+            say(f"Error: {problem.where}: {problem.cause}.")
+            failed = True
+    print(f"Delivered the captions of {delivery.delivered:,} images")
+    raise typer.Exit(int(failed))
+
+
+def _deliver_all(data: str, config: DataConfig, delivery: Delivery) -> Iterator[Problem]:
     """Yields what could not be delivered, which costs the other images nothing."""
     source = open_source(data, config)
     warn_problems([], source.warnings)
     if isinstance(source, ShardSet):
         source = whole_shards(source, config.skip_damaged)
         delivery.check(Sources([], [], [shard.location for shard in source.shards]))
-        items, total = _packed(source), None
+        items = _packed(source)
+        total = None
     else:
-        items, total = _of_table(source, config, delivery), len(source.records)
+        items = _of_table(source, config, delivery)
+        total = len(source.records)
     yield from source.problems
-    parser, stale = load_parser("chunker"), []
+    parser = load_parser("chunker")
+    stale = []
     with Progress("deliver", total, "images") as progress:
         for item in items:
             progress.advance()
@@ -43,10 +76,12 @@ def deliver(data: str, config: DataConfig, delivery: Delivery) -> Iterator[Probl
             outputs, problems = delivery.wanting(image)
             yield from problems
             if outputs:
-                texts, words = entry.captions or entry.paragraphs, _keywords(entry, parser)
+                texts = entry.captions or entry.paragraphs
+                words = _stated_keywords(entry) or entry.tags or keywords(*parser.parse(texts[:1]))
                 line = {"caption": texts[0], "captions": texts, "keywords": words}
                 yield from delivery.write(outputs, image, line)
-                stale += _stale_keywords(entry)[:1] if delivery.has_keywords else []
+                if delivery.has_keywords:
+                    stale += _stale_keywords(entry)[:1]
     if stale:
         say(
             f"Warning: {len(stale):,} rows have a keyword that is not in their caption, such as "
@@ -58,38 +93,38 @@ def _of_table(
     table: CaptionTable, config: DataConfig, delivery: Delivery
 ) -> Iterator[_Captioned | Problem]:
     records = list(table.records.values())
-    files = [(r.image, r.entry) for r in records if isinstance(r.image, Location)]
+    files = [(x.image, x.entry) for x in records if isinstance(x.image, Location)]
     packed = [record for record in records if not isinstance(record.image, Location)]
     folders = {file.parent for file, _ in files}
-    root = table.file if table.file.is_dir() else table.file.parent
-    root = Location.of(config.images) if config.images else root
+    if config.images:
+        root = Location.of(config.images)
+    else:
+        root = table.file if table.file.is_dir() else table.file.parent
     if not all(is_below(file, root) for file, _ in files):
         root = common_folder(folders)
-    loose = [(SourceImage(x.uri, e.image_id, x.relative_to(root), x), e) for x, e in files]
-    delivery.check(
-        Sources([image for image, _ in loose], sorted(folders), [table.file] * bool(packed))
-    )
+    loose = [
+        (SourceImage(file.uri, entry.image_id, file.relative_to(root), file), entry)
+        for file, entry in files
+    ]
+    containers = [table.file] if packed else []
+    delivery.check(Sources([image for image, _ in loose], sorted(folders), containers))
     return itertools.chain(loose, _packed(packed))
 
 
 def _packed(source: ShardSet | list[Record]) -> Iterator[_Captioned | Problem]:
+    """Images that lie inside another file: a shard, an archive or a table."""
     for item in stream_samples(source):
         if isinstance(item, Problem):
             yield item
             continue
         name = item.entry.file_name
         try:
-            # Parquet may know an image only by its hash.
-            name += "" if images.has_image_extension(name) else f".{images.check(item.image)}"
+            if not images.has_image_extension(name):  # Parquet may know an image only by its hash.
+                name += f".{images.check(item.image)}"
         except BadSample as error:
             yield Problem(item.key, str(error))
         else:
             yield SourceImage(item.key, item.entry.image_id, name, content=item.image), item.entry
-
-
-def _keywords(entry: Entry, parser: Parser) -> list[str]:
-    texts = entry.captions or entry.paragraphs
-    return _stated_keywords(entry) or entry.tags or keywords(parser.parse(texts[:1])[0])
 
 
 def _stated_keywords(entry: Entry) -> list[str]:

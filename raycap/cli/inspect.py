@@ -1,0 +1,244 @@
+"""`raycap inspect`: what raycap sees in a dataset. It writes nothing and starts no Ray."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, TypeVar
+
+import typer
+from typer import Option
+
+from raycap.cli.options import Data, DataOptions, Json, SkipDamaged, with_option_groups
+from raycap.cli.output import plain, print_json
+from raycap.config import DataConfig, TextConfig
+from raycap.data import images, statistics
+from raycap.data.batching import sample_batches
+from raycap.data.rejects import ReadStats
+from raycap.data.samples import SPLITS, BadSample, Entry, Problem, Sample, warn_problems
+from raycap.data.shards import DamagedShard, Shard, read_shard
+from raycap.data.shards.sample_texts import unused_warning
+from raycap.data.shards.shard_set import ShardSet, as_problem, check_size
+from raycap.data.sources import CaptionTable, open_source
+from raycap.data.sources.validation import check_images, image_digest, split_records
+from raycap.data.splits import assign_splits
+from raycap.errors import RaycapError
+from raycap.progress import Progress, say
+from raycap.storage import thread_map
+from raycap.text.tokens import normalise
+from raycap.text.word_counts import coverage, english_warning, unknown_warning
+
+commands = typer.Typer()
+
+T = TypeVar("T")
+QUICK_IMAGES, QUICK_SHARDS = 2000, 8
+_BATCH = 256
+_MOST_PRINTED = 20
+_SLOW = "inspect: reading every image. --quick looks at a sample, in seconds."
+
+
+@dataclass(frozen=True)
+class Inspection:
+    format: str
+    entries: list[Entry]  # The usable images, each with its split.
+    problems: list[Problem]
+    warnings: list[str]
+    read_stats: ReadStats
+    shared: list[dict[str, list[str]]]  # Images that are in several splits.
+    damage: DamagedShard | None = None  # The error of the first damaged shard.
+
+    def summary(self, text: TextConfig | None = None) -> dict[str, Any]:
+        text = text or TextConfig()
+        threshold = text.skeleton_threshold
+        splits = Counter(entry.split for entry in self.entries)
+        lengths, trained, held_out = Counter[int](), Counter[str](), Counter[str]()
+        for entry in self.entries:
+            for words in map(normalise, entry.captions or entry.paragraphs):
+                lengths[len(words)] += 1
+                counts = trained if entry.split == "train" else held_out
+                counts.update(words)
+        warnings = [
+            english_warning(trained + held_out),
+            None if text.rare_words else unknown_warning(trained, threshold),
+            statistics.markup_warning(self.entries),
+            statistics.leak_warning(self.shared),
+        ]
+        return {
+            "format": self.format,
+            "images": len(self.entries),
+            "captions": sum(len(entry.captions) for entry in self.entries),
+            "paragraphs": sum(len(entry.paragraphs) for entry in self.entries),
+            "tagged_images": sum(bool(entry.tags) for entry in self.entries),
+            "splits": {split: splits[split] for split in SPLITS},
+            "account": asdict(self.read_stats),
+            "caption_words": statistics.length_stats(lengths),
+            "vocabulary": coverage(trained, threshold),
+            "decompositions": statistics.example_parses(self.entries),
+            "in_several_splits": self.shared,
+            "problems": list(map(asdict, self.problems)),
+            "warnings": [*self.warnings, *filter(None, warnings)],
+        }
+
+    def listing(self) -> Iterator[dict[str, Any]]:
+        for entry in self.entries:
+            line = {"key": entry.file_name, "split": entry.split, "captions": entry.captions}
+            more = {"paragraphs": entry.paragraphs, "tags": entry.tags}
+            yield line | {name: texts for name, texts in more.items() if texts}
+
+
+@commands.command()
+@with_option_groups
+def inspect(
+    data: Data,
+    options: DataOptions,
+    skip_damaged: SkipDamaged = False,
+    as_json: Json = False,
+    listing: Annotated[bool, Option("--list", help="List the images, as JSON Lines.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Look at a sample only.")] = False,
+) -> None:
+    """Check a dataset before training.
+
+    Prints its format, splits, caption lengths, vocabulary size, a few parsed captions, and the rows
+    and images that cannot be used.
+    """
+    config = options.config(skip_damaged=skip_damaged)
+    found = inspect_dataset(data, config.data, quick)
+    if listing:
+        for line in found.listing():
+            print_json(line)
+        warn_problems(found.problems, found.warnings)
+    elif as_json:
+        print_json(found.summary(config.text), indent=1)
+    else:
+        _print_summary(found.summary(config.text))
+    if found.damage:
+        raise found.damage
+    if not found.entries:
+        raise RaycapError(f"{data}: holds no usable sample.")
+
+
+def inspect_dataset(data: str, config: DataConfig, quick: bool = False) -> Inspection:
+    source = open_source(data, config, quick)
+    if isinstance(source, CaptionTable):
+        return _inspect_table(source, config, quick)
+    return _inspect_shards(source, config, quick)
+
+
+def _inspect_table(table: CaptionTable, config: DataConfig, quick: bool) -> Inspection:
+    records = list(table.records.values())
+    if table.is_partial:
+        table.warnings.append("--quick: the counts are of the beginning of each long caption file.")
+    if quick and len(records) > QUICK_IMAGES:
+        table.warnings.append(f"--quick: {QUICK_IMAGES:,} of {len(records):,} images were opened.")
+        records = _sample_evenly(records, QUICK_IMAGES)
+    elif len(records) > 10 * QUICK_IMAGES:
+        say(_SLOW)
+    digests = check_images(table, records)
+    entries = [record.entry for record in split_records(table, config)]
+    shared = statistics.find_split_leaks(
+        [(entry, digests[entry.file_name]) for entry in entries if entry.file_name in digests]
+    )
+    stats = table.account()
+    warnings = table.warnings + _limit_warnings(stats, table.problems, config)
+    return Inspection(table.format, entries, table.problems, warnings, stats, shared)
+
+
+def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspection:
+    shards, warnings = found.shards, list(found.warnings)
+    if quick:
+        shards = _sample_evenly(shards, QUICK_SHARDS)
+        warnings.append(
+            f"--quick: the counts are of up to {QUICK_IMAGES:,} samples from the beginnings of "
+            f"{len(shards):,} of the {len(found.shards):,} shards."
+        )
+    elif len(shards) > 10 * QUICK_SHARDS:
+        say(_SLOW)
+    items, damages = [], []
+    unused: list[str] = []
+    limit = QUICK_IMAGES // len(shards) if quick else None
+    with Progress("inspect", len(shards), "shards") as progress:
+        for shard in shards:
+            try:
+                # A damaged shard is dropped whole, however much of it could be read.
+                items += list(_read(shard, config, limit, unused))
+            except DamagedShard as error:
+                damages.append(error)
+            progress.advance()
+    warnings += [warning for warning in unused if warning not in warnings]
+    usable = [item for item in items if not isinstance(item, Problem)]
+    rejects = [item for item in items if isinstance(item, Problem)]
+    entries = [entry for entry, _ in usable]
+    assign_splits(entries, config)
+    stats = ReadStats.of_shards(len(entries), rejects)
+    warnings += _limit_warnings(stats, rejects, config)
+    if found.account and not (rejects or damages or quick):
+        stats = found.account
+    problems = [*found.problems, *map(as_problem, damages), *rejects]
+    damage = damages[0] if damages and not config.skip_damaged else None
+    shared = statistics.find_split_leaks(usable)
+    return Inspection("WebDataset shards", entries, problems, warnings, stats, shared, damage)
+
+
+def _read(
+    shard: Shard, config: DataConfig, limit: int | None, unused: list[str]
+) -> Iterator[tuple[Entry, bytes] | Problem]:
+    """Yield (entry, image digest) or a Problem. Put the first unused-text warning in `unused`."""
+
+    def checked(item: Sample | Problem) -> tuple[Entry, bytes] | Problem:
+        if isinstance(item, Problem):
+            return item
+        try:
+            images.check(item.image)
+            item.entry.split_hash(config.group)
+        except BadSample as error:
+            return Problem(f"{shard.location}: {item.key}", str(error))
+        return item.entry, image_digest(item.image)
+
+    check_size(shard)
+    items = itertools.islice(read_shard(shard), limit)
+    for batch in sample_batches(items, _BATCH):
+        for item in batch:
+            if isinstance(item, Sample) and item.unused_text and not unused:
+                unused.append(unused_warning(f"{shard.location}: {item.key}", item.unused_text))
+        yield from thread_map(checked, batch)
+
+
+def _sample_evenly(items: list[T], limit: int) -> list[T]:
+    count = min(len(items), limit)
+    return [items[number * len(items) // count] for number in range(count)]
+
+
+def _limit_warnings(stats: ReadStats, problems: list[Problem], config: DataConfig) -> list[str]:
+    excess = stats.limit_error(problems, config.max_rejected)
+    return [f"A run would stop: {excess}"] if excess else []
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    print(f"format:   {summary['format']}")
+    splits = ", ".join(f"{count:,} {split}" for split, count in summary["splits"].items())
+    print(f"images:   {summary['images']:,} ({splits})")
+    print(f"captions: {summary['captions']:,}")
+    if summary["paragraphs"] or summary["tagged_images"]:
+        also = "{paragraphs:,} paragraphs, {tagged_images:,} images with tags"
+        print(f"also:     {also.format(**summary)}")
+    lengths = "{min} to {max} words, median {median}, 99% at most {p99}"
+    print(f"lengths:  {lengths.format(**summary['caption_words'])}")
+    words = (
+        "{kept:,} of {words:,} reach the threshold of {threshold}, "
+        "and the rarer ones are {unknown_share:.1%} of the training text"
+    )
+    print(f"words:    {words.format(**summary['vocabulary'])}")
+    for number, parse in enumerate(summary["decompositions"]):
+        pairs = zip(parse["skeleton"], parse["attributes"], strict=True)
+        parts = [f"[{' '.join([*before, word])}]" if before else word for word, before in pairs]
+        print(f"{'' if number else 'parses:':10}{plain(' '.join(parts))[:200]}")
+    counts = "{read:,} {unit} = {used:,} used + {rejected:,} rejected"
+    print(f"read:     {counts.format(**summary['account'])}")
+    problems = summary["problems"]
+    print(f"problems: {len(problems):,}")
+    for problem in problems[:_MOST_PRINTED]:
+        print(f"  {plain(problem['where'])}: {plain(problem['cause'])}")
+    if len(problems) > _MOST_PRINTED:
+        print(f"  and {len(problems) - _MOST_PRINTED:,} more, which --json lists")
+    for warning in summary["warnings"]:
+        print(f"warning:  {plain(warning)}")
