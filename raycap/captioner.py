@@ -19,10 +19,10 @@ from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
 from raycap.models.base import CaptionModel, Ensemble
 from raycap.models.confidence import Calibration
-from raycap.models.loading import LoadedModel, load_ensemble
 from raycap.models.outputs import Hypothesis, as_asked
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.models.vision.inputs import ImageLike, each_image, to_pixels
+from raycap.runs.loading import LoadedModel, load_ensemble
 from raycap.storage.filesystem import location_on
 from raycap.text.keywords import keywords
 

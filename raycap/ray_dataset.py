@@ -9,11 +9,12 @@ import pyarrow as pa
 
 from raycap.config import DataConfig
 from raycap.data.batching import bounded_batches
+from raycap.data.readers import open_source
+from raycap.data.readers.parquet import EmbeddedImage
+from raycap.data.readers.streaming import split_records, with_embedded
+from raycap.data.readers.table import CaptionTable
 from raycap.data.samples import BadSample, Entry, Problem, Record, warn_problems
 from raycap.data.shards import Shard, ShardSet, check_size, read_shard
-from raycap.data.sources import CaptionTable, open_source
-from raycap.data.sources.formats.parquet import EmbeddedImage
-from raycap.data.sources.validation import split_records, with_embedded
 from raycap.errors import RaycapError
 from raycap.runtime.cluster import keep_ray_running
 from raycap.storage import thread_map

@@ -16,10 +16,10 @@ from raycap.cli.output import plain, print_json
 from raycap.config import AuditConfig, DataConfig
 from raycap.data.duplicates import DuplicateFinder
 from raycap.data.findings import Audit, AuditedImage, Finding
+from raycap.data.readers import open_source
+from raycap.data.readers.streaming import stream_samples, whole_shards
 from raycap.data.samples import BadSample, Entry, Problem, Record, Sample, warn_problems
 from raycap.data.shards import ShardSet
-from raycap.data.sources import open_source
-from raycap.data.sources.streaming import stream_samples, whole_shards
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
 from raycap.progress import Progress, say

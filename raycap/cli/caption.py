@@ -20,10 +20,10 @@ from raycap.data.shards import DamagedShard, Shard, find_shards, read_shard
 from raycap.data.shards.shard_set import as_problem
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
 from raycap.delivery import Delivery, DeliveryOptions, Output, SourceImage, Sources
-from raycap.delivery.paths import common_folder, real_name
+from raycap.delivery.output import common_folder, real_name
 from raycap.errors import ConstraintsNotMet, RaycapError
 from raycap.progress import Progress, say
-from raycap.recipes.ignored import warn_of
+from raycap.progress import warn_of_ignored as warn_of
 from raycap.storage import Location
 from raycap.storage.remote import TransientError
 
@@ -92,7 +92,7 @@ def caption(
         import torch
 
         from raycap.captioner import load_engine
-        from raycap.models.loading import find_model
+        from raycap.runs.loading import find_model
         from raycap.web.attention import AttentionFiles
 
         engine = load_engine([model, *(others or [])])

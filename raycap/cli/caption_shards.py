@@ -43,8 +43,8 @@ def caption_shards(
     `raycap caption`, and default to the values tuned for the model.
     """
     from raycap.batch_captioner import ShardCaptioner
-    from raycap.models.loading import find_model, is_downloaded
     from raycap.models.vision.encoder import DESCRIPTION, worker_memory
+    from raycap.runs.loading import find_model, is_downloaded
 
     place = Location.of(out)
     folder = find_model(model)

@@ -14,13 +14,14 @@ from raycap.cli.output import plain, print_json
 from raycap.config import DataConfig, TextConfig
 from raycap.data import images, statistics
 from raycap.data.batching import sample_batches
+from raycap.data.readers import open_source
+from raycap.data.readers.streaming import check_images, image_digest, split_records
+from raycap.data.readers.table import CaptionTable
 from raycap.data.rejects import ReadStats
 from raycap.data.samples import SPLITS, BadSample, Entry, Problem, Sample, warn_problems
 from raycap.data.shards import DamagedShard, Shard, read_shard
 from raycap.data.shards.sample_texts import unused_warning
 from raycap.data.shards.shard_set import ShardSet, as_problem, check_size
-from raycap.data.sources import CaptionTable, open_source
-from raycap.data.sources.validation import check_images, image_digest, split_records
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
 from raycap.progress import Progress, say

@@ -13,12 +13,13 @@ from raycap.cli.options import DataOptions, Json, SkipDamaged, with_option_group
 from raycap.cli.output import print_json, print_scores
 from raycap.config import AuditConfig, DataConfig
 from raycap.data.listing import list_files
+from raycap.data.readers import open_captions, open_source
+from raycap.data.readers.image_files import ImageFiles
+from raycap.data.readers.streaming import stream_samples, whole_shards
+from raycap.data.readers.table import CaptionTable
 from raycap.data.samples import Entry, Problem, Record, Sample, warn_problems
 from raycap.data.shards import DamagedShard, ShardSet, read_shard
 from raycap.data.shards.shard_set import as_problem
-from raycap.data.sources import CaptionTable, open_captions, open_source
-from raycap.data.sources.image_files import ImageFiles
-from raycap.data.sources.streaming import stream_samples, whole_shards
 from raycap.errors import RaycapError
 from raycap.metrics.coco_eval import JAVA_TOOLS, METRICS, compute_metrics
 from raycap.metrics.results import Reference, ResultsOptions, match_references, read_results

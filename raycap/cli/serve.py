@@ -143,7 +143,8 @@ def _serve_on(cluster: Cluster, options: ServerOptions, host: str, port: int) ->
 def _checked_model(model: str, prompt: str | None) -> tuple[str, list[Location]]:
     """The model's name for a replica, which has another working folder, and the files it needs."""
     from raycap.captioner import load_engine
-    from raycap.models.loading import find_model, is_downloaded, is_on_hub, is_pretrained
+    from raycap.models.hub import is_on_hub
+    from raycap.runs.loading import find_model, is_downloaded, is_pretrained
 
     load_engine([model], "cpu").settings(prompt=prompt)  # A mistake shows before Ray is joined.
     if is_on_hub(model):

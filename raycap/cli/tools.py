@@ -139,9 +139,9 @@ def export(model: Model, out: Out) -> None:
 
     The folder's README.md has the code that captions with it.
     """
-    from raycap.models.loading import find_model
     from raycap.models.vlm.config import VLMConfig
     from raycap.models.vlm.export import export_merged
+    from raycap.runs.loading import find_model
     from raycap.storage import Location
 
     place = Location.of(out)
@@ -183,7 +183,7 @@ def fetch(
 def fetch_one(name: str) -> str:
     """Fetch stanza's models, jars, SigLIP or all that a recipe needs, and say what is now here."""
     from raycap.config import AuditConfig
-    from raycap.jvm.jars import BUNDLES, fetch_jars, jars_folder
+    from raycap.jvm import BUNDLES, fetch_jars, jars_folder
     from raycap.recipes import load_config
     from raycap.text.parsers import fetch_parser
 

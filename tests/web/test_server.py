@@ -19,7 +19,7 @@ from raycap import Captioner, RaycapError
 from raycap.config import DecodeConfig
 from raycap.config.decoding import CONSTRAINTS
 from raycap.models.confidence import Probit
-from raycap.models.loading import load_model
+from raycap.runs.loading import load_model
 from raycap.storage import Location
 from raycap.web.server import uploads
 from raycap.web.server.schema import AllRequestSettings, ServerOptions

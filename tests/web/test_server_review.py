@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from raycap import Captioner
 from raycap.cli import app
 from raycap.config import DataConfig
-from raycap.data.sources.source import open_source
+from raycap.data.readers import open_source
 from tests.served import drop, noise, png, serving, tiny_model
 
 pytestmark = pytest.mark.browser

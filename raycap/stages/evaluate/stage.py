@@ -13,11 +13,10 @@ from raycap.captioner import CaptionEngine, CaptionJob
 from raycap.config import DecodeConfig, EvaluateConfig
 from raycap.data.cache import Block, DatasetIndex, with_readers
 from raycap.data.samples import Entry
-from raycap.metrics.diagnostics import MIN_IMAGES, quality_by_confidence
 from raycap.metrics.bootstrap import Counts, mean_counts
 from raycap.metrics.coco_eval import JAVA_TOOLS, compute_metrics
+from raycap.metrics.diagnostics import MIN_IMAGES, quality_by_confidence, tag_counts
 from raycap.metrics.scorer import ONE_IMAGE_WARNING
-from raycap.metrics.tags import tag_counts
 from raycap.models.confidence import Calibration
 from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder

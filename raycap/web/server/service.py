@@ -26,9 +26,9 @@ from raycap.data.images import EXTENSIONS
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
-from raycap.models.loading import find_model
 from raycap.models.outputs import Hypothesis
 from raycap.runs import RunFolder
+from raycap.runs.loading import find_model
 from raycap.web.dials.search import Range, RangeSearch
 from raycap.web.dials.stored import load_dials, tuned_names
 from raycap.web.overlay import picture
