@@ -34,7 +34,7 @@ def read_dataset(data: str, config: DataConfig, columns: Sequence[str]) -> Any:
         thread_map(check_size, source.shards)
     else:
         pieces = _pieces(source, config)
-        source.account().check_limit(source.file, source.problems, config.max_rejected)
+        source.read_stats().check_limit(source.file, source.problems, config.max_rejected)
     more = [name for name in columns if name not in _COLUMNS]
     warn_problems(source.problems, [*source.warnings, *_unknown_fields(source, more)])
     keep_ray_running()

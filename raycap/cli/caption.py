@@ -22,8 +22,7 @@ from raycap.data.shards.tars import MAX_MEMBER_BYTES
 from raycap.delivery import Delivery, DeliveryOptions, Output, SourceImage, Sources
 from raycap.delivery.output import common_folder, real_name
 from raycap.errors import ConstraintsNotMet, RaycapError
-from raycap.progress import Progress, say
-from raycap.progress import warn_of_ignored as warn_of
+from raycap.progress import Progress, say, warn_of_ignored
 from raycap.storage import Location
 from raycap.storage.remote import TransientError
 
@@ -132,7 +131,7 @@ def caption(
 def _warn_of_unread(overrides: dict[str, Setting], engine: "CaptionEngine") -> None:
     unread = overrides.keys() - engine.model.config.capabilities.settings - {"plain"}
     given = [name for name, value in overrides.items() if value is not None]
-    warn_of(dict.fromkeys(unread, "this model has no such decoding setting"), given)
+    warn_of_ignored(dict.fromkeys(unread, "this model has no such decoding setting"), given)
 
 
 def _print_line(line: dict[str, Any], as_json: bool) -> None:

@@ -12,13 +12,13 @@ from raycap.config.decoding import Setting
 from raycap.data.samples import Problem
 from raycap.data.shards import Shard, find_shards
 from raycap.errors import RaycapError
+from raycap.migrations import read_stored, write_stored
 from raycap.progress import Progress, say
 from raycap.runtime import ActorStep, Cluster, refuse_job_folder
 from raycap.storage import Location, fingerprint, thread_map
 
 commands = typer.Typer()
 
-FORMAT_VERSION = 1
 # Readers of Parquet folders pass over names that start with an underscore.
 _RECORD, _LOG, _MODEL = "_captions.json", "_ray.log", "_model"
 
@@ -71,7 +71,7 @@ def caption_shards(
             actor = partial(ShardCaptioner, folder.place.uri, settings, pool.gpus > 0, pool.threads)
             parts = list(zip(found.shards, files, strict=True))
             record |= {"parts": listed, "counts": _caption(parts, ActorStep(actor, pool), cluster)}
-        (place / _RECORD).write_json(record)
+        write_stored(place / _RECORD, record)
 
     counts = record["counts"]
     if counts["failed"]:
@@ -85,9 +85,8 @@ def _claim(place: Location, key: str, decoding: dict[str, Any]) -> dict[str, Any
     if not (place / _RECORD).is_file():
         if place.is_file() or place.children():
             raise RaycapError(f"{place}: is not empty. Choose another --out.")
-        record = {"format_version": FORMAT_VERSION, "key": key, "decoding": decoding}
-        (place / _RECORD).write_json(record)
-    record = (place / _RECORD).read_versioned(FORMAT_VERSION)
+        write_stored(place / _RECORD, {"key": key, "decoding": decoding})
+    record = read_stored(place / _RECORD)
     if record["key"] != key:
         raise RaycapError(
             f"{place}: holds captions by another model, or with other settings. "

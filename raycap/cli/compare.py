@@ -12,8 +12,14 @@ from raycap.cli.options import Json
 from raycap.cli.output import plain, print_json
 from raycap.data.cache import with_readers
 from raycap.errors import RaycapError
-from raycap.metrics.bootstrap import RESAMPLES, Counts, bootstrap_scores, confidence_interval
-from raycap.metrics.coco_eval import MetricResults, compute_metrics
+from raycap.metrics.coco_eval import (
+    RESAMPLES,
+    Counts,
+    MetricResults,
+    bootstrap_scores,
+    compute_metrics,
+    confidence_interval,
+)
 from raycap.progress import say
 from raycap.runs import SECTIONS, RunFolder, image_name, read_counts
 

@@ -12,7 +12,7 @@ from typer import Option
 from raycap.cli.options import Data, DataOptions, Json, SkipDamaged, with_option_groups
 from raycap.cli.output import plain, print_json
 from raycap.config import DataConfig, TextConfig
-from raycap.data import images, statistics
+from raycap.data import findings, images
 from raycap.data.batching import sample_batches
 from raycap.data.readers import open_source
 from raycap.data.readers.streaming import check_images, image_digest, split_records
@@ -61,8 +61,8 @@ class Inspection:
         warnings = [
             english_warning(trained + held_out),
             None if text.rare_words else unknown_warning(trained, threshold),
-            statistics.markup_warning(self.entries),
-            statistics.leak_warning(self.shared),
+            findings.markup_warning(self.entries),
+            findings.leak_warning(self.shared),
         ]
         return {
             "format": self.format,
@@ -72,9 +72,9 @@ class Inspection:
             "tagged_images": sum(bool(entry.tags) for entry in self.entries),
             "splits": {split: splits[split] for split in SPLITS},
             "account": asdict(self.read_stats),
-            "caption_words": statistics.length_stats(lengths),
+            "caption_words": findings.length_stats(lengths),
             "vocabulary": coverage(trained, threshold),
-            "decompositions": statistics.example_parses(self.entries),
+            "decompositions": findings.example_parses(self.entries),
             "in_several_splits": self.shared,
             "problems": list(map(asdict, self.problems)),
             "warnings": [*self.warnings, *filter(None, warnings)],
@@ -136,10 +136,10 @@ def _inspect_table(table: CaptionTable, config: DataConfig, quick: bool) -> Insp
         say(_SLOW)
     digests = check_images(table, records)
     entries = [record.entry for record in split_records(table, config)]
-    shared = statistics.find_split_leaks(
+    shared = findings.find_split_leaks(
         [(entry, digests[entry.file_name]) for entry in entries if entry.file_name in digests]
     )
-    stats = table.account()
+    stats = table.read_stats()
     warnings = table.warnings + _limit_warnings(stats, table.problems, config)
     return Inspection(table.format, entries, table.problems, warnings, stats, shared)
 
@@ -176,7 +176,7 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
         stats = found.account
     problems = [*found.problems, *map(as_problem, damages), *rejects]
     damage = damages[0] if damages and not config.skip_damaged else None
-    shared = statistics.find_split_leaks(usable)
+    shared = findings.find_split_leaks(usable)
     return Inspection("WebDataset shards", entries, problems, warnings, stats, shared, damage)
 
 

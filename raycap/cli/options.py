@@ -120,7 +120,7 @@ def with_decoding_flags(command: Callable[..., None]) -> Callable[..., None]:
         kind: Any = field.annotation
         while get_origin(kind) in (Annotated, Union, UnionType):  # As from `int | None` to `int`.
             kind = get_args(kind)[0]
-        meaning = _MARKDOWN_LINK.sub(r"\1", field.description or "").rstrip(".")
+        meaning = _MARKDOWN_LINK.sub(r"\1", str(field.description)).rstrip(".")
         option = Option(f"--{name.replace('_', '-')}", help=f"{meaning}.")
         if get_origin(kind) is tuple:
             kind = list[str]

@@ -10,6 +10,7 @@ import pillow_heif
 import pytest
 from PIL import Image
 
+from raycap.config import DecodeConfig
 from raycap.data import batching
 from tests.datasets import TINY_RUN, as_flags, image_bytes, write_files, write_table, write_tar
 from tests.permissions import closed
@@ -31,6 +32,13 @@ def test_no_command_loads_torch_or_ray_to_read_its_flags():
         "print(all(command.params for command in commands), {'torch', 'ray'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True set()\n"
+
+
+def test_each_decoding_setting_is_a_flag_with_its_description(cli):
+    for command in ("caption", "caption-shards"):
+        shown = " ".join(cli(command, "--help")[1].split())
+        assert all(f"--{name.replace('_', '-')} " in shown for name in DecodeConfig.model_fields)
+        assert "Beam size for the skeleton." in shown and "](" not in shown
 
 
 def test_a_mistyped_command_gets_a_suggestion(cli):

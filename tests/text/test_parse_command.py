@@ -34,11 +34,15 @@ def test_wide_text_is_read_whole_or_refused_if_cut(skeletons, encoding):
 
 def test_a_flag_names_the_encoding(skeletons):
     content = "Собака\n".encode("cp1251") * 9
-    with pytest.raises(RaycapError, match="--encoding"):
-        skeletons(content)
     assert skeletons(content, encoding="cp1251")[0] == ["собака"]
     with pytest.raises(RaycapError, match="'hex' is no text encoding"):
         skeletons(content, encoding="hex")
+
+
+@pytest.mark.parametrize("skeletons", ["pipe"], indirect=True)
+def test_a_pipe_that_is_not_unicode_needs_that_flag(skeletons):
+    with pytest.raises(RaycapError, match="--encoding"):
+        skeletons("Собака\n".encode("cp1251") * 9)
 
 
 def test_a_huge_line_is_refused_before_it_is_parsed(skeletons):

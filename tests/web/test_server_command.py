@@ -25,8 +25,9 @@ from raycap import Captioner, RaycapError
 from raycap.cli import app
 from raycap.web.server.deployment import Replica
 from raycap.web.server.schema import ServerOptions
+from tests.clusters import LocalCluster
 from tests.served import noise, png, stalled_uploads, tiny_model
-from tests.servers import wait_until
+from tests.servers import free_port, wait_until
 
 CONFIG = Path(__file__).parents[2] / "cluster" / "serve.yaml"
 
@@ -94,6 +95,25 @@ def test_the_command_batches_refuses_keeps_to_loopback_and_ends(command, model, 
     assert command.wait(120) == 143
     assert living(family) == []
     assert len(log.read_text().splitlines()) == 1
+
+
+def test_on_a_cluster_it_is_a_serve_application_until_the_command_ends(model):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with LocalCluster({}) as cluster:
+        cluster.add_worker()
+        command = cluster.raycap("serve", model, "--port", port, "--allow-host=proxy.example")
+        command.wait_for(f"Serving at {url}")
+        answer = requests.post(f"{url}/caption", files={"image": png(noise(0))}, timeout=120)
+        assert answer.json()["caption"] == Captioner.load(model).caption(noise(0))[0].caption
+        assert requests.get(url, headers={"Host": "other.example"}).status_code == 403
+        assert "<title>raycap" in requests.get(url, headers={"Host": "proxy.example"}).text
+        second = cluster.raycap("serve", model, "--port", port)
+        assert "already serves an application named raycap" in second.finish(1)
+        command.process.terminate()
+        command.finish(143)
+        with pytest.raises(requests.ConnectionError):
+            requests.get(url)
 
 
 @pytest.mark.parametrize(("given", "device"), [([], "cpu"), ([0], None)])

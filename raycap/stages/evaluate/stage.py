@@ -13,15 +13,15 @@ from raycap.captioner import CaptionEngine, CaptionJob
 from raycap.config import DecodeConfig, EvaluateConfig
 from raycap.data.cache import Block, DatasetIndex, with_readers
 from raycap.data.samples import Entry
-from raycap.metrics.bootstrap import Counts, mean_counts
-from raycap.metrics.coco_eval import JAVA_TOOLS, compute_metrics
+from raycap.metrics.coco_eval import JAVA_TOOLS, Counts, compute_metrics, mean_counts
 from raycap.metrics.diagnostics import MIN_IMAGES, quality_by_confidence, tag_counts
 from raycap.metrics.scorer import ONE_IMAGE_WARNING
+from raycap.migrations import format_version
 from raycap.models.confidence import Calibration
 from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
-from raycap.runs.scores import FORMAT_VERSION, SECTIONS, write_counts
+from raycap.runs.scores import SECTIONS, write_counts
 from raycap.runtime import ActorStep, Cluster, Pool, pools
 from raycap.stages.context import Context
 from raycap.stages.prepare.stage import held_out
@@ -159,7 +159,7 @@ def score_captions(
             measures.add(name, counts)
     spread = captioned[:: max(len(captioned) // 4, 1)][:4]
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": format_version("scores.json"),
         **{section: measures.section(section) for section in SECTIONS},
         "confidence": _by_confidence(captioned, measures.counts["test.CIDEr"][:, 0]),
         "missing": measures.missing,
