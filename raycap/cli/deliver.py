@@ -9,13 +9,14 @@ import typer
 from raycap.cli.options import CopyTo, Data, DataOptions, Overwrite, Sidecar, with_option_groups
 from raycap.config import DataConfig
 from raycap.data import images
+from raycap.data.listing import is_below
 from raycap.data.readers import open_source
 from raycap.data.readers.streaming import stream_samples, whole_shards
 from raycap.data.readers.table import CaptionTable
 from raycap.data.samples import BadSample, Entry, Problem, Record, warn_problems
 from raycap.data.shards import ShardSet
 from raycap.delivery import Delivery, DeliveryOptions, SourceImage, Sources
-from raycap.delivery.output import common_folder, is_below
+from raycap.delivery.output import common_folder
 from raycap.progress import Progress, say
 from raycap.storage import Location
 from raycap.text.keywords import keywords
