@@ -134,7 +134,7 @@ from raycap.config import EncoderConfig
 from raycap.data import images
 from raycap.models.vlm.images import fit
 from raycap.storage import thread_map
-images._LARGE = 1 << 20
+images._LARGE_PIXELS = 1 << 20
 def peak():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
 content, before = sys.stdin.buffer.read(), peak()
