@@ -5,7 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 from raycap.config import DataConfig
-from raycap.data.sources.source import open_source
+from raycap.data.readers import open_source
 from raycap.models.folder import ModelFolder
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config

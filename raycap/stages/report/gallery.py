@@ -11,10 +11,10 @@ import numpy as np
 
 from raycap.data.cache import CachedSample, DatasetIndex
 from raycap.data.loader.pixels import read_images
+from raycap.data.readers import open_source
 from raycap.data.samples import BadSample
 from raycap.data.shards import Shard
 from raycap.data.shards.shard_set import ShardSet, read_manifest
-from raycap.data.sources import open_source
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.runs import RunFolder

@@ -8,8 +8,8 @@ import jinja2
 
 import raycap
 from raycap.data.findings import Audit
+from raycap.data.readers.streaming import stream_samples
 from raycap.data.samples import BadSample, Sample
-from raycap.data.sources.streaming import stream_samples
 from raycap.errors import RaycapError
 from raycap.progress import sanitize
 from raycap.storage import Location
