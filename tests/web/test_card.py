@@ -1,7 +1,7 @@
 import pytest
 
 from raycap.runs import RunFolder
-from raycap.stages.report.stage import write_model_card
+from raycap.stages.report import write_model_card
 from raycap.storage import Location
 from tests.stored_runs import enter_project
 

@@ -7,7 +7,7 @@ import pytest
 
 from raycap import Captioner
 from raycap.models.folder import ModelFolder
-from raycap.stages.report.stage import write_report
+from raycap.stages.report import write_report
 from tests.datasets import write_files
 from tests.served import noise, tiny_model
 from tests.web.test_report import Page

@@ -10,7 +10,7 @@ from raycap import Captioner
 from raycap.config import Capabilities, DecodeConfig, Dial
 from raycap.models.outputs import Hypothesis
 from raycap.text.decompose import Decomposition, ParsedCaption
-from raycap.web.dials.search import RangeSearch, flaws
+from raycap.web.dials import RangeSearch, flaws
 from tests.served import V1, noise, png, serving, tiny_model
 
 THINGS = ["boat", "sun", "house", "tree", "cloud", "fish", "star", "car", "kite"]

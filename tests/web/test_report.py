@@ -19,10 +19,9 @@ from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.runs.folder import RunFolder
 from raycap.stages.prepare.ingest import ingest
-from raycap.stages.report import gallery as report_gallery
-from raycap.stages.report.stage import write_model_card, write_report
+from raycap.stages.report import choose_examples, write_model_card, write_report
 from raycap.storage import Location
-from raycap.web.dials.search import RangeSearch
+from raycap.web.dials import RangeSearch
 from tests.served import serving
 from tests.web.tiny_runs import KINDS, MARKUP, colour_of, make_run, write_data
 
@@ -287,7 +286,7 @@ def test_the_command_prints_the_reports_place(run, tmp_path):
 
 @pytest.mark.parametrize("images", [1, 2, 3, 7, 24, 5000])
 def test_the_gallery_is_bounded_and_shows_no_image_twice(images):
-    groups = report_gallery.choose(np.random.default_rng(0).integers(3, size=images), images)
+    groups = choose_examples(np.random.default_rng(0).integers(3, size=images), images)
     places = [place for group in groups.values() for place in group]
     assert 0 < len(set(places)) == len(places) <= 24
 

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from raycap.web.report.charts import Chart
-from raycap.web.report.plots import at_the_edge, cider_histogram, search_plots
+from raycap.web.report.charts import Chart, at_the_edge, cider_histogram, search_plots
 
 
 def test_every_point_lies_within_the_axes():

@@ -1,1 +1,300 @@
-"""Gathering what the report and the model card show."""
+"""Report: gather what a run holds, and write `report.html` and the model card. Needs no Ray.
+
+A lost or damaged file costs the report only the part that needs it. The gallery's images are
+encoded again, as the cache is read in blocks of 256 images, which can be 200 MB each.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from raycap.data.cache import CachedSample, DatasetIndex, first_images, with_readers
+from raycap.data.loader.pixels import read_images
+from raycap.data.readers import open_source
+from raycap.data.samples import BadSample
+from raycap.data.shards import Shard
+from raycap.data.shards.shard_set import ShardSet
+from raycap.errors import RaycapError
+from raycap.metrics.coco_eval import bootstrap_scores, confidence_interval
+from raycap.models.devices import best_device
+from raycap.models.folder import ModelFolder
+from raycap.progress import say
+from raycap.runs import RunFolder, read_counts
+from raycap.storage import Location
+from raycap.text.decompose import Decomposition, ParsedCaption
+from raycap.text.parsers import load_parser
+from raycap.text.sentences import split_sentences
+from raycap.text.tokens import normalise
+from raycap.training import Checkpoints
+from raycap.web.attention.explainer import Explainer
+from raycap.web.attention.overlay import picture
+from raycap.web.dials import MeasuredDials, RangeSearch, load_dials, save_dials
+from raycap.web.report.pages import IMAGE_SIDE, report_page, without_secrets, write_card
+from raycap.web.report.summary import Example, ModelSummary, RunSummary
+
+_IN_A_GROUP = 8
+_UNRANKED = "Test images"
+_EXPLAINED = {"Best": 1, "Typical": 2, "Worst": 1, _UNRANKED: 4}
+
+_DIAL_IMAGES = 200  # With 64, a rate of loops of 5% can pass for 2%.
+_DIAL_IMAGES_IF_PRETRAINED = 8  # On a CPU, such a model takes about a second for each caption.
+_MOST_BLOCKS = 8  # A block is read whole, however few validation images it holds.
+
+# By a shard's place in the index, then by an image's place in the test set.
+_Found = dict[int, dict[int, CachedSample]]
+
+
+def write_report(run: RunFolder, shards: list[Shard] | None = None) -> Location:
+    """Write the report, and the card if there is a model. Without `shards`, it looks for them."""
+    summary = _gather(run)
+    _fill_gallery(summary, run, shards)
+    with _noting_gaps(summary, "The dials' ranges"):
+        _add_dial_ranges(summary, run)
+    run.report.write_bytes(report_page(summary).encode())
+    write_card(summary, run.model)
+    for gap in summary.gaps:
+        say(f"report: {without_secrets(gap)}")
+    return run.report
+
+
+def write_model_card(run: RunFolder) -> None:
+    """Write the card alone, which reads no image. The model need not be tuned or scored."""
+    write_card(_gather(run), run.model)
+
+
+def _gather(run: RunFolder) -> RunSummary:
+    summary = RunSummary(run.place.name, run.read(run.record)["data"], run.trained_config())
+    readers = {
+        "The model": _read_model,
+        "The scores": _read_scores,
+        "The data's counts": _read_data,
+        "The curves": _read_curves,
+        "The search": _read_search,
+        "The stage times": _read_stages,
+    }
+    for part, read in readers.items():
+        with _noting_gaps(summary, part):
+            read(summary, run)
+    return summary
+
+
+@contextlib.contextmanager
+def _noting_gaps(summary: RunSummary, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (RaycapError, OSError) as error:
+        summary.gaps.append(f"{part} could not be read in full. {error}")
+    except KeyError as error:
+        summary.gaps.append(f"{part} could not be read in full. A file lacks the field {error}.")
+
+
+def _read_model(summary: RunSummary, run: RunFolder) -> None:
+    model = ModelFolder(run.model)
+    if not model.description.exists():
+        summary.gaps.append("Training has not finished. Repeat the `raycap run` command to resume.")
+        return
+    loaded = model.load_model()
+    # The data may have decided which dials it has.
+    summary.config = summary.config.model_copy(update={"model": loaded.config})
+    summary.model = ModelSummary(loaded.describe(), loaded.has_attention, model.decoding())
+
+
+def _read_scores(summary: RunSummary, run: RunFolder) -> None:
+    if not run.scores.exists():
+        if summary.model:
+            summary.gaps.append("The model has not been scored. `raycap evaluate RUN` does that.")
+        return
+    summary.scores = run.read(run.scores)
+    if summary.scores_are_stale:
+        summary.gaps.append(
+            "The scores and captions here are of earlier decoding settings than the model now "
+            "has. `raycap evaluate RUN` renews them."
+        )
+    counts = {name: rows for name, rows in read_counts(run)[1].items() if name.startswith("test.")}
+    summary.ciders = counts["test.CIDEr"][:, 0]
+    summary.intervals = {
+        name: confidence_interval(values) for name, values in bootstrap_scores(counts).items()
+    }
+
+
+def _read_data(summary: RunSummary, run: RunFolder) -> None:
+    summary.problems = run.problems.read_json() if run.problems.exists() else []
+    summary.agreement = run.agreement.read_json() if run.agreement.exists() else None
+    summary.index = run.load_index()
+    if not summary.index:
+        summary.gaps.append(
+            f"The images, references and counts are missing: {run.cache} no longer holds this "
+            "run's prepared data. Repeat the `raycap run` command, which keeps the model."
+        )
+
+
+def _read_curves(summary: RunSummary, run: RunFolder) -> None:
+    for phase in summary.config.training.phases:
+        if (state := Checkpoints(run.checkpoints / phase.name).load_state()).history:
+            summary.phases[phase.name] = state
+
+
+def _read_search(summary: RunSummary, run: RunFolder) -> None:
+    summary.trials = run.read(run.search_results)
+    summary.tuning = run.read(run.tune_results)
+    summary.searched = list(run.searched_settings())
+    summary.tuned = run.tuned_names(summary.scored_decoding or summary.config.decode)
+
+
+def _read_stages(summary: RunSummary, run: RunFolder) -> None:
+    stages = run.read(run.stages).get("stages", {})
+    # `prepare` starts its clock first, to load the encoder.
+    summary.stages = dict(sorted(stages.items(), key=lambda stage: stage[0] != "ingest"))
+
+
+def _add_dial_ranges(summary: RunSummary, run: RunFolder) -> None:
+    """Measure them on validation images, once for each model and its decoding settings."""
+    if not (summary.model and summary.capabilities.dials):
+        return
+    folder = ModelFolder(run.model)
+    with contextlib.suppress(RaycapError):  # A damaged file is written anew.
+        summary.dials = load_dials(folder)
+    if summary.dials or not summary.index:
+        return
+    most = _DIAL_IMAGES_IF_PRETRAINED if summary.capabilities.pretrained else _DIAL_IMAGES
+    blocks = first_images(summary.index.blocks("val")[:_MOST_BLOCKS], most)
+    if not blocks:
+        return
+    features = np.concatenate([block.read(x).features for block, x in with_readers(blocks)])
+    device = "cpu" if summary.config.resources.gpu is False else best_device()
+    model = folder.load_model().to(device)
+    search = RangeSearch(summary.capabilities, folder.decoding())
+    for settings in search.trials():
+        search.record(model.generate_best(features, settings))
+    summary.dials = MeasuredDials(images=len(features), ranges=search.ranges)
+    save_dials(folder, summary.dials)
+
+
+def _fill_gallery(summary: RunSummary, run: RunFolder, shards: list[Shard] | None) -> None:
+    captionable = summary.index.size("test") if summary.index and summary.model else 0
+    groups = choose_examples(summary.ciders, captionable)
+    examples = {place: Example("") for places in groups.values() for place in places}
+    with _noting_gaps(summary, "The test captions"):
+        _add_scored(summary, run, examples)
+    if summary.index and examples:
+        with _noting_gaps(summary, "The test images"):
+            found = _add_references(summary.index, examples)
+            contents = _read_images(summary, found, shards or _find_shards(summary, run))
+            explained = {p for group, places in groups.items() for p in places[: _EXPLAINED[group]]}
+            _add_pictures(summary, run, examples, contents, explained)
+    for example in examples.values():
+        if example.caption and not example.parsed:
+            example.parsed = _parsed(example.caption, summary)
+    if any(example.name for example in examples.values()):
+        summary.gallery = {group: [examples[p] for p in places] for group, places in groups.items()}
+
+
+def choose_examples(ciders: np.ndarray | None, images: int) -> dict[str, list[int]]:
+    """Places in the test set, by group. No image is in two."""
+    if ciders is None or len(ciders) < 3:
+        count = min(images if ciders is None else len(ciders), _IN_A_GROUP)
+        return {_UNRANKED: list(range(count))}
+    order, size = np.argsort(-ciders, kind="stable").tolist(), min(len(ciders) // 3, _IN_A_GROUP)
+    middle = (len(order) - size) // 2
+    return {"Best": order[:size], "Typical": order[middle:][:size], "Worst": order[::-1][:size]}
+
+
+def _add_scored(summary: RunSummary, run: RunFolder, examples: dict[int, Example]) -> None:
+    if summary.ciders is None:
+        return
+    results = run.test_captions.read_json()
+    if len(results) != len(summary.ciders):
+        raise RaycapError(f"{run.test_captions}: has changed. Run `raycap evaluate` again.")
+    for place, example in examples.items():
+        example.name = str(results[place]["image_id"])
+        example.caption = results[place]["caption"]
+        example.cider = float(summary.ciders[place])
+    if "before" in (summary.scores or {}):
+        before = run.captions_before.read_json()
+        for place, example in examples.items():
+            example.before = before[place]["caption"] if len(before) == len(results) else None
+
+
+def _add_references(index: DatasetIndex, examples: dict[int, Example]) -> _Found:
+    """Evaluation wrote its results in the order of the test blocks."""
+    found: _Found = {}
+    end = 0
+    for block in index.blocks("test"):
+        start, end = end, end + block.count
+        if places := [place for place in examples if start <= place < end]:
+            rows = block.read_parsed()
+            for place in places:
+                row, example = rows[place - start], examples[place]
+                example.name, example.references = row.entry.file_name, row.entry.captions
+                found.setdefault(index.shards.index(block.files), {})[place] = row
+    return found
+
+
+def _find_shards(summary: RunSummary, run: RunFolder) -> list[Shard]:
+    # The cache comes first, since opening a folder of loose images means listing them all.
+    if shards := run.ingested_shards():
+        return shards
+    with contextlib.suppress(RaycapError):
+        if isinstance(source := open_source(summary.data, summary.config.data), ShardSet):
+            return source.shards
+    return []
+
+
+def _read_images(summary: RunSummary, found: _Found, shards: list[Shard]) -> dict[int, bytes]:
+    assert summary.index
+    contents: dict[int, bytes] = {}
+    for number, rows in found.items():
+        indexed = summary.index.shards[number].captions.name
+        if number >= len(shards) or not indexed.startswith(shards[number].identity()):
+            raise RaycapError(
+                f"The shards of {summary.data} are gone or have changed. "
+                "Repeat the `raycap run` command on the same data, which keeps the model."
+            )
+        try:
+            contents |= zip(rows, read_images(shards[number], list(rows.values())), strict=True)
+        except KeyError as error:
+            raise RaycapError(f"{shards[number].location}: has lost the image {error}.") from error
+    return contents
+
+
+def _add_pictures(
+    summary: RunSummary,
+    run: RunFolder,
+    examples: dict[int, Example],
+    contents: dict[int, bytes],
+    explained: set[int],
+) -> None:
+    for place, content in contents.items():
+        try:
+            examples[place].image = picture(content, IMAGE_SIDE)
+        except BadSample as error:
+            raise RaycapError(f"{examples[place].name}: {error}. Its shard has changed.") from error
+    settings = summary.scored_decoding
+    if not (summary.model and settings):
+        return
+    gpu = summary.config.resources.gpu is not False
+    explainer = Explainer(ModelFolder(run.model), settings, gpu)
+    for place, content in contents.items():
+        example = examples[place]
+        if summary.capabilities.pretrained and example.caption and place not in explained:
+            continue  # It would take seconds, to tell what the parser can.
+        features = explainer.encode(content)
+        if place in explained:
+            example.explanation = explainer.explain(features)
+            caption = example.explanation.caption
+        else:
+            caption = explainer.caption(features)
+        # Another device rounds differently, and may find another caption than the one scored.
+        if example.caption in (None, caption.text):
+            example.parsed = caption
+
+
+def _parsed(caption: str, summary: RunSummary) -> ParsedCaption:
+    """Where the model cannot repeat a caption, the parser tells its attributes."""
+    texts = split_sentences(caption) if summary.writes_paragraphs else [caption]
+    sentences = [Decomposition.flat(normalise(text)) for text in texts]
+    if summary.capabilities.attributes:
+        sentences = list(load_parser("chunker").parse(texts))
+    parts = Decomposition.paragraph(sentences) if summary.writes_paragraphs else sentences[0]
+    return ParsedCaption(parts, written=caption)

@@ -1,1 +1,1 @@
-"""The page of `raycap audit`."""
+# MOVED

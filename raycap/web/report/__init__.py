@@ -1,1 +1,1 @@
-"""A run's report and its model card, from the summary that the report stage gathers."""
+"""A run's report, its model card, and the page of an audit."""

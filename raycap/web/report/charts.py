@@ -1,13 +1,24 @@
-"""The geometry of a small SVG chart. The template draws it; the page's CSS colours it."""
+"""The report's SVG charts: their geometry, their data, and what they suggest doing next.
+
+A template draws them, and the page's CSS colours them.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from raycap.config import DecodeConfig, Phase
+from raycap.training import TrainerState
+from raycap.web.report.summary import RunSummary, name_of
 
 Point = tuple[float, float]
 _MOST_TICKS = 6
 _LEAST_SPAN = 1e-4
+_BARS_A_TICK = 5
 
 
 @dataclass(frozen=True)
@@ -44,14 +55,16 @@ class Chart:
         low, high = low - margin, high + margin
         ticks = list(self.x_ticks)
         if not 0 < len(ticks) <= _MOST_TICKS + 2:
-            rounded = round_numbers(low, high, least_step=self.whole_x)
+            rounded = _round_numbers(low, high, least_step=self.whole_x)
             ticks = [tick for tick in rounded if low - 1e-9 <= tick <= high + 1e-9]
         return Axis(low, high, ticks, 46, self.width - 10)
 
     @cached_property
     def y(self) -> Axis:
-        values = [y for _, y in self._points] + [0] * bool(self.bars)
-        ticks = round_numbers(min(values), max(values), least_step=bool(self.bars))
+        values = [y for _, y in self._points]
+        if self.bars:
+            values.append(0)
+        ticks = _round_numbers(min(values), max(values), least_step=bool(self.bars))
         return Axis(ticks[0], ticks[-1], ticks, self.height - 38, 12)
 
     @property
@@ -63,7 +76,7 @@ class Chart:
         return [*self.dots, *self.bars, *(point for line in self.lines.values() for point in line)]
 
 
-def round_numbers(low: float, high: float, least_step: float = 0) -> list[float]:
+def _round_numbers(low: float, high: float, least_step: float = 0) -> list[float]:
     """A few multiples of 1, 2 or 5 times a power of ten, which enclose `low` and `high`."""
     if high - low < _LEAST_SPAN:  # A single point, or the BLEU of a model that has learnt nothing.
         high = low + max(abs(low) / 10, 0.1)
@@ -72,3 +85,93 @@ def round_numbers(low: float, high: float, least_step: float = 0) -> list[float]
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     steps = range(math.floor(low / step), math.ceil(high / step) + 1)
     return [round(number * step, 12) for number in steps]
+
+
+def cider_histogram(ciders: np.ndarray) -> Chart:
+    ticks = _round_numbers(0, float(ciders.max()))
+    counts, edges = np.histogram(ciders, (len(ticks) - 1) * _BARS_A_TICK, (0, ticks[-1]))
+    bars = list(zip(((edges[:-1] + edges[1:]) / 2).tolist(), counts.tolist(), strict=True))
+    return Chart("Test images by their own CIDEr", "CIDEr", bars=bars)
+
+
+def quality_kept(kept: list[dict[str, float]]) -> Chart:
+    surest = [(round(100 * row["share"], 1), row["CIDEr"]) for row in kept]
+    lines = {"the most confident": surest, "any": [(surest[0][0], surest[-1][1]), surest[-1]]}
+    return Chart("CIDEr by the share of captions kept", "% kept", lines, x_ticks=range(20, 101, 20))
+
+
+def training_plots(summary: RunSummary) -> Iterator[tuple[str, str, list[Chart]]]:
+    """For each phase that has begun: its name, a sentence on how it went, and its curves."""
+    model, phases = summary.config.model, summary.config.training.phases
+    for number, phase in enumerate(phases, 1):
+        if state := summary.phases.get(phase.name):
+            text = _describe_phase(phase, model.trained_parts(phase), state)
+            yield phase.name, text, _curves(state, model.partial_scores(phases[:number]))
+
+
+def _describe_phase(phase: Phase, parts: list[str], state: TrainerState) -> str:
+    epochs, best = len(state.history), (state.best_epoch or 0) + 1
+    how = " on rewarded samples" if phase.is_self_critical else ""
+    text = f"Trains the {' and the '.join(parts)}{how}. Epoch {best} of {epochs} was the best"
+    if not state.finished:
+        return f"{text} so far; the phase has not finished."
+    if best == phase.epochs > 1:
+        return f"{text}, and the last allowed: more epochs may help."
+    return f"{text}; it then stopped early." if epochs < phase.epochs else f"{text}."
+
+
+def _curves(state: TrainerState, partial: str | None) -> list[Chart]:
+    def by_epoch(name: str) -> list[Point]:
+        rows = enumerate(state.history, 1)
+        return [(epoch, row[name]) for epoch, row in rows if math.isfinite(row[name])]
+
+    def chart(title: str, names: list[str], star: Point | None = None) -> Chart:
+        lines = {name_of(name): by_epoch(name) for name in names}
+        return Chart(title, "epoch", lines, star=star, whole_x=True)
+
+    metric = state.metric
+    scope = f", {partial}" if partial else ""
+    best = by_epoch(metric)[state.best_epoch or 0]
+    selected = chart(f"Validation {name_of(metric)}{scope}", [metric], best)
+    names = [name for name in ("Bleu_4", "Bleu_1", "ROUGE_L") if name != metric]
+    others = chart(f"Other validation scores{scope}", names)
+    if "reward" in state.history[0]:
+        endings = chart("Share of captions that break off", ["bad_endings"])
+        return [selected, chart("Mean reward of a sample", ["reward"]), others, endings]
+    losses = [name for name in state.history[0] if name.endswith("_loss")]
+    # Validation comes first, so that it has the same look in every chart.
+    losses.sort(key=lambda name: name != "validation_loss")
+    return [selected, chart("Loss for each token", losses), others]
+
+
+def tuned_settings(search: dict[str, Any]) -> list[str]:
+    return [name for name in DecodeConfig.model_fields if name in search["best"]]
+
+
+def search_plots(search: dict[str, Any], metric: str) -> list[Chart]:
+    """For each setting that was varied: every trial, and a line through the best at each value."""
+    best = search["best"]
+
+    def chart(name: str, about: str, x_label: str) -> Chart:
+        dots = [(row[name], row[metric]) for row in search["all"]]
+        star = best[name], best[metric]
+        return Chart(f"{name_of(metric)} by {about}", x_label, dots=dots, star=star)
+
+    charts = []
+    for name in tuned_settings(search):
+        trials = chart(name, name_of(name), name_of(name))
+        tops = dict(sorted(trials.dots))  # The last at each value is the highest.
+        if len(tops) > 1:
+            charts.append(replace(trials, lines={"best": list(tops.items())}, x_ticks=list(tops)))
+    return [*charts, chart("words", "caption length", "mean words")]
+
+
+def at_the_edge(search: dict[str, Any], metric: str, dials: Collection[str]) -> list[str]:
+    """The dials whose first or last value beat all others, so that more may be had."""
+    best, found = search["best"], []
+    for name in tuned_settings(search):
+        others = [row for row in search["all"] if row[name] != best[name]]
+        one_sided = len({row[name] > best[name] for row in others}) == 1
+        if name in dials and one_sided and max(row[metric] for row in others) < best[metric]:
+            found.append(name)
+    return found
