@@ -30,7 +30,7 @@ def _is_loopback(name: str) -> bool:
         address = ipaddress.ip_address(name)
     except ValueError:
         return name.rstrip(".").rpartition(".")[2] == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address)._is_loopback
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def with_host_check(app: ASGIApp, allowed: Collection[str]) -> ASGIApp:
