@@ -1,33 +1,96 @@
 """Every setting of a run, as one typed tree. `make docs` copies the docstrings into the manual."""
 
+import re
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from raycap.config.arguments import TrainingArguments
-from raycap.config.audit import AuditConfig
-from raycap.config.capabilities import Capabilities, Dial
-from raycap.config.data import DataConfig, TextConfig
+from raycap.config.data import AuditConfig, DataConfig, TextConfig
 from raycap.config.decoding import DecodeConfig, EvaluateConfig, Grid, Prompt, TuneConfig
 from raycap.config.model import (
     DEFAULT_FAMILY,
     AnyModelConfig,
+    Capabilities,
+    Dial,
     EncoderConfig,
     ModelConfig,
     WordCounts,
 )
-from raycap.config.running import ResourceConfig, TrackingConfig
 from raycap.config.search import SearchConfig
-from raycap.config.section import (
-    Checked,
-    Count,
-    Ignored,
-    Positive,
-    Section,
-    Share,
-    ignored_if,
-)
+from raycap.config.section import Checked, Count, Ignored, Positive, Section, Share, ignored_if
 from raycap.config.training import Phase, TrainConfig
+
+
+class ResourceConfig(Section):
+    """How the work is spread. These may change when a run resumes; null picks by the cluster."""
+
+    workers: Count | None = None
+    """Training workers. Null: one per GPU, with at least 16 images of a batch each; without GPUs,
+    one per CPU, up to 4."""
+    min_workers: Count = 1
+    """Fewest workers to train with while nodes are missing. Set it to `workers` for a fixed
+    count."""
+    restarts: Annotated[int, Field(ge=0)] = 10
+    """Maximum restarts after a training worker dies"""
+    wait_seconds: Positive = 1800.0
+    """How long a stage waits for nodes before the run fails"""
+    parsers: Count | None = None
+    """Parser actors. Null: one per CPU, up to 8 for the chunker."""
+    encoders: Count | None = None
+    """Encoder actors. Null: one per GPU, or else one per CPU."""
+    gpu: bool | None = None
+    """True requires GPUs, and false avoids them. Null: use them if there are any."""
+    checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
+    """Seconds between checkpoints within an epoch"""
+
+
+class TrackingConfig(Section):
+    """Where curves and trials go besides TensorBoard. These may change when a run resumes."""
+
+    mlflow: str | None = None
+    """MLflow tracking URI, for training curves and Tune trials"""
+    wandb: str | None = None
+    """Weights & Biases project, for the same"""
+
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> Self:
+        if re.search(r"(^https?://|//[^/]*:)[^/]*@|[?&]\w*(password|token)=", self.mlflow or ""):
+            raise ValueError(
+                "mlflow: a password here would be stored with the run. "
+                "Put it in MLFLOW_TRACKING_PASSWORD."
+            )
+        return self
+
+
+@dataclass(frozen=True)
+class TrainingArguments:
+    """The sections of the config that decide a model's weights."""
+
+    seed: int
+    text: TextConfig
+    model: ModelConfig
+    train: TrainConfig
+    decode: DecodeConfig  # Validation decodes with it, and so picks the epoch.
+
+    @property
+    def phases(self) -> list[Phase]:
+        """The phases of `train.phases` that apply to this model."""
+        return self.model.select_phases(self.train.phases)
+
+    def of_phase(self, phase: Phase) -> Self:
+        changes = self.model.scaffold(self.text, self.train) if phase.is_scaffold else {}
+        return replace(self, **changes)
+
+    def for_key(self) -> dict[str, Any]:
+        """For a fingerprint. Phases count one by one, and files by their content."""
+        return {
+            "seed": self.seed,
+            "text": self.text.for_key(exclude={"parser_model"}),
+            "model": self.model.for_key(),
+            "train": self.train.for_key(exclude={"phases", "start_from"}),
+            "decode": self.decode.for_key(),
+        }
 
 
 class Config(Section):
@@ -73,10 +136,11 @@ class Config(Section):
             | ignored_if(not self.evaluate.java, "evaluate.java is false", "evaluate.time_limit")
         )
         for number, phase in enumerate(self.train.phases):
-            own = phase.ignored_settings() | self.model.ignored_in_phase(phase)
-            if phase not in self.training.phases:
-                own = dict.fromkeys(Phase.model_fields, f"a {kind} skips this phase")
-            found |= {f"train.phases.{number}.{name}": why for name, why in own.items()}
+            if phase in self.training.phases:
+                in_phase = phase.ignored_settings() | self.model.ignored_in_phase(phase)
+            else:
+                in_phase = dict.fromkeys(Phase.model_fields, f"a {kind} skips this phase")
+            found |= {f"train.phases.{number}.{name}": why for name, why in in_phase.items()}
         return found | self.model.ignored_settings()
 
     @model_validator(mode="after")

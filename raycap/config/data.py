@@ -1,10 +1,10 @@
-"""Settings for reading images and captions."""
+"""Settings for reading images and captions, for parsing the captions, and for auditing them."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from raycap.config.section import Count, Probability, Section
+from raycap.config.section import Count, Probability, Section, Share
 from raycap.migrations import WHEN_ABSENT
 
 ParserName = Literal["chunker", "stanza", "corenlp", "corenlp-sr"]
@@ -119,3 +119,12 @@ class TextConfig(Section):
         if self.distill and self.parser == "chunker":
             raise ValueError("distill needs a parser other than chunker. Set it to null.")
         return self
+
+
+class AuditConfig(Section):
+    model: str = "google/siglip2-base-patch16-224"
+    """The [SigLIP model](audit.md#the-model) of `audit`, `audit.drop` and `score --siglip`: a hub
+    id or a folder"""
+    drop: Share = 0.0
+    """Share of the training captions to [leave out](audit.md#dropping-captions-in-a-run): those
+    that score worst"""

@@ -123,7 +123,7 @@ class DecodeConfig(Section):
 
     @property
     def constraints(self) -> list[str]:
-        """The names of those that are set."""
+        """The names of the constraints that are set."""
         return [name for name, value in self if name in CONSTRAINTS and value]
 
     def updated(self, **settings: Setting) -> "DecodeConfig":
@@ -142,7 +142,7 @@ class DecodeConfig(Section):
 
     @property
     def max_words(self) -> int:
-        """Of any one sequence that a search writes."""
+        """The most words in any one sequence that a search writes."""
         return max(self.skeleton_words, self.attribute_words)
 
 
@@ -170,7 +170,7 @@ class TuneConfig(Section):
     """Tolerance around that length, in words"""
 
     def grid(self, settings: Collection[str]) -> Grid:
-        """For those of `settings` that can be tuned. The widest, slowest beams start first."""
+        """The values to try for those `settings` that have any. The slowest beams come first."""
         return {name: sorted(set(x), reverse=True) for name, x in self if name in settings}
 
 

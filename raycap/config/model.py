@@ -1,13 +1,13 @@
-"""Settings for the image encoder, and those that every family of models has."""
+"""Settings for the image encoder and for every family of models, and what a model can do."""
 
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
-from raycap.config.capabilities import Capabilities
 from raycap.config.data import TextConfig
 from raycap.config.decoding import DecodeConfig, Grid, TuneConfig
 from raycap.config.section import Count, Ignored, Section
@@ -75,6 +75,34 @@ class EncoderConfig(Section):
         if self.resize and self.resize < self.size:
             raise ValueError(f"a crop of size {self.size} does not fit in resize {self.resize}.")
         return self
+
+
+@dataclass(frozen=True)
+class Dial:
+    """A decoding setting that makes captions longer as it rises."""
+
+    label: str
+    low: str  # What the two ends of its slider mean.
+    high: str
+    symbol: str = "γ"
+    min: float = -4  # The slider's range.
+    max: float = 4
+    step: float = 0.1
+    # How far Tune may move it to reach `tune.words`. The server does not show it.
+    limits: Annotated[tuple[float, float], Field(exclude=True)] = (-20, 20)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a model can do. Tune, the server and the report read this, and not its class."""
+
+    kind: str  # As in "flat paragraph captioner".
+    settings: frozenset[str]  # The fields of DecodeConfig that it reads.
+    dials: dict[str, Dial] = field(default_factory=dict)  # By setting.
+    dial_examples: tuple[dict[str, float], ...] = ()  # Settings that the report shows side by side.
+    attributes: bool = False  # Whether its captions tell attributes from skeleton words.
+    attention: bool = False  # Whether its captions come with attention maps.
+    pretrained: bool = False  # Whether it captions before training, so that both can be scored.
 
 
 class ModelConfig(Section):

@@ -73,7 +73,7 @@ class Phase(Section):
 
     @property
     def is_scaffold(self) -> bool:
-        """It trains a temporary model that serves to fine-tune the encoder."""
+        """Whether it trains a temporary model that serves to fine-tune the encoder."""
         return "scaffold" in self.trains
 
     @property

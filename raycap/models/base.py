@@ -91,7 +91,7 @@ class CaptionModel(nn.Module, ABC):
 
     @abstractmethod
     def collator(self, max_words: int) -> Collator:
-        """It owns the tokeniser, and makes `Batch.targets`."""
+        """The function that tokenises captions into `Batch.targets`."""
 
     def configure(self, phase: Phase, earlier: list[Phase]) -> None:
         """Set `requires_grad` on the weights that learn in `phase`, and `loss_weights`."""
@@ -116,7 +116,10 @@ class CaptionModel(nn.Module, ABC):
 
     def check_settings(self, settings: DecodeConfig) -> None:
         """Raise RaycapError if it cannot caption with them."""
-        for name in ["prompt"] * (settings.prompt is not None) + settings.constraints:
+        asked = settings.constraints
+        if settings.prompt is not None:
+            asked = ["prompt", *asked]
+        for name in asked:
             if name not in self.config.capabilities.settings:
                 raise RaycapError(f"{name}: a {self.config.family} model takes none.")
         if settings.constraints:

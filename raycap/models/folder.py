@@ -15,8 +15,7 @@ from raycap.errors import RaycapError
 from raycap.migrations import read_stored, write_stored
 from raycap.models.base import CaptionModel, model_class
 from raycap.models.confidence import CALIBRATION_FILES
-from raycap.models.vision.description import DESCRIPTION, EncoderDescription
-from raycap.models.vision.encoder import ImageEncoder
+from raycap.models.vision.encoder import DESCRIPTION, EncoderDescription, ImageEncoder
 from raycap.models.weights import Checksums, checksums_of, read_tensors
 from raycap.storage import Location
 

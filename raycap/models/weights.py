@@ -1,7 +1,7 @@
 """Tensors in safetensors files, on any storage, and the checksums that vouch for them.
 
 safetensors checks only a file's header and length. The JSON file beside the weights has their
-SHA-256, unless an earlier release wrote it.
+SHA-256, and without that they load unchecked.
 """
 
 import contextlib

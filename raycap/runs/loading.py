@@ -15,22 +15,23 @@ import torch
 from raycap.config import DecodeConfig, Phase, TrainingArguments
 from raycap.errors import RaycapError
 from raycap.models.base import CaptionModel, model_class
-from raycap.models.checkpoint_files import CheckpointFiles
 from raycap.models.confidence import CALIBRATION_FILES, Calibration
 from raycap.models.devices import best_device
 from raycap.models.folder import ModelFolder
 from raycap.models.hub import download, is_on_hub
-from raycap.models.vision.description import DESCRIPTION
-from raycap.models.vision.encoder import ImageEncoder
+from raycap.models.vision.encoder import DESCRIPTION, ImageEncoder
 from raycap.models.vision.int8 import note_fallback
 from raycap.models.weights import with_prefix
 from raycap.progress import say
+from raycap.runs.checkpoints import CheckpointFiles
 from raycap.runs.folder import RunFolder
 from raycap.storage import Location, fingerprint
 from raycap.storage.mirror import local_copy
 
-_OWN_FILES = ["model.json", "decoding.json", "dials.json", *CALIBRATION_FILES]
+_MODEL_FILES = ["model.json", "decoding.json", "dials.json", *CALIBRATION_FILES]
 _ENCODER_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+# Each lasts as long as the process: a model may read its files late, and so may a server's replica.
+_made: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
 
 class LoadedModel(NamedTuple):
@@ -63,7 +64,7 @@ def load_ensemble(
     members = [load_model(model, device) for model in models]
     if len(members) == 1:
         return members
-    first, encoders = members[0].model, dict[str, ImageEncoder]()
+    first = members[0].model
     for name, member in zip(models, members, strict=True):
         try:
             if member.model.config.family != first.config.family:
@@ -72,6 +73,7 @@ def load_ensemble(
         except RaycapError as cause:
             refusal = f"{name}: cannot join {models[0]} in an ensemble, as {cause}"
             raise RaycapError(refusal) from None
+    encoders: dict[str, ImageEncoder] = {}
     return [
         member._replace(encoder=encoders.setdefault(member.encoder.identity(), member.encoder))
         for member in members
@@ -99,7 +101,7 @@ def find_model(model: str | os.PathLike[str]) -> ModelFolder:
             f"{model}: this Hugging Face repository holds no raycap model, and none of "
             "transformers. It needs the files of a run's model/ folder, or a config.json."
         ) from None
-    files = [*_OWN_FILES, *(f"encoder/{name}" for name in _ENCODER_FILES)]
+    files = [*_MODEL_FILES, *(f"encoder/{name}" for name in _ENCODER_FILES)]
     return ModelFolder.find(_download(str(model), [*files, *folder.config().files])).check()
 
 
@@ -114,8 +116,8 @@ def is_pretrained(model: str | os.PathLike[str]) -> bool:
     """Whether it is a model of transformers, rather than one that raycap trained."""
     marks = ["model.json", "config.json"]
     place = _download(str(model), marks) if is_on_hub(model) else Location.of(model)
-    is_own = any((folder / "model.json").is_file() for folder in (place, place / "model"))
-    return not is_own and (place / "config.json").is_file()
+    is_raycaps = any((folder / "model.json").is_file() for folder in (place, place / "model"))
+    return not is_raycaps and (place / "config.json").is_file()
 
 
 def _is_phase(place: Location) -> bool:
@@ -132,10 +134,6 @@ def _unfinished_run(place: Location) -> RunFolder | None:
 
 def _download(model: str, files: list[str]) -> Location:
     return Location.of(download(model, [top + name for top in ("", "model/") for name in files]))
-
-
-# Each lasts as long as the process: a model may read its files late, and so may a server's replica.
-_made: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
 
 def is_unfinished(run: RunFolder) -> bool:

@@ -4,7 +4,8 @@ import numpy as np
 
 from raycap.data.samples import Entry
 from raycap.metrics.coco_eval import Counts
-from raycap.runs.folder import FORMAT_VERSION, RunFolder
+from raycap.migrations import read_stored, write_stored
+from raycap.runs.folder import RunFolder
 from raycap.storage import fingerprint
 
 SECTIONS = ("test", "spice", "without_a", "captions", "tags")
@@ -16,7 +17,7 @@ def write_counts(run: RunFolder, entries: list[Entry], counts: Counts) -> None:
         | {name: rows[number].tolist() for name, rows in counts.items()}
         for number, entry in enumerate(entries)
     ]
-    run.image_scores.write_json({"format_version": FORMAT_VERSION, "images": images}, indent=None)
+    write_stored(run.image_scores, {"images": images}, indent=None)
 
 
 def image_name(entry: Entry) -> str:
@@ -30,6 +31,6 @@ def _references(entry: Entry) -> str:
 
 def read_counts(run: RunFolder) -> tuple[list[str], Counts]:
     """A name for each image with its references, and the counts."""
-    images = run.image_scores.read_versioned(FORMAT_VERSION)["images"]
+    images = read_stored(run.image_scores)["images"]
     names = [f"{image.pop('image_id')} {image.pop('references')}" for image in images]
     return names, {name: np.array([image[name] for image in images]) for name in images[0]}

@@ -10,10 +10,9 @@ from raycap.data.rejects import ReadStats
 from raycap.data.samples import SPLITS, warn_problems
 from raycap.data.shards import ShardSet
 from raycap.errors import RaycapError
+from raycap.machine import require_disk
 from raycap.models.folder import ModelFolder
-from raycap.models.requirements import require_disk
-from raycap.models.vision.description import EncoderDescription
-from raycap.models.vision.encoder import ImageEncoder
+from raycap.models.vision.encoder import EncoderDescription, ImageEncoder
 from raycap.progress import say
 from raycap.recipes import trial_configs
 from raycap.runs import RunFolder

@@ -1,18 +1,66 @@
-"""What every stage works with, besides its own settings and data."""
+"""What every stage works with besides its settings and data, and its time and peak memory."""
 
 import contextlib
+import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import psutil
+
 from raycap.config import Config
 from raycap.errors import RaycapError
+from raycap.migrations import write_stored
 from raycap.models.folder import ModelFolder
 from raycap.models.vision.encoder import worker_memory
-from raycap.progress import say
+from raycap.progress import in_background, say
 from raycap.runs import RunFolder
-from raycap.runs.profiler import StageProfiler
 from raycap.runtime import Cluster
 from raycap.stages.tracking import Tracker
+from raycap.storage import Location
+
+_SECONDS_BETWEEN_SAMPLES = 1.0
+
+
+class StageProfiler:
+    """Each stage's time, and the peak memory of the largest process on this machine during it."""
+
+    def __init__(self) -> None:
+        self.spans: list[tuple[str, float, int]] = []
+
+    @contextlib.contextmanager
+    def of(self, stage: str) -> Iterator[None]:
+        started, peak = time.monotonic(), _largest_process()
+
+        def sample(stop: threading.Event) -> None:
+            nonlocal peak
+            while not stop.wait(_SECONDS_BETWEEN_SAMPLES):
+                peak = max(peak, _largest_process())
+
+        try:
+            with in_background(sample):
+                yield
+        finally:
+            self.spans.append((stage, time.monotonic() - started, peak))
+
+    def add_to(self, file: Location) -> None:
+        """Times add up over the commands that worked on a run."""
+        stages = RunFolder.read(file).get("stages", {})
+        for stage, seconds, peak in self.spans:
+            before = stages.get(stage, {"seconds": 0, "peak_rss_mb": 0})
+            stages[stage] = {
+                "seconds": round(before["seconds"] + seconds, 1),
+                "peak_rss_mb": round(max(before["peak_rss_mb"], peak / 1e6)),
+            }
+        write_stored(file, {"stages": stages})
+
+
+def _largest_process() -> int:
+    me, largest = psutil.Process(), 0
+    for process in [me, *me.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            largest = max(largest, process.memory_info().rss)
+    return largest
 
 
 @dataclass
@@ -37,7 +85,8 @@ def working_on(
             yield context
         except KeyboardInterrupt:
             if not cluster.interrupter.cause:
-                say(f"Interrupted. The same command{' without --overwrite' * overwrite} resumes.")
+                without = " without --overwrite" if overwrite else ""
+                say(f"Interrupted. The same command{without} resumes.")
             raise
         finally:
             # What ended the run, such as a full disk, may hinder this too, and matters more.

@@ -13,8 +13,7 @@ from raycap.data.shards import ShardSet
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
 from raycap.models.folder import ModelFolder
-from raycap.models.vision.description import DESCRIPTION
-from raycap.models.vision.encoder import worker_memory
+from raycap.models.vision.encoder import DESCRIPTION, worker_memory
 from raycap.progress import say, warn_of_ignored
 from raycap.recipes import changed
 from raycap.runs import RunFolder

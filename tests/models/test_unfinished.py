@@ -9,11 +9,11 @@ from typer.testing import CliRunner
 from raycap import Captioner, RaycapError
 from raycap.cli import app
 from raycap.commands.serve import _checked_model
-from raycap.models.checkpoint_files import CheckpointFiles
 from raycap.models.folder import ModelFolder
 from raycap.models.vlm.encoder import VLMEncoder
 from raycap.recipes import load_config
 from raycap.runs import RunFolder
+from raycap.runs.checkpoints import CheckpointFiles
 from raycap.runs.loading import is_downloaded, load_model
 from raycap.stages.prepare.stage import publish_encoder
 from raycap.storage import Location

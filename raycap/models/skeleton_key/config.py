@@ -1,4 +1,4 @@
-"""The family's `model` settings, and what follows from them."""
+"""The family's `model` settings, what follows from them, and which phases can train it."""
 
 from typing import Any, Literal, Self
 
@@ -22,7 +22,6 @@ from raycap.config import (
 )
 from raycap.config.decoding import CONSTRAINTS, PLAIN_BEAM_SEARCH
 from raycap.migrations import WHEN_ABSENT
-from raycap.models.skeleton_key.phases import check_phases, trains_attributes_alone
 from raycap.models.skeleton_key.vocabulary import Vocabularies, all_words, build_vocabularies
 from raycap.text.tokens import is_unspaced
 from raycap.text.word_counts import english_warning, unknown_warning
@@ -133,7 +132,8 @@ class SkeletonKeyConfig(ModelConfig):
             dials["skeleton_gamma"] = Dial("Objects", "fewer things", "more things")
             dials["attribute_gamma"] = Dial("Detail", "plain", "richly described")
             examples = tuple({"skeleton_gamma": s, "attribute_gamma": a} for s, a in _GAMMA_PAIRS)
-        kind = f"{'flat' if flat else 'skeleton-attribute'} {'paragraph ' * paragraphs}captioner"
+        decoder = "flat" if flat else "skeleton-attribute"
+        kind = f"{decoder} paragraph captioner" if paragraphs else f"{decoder} captioner"
         return Capabilities(kind, settings, dials, examples, not flat, self.attention is not None)
 
     def select_phases(self, phases: list[Phase]) -> list[Phase]:
@@ -141,7 +141,7 @@ class SkeletonKeyConfig(ModelConfig):
         return [p for p in phases if not (self.is_flat and trains_attributes_alone(p))]
 
     def check_phases(self, train: TrainConfig) -> None:
-        check_phases(train, self.is_flat)
+        _check_order(train, self.is_flat)
         if any(phase.post_word for phase in self.select_phases(train.phases)):
             if self.attention is None:
                 raise ValueError("train.phases: post_word refines attention, which is set to null.")
@@ -163,16 +163,19 @@ class SkeletonKeyConfig(ModelConfig):
         )
 
     def ignored_in_phase(self, phase: Phase) -> Ignored:
-        alone, of_skeleton = trains_attributes_alone(phase), ("topic_weight", "scheduled_sampling")
+        alone = trains_attributes_alone(phase)
+        of_skeleton = "topic_weight", "scheduled_sampling"
         found = ignored_if(alone, "the phase trains only the attributes", *of_skeleton)
         return found | ignored_if(self.level == "sentence", "it is for paragraphs", "topic_weight")
 
     def changes_for_data(
         self, text: TextConfig, word_counts: WordCounts
     ) -> tuple[dict[str, Any], str]:
-        words, changes, reason = all_words(word_counts), dict[str, Any](), ""
         if text.language == "en":
-            return changes, reason
+            return {}, ""
+        words = all_words(word_counts)
+        changes: dict[str, Any] = {}
+        reason = ""
         is_foreign = text.language != "auto" or english_warning(words)
         if is_foreign and not (self.is_flat or text.has_own_parser):
             changes = {"model.decoder": "flat", "decode.skeleton_words": _FLAT_WORDS}
@@ -223,3 +226,46 @@ class SkeletonKeyConfig(ModelConfig):
             beams = [max(beam, decode.candidates) for beam in tune.skeleton_beam]
             tune = tune.model_copy(update={"skeleton_beam": beams})
         return tune.grid(read - ATTRIBUTE_SETTINGS), tune.grid(read & ATTRIBUTE_SETTINGS)
+
+
+def trains_attributes_alone(phase: Phase) -> bool:
+    return set(phase.trains) == {"attributes"}
+
+
+def _check_order(train: TrainConfig, flat: bool) -> None:
+    for number, phase in enumerate(train.phases):
+        if cause := _conflict(phase):
+            raise ValueError(f"train.phases.{number}: {cause}")
+    kept = [phase for phase in train.phases if not phase.is_scaffold]
+    if not kept or "skeleton" not in kept[0].trains:
+        raise ValueError(
+            "train.phases: the first phase, after any scaffold, must train the skeleton."
+        )
+    if not flat and "attributes" not in kept[-1].trains:
+        raise ValueError(
+            "train.phases: the last phase must train the attributes, which depend on the rest."
+        )
+    trained: set[str] = set()
+    parts = {"skeleton"} if flat else {"skeleton", "attributes"}
+    for phase in train.phases:
+        untrained = ({"scaffold"} if phase.is_scaffold else parts) - trained
+        if phase.is_self_critical and untrained and not train.start_from:
+            raise ValueError(
+                f"train.phases: '{phase.name}' is self_critical, which refines a model that "
+                f"already writes. Train the {' and '.join(sorted(untrained))} in an earlier "
+                "phase, or set train.start_from."
+            )
+        trained.update(phase.trains)
+
+
+def _conflict(phase: Phase) -> str | None:
+    if phase.post_word and not trains_attributes_alone(phase):
+        return (
+            "post_word is affordable only with the Skel-LSTM frozen. "
+            "Put it in a later phase with `trains: [attributes]`."
+        )
+    if phase.is_scaffold and {"skeleton", "attributes"} & set(phase.trains):
+        return "the scaffold trains alone or with the encoder."
+    if phase.tunes_encoder and not {"scaffold", "skeleton"} & set(phase.trains):
+        return "the encoder trains together with the scaffold or the skeleton."
+    return None

@@ -3,6 +3,7 @@
 Every library is imported when first needed, since each takes seconds to load.
 """
 
+import contextlib
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,13 +14,16 @@ from torch import Tensor, nn
 from raycap.config import EncoderConfig
 from raycap.errors import RaycapError
 from raycap.models.hub import hub_file
-from raycap.models.vision.normalisation import IMAGENET, processor_settings
-from raycap.models.vision.vit_layers import keep_tokens_contiguous
 from raycap.models.weights import no_larger_than
 from raycap.storage import Location
 
 _OF_ONE_SIZE = ("siglip_vision_model", "clip_vision_model")  # Unless told to interpolate.
 WEIGHTS = "model.safetensors"
+Statistics = tuple[list[float], list[float]]  # Each channel's mean and deviation, of 0 to 1.
+IMAGENET: Statistics = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+# transformers' classes that hold only a list of layers.
+DINOV2, SIGLIP = ("Dinov2Encoder",), ("SiglipEncoder", "Idefics3Encoder")
 
 
 class Backbone(nn.Module):
@@ -27,7 +31,7 @@ class Backbone(nn.Module):
 
     prefix: ClassVar[str]
     network: Any
-    statistics: tuple[list[float], list[float]] = IMAGENET
+    statistics: Statistics = IMAGENET
     bgr = False  # Whether it takes the channels in reverse.
 
     def __init__(self, config: EncoderConfig, saved: Path | None) -> None:
@@ -200,3 +204,53 @@ def build_backbone(config: EncoderConfig, saved: Path | None = None) -> Backbone
         return kind(config, saved)
     with no_larger_than(*map(Location.of, saved.glob("*.safetensors"))):
         return kind(config, saved)
+
+
+def processor_settings(name: str) -> tuple[Statistics, bool]:
+    """How a transformers model wants its pixels: their statistics, and whether they are BGR.
+
+    The processor is loaded, since its class knows what its file omits.
+    """
+    from transformers import AutoImageProcessor
+
+    if not (file := _processor_file(name)):
+        return IMAGENET, False
+    processor = AutoImageProcessor.from_pretrained(file.parent, trust_remote_code=False)
+    normalises = getattr(processor, "do_normalize", False)
+    mean, std = (processor.image_mean, processor.image_std) if normalises else (0.0, 1.0)
+    white = 255 * processor.rescale_factor if getattr(processor, "do_rescale", False) else 255
+    white = round(white, 6)  # So that 255 × 1/255 is 1, in whatever digits the file has it.
+    # EfficientNet's may subtract 1 first, and divide by the deviation twice.
+    offset = 1 if getattr(processor, "rescale_offset", False) else 0
+    power = 2 if getattr(processor, "include_top", False) else 1
+    means = [(x + offset) / white for x in _by_channel(mean)]
+    deviations = [x**power / white for x in _by_channel(std)]
+    return (means, deviations), bool(getattr(processor, "do_flip_channel_order", False))
+
+
+def _processor_file(name: str) -> Path | None:
+    for wanted in _PROCESSOR_FILES:
+        with contextlib.suppress(FileNotFoundError):
+            if (file := hub_file(name, wanted)).is_file():
+                return file
+    return None
+
+
+def _by_channel(values: float | list[float]) -> list[float]:
+    return [values] * 3 if isinstance(values, int | float) else list(values)
+
+
+def find_layers(network: nn.Module, kinds: tuple[str, ...] = DINOV2 + SIGLIP) -> Any:
+    """The list of layers of a vision transformer of one of these `kinds`, or None."""
+    tower = getattr(network, "vision_model", network)  # SigLIP's text tower has the same class.
+    return next((next(x.children()) for x in tower.modules() if type(x).__name__ in kinds), None)
+
+
+def keep_tokens_contiguous(network: nn.Module) -> None:
+    """SigLIP's patches come channel by channel, and each layer norm would transpose them again."""
+    if layers := find_layers(network, SIGLIP):
+        layers[0].register_forward_pre_hook(_contiguous)
+
+
+def _contiguous(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *(tokens.contiguous() for tokens in inputs[:1]), *inputs[1:]

@@ -1,26 +1,55 @@
-"""The interface of image encoders: from pixels to the features that `prepare` caches."""
+"""The interface of image encoders, from pixels to the features that `prepare` caches."""
 
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import ConfigDict, Field, field_validator
 from torch import Tensor, nn
 
-from raycap.config import EncoderConfig, ModelConfig
+from raycap.config import Checked, Count, EncoderConfig, ModelConfig
 from raycap.data.images import PIXELS_VERSION, pixels
 from raycap.data.loader.pixels import Transform
-from raycap.migrations import write_stored
+from raycap.machine import process_memory
+from raycap.migrations import format_version, read_stored, write_stored
 from raycap.models.devices import autocast, runs_on_bf16_cpu, to_device
-from raycap.models.requirements import process_memory
 from raycap.models.vision.backbones import WEIGHTS
-from raycap.models.vision.description import DESCRIPTION, EncoderDescription
-from raycap.models.weights import checksums_of, read_tensors, write_tensors
+from raycap.models.weights import Checksums, checksums_of, read_tensors, write_tensors
 from raycap.storage import Location, fingerprint
+
+DESCRIPTION = "encoder.json"
+FORMAT_VERSION = format_version(DESCRIPTION)
+
+
+class EncoderDescription(Checked):
+    """`encoder.json`: what is known of an encoder without loading it. A subclass may add more."""
+
+    model_config = ConfigDict(extra="allow")
+
+    config: EncoderConfig
+    identity: Annotated[str, Field(pattern=r"^[\w-]+$")]  # It names folders of the cache.
+    shape: tuple[Count, Count]
+    memory: Annotated[int, Field(ge=0)] = 0  # Bytes of weights, if they are many.
+    sha256: Checksums = Field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Location) -> Self:
+        file = folder / DESCRIPTION
+        return cls.checked(read_stored(file), str(file))
+
+    @field_validator("config", mode="before")
+    @classmethod
+    def _is_whole(cls, stored: Any) -> Any:
+        """A default in place of a lost setting would give other features, without a sign."""
+        for name in EncoderConfig.model_fields:
+            if isinstance(stored, dict) and name not in stored:
+                raise ValueError(f"lacks '{name}'. Copy the folder again.")
+        return stored
 
 
 def worker_memory(folder: Location) -> int:

@@ -12,8 +12,7 @@ from raycap.config import EncoderConfig, ModelConfig, Positive
 from raycap.errors import RaycapError, first_line
 from raycap.models.vision import int8
 from raycap.models.vision.backbones import Backbone, build_backbone
-from raycap.models.vision.description import EncoderDescription
-from raycap.models.vision.encoder import ImageEncoder
+from raycap.models.vision.encoder import EncoderDescription, ImageEncoder
 from raycap.models.weights import verify
 from raycap.storage import Location
 

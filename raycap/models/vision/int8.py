@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from raycap.errors import first_line
-from raycap.models.vision.vit_layers import SIGLIP, find_layers
+from raycap.models.vision.backbones import SIGLIP, find_layers
 from raycap.progress import say
 
 # Without VNNI instructions, two products are summed in 16 bits: 2 × 255 × 63 just fits.

@@ -24,7 +24,7 @@ from raycap.data.samples import BadSample, Entry, Problem, Sample
 from raycap.errors import RaycapError, first_line
 from raycap.models import hub
 from raycap.models.devices import autocast, to_device
-from raycap.models.vision.normalisation import processor_settings
+from raycap.models.vision.backbones import processor_settings
 from raycap.models.weights import checksums_of
 from raycap.progress import say
 from raycap.storage import Location, fingerprint, thread_map
