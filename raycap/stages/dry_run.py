@@ -49,7 +49,7 @@ def describe_run(
             assign_splits(entries, config.data)
         except BadSample as error:
             source.warnings.append(f"An image {error}.")
-        excess = source.account().limit_error(source.problems, config.data.max_rejected)
+        excess = source.read_stats().limit_error(source.problems, config.data.max_rejected)
         source.warnings += [f"The run would stop: {excess}"] if excess else []
         images, about = len(entries), ""
         size, splits = shard_size(images, config.data), Counter(entry.split for entry in entries)
