@@ -63,6 +63,17 @@ def test_a_finished_run_repeats_no_work(run):
     assert written <= {"config.yaml", "run.json", "problems.json"} | reports
 
 
+@pytest.mark.parametrize("name", ["finished", "stopped-joint"])
+def test_a_run_needs_neither_its_recipe_nor_the_source_of_its_encoder(tmp_path, monkeypatch, name):
+    run = enter_project(tmp_path, monkeypatch, name)
+    shutil.rmtree("tiny-dinov2")
+    if name == "finished":  # Its model has a copy.
+        shutil.rmtree(run.parent / "cache/encoders")
+    cli("prepare", "shards", "--storage", run.parent, "--name", name)
+    stored = read(PROJECT / "storage" / name / "run.json")
+    assert read(run / "run.json")["dataset"] == stored["dataset"]
+
+
 def test_the_report_is_written_again_with_nothing_missing(run):
     cli("run", *same_command(run))  # Records where the shards lie now.
     (run / "model/README.md").unlink()

@@ -18,8 +18,6 @@ from raycap.storage import Location
 from raycap.storage.lock import Busy, locked
 
 FORMAT_VERSION = 1
-# Raise it when the same files may be read as other samples. A run then goes on with its shards.
-READERS_VERSION = 2
 # What a resume may change. If one of these changes the samples, the data's fingerprint says so.
 _FREE_ON_RESUME: dict[str, Any] = {
     "data": {
@@ -146,11 +144,6 @@ class RunFolder:
         identities = [files.features.name.removesuffix(".parquet") for files in index.shards]
         return [cached[name] for name in identities] if cached.keys() >= set(identities) else None
 
-    def was_read_otherwise(self, data: str) -> bool:
-        """Whether the run began on the location `data`, with readers that have changed since."""
-        record = self.read(self.record)
-        return record["data"] == data and record["readers"] != READERS_VERSION
-
     def record_final_dataset(self, key: str) -> None:
         write_stored(self.record, self.read(self.record) | {"final": key})
 
@@ -174,11 +167,16 @@ class RunFolder:
         )
 
     def refuse_other_data(self, dataset: str) -> None:
-        if self.read(self.record).get("dataset", dataset) != dataset:
-            raise RaycapError(
-                f"{self.place}: holds a run on other data (the images, captions, parser model or "
-                f"encoder weights differ). {_HINT}"
-            )
+        if self.read(self.record).get("dataset", dataset) == dataset:
+            return
+        hint = _HINT
+        if shards := self.ingested_shards():
+            folder = shards[0].location.parent.parent
+            hint = f"To go on with the data that it recorded, give {folder} as the data. {hint}"
+        raise RaycapError(
+            f"{self.place}: holds a run on other data (the images, captions, parser model or "
+            f"encoder weights differ). {hint}"
+        )
 
     def refuse_other_start(self, checksum: str | None) -> None:
         if self.record.exists() and self.read(self.record).get("start") != checksum:
@@ -201,13 +199,7 @@ class RunFolder:
             self._clear()
         values = {"format_version": format_version(self.config.name)} | config.model_dump()
         self.config.write_bytes(yaml.safe_dump(values, sort_keys=False).encode())
-        record = {
-            "dataset": dataset,
-            "start": start,
-            "adapted": adapted or {},
-            "recipe": recipe,
-            "readers": READERS_VERSION,
-        }
+        record = {"dataset": dataset, "start": start, "adapted": adapted or {}, "recipe": recipe}
         earlier = {} if overwrite else self.read(self.record)
         write_stored(self.record, record | earlier | {"data": data})  # The data may have moved.
 

@@ -9,7 +9,6 @@ from raycap.data.cache import DatasetIndex
 from raycap.data.readers import open_source
 from raycap.data.rejects import save_rejects_to, write_rejects
 from raycap.data.samples import warn_problems
-from raycap.data.shards import ShardSet
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
 from raycap.models.folder import ModelFolder
@@ -84,8 +83,6 @@ def run_stages(
             else:
                 found = ensure_shards(source, run.cache, config.data, partial(cluster.map, "check"))
             del source  # The caption table of a large set is worth freeing.
-            if resumes and run.was_read_otherwise(location):
-                found = _recorded_shards(run, name, found)
 
         sections = config.data, config.text, config.model
         with profiler.of("prepare"):
@@ -168,18 +165,6 @@ def _recorded_encoder(run: RunFolder, config: Config) -> Location | None:
     if model.description.exists() and not is_fine_tuned:
         return prepare.adopt_encoder(model.encoder, run.cache)
     return None
-
-
-def _recorded_shards(run: RunFolder, name: str, found: ShardSet) -> ShardSet:
-    """The shards that an earlier release made of the run's table, if `found` are others."""
-    recorded = run.ingested_shards()
-    if not recorded or [x.identity() for x in recorded] == [x.identity() for x in found.shards]:
-        return found
-    say(
-        f"Note: {name} reads differently than when an earlier release began this run, which goes "
-        "on with the images and captions that it recorded. --overwrite would start it anew."
-    )
-    return ShardSet(recorded)
 
 
 def tune_again(run: RunFolder, address: str | None = None) -> dict[str, Any]:

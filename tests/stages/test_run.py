@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -187,6 +188,16 @@ def test_other_settings_or_data_under_its_name_are_refused(finished, scenes, tmp
         raycap.run(scenes, storage=storage, settings=TINY_RUN | {"seed": 1})
     with pytest.raises(raycap.RaycapError, match=r"other data.*--overwrite"):
         raycap.run(write_table(tmp_path, 12), storage=storage, settings=TINY_RUN)
+
+
+def test_a_run_whose_data_has_changed_goes_on_with_its_recorded_shards(
+    finished, scenes, tmp_path, no_ray
+):
+    storage = shutil.copytree(Path(finished.path).parent, tmp_path / "runs")
+    with pytest.raises(raycap.RaycapError, match="other data") as refusal:
+        raycap.run(write_table(tmp_path / "other", 12), storage=storage)
+    [recorded] = re.findall(r"give (\S+) as the data", str(refusal.value))
+    assert raycap.run(recorded, storage=storage).scores == finished.scores
 
 
 def test_a_live_run_is_not_entered_twice(finished, scenes, no_ray):
