@@ -51,7 +51,7 @@ class ReadStats:
     def check_limit(self, data: object, problems: list[Problem], limit: float | None) -> None:
         if excess := self.limit_error(problems, limit):
             # Problems come in the order of the reading steps, so the first few are of one kind.
-            spread = problems[:: len(problems) // 3 + 1]
+            spread = problems[:: max(math.ceil(len(problems) / 3), 1)]
             examples = "".join(f"\n  {problem.where}: {problem.cause}" for problem in spread)
             raise TooManyRejects(f"{data}: {excess}{examples}", problems)
 

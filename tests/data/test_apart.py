@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from raycap.commands.inspect import inspect
+from raycap.cli.inspect import inspect_dataset
 from raycap.config import DataConfig
 from raycap.data.shards.shard import read_shard
 from raycap.errors import RaycapError
@@ -160,7 +160,7 @@ def test_a_damaged_member_costs_its_row_and_a_cut_zip_file_is_refused(tmp_path):
     members = {f"{n}.png": image_bytes((n, 0, 0)) for n in range(3)}
     content = zipped(members, zipfile.ZIP_STORED).replace(b"IDAT", b"XXXX", 1)
     write_files(tmp_path, {"i.zip": content, "c.csv": rows(*members)})
-    found = inspect(str(tmp_path), DataConfig())
+    found = inspect_dataset(str(tmp_path), DataConfig())
     assert len(found.entries) == 2 and "i.zip: 0.png: cannot be unpacked" in found.problems[0].cause
     with pytest.raises(RaycapError, match=r"i\.zip: not a whole zip file"):
         read(tmp_path, {"i.zip": content[:-30]})

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raycap.commands.inspect import inspect
+from raycap.cli.inspect import inspect_dataset
 from raycap.config import DataConfig
 from raycap.errors import RaycapError
 from tests.data.test_tables import as_csv, as_parquet, captions, read
@@ -173,7 +173,7 @@ def test_each_images_own_json_may_hold_a_chat(tmp_path, shape, flag, packed):
         files[name] = image_bytes((n, 0, 0))
         files[name.replace("jpg", "json")] = json.dumps(SHAPES[shape](name, text)).encode()
     write_tar(tmp_path / "0.tar", files.items()) if packed else write_files(tmp_path, files)
-    found = inspect(str(tmp_path), DataConfig(caption_column=flag and [flag]))
+    found = inspect_dataset(str(tmp_path), DataConfig(caption_column=flag and [flag]))
     assert {entry.file_name: entry.captions for entry in found.entries} == EXPECTED
 
 
@@ -268,7 +268,7 @@ def test_images_inside_a_list_in_parquet_or_a_url_in_a_chat(tmp_path):
         assert [(r.image.read_bytes(), *r.entry.captions) for r in records] == list(
             zip(pictures, TEXTS.values(), strict=True)
         )
-        assert not inspect(str(tmp_path / name), DataConfig()).problems
+        assert not inspect_dataset(str(tmp_path / name), DataConfig()).problems
 
 
 def test_a_bad_cell_in_parquet_costs_its_row(tmp_path):
@@ -283,7 +283,7 @@ def test_markup_in_captions_is_told_of(tmp_path, form):
     def warnings(form):
         rows = [{"image": name, "caption": form.format(text)} for name, text in TEXTS.items()]
         data = write_files(tmp_path, PHOTOS | {"c.jsonl": lines(rows)})
-        return " ".join(inspect(str(data), DataConfig()).summary()["warnings"])
+        return " ".join(inspect_dataset(str(data), DataConfig()).summary()["warnings"])
 
     assert "100% of the captions hold markup" in warnings(form)
     assert "markup" not in warnings("{} R&D; 1 < 2 > 0")

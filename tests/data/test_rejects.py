@@ -31,6 +31,12 @@ def test_the_limit_and_its_grace(used, rejected, limit, stops):
     assert (stats.read, bool(stats.limit_error(problems, limit))) == (used + rejected, stops)
 
 
+def test_a_stop_gives_examples_from_all_through_the_rejects():
+    problems = [BAD] * 20 + [Problem("0.tar: 9", "cannot be decoded")] * 10
+    with pytest.raises(RaycapError, match=r"(?s)has no image.*cannot be decoded"):
+        ReadStats.of_shards(70, problems).check_limit("data", problems, None)
+
+
 def test_a_stop_says_why_and_lists_the_rejects(tmp_path):
     message = (
         r"(?s)data: 7 of 100 samples \(7\.0%\).*max_rejected=0\.07\..*has no image.*list\.json"

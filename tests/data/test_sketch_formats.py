@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from raycap.commands.inspect import inspect
+from raycap.cli.inspect import inspect_dataset
 from raycap.config import DataConfig
 from raycap.data.samples import texts_at
 from raycap.stages.prepare.ingest import ingest
@@ -11,7 +11,7 @@ from tests.datasets import write_images
 
 
 def read(place):
-    found = inspect(str(place), DataConfig())
+    found = inspect_dataset(str(place), DataConfig())
     return {entry.file_name: entry for entry in found.entries}, found.problems
 
 

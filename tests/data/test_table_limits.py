@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from raycap.commands.inspect import inspect
+from raycap.cli.inspect import inspect_dataset
 from raycap.config import DataConfig
 from raycap.data.readers import delimited, discovery, open_captions, table
 from raycap.data.samples import Entry
@@ -32,17 +32,17 @@ def test_quick_reads_whole_rows_from_the_beginning(tmp_path, monkeypatch, name):
     monkeypatch.setattr(discovery, "_QUICK_ROWS", 30)
     for size in range(1000, 1120, 4):
         monkeypatch.setattr(discovery, "_QUICK_BYTES", size)
-        found = inspect(data, DataConfig(), quick=True)
+        found = inspect_dataset(data, DataConfig(), quick=True)
         texts = [text for entry in found.entries for text in entry.captions]
         assert 5 < len(texts) < 50 and texts == [row["caption"] for row in ROWS[: len(texts)]]
         assert warned(found, "--quick: the counts are of the beginning") and not found.problems
-    assert inspect(data, DataConfig()).account.used == 100
+    assert inspect_dataset(data, DataConfig()).read_stats.used == 100
 
 
 def test_quick_reads_all_of_a_json_document(tmp_path, monkeypatch):
     monkeypatch.setattr(discovery, "_QUICK_BYTES", 1000)
     data = write_files(tmp_path, PHOTOS | {"c.json": json.dumps(ROWS, indent=1)})
-    assert inspect(str(data), DataConfig(), quick=True).account.used == 100
+    assert inspect_dataset(str(data), DataConfig(), quick=True).read_stats.used == 100
 
 
 def test_a_long_file_shows_progress(tmp_path, monkeypatch, capsys):

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from raycap.cli import app
-from raycap.commands.inspect import inspect
+from raycap.cli.inspect import inspect_dataset
 from raycap.config import DataConfig
 from raycap.data.readers import open_source
 from raycap.errors import RaycapError
@@ -153,10 +153,10 @@ def test_unused_captions_are_warned_of_once(tmp_path, winner, loser, packed, fir
         files[f"{n}.{winner}"] = b'{"caption": "a dog"}' if winner == "json" else b"a dog"
         files[f"{n}.{loser}"] = b"a dog\n" if n < first_unused else b"a cat"
     write_tar(tmp_path / "0.tar", files.items()) if packed else write_files(tmp_path, files)
-    found = inspect(str(tmp_path), DataConfig())
+    found = inspect_dataset(str(tmp_path), DataConfig())
     assert {text for entry in found.entries for text in entry.captions} == {"a dog"}
     assert warned(found, f"--caption-column {loser}")
-    named = inspect(str(tmp_path), DataConfig(caption_column=[loser]))
+    named = inspect_dataset(str(tmp_path), DataConfig(caption_column=[loser]))
     assert ["a cat"] in [entry.captions for entry in named.entries] and not named.warnings
 
 

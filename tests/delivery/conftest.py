@@ -1,6 +1,6 @@
 import pytest
 
-from raycap.captioner import Captioner, ScoredCaption
+from raycap.captioner import CaptionEngine, ScoredCaption
 from tests.datasets import write_images
 from tests.served import tiny_model
 from tests.stages.conftest import cli  # noqa: F401
@@ -24,18 +24,19 @@ class Script:
         self.captions = ["=A dog, 'runs'.", 'Zoë\'s "café" <b>&', "'-A cat\nsleeps."]
         self.calls, self.stop_at = 0, None
 
-    def n_best(self, images, n, **settings):
-        return [[self._next()] * n for _ in images]
+    def search(self, jobs):
+        for job in jobs:
+            job.captions = [] if job.error else [self._next()] * job.count
 
     def _next(self):
         if self.calls == self.stop_at:
             raise KeyboardInterrupt
         text, self.calls = self.captions[self.calls % len(self.captions)], self.calls + 1
         more = {"confidence": self.calls / 100, "keywords": ["dog", "red ball"]}
-        return ScoredCaption(text, ["dog"], [[]], -1.0, **more)
+        return ScoredCaption(text, ["dog"], [[]], score=-1.0, **more)
 
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.setattr(Captioner, "n_best", (made := Script()).n_best)
+    monkeypatch.setattr(CaptionEngine, "search", (made := Script()).search)
     return made

@@ -1,6 +1,5 @@
 import pytest
 
-from raycap.commands import caption
 from raycap.data.metadata import alt_text
 from tests.datasets import plain_samples, write_images, write_tar
 from tests.delivery.photos import (
@@ -17,7 +16,7 @@ from tests.permissions import closed
 
 
 def test_text_files_hold_one_line_and_resume(cli, model, photos, script, monkeypatch):
-    monkeypatch.setattr(caption, "_BATCH", 1)
+    monkeypatch.setattr("raycap.captioner.BATCH_SIZE", 1)
     before, script.stop_at = snapshot(photos), 1
     assert cli("caption", model, photos, "--sidecar", "txt")[0] == 130
     script.stop_at = None

@@ -6,7 +6,7 @@ import os
 import pyarrow.parquet as pq
 import pytest
 
-from raycap.commands import caption
+from raycap.cli import caption
 from raycap.config import DataConfig
 from raycap.data.readers import open_source
 from raycap.errors import RaycapError
@@ -68,7 +68,7 @@ def test_each_format_has_its_columns(tmp_path, cli, model, photos):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_an_interrupted_table_resumes(tmp_path, cli, model, photos, script, monkeypatch, name):
-    monkeypatch.setattr(caption, "_BATCH", 2)
+    monkeypatch.setattr("raycap.captioner.BATCH_SIZE", 2)
     script.stop_at = 2
     assert cli("caption", model, photos, "--out", tmp_path / name)[0] == 130
     assert len(as_results(tmp_path / name)) == 2

@@ -1,18 +1,17 @@
-from raycap.captioner import Captioner
+from raycap.captioner import CaptionEngine
 from raycap.errors import ConstraintsNotMet
 
 
 def test_an_image_without_a_fitting_caption_costs_the_others_nothing(
     cli, model, photos, monkeypatch
 ):
-    hard, n_best = (photos / "1.png").read_bytes(), Captioner.n_best
+    search = CaptionEngine.search
 
-    def failing(self, images, n, **settings):
-        if hard in images:
-            raise ConstraintsNotMet("No caption fits.")
-        return n_best(self, images, n, **settings)
+    def failing(self, jobs):
+        jobs[0].error = ConstraintsNotMet("No caption fits.")
+        search(self, jobs)
 
-    monkeypatch.setattr(Captioner, "n_best", failing)
+    monkeypatch.setattr(CaptionEngine, "search", failing)
     status, printed, said = cli("caption", model, photos, "--sidecar", "txt")
     assert status == 1 and "1.png: No caption fits." in said
     assert len(printed.splitlines()) == len(list(photos.rglob("*.txt"))) == 2
