@@ -8,13 +8,13 @@ from typing import Any
 import pyarrow as pa
 
 from raycap.config import DataConfig
-from raycap.data.batching import bounded_batches
+from raycap.data.batching import sample_batches
 from raycap.data.readers import open_source
 from raycap.data.readers.parquet import EmbeddedImage
-from raycap.data.readers.streaming import split_records, with_embedded
+from raycap.data.readers.streaming import split_records, stream_samples
 from raycap.data.readers.table import CaptionTable
-from raycap.data.samples import BadSample, Entry, Problem, Record, warn_problems
-from raycap.data.shards import Shard, ShardSet, check_size, read_shard
+from raycap.data.samples import Problem, Record, Sample, warn_problems
+from raycap.data.shards import ShardSet, check_size, read_shard
 from raycap.errors import RaycapError
 from raycap.runtime.cluster import keep_ray_running
 from raycap.storage import thread_map
@@ -23,14 +23,13 @@ _ROWS_A_BLOCK = 128
 _TEXTS = pa.list_(pa.string())
 _COLUMNS = {"key": pa.string(), "image": pa.binary(), "captions": _TEXTS, "split": pa.string()}
 _OPTIONAL = {"paragraphs": _TEXTS, "tags": _TEXTS, "image_id": None}
-_Row = tuple[Entry, bytes]
 
 
 def read_dataset(data: str, config: DataConfig, columns: Sequence[str]) -> Any:
     source = open_source(data, config)
-    pieces: Sequence[Shard | list[Record]]
+    pieces: Sequence[ShardSet | list[Record]]
     if isinstance(source, ShardSet):
-        pieces = source.shards
+        pieces = [ShardSet([shard]) for shard in source.shards]
         thread_map(check_size, source.shards)
     else:
         pieces = _pieces(source, config)
@@ -52,8 +51,8 @@ def _unknown_fields(source: CaptionTable | ShardSet, columns: list[str]) -> list
     if not asked:
         return []
     if isinstance(source, ShardSet):
-        rows = itertools.islice(_of_shard(source.shards[0], []), _ROWS_A_BLOCK)
-        entries = [entry for entry, _ in rows]
+        items = itertools.islice(read_shard(source.shards[0]), _ROWS_A_BLOCK)
+        entries = [item.entry for item in items if isinstance(item, Sample)]
         seen = "the first shard's first images"
     else:
         entries = [record.entry for record in source.records.values()]
@@ -83,36 +82,25 @@ def _embedding_file(record: Record) -> object:
 
 def _read_pieces(pieces: pa.Table, columns: list[str]) -> Iterator[pa.Table]:
     for piece in map(pickle.loads, pieces["piece"].to_pylist()):
-        problems: list[Problem] = []
-        read_rows = _of_shard if isinstance(piece, Shard) else _of_records
-        rows = read_rows(piece, problems)
-        for block in bounded_batches(rows, _ROWS_A_BLOCK, lambda row: len(row[1])):
-            yield _table(block, columns)
+        problems = []
+        for batch in sample_batches(stream_samples(piece), _ROWS_A_BLOCK):
+            problems += [item for item in batch if isinstance(item, Problem)]
+            if samples := [item for item in batch if isinstance(item, Sample)]:
+                yield _table(samples, columns)
         warn_problems(problems)
 
 
-def _of_shard(shard: Shard, problems: list[Problem]) -> Iterator[_Row]:
-    for item in read_shard(shard):
-        if isinstance(item, Problem):
-            problems.append(item)
-        else:
-            yield item.entry, item.image
-
-
-def _of_records(records: list[Record], problems: list[Problem]) -> Iterator[_Row]:
-    for record, embedded in with_embedded(records):
-        assert record.image
-        try:
-            yield record.entry, record.image.read_bytes() if embedded is None else embedded
-        except BadSample as error:
-            problems.append(Problem(str(record.image), str(error)))
-
-
-def _table(rows: list[_Row], columns: list[str]) -> pa.Table:
-    cells = [(x.file_name, image, x.captions or x.paragraphs, x.split) for x, image in rows]
-    table = pa.table(list(zip(*cells, strict=True)), schema=pa.schema(_COLUMNS))
+def _table(samples: list[Sample], columns: list[str]) -> pa.Table:
+    entries = [sample.entry for sample in samples]
+    cells = {
+        "key": [entry.file_name for entry in entries],
+        "image": [sample.image for sample in samples],
+        "captions": [entry.captions or entry.paragraphs for entry in entries],
+        "split": [entry.split for entry in entries],
+    }
+    table = pa.table(cells, schema=pa.schema(_COLUMNS))
     for name in columns:
-        values = [getattr(x, name) if name in _OPTIONAL else x.fields.get(name) for x, _ in rows]
+        values = [getattr(x, name) if name in _OPTIONAL else x.fields.get(name) for x in entries]
         try:
             table = table.append_column(name, pa.array(values, _OPTIONAL.get(name)))
         except pa.ArrowException as error:

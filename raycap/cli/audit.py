@@ -24,7 +24,6 @@ from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
 from raycap.progress import Progress, say
 from raycap.text.boilerplate import canonical, judge
-from raycap.web.audit.page import audit_page, check_page_file
 
 commands = typer.Typer()
 
@@ -51,6 +50,8 @@ def audit(
     File names and boilerplate score 0.1 less. Texts that are on many images are noted, and so are
     images that are in two splits. `raycap run --set audit.drop=0.05` trains without the worst 5%.
     """
+    from raycap.web.report.pages import audit_page, check_page_file
+
     config = options.config(skip_damaged=skip_damaged)
     page = check_page_file(out) if out else None
     found = audit_dataset(data, config.data, config.audit)

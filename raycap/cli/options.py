@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from inspect import Parameter, Signature, signature
 from types import UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
@@ -92,21 +92,16 @@ class DataOptions:
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each field of a dataclass parameter as an option of its own."""
-    groups: dict[str, Any] = {}
+    """Show Typer a command's `options: DataOptions` as a flag for each of its fields."""
+    data_flags = signature(DataOptions).parameters
     flags: list[Parameter] = []
     for name, parameter in signature(command).parameters.items():
-        if is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            flags += signature(groups[name]).parameters.values()
-        else:
-            flags.append(parameter)
+        flags += data_flags.values() if name == "options" else [parameter]
 
     @functools.wraps(command)
     def grouped(**given: Any) -> None:
-        for name, group in groups.items():
-            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
-        command(**given)
+        options = DataOptions(**{name: given.pop(name) for name in data_flags})
+        command(options=options, **given)
 
     return _with_signature(grouped, flags)
 

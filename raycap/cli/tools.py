@@ -128,7 +128,7 @@ def distill(
 def report(run: Run) -> None:
     """Rewrite a run's report.html and model card."""
     from raycap.runs import RunFolder
-    from raycap.stages.report.stage import write_report
+    from raycap.stages.report import write_report
 
     print(write_report(RunFolder.existing(run)))
 

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.audit import TYPED_JUNK, spoil
 from raycap.errors import RaycapError
 from raycap.text.boilerplate import boilerplate_reasons
-from raycap.web.audit import page
+from raycap.web.report import pages
 from tests.datasets import image_bytes, write_tar
 
 MARKUP = '<script>alert("blue")</script> \x1b[2J {{ 7 * 7 }}'
@@ -47,7 +47,7 @@ def test_captions_come_worst_first_with_their_reasons(cli, data):
 
 
 def test_the_page_is_bounded_and_keeps_text_as_text(cli, data, monkeypatch):
-    monkeypatch.setattr(page, "MOST_CAPTIONS", 3)
+    monkeypatch.setattr(pages, "MOST_CAPTIONS", 3)
     cli("audit", data, "--out", data / "audit.html")
     written = (data / "audit.html").read_text()
     assert "<script" not in written and MARKUP.replace("\x1b", "�") in html.unescape(written)

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from raycap import Captioner
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location
-from raycap.web.dials.stored import MeasuredDials, save_dials
+from raycap.web.dials import MeasuredDials, save_dials
 from tests.served import drop, noise, png, serving, tiny_model
 
 pytestmark = pytest.mark.browser

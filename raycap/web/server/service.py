@@ -29,8 +29,7 @@ from raycap.models.folder import ModelFolder
 from raycap.models.outputs import Hypothesis
 from raycap.runs import RunFolder
 from raycap.runs.loading import find_model
-from raycap.web.dials.search import Range, RangeSearch
-from raycap.web.dials.stored import load_dials, tuned_names
+from raycap.web.dials import Range, RangeSearch, load_dials
 from raycap.web.overlay import picture
 from raycap.web.server.schema import (
     About,
@@ -204,11 +203,11 @@ def _slider_facts(folder: ModelFolder) -> tuple[dict[str, Range], list[str]]:
     try:
         measured = load_dials(folder)
         run = RunFolder(folder.place.parent)
-        tuning = run.read(run.tune_results) if run.model == folder.place else None
+        tuned = run.tuned_names(folder.decoding()) if run.model == folder.place else []
     except RaycapError as error:  # Captioning needs neither file, so a damaged one is no stop.
         _log.warning("%s", error)
         return {}, []
-    return measured.ranges if measured else {}, tuned_names(tuning, folder.decoding())
+    return measured.ranges if measured else {}, tuned
 
 
 def _as_jpeg(content: bytes) -> bytes:

@@ -1,10 +1,12 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raycap import Captioner
 from raycap.batch_captioner import ShardCaptioner
 from raycap.config import DecodeConfig
 from raycap.data.shards import Shard
 from raycap.storage import Location
+from tests.datasets import image_bytes, write_tar
 from tests.served import tiny_model
 
 
@@ -17,3 +19,18 @@ def test_a_resumed_folder_gives_its_earlier_files_the_newer_columns(tmp_path):
     assert ShardCaptioner(model, DecodeConfig(), False, 1)(part) == {"captioned": 1, "failed": 0}
     added = dict.fromkeys(("confidence", "calibrated", "keywords"))
     assert pq.read_table(file).to_pylist() == [row | added]
+
+
+def test_settings_that_fingerprints_leave_out_reach_the_actors(shared_ray, cli, tmp_path):
+    model = tiny_model("sentence", tmp_path / "model")
+    shard = write_tar(tmp_path / "a.tar", [("1.png", image_bytes())])
+    flags = ["--skeleton-gamma", 4, "--no-repeat", 0, "--repeat-penalty", 0, "--workers", 1]
+    assert cli("caption-shards", model, shard, "--out", tmp_path / "out", *flags)[0] == 0
+    [repeating], [varied] = (
+        Captioner.load(model).caption(
+            image_bytes(), skeleton_gamma=4, no_repeat=n, repeat_penalty=n
+        )
+        for n in (0, 3)
+    )
+    [row] = pq.read_table(tmp_path / "out").to_pylist()
+    assert row["caption"] == repeating.caption != varied.caption
