@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from raycap.commands.fetch import fetch
+from raycap.cli.tools import fetch_one as fetch
 from raycap.errors import RaycapError
 from raycap.recipes import load_config
 from raycap.runs import RunFolder

@@ -27,9 +27,9 @@ from raycap.text.parsers import load_parser
 from raycap.text.sentences import split_sentences
 from raycap.text.tokens import normalise
 from raycap.training import Checkpoints
-from raycap.web.attention.explainer import Explainer
-from raycap.web.attention.overlay import picture
+from raycap.web.attention import Explainer
 from raycap.web.dials import MeasuredDials, RangeSearch, load_dials, save_dials
+from raycap.web.overlay import picture
 from raycap.web.report.pages import IMAGE_SIDE, report_page, without_secrets, write_card
 from raycap.web.report.summary import Example, ModelSummary, RunSummary
 

@@ -24,8 +24,8 @@ from raycap.data.samples import BadSample, Sample
 from raycap.errors import RaycapError
 from raycap.progress import duration, sanitize, say
 from raycap.storage import Location, fingerprint
-from raycap.web.attention.explainer import text_spans
-from raycap.web.attention.overlay import fitted, picture, spotlight
+from raycap.web.attention import text_spans
+from raycap.web.overlay import fitted, picture, spotlight
 from raycap.web.report import charts
 from raycap.web.report.summary import RunSummary, name_of
 

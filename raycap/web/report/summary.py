@@ -18,7 +18,7 @@ from raycap.data.samples import SPLITS
 from raycap.models.outputs import ModelDescription
 from raycap.text.decompose import ParsedCaption
 from raycap.training import TrainerState
-from raycap.web.attention.explainer import Explanation
+from raycap.web.attention import Explanation
 from raycap.web.dials import MeasuredDials
 
 Rows = dict[str, str]
