@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from raycap.cli.tools import fetch_one as fetch
+from raycap.cli.tools import fetch_one
 from raycap.errors import RaycapError
 from raycap.recipes import load_config
 from raycap.runs import RunFolder
@@ -89,7 +89,7 @@ def test_fetching_and_a_dry_run_try_the_models(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("stanza.download", lambda *_, **__: None)
     config = load_config("default", TINY_RUN | {"text.parser": "stanza"})
     data, run = str(write_table(tmp_path / "data", 5)), RunFolder(Location.of(tmp_path / "run"))
-    assert "ready" in fetch("stanza") and describe_run(data, config, run, False)["plan"]
+    assert "ready" in fetch_one("stanza") and describe_run(data, config, run, False)["plan"]
     (copy / "en/constituency/tiny.pt").write_bytes((copy / "en/pos/tiny.pt").read_bytes())
     for command in (partial(fetch, "stanza"), partial(describe_run, data, config, run, False)):
         with pytest.raises(RaycapError, match="they do not load"):

@@ -195,7 +195,8 @@ def choose_examples(ciders: np.ndarray | None, images: int) -> dict[str, list[in
     if ciders is None or len(ciders) < 3:
         count = min(images if ciders is None else len(ciders), _IN_A_GROUP)
         return {_UNRANKED: list(range(count))}
-    order, size = np.argsort(-ciders, kind="stable").tolist(), min(len(ciders) // 3, _IN_A_GROUP)
+    order = np.argsort(-ciders, kind="stable").tolist()
+    size = min(len(ciders) // 3, _IN_A_GROUP)
     middle = (len(order) - size) // 2
     return {"Best": order[:size], "Typical": order[middle:][:size], "Worst": order[::-1][:size]}
 
