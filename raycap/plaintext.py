@@ -18,8 +18,8 @@ from raycap.errors import RaycapError
 from raycap.progress import say
 
 # UTF-32 comes before UTF-16, as one of its marks begins with one of UTF-16's.
-_BYTE_ORDER_MARKS = {
-    "utf-8": codecs.BOM_UTF8,
+_BYTE_ORDER_MARKS: dict[str, tuple[bytes, ...]] = {
+    "utf-8": (codecs.BOM_UTF8,),
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
@@ -72,9 +72,10 @@ def decode(
 
 def _byte_order_mark(content: bytes) -> str | None:
     """The encoding that a file states for itself."""
-    return next(
-        (name for name, mark in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), None
-    )
+    for encoding, marks in _BYTE_ORDER_MARKS.items():
+        if content.startswith(marks):
+            return encoding
+    return None
 
 
 def _detect(content: bytes) -> str | None:

@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError, features
 from raycap.config import EncoderConfig
 from raycap.data.bit_depth import Box, Crop, grey_cropper, is_deep_grey, load_full_depth
 from raycap.data.samples import BadSample
-from raycap.memory import release_freed_memory
+from raycap.machine import release_freed_memory
 
 # Part of the features' cache key, and so of each run's data: raising it stops runs from resuming.
 PIXELS_VERSION = 1

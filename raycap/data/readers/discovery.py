@@ -48,7 +48,7 @@ _KNOWN_FORMATS = (
 )
 _MAX_TEXT_FILE_BYTES = 16 << 30
 _QUICK_ROWS, _QUICK_BYTES = 50_000, 8 << 20
-_JSON_FORMATS = {
+_JSON_FORMATS: dict[str, tuple[Callable[..., bool], Callable[..., CaptionTable]]] = {
     "coco": (published.is_coco, published.read_coco),
     "stanford": (published.is_stanford, published.read_stanford),
     "karpathy": (published.is_karpathy, published.read_karpathy),
