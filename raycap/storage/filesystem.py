@@ -16,12 +16,13 @@ from raycap.storage.store import Info
 def as_filesystem(place: Location) -> tuple[fs.FileSystem, str]:
     if place.is_local:
         return fs.LocalFileSystem(), place.path
-    return fs.PyFileSystem(_Handler(place.uri.removesuffix(place.path))), place.path
+    return fs.PyFileSystem(_Handler(place.scheme)), place.path
 
 
 def location_on(files: fs.FileSystem, path: str) -> Location | None:
-    """The reverse, or None for another's filesystem."""
-    if isinstance(handler := getattr(files, "handler", None), _Handler):
+    """The reverse of `as_filesystem`, or None for a remote filesystem that it did not make."""
+    handler = getattr(files, "handler", None)
+    if isinstance(handler, _Handler):
         return handler.location(path)
     return Location.of(path) if isinstance(files, fs.LocalFileSystem) else None
 
@@ -50,8 +51,10 @@ class _Handler(fs.FileSystemHandler):
         found = folder.store.entries(folder.path, selector.recursive)
         # S3 lists no folders below the first, and pyarrow copies files only into listed ones.
         for path in list(found):
-            while len(path := path.rpartition("/")[0]) > len(folder.path):
-                found.setdefault(path, Info(is_dir=True))
+            parent = path.rpartition("/")[0]
+            while len(parent) > len(folder.path):
+                found.setdefault(parent, Info(is_dir=True))
+                parent = parent.rpartition("/")[0]
         return [_file_info(path, found[path]) for path in sorted(found)]
 
     def open_input_file(self, path: str) -> pa.NativeFile:
@@ -64,12 +67,13 @@ class _Handler(fs.FileSystemHandler):
         self.location(path).remove()
 
     def create_dir(self, path: str, recursive: bool) -> None:
-        """Object stores need none."""
+        """Object stores have no folders to create."""
 
     def _unsupported(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError(f"Use a client for {self.scheme} to change these files.")
 
-    open_input_stream, delete_dir = open_input_file, delete_file
+    open_input_stream = open_input_file
+    delete_dir = delete_file
     move = copy_file = open_append_stream = _unsupported
     delete_dir_contents = delete_root_dir_contents = _unsupported
 

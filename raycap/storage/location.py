@@ -1,4 +1,4 @@
-"""A file or folder anywhere, behind one set of methods."""
+"""A file or folder anywhere, behind one set of methods. Every write is complete or absent."""
 
 import contextlib
 import errno
@@ -18,9 +18,7 @@ from typing import Any, BinaryIO, Self
 import pyarrow as pa
 
 from raycap.errors import RaycapError
-from raycap.storage.arrow import ArrowStore
-from raycap.storage.disk import DiskStore
-from raycap.storage.store import Info, Store
+from raycap.storage.store import ArrowStore, DiskStore, Info, Store
 
 _LOGIN = re.compile(r"^(s3|https?|hf)://(?:[^/]*|[^/:]*:(?!\d+/).*)@", re.IGNORECASE)
 _QUERY = re.compile(r"^((?:s3|https?)://[^?]*)\?.*=", re.IGNORECASE)
@@ -40,13 +38,13 @@ def _remote_store(scheme: str, host: str) -> Store:
 
         return WebStore(scheme + host)
     if scheme == "hf://":
-        from raycap.storage.hub import HubStore
+        from raycap.storage.web import HubStore
 
         return HubStore(scheme + host)
     return ArrowStore(scheme + host)
 
 
-def refuse_secrets(uri: str) -> None:
+def _refuse_secrets(uri: str) -> None:
     """A URI is printed and stored with the run, so it may hold no password and no signature."""
     if login := _LOGIN.match(uri):
         shown = f"{login[1]}://…@{uri[login.end() :].partition('?')[0]}"
@@ -72,7 +70,7 @@ class Location:
         # symlinks, and fail on a name such as ~tmp.jpg.
         text = str(place).removeprefix("file://")
         if "://" in text:
-            refuse_secrets(text)
+            _refuse_secrets(text)
             return cls(text.rstrip("/"))
         return cls(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
 
@@ -100,11 +98,11 @@ class Location:
 
     @property
     def path(self) -> str:
-        """The name by which the filesystem knows it."""
+        """The URI without its scheme, which is how a Store names the file."""
         return self.uri.split("://", 1)[-1]
 
     @property
-    def _scheme(self) -> str:
+    def scheme(self) -> str:
         return self.uri.removesuffix(self.path)
 
     @property
@@ -112,7 +110,7 @@ class Location:
         if self.is_local:
             return _DISK
         with _OPENING:
-            return _remote_store(self._scheme, self.path.partition("/")[0])
+            return _remote_store(self.scheme, self.path.partition("/")[0])
 
     def info(self) -> Info:
         return self.store.info(self.path)
@@ -123,7 +121,8 @@ class Location:
         return info.size, info.version if info.mtime_ns is None else info.mtime_ns
 
     def exists(self) -> bool:
-        return (info := self.info()).is_file or info.is_dir
+        info = self.info()
+        return info.is_file or info.is_dir
 
     def is_dir(self) -> bool:
         return self.info().is_dir
@@ -133,12 +132,12 @@ class Location:
 
     def children(self) -> list["Location"]:
         found = self.store.entries(self.path, recursive=False)
-        return [Location(self._scheme + path) for path in sorted(found)]
+        return [Location(self.scheme + path) for path in sorted(found)]
 
     def files(self) -> list["Location"]:
         """Every file below this folder, in sorted order."""
         found = self.store.entries(self.path, recursive=True)
-        return [Location(self._scheme + path) for path in sorted(found) if found[path].is_file]
+        return [Location(self.scheme + path) for path in sorted(found) if found[path].is_file]
 
     def relative_to(self, folder: "Location") -> str:
         return self.uri.removeprefix(folder.uri).lstrip("/")

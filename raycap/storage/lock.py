@@ -1,8 +1,15 @@
-"""A lock that keeps a second process out and ends with its holder: filelock, or a lease on S3."""
+"""Locks that end with their holder, and cache entries that one process fills while others wait.
+
+A lock is filelock's on a disk, and a lease on S3. Atomic writes alone would not do for a shared
+cache: the work would be done twice, an entry of several files could get some from each run, and
+on S3 a reader fails when its file is written again.
+"""
 
 import contextlib
+import functools
 import json
 import os
+import shutil
 import socket
 import threading
 import time
@@ -12,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import filelock
+import platformdirs
 import psutil
 
 from raycap.errors import RaycapError
@@ -32,9 +40,9 @@ class Busy(Exception):
 def locked(
     file: Location, on_loss: Callable[[], None], on_wait: Callable[[], None] | None = None
 ) -> contextlib.AbstractContextManager[Any]:
-    """`on_loss` is called, from another thread, if the lock is taken over from a live holder.
+    """Hold the lock `file`. If another process has it, raise Busy, or call `on_wait` and wait.
 
-    If another holds it, this raises Busy; or it calls `on_wait`, at least once, and waits.
+    `on_loss` is called, from another thread, if the lock is taken over while this process lives.
     """
     if file.uri.startswith("s3://"):
         return _lease(file, on_loss, on_wait)
@@ -54,12 +62,55 @@ def locked(
         raise RaycapError(f"{file}: cannot be written: {error.strerror}.") from error
 
 
+def cache_lock(cache: Location, entry: str, what: str) -> contextlib.AbstractContextManager[object]:
+    """Wait until no other process works on `entry`. Look for what is missing only after that."""
+
+    @functools.cache
+    def say_once() -> None:
+        say(f"Waiting for another raycap process, which is caching {what} in {cache}")
+
+    # A holder that was taken for dead goes on: it writes whole files, and deletes none.
+    return locked(cache / "locks" / f"{entry}.lock", on_loss=lambda: None, on_wait=say_once)
+
+
+def fill_once(cache: Location, marker: Location, what: str, write: Callable[[], object]) -> None:
+    """Unless `marker` exists, call `write`, which fills the marker's folder and writes it last."""
+    if not marker.exists():
+        with cache_lock(cache, marker.parent.relative_to(cache).replace("/", "-"), what):
+            if not marker.exists():
+                write()
+
+
+def cached_folder(key: str, write: Callable[[Path], None]) -> Path:
+    """A folder in the user's cache on this machine, which `write` fills if it is absent."""
+    root = os.environ.get("RAYCAP_MODELS") or platformdirs.user_cache_path("raycap") / "models"
+    folder = Path(root).expanduser().absolute() / key
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                staging = folder.with_suffix(".partial")
+                shutil.rmtree(staging, ignore_errors=True)
+                staging.mkdir()
+                write(staging)
+                staging.rename(folder)
+    return folder
+
+
+def local_copy(folder: Location, key: str) -> Path:
+    """`folder` on disk, for libraries that read nothing else. `key` must change when it does."""
+    if folder.is_local:
+        return Path(folder.path)
+    return cached_folder(key, lambda copy: folder.copy_folder(Location.of(copy)))
+
+
 @contextlib.contextmanager
 def _lease(
     file: Location, on_loss: Callable[[], None], on_wait: Callable[[], None] | None
 ) -> Iterator[None]:
     """Conditional writes, renewed every few seconds. No two clocks are ever compared."""
-    store, done = cast("S3Store", file.store), threading.Event()
+    store = cast("S3Store", file.store)
+    done = threading.Event()
 
     def renew(version: str | None) -> None:
         # If S3 stays away, the work itself fails and says so.
@@ -107,13 +158,14 @@ def _wait_until_free(
     deadline = time.monotonic() + LEASE_SECONDS
     while time.monotonic() < deadline:
         time.sleep(HEARTBEAT_SECONDS / 4)
-        content, now = store.read_with_version(file.path)
+        content, latest = store.read_with_version(file.path)
         if not content:
-            return now
-        if now != version:
+            return latest
+        if latest != version:
             if not on_wait:
                 raise Busy(name)
-            version, deadline = now, time.monotonic() + LEASE_SECONDS
+            version = latest
+            deadline = time.monotonic() + LEASE_SECONDS
     say(f"{file.parent}: its holder is silent, so the lock is taken over.")
     return version
 
@@ -124,7 +176,7 @@ def _heartbeat() -> bytes:
 
 
 def _machine() -> str | None:
-    """Processes that agree on this see the same process ids."""
+    """A name for this boot and PID namespace. Processes that share it see the same ids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {Path('/proc/self/ns/pid').readlink()}"

@@ -5,10 +5,9 @@ docs/storage.md names the tests that the stock readers and retry policies fail.
 
 import os
 import random
-import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import pyarrow as pa
@@ -19,27 +18,22 @@ from raycap.progress import say
 from raycap.storage.store import Info
 
 T = TypeVar("T")
-TIMEOUTS = CONNECT_TIMEOUT, READ_TIMEOUT = 5, 30
-_RETRY_SECONDS, _FIRST_CONTACT_SECONDS = 300.0, 6.0
+CONNECT_TIMEOUT = 5
+READ_TIMEOUT = 30
+_RETRY_SECONDS = 300.0
+_FIRST_CONTACT_SECONDS = 6.0
 _MAX_BACKOFF_SECONDS = 4.0
 _SECONDS_BETWEEN_WARNINGS = 20.0
-_LONGEST_NAMED_WAIT, _MOST_NAMED_WAITS = 600.0, 10
+_MAX_REQUESTED_WAITS = 10
 _CHUNK = 1 << 20
 
 
 class TransientError(Exception):
     """A failure that is worth a retry: a dropped connection, a timeout, or a busy server."""
 
-    wait = 0.0  # Seconds, if the server names them.
-
-
-def refusal_for_now(status: int, headers: Mapping[str, str]) -> TransientError:
-    """The hub says in `RateLimit` when its window ends. Other servers use `Retry-After`."""
-    error = TransientError(f"the server answers {status}")
-    window = re.search(r"\bt=(\d{1,9})", headers.get("RateLimit", "")) if status == 429 else None
-    named = window or re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", ""))
-    error.wait = min(float(named[1]), _LONGEST_NAMED_WAIT) if named else 0.0
-    return error
+    def __init__(self, cause: str, retry_after: float = 0.0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after  # Seconds, if the server asks for a wait.
 
 
 class RemoteStore:
@@ -48,7 +42,8 @@ class RemoteStore:
     hint: str  # What to do about a server that does not answer.
 
     def __init__(self, root: str) -> None:
-        self.root, self.chunk_size = root, _CHUNK
+        self.root = root
+        self.chunk_size = _CHUNK
         # A command's first request may have a wrong address, which should fail in seconds. Ray's
         # workers are handed only locations that their driver has reached.
         self._known_to_answer = sys.argv[0].endswith("default_worker.py")
@@ -69,7 +64,8 @@ class RemoteStore:
         return RaycapError(f"{self.uri(path)}: {cause}")
 
     def open(self, path: str) -> pa.NativeFile:
-        if not (found := self.info(path)).is_file:
+        found = self.info(path)
+        if not found.is_file:
             raise FileNotFoundError(path)
         return pa.PythonFile(_ResumingFile(self, path, found), mode="r")
 
@@ -81,14 +77,17 @@ class RemoteStore:
         return self.with_retries(lambda: b"".join(self.get(path, offset, size, version)))
 
     def with_retries(self, attempt: Callable[[], T]) -> T:
-        started, backoff, named_waits = time.monotonic(), 0.05, 0
+        started = time.monotonic()
+        backoff = 0.05
+        requested_waits = 0
         while True:
             try:
                 result = attempt()
             except TransientError as error:
-                if error.wait and (named_waits := named_waits + 1) <= _MOST_NAMED_WAITS:
-                    self._warn(f"{error}. Waiting {error.wait:.0f} s, as it asks.")
-                    time.sleep(error.wait)
+                if error.retry_after and requested_waits < _MAX_REQUESTED_WAITS:
+                    requested_waits += 1
+                    self._warn(f"{error}. Waiting {error.retry_after:.0f} s, as it asks.")
+                    time.sleep(error.retry_after)
                     started = time.monotonic()
                     continue
                 self._warn_or_give_up(error, time.monotonic() - started)
@@ -113,10 +112,10 @@ class RemoteStore:
         if waited > _FIRST_CONTACT_SECONDS:
             self._warn(f"{error}. Trying for another {limit - waited:.0f} s.")
 
-    def _warn(self, news: str) -> None:
-        if (now := time.monotonic()) - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
-            self._warned_at = now
-            say(f"Warning: {self.root}: {news}")
+    def _warn(self, message: str) -> None:
+        if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = time.monotonic()
+            say(f"Warning: {self.root}: {message}")
 
 
 class _ResumingFile(AbstractBufferedFile):
@@ -129,9 +128,11 @@ class _ResumingFile(AbstractBufferedFile):
         self.chunk, self.chunk_start = b"", 0
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        parts, end = [], min(end, self.size)
+        parts = []
+        end = min(end, self.size)
         while start < end:
-            if not (part := self._read_some(start, end - start)):
+            part = self._read_some(start, end - start)
+            if not part:
                 raise self.store.changed_error(self.path)
             parts.append(part)
             start += len(part)
@@ -141,7 +142,8 @@ class _ResumingFile(AbstractBufferedFile):
         if start == self.chunk_start + len(self.chunk):
             self.chunk = self.store.with_retries(lambda: self._next_chunk(start))
             self.chunk_start = start
-        if 0 <= (inside := start - self.chunk_start) < len(self.chunk):
+        inside = start - self.chunk_start
+        if 0 <= inside < len(self.chunk):
             return self.chunk[inside : inside + size]
         return self.store.read(self.path, start, size, self.version)
 

@@ -1,19 +1,33 @@
-"""S3, through boto3. pyarrow's client has no conditional requests, which the lock needs."""
+"""S3 through boto3, with the standard AWS settings, and errors that say how to fix them.
+
+pyarrow's client has no conditional requests, which the lock needs. docs/storage.md has the tests
+that it and obstore fail.
+"""
 
 import contextlib
 import functools
+import os
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import boto3
+import botocore.session
 from boto3.s3.transfer import TransferConfig
-from botocore import exceptions
+from botocore import UNSIGNED, exceptions
+from botocore.config import Config
 from urllib3.exceptions import HTTPError
 
 from raycap.errors import RaycapError
-from raycap.storage.aws import S3Error, explain_error, make_client
-from raycap.storage.remote import RemoteStore, TransientError, byte_range
-from raycap.storage.store import Info, thread_map
+from raycap.storage.remote import (
+    CONNECT_TIMEOUT,
+    READ_TIMEOUT,
+    RemoteStore,
+    TransientError,
+    byte_range,
+)
+from raycap.storage.store import MAX_CONCURRENCY, Info, thread_map
 
 _PART_BYTES = 64 << 20
 _NETWORK_ERRORS = (
@@ -24,6 +38,27 @@ _NETWORK_ERRORS = (
     HTTPError,
     ConnectionError,
 )
+_EC2_MARKERS = {
+    "/sys/devices/virtual/dmi/id/sys_vendor": "amazon ec2",
+    "/sys/hypervisor/uuid": "ec2",
+}
+_BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId")
+_TRANSIENT = ("RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted")
+_CREDENTIALS_HINT = (
+    "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give the machine a role."
+)
+_ACTIONS = {
+    "ListObjectsV2": "s3:ListBucket",
+    "HeadObject": "s3:GetObject",
+    "GetObject": "s3:GetObject",
+    "DeleteObject": "s3:DeleteObject",
+}
+
+
+class _Refused(RaycapError):
+    """A request that the server refused."""
+
+    status: int
 
 
 class S3Store(RemoteStore):
@@ -32,20 +67,21 @@ class S3Store(RemoteStore):
     def __init__(self, bucket: str) -> None:
         super().__init__(f"s3://{bucket}")
         self.bucket = bucket
-        self.signed = make_client(signed=True)
+        self.signed = _make_client(signed=True)
         self.writer = self.reader = self.signed or self.unsigned
 
     @functools.cached_property
     def unsigned(self) -> Any:
-        return make_client(signed=False)
+        return _make_client(signed=False)
 
     def info(self, path: str) -> Info:
-        key, refusal = _key(path), None
+        key = _key(path)
+        refusal = None
         try:
             if key:
                 head = self.with_retries(lambda: self._read_request("head_object", path, Key=key))
                 return _file_info(head["ContentLength"], head)
-        except S3Error as error:
+        except _Refused as error:
             refusal = error
         # A refused HEAD gives no cause. A listing finds a folder, or says what is wrong.
         is_dir = bool(next(self._pages(path, MaxKeys=1)).get("Contents")) or not key
@@ -55,7 +91,8 @@ class S3Store(RemoteStore):
 
     def entries(self, folder: str, recursive: bool) -> dict[str, Info]:
         found = {}
-        for page in self._pages(folder) if recursive else self._pages(folder, Delimiter="/"):
+        pages = self._pages(folder) if recursive else self._pages(folder, Delimiter="/")
+        for page in pages:
             for row in page.get("CommonPrefixes", []):
                 found[f"{self.bucket}/{row['Prefix'].rstrip('/')}"] = Info(is_dir=True)
             for row in page.get("Contents", []):
@@ -67,7 +104,7 @@ class S3Store(RemoteStore):
         wanted = {"Key": _key(path), "Range": byte_range(offset, size), "IfMatch": version}
         try:
             reply = self._read_request("get_object", path, **{k: v for k, v in wanted.items() if v})
-        except S3Error as error:
+        except _Refused as error:
             if error.status == 416:  # The range starts past the end.
                 return
             if error.status == 412:
@@ -77,8 +114,12 @@ class S3Store(RemoteStore):
             yield from body.iter_chunks(self.chunk_size)
 
     def commit(self, finished: Path, path: str) -> None:
-        large = finished.stat().st_size > _PART_BYTES
-        parts = TransferConfig(_PART_BYTES, 4, _PART_BYTES, use_threads=large)
+        parts = TransferConfig(
+            multipart_threshold=_PART_BYTES,
+            multipart_chunksize=_PART_BYTES,
+            max_concurrency=4,
+            use_threads=finished.stat().st_size > _PART_BYTES,
+        )
 
         def upload() -> None:
             with finished.open("rb") as file, self._explaining(path):
@@ -87,13 +128,12 @@ class S3Store(RemoteStore):
         self.with_retries(upload)
 
     def remove(self, path: str) -> None:
-        below = [row["Key"] for page in self._pages(path) for row in page.get("Contents", [])]
-        thread_map(
-            lambda key: self._write_request("delete_object", path, Key=key), [*below, _key(path)]
-        )
+        keys = [row["Key"] for page in self._pages(path) for row in page.get("Contents", [])]
+        keys.append(_key(path))
+        thread_map(lambda key: self._write_request("delete_object", path, Key=key), keys)
 
     def read_with_version(self, path: str) -> tuple[bytes, str | None]:
-        """The version is None if there is no such file."""
+        """A file's content and ETag. The ETag is None if there is no such file."""
 
         def attempt() -> tuple[bytes, str]:
             reply = self._read_request("get_object", path, Key=_key(path))
@@ -110,8 +150,10 @@ class S3Store(RemoteStore):
         try:
             reply = self._write_request("put_object", path, Key=_key(path), Body=content, **match)
             return str(reply["ETag"])
-        except (S3Error, FileNotFoundError) as error:
-            if isinstance(error, S3Error) and error.status != 412:
+        except FileNotFoundError:
+            return None
+        except _Refused as error:
+            if error.status != 412:
                 raise
         # If the reply to a write was lost, its retry was refused although the write had worked.
         found, now = self.read_with_version(path)
@@ -122,9 +164,9 @@ class S3Store(RemoteStore):
         while True:
             page = self.with_retries(lambda: self._read_request("list_objects_v2", path, **options))
             yield page
-            if not (token := page.get("NextContinuationToken")):
+            if not page.get("NextContinuationToken"):
                 return
-            options["ContinuationToken"] = token
+            options["ContinuationToken"] = page["NextContinuationToken"]
 
     def _write_request(self, operation: str, path: str, **options: Any) -> Any:
         return self.with_retries(lambda: self._request(self.writer, operation, path, options))
@@ -132,13 +174,14 @@ class S3Store(RemoteStore):
     def _read_request(self, operation: str, path: str, **options: Any) -> Any:
         try:
             return self._request(self.reader, operation, path, options)
-        except S3Error as error:
+        except _Refused as error:
             if error.status not in (400, 403) or not self.signed:
                 raise
             # A narrow role, or a stale key, is refused even where anybody may read.
             other = self.unsigned if self.reader is self.signed else self.signed
-            with contextlib.suppress(S3Error, FileNotFoundError):
-                reply, self.reader = self._request(other, operation, path, options), other
+            with contextlib.suppress(_Refused, FileNotFoundError):
+                reply = self._request(other, operation, path, options)
+                self.reader = other
                 return reply
             raise
 
@@ -151,7 +194,7 @@ class S3Store(RemoteStore):
         try:
             yield
         except exceptions.ClientError as error:
-            explained = explain_error(error, self.uri(path), bool(self.signed))
+            explained = _explain_error(error, self.uri(path), bool(self.signed))
             self._known_to_answer |= not isinstance(explained, TransientError)
             raise explained from None
         except _NETWORK_ERRORS as error:
@@ -168,3 +211,85 @@ def _file_info(size: int, row: dict[str, Any]) -> Info:
     # A listing may have milliseconds, and a HEAD never does.
     seconds = int(row["LastModified"].timestamp())
     return Info(is_file=True, size=size, mtime_ns=seconds * 10**9, version=row["ETag"])
+
+
+def _make_client(signed: bool) -> Any | None:
+    """An S3 client, or None if it is to be signed and there are no credentials."""
+    config = Config(
+        signature_version=None if signed else UNSIGNED,
+        connect_timeout=CONNECT_TIMEOUT,
+        read_timeout=READ_TIMEOUT,
+        # One repeat here spares a multipart upload from starting over. The caller does the rest.
+        retries={"mode": "standard", "total_max_attempts": 2},
+        max_pool_connections=2 * MAX_CONCURRENCY,
+        tcp_keepalive=True,
+    )
+    try:
+        session = botocore.session.get_session()
+        # One try of one second fails now and then, when all of a new node's workers ask at once.
+        for name, least in (("metadata_service_num_attempts", 5), ("metadata_service_timeout", 3)):
+            session.set_config_variable(name, max(session.get_config_variable(name), least))
+        if not _has_metadata_service():
+            session.get_component("credential_provider").remove("iam-role")
+        if signed and session.get_credentials() is None:
+            return None
+        client = boto3.Session(botocore_session=session).client("s3", config=config)
+    except (exceptions.BotoCoreError, ValueError) as error:
+        raise RaycapError(f"AWS settings: {error}. Check them with `aws configure list`.") from None
+    if signed and _requester_pays():
+        client.meta.events.register("before-call.s3", _accept_charges)
+    return client
+
+
+def _requester_pays() -> bool:
+    return os.environ.get("AWS_REQUEST_PAYER", "").lower() == "requester"
+
+
+def _accept_charges(params: dict[str, Any], **_: Any) -> None:
+    params["headers"]["x-amz-request-payer"] = "requester"
+
+
+def _has_metadata_service() -> bool:
+    """Off EC2, asking for a role would send requests to an address that nobody chose."""
+    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false":
+        return True
+    if os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT"):
+        return True
+    for file, mark in _EC2_MARKERS.items():
+        with contextlib.suppress(OSError):
+            if Path(file).read_text().lower().startswith(mark):
+                return True
+    return False
+
+
+def _explain_error(error: exceptions.ClientError, uri: str, signed: bool) -> Exception:
+    """The exception to raise. S3's message is left out: it may quote the key id and signature."""
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    code = error.response.get("Error", {}).get("Code", "")
+    host = socket.gethostname()
+    if status in (408, 429, 500, 502, 503, 504) or code in _TRANSIENT:
+        return TransientError(f"the server answers {status}")
+    if code == "NoSuchKey":
+        return FileNotFoundError(uri)
+    action = _ACTIONS.get(error.operation_name, "s3:PutObject")
+    if code == "NoSuchBucket":
+        cause = "no such bucket. Check its name and AWS_ENDPOINT_URL, or create it."
+    elif code in _BAD_CREDENTIALS:
+        cause = f"the AWS credentials on {host} were not accepted ({code}). {_CREDENTIALS_HINT}"
+    elif code in ("ExpiredToken", "TokenRefreshRequired"):
+        cause = f"the AWS credentials on {host} have expired. Renew them, as by `aws sso login`."
+    elif code == "RequestTimeTooSkewed":
+        cause = f"the clock of {host} is too far from the server's. Set it."
+    elif status == 403 and not signed:
+        cause = f"is not public, and {host} has no AWS credentials. {_CREDENTIALS_HINT}"
+    elif status == 403:
+        cause = f"access denied. The AWS identity on {host} needs {action} there."
+        if not _requester_pays():  # S3's answer is the same.
+            cause += " Or the bucket is Requester Pays: to pay, set AWS_REQUEST_PAYER=requester."
+    elif status == 507:
+        cause = "the server's disk is full. Make room, and run the command again."
+    else:
+        cause = f"{error.operation_name} failed with {code or status}."
+    refusal = _Refused(f"{uri}: {cause}")
+    refusal.status = status
+    return refusal

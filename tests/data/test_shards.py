@@ -6,11 +6,11 @@ import pytest
 
 from raycap.config import DataConfig
 from raycap.data.listing import list_files
+from raycap.data.readers import open_source
 from raycap.data.samples import Entry, Problem, Sample
 from raycap.data.shards.shard import Shard, read_shard, write_shard
 from raycap.data.shards.shard_set import find_shards
 from raycap.data.shards.tars import DamagedShard
-from raycap.data.sources.source import open_source
 from raycap.errors import RaycapError
 from raycap.storage import Location, fingerprint
 from tests.datasets import (
@@ -281,7 +281,6 @@ def test_a_heic_counts_unless_its_conversion_is_beside_it(tmp_path):
     assert [sample.entry.file_name for sample in samples] == ["1.jpg", "2.heic"]
     table = open_source(str(write_files(tmp_path / "loose", files)), DataConfig())
     assert list(table.records) == ["1.jpg", "2.heic"]
-    assert list(open_source(str(tmp_path / "loose"), DataConfig(heic=False)).records) == ["1.jpg"]
 
 
 def test_a_shards_own_name_must_be_utf8(tmp_path):

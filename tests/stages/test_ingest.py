@@ -5,8 +5,8 @@ import pytest
 import webdataset
 
 from raycap.config import DataConfig
+from raycap.data.readers import open_source
 from raycap.data.shards.shard_set import find_shards
-from raycap.data.sources.source import open_source
 from raycap.errors import RaycapError
 from raycap.stages.prepare import ingest as stage
 from raycap.storage import Location
@@ -160,7 +160,7 @@ def test_inspect_can_skip_damage_and_look_at_a_sample(data, tmp_path, cli, monke
     (tmp_path / "out/train/000001.tar").write_bytes(b"")
     status, printed, _ = cli("inspect", tmp_path / "out", "--skip-damaged", "--json")
     assert (status, json.loads(printed)["images"]) == (0, 22)
-    monkeypatch.setattr("raycap.commands.inspect.QUICK_IMAGES", 10)
+    monkeypatch.setattr("raycap.cli.inspect.QUICK_IMAGES", 10)
     assert "10 of 30 images were opened" in cli("inspect", data, "--quick")[1]
     printed = cli("inspect", tmp_path / "out", "--quick", "--json")[1]
     assert json.loads(printed)["images"] == 8

@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from raycap.commands.inspect import inspect
+from raycap.cli.inspect import inspect_dataset as inspect
 from raycap.data.images import pixels
 from raycap.data.samples import SPLITS
 from raycap.data.shards.shard_set import find_shards

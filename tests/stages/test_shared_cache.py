@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from raycap.config import DataConfig, ResourceConfig
+from raycap.data.readers import open_source
 from raycap.data.shards import read_shard
-from raycap.data.sources import open_source
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.runs import RunFolder
@@ -17,7 +17,7 @@ from raycap.stages.prepare import distill, ingest
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.train.reuse import reuse_phases
 from raycap.storage import Location
-from raycap.storage.mirror import cached_folder
+from raycap.storage.lock import cached_folder
 from raycap.text.distill import Example
 from tests.datasets import TINY_RUN, plan_of, prepared_index, small_config, write_table
 from tests.stored_runs import stamps
@@ -69,7 +69,7 @@ def race(monkeypatch):
             commit(self, finished, path)
 
         monkeypatch.setattr(store, "commit", commit_late)
-        monkeypatch.setattr("raycap.storage.turns.say", lambda _: waits_or_ended.set())
+        monkeypatch.setattr("raycap.storage.lock.say", lambda _: waits_or_ended.set())
         with ThreadPoolExecutor(1) as threads:
             return first(), later[0].result(), committed
 

@@ -7,7 +7,7 @@ import pytest
 from pyarrow import fs
 from ray.train import Checkpoint
 
-from raycap.storage import Location, arrow
+from raycap.storage import Location, store
 from raycap.storage.filesystem import as_filesystem, location_on
 
 
@@ -23,7 +23,7 @@ def test_the_host_of_a_uri_stays_out_of_its_path(tmp_path, monkeypatch, root, to
     """pyarrow parses the URI, and a folder stands in for the service."""
     disk = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
     parse = SimpleNamespace(from_uri=lambda uri: (disk, fs.FileSystem.from_uri(uri)[1]))
-    monkeypatch.setattr(arrow, "fs", SimpleNamespace(**vars(fs) | {"FileSystem": parse}))
+    monkeypatch.setattr(store, "fs", SimpleNamespace(**vars(fs) | {"FileSystem": parse}))
     (tmp_path / top / "data").mkdir(parents=True)
     (file := Location.of(f"{root}/data/a")).write_bytes(b"content")
     assert (tmp_path / top / "data/a").read_bytes() == file.read_bytes() == b"content"

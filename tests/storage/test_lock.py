@@ -33,10 +33,10 @@ def test_of_two_that_find_it_free_only_one_gets_it(file):
 
 
 def test_a_write_whose_reply_is_lost_still_holds_the_lock(file, proxy):
-    turns = itertools.count()
-    proxy.fault = lambda r: "lost reply" if r.command == "PUT" and not next(turns) else None
+    calls = itertools.count()
+    proxy.fault = lambda r: "lost reply" if r.command == "PUT" and not next(calls) else None
     with locked(file, pytest.fail):
-        assert next(turns) >= 2
+        assert next(calls) >= 2
 
 
 def test_a_dead_process_on_this_machine_is_not_waited_for(file, capsys):

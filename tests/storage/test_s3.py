@@ -1,7 +1,10 @@
 import itertools
 import json
 import random
+import signal
 import tempfile
+import threading
+import time
 
 import pytest
 
@@ -9,7 +12,7 @@ from raycap.data.cache.index import DatasetIndex
 from raycap.data.shards.shard import Shard, read_shard
 from raycap.data.shards.shard_set import find_shards
 from raycap.errors import RaycapError
-from raycap.storage import Location, aws, location, s3
+from raycap.storage import Location, location, s3
 from tests import servers
 from tests.datasets import plain_samples, prepared_index, write_tar
 
@@ -52,6 +55,14 @@ def test_s3_behaves_as_a_disk_does(bucket, tmp_path):
     assert observe(bucket / "root") == observe(Location.of(tmp_path))
 
 
+def test_a_listing_skips_folder_marks_and_keeps_odd_names(bucket, endpoint):
+    """Consoles write the marks, and a folder copied from a Mac may hold the icon."""
+    for key in ("data/", "data/train/", "data/train/a.jpg", "data/Icon\r"):
+        servers.s3_client(endpoint).put_object(Bucket=bucket.name, Key=key)
+    listed = [file.relative_to(bucket) for file in (bucket / "data").files()]
+    assert listed == ["data/Icon\r", "data/train/a.jpg"]
+
+
 @only_minio
 def test_listings_page_past_a_thousand_keys(bucket, endpoint):
     names, client = [f"{number:04}.tar" for number in range(1010)], servers.s3_client(endpoint)
@@ -70,11 +81,42 @@ def test_a_shard_is_one_stream_and_never_touches_the_disk(shard, proxy, monkeypa
 
 @pytest.mark.parametrize("fault", ["cut", "busy", "down"])
 def test_faults_lose_and_double_no_sample(shard, proxy, fault):
-    whole, turns = list(read_shard(shard)), itertools.count()
+    whole, calls = list(read_shard(shard)), itertools.count()
     proxy.seen.clear()
-    proxy.fault = lambda request: fault if request.command == "GET" and next(turns) < 3 else None
+    proxy.fault = lambda request: fault if request.command == "GET" and next(calls) < 3 else None
     assert list(read_shard(shard)) == whole
     assert len(proxy.seen) == 5
+
+
+def test_a_stream_older_than_the_retry_time_still_resumes(bucket, proxy, monkeypatch):
+    """A slow encoder keeps a shard open for longer than that."""
+    monkeypatch.setenv("RAYCAP_RETRY_SECONDS", "1")
+    content = random.Random(0).randbytes(60 << 20)  # More than a client buffers.
+    (bucket / "file").write_bytes(content)
+    calls = itertools.count()
+    proxy.fault = lambda request: "cut" if request.command == "GET" and not next(calls) else None
+    with (bucket / "file").open() as file:
+        start = file.read(1000)
+        time.sleep(2)
+        is_whole = start + file.read() == content
+    assert is_whole
+
+
+def test_ctrl_c_ends_the_retries(shard, proxy):
+    def interrupt_and_refuse(_):
+        if len(proxy.seen) == 1:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return "busy"
+
+    proxy.seen.clear()
+    proxy.fault = interrupt_and_refuse
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            shard.location.read_bytes()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert len(proxy.seen) < 3
 
 
 def test_any_mix_of_seeks_and_reads_matches_the_bytes(bucket, proxy, monkeypatch):
@@ -112,8 +154,8 @@ def test_retries_end_with_the_cause(shard, proxy, monkeypatch):
 
 def test_a_large_file_goes_up_in_parts_through_faults(bucket, proxy, monkeypatch):
     monkeypatch.setattr(s3, "_PART_BYTES", 5 << 20)
-    turns = itertools.count()
-    proxy.fault = lambda request: "busy" if request.command == "PUT" and not next(turns) else None
+    calls = itertools.count()
+    proxy.fault = lambda request: "busy" if request.command == "PUT" and not next(calls) else None
     (bucket / "large").write_bytes(content := random.Random(0).randbytes(11 << 20))
     assert sum("partNumber" in path for _, path in proxy.seen) == 4
     assert (bucket / "large").read_bytes() == content
@@ -202,10 +244,10 @@ def test_only_a_machine_on_ec2_asks_for_its_role(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "botocore.credentials.InstanceMetadataProvider.load", lambda _: asked.append(1)
     )
-    monkeypatch.setattr(aws, "_EC2_MARKERS", {str(tmp_path / "vendor"): "amazon ec2"})
-    assert aws.make_client(signed=True) is None and not asked
+    monkeypatch.setattr(s3, "_EC2_MARKERS", {str(tmp_path / "vendor"): "amazon ec2"})
+    assert s3._make_client(signed=True) is None and not asked
     (tmp_path / "vendor").write_text("Amazon EC2\n")
-    assert aws.make_client(signed=True) is None and asked
+    assert s3._make_client(signed=True) is None and asked
 
 
 def test_a_requester_pays_bucket_is_named_as_a_cause_and_can_be_paid_for(shard, proxy, monkeypatch):

@@ -4,6 +4,7 @@ import json
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
+from werkzeug.serving import generate_adhoc_ssl_context
 
 from raycap.data.cache import CachedSample
 from raycap.data.loader.pixels import read_images
@@ -40,8 +41,8 @@ def keys_of(pattern):
 @pytest.mark.parametrize("fault", [None, "cut", "busy", "down"])
 def test_a_brace_pattern_reads_whole_through_faults(files, ranges, fault):
     with web(files, ranges) as server:
-        turns = itertools.count()
-        server.fault = lambda r: r.headers["Range"] != "bytes=0-0" and next(turns) < 2 and fault
+        calls = itertools.count()
+        server.fault = lambda r: r.headers["Range"] != "bytes=0-0" and next(calls) < 2 and fault
         assert keys_of(f"{server.url}/data/{{0..1}}.tar") == KEYS
         assert (
             Location(f"{server.url}/data/1.tar").read_range(700, 9) == files["data/1.tar"][700:709]
@@ -62,6 +63,13 @@ def test_the_web_cannot_be_listed_or_written(files):
             find_shards(f"{server.url}/data/*.tar")
         with pytest.raises(RaycapError, match="read-only"):
             Location(f"{server.url}/new").write_bytes(b"")
+
+
+def test_an_untrusted_certificate_is_named(files):
+    server = web(files)
+    server.socket = generate_adhoc_ssl_context().wrap_socket(server.socket, server_side=True)
+    with server, pytest.raises(RaycapError, match=r"not trusted.*REQUESTS_CA_BUNDLE"):
+        Location(f"https://127.0.0.1:{server.server_port}/data/0.tar").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -118,9 +126,9 @@ def test_hub_shards_are_listed_and_read_with_the_token(files, pattern, monkeypat
     with web(files) as storage, hub(files, storage.url) as server:
         use_hub(monkeypatch, server.url)
         monkeypatch.setenv("HF_TOKEN", "hf_token")
-        tokens, turns = [], itertools.count()
+        tokens, calls = [], itertools.count()
         storage.fault = lambda r: (
-            tokens.append(r.headers["Authorization"]) or ("cut" if next(turns) < 2 else None)
+            tokens.append(r.headers["Authorization"]) or ("cut" if next(calls) < 2 else None)
         )
         assert keys_of(f"hf://datasets/org/set/{pattern}") == KEYS
         assert set(tokens) == {None}, "the token must not follow a redirect"

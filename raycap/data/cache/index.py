@@ -15,8 +15,8 @@ from raycap.data.samples import BadSample, Entry, Problem
 from raycap.data.splits import SplitRule
 from raycap.errors import RaycapError
 from raycap.storage import Location
-from raycap.text.alignment import align, count_forms
 from raycap.text.decompose import FULL_STOP, ParsedCaption
+from raycap.text.style import align, count_forms
 
 FORMAT_VERSION = 1
 DROPPED = "dropped"  # The split of an image whose captions `audit.drop` has all left out.

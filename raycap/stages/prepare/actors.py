@@ -17,14 +17,21 @@ from raycap.data.cache.files import (
     write_cosines,
     write_features,
 )
-from raycap.data.levels import lacks_level, sentences_to_parse, take_parses, texts_at
-from raycap.data.samples import BadSample, Problem, Sample
+from raycap.data.samples import (
+    BadSample,
+    Problem,
+    Sample,
+    lacks_level,
+    sentences_to_parse,
+    take_parses,
+    texts_at,
+)
 from raycap.data.shards import Shard, read_shard
 from raycap.memory import keep_freed_memory
 from raycap.runtime import Pool
 from raycap.stages.prepare.distill import read_labels
 from raycap.storage import Location
-from raycap.storage.mirror import local_copy
+from raycap.storage.lock import local_copy
 from raycap.text.decompose import decompose
 from raycap.text.parsers import Parser
 

@@ -30,7 +30,7 @@ from raycap.runtime import Cluster
 from raycap.runtime.streaming import over_batches
 from raycap.stages.prepare.ingest import ingest_drafts, intact_shards, sample_key, shard_size
 from raycap.storage import Location, fingerprint, thread_map
-from raycap.storage.turns import turn_at
+from raycap.storage.lock import cache_lock
 
 NAME = "a Ray Dataset"
 _STATED = (None, *SPLITS)
@@ -60,7 +60,7 @@ def ingest_dataset(dataset: Any, run: RunFolder, config: DataConfig, cluster: Cl
             survey = _survey(dataset, config, spool)
             account = _checked_account(survey, config)
             out = run.cache / "shards" / (key := _fingerprint(survey.rows, config))
-            with turn_at(run.cache, f"shards-{key}", "the same shards"):
+            with cache_lock(run.cache, f"shards-{key}", "the same shards"):
                 if not (found := intact_shards(out)) and spool:
                     found = _write(survey.rows, spool, out, config, cluster)
                     shard_set.write_manifest(out, found, source=key)

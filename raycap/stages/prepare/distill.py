@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Self
 
 from raycap.config import TextConfig
-from raycap.data.levels import sentences_to_parse
-from raycap.data.samples import Sample
+from raycap.data.samples import Sample, sentences_to_parse
 from raycap.data.shards import Shard, read_shard
 from raycap.progress import Progress, say
 from raycap.runtime import ActorStep, Cluster
 from raycap.storage import Location, fingerprint, thread_map
-from raycap.text.chunker_file import write_model
+from raycap.text.chunker import write_model
 from raycap.text.distill import Example, label_with_teacher, train_and_measure
 from raycap.text.parsers import Parser, load_parser, parser_identity
 from raycap.text.tokens import tokenize

@@ -24,7 +24,7 @@ from raycap.runtime import ActorStep, Cluster, pools
 from raycap.stages.prepare.actors import ScoreCaptions, ScoreJob
 from raycap.stages.prepare.stage import PreparePlan, are_missing, build_index, run_jobs
 from raycap.storage import Location, fingerprint
-from raycap.storage.turns import fill_once, turn_at
+from raycap.storage.lock import cache_lock, fill_once
 from raycap.text.boilerplate import RULES_VERSION
 
 _SUMMARY = "dropped.json"
@@ -83,7 +83,7 @@ class CaptionFilter:
         needed = [folder / _SUMMARY, *(one.target for one in filters.values())]
         if unfiltered := any(are_missing(needed)):
             self._score(work, filters, cluster)
-            with turn_at(work.cache, folder.name, "the same filtered captions"):
+            with cache_lock(work.cache, folder.name, "the same filtered captions"):
                 if any(are_missing(needed)):
                     self._filter(list(filters.values()), folder, cluster)
         jobs = [
@@ -128,7 +128,7 @@ class CaptionFilter:
         ]
         files = [job.cosines for job in jobs]
         entry = f"cosines-{fingerprint(sorted(file.name for file in files))}"
-        with turn_at(work.cache, entry, "the scores of the same shards"):
+        with cache_lock(work.cache, entry, "the scores of the same shards"):
             if not (pending := list(itertools.compress(jobs, are_missing(files)))):
                 return
             size = sum(file.stat().st_size for file in siglip_files(self.model))

@@ -7,18 +7,18 @@ import tempfile
 from collections.abc import Iterator
 
 from raycap.config import DataConfig
+from raycap.data.readers import open_source, read_drafts
+from raycap.data.readers.streaming import check_images, split_records
+from raycap.data.readers.table import CaptionTable
 from raycap.data.rejects import REJECTS_FILE, TooManyRejects, save_rejects_to, write_rejects
 from raycap.data.samples import DRAFT, SPLITS, Entry, Record, Sample
 from raycap.data.shards import DamagedShard, shard_set
 from raycap.data.shards.shard import write_shard
 from raycap.data.shards.shard_set import MANIFEST, UNFINISHED, MapFn, ShardSet, has_manifest
-from raycap.data.sources import CaptionTable, open_source
-from raycap.data.sources.drafts import read_drafts
-from raycap.data.sources.validation import check_images, split_records
 from raycap.errors import RaycapError
 from raycap.progress import Progress, say
 from raycap.storage import Location, fingerprint, stable_hash, thread_map
-from raycap.storage.turns import turn_at
+from raycap.storage.lock import cache_lock
 
 _OWN_SHARD = re.compile(r"(train|val|test)/\d{6}\.tar")
 _STAMPS_AT_ONCE = 4096
@@ -79,7 +79,7 @@ def _ingest_into_cache(table: CaptionTable, cache: Location, config: DataConfig)
     out = cache / "shards" / (key := _fingerprint(table, config))
     if found := _reusable_shards(table, out, config):
         return found
-    with turn_at(cache, f"shards-{key}", "the same shards"):
+    with cache_lock(cache, f"shards-{key}", "the same shards"):
         if found := _reusable_shards(table, out, config):
             return found
         with _usable_records(table, config) as records:
@@ -134,7 +134,7 @@ def _usable_records(table: CaptionTable, config: DataConfig) -> Iterator[list[Re
             last = table.problems[-1]
             cause = f"{table.file}: no usable image. {last.where}: {last.cause}."
             raise TooManyRejects(cause, table.problems)
-        table.account().check_limit(table.file, table.problems, config.max_rejected)
+        table.read_stats().check_limit(table.file, table.problems, config.max_rejected)
         yield records
 
 
@@ -144,7 +144,7 @@ def _write(
     size = shard_size(len(records), config)
     # In hash order, each shard is a fair sample even where the source is sorted by subject.
     shuffled = sorted(records, key=lambda record: sample_key(record.entry))
-    written = ShardSet([], table.problems, table.warnings, table.account())
+    written = ShardSet([], table.problems, table.warnings, table.read_stats())
     with Progress("ingest", len(records), "images") as progress:
         for split in (*SPLITS, DRAFT):
             members = [record for record in shuffled if record.entry.split == split]

@@ -26,7 +26,7 @@ from raycap.runtime import ActorStep, Cluster, pools
 from raycap.stages.prepare import distill
 from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ScoreJob, ShardJob
 from raycap.storage import Location, fingerprint, thread_map
-from raycap.storage.turns import fill_once, turn_at
+from raycap.storage.lock import cache_lock, fill_once
 from raycap.text.parsers import load_parser, parser_identity
 
 
@@ -91,7 +91,9 @@ def prepare(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
     if not _is_indexed(work) or any(are_missing(captions)) or any(are_missing(features)):
         # By the shards alone: runs with another parser share features, and vice versa.
         shards = fingerprint(sorted(file.name for file in features))
-        with turn_at(work.cache, f"prepare-{shards}", "captions and features of the same shards"):
+        with cache_lock(
+            work.cache, f"prepare-{shards}", "captions and features of the same shards"
+        ):
             _fill_cache(work, cluster)
     return DatasetIndex.load(work.cache, work.key)
 
@@ -134,7 +136,7 @@ def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
         return index.blocks(split)
     files = [one.files.features for one in planned]
     if any(are_missing(files)):
-        with turn_at(files[0].parent, split, f"the same {split} images"):
+        with cache_lock(files[0].parent, split, f"the same {split} images"):
             if missing := list(compress(planned, are_missing(files))):
                 list(cluster.map(f"gather-{split}", Compaction.write, missing))
     return [one.block for one in planned]
