@@ -15,7 +15,7 @@ from typing import Any
 
 import typer
 
-from raycap.commands.audit import POOR_FIT, audit
+from raycap.cli.audit import POOR_FIT, audit_dataset
 from raycap.config import AuditConfig, DataConfig
 from raycap.data.readers import open_source
 from raycap.data.readers.table import CaptionTable
@@ -87,7 +87,9 @@ def main(
         folder.mkdir(parents=True, exist_ok=True)
         rows = ({"image": name, "captions": texts} for name, texts in captions.items())
         spoilt.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        found = audit(str(spoilt), DataConfig(images=str(flickr8k / "images")), AuditConfig())
+        found = audit_dataset(
+            str(spoilt), DataConfig(images=str(flickr8k / "images")), AuditConfig()
+        )
         ranking.write_text(json.dumps([finding.as_json() for finding in found.findings]))
     lines = json.loads(ranking.read_text())
     is_spoilt = {True: list[Line](), False: list[Line]()}

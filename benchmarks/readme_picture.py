@@ -11,10 +11,8 @@ from PIL import Image, ImageOps
 from raycap.models.folder import ModelFolder
 from raycap.models.outputs import Hypothesis
 from raycap.storage import Location
-from raycap.web.attention import lettering
-from raycap.web.attention.explainer import Explainer, Explanation
-from raycap.web.attention.overlay import picture, spotlight
-from raycap.web.attention.sheet import column, row
+from raycap.web.attention import PAPER, Explainer, Explanation, caption_block, column, label, row
+from raycap.web.overlay import picture, spotlight
 
 TILE, GAP, TEXT = 370, 24, 25
 WIDTH = 4 * TILE + 3 * GAP
@@ -22,18 +20,18 @@ WIDTH = 4 * TILE + 3 * GAP
 
 def tiles(scene: Image.Image, shown: Explanation, explainer: Explainer) -> Image.Image:
     framed = ImageOps.expand(ImageOps.crop(scene, 2), 2, "#dfe3ea")
-    found = [column([framed, lettering.label("a generated scene", TEXT, TILE)], 8)]
+    found = [column([framed, label("a generated scene", TEXT, TILE)], 8)]
     for step in [step for step in shown.steps if step.caption.parts.attributes[0]][:3]:
         lit = spotlight(scene, step.maps["pre-word"], explainer.encoder.config)
-        found.append(column([lit, lettering.caption(step.caption, TEXT, TILE)], 8))
+        found.append(column([lit, caption_block(step.caption, TEXT, TILE)], 8))
     return row(found, GAP)
 
 
 def line(settings: dict[str, float], caption: Hypothesis) -> Image.Image:
     things = "more" if settings["skeleton_gamma"] > 0 else "fewer"
     detail = "more" if settings["attribute_gamma"] > 0 else "less"
-    label = lettering.label(f"{things} things, {detail} detail", TEXT - 2, TILE)
-    return row([label, lettering.caption(caption, TEXT, WIDTH - TILE - GAP)], GAP)
+    setting = label(f"{things} things, {detail} detail", TEXT - 2, TILE)
+    return row([setting, caption_block(caption, TEXT, WIDTH - TILE - GAP)], GAP)
 
 
 def main(run: str, image: str, out: str) -> None:
@@ -43,7 +41,7 @@ def main(run: str, image: str, out: str) -> None:
     lines = [line(*shown.dial_examples[number]) for number in (0, 2, 1, 3)]
     rule = Image.new("RGB", (WIDTH, 2), "#dfe3ea")
     whole = column([tiles(picture(content, TILE), shown, explainer), rule, column(lines, 10)], GAP)
-    whole = ImageOps.expand(whole, GAP, lettering.PAPER)
+    whole = ImageOps.expand(whole, GAP, PAPER)
     whole.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2).save(out, optimize=True)
 
 

@@ -62,7 +62,7 @@ def read(
     `settings` are those under `data.`, as for `run`. `columns` adds `paragraphs`, `tags`,
     `image_id` or fields of the source. Without a running Ray, one is started until Python exits.
     """
-    from raycap.commands.read import read_dataset
+    from raycap.ray_dataset import read_dataset
 
     columns = [columns] if isinstance(columns, str) else columns
     return read_dataset(str(data), load_config("default", settings).data, columns)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Annotated, Literal
 
 import typer
+import yaml
 from typer import Argument, Option
 
-from raycap.cli.comparison import print_comparison
 from raycap.cli.options import (
     Address,
     Data,
@@ -19,6 +19,11 @@ from raycap.cli.options import (
     with_option_groups,
 )
 from raycap.cli.output import print_evaluation, print_json
+from raycap.errors import RaycapError
+from raycap.recipes import run_name
+from raycap.runs import RunFolder
+from raycap.stages.settings import settings_for
+from raycap.storage import Location
 
 commands = typer.Typer()
 
@@ -47,15 +52,9 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
             bool, Option("--overwrite", help="Replace a run of this name instead of resuming it.")
         ] = False,
     ) -> None:
-        import yaml
-
-        from raycap.recipes import run_name
-        from raycap.runs import RunFolder
-        from raycap.stages.settings import settings_for
-        from raycap.storage import Location
 
         run = RunFolder.named(Location.of(storage), run_name(recipe) if name is None else name)
-        overrides = options.loader(recipe, skip_damaged=skip_damaged).args[1]
+        overrides = options.overrides(skip_damaged=skip_damaged)
         settings = settings_for(run, recipe, overrides, overwrite)
         if dry_run:
             from raycap.stages.dry_run import describe_run
@@ -100,7 +99,6 @@ def tune(run: Run, address: Address = None) -> None:
     Tries the beam sizes and length bonuses (γ) listed under `tune` in the run's config.yaml on the
     validation set, and saves the best with the model. Follow it with `raycap evaluate`.
     """
-    from raycap.runs import RunFolder
     from raycap.stages.pipeline import tune_again
 
     print_json(tune_again(RunFolder.existing(run), address))
@@ -124,8 +122,6 @@ def evaluate(
 
     With --data, a run's saved scores are left alone.
     """
-    from raycap.errors import RaycapError
-    from raycap.runs import RunFolder
     from raycap.stages.pipeline import evaluate_again, evaluate_on
 
     if data:
@@ -142,22 +138,3 @@ def evaluate(
         print_json(scores, indent=1)
     else:
         print_evaluation(scores)
-
-
-@commands.command()
-def compare(
-    runs: Annotated[list[str], Argument(help="Scored runs, the baseline first.")],
-    markdown: Annotated[bool, Option("--markdown", help="Print Markdown tables.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Compare the test scores of several runs.
-
-    Each difference from the first run has a 95% paired bootstrap interval. Runs whose test sets
-    differ are compared on the images that all of them have.
-    """
-    from raycap.commands.compare import compare
-
-    if as_json:
-        print_json(compare(runs), indent=1)
-    else:
-        print_comparison(compare(runs), markdown)

@@ -26,7 +26,7 @@ from raycap.progress import say
 from raycap.runs.checkpoints import CheckpointFiles
 from raycap.runs.folder import RunFolder
 from raycap.storage import Location, fingerprint
-from raycap.storage.mirror import local_copy
+from raycap.storage.lock import local_copy
 
 _MODEL_FILES = ["model.json", "decoding.json", "dials.json", *CALIBRATION_FILES]
 _ENCODER_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]

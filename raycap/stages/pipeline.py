@@ -25,7 +25,7 @@ from raycap.stages.prepare import dataset_ingest
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.dropping import CaptionFilter
 from raycap.stages.prepare.ingest import ensure_shards
-from raycap.stages.report.stage import write_model_card, write_report
+from raycap.stages.report import write_model_card, write_report
 from raycap.stages.settings import RunSettings, changes_for_data
 from raycap.stages.tracking import Tracker, check_tracking
 from raycap.stages.train.hyperparameters import search
@@ -33,7 +33,7 @@ from raycap.stages.train.stage import train
 from raycap.stages.train.tune_objects import TuneObjects
 from raycap.stages.tune.stage import tune
 from raycap.storage import Location, fingerprint
-from raycap.storage.turns import fill_once
+from raycap.storage.lock import fill_once
 from raycap.training import TrainingPlan
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from raycap.commands.fetch import fetch
+from raycap.cli.tools import fetch_one
 from raycap.errors import RaycapError
 from raycap.models.vision.siglip import SiglipScorer, download_siglip, siglip_identity
 from tests.tiny_siglip import COLOURS, POSITIONS, SIZE, build_siglip
@@ -57,5 +57,5 @@ def test_a_model_that_cannot_serve_is_named_with_the_cause(tmp_path, siglip):
 def test_fetch_gets_the_weights_and_the_tokenizer(monkeypatch, siglip):
     asked = []
     monkeypatch.setattr("raycap.models.hub.download", lambda *x: asked.append(x) or siglip)
-    assert fetch("siglip") == "google/siglip2-base-patch16-224 is ready"
+    assert fetch_one("siglip") == "google/siglip2-base-patch16-224 is ready"
     assert {"*.json", "model*.safetensors"} <= {x for _, patterns in asked for x in patterns}

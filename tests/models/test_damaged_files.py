@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from raycap import Captioner, RaycapError
-from raycap.commands.export import export
+from raycap.cli.tools import export
 from raycap.config import DecodeConfig
 from raycap.models.folder import ModelFolder
 from raycap.runs.loading import find_model

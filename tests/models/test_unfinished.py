@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from raycap import Captioner, RaycapError
 from raycap.cli import app
-from raycap.commands.serve import _checked_model
+from raycap.cli.serve import _checked_model
 from raycap.models.folder import ModelFolder
 from raycap.models.vlm.encoder import VLMEncoder
 from raycap.recipes import load_config

@@ -22,7 +22,7 @@ from raycap.config import (
     WordCounts,
 )
 from raycap.config.decoding import CONSTRAINTS, PLAIN_BEAM_SEARCH
-from raycap.text.roles import is_english
+from raycap.text.word_counts import is_english
 
 _SETTINGS = frozenset(
     {"skeleton_beam", "skeleton_gamma", "sentences", "max_tokens", "prompt"}
