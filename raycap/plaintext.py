@@ -1,7 +1,7 @@
 """Bytes to text. Where neither the file nor the user states an encoding, chardet detects it.
 
-It checks the whole file for UTF-8, but judges a code page by the first 16 kB. So a code page is a
-guess, of which the user is warned.
+It checks the whole file for UTF-8, but judges a code page by 16 kB. So a code page is a guess, of
+which the user is warned.
 """
 
 import codecs
@@ -26,6 +26,7 @@ _BYTE_ORDER_MARKS: dict[str, tuple[bytes, ...]] = {
 _SETTING, _FLAG = "data.encoding, if it is part of a dataset", "--encoding"
 # Five times a dataset's longest caption. Parsing takes about 400 bytes for each character.
 MAX_LINE_LENGTH = 100_000
+_BLOCK = 4096  # In bytes. A whole number of characters in UTF-16 and UTF-32.
 
 
 class NotText(RaycapError):
@@ -79,8 +80,11 @@ def _byte_order_mark(content: bytes) -> str | None:
 
 
 def _detect(content: bytes) -> str | None:
+    # Those 16 kB must hold some words: a COCO file lists all its images before the first caption.
+    non_ascii = None if content.isascii() else re.search(rb"[\x80-\xff]", content)
+    start = non_ascii.start() // _BLOCK * _BLOCK if non_ascii else 0
     return chardet.detect(
-        content,
+        content[start:],
         max_bytes=max(len(content), 1),
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         prefer_superset=True,

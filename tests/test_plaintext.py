@@ -213,3 +213,11 @@ def test_any_bytes_give_text_or_one_error(mark, content, encoding):
         assert "\r" not in decode(mark + content, "file", encoding).text
     except NotText as error:
         assert str(error).startswith("file:")
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-8", "utf-16-le", "utf-32-be"])
+@pytest.mark.parametrize("names", [1000, 1001, 5000])
+def test_words_that_come_after_much_ascii_decide_the_encoding(encoding, names):
+    text = '{"file_name": "000001.jpg"}, ' * names
+    text += "Большая рыжая собака бежит по зелёной траве за мячом. " * 20
+    assert decode(text.encode(encoding), "coco.json").text == text

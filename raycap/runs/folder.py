@@ -24,6 +24,7 @@ _FREE_ON_RESUME: dict[str, Any] = {
         "images",
         "drafts",
         "drafts_images",
+        "encoding",
         "max_rejected",
         "skip_damaged",
         "follow_links",
