@@ -38,6 +38,8 @@ _MAGIC = b"raycap-chunker "
 # Unpacked. The shipped model has 6 MB, and 10 kB of word classes.
 _MAX_BYTES, _MAX_CLASS_BYTES = 512 << 20, 4 << 20
 _ADVICE = "Make one with `raycap distill`, or name no model to use the shipped one."
+
+# The layout of a CRFsuite model.
 _CHUNK_HEADER = 12
 _FEATURE = struct.Struct("<8xId")  # Its label and its weight, after its kind and its source.
 _HASH_TABLES = 256
@@ -296,10 +298,9 @@ def _check_crf(crf: memoryview) -> None:
             _require(size <= labels, "lists of features")
             _require(max(_numbers(crf, offset + 4, size), default=-1) < features, "feature ids")
     _check_strings(crf[at_attributes:], attributes)
-    spelt = {label.encode() + b"\0" for label in _LABELS}
+    known = tuple(label.encode() + b"\0" for label in _LABELS)
     for record in _check_strings(crf[at_labels:], labels):
-        text = bytes(crf[at_labels + record + 8 :][: max(map(len, spelt))])
-        _require(record > 0 and text.startswith(tuple(spelt)), "labels")
+        _require(record > 0 and bytes(crf[at_labels + record + 8 :][:2]) in known, "labels")
 
 
 def _check_strings(database: memoryview, count: int) -> tuple[int, ...]:

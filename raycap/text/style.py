@@ -80,13 +80,13 @@ def starts_sentence(gaps: Sequence[str], place: int) -> bool:
 
 def count_forms(alignments: Iterable[Alignment | None]) -> Counter[str]:
     """How words are written, apart from the capital that any word gets at a sentence's start."""
-    return Counter(
-        form
-        for found in filter(None, alignments)
-        for place, form in enumerate(found.forms)
-        if not (form[0].isupper() and form[1:] == form[1:].lower())
-        or not starts_sentence(found.gaps, place)
-    )
+    counts: Counter[str] = Counter()
+    for found in filter(None, alignments):
+        for place, form in enumerate(found.forms):
+            is_capitalised = form[0].isupper() and form[1:] == form[1:].lower()
+            if not (is_capitalised and starts_sentence(found.gaps, place)):
+                counts[form] += 1
+    return counts
 
 
 @lru_cache(maxsize=1 << 14)
@@ -155,14 +155,18 @@ class Style:
         """`captions` may be a sample. `form_counts` is `count_forms` of all, so no name is lost."""
         pairs = ((align(x.text, x.parts.words()), _breaks(x.parts)) for x in captions)
         aligned = [(found, breaks) for found, breaks in pairs if found and found.words]
-        usual = {word_of(x): x for x in sorted(form_counts, key=lambda x: (form_counts[x], x))}
+        rarest_first = sorted(form_counts, key=lambda form: (form_counts[form], form))
+        usual = {word_of(form): form for form in rarest_first}
         firsts = [found.forms[0][0] for found, _ in aligned]
         capitalises = sum(map(str.isupper, firsts)) > sum(map(str.islower, firsts))
         forms = {word: form for word, form in usual.items() if word != form}
-        bare = cls(forms, capitalises, DecisionList(), DecisionList())
+        without_rules = cls(forms, capitalises, DecisionList(), DecisionList())
         counts = Counter(word for found, _ in aligned for word in found.words)
-        of_forms = [x for found, _ in aligned for x in bare._form_examples(found, counts)]
-        of_gaps = [x for found, breaks in aligned for x in _gap_examples(found, breaks, counts)]
+        of_forms: list[Example] = []
+        of_gaps: list[Example] = []
+        for found, breaks in aligned:
+            of_forms += without_rules._form_examples(found, counts)
+            of_gaps += _gap_examples(found, breaks, counts)
         return cls(forms, capitalises, DecisionList.learn(of_forms), DecisionList.learn(of_gaps))
 
     @classmethod
