@@ -11,7 +11,7 @@ from raycap.config import DecodeConfig
 from raycap.models.devices import autocast
 from raycap.models.skeleton_key.generator import Generator
 
-SETTINGS = DecodeConfig(skeleton_beam=5, skeleton_words=20)
+SETTINGS = DecodeConfig(skeleton_beam=5, skeleton_words=20, no_repeat=0, repeat_penalty=0)
 
 
 def measure(options: Options) -> Result:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raycap.models.generation.config import PAD
-from raycap.models.skeleton_key.skel_lstm import SkelLSTM
+from raycap.models.skeleton_key.equations import SkelLSTM
 from raycap.models.skeleton_key.vocabulary import END, START, UNKNOWN
 
 State = tuple[Tensor, Tensor]

@@ -9,7 +9,7 @@ from benchmarks.speed.textbook import Textbook
 from benchmarks.speed.timing import Options, Result, Work, compare_models
 from benchmarks.speed.workload import new_batch, new_decoder
 from raycap.models.devices import autocast
-from raycap.models.skeleton_key.decoders import Decoder
+from raycap.models.skeleton_key.decoder import Decoder
 
 
 def measure(options: Options) -> Result:

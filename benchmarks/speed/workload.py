@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from raycap.models.generation.config import PAD
-from raycap.models.skeleton_key.collator import Targets
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
-from raycap.models.skeleton_key.decoders import Decoder
-from raycap.models.skeleton_key.skel_lstm import SkelLSTM
-from raycap.models.skeleton_key.vocabulary import END, UNKNOWN, Vocabulary
+from raycap.models.skeleton_key.decoder import Decoder
+from raycap.models.skeleton_key.equations import SkelLSTM
+from raycap.models.skeleton_key.vocabulary import END, UNKNOWN, Targets, Vocabulary
 
 WORDS = 9500
 SHAPE = (49, 2048)

@@ -10,13 +10,18 @@ from raycap.models.generation.beam_search import _largest, beam_search
 from raycap.models.generation.config import PAD, GenerationConfig, SpecialTokens
 from raycap.models.generation.sampling import NucleusSampler, sample
 from raycap.models.generation.search import ensemble_of
-from raycap.models.skeleton_key.repeats import repeats
 
 # Not the ids of skeleton_key: a subword tokeniser has its own, and 0 may be an ordinary token.
 END, START, UNKNOWN = 5, 3, 1
 TOKENS = SpecialTokens(END, (START, UNKNOWN))
 WORDS = [0, 2, 4]
 SIZE = 6
+
+
+def repeats(words, size):
+    """How many runs of `size` words have occurred before."""
+    runs = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
+    return len(runs) - len(set(runs))
 
 
 class Table:

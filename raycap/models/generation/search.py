@@ -102,7 +102,3 @@ def repeats(so_far: Tensor, size: int) -> tuple[Tensor, Tensor]:
 def may_drop(steps: int, device: torch.device) -> bool:
     """Whether to drop the finished groups after that many steps."""
     return steps % _STEPS_BETWEEN_DROPS.get(device.type, 1) == 0
-
-
-def select_rows(rows: Tensor, width: int, groups: Tensor, parents: Tensor) -> Tensor:
-    return rows.index_select(0, (groups[:, None] * width + parents).flatten())

@@ -1,44 +1,48 @@
 """The family's CaptionModel: a decoder behind the interface that the rest of raycap uses."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any, Self, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
 from raycap.data.cache import DatasetIndex, sample_of
 from raycap.data.loader.batches import Batch
 from raycap.errors import RaycapError
-from raycap.models.base import FORMAT_VERSION, AllGather, CaptionModel, Ensemble, References
-from raycap.models.generation.constraints import Constraints
+from raycap.migrations import read_stored, write_stored
+from raycap.models.base import AllGather, CaptionModel, Ensemble, References
+from raycap.models.devices import autocast, to_device
+from raycap.models.generation.config import PAD
 from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription
-from raycap.models.skeleton_key import explain
-from raycap.models.skeleton_key.attention import grid_cells
-from raycap.models.skeleton_key.collator import WordCollator
 from raycap.models.skeleton_key.config import ATTRIBUTE_SETTINGS, SkeletonKeyConfig
-from raycap.models.skeleton_key.constrained.generator import ConstrainedGenerator
-from raycap.models.skeleton_key.decoders import Decoder, SkeletonDecoder, TeacherForcingOptions
-from raycap.models.skeleton_key.generator import Generator
-from raycap.models.skeleton_key.paragraphs import ParagraphDecoder, SkeletonParagraphDecoder
-from raycap.models.skeleton_key.refinement import RefinementCache
-from raycap.models.skeleton_key.transfer import transfer
-from raycap.models.skeleton_key.vocabulary import Vocabularies, Vocabulary
+from raycap.models.skeleton_key.constrained.search import generate_constrained
+from raycap.models.skeleton_key.decoder import Decoder, TeacherForcingOptions
+from raycap.models.skeleton_key.equations import SkelLSTM, post_word_alpha
+from raycap.models.skeleton_key.generator import Features
+from raycap.models.skeleton_key.sequences import Trace, grid_cells
+from raycap.models.skeleton_key.variants import new_decoder, new_generator
+from raycap.models.skeleton_key.vocabulary import (
+    END,
+    START,
+    UNKNOWN,
+    Vocabularies,
+    Vocabulary,
+    WordCollator,
+)
 from raycap.models.weights import no_larger_than
 from raycap.storage import Location
-from raycap.text.decompose import Decomposition, ParsedCaption
+from raycap.text.decompose import FULL_STOP, Decomposition, ParsedCaption
 from raycap.text.style import Style, unsigned
 from raycap.text.tokens import NORMALISER_VERSION
 
 _IMAGES_FOR_STYLE = 6000
-_DECODERS: dict[tuple[str, str], type[Decoder]] = {
-    ("sentence", "flat"): Decoder,
-    ("sentence", "skeleton"): SkeletonDecoder,
-    ("paragraph", "flat"): ParagraphDecoder,
-    ("paragraph", "skeleton"): SkeletonParagraphDecoder,
-}
+_CACHED_MAP_BYTES = 256 << 20
+_PER_WORD_WEIGHTS = ("embedding.weight", "output.weight", "output.bias")
 
 
 class SkeletonKeyModel(CaptionModel):
@@ -46,12 +50,11 @@ class SkeletonKeyModel(CaptionModel):
 
     def __init__(self, config: ModelConfig, shape: tuple[int, int], vocabularies: Vocabularies):
         super().__init__(config, shape)
-        kind = _DECODERS[self.config.level, self.config.decoder]
-        self.decoder = kind(vocabularies, shape, self.config)
+        self.decoder = new_decoder(vocabularies, shape, self.config)
         # None writes normalised words. Training needs no style, so it is learnt on first use.
         self._style: Callable[[], Style] | None = None
         self._options = TeacherForcingOptions()
-        self._refinements: RefinementCache | None = None
+        self._maps = _MapCache()
         self._skeletons_only = False
 
     @property
@@ -68,21 +71,21 @@ class SkeletonKeyModel(CaptionModel):
 
     @classmethod
     def from_files(cls, config: ModelConfig, folder: Location, metadata: dict[str, Any]) -> Self:
-        stored = (folder / "vocabularies.json").read_versioned(FORMAT_VERSION)
+        stored = read_stored(folder / "vocabularies.json")
         words, rare = stored["words"], stored.get("rare", {})
         vocabularies = {part: Vocabulary(words[part], rare.get(part, ())) for part in words}
         with no_larger_than(folder / config.files[0]):
             model = cls(config, metadata["shape"], vocabularies)
         model.decoder.post_word = metadata["post_word"]
-        if "style" in stored:
+        if stored.get("style"):
             style = Style.from_json(stored["style"])
             model._style = lambda: style
         return model
 
     def save(self, folder: Location) -> dict[str, Any]:
-        header = {"format_version": FORMAT_VERSION, "normaliser": NORMALISER_VERSION}
-        style = {"style": asdict(self._style())} if self._style else {}
-        (folder / "vocabularies.json").write_json(header | self._words() | style)
+        style = asdict(self._style()) if self._style else None
+        content = {"normaliser": NORMALISER_VERSION, **self._words(), "style": style}
+        write_stored(folder / "vocabularies.json", content)
         return super().save(folder) | {"post_word": self.decoder.post_word}
 
     def trained_state_dict(self) -> dict[str, Tensor]:
@@ -92,8 +95,18 @@ class SkeletonKeyModel(CaptionModel):
     def load_trained_state_dict(self, weights: Mapping[str, Tensor]) -> None:
         self.decoder.load_state_dict(weights)
 
+    @torch.no_grad()
     def init_from(self, source: Self) -> None:
-        transfer(source.decoder, self.decoder)
+        """Copy the parts that both have. A word that the source lacks keeps its fresh weights."""
+        old, new = source.decoder, self.decoder
+        for part in new.vocabularies.keys() & old.vocabularies.keys():
+            old_rows, new_rows = _shared_rows(old.vocabularies[part], new.vocabularies[part])
+            weights = old.get_submodule(part).state_dict()
+            for name, tensor in new.get_submodule(part).state_dict().items():
+                if name.removeprefix("word_gates.") in _PER_WORD_WEIGHTS:
+                    tensor[new_rows] = weights[name][old_rows]
+                else:
+                    tensor.copy_(weights[name])
 
     def collator(self, max_words: int) -> WordCollator:
         signs, trailing = self._style is not None, self.config.moves_trailing_attributes
@@ -110,7 +123,7 @@ class SkeletonKeyModel(CaptionModel):
         fed = [one.post_word for one in [*earlier, phase] if "attributes" in one.trains]
         self.decoder.post_word = any(fed[-1:])
         self._options = TeacherForcingOptions(parts, phase.label_smoothing)
-        self._refinements = RefinementCache(self.decoder)
+        self._maps = _MapCache()
         self._skeletons_only = bool(self.config.partial_scores([*earlier, phase]))
 
     def on_epoch_begin(self, phase: Phase, epoch: int) -> None:
@@ -118,8 +131,7 @@ class SkeletonKeyModel(CaptionModel):
         self._options = replace(self._options, scheduled_sampling=share)
 
     def on_epoch_end(self, all_gather: AllGather) -> None:
-        if self._refinements:
-            self._refinements.share(all_gather)
+        self._maps.share(all_gather)
 
     def train(self, mode: bool = True) -> Self:
         """A frozen part gets no dropout."""
@@ -130,8 +142,8 @@ class SkeletonKeyModel(CaptionModel):
 
     def forward(self, batch: Batch, features: Tensor) -> Losses:
         options = self._options if self.training else TeacherForcingOptions(self._options.parts)
-        if self._refinements:
-            options = replace(options, refine=partial(self._refinements.refine, batch))
+        if "skeleton" not in options.parts:  # The Skel-LSTM is frozen, so its maps are too.
+            options = replace(options, refine=partial(self._maps.post_word_alpha, batch))
         return self.decoder(features, batch.targets, batch.advantages, options)
 
     def for_validation(
@@ -144,9 +156,9 @@ class SkeletonKeyModel(CaptionModel):
         skeletons = [
             [
                 ParsedCaption(Decomposition.flat([w for x in sentences(one) for w in x.skeleton]))
-                for one in own
+                for one in of_image
             ]
-            for own in references
+            for of_image in references
         ]
         return settings.updated(attribute_words=0), skeletons
 
@@ -159,12 +171,14 @@ class SkeletonKeyModel(CaptionModel):
         self, features: np.ndarray, grid: Sequence[DecodeConfig]
     ) -> Iterator[list[Hypothesis]]:
         """Settings that differ only in the attributes share one skeleton pass."""
-        generator, last, passes = Generator([self.decoder]), None, []
+        generator, last, passes = new_generator([self.decoder]), None, []
         for settings in grid:
             if settings.constraints:
                 yield self.generate_best(features, settings)
                 continue
-            if last != (last := settings.model_dump(exclude=ATTRIBUTE_SETTINGS)):
+            of_skeletons = settings.model_dump(exclude=ATTRIBUTE_SETTINGS)
+            if of_skeletons != last:
+                last = of_skeletons
                 passes = list(generator.generate_skeletons([features], settings))
             batches = (generator.add_attributes(skeletons, settings) for skeletons in passes)
             yield [self._written(best, settings) for batch in batches for best, *_ in batch]
@@ -177,23 +191,12 @@ class SkeletonKeyModel(CaptionModel):
             )
         return partial(self._generate, [model.decoder for model in (self, *others)])
 
-    def attention_steps(self, features: np.ndarray, caption: Hypothesis) -> list[AttentionStep]:
-        return explain.attention_steps(self.decoder, features, caption)
-
-    def describe(self) -> ModelDescription:
-        return explain.describe(self.decoder, self.has_attention)
-
     def _generate(
-        self,
-        members: Sequence[Decoder],
-        features: Sequence[np.ndarray | Tensor],
-        settings: DecodeConfig,
-        count: int,
+        self, members: list[Decoder], features: Features, settings: DecodeConfig, count: int
     ) -> list[list[Hypothesis]]:
-        generator, written = Generator(members), partial(self._written, settings=settings)
+        generator, written = new_generator(members), partial(self._written, settings=settings)
         if settings.constraints:
-            constrained = ConstrainedGenerator(generator, features, Constraints(settings), written)
-            return constrained.generate(count)
+            return generate_constrained(generator, features, settings, count, written)
         return [list(map(written, some)) for some in generator.generate(features, settings, count)]
 
     def _written(self, caption: Hypothesis, settings: DecodeConfig) -> Hypothesis:
@@ -216,8 +219,139 @@ class SkeletonKeyModel(CaptionModel):
     def _words(self) -> dict[str, dict[str, list[str]]]:
         parts = self.decoder.vocabularies.items()
         rare = {part: vocabulary.rare for part, vocabulary in parts if vocabulary.rare}
-        words = {"words": {part: vocabulary.words for part, vocabulary in parts}}
-        return words | {"rare": rare} if rare else words
+        return {"words": {part: vocabulary.words for part, vocabulary in parts}, "rare": rare}
+
+    def attention_steps(self, features: np.ndarray, caption: Hypothesis) -> list[AttentionStep]:
+        parts = caption.parts
+        if self.config.level == "paragraph":  # The attention of a full stop is the topic LSTM's.
+            ends = [n + 1 for n, word in enumerate(parts.skeleton) if word == FULL_STOP]
+            sentences = zip(parts.sentences(), np.split(caption.attention, ends[:-1]), strict=True)
+            return [
+                AttentionStep(ParsedCaption(x), {"topic": alpha[-1], "words": alpha[:-1].mean(0)})
+                for x, alpha in sentences
+            ]
+        maps = [{"attention": alpha} for alpha in caption.attention]
+        if self._has_post_word_maps:
+            both = self._both_alphas(features, parts.skeleton)
+            maps = [{"pre-word": before, "post-word": after} for before, after in both]
+        return [
+            AttentionStep(ParsedCaption(Decomposition([word], [attributes])), alphas)
+            for word, attributes, alphas in zip(parts.skeleton, parts.attributes, maps, strict=True)
+        ]
+
+    @property
+    def _has_post_word_maps(self) -> bool:
+        return not self.config.is_flat and self.config.sequence == "lstm"
+
+    @torch.no_grad()
+    def _both_alphas(self, features: np.ndarray, skeleton: list[str]) -> np.ndarray:
+        """Pre-word and post-word α along one image's skeleton -> [words, 2, L]."""
+        decoder, zero = self.decoder, np.zeros(1, int)
+        ids = np.array([decoder.vocabularies["skeleton"].encode(skeleton)])
+        with autocast(self.device):
+            trace, tokens = decoder.read(decoder.encode(features, 1), zero, zero, ids)
+            both = trace.alpha[tokens], post_word_alpha(decoder.skeleton, trace, tokens)
+        return torch.stack([alpha.float() for alpha in both], dim=1).cpu().numpy()
+
+    def describe(self) -> ModelDescription:
+        decoder, config = self.decoder, self.config
+        used = "post-word" if decoder.post_word else "pre-word"
+        kind = "" if config.is_flat else f"{used}, "
+        locations = f"{kind}{grid_cells(self.shape[0])} locations"
+        rows = {"Attention": locations if self.has_attention else "none"}
+        if config.sequence == "transformer":
+            rows["Sequence model"] = f"transformer, {config.layers} layers of {config.heads} heads"
+        rows["Decoder weights"] = f"{sum(tensor.numel() for tensor in decoder.parameters()):,}"
+        labels = {"skeleton": "Word" if config.is_flat else "Skeleton", "attributes": "Attribute"}
+        for part, vocabulary in decoder.vocabularies.items():
+            rows[f"{labels[part]} vocabulary"] = f"{len(vocabulary.words) + len(vocabulary.rare):,}"
+        about, attention, limits = "", "", ["It can write only the words of its vocabulary."]
+        if not config.is_flat:
+            first = "One LSTM" if config.sequence == "lstm" else "A transformer"
+            about = (
+                f"{first} writes a caption's skeleton, and a second decoder adds attributes to "
+                "its words (*Skeleton Key*, Wang et al. 2017). So there are two dials: how many "
+                "things are named, and how richly each is described."
+            )
+            limits.append(
+                "Its skeletons and attributes were learnt from a parser, with its mistakes."
+            )
+        if config.level == "paragraph":
+            attention = (
+                "For each sentence, “topic” is where the topic LSTM looked to plan it, and "
+                "“words” is the mean attention of its words."
+            )
+        elif self._has_post_word_maps:
+            attention = (
+                "“Pre-word” is where it looked in order to choose a skeleton word. “Post-word” "
+                "is where the image supports that word. This model chooses attributes by the "
+                f"{used} map."
+            )
+        return ModelDescription(rows, about, attention, tuple(limits))
+
+
+class _MapCache:
+    """The post-word α of captions that were seen before. Eq. 6 costs far more than the step.
+
+    It stops growing when full. Every epoch visits every caption, so evicting would gain nothing.
+    """
+
+    def __init__(self) -> None:
+        self._maps: dict[bytes, np.ndarray] = {}  # By caption: [words, L]
+        self._unshared: dict[bytes, np.ndarray] = {}
+        self._room = _CACHED_MAP_BYTES
+
+    def post_word_alpha(
+        self, batch: Batch, lstm: SkelLSTM, trace: Trace, tokens: np.ndarray
+    ) -> Tensor:
+        """`tokens` are those of all the batch's words."""
+        keys, caption = _caption_keys(batch), trace.packed.row[tokens]
+        maps = np.empty((len(tokens), trace.alpha.shape[1]), np.float32)
+        is_new = np.array([key not in self._maps for key in keys])
+        if is_new.any():
+            wanted = is_new[caption]
+            maps[wanted] = post_word_alpha(lstm, trace, tokens[wanted]).float().cpu().numpy()
+        for number, key in enumerate(keys):
+            if not is_new[number]:
+                maps[caption == number] = self._maps[key]
+            elif self._keep(key, maps[caption == number]):
+                self._unshared[key] = self._maps[key]
+        return to_device(maps, trace.alpha.device).to(trace.alpha.dtype)
+
+    def share(self, all_gather: AllGather) -> None:
+        """Exchange new maps, since the next epoch deals the images to other workers."""
+        for key, maps in all_gather(list(self._unshared.items())):
+            self._keep(key, maps)
+        self._unshared = {}
+
+    def _keep(self, key: bytes, maps: np.ndarray) -> bool:
+        if key in self._maps or maps.nbytes > self._room:
+            return False
+        self._maps[key] = maps
+        self._room -= maps.nbytes
+        return True
+
+
+def _caption_keys(batch: Batch) -> list[bytes]:
+    images = [hashlib.blake2b(features.tobytes(), digest_size=12) for features in batch.features]
+    targets = batch.targets
+    rows = zip(targets.image, targets.skeleton, targets.sentence, strict=True)
+    return [
+        images[image].digest() + np.append(words[words != PAD], place).astype(np.int32).tobytes()
+        for image, words, place in rows
+    ]
+
+
+def _shared_rows(old: Vocabulary, new: Vocabulary) -> tuple[list[int], list[int]]:
+    """The ids in each of the tokens that both have. Rare words' match only in the same table."""
+    known = set(old.words)
+    words = [word for word in new.words if word in known]
+    old_rows = [END, START, UNKNOWN, *old.encode(words)]
+    new_rows = [END, START, UNKNOWN, *new.encode(words)]
+    if old.rare == new.rare:
+        old_rows += range(old.rows.start, len(old))
+        new_rows += range(new.rows.start, len(new))
+    return old_rows, new_rows
 
 
 def _learn_style(data: DatasetIndex) -> Style:

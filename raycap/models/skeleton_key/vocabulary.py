@@ -1,4 +1,4 @@
-"""Words to ids and back.
+"""Words to ids and back, and captions as padded arrays. The data readers use it without torch.
 
 A rare word is two tokens: its row and its column in a table of the rare words (Li et al. 2016).
 That adds 2√N ids for N words in any script, and unlike subwords it cannot misspell.
@@ -6,14 +6,23 @@ That adds 2√N ids for N words in any script, and unlike subwords it cannot mis
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Self
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import Any, Self
+
+import numpy as np
 
 from raycap.config import TextConfig, WordCounts
 from raycap.errors import RaycapError
 from raycap.models.generation.config import PAD, SpecialTokens
-from raycap.text import trailing
-from raycap.text.style import unsigned, word_of
+from raycap.text.decompose import (
+    TRAILING_WORDS,
+    Decomposition,
+    ParsedCaption,
+    with_trailing_attributes,
+)
+from raycap.text.style import align, may_have_signs, unsigned, word_of
 
 END, START, UNKNOWN = 0, 1, 2
 SPECIAL_TOKENS = SpecialTokens(end=END, suppressed=(START, UNKNOWN))
@@ -27,8 +36,9 @@ class Vocabulary:
         self.words, self.rare = list(words), list(rare)
         self._tokens = [*_SPECIAL, *self.words]
         width = math.ceil(math.sqrt(len(self.rare)))
-        self.rows = _following(len(self._tokens), math.ceil(len(self.rare) / max(width, 1)))
-        self.columns = _following(self.rows.stop, width)
+        height = math.ceil(len(self.rare) / max(width, 1))
+        self.rows = range(len(self._tokens), len(self._tokens) + height)
+        self.columns = range(self.rows.stop, self.rows.stop + width)
         self._ids = {word: [index] for index, word in enumerate(self.words, len(_SPECIAL))}
         for place, word in enumerate(self.rare):
             self._ids[word] = [self.rows[place // width], self.columns[place % width]]
@@ -62,6 +72,14 @@ class Vocabulary:
                 words.append(self._tokens[index])
         return words
 
+    def ends_word(self, ids: Any) -> Any:
+        """In an array or a tensor: true for a whole word, and for a rare word's second token."""
+        return (ids >= UNKNOWN) & ~is_in(ids, self.rows)
+
+
+def is_in(ids: Any, span: range) -> Any:
+    return (ids >= span.start) & (ids < span.stop)
+
 
 # By part: "skeleton", and for a skeleton model also "attributes".
 Vocabularies = dict[str, Vocabulary]
@@ -75,9 +93,11 @@ def build_vocabularies(
     counts: WordCounts, text: TextConfig, flat: bool, trailing_attributes: bool = False
 ) -> Vocabularies:
     signed: Counter[str] = Counter()
-    for form, count in counts.get("forms", {}).items() if text.written else ():
-        if unsigned(word := word_of(form)) != word:
-            signed[word] += count
+    if text.written:
+        for form, count in counts.get("forms", {}).items():
+            word = word_of(form)
+            if unsigned(word) != word:
+                signed[word] += count
     words = signed + (all_words(counts) if flat else Counter(counts["skeleton"]))
     made = {"skeleton": Vocabulary.from_counts(words, text.skeleton_threshold, text.rare_words)}
     if not (made["skeleton"].words or made["skeleton"].rare):
@@ -88,12 +108,76 @@ def build_vocabularies(
     if not flat:
         words = signed + Counter(counts["attributes"])
         if trailing_attributes:
-            words.update({x: n for x, n in counts["skeleton"].items() if x in trailing.WORDS})
+            words.update({x: n for x, n in counts["skeleton"].items() if x in TRAILING_WORDS})
         made["attributes"] = Vocabulary.from_counts(
             words, text.attribute_threshold, text.rare_words
         )
     return made
 
 
-def _following(start: int, count: int) -> range:
-    return range(start, start + count)
+@dataclass(frozen=True)
+class Targets:
+    """A batch's captions, with a row for each sentence."""
+
+    image: np.ndarray  # [rows] The image that it describes.
+    sentence: np.ndarray  # [rows] Its place in its paragraph, or 0.
+    skeleton: np.ndarray  # [rows, T] Ids, then END, then PAD.
+    attributes: np.ndarray  # [rows, T, A] Likewise at each word's last token; empty if flat.
+
+
+@dataclass(frozen=True)
+class WordCollator:
+    vocabularies: Vocabularies
+    max_words: int
+    signs: bool = False  # Whether numbers keep theirs.
+    trailing_attributes: bool = False
+
+    def __call__(self, captions: Sequence[Sequence[ParsedCaption]]) -> Targets:
+        texts = [(n, self.sentences(text)) for n, some in enumerate(captions) for text in some]
+        parses = [parse for _, text in texts for parse in text]
+        image, place = np.array([(n, place) for n, text in texts for place in range(len(text))]).T
+        flat = "attributes" not in self.vocabularies
+        sentences = [parse.words() if flat else parse.skeleton for parse in parses]
+        skeleton = padded([self._ids(words, "skeleton") for words in sentences])
+        if flat:
+            return Targets(image, place, skeleton, np.empty((*skeleton.shape, 0), np.int64))
+        return Targets(image, place, skeleton, self._attribute_ids(parses, skeleton.shape[1]))
+
+    def sentences(self, caption: ParsedCaption) -> list[Decomposition]:
+        """The caption's sentences, as the model learns them."""
+        parts, text = caption.parts, caption.written or ""
+        found = align(text, parts.words()) if self.signs and may_have_signs(text) else None
+        if found:
+            parts = parts.with_words(found.words)
+        if self.trailing_attributes:
+            return list(map(with_trailing_attributes, parts.sentences()))
+        return parts.sentences()
+
+    def _ids(self, words: list[str], part: str) -> list[int]:
+        """A truncated sequence gets no END, which would teach the model to stop early."""
+        ids = self.vocabularies[part].encode(words[: self.max_words])
+        return ids if len(words) > self.max_words else [*ids, END]
+
+    def _attribute_ids(self, parses: list[Decomposition], steps: int) -> np.ndarray:
+        ids_of = self.vocabularies["skeleton"].ids_of
+        phrases = [
+            (row, end - 1, self._ids(words, "attributes") if words else [END])
+            for row, parse in enumerate(parses)
+            for end, words in zip(
+                accumulate(len(ids_of(word)) for word in parse.skeleton),
+                parse.attributes[: self.max_words],
+                strict=False,
+            )
+        ]
+        rows, times, sequences = zip(*phrases, strict=True)
+        by_word = padded(sequences)
+        ids = np.full((len(parses), steps, by_word.shape[1]), PAD, np.int64)
+        ids[rows, times] = by_word
+        return ids
+
+
+def padded(sequences: Sequence[Sequence[int]]) -> np.ndarray:
+    lengths = np.array(list(map(len, sequences)))
+    ids = np.full((len(sequences), lengths.max()), PAD, np.int64)
+    ids[np.arange(lengths.max()) < lengths[:, None]] = list(chain.from_iterable(sequences))
+    return ids

@@ -1,24 +1,50 @@
-"""What a search must know of words, as it sees only tokens."""
+"""The rules that a search keeps, beyond the paper's: rare words, limits in words, and repeats.
 
-from dataclasses import dataclass
-from functools import cached_property
+A search sees only tokens, so each rule changes the log-probabilities of the next token in place.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from raycap.models.generation.config import PAD, GenerationConfig
-from raycap.models.generation.search import NEG_INF
-from raycap.models.skeleton_key.vocabulary import END, SPECIAL_TOKENS, UNKNOWN, Vocabulary
+from raycap.models.generation.config import PAD, GenerationConfig, SpecialTokens
+from raycap.models.generation.search import NEG_INF, repeats
+from raycap.models.skeleton_key.vocabulary import END, START, UNKNOWN, Vocabulary, is_in
 from raycap.text.word_counts import FUNCTION_WORDS
 
+_REPEAT_COST = 30.0  # Finite, as a skeleton may leave no way around a repeat.
+_WORDS_OF_HEADROOM = 8
 
-def is_in(tokens: Tensor, ids: range) -> Tensor:
-    return (tokens >= ids.start) & (tokens < ids.stop)
 
+class WordRules:
+    """A repeated word costs, the limit counts words, and a rare word's two tokens stay together."""
 
-def ends_word(tokens: Tensor, vocabulary: Vocabulary) -> Tensor:
-    """True for a whole word, and for the second token of a rare one."""
-    return (tokens != PAD) & (tokens != END) & ~is_in(tokens, vocabulary.rows)
+    def __init__(
+        self, vocabulary: Vocabulary, max_words: int, repeat_cost: float, device: torch.device
+    ) -> None:
+        self.vocabulary, self.max_words, self.device = vocabulary, max_words, device
+        self._repeat_costs = None  # [V]
+        if repeat_cost:
+            costs = [0 if word in FUNCTION_WORDS else repeat_cost for word in vocabulary.words]
+            self._repeat_costs = torch.zeros(len(vocabulary), device=device)
+            self._repeat_costs[UNKNOWN + 1 : vocabulary.rows.start] = torch.tensor(costs)
+
+    def __call__(self, log_p: Tensor, so_far: Tensor, groups: Tensor) -> None:
+        """so_far [rows, length] may be padded on the left or the right."""
+        rows, columns = self.vocabulary.rows, self.vocabulary.columns
+        if self._repeat_costs is not None:
+            seen = so_far.clamp(min=0)
+            log_p.scatter_(1, seen, log_p.gather(1, seen) - self._repeat_costs[seen])
+        if so_far.shape[1] >= self.max_words:
+            is_full = self.vocabulary.ends_word(so_far).sum(1, keepdim=True) >= self.max_words
+            _forbid(log_p[:, UNKNOWN + 1 :], is_full)
+        if rows:
+            in_word = is_in(so_far[:, -1:], rows).any(1, keepdim=True)
+            _forbid(log_p[:, : columns.start], in_word)
+            _forbid(log_p[:, columns.start :], ~in_word)
 
 
 def _forbid(log_p: Tensor, rows: Tensor) -> None:
@@ -26,39 +52,52 @@ def _forbid(log_p: Tensor, rows: Tensor) -> None:
     log_p.add_(torch.where(rows, NEG_INF, 0.0))
 
 
-@dataclass(frozen=True)
-class WordRules:
-    """γ and the limit count words, a rare word is finished, and a repeated word costs."""
+def through_sentences(
+    config: GenerationConfig, rules: WordRules, skeletons: Sequence[list[str]]
+) -> GenerationConfig:
+    """From the search for one word's attributes, make the search for those of whole skeletons.
 
-    vocabulary: Vocabulary
-    gamma: float
-    max_words: int
-    repeat_penalty: float
-    device: torch.device
+    END then closes a word's attributes, so START, which is never written, closes the sentence.
+    `no_repeat` applies to the merged caption.
+    """
+    vocabulary = rules.vocabulary
+    # A skeleton word that is also an attribute has that id, and any other gets a new one.
+    ids = {word: index for index, word in enumerate(vocabulary.words, UNKNOWN + 1)}
+    numbered = [
+        torch.tensor([*(ids.setdefault(x, len(vocabulary) + len(ids)) for x in words), PAD])
+        for words in skeletons
+    ]
+    all_heads = pad_sequence(numbered, batch_first=True, padding_value=PAD).to(rules.device)
 
-    def generation_config(self, min_length: int, no_repeat: int) -> GenerationConfig:
-        tokens = self.max_words * (2 if self.vocabulary.rare else 1)
-        adjust = self if self.vocabulary.rare or self.repeat_penalty else None
-        return GenerationConfig(SPECIAL_TOKENS, self.gamma, tokens, min_length, no_repeat, adjust)
+    def sentence_rules(log_p: Tensor, so_far: Tensor, groups: Tensor) -> None:
+        heads, is_end = all_heads[groups], so_far == END
+        last_head = heads.shape[1] - 1
+        is_of_earlier_word = is_end.flip(1).cumsum(1).flip(1) > 0
+        rules(log_p, so_far.masked_fill(is_of_earlier_word, PAD), groups)
+        head = heads.gather(1, is_end.sum(1, keepdim=True).clamp(max=last_head))  # [rows, 1]
+        if 0 < config.no_repeat <= so_far.shape[1]:
+            # In the merged caption, each END stands for its skeleton word.
+            closed = heads.gather(1, (is_end.cumsum(1) - 1).clamp(0, last_head))
+            last, is_repeat = repeats(torch.where(is_end, closed, so_far), config.no_repeat)
+            is_attribute = is_in(last, range(UNKNOWN + 1, len(vocabulary)))
+            costs = -_REPEAT_COST * (is_repeat & is_attribute)
+            log_p.scatter_add_(1, last.where(is_attribute, 0), costs)
+            log_p[:, END] -= _REPEAT_COST * (is_repeat & (last == head)).any(1)
+        is_done = head == PAD
+        log_p.masked_fill_(is_done, NEG_INF)
+        log_p[:, START] = torch.where(is_done[:, 0], 0, NEG_INF)
 
-    def __call__(self, log_p: Tensor, so_far: Tensor) -> None:
-        """Change log_p [rows, V] in place. so_far [rows, length] is padded on the left or right."""
-        rows, columns = self.vocabulary.rows, self.vocabulary.columns
-        if self.repeat_penalty:
-            seen = so_far.clamp(min=0)
-            cost = self._is_content[seen] * (self.repeat_penalty + max(self.gamma, 0))
-            log_p.scatter_(1, seen, log_p.gather(1, seen) - cost)
-        if so_far.shape[1] >= self.max_words:
-            is_full = ends_word(so_far, self.vocabulary).sum(1, keepdim=True) >= self.max_words
-            _forbid(log_p[:, UNKNOWN + 1 :], is_full)
-        if rows:
-            in_word = is_in(so_far[:, -1:], rows).any(1, keepdim=True)
-            log_p[:, rows.start : rows.stop] -= self.gamma
-            _forbid(log_p[:, : columns.start], in_word)
-            _forbid(log_p[:, columns.start :], ~in_word)
+    return replace(
+        config,
+        tokens=SpecialTokens(end=START, suppressed=(UNKNOWN,)),
+        max_length=max(map(len, skeletons)) * (2 * rules.max_words + 1),
+        no_repeat=0,
+        rules=sentence_rules,
+        headroom=max(config.gamma, 0) * _WORDS_OF_HEADROOM,
+    )
 
-    @cached_property
-    def _is_content(self) -> Tensor:
-        words = [word not in FUNCTION_WORDS for word in self.vocabulary.words]
-        pieces = len(self.vocabulary) - self.vocabulary.rows.start
-        return torch.tensor([False] * (UNKNOWN + 1) + words + [False] * pieces, device=self.device)
+
+def has_repeat(words: Sequence[str], size: int) -> bool:
+    """Whether a run of `size` words occurs twice."""
+    runs = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
+    return len(set(runs)) < len(runs)

@@ -5,11 +5,10 @@ from collections import namedtuple
 import torch
 from torch.nn import functional as F
 
-from raycap.models.skeleton_key.collator import WordCollator
-from raycap.models.skeleton_key.decoders import TeacherForcingOptions
-from raycap.models.skeleton_key.generator import Generator
+from raycap.models.skeleton_key.decoder import TeacherForcingOptions
 from raycap.models.skeleton_key.model import SkeletonKeyModel
-from raycap.models.skeleton_key.vocabulary import END, START
+from raycap.models.skeleton_key.variants import new_generator
+from raycap.models.skeleton_key.vocabulary import END, START, WordCollator
 from tests.datasets import small_config
 
 Step = namedtuple("Step", "log_p before hidden pre_word post_word")
@@ -36,7 +35,7 @@ def losses_of(decoder, rows, **options):
 
 
 def decode(decoder, features, settings):
-    return [best for best, *_ in Generator([decoder]).generate([features], settings)]
+    return [best for best, *_ in new_generator([decoder]).generate([features], settings)]
 
 
 def _cell(input_weights, bias, hidden_weights, x, state):

@@ -5,13 +5,12 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from raycap.models.skeleton_key.repeats import repeats
 
 from raycap.config import DecodeConfig
-from raycap.models.skeleton_key.collator import WordCollator
 from raycap.models.skeleton_key.generator import Generator
 from raycap.models.skeleton_key.model import SkeletonKeyModel
-from raycap.models.skeleton_key.repeats import repeats
-from raycap.models.skeleton_key.vocabulary import END, START, Vocabulary
+from raycap.models.skeleton_key.vocabulary import END, START, Vocabulary, WordCollator
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.word_counts import FUNCTION_WORDS
 from tests.datasets import prepared_index, small_config

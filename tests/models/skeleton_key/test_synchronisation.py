@@ -2,15 +2,15 @@
 
 import pytest
 import torch
+from raycap.models.skeleton_key.attention import RowLayout
+from raycap.models.skeleton_key.attr_lstm import AttrLSTM
+from raycap.models.skeleton_key.sequence import PackedTokens
 
 from raycap.models.generation import search
 from raycap.models.generation.beam_search import beam_search
 from raycap.models.generation.config import PAD, GenerationConfig
-from raycap.models.skeleton_key.attention import RowLayout
-from raycap.models.skeleton_key.attr_lstm import AttrLSTM
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
-from raycap.models.skeleton_key.sequence import PackedTokens
-from raycap.models.skeleton_key.skel_lstm import SkelLSTM
+from raycap.models.skeleton_key.equations import SkelLSTM
 from raycap.models.skeleton_key.vocabulary import END, SPECIAL_TOKENS
 
 CONFIG = SkeletonKeyConfig(projection=8, embedding=8, hidden=8, attention=8, attribute_hidden=8)

@@ -1,22 +1,26 @@
-"""The rules of each pass, word by word.
+"""The constraints in each pass, word by word.
 
 The skeleton pass counts the characters of its own words and of all that the user gave. The
 attribute pass then knows what is left, and a finished caption is checked as it is written.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from raycap.models.generation.constrained_search import Draft, Forced
+from raycap.models.generation.constrained_search import Forced, PartialCaption
 from raycap.models.generation.constraints import Constraints, Words, dangles, words_of
-from raycap.models.skeleton_key.constrained.readings import Given, Reading, Slot
-from raycap.models.skeleton_key.constrained.stand_ins import NOUNS, kind_of
-from raycap.models.skeleton_key.constrained.writer import size_of
+from raycap.models.skeleton_key.constrained.given_words import NOUNS, Given, Reading, Slot, kind_of
 from raycap.models.skeleton_key.vocabulary import END, Vocabulary
 from raycap.text.decompose import Decomposition
+from raycap.text.tokens import is_unspaced
+
+
+def size_of(words: Iterable[str]) -> int:
+    """The least that the words add to a caption's length: a clitic or a sign may need no space."""
+    return sum(len(x) + (x[0].isalnum() and not is_unspaced(x[0]) and x != "n't") for x in words)
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Rules:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WordDraft(Draft):
+class _PartialWords(PartialCaption):
     rules: Rules
     room: float  # Characters left for words of the model's choice.
     seen: Words  # The text so far, as bans are matched.
@@ -40,11 +44,11 @@ class _WordDraft(Draft):
         if token == END:
             return None
         [word] = vocabulary.decode([token] if self.row is None else [self.row, token])
-        return self._with_own(word) if size_of([word]) <= self.room else None
+        return self._with_chosen(word) if size_of([word]) <= self.room else None
 
     @abstractmethod
-    def _with_own(self, word: str) -> Self | None:
-        """With a word of the model's choice."""
+    def _with_chosen(self, word: str) -> Self | None:
+        """The caption after a word of the model's choice."""
 
     def _with(self, words: Words, **changes: object) -> Self | None:
         seen = self._seen_with(words)
@@ -57,7 +61,7 @@ class _WordDraft(Draft):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SkeletonDraft(_WordDraft):
+class PartialSkeleton(_PartialWords):
     """It avoids a banned phrase among its own words too, as few attributes could part them."""
 
     prefix: Reading | None  # Until it is written.
@@ -71,11 +75,13 @@ class SkeletonDraft(_WordDraft):
         return not self.prefix and self.room > 0
 
     @cached_property
-    def bank(self) -> tuple[int, Hashable]:
+    def partition(self) -> tuple[int, Hashable]:
         return len(self.unmet), (tuple(map(id, self.unmet)), self.described, bool(self.rest.words))
 
     def moves(self) -> Iterator[tuple[Forced, Self | None]]:
-        for reading in [self.prefix] if self.prefix else self.unmet if self.row is None else ():
+        if self.row is not None:
+            return
+        for reading in [self.prefix] if self.prefix else self.unmet:
             unmet = tuple(other for other in self.unmet if other is not reading)
             tokens = tuple(choice for slot in reading.slots for choice in slot.tokens)
             yield tokens, self._with_reading(reading, prefix=None, unmet=unmet)
@@ -86,10 +92,10 @@ class SkeletonDraft(_WordDraft):
         words, fits = [slot.word for slot in self.slots], self.rules.fits
         return not dangles(words[-1]) and (not fits or fits(Decomposition.flat(words)))
 
-    def _with_own(self, word: str) -> Self | None:
+    def _with_chosen(self, word: str) -> Self | None:
         if any(reading.words == (word,) for reading in self.unmet):
             return None  # It is a move.
-        described = self.described + (word,) * bool(self.rest.words)
+        described = (*self.described, word) if self.rest.words else self.described
         room = self.room - size_of([word])
         return self._with_reading(Reading((Slot(word),)), room=room, described=described)
 
@@ -100,7 +106,7 @@ class SkeletonDraft(_WordDraft):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttributeDraft(_WordDraft):
+class PartialAttributes(_PartialWords):
     slots: tuple[Slot, ...]
     unmet: tuple[Given, ...]
     has_choice: bool  # False with attribute_words at 0.
@@ -117,7 +123,7 @@ class AttributeDraft(_WordDraft):
         return self._is_open and self.has_choice and self.room > 0
 
     @cached_property
-    def bank(self) -> tuple[int, Hashable]:
+    def partition(self) -> tuple[int, Hashable]:
         """Attributes that would complete a banned phrase must not displace those that can close."""
         left, slot = len(self.slots) - len(self.done), self._slot
         closed = self._seen_with((*slot.last.words, slot.word) if slot else ())
@@ -125,13 +131,14 @@ class AttributeDraft(_WordDraft):
         return len(self.unmet) + left + is_stuck, (tuple(map(id, self.unmet)), is_stuck)
 
     def moves(self) -> Iterator[tuple[Forced, Self | None]]:
-        if not (slot := self._slot) or self.row is not None:
+        slot = self._slot
+        if not slot or self.row is not None:
             return
         if slot.first.words and not self.current:
             yield slot.first.tokens, self._with_attributes(slot.first.words)
             return
-        for given in self.unmet if slot.is_open else ():
-            if given.trails and kind_of(slot.word) in NOUNS:
+        for given in self.unmet:
+            if not slot.is_open or (given.trails and kind_of(slot.word) in NOUNS):
                 continue
             unmet = tuple(other for other in self.unmet if other is not given)
             yield given.tokens, self._with_attributes(given.words, unmet=unmet)
@@ -151,7 +158,7 @@ class AttributeDraft(_WordDraft):
         slot = self._slot
         return bool(slot and slot.is_open and (self.current or not slot.first.words))
 
-    def _with_own(self, word: str) -> Self | None:
+    def _with_chosen(self, word: str) -> Self | None:
         if any(given.words == (word,) for given in self.unmet):
             return None  # It is a move.
         return self._with_attributes((word,), room=self.room - size_of([word]))

@@ -1,0 +1,120 @@
+"""Stock operations in forms that are faster on a CPU. They change no result, but for rounding.
+
+Each names what the `train_step` or `beam_search` benchmark would lose without it, on one core of
+an AMD EPYC. A GPU takes torch's own operations, but for the table of `WordGates`.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_CACHED_NUMBERS = 1 << 19  # As many as stay in a CPU's cache.
+_BLOCK_WORDS = 1024
+
+
+def _is_plain_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.is_autocast_enabled("cpu")
+
+
+def _is_cpu_inference(x: Tensor) -> bool:
+    return _is_plain_cpu(x) and not torch.is_grad_enabled()
+
+
+def tanh_(x: Tensor) -> Tensor:
+    """torch.tanh_. A CPU decodes with 2 · sigmoid(2x) − 1, as its sigmoid is far faster."""
+    return x.mul_(2).sigmoid_().mul_(2).sub_(1) if _is_cpu_inference(x) else x.tanh_()
+
+
+def in_pieces(function: Callable[..., Tensor], numbers_per_row: int, *inputs: Tensor) -> Tensor:
+    """function(*inputs). A CPU decodes as many rows at a time as stay in its cache."""
+    if not _is_cpu_inference(inputs[0]):
+        return function(*inputs)
+    size = max(_CACHED_NUMBERS // numbers_per_row, 1)
+    return torch.cat(list(map(function, *(x.split(size) for x in inputs))))
+
+
+class WordGates(nn.Module):
+    """A word's embedding, and its term in an LSTM's gates. Decoding looks that up in a table."""
+
+    def __init__(self, words: int, embedding: int, hidden: int, dropout: float) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(words, embedding)
+        self.dropout = nn.Dropout(dropout)
+        self.gates = nn.Linear(embedding, 4 * hidden)
+        nn.init.normal_(self.embedding.weight, std=0.3)
+        self._table: Tensor | None = None
+        self.register_load_state_dict_post_hook(WordGates._forget_table)
+
+    def forward(self, words: Tensor) -> Tensor:
+        if self.training or torch.is_grad_enabled():
+            return self.gates(self.dropout(self.embedding(words)))
+        if self._table is None or self._table.device != words.device:
+            self._table = self.gates(self.embedding.weight)
+        return self._table.index_select(0, words)
+
+    def train(self, mode: bool = True) -> Self:
+        self._forget_table()
+        return super().train(mode)
+
+    def _forget_table(self, *_: object) -> None:
+        self._table = None
+
+
+class OutputLayer(nn.Linear):
+    """The logits of all words, which take over half of a decoder's FLOPs, and their loss."""
+
+    def __init__(self, size: int, embedding: nn.Embedding, tied: bool) -> None:
+        words, width = embedding.weight.shape
+        super().__init__(width if tied else size, words)
+        self.narrow: nn.Module = nn.Identity()
+        if tied:
+            self.weight = embedding.weight
+            self.narrow = nn.Linear(size, width, bias=False)
+
+    def forward(self, readout: Tensor) -> Tensor:
+        linear = _linear_in_blocks if _is_cpu_inference(readout) else F.linear
+        return linear(self.narrow(readout), self.weight, self.bias)
+
+    def losses(self, readout: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        """The cross-entropy of each token. readout [tokens, H]; targets [tokens]."""
+        if _is_plain_cpu(readout):
+            narrowed = self.narrow(readout)
+            return _CrossEntropy.apply(narrowed, self.weight, self.bias, targets, smoothing)
+        return F.cross_entropy(self(readout), targets, reduction="none", label_smoothing=smoothing)
+
+
+def _linear_in_blocks(readout: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """F.linear. MKL's product slows down when the rows of its result are long."""
+    logits = readout.new_empty(*readout.shape[:-1], len(weight))
+    for start in range(0, len(weight), _BLOCK_WORDS):
+        words = slice(start, start + _BLOCK_WORDS)
+        logits[..., words] = F.linear(readout, weight[words], bias[words])
+    return logits
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """One [tokens, V] buffer holds the logits, then P, then the gradient. Autograd makes four."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, readout: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, smoothing: float
+    ) -> Tensor:
+        logits = _linear_in_blocks(readout, weight, bias)
+        right = torch.arange(len(targets)), targets
+        wanted = logits[right].lerp(logits.mean(1), smoothing) if smoothing else logits[right]
+        behind_best = logits.amax(1) - wanted
+        p = torch.softmax(logits, 1, out=logits)
+        # By way of the best word, whose probability cannot underflow as the target's can.
+        losses = behind_best - p.amax(1).log()
+        p[right] -= 1 - smoothing
+        ctx.save_for_backward(readout, weight, p.sub_(smoothing / len(weight)) if smoothing else p)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        readout, weight, error = ctx.saved_tensors
+        by_readout = (error @ weight) * scale[:, None]
+        return by_readout, error.T @ (readout * scale[:, None]), scale @ error, None, None
