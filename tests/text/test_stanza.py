@@ -91,7 +91,7 @@ def test_fetching_and_a_dry_run_try_the_models(folder, tmp_path, monkeypatch):
     data, run = str(write_table(tmp_path / "data", 5)), RunFolder(Location.of(tmp_path / "run"))
     assert "ready" in fetch_one("stanza") and describe_run(data, config, run, False)["plan"]
     (copy / "en/constituency/tiny.pt").write_bytes((copy / "en/pos/tiny.pt").read_bytes())
-    for command in (partial(fetch, "stanza"), partial(describe_run, data, config, run, False)):
+    for command in (partial(fetch_one, "stanza"), partial(describe_run, data, config, run, False)):
         with pytest.raises(RaycapError, match="they do not load"):
             command()
 

@@ -1,5 +1,3 @@
-"""A chunker file is read back whole, and no bytes can crash CRFsuite through it."""
-
 import hashlib
 import math
 import struct
@@ -15,11 +13,24 @@ from raycap.text.chunker import (
     SHIPPED_MODEL,
     Chunker,
     ChunkerModel,
+    Features,
     read_model,
     train_chunker,
     write_model,
 )
 from raycap.text.parsers import parser_identity
+
+
+def test_features_are_the_strings_that_stored_chunkers_know():
+    words, rows = Features({"a": "article"})(["A", "dog", ",", "running", "."])
+    assert words == ["a", "dog", "running"]
+    assert len(rows) == 3
+    assert b"|".join(rows[1]) == (
+        b"w=dog|k=other|s3=^dog|s2=og|p3=dog|w-2=<s>|k-2=<s>|w-1=a|s-1=^a|w+1=<pause>|s+1=se>|"
+        b"w+2=running|k+2=-ing|ww-=a dog|ww+=dog <pause>|kk-=article other|kk+=other <pause>|"
+        b"kkk=article other <pause>"
+    )
+
 
 CAPTION = "a big dog chases cats"
 CRF = train_chunker([(CAPTION.split(), [(0, 3), (4, 5)])] * 20).crf
