@@ -7,13 +7,16 @@ from pathlib import Path
 
 import raycap
 
-PRIVATE_RAY = re.compile(r"\bray(\.\w+)*(\.| import (\w+, )*)_[a-z]|internal_kv import|__internal_")
+PRIVATE_RAY = re.compile(
+    r"\bray(\.\w+)*(\.| import (\w+, )*)_[a-z]|ray\.train\.v2|ray\.experimental|__internal_"
+    r"|_system_config|RAY_[a-z]|RAY_TRAIN_"
+)
 
 
-def test_only_compat_uses_the_private_api_of_ray():
+def test_one_module_uses_the_private_api_of_ray():
     root = Path(raycap.__file__).parent
     users = [file for file in root.rglob("*.py") if PRIVATE_RAY.search(file.read_text())]
-    assert users == [root / "runtime" / "compat.py"]
+    assert users == [root / "runtime/internals/__init__.py"]
 
 
 def test_the_config_the_parsers_and_the_training_readers_load_no_torch():

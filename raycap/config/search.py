@@ -1,19 +1,21 @@
-"""Settings for the search over training settings."""
+"""The search over training settings: its space, and drawing the trials from it."""
 
 import math
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from raycap.config.data import TextConfig
 from raycap.config.model import ModelConfig
-from raycap.config.section import ADDED, Count, Section
+from raycap.config.section import Count, Section
 from raycap.config.training import Phase, TrainConfig
 
-# The others change the data, or what a trial's epochs and scores mean.
+Settings = dict[str, Any]  # By dotted name.
+
+# The other settings change the data, or what a trial's epochs and scores mean.
 _SEARCHABLE = re.compile(
     r"model\.(?!(?:family|level|decoder|name|dtype|processor|fast)$)\w+"
     r"|text\.\w+_threshold"
@@ -23,12 +25,12 @@ _SEARCHABLE = re.compile(
 
 
 class Choices(Section):
-    """One of the four."""
+    """What one setting may be: a list of values, a range, or a domain of Ray Tune's."""
 
     values: Annotated[list[Any], Field(min_length=1)] | None = None
     uniform: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     log: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
-    domain: Annotated[str | None, ADDED] = None  # Describes one of Tune's, given from Python.
+    domain: str | None = None  # Describes one of Tune's, given from Python.
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -51,7 +53,9 @@ class Choices(Section):
             drawn = generator.uniform(low, high)
         else:
             drawn = math.exp(generator.uniform(math.log(low), math.log(high)))
-        return round(drawn) if integer else min(max(float(f"{drawn:.3g}"), low), high)
+        if integer:
+            return round(drawn)
+        return min(max(float(f"{drawn:.3g}"), low), high)
 
 
 class SearchConfig(Section):
@@ -81,16 +85,28 @@ class SearchConfig(Section):
                 )
         return {name: {"values": x} if isinstance(x, list) else x for name, x in space.items()}
 
-    def draws(self, seed: int, model: ModelConfig) -> list[dict[str, Any]]:
-        """The same ones each time, so that a search can resume. A small space gives fewer."""
+    def draws(
+        self,
+        seed: int,
+        model: ModelConfig,
+        add_domains: Callable[[Settings], list[Settings]] = lambda settings: [settings],
+    ) -> list[Settings]:
+        """The same trials each time, so that a search can resume. A small space gives fewer.
+
+        `add_domains` completes a sample with Tune's domains. A grid makes several trials of it.
+        """
         generator = random.Random(seed)
         space = [(key, x) for key, x in sorted(self.space.items()) if not x.domain]
         integers = {key for key, _ in space if is_integer_setting(key, model)}
-        drawn: list[dict[str, Any]] = []
+        drawn: list[Settings] = []
         for _ in range(100 * self.trials):
-            settings = {key: x.draw(generator, key in integers) for key, x in space}
-            if len(drawn) < self.trials and settings not in drawn:
-                drawn.append(settings)
+            variants = add_domains({key: x.draw(generator, key in integers) for key, x in space})
+            wanted = self.trials * len(variants)
+            for settings in variants:
+                if len(drawn) < wanted and settings not in drawn:
+                    drawn.append(settings)
+            if len(drawn) == wanted:
+                break
         return drawn
 
 

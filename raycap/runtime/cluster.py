@@ -1,10 +1,15 @@
-"""Joining a Ray cluster or starting one, and waiting for its nodes."""
+"""A command's hold on Ray: joining or starting it, waiting for nodes, its log, and interrupts."""
 
 import atexit
 import contextlib
+import ctypes
 import gc
+import io
 import logging
 import os
+import signal
+import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,15 +21,14 @@ from raycap.config import ResourceConfig
 from raycap.errors import RaycapError
 from raycap.memory import release_freed_memory
 from raycap.progress import Progress, duration, in_background, say
-from raycap.runtime.capacity import TASK_CPUS, Capacity, Pool
-from raycap.runtime.compat import worker_logs_folder
-from raycap.runtime.gpus import unusable_gpus
-from raycap.runtime.interrupts import Interrupter
-from raycap.runtime.nodes import cluster_capacity, live_nodes, local_capacity
-from raycap.runtime.shared_disk import require_shared
+from raycap.runtime import nodes
+from raycap.runtime.embedded import READ_ON_IMPORT, embedded_ray, environment
+from raycap.runtime.internals.fork_server import modules_of_workers
+from raycap.runtime.pools import TASK_CPUS, Capacity, Pool
 from raycap.runtime.streaming import RETRIES, ActorStep, through_actors, through_tasks
 from raycap.storage import Location
 
+_LOGGERS = ("ray", "ray.data", "ray.train", "ray.tune", "py.warnings")
 _WORKER_ENVIRONMENT = {"RAY_DATA_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _TASK = Pool(1, TASK_CPUS, 0, 1)
 _SECONDS_BETWEEN_POLLS = 2.0
@@ -51,22 +55,17 @@ class Cluster(contextlib.ExitStack):
 
     @property
     def is_own(self) -> bool:
+        """Whether there is no cluster to join."""
         return self.address in (None, "local")
 
     @property
     def one_node(self) -> bool:
-        capacity = self.start()
-        return len(capacity.nodes) == 1 and not capacity.grows
-
-    @property
-    def embedded(self) -> bool:
-        """Whether Ray is confined to this machine, be it started here or by the caller."""
-        import ray
-
-        return self.one_node and ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
+        return self.start().is_one_node
 
     def __enter__(self) -> Self:
         self.enter_context(self.interrupter)
+        if self.is_own:  # From now on, since a stage may import Ray before it needs it to run.
+            self.enter_context(environment(READ_ON_IMPORT))
         return self
 
     def start(self) -> Capacity:
@@ -80,20 +79,22 @@ class Cluster(contextlib.ExitStack):
         """What `start` would find. It only tries any GPUs, and starts no Ray of our own."""
         import ray
 
-        unstarted = self.is_own and not ray.is_initialized()
-        return local_capacity() if unstarted else self._connected_capacity()
+        if self.is_own and not ray.is_initialized():
+            return nodes.local_capacity()
+        return self._connected_capacity()
 
     def _connected_capacity(self) -> Capacity:
         if self._capacity is None:
             self._connect()
-            self._capacity = self._as_torch_can_use(cluster_capacity())
+            self._capacity = self._without_unusable_gpus(nodes.cluster_capacity())
             if not self.is_own:
                 say(f"The cluster has {self._capacity}")
         return replace(self._capacity, worker_memory=self.worker_memory)
 
-    def _as_torch_can_use(self, capacity: Capacity) -> Capacity:
+    def _without_unusable_gpus(self, capacity: Capacity) -> Capacity:
         """All GPUs or none, since Ray could give a worker any of them."""
-        if self.resources.gpu is False or not (trouble := unusable_gpus(live_nodes())):
+        trouble = None if self.resources.gpu is False else nodes.unusable_gpus()
+        if not trouble:
             return capacity
         if self.resources.gpu or capacity.grows:  # Rented GPUs should not idle unseen.
             raise RaycapError(
@@ -135,9 +136,10 @@ class Cluster(contextlib.ExitStack):
 
     def require_shared(self, *places: Location) -> None:
         """Refuse local paths that another node of the cluster cannot see."""
-        if local := [place for place in places if place.is_local and not self.one_node]:
+        local = [place for place in places if place.is_local]
+        if local and not self.one_node:
             with self.needing(_TASK):
-                require_shared(local)
+                nodes.require_shared(local)
 
     @contextlib.contextmanager
     def _explaining_crashes(self, name: str) -> Iterator[None]:
@@ -157,7 +159,7 @@ class Cluster(contextlib.ExitStack):
         limit = self.resources.wait_seconds
         while not done.wait(_SECONDS_BETWEEN_POLLS):
             self._restore_working_folder()
-            missing = next(filter(None, (_shortage(pool, least) for pool in pools)), None)
+            missing = _shortage(pools, least)
             if missing and since is None:
                 since = time.monotonic()
                 say(f"Waiting for {missing}")
@@ -180,11 +182,7 @@ class Cluster(contextlib.ExitStack):
     def _connect(self) -> None:
         import ray
 
-        from raycap.runtime.embedded import embedded_ray
-        from raycap.runtime.forking import modules_of_workers
-        from raycap.runtime.logs import logs_to
-
-        self.enter_context(logs_to(self.log))
+        self.enter_context(_logs_to(self.log))
         if ray.is_initialized():
             return
         if self.is_own:
@@ -198,24 +196,140 @@ class Cluster(contextlib.ExitStack):
                 raise RaycapError(f"{self.address}: cannot join Ray there: {error}") from error
             self.callback(ray.shutdown)
         self.interrupter.catch_sigterm()
-        if folder := worker_logs_folder():
-            logging.getLogger("ray").info("Workers' logs are in %s", folder)
+        context = ray.get_runtime_context()
+        folder = Path(context.get_temp_dir(), context.get_session_name(), "logs")
+        logging.getLogger("ray").info("Workers' logs are in %s", folder)
 
 
 def keep_ray_running() -> None:
     """For a Dataset, which outlives the call that made it. Ray would start itself, less quietly."""
-    import ray
-
-    from raycap.runtime.embedded import embedded_ray
-
-    if not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
+    if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):
+        return
+    with environment(READ_ON_IMPORT):
+        import ray
+    if not ray.is_initialized():
         stack = contextlib.ExitStack()
         stack.enter_context(embedded_ray({"HF_HUB_DISABLE_TELEMETRY": "1"}, shows_output=True))
         atexit.register(stack.close)
 
 
-def _shortage(pool: Pool, least: int) -> str | None:
-    kind, each = ("GPU", pool.gpus) if pool.gpus else ("CPU", pool.cpus)
-    if sum(node["Resources"].get(kind, 0) // each for node in live_nodes()) >= least:
-        return None
-    return f"a node with a {kind}" if least == 1 else f"nodes for {least} {kind} workers"
+def _shortage(pools: Sequence[Pool], least: int) -> str | None:
+    """What the cluster lacks for `least` workers of each pool."""
+    for pool in pools:
+        kind, each = ("GPU", pool.gpus) if pool.gpus else ("CPU", pool.cpus)
+        if sum(node["Resources"].get(kind, 0) // each for node in nodes.live_nodes()) < least:
+            return f"a node with a {kind}" if least == 1 else f"nodes for {least} {kind} workers"
+    return None
+
+
+class Interrupter:
+    """Lets another thread end the one that entered it, as Ctrl-C would, but with a cause.
+
+    The main thread gets a signal, which also ends Ray's blocking calls. Any other thread notices
+    only when it next runs Python code, so it must poll.
+    """
+
+    def __init__(self) -> None:
+        self.cause: BaseException | None = None
+        self._earlier_handlers: dict[int, Any] = {}
+        self._thread: int | None = None
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            # Not SIGINT, which a shell's background jobs ignore.
+            self._earlier_handlers[signal.SIGUSR2] = signal.signal(signal.SIGUSR2, self._interrupt)
+            self._earlier_handlers[signal.SIGTERM] = signal.getsignal(signal.SIGTERM)
+        self._thread = threading.get_ident()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # An interrupt that comes this late must not reach the caller in place of its cause.
+        with contextlib.suppress(KeyboardInterrupt), self._lock:
+            self._thread = None
+        self._thread = None
+        while self._earlier_handlers:
+            number, handler = self._earlier_handlers.popitem()
+            signal.signal(number, handler or signal.SIG_DFL)
+        if self.cause:
+            raise self.cause from None
+
+    def stop(self, cause: RaycapError) -> None:
+        with self._lock:
+            if self._thread is None or self.cause:
+                return
+            self.cause = cause
+            if self._earlier_handlers:
+                signal.pthread_kill(self._thread, signal.SIGUSR2)
+            else:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(self._thread), ctypes.py_object(KeyboardInterrupt)
+                )
+
+    def catch_sigterm(self) -> None:
+        """Call it after Ray starts, whose own handler aborts three seconds into the clean-up."""
+        if self._earlier_handlers:
+            signal.signal(signal.SIGTERM, self._interrupt)
+
+    def _interrupt(self, number: int, _: object) -> None:
+        self.cause = self.cause or SystemExit(128 + number)
+        raise KeyboardInterrupt  # The one exception that Ray's blocking calls pass on.
+
+
+@contextlib.contextmanager
+def _logs_to(target: Location) -> Iterator[None]:
+    """Sends Ray's log lines and Python's warnings to a file, away from the user's terminal."""
+    # These install their handlers on import, which must come before we replace them.
+    import ray.data
+    import ray.train
+    import ray.tune  # noqa: F401
+
+    with _appending(target) as file, contextlib.redirect_stdout(file), _native_errors_to(file):
+        handler = logging.StreamHandler(file)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        handler.handleError = lambda record: None  # type: ignore[method-assign]
+        handler.setLevel(logging.INFO)
+        loggers = [logging.getLogger(name) for name in _LOGGERS]
+        before = [(logger, logger.handlers, logger.level) for logger in loggers]
+        for logger in loggers:
+            logger.handlers = [handler]
+        logging.getLogger("ray").setLevel(logging.INFO)
+        logging.captureWarnings(True)
+        try:
+            yield
+        finally:
+            logging.captureWarnings(False)
+            for logger, handlers, level in before:
+                logger.handlers = handlers
+                logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _native_errors_to(file: io.TextIOBase) -> Iterator[None]:
+    """Ray's C++ core writes to descriptor 2. Python's stderr moves to a copy of it meanwhile."""
+    with contextlib.ExitStack() as stack:
+        sys.stderr.flush()
+        copy = stack.enter_context(os.fdopen(os.dup(2), "w", 1, errors="backslashreplace"))
+        if sys.stderr is sys.__stderr__:
+            stack.enter_context(contextlib.redirect_stderr(copy))
+        os.dup2(file.fileno(), 2)
+        stack.callback(os.dup2, copy.fileno(), 2)
+        yield
+
+
+@contextlib.contextmanager
+def _appending(target: Location) -> Iterator[io.TextIOBase]:
+    with tempfile.TemporaryDirectory() as spool:
+        path = Path(target.path) if target.is_local else Path(spool, target.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not target.is_local and target.is_file():
+            path.write_bytes(target.read_bytes())
+        file = path.open("a", buffering=1, encoding="utf-8")
+        try:
+            yield file
+        finally:
+            # A full disk or an outage has its own message, which this must not replace.
+            with contextlib.suppress(OSError, RaycapError):
+                file.close()
+                if not target.is_local:
+                    target.write_bytes(path.read_bytes())

@@ -1,6 +1,7 @@
 """raycap's own Ray: on loopback, silent towards the outside, and gone when the work ends."""
 
 import contextlib
+import ipaddress
 import os
 import secrets
 import signal
@@ -11,16 +12,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
-import ray
 
-from raycap.runtime import compat
-from raycap.runtime.forking import can_fork, fork_server
+from raycap.errors import RaycapError
+from raycap.runtime import internals
 
 _OBJECT_STORE_SHARE = 0.1
-# Ray Train's controller polls every 2 s by default, and each epoch's report waits for it.
-_QUICK_POLLS = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25"}
-QUIET_ENVIRONMENT = {
+READ_ON_IMPORT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this binds Ray to loopback.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working folder.
+}
+QUIET_ENVIRONMENT = READ_ON_IMPORT | {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray posts one report to say that reports are off.
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
@@ -41,24 +42,38 @@ def environment(values: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+def is_on_loopback() -> bool:
+    """Whether this node of Ray, running or about to start, has a loopback address."""
+    import ray
+
+    with contextlib.suppress(ValueError):  # A cluster may know its nodes by name.
+        return ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
+    return False
+
+
 @contextlib.contextmanager
 def embedded_ray(
     worker_environment: dict[str, str], shows_output: bool = False, preload: Sequence[str] = ()
 ) -> Iterator[None]:
-    """With `preload`, workers start with those modules imported, where forking is safe."""
-    # A token of its own keeps other users of the machine out, and writes nothing into ~/.ray.
-    values = QUIET_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    """With `preload`, workers start with those modules imported, where they can be forked."""
     others = set(psutil.Process().children())
     daemons: set[psutil.Process] | None = None
     with contextlib.ExitStack() as stack:
-        stack.enter_context(environment(values))
-        stack.enter_context(compat.local_only_settings())
+        stack.enter_context(environment(QUIET_ENVIRONMENT))
+        import ray
+
+        stack.enter_context(internals.confined_after_import())
+        if not is_on_loopback():
+            raise RaycapError(
+                f"Ray {ray.__version__} would listen on this machine's outward address. Set "
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before Ray is imported, or start Ray yourself."
+            )
+        _choose_token()
         home = stack.enter_context(_private_home())
         # Workers get the real home back, with its credentials and model caches.
-        for_workers = _QUICK_POLLS | worker_environment | {"HOME": str(Path.home())}
-        for_daemons = {"HOME": home}
-        if preload and can_fork():
-            for_daemons |= stack.enter_context(fork_server(preload, Path(home), for_workers))
+        for_workers = worker_environment | {"HOME": str(Path.home())}
+        for_daemons = internals.daemon_environment() | {"HOME": str(home)}
+        for_daemons |= stack.enter_context(internals.forked_workers(preload, home, for_workers))
         try:
             with environment(for_daemons):
                 ray.init(
@@ -68,16 +83,42 @@ def embedded_ray(
                     configure_logging=False,
                     object_store_memory=int(psutil.virtual_memory().total * _OBJECT_STORE_SHARE),
                     runtime_env={"env_vars": for_workers},
-                    **compat.keep_idle_workers(),
                 )
             daemons = set(psutil.Process().children()) - others
             yield
         finally:
             with _uninterrupted():
-                _stop(set(psutil.Process().children()) - others if daemons is None else daemons)
+                if daemons is None:  # Ray failed or was interrupted while it started.
+                    daemons = set(psutil.Process().children()) - others
+                _stop(daemons)
+
+
+def _choose_token() -> None:
+    """A token keeps the machine's other users out. Left to itself, Ray would write one to ~/.ray.
+
+    Ray reads its token once in a process. So this is the user's if there is one, and it stays set.
+    """
+    if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        return
+    file = Path.home() / ".ray" / "auth_token"
+    stored = file.read_text().strip() if os.access(file, os.R_OK) else None
+    os.environ["RAY_AUTH_TOKEN"] = stored or secrets.token_hex(32)
+
+
+@contextlib.contextmanager
+def _private_home() -> Iterator[Path]:
+    """Ray asks cloud metadata services who hosts it, unless its home has a cluster's config."""
+    with tempfile.TemporaryDirectory(prefix="raycap-home-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        # Packages installed with `pip install --user` are found by way of the home.
+        user_base = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))
+        with environment({"PYTHONUSERBASE": user_base}):
+            yield Path(home)
 
 
 def _stop(daemons: set[psutil.Process]) -> None:
+    import ray
+
     processes = list(daemons)
     for daemon in daemons:
         with contextlib.suppress(psutil.Error):
@@ -90,17 +131,6 @@ def _stop(daemons: set[psutil.Process]) -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(processes, timeout=2)
-
-
-@contextlib.contextmanager
-def _private_home() -> Iterator[str]:
-    """Ray asks cloud metadata services who hosts it, unless its home holds this file."""
-    with tempfile.TemporaryDirectory(prefix="raycap-home-") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-        # Packages installed with `pip install --user` are found by way of the home.
-        user_base = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))
-        with environment({"PYTHONUSERBASE": user_base}):
-            yield home
 
 
 @contextlib.contextmanager

@@ -7,8 +7,9 @@ from typing import Any
 from ray import tune
 
 from raycap.errors import RaycapError
-from raycap.runtime.capacity import Pool
+from raycap.runtime.cluster import Cluster
 from raycap.runtime.embedded import environment
+from raycap.runtime.pools import Pool
 from raycap.storage import Location
 from raycap.storage.filesystem import as_filesystem
 
@@ -36,19 +37,21 @@ def best_of(name: str) -> str:
 
 
 def run_experiment(
-    trainable: Any,
-    space: dict[str, Any],
+    cluster: Cluster,
     pool: Pool,
     folder: Location,
+    trainable: Any,
+    space: dict[str, Any],
     name: Callable[[Any], str],
     on_result: Callable[[dict[str, Any]], None],
     callbacks: list[tune.Callback],
     **options: Any,
-) -> str | None:
-    """`on_result` gets every result. Returns the cause of the first trial that failed for good."""
+) -> None:
+    """`name` names a trial, `on_result` gets every result, and `options` go to the TuneConfig."""
     # Only the driver writes Tune's files. Copied from there, they need no second client for S3.
     # Tune would swallow a first Ctrl-C and return a partial search as if it were whole.
     with (
+        cluster.needing(pool),
         tempfile.TemporaryDirectory(prefix="raycap-tune-") as scratch,
         environment({"TUNE_DISABLE_SIGINT_HANDLER": "1"}),
     ):
@@ -75,7 +78,11 @@ def run_experiment(
         )
         errors = tuner.fit().errors
         Location(scratch).copy_folder(folder)
-    return str(errors[0]).strip().splitlines()[-1] if errors else None
+    if errors:
+        raise RaycapError(
+            f"A trial of Ray Tune failed: {str(errors[0]).strip().splitlines()[-1]}\n"
+            f"The details are in {cluster.log}. The same command resumes."
+        )
 
 
 def read_results(folder: Location, metric: str) -> tune.ResultGrid:

@@ -1,29 +1,25 @@
-"""What a cluster has, or can grow to.
+"""Asking a cluster's nodes what they have: resources, GPUs that work, and disks that they share.
 
-Ray has no call that tells an autoscaler's node types. So they are read from the file that its
-autoscaler was started with, or on Kubernetes, which has none, from RAYCAP_NODES on the head.
+Ray has no call that tells an autoscaler's node types. So they are read from RAYCAP_NODES on the
+head, or else from the file that the autoscaler was started with, which Kubernetes does not have.
 """
 
+import contextlib
 import os
-from pathlib import Path
+import uuid
+from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import yaml
 
 from raycap.errors import RaycapError
 from raycap.progress import say
-from raycap.runtime.capacity import Capacity, Nodes
-from raycap.runtime.compat import HEAD_RESOURCE, count_cpus
+from raycap.runtime import internals
+from raycap.runtime.pools import TASK_CPUS, Capacity, Nodes
+from raycap.storage import Location
 
-
-def local_capacity() -> Capacity:
-    """As Ray would find it, without starting Ray."""
-    import torch
-
-    from raycap.models.devices import cuda_trouble
-
-    return Capacity((Nodes(count_cpus(), 0 if cuda_trouble() else torch.cuda.device_count()),))
+_SECONDS_TO_TRY_GPUS = 120
+_SHARING_HINT = "Use a disk that all nodes mount, or an s3:// URI."
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -32,33 +28,46 @@ def live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def bind_gloo_to_node_address() -> None:
-    """Gloo would bind the hostname's address, which on Debian and Ubuntu is 127.0.1.1."""
+def on_node(node: dict[str, Any] | None = None) -> dict[str, str]:
+    """A label selector for that node, or for the caller's."""
     import ray
 
-    address = ray.util.get_node_ip_address()
-    for interface, own in psutil.net_if_addrs().items():
-        if any(one.address == address for one in own):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return {"ray.io/node-id": node["NodeID"] if node else ray.get_runtime_context().get_node_id()}
+
+
+def local_capacity() -> Capacity:
+    """What a Ray on this machine would have, without starting one."""
+    import torch
+
+    from raycap.models.devices import cuda_trouble
+
+    gpus = 0 if cuda_trouble() else torch.cuda.device_count()
+    return Capacity((Nodes(internals.count_cpus(), gpus),))
 
 
 def cluster_capacity() -> Capacity:
     import ray
 
-    nodes, context = live_nodes(), ray.get_runtime_context()
-    head = next(node for node in nodes if HEAD_RESOURCE in node["Resources"])
-    port = str(context.gcs_address).rpartition(":")[2]
-    if head["NodeID"] == context.get_node_id():
+    nodes = live_nodes()
+    head = next(filter(internals.is_head, nodes), nodes[0])
+    port = str(ray.get_runtime_context().gcs_address).rpartition(":")[2]
+    if on_node(head) == on_node():
         stated, config, on_kubernetes = _ask_head(port)
     else:
-        there: Any = ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001})(_ask_head)
-        stated, config, on_kubernetes = ray.get(there.remote(port))
-    if workers := stated_nodes(stated) if stated else configured_nodes(config):
+        ask: Any = ray.remote(num_cpus=0, label_selector=on_node(head))(_ask_head)
+        stated, config, on_kubernetes = ray.get(ask.remote(port))
+    workers = stated_nodes(stated) if stated else configured_nodes(config)
+    if workers:
         return Capacity((_nodes(head["Resources"], 1), *workers), grows=True)
     if on_kubernetes and not any("CPU" in node["Resources"] for node in nodes):
         say("Warning: the head has no RAYCAP_NODES, so raycap counts on just one CPU to come.")
         return Capacity((Nodes(1),), grows=True)
     return Capacity(tuple(_nodes(node["Resources"], 1) for node in nodes))
+
+
+def _ask_head(port: str) -> tuple[str | None, dict[str, Any], bool]:
+    on_kubernetes = "KUBERNETES_SERVICE_HOST" in os.environ
+    return os.environ.get("RAYCAP_NODES"), internals.autoscaler_config(port), on_kubernetes
 
 
 def stated_nodes(text: str) -> list[Nodes]:
@@ -85,13 +94,82 @@ def _nodes(resources: dict[str, float], count: int) -> Nodes:
     return Nodes(cpus, gpus, int(count), memory)
 
 
-def _ask_head(port: str) -> tuple[str | None, dict[str, Any], bool]:
-    config = {}
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
-        flags = dict(word.partition("=")[::2] for word in words)
-        # Another Ray on this machine has another port.
-        if flags.get("--gcs-address", "").endswith(f":{port}") and "--autoscaling-config" in flags:
-            file = Path(flags["--autoscaling-config"]).expanduser()
-            config = yaml.safe_load((Path(process.cwd()) / file).read_bytes())
-    return os.environ.get("RAYCAP_NODES"), config, "KUBERNETES_SERVICE_HOST" in os.environ
+def unusable_gpus() -> str | None:
+    """Why torch cannot run on some GPU. Ray also counts Apple's, and cards that are too old."""
+    import ray
+
+    # Ray does not hide GPUs from a task that asks for none. Its end frees their memory again.
+    check: Any = ray.remote(num_cpus=0, max_calls=1)(_try_gpus)
+    nodes = [node for node in live_nodes() if node["Resources"].get("GPU")]
+    if not nodes:
+        return None
+    answers = [check.options(label_selector=on_node(node)).remote() for node in nodes]
+    # A node that is lost meanwhile would be waited for without end.
+    ready, _ = ray.wait(answers, num_returns=len(answers), timeout=_SECONDS_TO_TRY_GPUS)
+    for node, answer in zip(nodes, answers, strict=True):
+        if answer in ready and (trouble := ray.get(answer)):
+            return f"torch cannot use the GPU of {node['NodeManagerHostname']}: {trouble}"
+    return None
+
+
+def _try_gpus() -> str | None:
+    import torch
+
+    from raycap.models.devices import cuda_trouble
+
+    troubles = map(cuda_trouble, range(max(torch.cuda.device_count(), 1)))
+    return next(filter(None, troubles), None)
+
+
+def refuse_job_folder(output: Location) -> None:
+    if output.is_local and "/runtime_resources/working_dir_files/" in output.path:
+        raise RaycapError(
+            f"{output}: is inside the job's own folder, which Ray deletes after the job. "
+            f"{_SHARING_HINT}"
+        )
+
+
+def require_shared(places: list[Location]) -> None:
+    """Refuses local paths that another node cannot see."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    exists = ray.remote(num_cpus=0)(os.path.exists)
+    if not any("CPU" in node["Resources"] for node in live_nodes()):
+        # A cluster that scales from zero has nobody to ask yet. This brings a node.
+        _get(exists.options(num_cpus=TASK_CPUS).remote("/"))
+    others = [node for node in live_nodes() if on_node(node) != on_node()]
+    for place in places:
+        with _proof_of(place) as proof:
+            for node in others:
+                there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+                try:
+                    sees = _get(exists.options(scheduling_strategy=there).remote(proof.path))
+                except ray.exceptions.TaskUnschedulableError:  # The node has just left.
+                    continue
+                if not sees:
+                    cause = f"node {node['NodeManagerAddress']} cannot see this path"
+                    raise RaycapError(f"{place}: {cause}. {_SHARING_HINT}")
+
+
+def _get(result: Any) -> Any:
+    """As `ray.get`, which off the main thread could not be interrupted."""
+    import ray
+
+    while not ray.wait([result], timeout=0.5)[0]:
+        pass
+    return ray.get(result)
+
+
+@contextlib.contextmanager
+def _proof_of(place: Location) -> Iterator[Location]:
+    """A file that exists elsewhere only if `place` is shared: a folder's name proves nothing."""
+    if place.is_file():
+        yield place
+        return
+    probe = place / f".probe-{uuid.uuid4().hex}"
+    probe.write_bytes(b"")
+    try:
+        yield probe
+    finally:
+        probe.remove()

@@ -1,8 +1,10 @@
 """Python objects streamed through Ray Data, one to a block, so that each is a unit of retry."""
 
 import gc
+import inspect
 import pickle
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +12,13 @@ from typing import Any
 import pyarrow as pa
 
 from raycap.errors import RaycapError
-from raycap.runtime.capacity import TASK_CPUS, Pool
-from raycap.runtime.compat import NODE_LABEL, map_with_retries, scheduler_throttle
+from raycap.runtime import internals
+from raycap.runtime.nodes import on_node
+from raycap.runtime.pools import TASK_CPUS, Pool
 
 # Ray Data would read ahead until the object store is full.
 _READ_AHEAD_BYTES = 256 << 20
-# Ray Data would try for good an item that kills its process.
-RETRIES = 10
+RETRIES = 10  # Of an item that kills its process.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
@@ -43,16 +45,13 @@ def through_actors(items: Sequence[Any], *steps: ActorStep, name: str) -> Iterat
             max_concurrent_calls_per_actor=step.at_once,
             enable_true_multi_threading=step.at_once > 1,
         )
-        dataset = map_with_retries(
+        dataset = _map(
             dataset,
             type(title, (_Actor,), {}),
-            RETRIES,
             fn_constructor_args=(step.build,),
             compute=compute,
             num_cpus=step.pool.cpus,
             num_gpus=step.pool.gpus,
-            batch_size=None,
-            batch_format="pyarrow",
         )
     return _results(dataset, name)
 
@@ -68,24 +67,19 @@ def through_tasks(
 
     `nearby` tasks are part of the caller's own work: they run on its node, and reserve nothing.
     """
-    import ray
     from ray.data import ExecutionResources, TaskPoolStrategy
 
-    here = {NODE_LABEL: ray.get_runtime_context().get_node_id()}
     dataset = _dataset(items)
     options = dataset.context.execution_options
     options.preserve_order = True
     options.resource_limits = ExecutionResources.for_limits(object_store_memory=_READ_AHEAD_BYTES)
-    dataset = map_with_retries(
+    dataset = _map(
         dataset,
         _apply,
-        RETRIES,
         fn_args=(work,),
         compute=TaskPoolStrategy(size=concurrency),
         num_cpus=0 if nearby else TASK_CPUS,
-        label_selector=here if nearby else None,
-        batch_size=None,
-        batch_format="pyarrow",
+        label_selector=on_node() if nearby else None,
     )
     return _results(dataset, name)
 
@@ -99,8 +93,7 @@ def over_batches(dataset: Any, work: Callable[[dict[str, Any]], Any], name: str)
         except RaycapError as error:
             return _pack(error)
 
-    mapped = map_with_retries(dataset, check, RETRIES, batch_size=None, batch_format="numpy")
-    return _results(mapped, name)
+    return _results(_map(dataset, check, batch_format="numpy"), name)
 
 
 def start_services_here() -> None:
@@ -153,9 +146,19 @@ def _dataset(items: Sequence[Any]) -> Any:
     dataset = ray.data.from_blocks(list(map(_pack, items)))
     dataset.context.enable_progress_bars = False
     dataset.context.print_on_execution_start = False
-    callbacks = dataset.context.custom_execution_callback_classes
-    dataset.context.custom_execution_callback_classes = [*callbacks, scheduler_throttle()]
+    internals.throttle_scheduler(dataset)
     return dataset
+
+
+def _map(dataset: Any, work: Any, batch_format: str = "pyarrow", **options: Any) -> Any:
+    """`map_batches` on whole blocks, which gives up on a block after RETRIES crashes."""
+    limit = "max_task_retries" if isinstance(work, type) else "max_retries"
+    # Ray has announced the end of the only way to set this limit. Without it, Ray tries for good.
+    if {limit, "ray_remote_args"} & inspect.signature(dataset.map_batches).parameters.keys():
+        options[limit] = RETRIES
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        return dataset.map_batches(work, batch_size=None, batch_format=batch_format, **options)
 
 
 def _results(dataset: Any, name: str) -> Iterator[Any]:

@@ -38,7 +38,7 @@ def all_gather(items: list[T]) -> list[T]:
         return items
     lists: list[list[T]] = [[] for _ in range(get_world_size())]
     dist.all_gather_object(lists, items)
-    return [item for own in lists for item in own]
+    return [item for part in lists for item in part]
 
 
 def barrier() -> None:

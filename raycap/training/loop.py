@@ -1,34 +1,38 @@
-"""The one training loop: a list of phases, each resumable at any step."""
+"""The one training loop: a list of phases, each resumable at any step.
+
+After each epoch the workers share out the validation images, and each scores the whole set.
+"""
 
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from statistics import fmean
+from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 
-from raycap.config import Phase
+from raycap.config import DecodeConfig, Phase
+from raycap.data.batching import read_ahead
 from raycap.data.cache import Samples, first_images, with_readers
 from raycap.data.loader.batches import Batch, read_batches
 from raycap.data.loader.pixels import PixelLoader
 from raycap.data.loader.sampler import EpochSampler, ReadTask
 from raycap.errors import Diverged
+from raycap.metrics.scorer import ValidationScorer
+from raycap.models.base import CaptionModel
 from raycap.models.devices import autocast, to_device
+from raycap.text.sentences import ends_badly
 from raycap.training import distributed as dist
-from raycap.training.checkpoints import TrainerState
-from raycap.training.ema import EMA, averaged
+from raycap.training.checkpoints import TrainerState, TrainModule
+from raycap.training.optimization import EMA, LRSchedule, averaged, new_optimizer
 from raycap.training.plan import TrainingPlan
-from raycap.training.prefetch import ThroughputMeter, prefetched
-from raycap.training.schedule import LRSchedule
 from raycap.training.self_critical import Reward, SelfCritical
-from raycap.training.train_module import TrainModule
-from raycap.training.validation import validate
 
-_OPTIMIZERS: dict[str, Any] = {"adam": optim.Adam, "adagrad": optim.Adagrad, "sgd": optim.SGD}
+_VALIDATION_LOSS_BATCH = 32
 
 Read = Callable[[ReadTask], Iterable[Batch]]
 # Turns tasks into their batches, in order: in this process or in others.
@@ -38,14 +42,6 @@ Values = dict[str, float]
 
 def read_locally(tasks: list[ReadTask], read: Read) -> Iterator[Batch]:
     return (batch for task in tasks for batch in read(task))
-
-
-def new_optimizer(phase: Phase, groups: list[list[Any]], device: torch.device) -> optim.Optimizer:
-    # Fused Adagrad has no CUDA kernel in the older torch releases that raycap supports.
-    # False, unlike None, would also turn off `foreach`.
-    fused = None if phase.optimizer == "adagrad" and device.type == "cuda" else True
-    listed = [{"params": group} for group in groups]
-    return _OPTIMIZERS[phase.optimizer](listed, phase.learning_rate, fused=fused)
 
 
 class Callback(Protocol):
@@ -101,23 +97,31 @@ class PhaseTrainer:
             self._end_epoch(self._train_epoch(feed))
 
     def _train_epoch(self, feed: Feed) -> Values:
-        state, meter = self.state, ThroughputMeter()
+        """Returns the speed of its steps. `waiting` is the share of the worker that waited most."""
+        state, images, waited = self.state, 0, 0.0
+        started = requested = time.monotonic()
         self.model.on_epoch_begin(self.phase, state.epoch)
-        for batch, inputs in meter.measure(prefetched(self._batches(feed), self.device)):
+        for batch, inputs in prefetched(self._batches(feed), self.device):
+            waited += time.monotonic() - requested
+            images += len(inputs) if batch.weight else 0
             values = self._step(batch, inputs)
             state.step += 1
             state.total_steps += 1
             if time.monotonic() - self.saved_at >= self.plan.checkpoint_seconds:
                 self._save()
             self.callback.on_step_end(self.phase, state, values)
+            requested = time.monotonic()
         assert state.step == self.schedule.steps
-        return meter.summary()
+        seconds = max(time.monotonic() - started, 1e-9)
+        counts, waits = zip(*dist.all_gather([(images, waited)]), strict=True)
+        return {"images_per_second": sum(counts) / seconds, "waiting": min(max(waits) / seconds, 1)}
 
     def _batches(self, feed: Feed) -> Iterator[Batch]:
         """What is left of this epoch."""
-        seed, shape, pixels = self.args.seed, self.data.shape, None
+        seed, shape = self.args.seed, self.data.shape
         # A phase that began with the order of the one before would fit those batches twice over.
         epoch = self.state.epoch + sum(x.epochs for x in self.plan.args.phases[: self.number])
+        pixels = None
         if self.encoder:
             pixels = PixelLoader(self.plan.shards, self.encoder.transform, (seed, epoch))
         sampler = EpochSampler.of(self.data.blocks("train"), self.batch_size, seed, epoch)
@@ -190,8 +194,9 @@ class PhaseTrainer:
     def _validation(self) -> Iterator[Samples]:
         """This worker's share. An encoder that learns must encode the images again."""
         encoder = self.module.encoder
-        # Compacted blocks no longer say in which shard their images lie.
-        blocks = (not encoder and self.plan.validation) or self.data.blocks("val")
+        blocks = self.plan.validation
+        if encoder or not blocks:  # Compacted blocks do not say in which shard their images lie.
+            blocks = self.data.blocks("val")
         blocks = first_images(blocks, self.args.train.validation_images)
         for block, reader in with_readers(blocks[dist.get_rank() :: dist.get_world_size()]):
             if not encoder:
@@ -213,3 +218,46 @@ class PhaseTrainer:
             checkpoints = self.plan.checkpoints(self.phase)
             checkpoints.save(self.state, self.module, self.optimizer, self.ema)
         self.saved_at = time.monotonic()
+
+
+def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[tuple[Batch, Tensor]]:
+    """Each batch with its features or pixels on the device, fetched a step ahead by a thread."""
+    if device.type != "cuda":
+        return read_ahead((batch, to_device(batch.features, device)) for batch in batches)
+    stream = torch.cuda.Stream(device)
+
+    def copied() -> Iterator[tuple[Batch, Tensor]]:
+        # A new thread starts on GPU 0, where pinning memory would give every rank a context.
+        torch.cuda.set_device(stream.device)
+        for batch in batches:
+            with torch.cuda.stream(stream):
+                inputs = to_device(batch.features, device)
+            stream.synchronize()
+            # Or the next copy could be given this memory while a step still reads it.
+            inputs.record_stream(torch.cuda.default_stream(device))
+            yield batch, inputs
+
+    return read_ahead(copied())
+
+
+@torch.no_grad()
+def validate(
+    model: CaptionModel, shares: Iterable[Samples], decode: DecodeConfig, max_words: int
+) -> dict[str, float]:
+    collator = model.eval().collator(max_words)
+    results, losses = [], []
+    for samples in shares:
+        settings, references = model.for_validation(decode.updated(plain=True), samples.captions)
+        captions = model.generate_best(samples.features, settings)
+        for caption, texts in zip(captions, references, strict=True):
+            parts = caption.parts
+            results.append((parts.words(), [x.parts for x in texts], ends_badly(parts.text())))
+        for some in samples.in_batches(_VALIDATION_LOSS_BATCH):
+            batch = Batch(some.features, collator(some.captions))
+            with autocast(model.device):
+                found = model(batch, to_device(batch.features, model.device))
+            losses += [(float(total), tokens) for total, tokens in found.values()]
+    candidates, truths, bad_endings = zip(*dist.all_gather(results), strict=True)
+    total, tokens = np.sum(dist.all_gather(losses), axis=0).tolist()
+    scores = ValidationScorer(truths).score(candidates)
+    return {"validation_loss": total / tokens, **scores, "bad_endings": fmean(bad_endings)}

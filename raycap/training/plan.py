@@ -37,7 +37,7 @@ class TrainingPlan:
         return files
 
     def rounds(self) -> list[range]:
-        """Phases that can run in one go. After fine-tuning, the cached features are out of date."""
+        """Groups of phases that run in one go. After fine-tuning, features must be cached anew."""
         tunes = [phase.tunes_encoder for phase in self.args.phases]
         ends = [n for n in range(1, len(tunes)) if tunes[n - 1] and not tunes[n]]
         return list(map(range, [0, *ends], [*ends, len(tunes)]))

@@ -12,8 +12,8 @@ from torch import Tensor
 from raycap.config import Phase, TrainingArguments
 from raycap.data.cache import Block, sample_of
 from raycap.data.loader.batches import Batch
-from raycap.metrics.ngrams import NgramIndex
-from raycap.metrics.pairs import PairIndex
+from raycap.metrics.ngrams import NgramIndex, NgramWeights
+from raycap.metrics.scorer import PairIndex
 from raycap.models.base import CaptionModel
 from raycap.text.decompose import Decomposition, ParsedCaption
 
@@ -30,21 +30,20 @@ class Reward:
 
     def __init__(self, training: list[Block], pairs_weight: float = 0.0) -> None:
         parses = [row.parses for row in sample_of(training, _IMAGES_FOR_WEIGHTS)]
-        self.index = NgramIndex([list(map(_ended, own)) for own in parses])
-        self.pairs = PairIndex(x for own in parses for x in own) if pairs_weight else None
+        self.weights = NgramWeights([list(map(_ended, image)) for image in parses])
+        self.pairs = PairIndex(x for image in parses for x in image) if pairs_weight else None
         self.pairs_weight = pairs_weight
 
     def __call__(self, samples: Texts, texts: Texts) -> np.ndarray:
         """Equally many samples of each image, against its texts -> [images, samples]."""
-        candidates = [_ended(sample.parts) for some in samples for sample in some]
-        references = [[_ended(text.parts) for text in own] for own in texts]
-        repeated = [own for own in references for _ in samples[0]]
-        rewards = self.index.cider_against(candidates, repeated)
+        drawn = [sample.parts for image in samples for sample in image]
+        ended = [[_ended(text.parts) for text in image] for image in texts]
+        references = [image for image in ended for _ in samples[0]]  # Once for each sample.
+        _, rewards = NgramIndex(references, self.weights).compare(list(map(_ended, drawn)))
         if self.pairs:
-            truths = [self.pairs.of_references(x.parts.words() for x in own) for own in texts]
-            words = [sample.parts.words() for some in samples for sample in some]
-            found = self.pairs.score(words, [own for own in truths for _ in samples[0]])
-            rewards += self.pairs_weight * found
+            pairs = [self.pairs.of_references(x.parts.words() for x in image) for image in texts]
+            truths = [image for image in pairs for _ in samples[0]]
+            rewards += self.pairs_weight * self.pairs.score([x.words() for x in drawn], truths)
         return rewards.reshape(len(samples), -1)
 
 
@@ -59,17 +58,20 @@ class SelfCritical:
 
     def sample_batch(self, batch: Batch, features: np.ndarray | Tensor) -> tuple[Batch, np.ndarray]:
         """A batch of weighted samples and references, and the samples' rewards."""
-        if (references := batch.references) is None:  # A placeholder, which counts for nothing.
+        references = batch.references
+        if references is None:  # A placeholder, which counts for nothing.
             return batch, np.zeros(0)
         count, weight = self.phase.samples, self.phase.reference_weight
         samples = self.model.eval().generate(features, self.settings, count)
         rewards = self.reward(samples, references)
         baselines = (rewards.sum(1, keepdims=True) - rewards) / (count - 1)
-        kept = [own if weight else [] for own in references]
-        rows = list(zip(samples, (rewards - baselines).tolist(), kept, strict=True))
-        targets = self.collator([[*drawn, *own] for drawn, _, own in rows])
-        advantages = np.concatenate([x + [weight] * len(own) for _, x, own in rows], dtype="f4")
-        return Batch(batch.features, targets, advantages=advantages), rewards
+        texts, weights = [], []
+        for drawn, advantages, truths in zip(samples, rewards - baselines, references, strict=True):
+            kept = truths if weight else []
+            texts.append([*drawn, *kept])
+            weights += [*advantages, *[weight] * len(kept)]
+        weighted = Batch(batch.features, self.collator(texts), advantages=np.array(weights, "f4"))
+        return weighted, rewards
 
 
 def _ended(text: Decomposition) -> list[str]:

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from raycap.runtime.compat import keep_idle_workers
+from raycap.runtime.internals import daemon_environment
 from tests.deploy import files
 from tests.deploy.files import DOCKERFILE, ROOT
 
@@ -38,8 +38,8 @@ def test_the_image_installs_only_what_the_constraints_pin():
 
 
 def test_the_image_keeps_idle_workers_as_long_as_the_embedded_ray():
-    for name, value in keep_idle_workers()["_system_config"].items():
-        assert f"ENV RAY_{name}={value}\n" in DOCKERFILE.read_text()
+    [(name, value)] = daemon_environment().items()
+    assert f"ENV {name}={value}\n" in DOCKERFILE.read_text()
 
 
 def test_the_builder_gets_only_what_the_image_copies():

@@ -5,7 +5,7 @@ import pytest
 from raycap.models.folder import ModelFolder
 from raycap.runtime.cluster import Cluster
 from raycap.stages.context import Context
-from raycap.stages.tune.confidence import calibrate_confidence
+from raycap.stages.tune.stage import calibrate_confidence
 from tests.web.tiny_runs import make_run, write_data
 
 

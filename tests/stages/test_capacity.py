@@ -4,8 +4,8 @@ import yaml
 from raycap.errors import RaycapError
 from raycap.recipes import load_config
 from raycap.runtime import pools
-from raycap.runtime.capacity import TASK_CPUS, Capacity, Nodes
 from raycap.runtime.nodes import configured_nodes, stated_nodes
+from raycap.runtime.pools import TASK_CPUS, Capacity, Nodes
 from tests.clusters import ROOT
 
 AWS = Capacity((Nodes(0), Nodes(8, 0, 8), Nodes(8, 1, 4)), grows=True)

@@ -12,7 +12,7 @@ import pytest
 import ray
 import torch
 
-from raycap.runtime.forking import can_fork, fork_server, launcher
+from raycap.runtime.internals import can_fork, fork_server, forked_workers
 from tests.servers import wait_until
 
 pytestmark = pytest.mark.skipif(not can_fork(), reason="workers are not forked here")
@@ -26,14 +26,14 @@ time.sleep(float(sys.argv[1]))
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with fork_server(["colorsys"], tmp_path_factory.mktemp("fork"), {}) as variables:
+    with forked_workers(["colorsys"], tmp_path_factory.mktemp("fork"), {}) as variables:
         yield variables
 
 
 def launch(variables, folder, seconds=0, **context):
     (folder / "worker.py").write_text(WORKER)
     flags = ["--language=PYTHON", f"--serialized-runtime-env-context={json.dumps(context)}"]
-    command = [sys.executable, launcher.__file__, folder / "worker.py", str(seconds), *flags]
+    command = [sys.executable, fork_server.__file__, folder / "worker.py", str(seconds), *flags]
     return psutil.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
 
 
@@ -63,23 +63,23 @@ def test_a_worker_and_its_launcher_end_together(server, tmp_path, ended):
 def test_ray_starts_the_workers_if_the_server_fails(tmp_path_factory, tmp_path, monkeypatch):
     (tmp_path / "broken_module.py").write_text("1 / 0")
     monkeypatch.syspath_prepend(tmp_path)
-    with fork_server(["broken_module"], tmp_path_factory.mktemp("fork"), {}) as variables:
+    with forked_workers(["broken_module"], tmp_path_factory.mktemp("fork"), {}) as variables:
         assert launch(variables, tmp_path).communicate()[0].startswith("fresh ")
 
 
 def test_ray_starts_a_worker_if_the_server_is_slow(tmp_path_factory, tmp_path, monkeypatch):
     (tmp_path / "slow_module.py").write_text("import time; time.sleep(600)")
-    script = "from raycap.runtime.forking.launcher import main; main(seconds=0.1)"
+    script = "from raycap.runtime.internals.fork_server import launch; launch(seconds=0.1)"
     (tmp_path / "impatient.py").write_text(script)
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path), Path("no text")])
-    with fork_server(["slow_module"], tmp_path_factory.mktemp("fork"), {}) as variables:
-        monkeypatch.setattr(launcher, "__file__", tmp_path / "impatient.py")
+    with forked_workers(["slow_module"], tmp_path_factory.mktemp("fork"), {}) as variables:
+        monkeypatch.setattr(fork_server, "__file__", tmp_path / "impatient.py")
         started = launch(variables, tmp_path)
         assert started.stdout.readline().startswith("fresh ") and started.wait(60) == 0
 
 
 def test_a_path_too_long_for_a_socket_means_no_server(tmp_path):
-    with fork_server(["colorsys"], tmp_path / (100 * "x"), {}) as variables:
+    with forked_workers(["colorsys"], tmp_path / (100 * "x"), {}) as variables:
         assert variables == {}
 
 
@@ -94,4 +94,4 @@ def test_forked_actors_draw_their_own_numbers_and_can_use_threads(shared_ray):
 
     first, second = ray.get([Actor.remote().facts.remote() for _ in range(2)])
     assert first[0] != second[0] and first[1] != second[1]
-    assert first[2:] == second[2:] == (512, "server.py", str(Path.home()))
+    assert first[2:] == second[2:] == (512, "fork_server.py", str(Path.home()))

@@ -12,10 +12,10 @@ from raycap.models.folder import ModelFolder
 from raycap.recipes import trial_configs
 from raycap.runs.folder import RunFolder
 from raycap.runtime import pools
-from raycap.runtime.capacity import Pool
+from raycap.runtime.pools import Pool
 from raycap.stages.context import Context
 from raycap.stages.tracking import Tracker
-from raycap.stages.train import hyperparameters as search
+from raycap.stages.train.stage import search
 from raycap.stages.train.tune_objects import TuneObjects
 from raycap.stages.tune import stage as tune
 from raycap.storage import Location
@@ -59,7 +59,7 @@ def test_asha_stops_poor_trials_and_an_interrupted_winner_is_an_ordinary_run(
         runner.run(plan_of(winner, index, run.search / "work/1/checkpoints"), 22)
 
     context = Context(run, cluster, Tracker(run, config))
-    search.search(context, config, plan_of(config, index, run.checkpoints), TuneObjects())
+    search(context, config, plan_of(config, index, run.checkpoints), TuneObjects())
     results = run.search_results.read_json()
     by_rate = {row["settings"][RATE]: row for row in results["all"]}
     assert results["best"] == by_rate[0.02] and by_rate[0.02]["finished"]

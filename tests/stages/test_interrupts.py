@@ -9,7 +9,7 @@ import pytest
 from raycap.errors import RaycapError
 from raycap.runs import RunFolder
 from raycap.runtime import Cluster
-from raycap.runtime.interrupts import Interrupter
+from raycap.runtime.cluster import Interrupter
 from raycap.stages.context import Context
 from raycap.stages.tracking import Tracker
 from raycap.stages.train.stage import train

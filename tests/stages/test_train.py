@@ -6,6 +6,8 @@ import torch
 from raycap.config import Config, ResourceConfig
 from raycap.errors import RaycapError
 from raycap.runs.folder import RunFolder
+from raycap.runtime import Pool
+from raycap.runtime.trainer import run_workers
 from raycap.stages.context import Context
 from raycap.stages.tracking import Tracker
 from raycap.stages.train.stage import train
@@ -80,3 +82,14 @@ def test_two_workers_raise_the_reward_together(tmp_path, cluster, capsys):
     assert history[-1]["reward"] > 1.2 * history[0]["reward"]
     line = r"critical: epoch 4/4, .*reward .*bad endings 0.0%.* images/s, [\d.]+% waiting for data"
     assert re.search(line, capsys.readouterr().err)
+
+
+def test_workers_that_crash_start_again_until_the_restarts_are_used_up(tmp_path, cluster):
+    def crash(post):
+        post("started")
+        raise ValueError("a bug")
+
+    cluster.resources, statuses = ResourceConfig(restarts=1), []
+    with pytest.raises(RaycapError, match="Training failed, after 1 restarts: ValueError: a bug"):
+        run_workers(cluster, Pool(1, 0.5, 0, 1), Location.of(tmp_path), crash, statuses.append)
+    assert statuses == ["started", "started"]

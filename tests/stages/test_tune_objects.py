@@ -10,8 +10,8 @@ from raycap.errors import RaycapError
 from raycap.runs import RunFolder
 from raycap.stages.context import Context
 from raycap.stages.tracking import Tracker
-from raycap.stages.train.hyperparameters import search
-from raycap.stages.train.searcher import RecordingSearcher
+from raycap.stages.train.stage import search
+from raycap.stages.train.trials import RecordingSearcher
 from raycap.stages.train.tune_objects import TuneObjects
 from raycap.storage import Location
 from tests.datasets import TINY_RUN, plan_of, prepared_index, small_config

@@ -8,7 +8,7 @@ import torch
 from raycap.errors import RaycapError
 from raycap.models import devices
 from raycap.runtime import pools
-from raycap.runtime.capacity import Pool
+from raycap.runtime.pools import Pool
 from tests.clusters import run_here
 from tests.datasets import TINY_RUN, as_flags
 

@@ -6,10 +6,9 @@ from pycocoevalcap.cider.cider import Cider
 from raycap.config import Phase
 from raycap.data.loader.batches import read_batches
 from raycap.data.loader.sampler import EpochSampler
-from raycap.metrics.endings import ends_badly
-from raycap.metrics.ngrams import NgramIndex
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition, ParsedCaption
+from raycap.text.sentences import ends_badly
 from raycap.training.self_critical import Reward, SelfCritical
 from tests.datasets import SHAPE, photo_training, plan_of, prepared_index, small_config
 from tests.models.skeleton_key import reference
@@ -43,12 +42,6 @@ def test_the_reward_is_pycocoevalcaps_cider_with_each_end_for_a_word(tmp_path, p
     # A few images alone get the weights of the whole set.
     captions = ([list(map(ParsedCaption, own)) for own in x[3:7]] for x in (samples, texts))
     np.testing.assert_allclose(Reward(blocks)(*captions), np.array(expected).T[3:7])
-
-
-def test_words_that_the_weights_lack_match_only_themselves():
-    index = NgramIndex([[["a", "dog"]], [["a", "cat"]]])
-    same, other = index.cider_against([["an", "owl"]] * 2, [[["an", "owl"]], [["one", "bat"]]])
-    assert (same, other) == pytest.approx((5, 0))
 
 
 def test_breaking_off_is_noticed():

@@ -11,12 +11,10 @@ from raycap.config import DecodeConfig, Phase
 from raycap.data.loader.batches import Batch
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location
-from raycap.training import prefetch
+from raycap.training import loop
 from raycap.training.checkpoints import TrainerState
-from raycap.training.ema import EMA
-from raycap.training.loop import new_optimizer
-from raycap.training.schedule import LRSchedule
-from tests.datasets import prepared_index
+from raycap.training.optimization import EMA, LRSchedule, new_optimizer
+from tests.datasets import plan_of, prepared_index, small_config
 from tests.models.skeleton_key.reference import make_model
 from tests.training.runner import Killed, run
 from tests.training.test_loop import STEPS, scripted_scores, setup
@@ -75,8 +73,7 @@ def test_the_rate_warms_up_and_then_follows_the_cosine():
 @pytest.mark.parametrize("sequence", ["lstm", "transformer"])
 def test_tied_embeddings_stay_one_tensor_in_a_stored_model(index, tmp_path, sequence):
     tied, model = make_model(index, tie_embeddings=True, sequence=sequence), Location.of(tmp_path)
-    (model / "source" / "encoder.json").write_json({})
-    ModelFolder(model).save(tied.float(), model / "source", DecodeConfig())
+    ModelFolder(model).save(tied.float(), index.encoder, DecodeConfig())
     loaded = ModelFolder(model).load_model()
     torch.testing.assert_close(loaded.state_dict(), tied.state_dict())
     assert all(part.output.weight is part.embedding.weight for part in loaded.decoder.children())
@@ -107,29 +104,35 @@ def test_scheduled_sampling_feeds_that_share_of_the_models_own_guesses(index, mo
     assert [torch.equal(one.inputs, plain.inputs) for one in packings[2:]] == [True, True]
 
 
-def test_the_pace_tells_waiting_from_working(index, monkeypatch):
-    batch = Batch(index.blocks("val")[0].read().features, None)
-    now = [0.0]
-    monkeypatch.setattr(prefetch.time, "monotonic", lambda: now[0])
+def test_the_speed_tells_waiting_from_working(index, tmp_path, monkeypatch):
+    clock, speeds, prefetched = SimpleNamespace(now=0), [], loop.prefetched
 
-    def slow():
-        for _ in range(2):
-            now[0] += 1
-            yield batch, torch.tensor(batch.features)
+    def wait_a_second(batches, device):
+        for ready in prefetched(batches, device):
+            clock.now += 1
+            yield ready
 
-    pace = prefetch.ThroughputMeter()
-    for _ in pace.measure(slow()):
-        now[0] += 3
-    assert pace.summary() == {"images_per_second": 2 * 8 / 8, "waiting": 0.25}
+    def work_three_seconds(*_):
+        clock.now += 3
+
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(loop, "prefetched", wait_a_second)
+    callback = SimpleNamespace(
+        on_step_end=work_three_seconds, on_epoch_end=lambda phase, state, x: speeds.append(x)
+    )
+    config = small_config(**{"train.batch_size": 8, "train.phases": [{"epochs": 1}]})
+    plan = plan_of(config, index, Location.of(tmp_path))
+    loop.train(plan, range(1), torch.device("cpu"), loop.read_locally, callback)
+    assert speeds == [{"images_per_second": index.size("train") / clock.now, "waiting": 0.25}]
 
 
 def test_the_prefetch_thread_starts_on_its_ranks_gpu(monkeypatch):
     chosen, device = [], torch.device("cuda", 3)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda own: SimpleNamespace(device=own))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda given: SimpleNamespace(device=given))
     monkeypatch.setattr(
         torch.cuda, "set_device", lambda x: chosen.append((x, threading.get_ident()))
     )
-    assert list(prefetch.prefetched(iter([]), device)) == []
+    assert list(loop.prefetched(iter([]), device)) == []
     assert [(x, thread == threading.get_ident()) for x, thread in chosen] == [(device, False)]
 
 

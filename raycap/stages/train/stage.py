@@ -1,19 +1,26 @@
-"""Train: the loop under DDP on Ray Train, fed by an ordered Ray Dataset for each worker."""
+"""The stages that train: the search over training settings, and training the model itself.
 
-import contextlib
+Both resume from checkpoints, and import Ray Tune or Ray Train only if there is work left.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
+from raycap.config import Config
 from raycap.data.cache import DatasetIndex
+from raycap.errors import RaycapError
+from raycap.migrations import write_stored
 from raycap.models.folder import ModelFolder
-from raycap.progress import in_background, say
-from raycap.runtime import StatusStore, pools
+from raycap.progress import describe_settings, say
+from raycap.runs import RunFolder
+from raycap.runtime import pools
 from raycap.stages.context import Context
 from raycap.stages.prepare.stage import adopt_encoder, held_out, publish_encoder
-from raycap.stages.train.reuse import reuse_phases
-from raycap.stages.train.status import StatusDisplay
+from raycap.stages.train.tune_objects import TuneObjects
 from raycap.storage import Location
-from raycap.training import TrainingPlan
+from raycap.training import Checkpoints, TrainingPlan
 
 PrepareWith = Callable[[Location], DatasetIndex]  # Caches a fine-tuned encoder's features.
 
@@ -24,35 +31,22 @@ def train(
     """Finish training, and export the best checkpoint. Returns the data as its encoder sees it."""
     run, model, phases = context.run, ModelFolder(context.run.model), plan.args.phases
     if model.description.exists():
-        tuned = any(phase.tunes_encoder for phase in phases)
-        return prepare_with(adopt_encoder(model.encoder, run.cache)) if tuned else plan.data
+        if any(phase.tunes_encoder for phase in phases):
+            return prepare_with(adopt_encoder(model.encoder, run.cache))
+        return plan.data
     for numbers in plan.rounds():
+        last = phases[numbers[-1]]
         if may_reuse:
             reuse_phases(run, plan, numbers)
-        if not plan.checkpoints(phases[numbers[-1]]).load_state().finished:
+        if not plan.checkpoints(last).load_state().finished:
             run.clear_results()
             _fit(context, plan, numbers)
-        if phases[numbers[-1]].tunes_encoder:
+        if last.tunes_encoder:
             encoder = publish_encoder(plan.encoder_before(numbers.stop), run.cache)
             plan = replace(plan, data=prepare_with(encoder))
     _warn_of_a_worse_last_phase(plan)
     model.save(plan.best_model(), plan.data.encoder, run.tuned(plan.args.decode))
     return plan.data
-
-
-def _warn_of_a_worse_last_phase(plan: TrainingPlan) -> None:
-    metric, phases = plan.args.train.select_by, plan.args.phases
-    best = {
-        phase.name: max(row[metric] for row in plan.checkpoints(phase).load_state().history)
-        for number, phase in enumerate(phases, 1)
-        if not (phase.is_scaffold or plan.args.model.partial_scores(phases[:number]))
-    }
-    last = phases[-1].name
-    if last in best and best[last] < best[winner := max(best, key=best.__getitem__)]:
-        say(
-            f"Warning: the model is that of the last phase, '{last}', with validation {metric} "
-            f"{best[last]:.3f}. Phase '{winner}' reached {best[winner]:.3f}."
-        )
 
 
 def _fit(context: Context, plan: TrainingPlan, numbers: range) -> None:
@@ -64,12 +58,87 @@ def _fit(context: Context, plan: TrainingPlan, numbers: range) -> None:
     plan = replace(plan, validation=held_out(plan.data, "val", cluster))
     say(f"train: {images:,} images, {weights:,} decoder weights, on {pool}")
 
-    from raycap.stages.train.workers import run_workers
+    from raycap.stages.train.workers import train_on_workers
 
-    with (
-        contextlib.closing(StatusStore()) as store,
-        context.tracker.epoch_log() as log,
-        cluster.needing(pool, least=min(cluster.resources.min_workers, pool.size)),
-        in_background(StatusDisplay(plan, pool.size, log).follow, store),
-    ):
-        run_workers(context, plan, numbers, pool, store)
+    train_on_workers(context, plan, numbers, pool)
+
+
+def reuse_phases(run: RunFolder, plan: TrainingPlan, numbers: range) -> None:
+    """Takes finished phases from sibling runs, so that a baseline need not fine-tune again.
+
+    A run always trains its last phase itself, and any phase that it has begun.
+    """
+    for number in numbers:
+        phase = plan.args.phases[number]
+        checkpoints = plan.checkpoints(phase)
+        state = checkpoints.load_state()
+        if state.finished:
+            continue
+        if phase == plan.args.phases[-1] or state.total_steps:
+            return
+        siblings, key = map(RunFolder, run.place.parent.children()), plan.key(number)
+        source = next((other for other in siblings if _has_finished(other, phase.name, key)), None)
+        if source is None:
+            return
+        say(f"train {phase.name}: taken from {source.place}, which has the same data and settings")
+        (source.tensorboard / phase.name).copy_folder(run.tensorboard / phase.name)
+        Checkpoints(source.checkpoints / phase.name).copy_finished(checkpoints.folder)
+
+
+def _has_finished(run: RunFolder, phase: str, key: str) -> bool:
+    try:
+        state = Checkpoints(run.checkpoints / phase).load_state()
+    except (RaycapError, OSError):  # Another run's trouble is no reason to stop this one.
+        return False
+    return state.finished and state.key == key
+
+
+def _warn_of_a_worse_last_phase(plan: TrainingPlan) -> None:
+    metric, phases = plan.args.train.select_by, plan.args.phases
+    best = {
+        phase.name: max(row[metric] for row in plan.checkpoints(phase).load_state().history)
+        for number, phase in enumerate(phases, 1)
+        if not (phase.is_scaffold or plan.args.model.partial_scores(phases[:number]))
+    }
+    last = phases[-1].name
+    if last in best and best[last] < max(best.values()):
+        winner = max(best, key=best.__getitem__)
+        say(
+            f"Warning: the model is that of the last phase, '{last}', with validation {metric} "
+            f"{best[last]:.3f}. Phase '{winner}' reached {best[winner]:.3f}."
+        )
+
+
+def search(context: Context, config: Config, plan: TrainingPlan, objects: TuneObjects) -> None:
+    """Trials compete, and the winner's checkpoints and curves become the run's."""
+    run, args = context.run, plan.args
+    work = run.search / "work"
+    if not run.search_results.exists():
+        # Kept at once, so that an interrupted copy goes on with the same winner.
+        verdict = work / "verdict.json"
+        if not verdict.exists():
+            from raycap.stages.train.trials import run_trials
+
+            rows = run_trials(context, config, plan, objects)
+            verdict.write_json(_choose_best(rows, args.train.select_by))
+        results = verdict.read_json()
+        best = results["best"]
+        winner = RunFolder(work / str(best["trial"]))
+        winner.tensorboard.copy_folder(run.tensorboard)
+        for name in (phase.name for phase in args.phases):
+            if (winner.checkpoints / name).is_dir():
+                (winner.checkpoints / name).copy_folder(run.checkpoints / name, last="state.json")
+        write_stored(run.search_results, results)
+        say(f"search: trial {best['trial']} wins, with {describe_settings(best['settings'])}")
+    work.remove()
+
+
+def _choose_best(trials: list[dict[str, Any]], metric: str) -> dict[str, Any]:
+    succeeded = [row for row in trials if not row["failure"]]
+    if not succeeded:
+        raise RaycapError(f"search: every trial failed. The first: {trials[0]['failure']}.")
+    # Trials that were stopped count only if none finished, and then by how far they came.
+    best = max(
+        succeeded, key=lambda row: (math.inf if row["finished"] else row["epoch"], row["score"])
+    )
+    return {"metric": metric, "best": best, "all": trials}

@@ -1,4 +1,7 @@
-"""Tune's own domains, searchers and schedulers, as `raycap.run` takes them."""
+"""Tune's own domains, searchers and schedulers, as `raycap.run` takes them.
+
+Tune takes seconds to import, and a run that was given none of its objects does not import it here.
+"""
 
 import copy
 import math
@@ -10,6 +13,7 @@ from raycap.config import Config
 from raycap.config.search import Choices, is_integer_setting
 from raycap.errors import RaycapError, first_line
 from raycap.recipes import changed
+from raycap.runtime.internals import mode_of
 
 METRIC, MODE = "score", "max"
 _SPACE = "search.space."
@@ -17,7 +21,7 @@ _SPACE = "search.space."
 
 @dataclass(frozen=True)
 class TuneObjects:
-    """They cannot be stored. A run's config.yaml has a description of each domain instead."""
+    """Tune's objects cannot be stored, so a run's config has a description of each domain."""
 
     domains: dict[str, Any] = field(default_factory=dict)  # By their setting's dotted name.
     searcher: Any = None
@@ -27,7 +31,7 @@ class TuneObjects:
     def take_from(
         cls, settings: Mapping[str, Any], searcher: Any, scheduler: Any
     ) -> tuple[Self, dict[str, Any]]:
-        """With the other settings. A domain may stand in `search.space`, or for a setting."""
+        """Also returns the other settings. A domain stands in `search.space`, or for a setting."""
         domains: dict[str, Any] = {}
         others = _without_domains("", settings, domains)
         others |= {_SPACE + name: {"domain": _describe(x)} for name, x in domains.items()}
@@ -45,7 +49,7 @@ class TuneObjects:
             raise RaycapError("searcher: it cannot draw from a grid_search. Use tune.choice.")
 
     def space(self, config: Config) -> dict[str, Any]:
-        """All of `search.space`, in Tune's domains."""
+        """All of `search.space` as Tune's domains, which is how a searcher takes it."""
         listed = config.search.space.items()
         return {k: self.domains[k] if x.domain else _as_domain(config, k, x) for k, x in listed}
 
@@ -75,15 +79,17 @@ class TuneObjects:
 def _as_domain(config: Config, name: str, choices: Choices) -> Any:
     from ray import tune
 
-    if not (ends := choices.uniform or choices.log):
-        return tune.choice(choices.extremes)
+    if choices.values:
+        return tune.choice(choices.values)
+    low, high = choices.extremes
     if is_integer_setting(name, config.model):
         kind = tune.randint if choices.uniform else tune.lograndint
-        return kind(round(ends[0]), round(ends[1]) + 1)
-    return (tune.uniform if choices.uniform else tune.loguniform)(*ends)
+        return kind(round(low), round(high) + 1)
+    return (tune.uniform if choices.uniform else tune.loguniform)(low, high)
 
 
 def _without_domains(name: str, value: Any, domains: dict[str, Any]) -> Any:
+    """Moves the domains of nested settings into `domains`. For decoding they become lists."""
     if isinstance(value, list | tuple) and name == "train.phases":
         return [_without_domains(f"{name}.{n}", x, domains) for n, x in enumerate(value)]
     if not isinstance(value, Mapping):
@@ -103,7 +109,6 @@ def _without_domains(name: str, value: Any, domains: dict[str, Any]) -> Any:
 
 
 def _is_domain(value: Any) -> bool:
-    """Without importing Tune, which takes seconds and which a finished run does not need."""
     return any(kind.__module__ == "ray.tune.search.sample" for kind in type(value).__mro__)
 
 
@@ -135,10 +140,6 @@ def _describe(domain: Any) -> str:
     if hasattr(sampler, "sd"):
         parts[0] = f"mean {sampler.mean}, deviation {sampler.sd}"
     return f"{type(domain).__name__} {sampler}({', '.join(parts)})"
-
-
-def mode_of(algorithm: Any) -> str | None:
-    return getattr(algorithm, "mode", getattr(algorithm, "_mode", None))
 
 
 def _check_algorithm(kind: str, given: Any, config: Config) -> None:

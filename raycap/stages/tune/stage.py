@@ -1,21 +1,32 @@
-"""Tune: a grid search over the model's decoding settings, on the validation set."""
+"""Tune: a grid search over the decoding settings on the validation set, then calibration.
 
+With `tune.words`, the grid moves until some setting writes captions of that mean length.
+"""
+
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from raycap.config import DecodeConfig, TrainingArguments, TuneConfig
-from raycap.data.cache import DatasetIndex
+import numpy as np
+
+from raycap.config import DecodeConfig, Dial, TrainingArguments, TuneConfig
+from raycap.data.cache import Block, DatasetIndex, first_images
+from raycap.migrations import write_stored
 from raycap.models.confidence import is_calibrated
+from raycap.models.devices import best_device, setup_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import describe_settings, say
-from raycap.runs import FORMAT_VERSION
+from raycap.runtime import ActorStep, Pool, pools
 from raycap.stages.context import Context
-from raycap.stages.tune.confidence import calibrate_confidence
-from raycap.stages.tune.length import of_wanted_length, towards_length
+from raycap.stages.prepare.stage import held_out
 from raycap.storage import fingerprint
+from raycap.training.calibration import MIN_IMAGES, calibrate
 
 _MOST_WIDENINGS = 4
+_MOST_VALIDATION_IMAGES, _MOST_TRAINING_IMAGES = 1000, 4096  # For calibration.
+
+Row = dict[str, Any]  # A setting of the grid, with its scores.
 
 
 def tune(
@@ -39,12 +50,13 @@ def tune(
 
     run.tune.remove()
     args = replace(args, model=args.model.for_data(args.text, data.word_counts))
-    capabilities, search = args.model.capabilities, partial(run_trials, context, args, data)
+    capabilities = args.model.capabilities
+    search = partial(run_trials, context, args, data)
     trials = search(config, run.tune)
     for number in range(1, 1 + _MOST_WIDENINGS):
-        if not config.words or of_wanted_length(trials, config):
+        if not config.words or _of_wanted_length(trials, config):
             break
-        nearer = towards_length(trials, config, capabilities.dials)
+        nearer = _towards_length(trials, config, capabilities.dials)
         trials += [x for x in search(nearer, run.tune / f"nearer-{number}") if x not in trials]
     names = [name for name in config.grid(capabilities.settings) if name in trials[0]]
     trials.sort(key=lambda row: [row[name] for name in names])
@@ -52,7 +64,7 @@ def tune(
     winner = args.decode.updated(**{name: best[name] for name in names})
     model.remove_calibration()
     model.save_decoding(winner)
-    results.write_json({"format_version": FORMAT_VERSION, "key": key, "best": best, "all": trials})
+    write_stored(results, {"key": key, "best": best, "all": trials})
     chosen = describe_settings({name: best[name] for name in names}) or "no setting to tune"
     length = f" at {best['words']:.1f} words," if config.words else ""
     say(f"tune: validation {metric} {best[metric]:.3f}{length} with {chosen}")
@@ -60,10 +72,11 @@ def tune(
     return winner
 
 
-def _eligible(trials: list[dict[str, Any]], config: TuneConfig) -> list[dict[str, Any]]:
-    if (wanted := config.words) is None:
+def _eligible(trials: list[Row], config: TuneConfig) -> list[Row]:
+    wanted = config.words
+    if wanted is None:
         return trials
-    if fitting := of_wanted_length(trials, config):
+    if fitting := _of_wanted_length(trials, config):
         return fitting
     nearest = min(trials, key=lambda row: abs(row["words"] - wanted))
     say(
@@ -71,3 +84,58 @@ def _eligible(trials: list[dict[str, Any]], config: TuneConfig) -> list[dict[str
         "Raise tune.words_within, or raise the limits on length in `decode`."
     )
     return [nearest]
+
+
+def _of_wanted_length(trials: list[Row], config: TuneConfig) -> list[Row]:
+    return [row for row in trials if abs(row["words"] - config.words) <= config.words_within]
+
+
+def _towards_length(trials: list[Row], config: TuneConfig, dials: dict[str, Dial]) -> TuneConfig:
+    """A small grid: between the nearest trials on either side, or else beyond the nearest one."""
+    wanted = config.words
+    assert wanted
+    # Of equally near ones, the one furthest along: a dial may have had no effect so far.
+    by_nearness = sorted(
+        trials,
+        key=lambda row: (
+            abs(row["words"] - wanted),
+            np.sign(row["words"] - wanted) * sum(row.get(dial, 0) for dial in dials),
+        ),
+    )
+    nearest = by_nearness[0]
+    direction = np.sign(wanted - nearest["words"])
+    across = next((row for row in by_nearness if (row["words"] - wanted) * direction > 0), None)
+    grid = {name: [nearest[name]] for name in config.grid(nearest.keys() - {"words"})}
+    for dial in dials.keys() & nearest.keys():
+        low, high = dials[dial].limits
+        end = across[dial] if across else nearest[dial] + direction * min(2, (high - low) / 4)
+        steps = np.linspace(nearest[dial], end, 5 if across else 4)[1:4]
+        grid[dial] = steps.clip(low, high).round(3).tolist()
+    return config.model_copy(update=grid)
+
+
+def calibrate_confidence(context: Context, data: DatasetIndex, validation_images: int) -> None:
+    folder, cluster = ModelFolder(context.run.model), context.cluster
+    count = min(data.size("val"), validation_images, _MOST_VALIDATION_IMAGES)
+    if count < MIN_IMAGES:
+        say(f"tune: confidence stays uncalibrated, as that needs {MIN_IMAGES} validation images")
+        return
+    say(f"tune: calibrating confidence on {count:,} validation images")
+    train = data.blocks("train")[:: math.ceil(data.size("train") / _MOST_TRAINING_IMAGES)]
+    blocks = train, first_images(held_out(data, "val", cluster), count)
+    # Starting an actor, let alone Ray, would take longer than most of these jobs.
+    if (cluster.is_own and not cluster.started) or cluster.one_node:
+        Calibrator(folder, "cpu" if cluster.resources.gpu is False else str(best_device()))(blocks)
+    else:  # A head node may have neither a GPU nor the memory.
+        pool = pools.decoders(cluster.start(), cluster.resources, 1)
+        step = ActorStep(partial(Calibrator, folder, pool), pool)
+        list(cluster.actors("calibrate", [blocks], step))
+
+
+class Calibrator:
+    def __init__(self, folder: ModelFolder, where: Pool | str) -> None:
+        device = where if isinstance(where, str) else setup_device(where.gpus > 0, where.threads)
+        self.folder, self.model = folder, folder.load_model().to(device)
+
+    def __call__(self, blocks: tuple[list[Block], list[Block]]) -> None:
+        calibrate(self.model, self.folder.decoding(), *blocks).save(self.folder.place)

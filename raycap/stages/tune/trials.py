@@ -71,7 +71,8 @@ def run_trials(
     folder: Location,
 ) -> list[dict[str, Any]]:
     """A row for each setting of the grid, with its scores."""
-    cluster, (grid, within) = context.cluster, args.model.search_space(config, args.decode)
+    cluster = context.cluster
+    grid, within = args.model.search_space(config, args.decode)
     trials, steps = len(combinations(grid)), combinations(within)
     pool = pools.decoders(cluster.start(), cluster.resources, trials)
     blocks = first_images(held_out(data, "val", cluster), args.train.validation_images)
@@ -95,11 +96,10 @@ def run_trials(
     space = {name: tune.grid_search(choices) for name, choices in grid.items()}
     trainable = tune.with_parameters(DecodingTrial, inputs=inputs)
     callbacks = context.tracker.tune_callbacks()
-    with cluster.needing(pool), progress:
-        cause = run_experiment(trainable, space, pool, folder, _name, collect, callbacks)
+    with progress:
+        run_experiment(cluster, pool, folder, trainable, space, _name, collect, callbacks)
     if len(rows) != progress.total:
-        cause = cause or "trials are missing"
-        raise RaycapError(f"Tuning failed: {cause}\nThe details are in {cluster.log}.")
+        raise RaycapError(f"Tuning failed: trials are missing. The details are in {cluster.log}.")
     return list(rows.values())
 
 

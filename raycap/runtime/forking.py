@@ -1,0 +1,2 @@
+# MOVED
+from raycap.runtime.internals.fork_server import modules_of_workers  # noqa: F401
