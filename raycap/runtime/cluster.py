@@ -19,7 +19,7 @@ from typing import Any, Self
 
 from raycap.config import ResourceConfig
 from raycap.errors import RaycapError
-from raycap.memory import release_freed_memory
+from raycap.machine import release_freed_memory
 from raycap.progress import Progress, duration, in_background, say
 from raycap.runtime import nodes
 from raycap.runtime.embedded import READ_ON_IMPORT, embedded_ray, environment

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 from raycap.data.loader.batches import Batch
 from raycap.migrations import write_stored
 from raycap.models.base import CaptionModel
-from raycap.models.checkpoint_files import CheckpointFiles, TrainerState
 from raycap.models.outputs import Losses
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.models.weights import read_tensors, with_prefix, write_tensors
+from raycap.runs.checkpoints import CheckpointFiles, TrainerState
 from raycap.training.optimization import EMA, averaged
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from raycap.config import Phase
-from raycap.models.checkpoint_files import TrainerState
+from raycap.runs.checkpoints import TrainerState
 
 _OPTIMIZERS: dict[str, Any] = {"adam": optim.Adam, "adagrad": optim.Adagrad, "sgd": optim.SGD}
 # Early on, the average reaches back over a tenth of the steps, so that it forgets its start.

@@ -4,7 +4,7 @@ import shutil
 import torch
 
 from raycap.storage import Location
-from raycap.storage.arrow import ArrowStore
+from raycap.storage.store import ArrowStore
 from tests.datasets import plan_of, prepared_index, small_config
 from tests.training.runner import Killed, run
 

@@ -3,8 +3,8 @@ import torch
 
 from raycap.errors import RaycapError
 from raycap.metrics.scorer import Scorer
-from raycap.models.skeleton_key.refinement import RefinementCache
-from raycap.models.skeleton_key.skel_lstm import SkelLSTM
+from raycap.models.skeleton_key.equations import SkelLSTM
+from raycap.models.skeleton_key.model import _MapCache as RefinementCache
 from raycap.storage import Location
 from raycap.training import loop
 from tests.datasets import plan_of, prepared_index, small_config
