@@ -85,11 +85,6 @@ class DataOptions:
 
         return load_config(recipe, self.overrides(**data_settings))
 
-    def loader(self, recipe: str, **data_settings: object) -> Callable[..., "Config"]:
-        from raycap.recipes import load_config
-
-        return functools.partial(load_config, recipe, self.overrides(**data_settings))
-
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer a command's `options: DataOptions` as a flag for each of its fields."""

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.cli.compare import _compare as compare  # noqa: F401

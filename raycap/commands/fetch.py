@@ -1,2 +1,0 @@
-# MOVED
-from raycap.cli.tools import fetch_one as fetch  # noqa: F401

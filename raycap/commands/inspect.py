@@ -1,2 +1,0 @@
-# MOVED
-from raycap.cli.inspect import inspect_dataset as inspect  # noqa: F401

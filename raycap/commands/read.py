@@ -1,2 +1,0 @@
-# MOVED
-from raycap.ray_dataset import read_dataset  # noqa: F401

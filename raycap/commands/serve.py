@@ -1,2 +1,0 @@
-# MOVED
-from raycap.cli.serve import _checked_model  # noqa: F401

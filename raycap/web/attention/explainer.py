@@ -1,2 +1,0 @@
-# MOVED
-from raycap.web.attention import Explainer, Explanation, text_spans  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.web.overlay import fitted, picture, spotlight  # noqa: F401

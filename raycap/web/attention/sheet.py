@@ -1,2 +1,0 @@
-# MOVED
-from raycap.web.attention import column, row  # noqa: F401
