@@ -11,8 +11,7 @@ import yaml
 from raycap.config import AuditConfig, ResourceConfig
 from raycap.data.cache.filtering import lowest_kept_bin
 from raycap.data.images import pixels
-from raycap.data.loader.pixels import PixelLoader
-from raycap.data.loader.sampler import EpochSampler
+from raycap.data.loader import EpochSampler, PixelLoader
 from raycap.data.shards import find_shards
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.models.vision.siglip import SiglipScorer

@@ -4,8 +4,7 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 
-from raycap.data.cache.compaction import plan_compaction
-from raycap.data.cache.index import DatasetIndex, first_images
+from raycap.data.cache.index import DatasetIndex, first_images, plan_compaction
 from raycap.errors import RaycapError
 from raycap.models.generation.config import PAD
 from raycap.models.skeleton_key.collator import WordCollator

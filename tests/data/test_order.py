@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from raycap.data.loader.sampler import LANES, EpochSampler
+from raycap.data.loader import PARTITIONS, EpochSampler
 from tests.datasets import prepared_index
 
 SIZES = (300, 7, 40, 1, 64, 33, 90, 20, 55, 18)
@@ -56,9 +56,9 @@ def test_batches_mix_shards_and_a_reader_holds_few_blocks(tmp_path):
     blocks = prepared_index(tmp_path, [256] * 24).blocks("train")
     order = EpochSampler.of(blocks, 32, seed=0, epoch=0)
     tasks = order.tasks(0, 1)
-    assert max(len(task.blocks) for task in tasks) <= 2 * LANES
+    assert max(len(task.blocks) for task in tasks) <= 2 * PARTITIONS
     first = next(tasks[0].read())
-    assert len({row.key.split("-")[0] for row in first.parsed}) == LANES
+    assert len({row.key.split("-")[0] for row in first.parsed}) == PARTITIONS
     # Two workers read no block twice.
     halves = [{n for s in order.tasks(rank, 2) for n in s.blocks} for rank in range(2)]
     assert not halves[0] & halves[1]

@@ -7,7 +7,7 @@ import pytest
 from werkzeug.serving import generate_adhoc_ssl_context
 
 from raycap.data.cache import CachedSample
-from raycap.data.loader.pixels import read_images
+from raycap.data.loader import read_images
 from raycap.data.shards.shard import read_shard
 from raycap.data.shards.shard_set import find_shards
 from raycap.errors import RaycapError

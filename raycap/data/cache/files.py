@@ -46,7 +46,7 @@ class CachedSample:
     key: str
     entry: Entry
     parses: list[Decomposition]
-    extent: tuple[int, int] | None = None  # As in Sample.
+    extent: tuple[int, int] | None = None  # The image's offset and size in an uncompressed shard.
 
     @property
     def captions(self) -> list[ParsedCaption]:
@@ -67,12 +67,12 @@ class ShardReader:
         self.files = files
 
     def problems(self) -> list[Problem]:
-        """Places are keys within the shard, as the same shard may later lie elsewhere."""
-        notes = map(_notes, (self._captions, self._features))
+        """What was rejected, by key within the shard, as the shard may later lie elsewhere."""
+        notes = map(_read_metadata, (self._captions, self._features))
         return [Problem(**problem) for note in notes for problem in note["problems"]]
 
     def rows_of_other_level(self) -> int:
-        return int(_notes(self._captions)["other_level"])
+        return int(_read_metadata(self._captions)["other_level"])
 
     @property
     def blocks(self) -> range:
@@ -86,12 +86,12 @@ class ShardReader:
     def read_features(self, block: int) -> tuple[list[int], np.ndarray]:
         table = self._features.read_row_group(block, use_threads=False)
         flat = np.frombuffer(table["features"].combine_chunks().buffers()[1], np.float16)
-        shape = (table.num_rows, *_notes(self._features)["shape"])
+        shape = (table.num_rows, *_read_metadata(self._features)["shape"])
         return self._rows_of(table), flat[: np.prod(shape)].reshape(shape)
 
     def read_parsed(self, rows: list[int]) -> list[CachedSample]:
         columns = self._columns(rows, self._table.column_names)
-        return [_parsed(dict(zip(self._table.column_names, row, strict=True))) for row in columns]
+        return [_from_row(dict(zip(self._table.column_names, row, strict=True))) for row in columns]
 
     def read_bare(self, rows: list[int], fields: bool) -> list[tuple[str, Entry]]:
         """Keys, with just what decides a split: several times quicker than `read_parsed`."""
@@ -107,9 +107,9 @@ class ShardReader:
         return Counter(_values(words))
 
     def copy_captions(self, target: Location, changed: Mapping[str, CachedSample]) -> None:
-        """With other rows in place of some, by key."""
+        """Copy the captions file, with the rows in `changed` in place of those of the same key."""
         rows = self.read_parsed(list(range(self._table.num_rows)))
-        problems = [Problem(**problem) for problem in _notes(self._captions)["problems"]]
+        problems = [Problem(**problem) for problem in _read_metadata(self._captions)["problems"]]
         rows = [changed.get(row.key, row) for row in rows]
         write_captions(target, rows, problems, self.rows_of_other_level())
 
@@ -148,7 +148,7 @@ def write_captions(
     target: Location, rows: list[CachedSample], problems: list[Problem], other_level: int = 0
 ) -> None:
     """`other_level` counts the rows that lack the level, and hold texts of the other."""
-    table = pa.Table.from_pylist([_row(parsed) for parsed in rows], _CAPTIONS_SCHEMA)
+    table = pa.Table.from_pylist([_to_row(parsed) for parsed in rows], _CAPTIONS_SCHEMA)
     with target.writing() as file, pq.ParquetWriter(file, table.schema) as writer:
         writer.write_table(table)
         writer.add_key_value_metadata(_metadata(problems, other_level=other_level))
@@ -173,7 +173,7 @@ def write_features(
 
 
 def write_cosines(target: Location, cosines: Mapping[str, list[float]]) -> None:
-    """By key: the cosine of each of an image's texts with it."""
+    """Store, by an image's key, the cosine of each of its texts with it."""
     schema = pa.schema({"key": pa.string(), "cosines": pa.list_(pa.float32())}, _metadata([]))
     with target.writing() as file:
         pq.write_table(pa.table([list(cosines), list(cosines.values())], schema=schema), file)
@@ -197,7 +197,7 @@ def _values(array: pa.Array) -> list[Any]:
     return [inner[start:end] for start, end in itertools.pairwise(offsets)]
 
 
-def _notes(file: pq.ParquetFile) -> dict[str, Any]:
+def _read_metadata(file: pq.ParquetFile) -> dict[str, Any]:
     return dict(json.loads(file.metadata.metadata[b"raycap"]))
 
 
@@ -210,7 +210,7 @@ def _open(place: Location, file: pa.NativeFile) -> pq.ParquetFile:
         ) from error
 
 
-def _row(parsed: CachedSample) -> dict[str, Any]:
+def _to_row(parsed: CachedSample) -> dict[str, Any]:
     return vars(parsed.entry) | {
         "key": parsed.key,
         "extent": parsed.extent,
@@ -221,7 +221,7 @@ def _row(parsed: CachedSample) -> dict[str, Any]:
     }
 
 
-def _parsed(row: dict[str, Any]) -> CachedSample:
+def _from_row(row: dict[str, Any]) -> CachedSample:
     image_id, fields = json.loads(row["image_id"]), json.loads(row["fields"])
     entry = Entry(
         image_id, row["file_name"], row["captions"], row["split"], fields, [], row["tags"]

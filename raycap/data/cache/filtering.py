@@ -20,7 +20,7 @@ from raycap.text.boilerplate import judge
 
 # Fine enough that a bin holds under a ten-thousandth of a large dataset's captions.
 BINS_PER_UNIT = 1 << 17
-MOST_LISTED = 1000
+_MAX_LISTED = 1000
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Dropped:
     worst: list[dict[str, Any]] = field(default_factory=list)  # As `audit --json` prints them.
 
     def __add__(self, other: "Dropped") -> "Dropped":
-        worst = heapq.nsmallest(MOST_LISTED, self.worst + other.worst, key=itemgetter("score"))
+        worst = heapq.nsmallest(_MAX_LISTED, self.worst + other.worst, key=itemgetter("score"))
         return Dropped(self.captions + other.captions, self.images + other.images, worst)
 
 
@@ -45,8 +45,9 @@ class ShardFilter:
         return Counter(_bin(score) for _, verdicts in judged for score, _ in verdicts)
 
     def write(self, lowest_kept: int) -> Dropped:
-        """Beside the captions file goes a list of all that it lacks."""
-        reader, lines, changed = ShardReader(self.blocks[0].files), [], {}
+        """Write the captions that score in bin `lowest_kept` or above, and list the others."""
+        reader = ShardReader(self.blocks[0].files)
+        lines, changed = [], {}
         for row, verdicts in self._judged(reader):
             keeps = [_bin(score) >= lowest_kept for score, _ in verdicts]
             if all(keeps):
@@ -62,7 +63,7 @@ class ShardFilter:
             listed.write_bytes("".join(f"{json.dumps(line)}\n" for line in lines).encode())
             reader.copy_captions(self.target, changed)
         emptied = sum(not row.parses for row in changed.values())
-        return Dropped() + Dropped(len(lines), emptied, lines)
+        return Dropped() + Dropped(len(lines), emptied, lines)  # The sum keeps only the worst.
 
     def _judged(
         self, reader: ShardReader
@@ -75,10 +76,11 @@ class ShardFilter:
 
 
 def lowest_kept_bin(histogram: Counter[int], share: float) -> int:
-    """Captions of one bin stay or go together, so a tie leaves slightly more of them."""
+    """The threshold that drops at most `share`. Captions of one bin stay or go together."""
     allowed = round(share * histogram.total())
     for number in sorted(histogram):
-        if (allowed := allowed - histogram[number]) < 0:
+        allowed -= histogram[number]
+        if allowed < 0:
             return number
     return max(histogram, default=0)
 

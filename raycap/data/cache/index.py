@@ -1,4 +1,8 @@
-"""The index of a prepared dataset: its blocks, their counts by split, and its word counts."""
+"""The index of a prepared dataset, and the blocks in which later stages read it.
+
+It has each block's counts by split, and the words of the training split. Tasks gather those for
+each shard. Held-out images that lie scattered are copied together, since a block is read whole.
+"""
 
 import contextlib
 import itertools
@@ -10,16 +14,27 @@ from typing import Self
 
 import numpy as np
 
-from raycap.data.cache.files import CachedSample, ShardFiles, ShardReader
+from raycap.data.cache.files import (
+    BLOCK_ROWS,
+    CachedSample,
+    ShardFiles,
+    ShardReader,
+    write_captions,
+    write_features,
+)
 from raycap.data.samples import BadSample, Entry, Problem
 from raycap.data.splits import SplitRule
 from raycap.errors import RaycapError
+from raycap.migrations import read_stored, write_stored
 from raycap.storage import Location
 from raycap.text.decompose import FULL_STOP, ParsedCaption
 from raycap.text.style import align, count_forms
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # In an index's key.
 DROPPED = "dropped"  # The split of an image whose captions `audit.drop` has all left out.
+# Fewer blocks than this are quickly read as they are, and so are fuller ones.
+_MIN_BLOCKS_TO_COMPACT = 64
+_MAX_IMAGES_PER_SPARSE_BLOCK = BLOCK_ROWS // 4
 
 
 @dataclass
@@ -50,40 +65,28 @@ class Block:
     group: str | None
 
     def read(self, reader: ShardReader | None = None) -> Samples:
-        """The first `count` of them. Blocks of one shard can share a `reader`."""
+        """Read the first `count` images. Blocks of one shard can share a `reader`."""
         reader = reader or ShardReader(self.files)
         rows, features = reader.read_features(self.number)
         chosen = self._chosen(reader, rows)
         return Samples(reader.read_parsed([rows[i] for i in chosen]), features[chosen])
 
     def read_parsed(self, reader: ShardReader | None = None) -> list[CachedSample]:
-        """The same without their features."""
+        """Read the images' captions without their features."""
         reader = reader or ShardReader(self.files)
         rows = reader.read_rows(self.number)
         return reader.read_parsed([rows[i] for i in self._chosen(reader, rows)])
 
     def _chosen(self, reader: ShardReader, rows: list[int]) -> list[int]:
-        entries = enumerate(reader.read_bare(rows, self.group is not None))
-        chosen = [i for i, (_, entry) in entries if self._holds(entry)][: self.count]
+        """Which of the row group's `rows` are this block's."""
+        chosen = [
+            i
+            for i, (_, entry) in enumerate(reader.read_bare(rows, self.group is not None))
+            if self.split is None or self.split == _split_of(entry, self.rule, self.group)
+        ][: self.count]
         if len(chosen) < self.count:
             raise RaycapError(f"{self.files.features}: holds fewer images than when indexed.")
         return chosen
-
-    def _holds(self, entry: Entry) -> bool:
-        return self.split is None or self.split == _split_of(entry, self.rule, self.group)
-
-
-@dataclass
-class ShardStats:
-    """What one shard adds to the index."""
-
-    blocks: list[dict[str, int]] = field(default_factory=list)
-    skeleton: Counter[str] = field(default_factory=Counter)
-    attributes: Counter[str] = field(default_factory=Counter)
-    tags: Counter[str] = field(default_factory=Counter)
-    forms: Counter[str] = field(default_factory=Counter)  # Words as they were written.
-    other_level: int = 0
-    problems: list[Problem] = field(default_factory=list)
 
 
 @dataclass
@@ -101,12 +104,13 @@ class DatasetIndex:
     other_level: int = 0  # Images that lack the model's level of text.
 
     def blocks(self, split: str | None) -> list[Block]:
-        return [
-            Block(files, number, split, count, self.rule, self.group)
-            for files, shard in zip(self.shards, self.counts, strict=True)
-            for number, counts in enumerate(shard)
-            if (count := sum(counts.values()) if split is None else counts.get(split, 0))
-        ]
+        found = []
+        for files, shard in zip(self.shards, self.counts, strict=True):
+            for number, counts in enumerate(shard):
+                count = sum(counts.values()) if split is None else counts.get(split, 0)
+                if count:
+                    found.append(Block(files, number, split, count, self.rule, self.group))
+        return found
 
     def size(self, split: str | None) -> int:
         return sum(block.count for block in self.blocks(split))
@@ -121,13 +125,12 @@ class DatasetIndex:
             for files in self.shards
         ]
         plain = {
-            "format_version": FORMAT_VERSION,
             "shards": shards,
             "rule": asdict(self.rule),
             "encoder": self.encoder.relative_to(cache),
             "problems": list(map(asdict, self.problems)),
         }
-        self.place(cache, self.key).write_json(vars(self) | plain)
+        write_stored(self.place(cache, self.key), vars(self) | plain)
 
     @staticmethod
     def place(cache: Location, key: str) -> Location:
@@ -135,17 +138,18 @@ class DatasetIndex:
 
     @classmethod
     def load(cls, cache: Location, key: str) -> Self:
-        stored = cls.place(cache, key).read_versioned(FORMAT_VERSION)
-        del stored["format_version"]
+        stored = read_stored(cls.place(cache, key))
         rows = stored["shards"]
-        shards = [ShardFiles(cache / x["captions"], cache / x["features"]) for x in rows]
-        stored |= {"shards": shards, "rule": SplitRule(**stored["rule"])}
-        stored |= {"encoder": cache / stored["encoder"], "shape": tuple(stored["shape"])}
+        stored["shards"] = [ShardFiles(cache / x["captions"], cache / x["features"]) for x in rows]
+        stored["rule"] = SplitRule(**stored["rule"])
+        stored["encoder"] = cache / stored["encoder"]
+        stored["shape"] = tuple(stored["shape"])
         stored["problems"] = [Problem(**row) for row in stored["problems"]]
         return cls(**stored)
 
 
 def with_readers(blocks: Iterable[Block]) -> Iterator[tuple[Block, ShardReader]]:
+    """Each block with a reader that it shares with the neighbouring blocks of its shard."""
     for files, neighbours in itertools.groupby(blocks, lambda block: block.files):
         yield from zip(neighbours, itertools.repeat(ShardReader(files)))
 
@@ -169,7 +173,8 @@ def first_images(blocks: list[Block], limit: int) -> list[Block]:
 
 def split_hashes(files: ShardFiles, group: str | None) -> tuple[np.ndarray, set[str | None]]:
     """The hashes of the images that validation and test may be carved from, and stated splits."""
-    reader, pool, stated = ShardReader(files), [], set()
+    reader = ShardReader(files)
+    pool, stated = [], set()
     rows = [row for block in reader.blocks for row in reader.read_rows(block)]
     for _, entry in reader.read_bare(rows, group is not None):
         stated.add(entry.split)
@@ -179,13 +184,28 @@ def split_hashes(files: ShardFiles, group: str | None) -> tuple[np.ndarray, set[
     return np.array(pool, dtype=np.int64), stated
 
 
+@dataclass
+class ShardStats:
+    """What one shard adds to the index."""
+
+    blocks: list[dict[str, int]] = field(default_factory=list)
+    skeleton: Counter[str] = field(default_factory=Counter)
+    attributes: Counter[str] = field(default_factory=Counter)
+    tags: Counter[str] = field(default_factory=Counter)
+    forms: Counter[str] = field(default_factory=Counter)  # Words as they were written.
+    other_level: int = 0
+    problems: list[Problem] = field(default_factory=list)
+
+
 def shard_stats(files: ShardFiles, rule: SplitRule, group: str | None) -> ShardStats:
-    reader, training = ShardReader(files), []
+    reader = ShardReader(files)
+    training = []
     result = ShardStats(problems=reader.problems(), other_level=reader.rows_of_other_level())
     for rows in map(reader.read_rows, reader.blocks):
         counts: Counter[str] = Counter()
         for row, (key, entry) in zip(rows, reader.read_bare(rows, group is not None), strict=True):
-            if (split := _split_of(entry, rule, group)) is None:
+            split = _split_of(entry, rule, group)
+            if split is None:
                 result.problems.append(Problem(key, f"has no field '{group}' (data.group)"))
                 continue
             counts[split] += 1
@@ -208,3 +228,50 @@ def _split_of(entry: Entry, rule: SplitRule, group: str | None) -> str | None:
         return rule.split_of(entry.split, entry.split_hash(group))
     except BadSample:
         return None
+
+
+@dataclass(frozen=True)
+class Compaction:
+    """Scattered images as one new block. 5,000 of three million lie in a third of all blocks."""
+
+    sources: list[Block]
+    files: ShardFiles
+
+    @property
+    def block(self) -> Block:
+        """The images of all sources, in their order."""
+        count = sum(source.count for source in self.sources)
+        return Block(self.files, 0, None, count, SplitRule(), None)
+
+    def write(self) -> None:
+        """Copy the images. The features file comes last, and so marks the copy as complete."""
+        read = [source.read(reader) for source, reader in with_readers(self.sources)]
+        parsed = (row for some in read for row in some.parsed)
+        # Keys are unique only within a shard.
+        rows = [replace(row, key=str(number)) for number, row in enumerate(parsed)]
+        write_captions(self.files.captions, rows, [])
+        grids = (grid for some in read for grid in some.features)
+        _, locations, channels = read[0].features.shape
+        keyed = ((str(number), grid) for number, grid in enumerate(grids))
+        write_features(self.files.features, keyed, (locations, channels), [])
+
+
+def plan_compaction(index: DatasetIndex, split: str) -> list[Compaction]:
+    """The copies that bring a split's images together, or none if they are so already."""
+    blocks = index.blocks(split)
+    is_sparse = index.size(split) <= _MAX_IMAGES_PER_SPARSE_BLOCK * len(blocks)
+    if len(blocks) < _MIN_BLOCKS_TO_COMPACT or not is_sparse:
+        return []
+    groups: list[list[Block]] = []
+    room = 0
+    for block in blocks:
+        if block.count > room:
+            groups.append([])
+            room = BLOCK_ROWS
+        groups[-1].append(block)
+        room -= block.count
+    folder = blocks[0].files.features.parent / f"{index.key}-{split}"
+    return [
+        Compaction(group, ShardFiles(folder / f"{n}.captions.parquet", folder / f"{n}.parquet"))
+        for n, group in enumerate(groups)
+    ]

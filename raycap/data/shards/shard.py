@@ -8,8 +8,13 @@ from pathlib import Path
 
 from raycap.data import images
 from raycap.data.samples import NO_WORDS, BadSample, Entry, Problem, Sample, split_field
-from raycap.data.shards.members import Group, group_members, max_member_size
-from raycap.data.shards.sample_texts import describe, find_unused_text
+from raycap.data.shards.members import (
+    Group,
+    describe,
+    find_unused_text,
+    group_members,
+    max_member_size,
+)
 from raycap.data.shards.tars import DamagedShard, read_members
 from raycap.storage import Location, fingerprint
 
@@ -49,7 +54,8 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
     for group in group_members(members, shard.caption_fields):
         count += 1
         where = f"{shard.location}: {group.key}"
-        yield from [Problem(where, "a later image of the same name replaces it")] * group.replaced
+        for _ in range(group.replaced):
+            yield Problem(where, "a later image of the same name replaces it")
         try:
             if group.key in seen:
                 raise BadSample(
@@ -66,7 +72,7 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
                         "has no caption with words, in a .txt or a `captions` field of a .json "
                         "(--caption-column names another)"
                     )
-                yield from [Problem(where, NO_WORDS)] * dropped
+                yield from (Problem(where, NO_WORDS) for _ in range(dropped))
             elif not sample.entry.file_name.isascii():
                 # Only the name is used, and it must fit into UTF-8.
                 Entry("", sample.entry.file_name, []).check_limits()
@@ -79,7 +85,8 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
 
 
 def _sample(group: Group, shard: Shard, need_captions: bool) -> Sample:
-    if (extension := group.image) is None:
+    extension = group.image
+    if extension is None:
         raise BadSample("has no image next to it in the tar")
     name = f"{shard.prefix}{group.key}.{extension}"
     entry = describe(name, group.parts, shard.caption_fields, need_captions)
@@ -87,14 +94,13 @@ def _sample(group: Group, shard: Shard, need_captions: bool) -> Sample:
     entry.fields.pop("split", None)
     _, image, offset, _ = group.parts[extension]
     extent = None if offset is None else (offset, len(image))
-    unused_text = (
-        None if shard.sha256 or shard.caption_fields else find_unused_text(entry, group.parts)
-    )
+    captions_are_certain = shard.sha256 or shard.caption_fields
+    unused_text = None if captions_are_certain else find_unused_text(entry, group.parts)
     return Sample(group.key, entry, image, extent, unused_text)
 
 
 def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Shard:
-    """The same samples give the same bytes, so that caches keyed by the checksum survive."""
+    """Write one tar. The same samples give the same bytes, so its cached features survive."""
     # Imported here: webdataset loads torch, which readers should not wait for.
     from webdataset import TarWriter
 

@@ -12,14 +12,15 @@ from raycap.config import DataConfig
 from raycap.data.listing import Listing, list_files
 from raycap.data.rejects import ReadStats
 from raycap.data.samples import Problem, Sample
-from raycap.data.shards.sample_texts import unused_warning
+from raycap.data.shards.members import unused_warning
 from raycap.data.shards.shard import Shard, read_shard
 from raycap.data.shards.tars import DamagedShard, is_tar
 from raycap.errors import RaycapError
+from raycap.migrations import read_stored, write_stored
 from raycap.storage import Location, thread_map
 
 MANIFEST = "manifest.json"
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 1  # In the keys of ingested shards.
 # Present while shards are being written. It also tells an interrupted ingest from a user's files.
 UNFINISHED = "ingest-unfinished"
 ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -35,12 +36,13 @@ class ShardSet:
     shards: list[Shard]
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    account: ReadStats | None = None  # Of the caption file that they were written from.
+    read_stats: ReadStats | None = None  # Of the caption file that they were written from.
+    account = property(lambda self: self.read_stats)  # MOVED
 
     def joined(self, other: "ShardSet") -> "ShardSet":
-        """The account stays this one's."""
+        """Both sets as one, with this one's `read_stats`."""
         problems, warnings = self.problems + other.problems, self.warnings + other.warnings
-        return ShardSet(self.shards + other.shards, problems, warnings, self.account)
+        return ShardSet(self.shards + other.shards, problems, warnings, self.read_stats)
 
 
 def find_shards(data: str) -> ShardSet | None:
@@ -63,7 +65,9 @@ def detect_shards(listing: Listing, config: DataConfig) -> ShardSet | None:
         tars = listing.files if named else []
     if not tars:
         return None
-    _require_utf8(tars)
+    for tar in tars:  # A shard's name is stored in Parquet files, which hold only UTF-8.
+        if tar.uri.encode(errors="replace").decode() != tar.uri:
+            raise RaycapError(f"{tar}: this shard's path is not UTF-8. Rename it.")
     shards = list(map(Shard, tars, listing.splits_of(tars)))
     found = _apply_config(ShardSet(shards, warnings=listing.gap_warnings()), config)
     likely = listing.likely_splits(tars)
@@ -71,19 +75,12 @@ def detect_shards(listing: Listing, config: DataConfig) -> ShardSet | None:
         found.shards = _split_by_folders(found.shards, likely)
     else:
         found.warnings += _split_warnings(found.shards, likely)
-    if _keys_restart(found.shards) if config.prefix_keys is None else config.prefix_keys:
+    if config.prefix_keys or (config.prefix_keys is None and _keys_restart(found.shards)):
         above = Location(posixpath.commonprefix([tar.uri for tar in tars]).rpartition("/")[0])
         found.shards = [
             replace(shard, prefix=f"{shard.location.relative_to(above)}/") for shard in found.shards
         ]
     return found
-
-
-def _require_utf8(tars: list[Location]) -> None:
-    """A shard's name is stored in Parquet files, which hold only UTF-8."""
-    for tar in tars:
-        if tar.uri.encode(errors="replace").decode() != tar.uri:
-            raise RaycapError(f"{tar}: this shard's path is not UTF-8. Rename it.")
 
 
 def _split_by_folders(shards: list[Shard], likely: list[str | None]) -> list[Shard]:
@@ -96,18 +93,21 @@ def _split_by_folders(shards: list[Shard], likely: list[str | None]) -> list[Sha
 
 
 def _split_warnings(shards: list[Shard], likely: list[str | None]) -> list[str]:
-    return [
-        f"{shard.location.parent} looks like a split, but its name states none, so its samples "
-        f"are split anew unless they have a `split` field. To keep them apart, rename it {split}, "
-        "and the other splits' folders likewise."
-        for shard, split in zip(shards, likely, strict=True)
-        if split and not shard.split
-    ][:1]
+    for shard, split in zip(shards, likely, strict=True):
+        if split and not shard.split:
+            return [
+                f"{shard.location.parent} looks like a split, but its name states none, so its "
+                "samples are split anew unless they have a `split` field. To keep them apart, "
+                f"rename it {split}, and the other splits' folders likewise."
+            ]
+    return []
 
 
 def unused_warnings(shard: Shard) -> list[str]:
     """Warn if one of the first samples of another tool's shard has captions that go unused."""
-    for sample in [] if shard.sha256 else _first_samples(shard):
+    if shard.sha256:
+        return []
+    for sample in _first_samples(shard):
         if sample.unused_text:
             return [unused_warning(f"{shard.location}: {sample.key}", sample.unused_text)]
     return []
@@ -122,7 +122,8 @@ def _apply_config(found: ShardSet, config: DataConfig) -> ShardSet:
 def _keys_restart(shards: list[Shard]) -> bool:
     """Whether the first two shards of a split begin with some of the same names."""
     for split in dict.fromkeys(shard.split for shard in shards):
-        if len(pair := [shard for shard in shards if shard.split == split][:2]) == 2:
+        pair = [shard for shard in shards if shard.split == split][:2]
+        if len(pair) == 2:
             first, second = ({s.entry.file_name for s in _first_samples(one)} for one in pair)
             return bool(first & second)
     return False
@@ -130,7 +131,7 @@ def _keys_restart(shards: list[Shard]) -> bool:
 
 def _first_samples(shard: Shard) -> list[Sample]:
     # Several, because img2dataset leaves out the key of each download that failed.
-    # A file that cannot be read is reported in its turn. A store that is down is, at once.
+    # An unreadable file is reported when it is read in full, but a store that is down at once.
     with contextlib.suppress(RaycapError if shard.location.is_local else DamagedShard):
         items = itertools.islice(read_shard(shard, need_captions=False), 8)
         return [replace(item, image=b"") for item in items if isinstance(item, Sample)]
@@ -145,14 +146,14 @@ def has_manifest(folder: Location) -> bool:
 
 
 def read_manifest(folder: Location) -> ShardSet:
-    manifest = (folder / MANIFEST).read_versioned(MANIFEST_VERSION)
+    manifest = read_stored(folder / MANIFEST)
     try:
         shards = [_listed_shard(folder, row) for row in manifest["shards"]]
         problems = [Problem(**row) for row in manifest["problems"]]
-        account = ReadStats(**manifest["account"]) if manifest.get("account") else None
+        stats = ReadStats(**manifest["account"]) if manifest.get("account") else None
     except (KeyError, TypeError, AttributeError) as error:
         raise RaycapError(f"{folder / MANIFEST}: damaged ({error!r}). Ingest again.") from error
-    return ShardSet(shards, problems, list(manifest.get("warnings", [])), account)
+    return ShardSet(shards, problems, list(manifest.get("warnings", [])), stats)
 
 
 def _listed_shard(folder: Location, row: dict) -> Shard:
@@ -182,17 +183,15 @@ def write_manifest(folder: Location, found: ShardSet, source: str) -> None:
         }
         for shard in found.shards
     ]
-    (folder / MANIFEST).write_json(
-        {
-            "format": _MANIFEST_FORMAT,
-            "format_version": MANIFEST_VERSION,
-            "source": source,
-            "shards": rows,
-            "problems": [asdict(problem) for problem in found.problems],
-            "warnings": found.warnings,
-            "account": found.account and asdict(found.account),
-        }
-    )
+    manifest = {
+        "format": _MANIFEST_FORMAT,
+        "source": source,
+        "shards": rows,
+        "problems": [asdict(problem) for problem in found.problems],
+        "warnings": found.warnings,
+        "account": found.read_stats and asdict(found.read_stats),
+    }
+    write_stored(folder / MANIFEST, manifest)
 
 
 def as_problem(error: DamagedShard) -> Problem:
@@ -212,10 +211,11 @@ def drop_damaged_shards(found: ShardSet, cache: Location, map_fn: MapFn = thread
     return replace(found, shards=whole, problems=found.problems + damaged)
 
 
-def _check_shard(known: Location, shard: Shard) -> Problem | None:
+def _check_shard(marks: Location, shard: Shard) -> Problem | None:
     try:
         check_size(shard)
-        if not (mark := known / shard.identity()).exists():
+        mark = marks / shard.identity()
+        if not mark.exists():
             deque(read_shard(shard, need_captions=False), maxlen=0)
             mark.write_bytes(b"")
     except DamagedShard as error:

@@ -24,11 +24,16 @@ MAX_HEADER_BYTES = 1 << 20  # Of all the long names and pax records before one m
 _BLOCK = 512
 _END_MARK = bytes(_BLOCK)
 # More trailing zeros than this mean an unfinished download that had reserved its space.
-_MAX_PADDING, _EMPTY_TAR = 4 << 20, 10240
+_MAX_PADDING = 4 << 20
+_EMPTY_TAR = 10240
 _CHUNK = 1 << 20
-_OCTAL, _DECIMAL = re.compile(rb"[0-7]*"), re.compile(rb"[0-9]{1,20}")
+_OCTAL = re.compile(rb"[0-7]*")
+_DECIMAL = re.compile(rb"[0-9]{1,20}")
 # The kinds of member, by their type flags.
-_FILES, _LINKS_AND_SPARSE, _WITHOUT_CONTENT, _EXTENDED = b"0\x007", b"12S", b"123456", b"xXgLK"
+_FILES = b"0\x007"
+_LINKS_AND_SPARSE = b"12S"
+_WITHOUT_CONTENT = b"123456"
+_EXTENDED = b"xXgLK"
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -115,7 +120,8 @@ def _members(stream: IO[bytes], max_size: Callable[[str], int]) -> Iterator[Memb
         size = _parse_size(header, None if kind in _EXTENDED else extended.get(b"size"), position)
         position += _BLOCK
         if kind in _EXTENDED:
-            if (extended_bytes := extended_bytes + size + _BLOCK) > MAX_HEADER_BYTES:
+            extended_bytes += size + _BLOCK
+            if extended_bytes > MAX_HEADER_BYTES:
                 raise ValueError(f"a header at byte {position:,} is over 1 MiB")
             extended |= _parse_extended(kind, _content(stream, size))
         else:
@@ -189,7 +195,8 @@ def _parse_extended(kind: int, content: bytes) -> dict[bytes, bytes]:
         if not start + len(length) + 1 < end <= len(content):
             raise ValueError("a pax header is malformed")
         key, _, value = content[start + len(length) + 1 : end - 1].partition(b"=")
-        records[key], start = value, end
+        records[key] = value
+        start = end
     return records
 
 
@@ -202,9 +209,11 @@ def _content(stream: IO[bytes], size: int) -> bytes:
 
 def _skip(stream: IO[bytes], header: bytes, size: int) -> int:
     """Skip a member. Returns the size of the extra header blocks of a GNU sparse file."""
-    extra, more = 0, header[156] == ord("S") and header[482]
+    extra = 0
+    more = header[156] == ord("S") and header[482]
     while more and extra < MAX_HEADER_BYTES:
-        extra, more = extra + _BLOCK, _content(stream, _BLOCK)[504]
+        extra += _BLOCK
+        more = _content(stream, _BLOCK)[504]
     for start in range(0, size, _CHUNK):
         _content(stream, min(size - start, _CHUNK))
     return extra
@@ -216,5 +225,6 @@ def _check_end(stream: IO[bytes], position: int) -> None:
     while rest := stream.read(1 << 16):
         if rest.count(0) < len(rest):
             raise ValueError(f"data follows the end mark at byte {position:,}")
-        if (limit := limit - len(rest)) < 0:
+        limit -= len(rest)
+        if limit < 0:
             raise ValueError(f"it holds only zeros from byte {position:,} on")

@@ -27,7 +27,7 @@ from raycap.data.samples import (
     texts_at,
 )
 from raycap.data.shards import Shard, read_shard
-from raycap.memory import keep_freed_memory
+from raycap.machine import keep_freed_memory
 from raycap.runtime import Pool
 from raycap.stages.prepare.distill import read_labels
 from raycap.storage import Location
@@ -35,8 +35,8 @@ from raycap.storage.lock import local_copy
 from raycap.text.decompose import decompose
 from raycap.text.parsers import Parser
 
-_PIXELS_A_THREAD = 4 * 224 * 224
-_LARGEST_BATCH = 128
+_PIXELS_PER_THREAD = 4 * 224 * 224
+_MAX_BATCH = 128
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class ParseCaptions:
         rows, problems = [], []
         for item in read_shard(job.shard):
             if isinstance(item, Problem):
-                problems.append(Problem(item.where.split(f"{job.shard.location}: ")[1], item.cause))
+                key = item.where.removeprefix(f"{job.shard.location}: ")
+                problems.append(Problem(key, item.cause))
             else:
                 rows.append(CachedSample(item.key, item.entry, [], item.extent))
         texts = [text for row in rows for text in sentences_to_parse(row.entry, self.level)]
@@ -88,8 +89,8 @@ class EncodeImages:
         self.encoder = load().to_inference(setup_device(pool.gpus > 0, pool.threads))
         self.shape = self.encoder.shape()
         # On a CPU, small batches keep the activations in its caches.
-        a_thread = max(_PIXELS_A_THREAD // self.encoder.config.size**2, 1)
-        self.batch_size = 128 if pool.gpus else min(a_thread * pool.threads, _LARGEST_BATCH)
+        per_thread = max(_PIXELS_PER_THREAD // self.encoder.config.size**2, 1)
+        self.batch_size = _MAX_BATCH if pool.gpus else min(per_thread * pool.threads, _MAX_BATCH)
         self.map = ThreadPoolExecutor(pool.threads).map if pool.threads > 1 else map
         self.device_in_use = threading.Lock()
 
@@ -129,7 +130,7 @@ class EncodeImages:
 
 
 class ScoreCaptions:
-    """All of a shard's captions, so that other splits or another share need no new scores."""
+    """Scores all of a shard's captions, so that other splits or shares need no new scores."""
 
     def __init__(self, model: Location, identity: str, level: str, pool: Pool) -> None:
         from raycap.models.devices import setup_device

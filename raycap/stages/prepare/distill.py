@@ -2,7 +2,9 @@
 
 import hashlib
 import itertools
+import math
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Self
 from raycap.config import TextConfig
 from raycap.data.samples import Sample, sentences_to_parse
 from raycap.data.shards import Shard, read_shard
+from raycap.migrations import read_stored, write_stored
 from raycap.progress import Progress, say
 from raycap.runtime import ActorStep, Cluster
 from raycap.storage import Location, fingerprint, thread_map
@@ -19,9 +22,9 @@ from raycap.text.distill import Example, label_with_teacher, train_and_measure
 from raycap.text.parsers import Parser, load_parser, parser_identity
 from raycap.text.tokens import tokenize
 
-FORMAT_VERSION = 1
+_KEY_VERSION = 1
 # Fewer would not repay opening the shard, and more would sample fewer shards.
-_CAPTIONS_A_SHARD = 128
+_CAPTIONS_PER_SHARD = 128
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,14 @@ class Distillation:
     def plan(cls, shards: list[Shard], text: TextConfig, level: str, cache: Location) -> Self:
         assert text.distill
         pool = [shard for shard in shards if shard.split not in ("val", "test")] or shards
-        count = min(len(pool), -(-text.distill // _CAPTIONS_A_SHARD))
+        count = min(len(pool), math.ceil(text.distill / _CAPTIONS_PER_SHARD))
         chosen = [pool[number * len(pool) // count] for number in range(count)]
-        teacher, share = parser_identity(*text.parser_arguments), -(-text.distill // count)
+        teacher = parser_identity(*text.parser_arguments)
+        share = math.ceil(text.distill / count)
         names = thread_map(Shard.identity, chosen)
-        folder = cache / "chunkers" / fingerprint(FORMAT_VERSION, teacher, names, share, level)
-        files = [folder / "lessons" / f"{name}.json" for name in names]
-        return cls(folder, list(map(LabelTask, chosen, itertools.repeat(share), files)))
+        folder = cache / "chunkers" / fingerprint(_KEY_VERSION, teacher, names, share, level)
+        pairs = zip(chosen, names, strict=True)
+        return cls(folder, [LabelTask(x, share, folder / f"lessons/{n}.json") for x, n in pairs])
 
     @property
     def chunker(self) -> Location:
@@ -56,7 +60,7 @@ class Distillation:
 
     @property
     def agreement(self) -> Location:
-        """Written last."""
+        """How often the chunker agrees with its teacher. This file is written last."""
         return self.folder / "agreement.json"
 
     def run(self, text: TextConfig, level: str, cluster: Cluster) -> None:
@@ -66,17 +70,16 @@ class Distillation:
             cluster.require_shared(pending[0].shard.location)
             pool = capacity.pool(cluster.resources.parsers, len(pending), threaded=False)
             say(f"distill: parsing up to {text.distill:,} captions with {text.parser} on {pool}")
-            step = ActorStep(partial(LabelCaptions, *parser_arguments(text), level), pool)
+            step = ActorStep(partial(LabelCaptions, parser_loader(text), level), pool)
             with Progress("distill", len(pending), "shards") as progress:
                 for _ in cluster.actors("distill", pending, step):
                     progress.advance()
         say("distill: training the chunker")
         (figures,) = cluster.tasks("train-chunker", [self], lambda work: [work._train()])
-        header = {"format_version": FORMAT_VERSION, "teacher": text.parser}
-        self.agreement.write_json(header | figures)
+        write_stored(self.agreement, {"teacher": text.parser} | figures)
 
     def report(self) -> str:
-        found = self.agreement.read_versioned(FORMAT_VERSION)
+        found = read_stored(self.agreement)
         return (
             f"distill: the chunker decomposes {found['exact_decomposition']:.1%} of "
             f"{found['held_out_captions']:,} held-out captions exactly as {found['teacher']} does"
@@ -92,8 +95,9 @@ class Distillation:
 
 
 class LabelCaptions:
-    def __init__(self, name: str, model: str | None, language: str, level: str) -> None:
-        self.teacher, self.level = load_parser(name, model, language), level
+    def __init__(self, load: Callable[[], Parser], level: str) -> None:
+        self.teacher = load()
+        self.level = level
 
     def __call__(self, task: LabelTask) -> None:
         samples = (item for item in read_shard(task.shard) if isinstance(item, Sample))
@@ -103,16 +107,17 @@ class LabelCaptions:
             for text in sentences_to_parse(sample.entry, self.level)
         )
         examples = list(label_with_teacher(self.teacher, itertools.islice(captions, task.captions)))
-        task.file.write_json({"format_version": FORMAT_VERSION, "examples": examples}, None)
+        write_stored(task.file, {"examples": examples}, indent=None)
 
 
-def parser_arguments(text: TextConfig) -> tuple[str, str | None, str]:
-    """For `load_parser` in a worker, which has a working folder of its own."""
-    return text.parser, text.parser_model and Location.of(text.parser_model).path, text.language
+def parser_loader(text: TextConfig) -> Callable[[], Parser]:
+    """Loads the configured parser in a worker, whose working folder is not the driver's."""
+    model = text.parser_model and Location.of(text.parser_model).path
+    return partial(load_parser, text.parser, model, text.language)
 
 
 def publish_chunker(file: Location, cache: Location) -> Location:
-    """A user's own chunker lies on the driver's disk. Every node can read the cache."""
+    """Copy a user's chunker from the driver's disk to the cache, which every node can read."""
     content = file.read_bytes()
     shared = cache / "chunkers" / hashlib.sha256(content).hexdigest()[:16] / "own.chunker"
     if not shared.exists():
@@ -126,7 +131,7 @@ def load_chunker(chunker: Location) -> Parser:
 
 
 def read_labels(file: Location) -> list[Example]:
-    rows = file.read_versioned(FORMAT_VERSION)["examples"]
+    rows = read_stored(file)["examples"]
     return [
         Example(image, tokens, words, [(start, end) for start, end in phrases])
         for image, tokens, words, phrases in rows

@@ -17,7 +17,8 @@ from raycap.data.cache import DatasetIndex, ShardFiles
 from raycap.data.cache.files import FORMAT_VERSION
 from raycap.data.cache.filtering import BINS_PER_UNIT, Dropped, ShardFilter, lowest_kept_bin
 from raycap.data.samples import Problem
-from raycap.models.requirements import process_memory
+from raycap.machine import process_memory
+from raycap.migrations import read_stored, write_stored
 from raycap.models.vision.siglip import download_siglip, siglip_files, siglip_identity
 from raycap.progress import say
 from raycap.runtime import ActorStep, Cluster, pools
@@ -67,13 +68,13 @@ class CaptionFilter:
         return cls(model, siglip_identity(model), config.drop)
 
     def key(self, work: PreparePlan) -> str:
-        """That of the index which `apply` returns."""
+        """The key of the index that `apply` returns."""
         return fingerprint(work.key, self._folder(work).name)
 
     def apply(
         self, work: PreparePlan, index: DatasetIndex, cluster: Cluster
     ) -> tuple[DatasetIndex, DropSummary]:
-        """`index` is that of `work`. Shards without training images are left as they are."""
+        """Filter the `index` that `work` gave. Shards without training images stay as they are."""
         folder = self._folder(work)
         cosines = work.cache / "cosines" / f"v{FORMAT_VERSION}-{work.model.level}-{self.identity}"
         filters = {}
@@ -81,7 +82,8 @@ class CaptionFilter:
             name = files.captions.name
             filters[files] = ShardFilter(list(blocks), cosines / name, folder / name)
         needed = [folder / _SUMMARY, *(one.target for one in filters.values())]
-        if unfiltered := any(are_missing(needed)):
+        unfiltered = any(are_missing(needed))
+        if unfiltered:
             self._score(work, filters, cluster)
             with cache_lock(work.cache, folder.name, "the same filtered captions"):
                 if any(are_missing(needed)):
@@ -95,7 +97,7 @@ class CaptionFilter:
         kept = replace(work, key=self.key(work), jobs=jobs)
         if unfiltered or not DatasetIndex.place(work.cache, kept.key).exists():
             build_index(kept, index.rule, cluster).save(work.cache)
-        stored = (folder / _SUMMARY).read_versioned(FORMAT_VERSION)
+        stored = read_stored(folder / _SUMMARY)
         dropped = Dropped(**stored["dropped"])
         summary = DropSummary(folder, stored["scored"], stored["threshold"], dropped)
         return DatasetIndex.load(work.cache, kept.key), summary
@@ -114,7 +116,7 @@ class CaptionFilter:
         return folder
 
     def _folder(self, work: PreparePlan) -> Location:
-        """The encoder is left out of its key, so that one which is fine-tuned finds it too."""
+        """Where the kept captions go. The key has no encoder, so a fine-tuned one finds them."""
         captions = [job.files.captions.relative_to(work.cache) for job in work.jobs]
         splitting = work.data.model_dump(include={"val", "test", "group"})
         key = fingerprint(captions, splitting, self.identity, RULES_VERSION, self.share)
@@ -129,7 +131,8 @@ class CaptionFilter:
         files = [job.cosines for job in jobs]
         entry = f"cosines-{fingerprint(sorted(file.name for file in files))}"
         with cache_lock(work.cache, entry, "the scores of the same shards"):
-            if not (pending := list(itertools.compress(jobs, are_missing(files)))):
+            pending = list(itertools.compress(jobs, are_missing(files)))
+            if not pending:
                 return
             size = sum(file.stat().st_size for file in siglip_files(self.model))
             capacity = replace(cluster.start(), worker_memory=process_memory(size))
@@ -146,5 +149,4 @@ class CaptionFilter:
         lowest = lowest_kept_bin(histogram, self.share)
         results = cluster.map("drop", partial(ShardFilter.write, lowest_kept=lowest), filters)
         summary = {"scored": histogram.total(), "threshold": lowest / BINS_PER_UNIT}
-        dropped = {"dropped": asdict(sum(results, Dropped()))}
-        (folder / _SUMMARY).write_json({"format_version": FORMAT_VERSION} | summary | dropped)
+        write_stored(folder / _SUMMARY, summary | {"dropped": asdict(sum(results, Dropped()))})

@@ -12,22 +12,20 @@ import numpy as np
 from raycap.config import DataConfig, ModelConfig, TextConfig
 from raycap.data.cache import Block, ShardFiles, index
 from raycap.data.cache import files as cached
-from raycap.data.cache.compaction import Compaction, plan_compaction
-from raycap.data.cache.index import DatasetIndex
+from raycap.data.cache.index import Compaction, DatasetIndex, plan_compaction
 from raycap.data.samples import Problem
 from raycap.data.shards import Shard
 from raycap.data.splits import SplitRule, make_rule
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
-from raycap.models.vision.description import DESCRIPTION, EncoderDescription
-from raycap.models.vision.encoder import ImageEncoder
+from raycap.models.vision.encoder import DESCRIPTION, EncoderDescription, ImageEncoder
 from raycap.progress import Progress, say
 from raycap.runtime import ActorStep, Cluster, pools
 from raycap.stages.prepare import distill
 from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ScoreJob, ShardJob
 from raycap.storage import Location, fingerprint, thread_map
 from raycap.storage.lock import cache_lock, fill_once
-from raycap.text.parsers import load_parser, parser_identity
+from raycap.text.parsers import parser_identity
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def publish_encoder(encoder: ImageEncoder, cache: Location) -> Location:
 
 
 def adopt_encoder(saved: Location, cache: Location) -> Location:
-    """The same for a model's own encoder, which finds the features of its training run."""
+    """Copy a trained model's encoder to the cache, under the key of its run's features."""
     folder = cache / "encoders" / EncoderDescription.read(saved).identity
     copy = partial(saved.copy_folder, folder, last=DESCRIPTION)
     fill_once(cache, folder / DESCRIPTION, "the same encoder", copy)
@@ -67,12 +65,13 @@ def plan(
     text: TextConfig,
     model: ModelConfig,
 ) -> PreparePlan:
-    distillation = (
-        distill.Distillation.plan(shards, text, model.level, cache) if text.distill else None
-    )
-    labels = {task.shard: task.file for task in distillation.tasks} if distillation else {}
-    own = distillation.folder.name if distillation else None
-    parser = fingerprint(own or parser_identity(*text.parser_arguments))
+    distillation, labels = None, {}
+    if text.distill:
+        distillation = distill.Distillation.plan(shards, text, model.level, cache)
+        labels = {task.shard: task.file for task in distillation.tasks}
+        parser = fingerprint(distillation.folder.name)
+    else:
+        parser = fingerprint(parser_identity(*text.parser_arguments))
     names = thread_map(Shard.identity, shards)
     version = f"v{cached.FORMAT_VERSION}"
     captions = cache / "captions" / f"{version}-{model.level}-{parser}"
@@ -85,9 +84,8 @@ def plan(
 
 
 def prepare(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
-    captions, features = zip(
-        *((j.files.captions, j.files.features) for j in work.jobs), strict=True
-    )
+    captions = [job.files.captions for job in work.jobs]
+    features = [job.files.features for job in work.jobs]
     if not _is_indexed(work) or any(are_missing(captions)) or any(are_missing(features)):
         # By the shards alone: runs with another parser share features, and vice versa.
         shards = fingerprint(sorted(file.name for file in features))
@@ -127,12 +125,14 @@ def run_jobs(
 def _is_indexed(work: PreparePlan) -> bool:
     if not DatasetIndex.place(work.cache, work.key).exists():
         return False
+    # An index from before spellings were counted is built again if the run needs them.
     return not work.text.written or "forms" in DatasetIndex.load(work.cache, work.key).word_counts
 
 
 def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
     """The validation or test images, in a form that is quick to read again."""
-    if not (planned := plan_compaction(index, split)):
+    planned = plan_compaction(index, split)
+    if not planned:
         return index.blocks(split)
     files = [one.files.features for one in planned]
     if any(are_missing(files)):
@@ -143,7 +143,7 @@ def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
 
 
 def are_missing(files: Sequence[Location]) -> list[bool]:
-    """One listing of their folder, rather than a request for each."""
+    """Whether each file of one folder is absent. It takes one listing, not a request a file."""
     present = set(files[0].parent.children())
     return [file not in present for file in files]
 
@@ -151,15 +151,16 @@ def are_missing(files: Sequence[Location]) -> list[bool]:
 def actor_steps(
     work: PreparePlan, cluster: Cluster, unparsed: int, unencoded: int
 ) -> list[ActorStep]:
-    capacity, resources, text = cluster.start(), cluster.resources, work.text
+    capacity = cluster.start()
+    resources, text = cluster.resources, work.text
     steps = []
     if unparsed:
-        name, load = str(text.parser), partial(load_parser, *distill.parser_arguments(text))
+        name, load = str(text.parser), distill.parser_loader(text)
         if work.distillation:
             name, load = "chunker", partial(distill.load_chunker, work.distillation.chunker)
         elif name == "chunker" and text.parser_model:
-            own = distill.publish_chunker(Location.of(text.parser_model), work.cache)
-            load = partial(distill.load_chunker, own)
+            shared = distill.publish_chunker(Location.of(text.parser_model), work.cache)
+            load = partial(distill.load_chunker, shared)
         pool = pools.parsers(capacity, resources, text, unparsed)
         steps.append(ActorStep(partial(ParseCaptions, load, work.model.level), pool))
         say(f"prepare: parsing {unparsed:,} shards with {name} on {pool}")
@@ -174,8 +175,10 @@ def actor_steps(
 
 
 def build_index(work: PreparePlan, rule: SplitRule, cluster: Cluster) -> DatasetIndex:
-    files, group = [job.files for job in work.jobs], work.data.group
-    counts, problems, other_level = [], [], 0
+    files = [job.files for job in work.jobs]
+    group = work.data.group
+    counts, problems = [], []
+    other_level = 0
     totals = {name: Counter[str]() for name in ("skeleton", "attributes", "tags", "forms")}
     stats = cluster.map("index", partial(index.shard_stats, rule=rule, group=group), files)
     for job, shard_stats in zip(work.jobs, stats, strict=True):
@@ -198,8 +201,8 @@ def build_index(work: PreparePlan, rule: SplitRule, cluster: Cluster) -> Dataset
 def _split_rule(jobs: list[ShardJob], data: DataConfig, cluster: Cluster) -> SplitRule:
     if {"val", "test"} <= {job.shard.split for job in jobs}:
         return SplitRule()
-    files, group = [job.files for job in jobs], data.group
-    found = cluster.map("splits", partial(index.split_hashes, group=group), files)
+    files = [job.files for job in jobs]
+    found = cluster.map("splits", partial(index.split_hashes, group=data.group), files)
     pool, stated = array("q"), set()
     for hashes, splits in found:
         pool.frombytes(hashes.tobytes())
