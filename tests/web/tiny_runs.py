@@ -10,8 +10,8 @@ from raycap.models.folder import ModelFolder
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.runs.folder import RunFolder
-from raycap.runtime.capacity import Pool
 from raycap.runtime.cluster import Cluster
+from raycap.runtime.pools import Pool
 from raycap.stages.context import Context, StageProfiler
 from raycap.stages.evaluate import stage as evaluate
 from raycap.stages.prepare import ingest
