@@ -60,14 +60,14 @@ def stalled_uploads(url, count, content=b""):
 
 @contextlib.contextmanager
 def serving(model, **options):
-    """Yields the URL and the engine."""
+    """Yields the URL and the service."""
     service = Service(ServerOptions(model=str(model), **options), "cpu")
     server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}", service.engine
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}", service
         finally:
             server.should_exit = True
             thread.join()

@@ -77,8 +77,9 @@ class DataOptions:
         """By dotted name: what `--set` gives, the flags above, and a command's further flags."""
         from raycap.recipes import parse_overrides
 
-        flags = {name: value for name, value in (vars(self) | data_settings).items() if value}
-        return parse_overrides(flags.pop("set", [])) | {f"data.{k}": x for k, x in flags.items()}
+        flags = {f"data.{k}": value for k, value in (vars(self) | data_settings).items() if value}
+        flags.pop("data.set", None)
+        return parse_overrides(self.set or []) | flags
 
     def config(self, recipe: str = "default", **data_settings: object) -> "Config":
         from raycap.recipes import load_config

@@ -41,8 +41,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with serving(model, max_upload_mb=LIMIT / 1e6, max_requests=2) as url_and_engine:
-        yield url_and_engine
+    with serving(model, max_upload_mb=LIMIT / 1e6, max_requests=2) as url_and_service:
+        yield url_and_service
 
 
 @pytest.fixture
@@ -178,7 +178,7 @@ def test_a_vlm_takes_constraints_and_gives_an_uncalibrated_confidence():
 
 
 def test_a_search_that_fails_for_one_image_fails_only_its_request(server, url, monkeypatch):
-    engine, searched = server[1], []
+    engine, searched = server[1].engine, []
     generate, spoilt = engine.model.generate, png(noise(2))
     [encoder] = engine.encoders
     [unlucky] = encoder.encode([encoder.transform(spoilt)])
@@ -260,7 +260,7 @@ def test_a_prompt_may_be_as_long_as_the_schema_says():
 
 
 def test_overload_is_refused_and_health_answers_while_the_model_works(server, url, monkeypatch):
-    engine, free = server[1], threading.Event()
+    engine, free = server[1].engine, threading.Event()
     run = engine.run
     monkeypatch.setattr(engine, "run", lambda jobs: free.wait(60) and run(jobs))
     with ThreadPoolExecutor() as clients:
@@ -310,9 +310,9 @@ def test_the_attention_box_is_what_a_cropping_encoder_sees(tmp_path):
     # Red counts the columns, and green the rows.
     rows, columns = np.mgrid[0:255:300j, 0:255:700j]
     image = png(np.dstack([columns, rows, rows]).round().astype(np.uint8))
-    with serving(model) as (url, engine):
+    with serving(model) as (url, service):
         box = post(url, image, attention=True).json()["attention"]["box"]
-    seen, half_a_pixel = engine.encoders[0].transform(image) / 255, 0.5 / 51
+    seen, half_a_pixel = service.engine.encoders[0].transform(image) / 255, 0.5 / 51
     edges = [*seen[0, 0, :2] - half_a_pixel, *seen[-1, -1, :2] + half_a_pixel]
     assert box == pytest.approx(edges, abs=0.005)
 

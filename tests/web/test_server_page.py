@@ -61,7 +61,10 @@ def test_upload_sliders_words_and_drawing(page, tmp_path):
         return text
 
     page.on("request", lambda request: asked.append(request.url))
-    with serving(measured(model, skeleton_gamma=(-4, 2), attribute_gamma=(-4, 2))) as (url, engine):
+    with serving(measured(model, skeleton_gamma=(-4, 2), attribute_gamma=(-4, 2))) as (
+        url,
+        service,
+    ):
         page.goto(url)
         upload(page, b"junk")
         expect(page.get_by_role("alert")).to_contain_text("Not an image")
@@ -74,10 +77,10 @@ def test_upload_sliders_words_and_drawing(page, tmp_path):
         assert shows(IMAGE, attribute_gamma=-4) != tuned
         page.get_by_role("slider", name="Objects").press("Home")
         plain = shows(IMAGE, attribute_gamma=-4, skeleton_gamma=-4)
-        assert engine.images_encoded == 1
-        engine.cache.clear()  # As when another replica answers.
+        assert service.images_encoded == 1
+        service.feature_cache.clear()  # As when another replica answers.
         page.get_by_role("button", name="Reset").click()
-        assert shows(IMAGE) != plain and engine.images_encoded == 2
+        assert shows(IMAGE) != plain and service.images_encoded == 2
 
         page.evaluate("speechSynthesis.speak = said => { window.said = said.text }; null")
         page.get_by_role("button", name="Read aloud").press("Enter")
@@ -97,7 +100,7 @@ def test_upload_sliders_words_and_drawing(page, tmp_path):
         colours = set(map(tuple, canvas_pixels(page, "#sketch")[::4, ::4, :3].reshape(-1, 3)))
         assert {(0x11, 0x11, 0x11), (0xCF, 0x13, 0x22)} < colours
         shows(canvas_file(page, "#sketch"))
-        assert engine.images_encoded > 2
+        assert service.images_encoded > 2
         page.get_by_role("button", name="Clear").click()
         expect(caption).to_be_hidden()
     assert all(address.startswith(url) for address in asked)
@@ -177,7 +180,7 @@ def test_a_file_that_is_deleted_once_chosen_can_still_be_sent_again(opened, serv
     expect(opened.locator("#caption")).to_be_visible()
     first = opened.locator("#caption").inner_text()
     file.unlink()
-    server[1].cache.clear()
+    server[1].feature_cache.clear()
     opened.get_by_role("slider", name="Objects").press("Home")
     expect(opened.locator("#caption")).not_to_have_text(first)
     expect(opened.locator("#caption")).not_to_be_empty()

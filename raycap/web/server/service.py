@@ -57,7 +57,7 @@ class Service:
         self._ranges, self._tuned_names = _slider_facts(folder)
         image_bytes = 2 * math.prod(self.engine.model.shape)
         capacity = min(max(_CACHE_BYTES // image_bytes, 1), _CACHE_IMAGES)
-        self._features = LRUCache[str, list[np.ndarray]](capacity)  # Only the event loop uses it.
+        self.feature_cache = LRUCache[str, list[np.ndarray]](capacity)  # For the event loop only.
         self._decoders = ThreadPoolExecutor(_IMAGES_OPEN_AT_ONCE, "decode-image")
         self._model_thread = ThreadPoolExecutor(1, "model")
         self._waiting: deque[tuple[CaptionJob, Future[None]]] = deque()
@@ -67,8 +67,8 @@ class Service:
             key = await asyncio.to_thread(lambda: hashlib.sha256(content).hexdigest())
             settings = self._settings(request)
             count = request.n_best or 1
-            if key in self._features:
-                job = CaptionJob(settings, count, features=self._features[key])
+            if key in self.feature_cache:
+                job = CaptionJob(settings, count, features=self.feature_cache[key])
             else:
                 decoding = self._decoders.submit(self.engine.decode, content, settings, count)
                 job = await asyncio.wrap_future(decoding)
@@ -138,13 +138,15 @@ class Service:
             raise HTTPException(422, str(error)) from None
 
     def _cached(self, key: str) -> list[np.ndarray]:
-        if key not in self._features:
+        if key not in self.feature_cache:
             raise HTTPException(404, "This replica has no image of that key. POST it to /caption.")
-        return self._features[key]
+        return self.feature_cache[key]
 
     async def _answer(self, job: CaptionJob, key: str, request: RequestSettings) -> Captioned:
         await self._run(job)
-        self._features[key] = [row.copy() for row in job.features]  # A view would hold its batch.
+        self.feature_cache[key] = [
+            row.copy() for row in job.features
+        ]  # A view would hold its batch.
         return Captioned(
             **job.best(),
             key=key,
