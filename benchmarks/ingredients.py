@@ -24,7 +24,7 @@ from raycap.data.cache.files import CachedSample
 from raycap.data.cache.index import DatasetIndex, shard_stats
 from raycap.metrics.coco_eval import bootstrap_scores, confidence_interval, mean_counts
 from raycap.metrics.scorer import ValidationScorer
-from raycap.models.skeleton_key.decoders import Decoder
+from raycap.models.skeleton_key.decoder import Decoder
 from raycap.models.skeleton_key.generator import Generator
 from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.progress import say

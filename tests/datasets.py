@@ -14,7 +14,7 @@ from raycap.data.shards.shard import Shard
 from raycap.data.splits import SplitRule
 from raycap.models.base import model_class
 from raycap.recipes import load_config
-from raycap.runtime.capacity import Pool
+from raycap.runtime.pools import Pool
 from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ShardJob
 from raycap.stages.prepare.stage import publish_encoder
 from raycap.storage import Location

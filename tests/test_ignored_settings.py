@@ -8,14 +8,14 @@ from typer.testing import CliRunner
 import raycap
 from raycap.cli import app
 from raycap.config import Phase
-from raycap.data.loader.batches import Batch
+from raycap.data.loader import Batch
 from raycap.models.base import model_class
 from raycap.recipes import changed, load_config, recipe_names
 from raycap.runs import RunFolder
 from raycap.stages.settings import settings_for
 from raycap.storage import Location
 from raycap.training import TrainerState
-from raycap.training.schedule import LRSchedule
+from raycap.training.optimization import LRSchedule
 from tests.datasets import prepared_index, small_config, write_table
 from tests.stored_runs import enter_project, same_command
 

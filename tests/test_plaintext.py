@@ -12,7 +12,7 @@ from raycap.config import DataConfig
 from raycap.data.readers.discovery import read_file
 from raycap.data.readers.published import read_fscoco
 from raycap.data.samples import BadSample
-from raycap.data.shards.sample_texts import describe
+from raycap.data.shards.members import describe
 from raycap.data.shards.tars import Member
 from raycap.plaintext import NotText, decode, read_lines
 from raycap.storage import Location

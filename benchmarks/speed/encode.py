@@ -12,8 +12,8 @@ from raycap.models.devices import setup_device
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.runtime import pools
-from raycap.runtime.capacity import Pool
 from raycap.runtime.cluster import Cluster
+from raycap.runtime.pools import Pool
 from raycap.stages.prepare import stage as prepare
 from raycap.storage import Location
 

@@ -16,7 +16,6 @@ Positive = Annotated[float, Field(gt=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
-ADDED = "added"
 Ignored = dict[str, str]  # Settings that no value would give an effect, each with the reason.
 
 

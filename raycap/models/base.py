@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
 from raycap.data.cache import DatasetIndex
-from raycap.data.loader.batches import Batch, Collator
+from raycap.data.loader import Batch, Collator
 from raycap.errors import RaycapError
 from raycap.models.generation.constraints import Constraints
 from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription, as_asked

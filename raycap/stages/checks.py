@@ -99,7 +99,7 @@ def report_data(
     """Raises if too much was rejected."""
     account = ReadStats.of_shards(sum(map(index.size, SPLITS)), index.problems)
     account.check_limit(data, index.problems + found.problems, config.max_rejected)
-    say(f"data: {account if index.problems else found.account or account}")
+    say(f"data: {account if index.problems else found.read_stats or account}")
     say("data: " + ", ".join(f"{index.size(split):,} {split}" for split in SPLITS) + " images")
     warn_problems(found.problems + index.problems, found.warnings + level_warnings(index, level))
 

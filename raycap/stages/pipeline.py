@@ -21,15 +21,13 @@ from raycap.runtime import Cluster
 from raycap.stages import checks
 from raycap.stages.context import working_on
 from raycap.stages.evaluate.stage import caption_blocks, evaluate, score_captions, seen_in_training
-from raycap.stages.prepare import dataset_ingest
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.dropping import CaptionFilter
-from raycap.stages.prepare.ingest import ensure_shards
+from raycap.stages.prepare.ingest import DATASET_NAME, ensure_shards, ingest_dataset
 from raycap.stages.report import write_model_card, write_report
 from raycap.stages.settings import RunSettings, changes_for_data
 from raycap.stages.tracking import Tracker, check_tracking
-from raycap.stages.train.hyperparameters import search
-from raycap.stages.train.stage import train
+from raycap.stages.train.stage import search, train
 from raycap.stages.train.tune_objects import TuneObjects
 from raycap.stages.tune.stage import tune
 from raycap.storage import Location, fingerprint
@@ -59,7 +57,7 @@ def run_stages(
     if not run.search_results.exists() or overwrite:
         objects.check_can_search(config)
     source = open_source(data, config.data) if isinstance(data, str) else None
-    name = data if isinstance(data, str) else dataset_ingest.NAME
+    name = data if isinstance(data, str) else DATASET_NAME
     location = str(Location.of(data)) if isinstance(data, str) else name
     warn_of_ignored(checks.ignored_by_data(source), settings.given)
     start_key = start.checksum() if start else None
@@ -79,7 +77,7 @@ def run_stages(
             dropping = CaptionFilter.of(config.audit)
         with profiler.of("ingest"), save_rejects_to(run.problems):
             if source is None:
-                found = dataset_ingest.ingest_dataset(data, run, config.data, cluster)
+                found = ingest_dataset(data, run, config.data, cluster)
             else:
                 found = ensure_shards(source, run.cache, config.data, partial(cluster.map, "check"))
             del source  # The caption table of a large set is worth freeing.

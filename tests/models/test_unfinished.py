@@ -18,7 +18,7 @@ from raycap.runs.loading import is_downloaded, load_model
 from raycap.stages.prepare.stage import publish_encoder
 from raycap.storage import Location
 from raycap.training import TrainerState
-from raycap.training.train_module import TrainModule
+from raycap.training.checkpoints import TrainModule
 from tests.datasets import TINY_RUN, image_bytes, photo_training, plan_of, prepared_index
 from tests.models.vlm.tiny import SIZE, saved
 from tests.stored_runs import IMAGES, PROJECT, enter_project, n_best, stamps

@@ -9,7 +9,7 @@ from raycap.cli import main
 from raycap.data.scenes import write_scenes
 from raycap.runtime.cluster import Cluster
 from raycap.runtime.embedded import embedded_ray
-from raycap.runtime.forking import modules_of_workers
+from raycap.runtime.internals.fork_server import modules_of_workers
 from raycap.storage import Location
 from tests.datasets import TINY_RUN
 from tests.models.vlm.tiny import build

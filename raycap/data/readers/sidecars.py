@@ -17,8 +17,13 @@ from raycap.data.metadata import PhotoCaption
 from raycap.data.readers.image_files import LinkGuard
 from raycap.data.readers.table import CaptionTable
 from raycap.data.samples import BadSample, Entry, split_field, split_from_name
-from raycap.data.shards.members import MAX_TEXT_BYTES, TEXT_EXTENSIONS
-from raycap.data.shards.sample_texts import describe, find_unused_text, unused_warning
+from raycap.data.shards.members import (
+    MAX_TEXT_BYTES,
+    TEXT_EXTENSIONS,
+    describe,
+    find_unused_text,
+    unused_warning,
+)
 from raycap.data.shards.tars import Member
 from raycap.errors import RaycapError
 from raycap.plaintext import NotText, Text, decode

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from raycap.config import Checked, Count, EncoderConfig, ModelConfig
 from raycap.data.images import PIXELS_VERSION, pixels
-from raycap.data.loader.pixels import Transform
+from raycap.data.loader import Transform
 from raycap.machine import process_memory
 from raycap.migrations import format_version, read_stored, write_stored
 from raycap.models.devices import autocast, runs_on_bf16_cpu, to_device

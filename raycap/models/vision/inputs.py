@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from raycap.data.loader.pixels import Transform
+from raycap.data.loader import Transform
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
 from raycap.storage import Location
