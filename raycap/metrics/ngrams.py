@@ -117,7 +117,7 @@ class _Vectors(NamedTuple):
 
     key: np.ndarray  # The n-gram's hash plus the sentence's image.
     sentence: np.ndarray
-    count: np.ndarray
+    counts: np.ndarray
     weight: np.ndarray
     norms: np.ndarray  # For each sentence.
 
@@ -168,18 +168,15 @@ class NgramIndex:
         """BLEU's clipped matches by image, and CIDEr-D's clipped cosine with each reference."""
         references = self._references[n]
         places, found = self._joins[n](candidates.key)
-        shared = np.minimum(candidates.count[places], references.count[found])
+        shared = np.minimum(candidates.counts[places], references.counts[found])
         matches = np.zeros(len(candidates.key), np.int64)
         np.maximum.at(matches, places, shared)
 
-        products = shared * references.count[found] * references.weight[found] ** 2
+        products = shared * references.counts[found] * references.weight[found] ** 2
         dots = np.bincount(references.sentence[found], products, len(self._image))
         norms = candidates.norms[self._image] * references.norms
         cosines = dots / np.where(norms > 0, norms, 1)
         return np.bincount(candidates.sentence, matches, self._images), cosines
-
-    def cider_against(self, candidates: Sequence[Words], references: References) -> np.ndarray:
-        return NgramIndex(references, self._weights).compare(candidates)[1]
 
 
 def bleu_from_counts(sums: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from raycap.data.cache import CachedSample, DatasetIndex, first_images, with_readers
-from raycap.data.loader.pixels import read_images
+from raycap.data.loader import read_images
 from raycap.data.readers import open_source
 from raycap.data.samples import BadSample
 from raycap.data.shards import Shard
