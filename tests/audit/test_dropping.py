@@ -16,7 +16,7 @@ from raycap.data.shards import find_shards
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.models.vision.siglip import SiglipScorer
 from raycap.recipes import load_config
-from raycap.runtime.capacity import Capacity, Nodes
+from raycap.runtime.pools import Capacity, Nodes
 from raycap.stages.prepare.dropping import CaptionFilter
 from raycap.stages.prepare.stage import plan, prepare, publish_encoder
 from raycap.storage import Location

@@ -7,8 +7,7 @@ import pytest
 from raycap.data.cache.index import DatasetIndex, first_images, plan_compaction
 from raycap.errors import RaycapError
 from raycap.models.generation.config import PAD
-from raycap.models.skeleton_key.collator import WordCollator
-from raycap.models.skeleton_key.vocabulary import END, UNKNOWN, build_vocabularies
+from raycap.models.skeleton_key.vocabulary import END, UNKNOWN, WordCollator, build_vocabularies
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
 from tests.datasets import prepared_index, small_config

@@ -12,10 +12,10 @@ from raycap.data.shards import read_shard
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.runs import RunFolder
-from raycap.runtime.capacity import Capacity, Nodes
+from raycap.runtime.pools import Capacity, Nodes
 from raycap.stages.prepare import distill, ingest
 from raycap.stages.prepare import stage as prepare
-from raycap.stages.train.reuse import reuse_phases
+from raycap.stages.train.stage import reuse_phases
 from raycap.storage import Location
 from raycap.storage.lock import cached_folder
 from raycap.text.distill import Example
