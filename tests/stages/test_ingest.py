@@ -1,5 +1,6 @@
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 import webdataset
@@ -8,8 +9,9 @@ from raycap.config import DataConfig
 from raycap.data.readers import open_source
 from raycap.data.shards.shard_set import find_shards
 from raycap.errors import RaycapError
+from raycap.runs import RunFolder
 from raycap.stages.prepare import ingest as stage
-from raycap.storage import Location
+from raycap.storage import Location, fingerprint
 from tests.datasets import write_files, write_table
 
 PIXEL = b"P1 1 1 0"
@@ -164,3 +166,23 @@ def test_inspect_can_skip_damage_and_look_at_a_sample(data, tmp_path, cli, monke
     assert "10 of 30 images were opened" in cli("inspect", data, "--quick")[1]
     printed = cli("inspect", tmp_path / "out", "--quick", "--json")[1]
     assert json.loads(printed)["images"] == 8
+
+
+def test_a_datasets_key_and_shards_are_as_stored_caches_have_them(tmp_path, monkeypatch):
+    """One batch in this process stands for Ray's tasks."""
+    batch = {
+        "key": [f"{n % 12}.pbm" for n in range(20)],
+        "image": [PIXEL] * 20,
+        "captions": [f"dog {n}" for n in range(20)],
+    }
+    monkeypatch.setattr(stage, "over_batches", lambda rows, check, _: [check(rows)])
+    cluster = SimpleNamespace(
+        start=lambda: None, tasks=lambda _, jobs, work: [x for job in jobs for x in work(job)]
+    )
+    run = RunFolder(Location.of(tmp_path / "run"))
+    shards = stage.ingest_dataset(batch, run, DataConfig(shard_size=4), cluster).shards
+    key = shards[0].location.parent.parent.name
+    assert (key, fingerprint([shard.sha256 for shard in shards])) == (
+        "c3e7cb9f19845209",
+        "7444644026298113",
+    )
