@@ -31,7 +31,7 @@ def test_the_sketch_recipe_fine_tunes_tunes_and_scores_paragraphs(
     assert run.scores["test"] == pytest.approx(expected) and "named" in run.scores["tags"]
 
     monkeypatch.setattr(
-        "raycap.models.skeleton_key.sentence_plan._SECOND_CHOICE_MARGIN", float("inf")
+        "raycap.models.skeleton_key.variants.paragraphs._SECOND_CHOICE_MARGIN", float("inf")
     )
     flags = ["--stop-threshold", "1", "--sentences", "3", "--json"]
     line = json.loads(cli("caption", run.path, scenes / "images/000000.png", *flags)[1])

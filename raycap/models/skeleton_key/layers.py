@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_CACHED_NUMBERS = 1 << 19  # As many as stay in a CPU's cache.
+_CACHED_NUMBERS = 1 << 20  # As many as stay in a CPU's cache.
 _BLOCK_WORDS = 1024
 
 
@@ -29,8 +29,8 @@ def tanh_(x: Tensor) -> Tensor:
 
 
 def in_pieces(function: Callable[..., Tensor], numbers_per_row: int, *inputs: Tensor) -> Tensor:
-    """function(*inputs). A CPU decodes as many rows at a time as stay in its cache."""
-    if not _is_cpu_inference(inputs[0]):
+    """function(*inputs). A CPU takes as many rows at a time as stay in its cache."""
+    if not inputs[0].is_cpu:
         return function(*inputs)
     size = max(_CACHED_NUMBERS // numbers_per_row, 1)
     return torch.cat(list(map(function, *(x.split(size) for x in inputs))))

@@ -5,6 +5,7 @@ from collections import namedtuple
 import torch
 from torch.nn import functional as F
 
+from raycap.config import DecodeConfig
 from raycap.models.skeleton_key.decoder import TeacherForcingOptions
 from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.models.skeleton_key.variants import new_generator
@@ -12,6 +13,11 @@ from raycap.models.skeleton_key.vocabulary import END, START, WordCollator
 from tests.datasets import small_config
 
 Step = namedtuple("Step", "log_p before hidden pre_word post_word")
+
+
+def paper_decoding(**settings):
+    """Decoding settings without the rules against repeats, which the paper lacks."""
+    return DecodeConfig(**{"attribute_words": 5, "no_repeat": 0, "repeat_penalty": 0} | settings)
 
 
 def make_model(index, post_word=False, **settings):

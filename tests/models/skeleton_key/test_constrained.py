@@ -14,8 +14,8 @@ from raycap.models.generation.constrained_search import ABRUPTNESS, LIKELY_ENDIN
 from raycap.models.generation.constraints import Constraints, dangles
 from raycap.models.outputs import as_asked
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
-from raycap.models.skeleton_key.constrained.drafts import AttributeDraft, Rules
-from raycap.models.skeleton_key.constrained.readings import Reader, Slot
+from raycap.models.skeleton_key.constrained.rules import PartialAttributes, Rules
+from raycap.models.skeleton_key.constrained.given_words import Reader, Slot
 from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.models.skeleton_key.vocabulary import END, Vocabulary
 from raycap.text.decompose import Decomposition
@@ -24,8 +24,9 @@ from raycap.text.tokens import normalise
 from tests.constrained import assert_meets, random_constraints
 from tests.datasets import prepared_index, small_config
 from tests.models.skeleton_key import reference
+from tests.models.skeleton_key.reference import paper_decoding
 
-SETTINGS = DecodeConfig(skeleton_beam=2, skeleton_words=5, attribute_words=2, attribute_gamma=0.3)
+SETTINGS = paper_decoding(skeleton_beam=2, skeleton_words=5, attribute_words=2, attribute_gamma=0.3)
 HEADS, ATTRIBUTES = ["dog", "man", "ball", "on", "runs"], ["a", "the", "red", "small"]
 RARE = {"skeleton": ["kite", "surfboard", "wave"], "attributes": ["orange", "striped"]}
 KINDS = {
@@ -97,6 +98,13 @@ def test_scores_are_the_models_own_with_forced_words(features, kind):
     assert found.log_p == pytest.approx(log_p.item(), abs=1e-3)
 
 
+def test_a_given_attribute_beyond_the_limit_earns_gamma_too(features):
+    model = make(features, rare=False)
+    found = best(model, features, prefix="A small red dog", attribute_words=1)
+    log_p = sum(reference.log_probability(model.decoder, features[0], found.parts).values())
+    assert found.log_p == pytest.approx(log_p.item(), abs=1e-3)
+
+
 @pytest.mark.parametrize(
     "given",
     [
@@ -133,7 +141,7 @@ def test_a_caption_that_meets_them_stays_as_it_is(features):
 
 def test_a_word_goes_to_the_pass_that_knows_it(features):
     found = best(make(features), features, require="surfboard,striped").parts
-    assert "surfboard" in found.skeleton and any("striped" in own for own in found.attributes)
+    assert "surfboard" in found.skeleton and any("striped" in words for words in found.attributes)
 
 
 def test_clothes_are_offered_before_a_verb_but_not_before_the_next_noun(features):
@@ -142,10 +150,10 @@ def test_clothes_are_offered_before_a_verb_but_not_before_the_next_noun(features
     as_head, as_attribute = reader.of_phrase("shirt")
     assert as_head.slots and not as_attribute.slots
     rules = Rules(Constraints(SETTINGS), reader.vocabularies["attributes"], None)
-    own = {"rules": rules, "room": 9, "seen": (), "unmet": (as_attribute.rest,), "has_choice": True}
+    fields = {"rules": rules, "room": 9, "seen": (), "unmet": (as_attribute.rest,), "has_choice": True}
     for head, expected in {"runs": [("shirt",), ()], "ball": [()]}.items():
-        moves = AttributeDraft(slots=(Slot(head),), **own).moves()
-        assert [draft.current for _, draft in moves] == expected
+        moves = PartialAttributes(slots=(Slot(head),), **fields).moves()
+        assert [caption.current for _, caption in moves] == expected
 
 
 def test_a_label_stands_before_the_ordinary_caption(features):
@@ -183,7 +191,7 @@ def test_with_plain_the_limit_is_on_the_plain_text(features):
 
 def test_given_attributes_are_written_even_if_the_model_may_add_none(features):
     found = best(make(features, "in context"), features, require="red", attribute_words=0)
-    assert [word for own in found.parts.attributes for word in own] == ["red"]
+    assert [word for words in found.parts.attributes for word in words] == ["red"]
 
 
 def test_a_paragraph_loses_whole_sentences_to_a_limit(features):

@@ -5,16 +5,17 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from raycap.models.skeleton_key.repeats import repeats
+from tests.models.test_generation import repeats
 
 from raycap.config import DecodeConfig
-from raycap.models.skeleton_key.generator import Generator
+from raycap.models.skeleton_key.variants import new_generator
 from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.models.skeleton_key.vocabulary import END, START, Vocabulary, WordCollator
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.word_counts import FUNCTION_WORDS
 from tests.datasets import prepared_index, small_config
 from tests.models.skeleton_key import reference
+from tests.models.skeleton_key.reference import paper_decoding
 from tests.models.skeleton_key.reference import decode, losses_of, make
 
 RARE = {"text.rare_words": True, "text.skeleton_threshold": 30, "text.attribute_threshold": 25}
@@ -75,7 +76,7 @@ def log_probability(decoder, raw_features, parts):
 def assert_loss_is_the_references(decoder, features, captions):
     losses = decoder(features, WordCollator(decoder.vocabularies, 30)(captions))
     pairs = zip(features, captions, strict=True)
-    slow = [log_probability(decoder, own, x.parts) for own, texts in pairs for x in texts]
+    slow = [log_probability(decoder, grid, x.parts) for grid, texts in pairs for x in texts]
     totals = losses["skeleton"][0] + 2 * losses["attributes"][0], -sum(a + 2 * b for a, b in slow)
     torch.testing.assert_close(*totals)
     weights = list(decoder.parameters())
@@ -95,7 +96,7 @@ def test_an_embedding_after_the_grid_is_seen_but_not_attended_to(index, rows):
     vocabularies = config.model.vocabularies(config.text, index.word_counts)
     model = SkeletonKeyModel(config.model, features.shape[1:], vocabularies).double().eval()
     assert_loss_is_the_references(model.decoder, features, rows.captions[:3])
-    [caption] = model.generate_best(features[:1], DecodeConfig())
+    [caption] = model.generate_best(features[:1], paper_decoding())
     assert caption.attention.shape == (len(caption.parts.skeleton), 4)
     assert {
         len(x) for step in model.attention_steps(features[:1], caption) for x in step.maps.values()
@@ -110,7 +111,7 @@ def test_a_captions_score_is_its_probability_plus_gamma_for_each_word(index, row
         spare = len(vocabulary.rows) * len(vocabulary.columns) - len(vocabulary.rare)
         vocabulary.__init__(vocabulary.words, vocabulary.rare + [f"x{n}" for n in range(spare)])
     limits = {"skeleton_words": 3, "attribute_words": 2, "skeleton_beam": 40, "top_p": top_p}
-    settings = DecodeConfig(skeleton_gamma=0.5, attribute_gamma=1.5, **limits)
+    settings = paper_decoding(skeleton_gamma=0.5, attribute_gamma=1.5, **limits)
     torch.manual_seed(0)
     for features, found in zip(
         rows.features, decode(decoder, rows.features, settings), strict=True
@@ -124,7 +125,7 @@ def test_a_captions_score_is_its_probability_plus_gamma_for_each_word(index, row
 
 def test_a_wide_beam_finds_the_best_attributes_of_all(index, rows):
     decoder = make(index, attribute_context=True)
-    settings = DecodeConfig(
+    settings = paper_decoding(
         skeleton_gamma=9, skeleton_words=2, attribute_words=1, attribute_beam=50
     )
     choices = [[], *([word] for word in decoder.vocabularies["attributes"].words)]
@@ -143,16 +144,16 @@ def test_a_wide_beam_finds_the_best_attributes_of_all(index, rows):
 
 def test_the_attribute_dial_leaves_the_skeleton_and_works_in_an_ensemble(index, rows):
     decoder = make(index, attribute_context=True)
-    low, high = (decode(decoder, rows.features, DecodeConfig(attribute_gamma=x)) for x in (-3, 3))
+    low, high = (decode(decoder, rows.features, paper_decoding(attribute_gamma=x)) for x in (-3, 3))
     assert [x.parts.skeleton for x in low] == [x.parts.skeleton for x in high]
     assert sum(len(x.parts.words()) for x in low) < sum(len(x.parts.words()) for x in high)
-    twice = Generator([decoder] * 2).generate([rows.features] * 2, DecodeConfig(attribute_gamma=3))
+    twice = new_generator([decoder] * 2).generate([rows.features] * 2, paper_decoding(attribute_gamma=3))
     assert [x.parts for (x,) in twice] == [x.parts for x in high]
 
 
 def test_no_repeat_holds_across_skeleton_and_attributes(index, rows):
     decoder = make(index, attribute_context=True)
-    settings = DecodeConfig(
+    settings = paper_decoding(
         skeleton_gamma=3, attribute_gamma=3, skeleton_words=5, attribute_words=2
     )
 
@@ -167,7 +168,7 @@ def test_no_repeat_holds_across_skeleton_and_attributes(index, rows):
 def test_a_penalty_stops_all_but_function_words_from_recurring(index, rows, decoder):
     model, settings = (
         make(index, decoder=decoder),
-        DecodeConfig(skeleton_gamma=5, skeleton_words=12),
+        paper_decoding(skeleton_gamma=5, skeleton_words=12),
     )
 
     def recurring(penalty):
@@ -187,7 +188,7 @@ def test_paragraphs_and_bf16_work(tmp_path):
         rounded = losses_of(decoder, rows)["attributes"][0]
     rounded.backward()
     assert rounded.item() == pytest.approx(exact.item(), rel=0.05)
-    for found in decode(decoder, rows.features, DecodeConfig(stop_threshold=1, sentences=3)):
+    for found in decode(decoder, rows.features, paper_decoding(stop_threshold=1, sentences=3)):
         assert found.parts.skeleton[-1] == "." and len(found.attention) == len(found.parts.skeleton)
 
 

@@ -9,15 +9,16 @@ from torch.overrides import TorchFunctionMode
 from raycap.config import DecodeConfig, TuneConfig
 from raycap.data.cache.index import first_images
 from raycap.errors import RaycapError
-from raycap.models.skeleton_key import memory
-from raycap.models.skeleton_key.generator import Generator
-from raycap.models.skeleton_key.repeats import repeats
+from raycap.models.skeleton_key import generator
+from raycap.models.skeleton_key.variants import new_generator
+from tests.models.test_generation import repeats
 from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import prepared_index
 from tests.models.skeleton_key import reference
+from tests.models.skeleton_key.reference import paper_decoding
 from tests.models.skeleton_key.reference import decode, make
 
-SETTINGS = DecodeConfig(skeleton_gamma=0.5, attribute_gamma=0.4, skeleton_words=30)
+SETTINGS = paper_decoding(skeleton_gamma=0.5, attribute_gamma=0.4, skeleton_words=30)
 KINDS = [{}, {"decoder": "flat"}, {"sequence": "transformer"}, {"level": "paragraph"}]
 
 
@@ -42,7 +43,7 @@ def test_each_of_several_captions_has_its_own_eq_7_for_a_score(index, features, 
     for part in decoder.children():  # Random weights may never end a sequence.
         part.output.bias.data[END] += 5
     settings = SETTINGS.updated(top_p=top_p, skeleton_gamma=-0.3, attribute_words=30, sentences=1)
-    written = Generator([decoder]).generate([features], settings, 3)
+    written = new_generator([decoder]).generate([features], settings, 3)
     for grid, captions in zip(features, written, strict=True):
         assert len(captions) == 3
         for found in captions:
@@ -59,7 +60,7 @@ def test_each_of_several_captions_has_its_own_eq_7_for_a_score(index, features, 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_n_best_differ_and_come_best_first(index, features, kind):
-    written = Generator([make(index, **kind)]).generate(
+    written = new_generator([make(index, **kind)]).generate(
         [features], SETTINGS.updated(stop_threshold=1), 4
     )
     assert all(2 < len(set(some)) == len(some) <= 4 for some in texts(written))
@@ -73,14 +74,14 @@ def test_ranking_with_attributes_finds_better_captions_than_the_best_skeleton(in
     gains = [better.score - first.score for first, better in zip(alone, ranked, strict=True)]
     assert min(gains) > -1e-4
     assert max(gains) > 0.01
-    best = [some[0] for some in texts(Generator([decoder]).generate([features], settings, 5))]
+    best = [some[0] for some in texts(new_generator([decoder]).generate([features], settings, 5))]
     assert [caption.parts.text() for caption in ranked] == best
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])
 def test_no_run_of_words_recurs_in_the_merged_caption(index, features, kind):
     decoder = make(index, **kind)
-    eager = DecodeConfig(skeleton_gamma=4, attribute_gamma=4, skeleton_words=8, attribute_words=3)
+    eager = paper_decoding(skeleton_gamma=4, attribute_gamma=4, skeleton_words=8, attribute_words=3)
     free, blocked = (
         sum(
             repeats(x.parts.words(), 3)
@@ -95,7 +96,7 @@ def test_no_run_of_words_recurs_in_the_merged_caption(index, features, kind):
 def test_an_ensemble_of_one_model_twice_is_that_model_and_another_changes_it(index, features, kind):
     one, other = make(index, **kind), make(index, **kind | {"hidden": 12, "sequence": "lstm"})
     alone, twice, mixed = (
-        Generator(members).generate([features] * len(members), SETTINGS, 2)
+        new_generator(members).generate([features] * len(members), SETTINGS, 2)
         for members in ([one], [one, one], [one, other])
     )
     assert texts(twice) == texts(alone) != texts(mixed)
@@ -105,8 +106,8 @@ def test_an_ensemble_of_one_model_twice_is_that_model_and_another_changes_it(ind
 def test_sampled_paragraphs_stop_as_often_as_the_topic_lstm_says(index, features):
     decoder = make(index, level="paragraph", decoder="flat")
     torch.manual_seed(0)
-    settings = DecodeConfig(top_p=1, skeleton_words=1, sentences=3)
-    (drawn,) = Generator([decoder]).generate([features[:1]], settings, 2000)
+    settings = paper_decoding(top_p=1, skeleton_words=1, sentences=3)
+    (drawn,) = new_generator([decoder]).generate([features[:1]], settings, 2000)
     steps = reference.topic_steps(decoder.skeleton, reference.normalised(features[0]), 3)
     _, second, third = (stop.item() for _, stop in steps)
     lengths = [len(caption.parts.sentences()) for caption in drawn]
@@ -145,14 +146,14 @@ class LargestTensor(TorchFunctionMode):
 def test_wide_searches_go_in_chunks_and_give_the_same_captions(
     index, features, monkeypatch, kind, room
 ):
-    writer, some = Generator([make(index, **kind)] * 2), [features[:2]] * 2
+    writer, some = new_generator([make(index, **kind)] * 2), [features[:2]] * 2
     wide = {"skeleton_beam": 30, "attribute_beam": 6, "candidates": 4, "no_repeat": 2}
     settings = SETTINGS.updated(
         **wide, skeleton_gamma=2, skeleton_words=3, attribute_words=2, sentences=2, stop_threshold=1
     )
     with LargestTensor() as at_once:
         whole = writer.generate(some, settings, 2)
-    monkeypatch.setattr(memory, "_MAX_NUMBERS", room)
+    monkeypatch.setattr(generator, "_MAX_NUMBERS", room)
     with LargestTensor() as in_chunks:
         parts = writer.generate(some, settings, 2)
     assert texts(parts) == texts(whole) and in_chunks.numbers < at_once.numbers
@@ -162,15 +163,16 @@ def test_wide_searches_go_in_chunks_and_give_the_same_captions(
 
 
 def test_replaying_in_chunks_keeps_each_word_with_its_image(index, features, monkeypatch):
-    writer, settings = Generator([make(index)]), DecodeConfig(top_p=1, skeleton_gamma=-1)
+    writer, settings = new_generator([make(index)]), paper_decoding(top_p=1, skeleton_gamma=-1)
     torch.manual_seed(0)
     [whole] = writer.generate_skeletons([features], settings, 5)
-    monkeypatch.setattr(Generator, "_numbers_per_image", lambda *_: 1)
-    monkeypatch.setattr(memory, "_MAX_NUMBERS", 10_000)
+    monkeypatch.setattr(generator.Generator, "numbers_per_image", lambda *_: 1)
+    monkeypatch.setattr(generator, "_MAX_NUMBERS", 25_000)  # One search, but several replays.
     torch.manual_seed(0)
     [parts] = writer.generate_skeletons([features], settings, 5)
     assert len({len(one.parts.skeleton) for one in whole.hypotheses}) > 1
-    torch.testing.assert_close(parts.first_inputs, whole.first_inputs)
+    torch.testing.assert_close(parts.words[0].first_inputs, whole.words[0].first_inputs)
+    assert parts.words[0].image.tolist() == whole.words[0].image.tolist()
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -8,6 +8,7 @@ from raycap.data.loader.batches import Batch
 from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import SHAPE, prepared_index
 from tests.models.skeleton_key import reference
+from tests.models.skeleton_key.reference import paper_decoding
 from tests.models.skeleton_key.reference import decode, losses_of, make
 
 VARIANTS = [{"decoder": "flat", "deep_output": True}, {}, {"post_word": True, "deep_output": True}]
@@ -26,7 +27,7 @@ def rows(index):
 @pytest.fixture(autouse=True)
 def any_second_choice(monkeypatch):
     """Random weights have no likely ones, and most tests need a known number of sentences."""
-    monkeypatch.setattr("raycap.models.skeleton_key.sentence_plan._SECOND_CHOICE_MARGIN", np.inf)
+    monkeypatch.setattr("raycap.models.skeleton_key.variants.paragraphs._SECOND_CHOICE_MARGIN", np.inf)
 
 
 def ending(index, **variant):
@@ -58,7 +59,7 @@ def test_batched_loss_and_gradients_equal_eq_9_one_sentence_at_a_time(index, row
 def test_a_paragraph_is_scored_by_its_words_and_is_the_same_alone(index, rows, variant):
     decoder = ending(index, **variant)
     wide = {"skeleton_beam": 8, "attribute_beam": 8, "skeleton_gamma": 0, "attribute_gamma": 0}
-    settings = DecodeConfig(stop_threshold=1, sentences=3, **wide)
+    settings = paper_decoding(stop_threshold=1, sentences=3, **wide)
     for features, found in zip(
         rows.features, decode(decoder, rows.features, settings), strict=True
     ):
@@ -73,16 +74,16 @@ def test_a_paragraph_is_scored_by_its_words_and_is_the_same_alone(index, rows, v
 def test_no_sentence_repeats_even_if_all_topics_are_alike(index, rows, variant):
     decoder = ending(index, **variant)
     decoder.skeleton.initial.weight.data.zero_()
-    for found in decode(decoder, rows.features, DecodeConfig(stop_threshold=1, sentences=5)):
+    for found in decode(decoder, rows.features, paper_decoding(stop_threshold=1, sentences=5)):
         assert len({tuple(part.words()) for part in found.parts.sentences()}) == 5
         assert found.parts.text().count(".") == 5 and found.parts.text().endswith(".")
 
 
 def test_a_repeat_without_a_likely_second_choice_is_dropped(index, rows, monkeypatch):
-    monkeypatch.setattr("raycap.models.skeleton_key.sentence_plan._SECOND_CHOICE_MARGIN", -np.inf)
+    monkeypatch.setattr("raycap.models.skeleton_key.variants.paragraphs._SECOND_CHOICE_MARGIN", -np.inf)
     decoder = ending(index)
     decoder.skeleton.initial.weight.data.zero_()
-    for found in decode(decoder, rows.features, DecodeConfig(stop_threshold=1, sentences=5)):
+    for found in decode(decoder, rows.features, paper_decoding(stop_threshold=1, sentences=5)):
         assert len(found.parts.sentences()) == 1 and len(found.attention) == len(
             found.parts.skeleton
         )
@@ -92,7 +93,7 @@ def test_the_stop_signal_ends_a_paragraph_at_the_threshold(index, rows):
     decoder, counts = ending(index), set()
     decoder.skeleton.topics.stop.weight.data.mul_(-3)  # So that it rises from step to step.
     for threshold in np.linspace(0, 1, 21):
-        found = decode(decoder, rows.features, DecodeConfig(stop_threshold=threshold, sentences=4))
+        found = decode(decoder, rows.features, paper_decoding(stop_threshold=threshold, sentences=4))
         for features, paragraph in zip(rows.features, found, strict=True):
             steps = reference.topic_steps(decoder.skeleton, reference.normalised(features), 4)
             stops = [n for n, (_, stop) in enumerate(steps) if n and stop > threshold]
@@ -103,7 +104,7 @@ def test_the_stop_signal_ends_a_paragraph_at_the_threshold(index, rows):
 
 def test_each_of_the_three_dials_moves_its_own_part(index, rows):
     decoder = make(index, level="paragraph")
-    base = DecodeConfig(stop_threshold=1, sentences=2, skeleton_gamma=-30, attribute_gamma=-30)
+    base = paper_decoding(stop_threshold=1, sentences=2, skeleton_gamma=-30, attribute_gamma=-30)
 
     def shape(**dials):
         [found] = decode(decoder, rows.features[:1], base.updated(**dials))

@@ -1,58 +1,72 @@
 """What would make the host wait for a GPU. The meta device has no values, so there it raises."""
 
+import numpy as np
 import pytest
 import torch
-from raycap.models.skeleton_key.attention import RowLayout
-from raycap.models.skeleton_key.attr_lstm import AttrLSTM
-from raycap.models.skeleton_key.sequence import PackedTokens
 
+from raycap.config import DecodeConfig
 from raycap.models.generation import search
 from raycap.models.generation.beam_search import beam_search
-from raycap.models.generation.config import PAD, GenerationConfig
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
-from raycap.models.skeleton_key.equations import SkelLSTM
-from raycap.models.skeleton_key.vocabulary import END, SPECIAL_TOKENS
+from raycap.models.skeleton_key.decoder import TeacherForcingOptions
+from raycap.models.skeleton_key.generator import Generator
+from raycap.models.skeleton_key.variants import new_decoder
+from raycap.models.skeleton_key.vocabulary import Vocabulary, WordCollator
+from raycap.text.decompose import Decomposition, ParsedCaption
 
-CONFIG = SkeletonKeyConfig(projection=8, embedding=8, hidden=8, attention=8, attribute_hidden=8)
+SIZES = {"projection": 8, "embedding": 8, "hidden": 8, "attention": 8, "attribute_hidden": 8}
+VOCABULARIES = {
+    "skeleton": Vocabulary(map(str, range(2000)), ["owl"]),
+    "attributes": Vocabulary(["a", "red"]),
+}
+FEATURES = np.zeros((2, 4, 12), np.float16)
 META = torch.device("meta")
 
 
-@pytest.fixture
-def lstm():
-    return SkelLSTM(2000, (4, 12), CONFIG).to(META)
+def on_meta(**settings):
+    config = SkeletonKeyConfig(**SIZES | settings)
+    return new_decoder(VOCABULARIES, FEATURES.shape[1:], config).to(META)
 
 
-def on_meta(layout):
-    fields = vars(layout).values()
-    return type(layout)(*(x.to(META) if torch.is_tensor(x) else x for x in fields))
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"attribute_context": False, "attribute_state": "final"},
+        {"attention": None, "attribute_state": "previous"},
+        {"sequence": "transformer"},
+        {"level": "paragraph"},
+    ],
+    ids=str,
+)
+def test_a_training_step_reads_no_value(settings):
+    decoder = on_meta(**settings)
+    decoder.post_word = not settings
+    long = ParsedCaption(Decomposition(["1", "owl"], [["a", "red"], []]))
+    short = ParsedCaption(Decomposition(["2"], [["a"]]))
+    targets = WordCollator(VOCABULARIES, 9)([[short, long], [long]])
+    options = TeacherForcingOptions(label_smoothing=0.1, scheduled_sampling=0.9)
+    losses = decoder(FEATURES, targets, np.ones(3, np.float32), options)
+    sum(loss for loss, _ in losses.values()).backward()
+    assert all(weights.grad is not None for weights in decoder.parameters())
 
 
-def test_training_reads_no_value_once_the_batch_is_laid_out(lstm, monkeypatch):
-    targets, image = torch.tensor([[5, 6, END], [7, END, PAD]]), torch.tensor([0, 1])
-    packing, slots = on_meta(PackedTokens.of(targets)), on_meta(RowLayout.of(image))
-    monkeypatch.setattr(RowLayout, "of", lambda _: slots)
-    trace = lstm(lstm.encode(torch.empty(2, 4, 12, device=META)), image.to(META), packing)
-    lstm.loss(trace.readout, packing)[0].backward()
-    assert all(weights.grad is not None for weights in lstm.parameters())
-    assert lstm.post_word_alpha(trace, packing.row).shape == (5, 4)
-
-
-def test_search_reads_values_only_to_drop_settled_groups(lstm, monkeypatch):
-    monkeypatch.setitem(search._STEPS_BETWEEN_DROPS, "meta", 4)
-    memory = lstm.eval().encode(torch.empty(2, 4, 12, device=META))
-    rules = GenerationConfig(SPECIAL_TOKENS, 0.1, 3, no_repeat=2)
-    tokens = torch.empty(5, dtype=torch.long, device=META)
-    barred = torch.empty(2, 1, 3, dtype=torch.long, device=META)
-    assert beam_search(
-        lstm, lstm.start(memory), tokens[:2], 3, rules, 2, barred
-    ).sequences.shape == (2, 2, 3)
-    attributes, first = AttrLSTM(9, 12, CONFIG).to(META).eval(), torch.empty(5, 8, device=META)
-    assert beam_search(attributes, attributes.start(first), tokens, 2, rules).sequences.shape == (
-        5,
-        1,
-        3,
-    )
+@torch.no_grad()
+@pytest.mark.parametrize("in_context", [False, True])
+def test_search_reads_values_only_to_drop_settled_groups(in_context, monkeypatch):
+    generator = Generator([on_meta(attribute_context=in_context).eval()])
+    settings = DecodeConfig(skeleton_words=2, attribute_words=1, no_repeat=2)
+    memories = generator.encode([FEATURES], settings)
+    sentences = generator.plan(memories, settings, 1)
+    model, state, first, config = generator.skeleton_search(memories, sentences, settings)
     with pytest.raises((RuntimeError, NotImplementedError), match="nonzero"):
-        beam_search(
-            lstm, lstm.start(memory), tokens[:2], 3, GenerationConfig(SPECIAL_TOKENS, 0.1, 4)
-        )
+        beam_search(model, state, first, 3, config)
+
+    monkeypatch.setitem(search._STEPS_BETWEEN_DROPS, "meta", 99)
+    barred = torch.empty(2, 1, 4, dtype=torch.long, device=META)
+    assert beam_search(model, state, first, 3, config, 2, barred).sequences.shape == (2, 2, 4)
+    [decoder] = generator.members
+    trace, tokens = decoder.read(memories[0], sentences.image, sentences.place, np.full((2, 1), 5))
+    words = decoder.skeleton_words(trace, tokens, decoder.alpha(trace, tokens))
+    model, state, first, config = generator.attribute_search([words], settings, [["2"], ["2"]])
+    assert beam_search(model, state, first, 2, config).sequences.shape == (2, 1, 3)

@@ -8,6 +8,7 @@ from raycap.errors import RaycapError
 from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import SHAPE, prepared_index
 from tests.models.skeleton_key import reference
+from tests.models.skeleton_key.reference import paper_decoding
 from tests.models.skeleton_key.reference import decode, losses_of, make
 
 
@@ -63,13 +64,13 @@ def test_work_in_small_pieces_gives_the_same_results(index, rows, post_word, mon
     def results():
         losses = losses_of(decoder, rows)
         total = sum(loss for loss, _ in losses.values())
-        scores = [found.score for found in decode(decoder, rows.features, DecodeConfig())]
+        scores = [found.score for found in decode(decoder, rows.features, paper_decoding())]
         return total, torch.autograd.grad(total, list(decoder.parameters())), torch.tensor(scores)
 
     whole = results()
-    monkeypatch.setattr("raycap.models.skeleton_key.attention._CACHED_NUMBERS", 200)
-    monkeypatch.setattr("raycap.models.skeleton_key.output._BLOCK_WORDS", 3)
-    monkeypatch.setattr("raycap.models.skeleton_key.skel_lstm._REFINED_LOGITS", 200)
+    monkeypatch.setattr("raycap.models.skeleton_key.layers._CACHED_NUMBERS", 200)
+    monkeypatch.setattr("raycap.models.skeleton_key.layers._BLOCK_WORDS", 3)
+    monkeypatch.setattr("raycap.models.skeleton_key.equations._REFINED_LOGITS", 200)
     torch.testing.assert_close(results(), whole)
 
 
@@ -86,7 +87,7 @@ def test_a_decoded_score_is_eq_7_of_its_caption(index, rows, variant):
     decoder = make(index, **variant)
     for lstm in decoder.children():
         lstm.output.bias.data[END] += 5  # So that every sequence ends within its limit.
-    settings = DecodeConfig(skeleton_beam=8, attribute_beam=8, attribute_gamma=0.3)
+    settings = paper_decoding(skeleton_beam=8, attribute_beam=8, attribute_gamma=0.3)
     for features, found in zip(
         rows.features, decode(decoder, rows.features, settings), strict=True
     ):
@@ -100,7 +101,7 @@ def test_a_decoded_score_is_eq_7_of_its_caption(index, rows, variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_an_image_gets_the_same_caption_alone_and_in_a_batch(index, rows, variant):
-    decoder, settings = make(index, **variant), DecodeConfig(skeleton_gamma=1.0)
+    decoder, settings = make(index, **variant), paper_decoding(skeleton_gamma=1.0)
     together = [found.parts for found in decode(decoder, rows.features, settings)]
     assert together == [decode(decoder, one[None], settings)[0].parts for one in rows.features]
     assert len({tuple(parts.words()) for parts in together}) > 1
@@ -110,7 +111,7 @@ def test_each_gamma_moves_its_own_part(index, rows):
     decoder = make(index)
 
     def parts_at(**gammas):
-        return [found.parts for found in decode(decoder, rows.features, DecodeConfig(**gammas))]
+        return [found.parts for found in decode(decoder, rows.features, paper_decoding(**gammas))]
 
     bare, rich = parts_at(attribute_gamma=-30), parts_at(attribute_gamma=30)
     assert [parts.skeleton for parts in bare] == [parts.skeleton for parts in rich]
@@ -121,7 +122,7 @@ def test_each_gamma_moves_its_own_part(index, rows):
 
 
 def test_the_word_table_follows_the_weights(index, rows):
-    decoder, other, settings = make(index), make(index), DecodeConfig()
+    decoder, other, settings = make(index), make(index), paper_decoding()
     decode(decoder, rows.features, settings)
     other.skeleton.word_gates.embedding.weight.data.neg_()
     decoder.load_state_dict(other.state_dict())
@@ -135,10 +136,10 @@ def test_a_diverged_model_says_so(index, rows):
     decoder = make(index)
     decoder.skeleton.output.weight.data.fill_(torch.nan)
     with pytest.raises(RaycapError, match="not finite"):
-        decode(decoder, rows.features, DecodeConfig())
+        decode(decoder, rows.features, paper_decoding())
 
 
-@pytest.mark.parametrize("variant", VARIANTS[:4])
+@pytest.mark.parametrize("variant", [*VARIANTS[:4], {"attribute_context": True}, VARIANTS[-2]])
 def test_bf16_autocast_stays_close_to_fp32(index, rows, variant, monkeypatch):
     """GPUs run under this autocast; on a CPU it at least shows that the dtypes agree."""
 
@@ -153,5 +154,4 @@ def test_bf16_autocast_stays_close_to_fp32(index, rows, variant, monkeypatch):
     for part in exact:
         assert rough[part][0].item() == pytest.approx(exact[part][0].item(), rel=0.03)
     monkeypatch.setattr("raycap.models.skeleton_key.generator.autocast", bf16)
-    monkeypatch.setattr("raycap.models.skeleton_key.attribute_pass.autocast", bf16)
-    assert all(found.parts.skeleton for found in decode(decoder, rows.features, DecodeConfig()))
+    assert all(found.parts.skeleton for found in decode(decoder, rows.features, paper_decoding()))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from raycap.models.skeleton_key.output import OutputLayer
+from raycap.models.skeleton_key.layers import OutputLayer, tanh_
 
 
 @pytest.mark.parametrize("spread", [1, 3000])  # The second makes most probabilities underflow.
@@ -22,3 +22,9 @@ def test_logits_loss_and_gradients_are_torchs_own(spread, smoothing):
     torch.testing.assert_close(*(torch.autograd.grad(loss @ scale, inputs) for loss in losses))
     with torch.no_grad():
         torch.testing.assert_close(layer(readout.view(3, 3, 6)), logits.view(3, 3, -1))
+
+
+@torch.no_grad()
+def test_the_tanh_that_decodes_is_torchs():
+    x = torch.tensor([-1e30, -50, -2, -1e-3, 0, 0.5, 9, 50, 1e30])
+    torch.testing.assert_close(tanh_(x.clone()), x.tanh(), rtol=0, atol=2e-7)
