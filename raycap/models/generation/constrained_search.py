@@ -158,7 +158,7 @@ class ConstrainedSearch(Generic[C]):
         gain = search.score_tokens(logits, so_far, groups, config)
         if rows := [row for row, beam in enumerate(beams) if not beam.is_free]:
             # No rule of the family may stop the user's words.
-            no_rules = replace(config, rules=None, adjust=None)
+            no_rules = replace(config, rules=None, bonus=None, adjust=None)
             unmasked = search.score_tokens(logits[rows], so_far[rows], groups[rows], no_rules)
             gain[rows] = gain[rows].where(gain[rows] > NEG_INF, unmasked)
         allowed = gain.clone()

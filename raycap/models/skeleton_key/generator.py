@@ -9,7 +9,7 @@ Each pass has its own beam and γ. A flat decoder has only the first.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,18 +22,24 @@ from raycap.models.devices import autocast
 from raycap.models.generation.beam_search import beam_search
 from raycap.models.generation.config import GenerationConfig
 from raycap.models.generation.sampling import NucleusSampler, sample
-from raycap.models.generation.search import SearchOutput, ensemble_of
+from raycap.models.generation.search import NEG_INF, SearchOutput, ensemble_of
 from raycap.models.outputs import Hypothesis, best_first
 from raycap.models.skeleton_key.decoder import Decoder
 from raycap.models.skeleton_key.sequences import Memory, SkeletonWords
 from raycap.models.skeleton_key.vocabulary import END, SPECIAL_TOKENS, START, Vocabulary
-from raycap.models.skeleton_key.word_rules import WordRules, has_repeat, through_sentences
+from raycap.models.skeleton_key.word_rules import (
+    Attributes,
+    WordRules,
+    least_repeating,
+    repeats_in,
+    through_sentences,
+)
 from raycap.text.decompose import Decomposition
 
 Features = Sequence[np.ndarray | Tensor]  # [images, L, channels] for each member of an ensemble.
 Search = tuple[Any, Any, Tensor, GenerationConfig]  # A model, its state, first tokens and config.
-Attributes = tuple[list[list[str]], float]  # Those of each word of a skeleton, and their score.
 
+_OTHER_PHRASES = 8  # Tried for each word of a caption that repeats itself.
 _BATCH = 64  # Images. Enough for fast matrix products.
 # The numbers that one search may hold: 512 MB. Usual settings need a tenth for a batch.
 _MAX_NUMBERS = 1 << 27
@@ -208,22 +214,19 @@ class Generator:
         self, words: list[SkeletonWords], skeletons: list[list[str]], settings: DecodeConfig
     ) -> list[Attributes]:
         if self.members[0].attributes.reads_sentences:
-            return self.search_attributes(words, settings, skeletons)
+            return [best for best, *_ in self.search_attributes(words, settings, skeletons)]
         by_word = iter(self.search_attributes([x.apart() for x in words], settings))
-        found, repeating = [], []
-        for number, skeleton in enumerate(skeletons):
-            of_words = list(islice(by_word, len(skeleton)))
-            attributes = [phrase for (phrase,), _ in of_words]
-            found.append((attributes, sum(score for _, score in of_words)))
-            merged = Decomposition(skeleton, attributes).words()
-            if settings.no_repeat and has_repeat(merged, settings.no_repeat):
-                repeating.append(number)
-        # Only a search through the whole sentence sees a repeat that spans skeleton words.
-        words = [x[np.array(repeating, int)] for x in words]
-        again = self.search_attributes(words, settings, [skeletons[n] for n in repeating])
-        for number, better in zip(repeating, again, strict=True):
-            found[number] = better
-        return found
+        chosen = [[next(by_word)[0] for _ in skeleton] for skeleton in skeletons]
+        if size := settings.no_repeat:
+            # Words that are described apart cannot see a repeat that spans them.
+            pairs = zip(skeletons, chosen, strict=True)
+            repeating = np.flatnonzero([repeats_in(skeleton, x, size) for skeleton, x in pairs])
+            words = [x[repeating].apart() for x in words]
+            others = iter(self.search_attributes(words, settings, count=_OTHER_PHRASES))
+            for n in repeating:
+                choices = [[best, *next(others)] for best in chosen[n]]
+                chosen[n] = least_repeating(skeletons[n], choices, size)
+        return [([x for (x,), _ in some], sum(score for _, score in some)) for some in chosen]
 
     @torch.no_grad()
     def search_attributes(
@@ -231,19 +234,22 @@ class Generator:
         words: list[SkeletonWords],
         settings: DecodeConfig,
         skeletons: list[list[str]] | None = None,
-    ) -> list[Attributes]:
-        """Search each word by itself, as in the paper, or through each of the `skeletons`."""
-        lengths, beam = words[0].lengths, settings.attribute_beam
+        count: int = 1,
+    ) -> list[list[Attributes]]:
+        """Up to `count` results for each word, as in the paper, or for each of the `skeletons`."""
+        lengths, beam = words[0].lengths, max(settings.attribute_beam, count)
         longest = lengths.max(initial=0) * (2 * settings.attribute_words + 1)
-        found = []
+        results = []
         for rows in _chunks(len(lengths), beam * self._numbers_per_row("attributes", longest)):
             heads = [skeletons[row] for row in rows] if skeletons else None
             with autocast(self.device):
                 search = self.attribute_search([x[rows] for x in words], settings, heads)
-                best = _run(search, settings, beam, keep=1)
-            found += zip(best.sequences[:, 0].tolist(), best.scores[:, 0].tolist(), strict=True)
-        pairs = zip(found, lengths.tolist(), strict=True)
-        return [(self._phrases(tokens)[:length], score) for (tokens, score), length in pairs]
+                found = _run(search, settings, beam, count)
+            sequences, scores = found.sequences.tolist(), found.scores.tolist()
+            for n, length in enumerate(lengths[rows]):
+                scored = zip(sequences[n], scores[n], strict=True)
+                results.append([(self._phrases(x)[:length], y) for x, y in scored if y != NEG_INF])
+        return results
 
     def attribute_search(
         self, words: list[SkeletonWords], settings: DecodeConfig, skeletons: list[list[str]] | None

@@ -13,7 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from raycap.models.generation.config import PAD, GenerationConfig, SpecialTokens
 from raycap.models.generation.search import NEG_INF, repeats
 from raycap.models.skeleton_key.vocabulary import END, START, UNKNOWN, Vocabulary, is_in
+from raycap.text.decompose import Decomposition
 from raycap.text.word_counts import FUNCTION_WORDS
+
+Attributes = tuple[list[list[str]], float]  # Those of some skeleton words, and their score.
 
 _REPEAT_COST = 30.0  # Finite, as a skeleton may leave no way around a repeat.
 _WORDS_OF_HEADROOM = 8
@@ -90,6 +93,7 @@ def through_sentences(
     return replace(
         config,
         tokens=SpecialTokens(end=START, suppressed=(UNKNOWN,)),
+        gamma=0,  # END is now an ordinary token, so only `bonus` knows which ones earn γ.
         max_length=max(map(len, skeletons)) * (2 * rules.max_words + 1),
         no_repeat=0,
         rules=sentence_rules,
@@ -97,7 +101,19 @@ def through_sentences(
     )
 
 
-def has_repeat(words: Sequence[str], size: int) -> bool:
-    """Whether a run of `size` words occurs twice."""
+def repeats_in(skeleton: list[str], chosen: list[Attributes], size: int) -> int:
+    """How many runs of `size` words recur, in as much of the caption as has its attributes."""
+    phrases = [phrase for (phrase,), _ in chosen]
+    words = Decomposition(skeleton[: len(phrases)], phrases).words()
     runs = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
-    return len(set(runs)) < len(runs)
+    return len(runs) - len(set(runs))
+
+
+def least_repeating(
+    skeleton: list[str], choices: list[list[Attributes]], size: int
+) -> list[Attributes]:
+    """For each skeleton word in order, the first of its choices that repeats least."""
+    chosen: list[Attributes] = []
+    for options in choices:
+        chosen.append(min(options, key=lambda x: repeats_in(skeleton, [*chosen, x], size)))
+    return chosen

@@ -7,17 +7,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from raycap.config import DecodeConfig
 from raycap.data.cache.index import first_images
 from raycap.errors import RaycapError
 from raycap.models.generation.constrained_search import ABRUPTNESS, LIKELY_ENDING
 from raycap.models.generation.constraints import Constraints, dangles
 from raycap.models.outputs import as_asked
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
-from raycap.models.skeleton_key.constrained.rules import PartialAttributes, Rules
 from raycap.models.skeleton_key.constrained.given_words import Reader, Slot
+from raycap.models.skeleton_key.constrained.rules import PartialAttributes, Rules
 from raycap.models.skeleton_key.model import SkeletonKeyModel
-from raycap.models.skeleton_key.vocabulary import END, Vocabulary
+from raycap.models.skeleton_key.vocabulary import END, UNKNOWN, Vocabulary
 from raycap.text.decompose import Decomposition
 from raycap.text.style import DecisionList, Style
 from raycap.text.tokens import normalise
@@ -98,9 +97,11 @@ def test_scores_are_the_models_own_with_forced_words(features, kind):
     assert found.log_p == pytest.approx(log_p.item(), abs=1e-3)
 
 
-def test_a_given_attribute_beyond_the_limit_earns_gamma_too(features):
+def test_an_attribute_read_as_the_unknown_token_earns_gamma_too(features):
     model = make(features, rare=False)
-    found = best(model, features, prefix="A small red dog", attribute_words=1)
+    model.decoder.attributes.output.bias.data[UNKNOWN] += 9  # Likelier than any stand-in.
+    found = best(model, features, prefix="A blue dog")
+    assert found.parts.attributes[0] == ["a", "blue"]
     log_p = sum(reference.log_probability(model.decoder, features[0], found.parts).values())
     assert found.log_p == pytest.approx(log_p.item(), abs=1e-3)
 
@@ -150,7 +151,13 @@ def test_clothes_are_offered_before_a_verb_but_not_before_the_next_noun(features
     as_head, as_attribute = reader.of_phrase("shirt")
     assert as_head.slots and not as_attribute.slots
     rules = Rules(Constraints(SETTINGS), reader.vocabularies["attributes"], None)
-    fields = {"rules": rules, "room": 9, "seen": (), "unmet": (as_attribute.rest,), "has_choice": True}
+    fields = {
+        "rules": rules,
+        "room": 9,
+        "seen": (),
+        "unmet": (as_attribute.rest,),
+        "has_choice": True,
+    }
     for head, expected in {"runs": [("shirt",), ()], "ball": [()]}.items():
         moves = PartialAttributes(slots=(Slot(head),), **fields).moves()
         assert [caption.current for _, caption in moves] == expected

@@ -5,18 +5,16 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from tests.models.test_generation import repeats
 
-from raycap.config import DecodeConfig
-from raycap.models.skeleton_key.variants import new_generator
 from raycap.models.skeleton_key.model import SkeletonKeyModel
+from raycap.models.skeleton_key.variants import new_generator
 from raycap.models.skeleton_key.vocabulary import END, START, Vocabulary, WordCollator
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.word_counts import FUNCTION_WORDS
 from tests.datasets import prepared_index, small_config
 from tests.models.skeleton_key import reference
-from tests.models.skeleton_key.reference import paper_decoding
-from tests.models.skeleton_key.reference import decode, losses_of, make
+from tests.models.skeleton_key.reference import decode, losses_of, make, paper_decoding
+from tests.models.test_generation import repeats
 
 RARE = {"text.rare_words": True, "text.skeleton_threshold": 30, "text.attribute_threshold": 25}
 KINDS = [{}, RARE, {"sequence": "transformer"}, {"attention": None}, {"projection": None}]
@@ -147,7 +145,9 @@ def test_the_attribute_dial_leaves_the_skeleton_and_works_in_an_ensemble(index, 
     low, high = (decode(decoder, rows.features, paper_decoding(attribute_gamma=x)) for x in (-3, 3))
     assert [x.parts.skeleton for x in low] == [x.parts.skeleton for x in high]
     assert sum(len(x.parts.words()) for x in low) < sum(len(x.parts.words()) for x in high)
-    twice = new_generator([decoder] * 2).generate([rows.features] * 2, paper_decoding(attribute_gamma=3))
+    twice = new_generator([decoder] * 2).generate(
+        [rows.features] * 2, paper_decoding(attribute_gamma=3)
+    )
     assert [x.parts for (x,) in twice] == [x.parts for x in high]
 
 

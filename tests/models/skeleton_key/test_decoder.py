@@ -2,14 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from raycap.config import DecodeConfig
 from raycap.data.cache.index import first_images
 from raycap.errors import RaycapError
 from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import SHAPE, prepared_index
 from tests.models.skeleton_key import reference
-from tests.models.skeleton_key.reference import paper_decoding
-from tests.models.skeleton_key.reference import decode, losses_of, make
+from tests.models.skeleton_key.reference import decode, losses_of, make, paper_decoding
 
 
 @pytest.fixture(scope="module")

@@ -11,12 +11,11 @@ from raycap.data.cache.index import first_images
 from raycap.errors import RaycapError
 from raycap.models.skeleton_key import generator
 from raycap.models.skeleton_key.variants import new_generator
-from tests.models.test_generation import repeats
 from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import prepared_index
 from tests.models.skeleton_key import reference
-from tests.models.skeleton_key.reference import paper_decoding
-from tests.models.skeleton_key.reference import decode, make
+from tests.models.skeleton_key.reference import decode, make, paper_decoding
+from tests.models.test_generation import repeats
 
 SETTINGS = paper_decoding(skeleton_gamma=0.5, attribute_gamma=0.4, skeleton_words=30)
 KINDS = [{}, {"decoder": "flat"}, {"sequence": "transformer"}, {"level": "paragraph"}]

@@ -2,14 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from raycap.config import DecodeConfig, Phase
+from raycap.config import Phase
 from raycap.data.cache.index import first_images
 from raycap.data.loader.batches import Batch
 from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import SHAPE, prepared_index
 from tests.models.skeleton_key import reference
-from tests.models.skeleton_key.reference import paper_decoding
-from tests.models.skeleton_key.reference import decode, losses_of, make
+from tests.models.skeleton_key.reference import decode, losses_of, make, paper_decoding
 
 VARIANTS = [{"decoder": "flat", "deep_output": True}, {}, {"post_word": True, "deep_output": True}]
 
@@ -27,7 +26,9 @@ def rows(index):
 @pytest.fixture(autouse=True)
 def any_second_choice(monkeypatch):
     """Random weights have no likely ones, and most tests need a known number of sentences."""
-    monkeypatch.setattr("raycap.models.skeleton_key.variants.paragraphs._SECOND_CHOICE_MARGIN", np.inf)
+    monkeypatch.setattr(
+        "raycap.models.skeleton_key.variants.paragraphs._SECOND_CHOICE_MARGIN", np.inf
+    )
 
 
 def ending(index, **variant):
@@ -80,7 +81,9 @@ def test_no_sentence_repeats_even_if_all_topics_are_alike(index, rows, variant):
 
 
 def test_a_repeat_without_a_likely_second_choice_is_dropped(index, rows, monkeypatch):
-    monkeypatch.setattr("raycap.models.skeleton_key.variants.paragraphs._SECOND_CHOICE_MARGIN", -np.inf)
+    monkeypatch.setattr(
+        "raycap.models.skeleton_key.variants.paragraphs._SECOND_CHOICE_MARGIN", -np.inf
+    )
     decoder = ending(index)
     decoder.skeleton.initial.weight.data.zero_()
     for found in decode(decoder, rows.features, paper_decoding(stop_threshold=1, sentences=5)):
@@ -93,7 +96,9 @@ def test_the_stop_signal_ends_a_paragraph_at_the_threshold(index, rows):
     decoder, counts = ending(index), set()
     decoder.skeleton.topics.stop.weight.data.mul_(-3)  # So that it rises from step to step.
     for threshold in np.linspace(0, 1, 21):
-        found = decode(decoder, rows.features, paper_decoding(stop_threshold=threshold, sentences=4))
+        found = decode(
+            decoder, rows.features, paper_decoding(stop_threshold=threshold, sentences=4)
+        )
         for features, paragraph in zip(rows.features, found, strict=True):
             steps = reference.topic_steps(decoder.skeleton, reference.normalised(features), 4)
             stops = [n for n, (_, stop) in enumerate(steps) if n and stop > threshold]

@@ -150,7 +150,7 @@ class _SentenceSearch:
             free = self.generator.search_attributes(words, self.settings, heads)
             found = [
                 [replace(beam, rank=min(beam.rank - score, 0)) for beam in beams]
-                for beams, (_, score) in zip(found, free, strict=True)
+                for beams, [(_, score)] in zip(found, free, strict=True)
             ]
         return [
             self._described(*x, beams[0]) for x, beams in zip(bare, found, strict=True) if beams
