@@ -20,7 +20,7 @@ from raycap.data.readers.table import CaptionTable
 from raycap.data.rejects import ReadStats
 from raycap.data.samples import SPLITS, BadSample, Entry, Problem, Sample, warn_problems
 from raycap.data.shards import DamagedShard, Shard, read_shard
-from raycap.data.shards.sample_texts import unused_warning
+from raycap.data.shards.members import unused_warning
 from raycap.data.shards.shard_set import ShardSet, as_problem, check_size
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError

@@ -15,7 +15,7 @@ from raycap.cli.options import Address, Model, Prompt
 from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.runtime import Cluster, Pool
-from raycap.runtime.shared_disk import require_shared
+from raycap.runtime.nodes import require_shared
 from raycap.storage import Location
 from raycap.web.server.schema import ServerOptions
 

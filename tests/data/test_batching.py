@@ -10,7 +10,7 @@ from raycap.config import DataConfig
 from raycap.data import batching
 from raycap.data.batching import bounded_batches
 from raycap.data.cache import CachedSample
-from raycap.data.loader.pixels import PixelLoader
+from raycap.data.loader import PixelLoader
 from raycap.data.shards import Shard, read_shard
 from raycap.storage import Location
 from tests.datasets import image_bytes, write_tar
