@@ -172,8 +172,8 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
     assign_splits(entries, config)
     stats = ReadStats.of_shards(len(entries), rejects)
     warnings += _limit_warnings(stats, rejects, config)
-    if found.account and not (rejects or damages or quick):
-        stats = found.account
+    if found.read_stats and not (rejects or damages or quick):
+        stats = found.read_stats
     problems = [*found.problems, *map(as_problem, damages), *rejects]
     damage = damages[0] if damages and not config.skip_damaged else None
     shared = findings.find_split_leaks(usable)

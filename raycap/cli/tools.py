@@ -39,8 +39,8 @@ def ingest(
 
     written = ingest(data, Location.of(out), options.config().data, overwrite)
     warn_problems(written.problems, written.warnings)
-    if written.account and written.problems:
-        say(f"ingest: {written.account}")
+    if written.read_stats and written.problems:
+        say(f"ingest: {written.read_stats}")
     count = sum(shard.samples or 0 for shard in written.shards)
     print(f"{count:,} images in {len(written.shards):,} shards in {out}")
 

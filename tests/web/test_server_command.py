@@ -100,7 +100,7 @@ def test_the_command_batches_refuses_keeps_to_loopback_and_ends(command, model, 
 def test_on_a_cluster_it_is_a_serve_application_until_the_command_ends(model):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    with LocalCluster({}) as cluster:
+    with LocalCluster({"RAY_AUTH_MODE": "token"}) as cluster:
         cluster.add_worker()
         command = cluster.raycap("serve", model, "--port", port, "--allow-host=proxy.example")
         command.wait_for(f"Serving at {url}")
