@@ -35,7 +35,7 @@ def shares_in_boxes(run: RunFolder, data: Path, split: str = "test") -> dict[str
                 if boxes := [o["box"] for o in objects if word in (o["kind"], plural(o["kind"]))]:
                     cover = _cover(boxes, data / row.entry.file_name, round(len(alpha) ** 0.5))
                     rows[kind].append((alpha @ cover, cover[alpha.argmax()] > 0.5, cover.mean()))
-    return {kind: np.array(own) for kind, own in rows.items()}
+    return {kind: np.array(values) for kind, values in rows.items()}
 
 
 def _maps(
@@ -45,8 +45,8 @@ def _maps(
         maps = [{"attention": alpha} for alpha in caption.attention]
     else:
         maps = [step.maps for step in model.attention_steps(features[None], caption)]
-    for word, own in zip(caption.parts.skeleton, maps, strict=True):
-        yield from ((word, kind, alpha) for kind, alpha in own.items())
+    for word, by_kind in zip(caption.parts.skeleton, maps, strict=True):
+        yield from ((word, kind, alpha) for kind, alpha in by_kind.items())
 
 
 def _cover(boxes: list[list[int]], image: Path, side: int) -> np.ndarray:

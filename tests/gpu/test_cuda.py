@@ -80,10 +80,10 @@ def test_encoding_and_beam_search_find_what_the_cpu_finds(new_plan, device):
     np.testing.assert_allclose(found, features, atol=BF16 * np.abs(features).max())
     theirs = plan.best_model().generate(features, settings, 3)
     ours = plan.best_model().to(device).generate(features, settings, 3)
-    for own, reference in zip(ours, theirs, strict=True):
+    for captions, reference in zip(ours, theirs, strict=True):
         # Rounding may swap captions that are nearly level.
-        assert own[0].score == pytest.approx(reference[0].score, rel=BF16, abs=BF16)
-        assert own[0].text in [caption.text for caption in reference]
+        assert captions[0].score == pytest.approx(reference[0].score, rel=BF16, abs=BF16)
+        assert captions[0].text in [caption.text for caption in reference]
 
 
 @pytest.mark.parametrize("ends_on_cpu", [False, True])

@@ -81,7 +81,7 @@ def _best_continuations(gains: Tensor, scores: Tensor, beam: int) -> tuple[Tenso
 
 
 def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, which is slow on long rows: the largest lie in the blocks of the largest maxima."""
+    """`topk`, which is slow on long rows. The largest lie in the blocks of the largest maxima."""
     size, device = values.shape[-1], values.device
     if size < 4 * count * _BLOCK:
         return values.topk(count)

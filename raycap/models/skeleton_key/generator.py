@@ -171,11 +171,12 @@ class Generator:
         """
         alphas, chunks = [], []
         for rows in _chunks(len(tokens), tokens.shape[1] * self._numbers_per_word()):
-            image, place, words = sentences.image[rows], sentences.place[rows], []
+            image, place = sentences.image[rows], sentences.place[rows]
+            words: list[SkeletonWords] = []
             for member, memory in zip(self.members, memories, strict=True):
                 trace, ends = member.read(memory, image, place, tokens[rows])
                 alpha = member.alpha(trace, ends)  # Eq. 1 or Eq. 6
-                if not words:
+                if not words:  # The first member.
                     alphas.append(alpha.float().cpu().numpy())
                 if self.is_flat:
                     break

@@ -1,7 +1,14 @@
 """Stock operations in forms that are faster on a CPU. They change no result, but for rounding.
 
-Each names what the `train_step` or `beam_search` benchmark would lose without it, on one core of
-an AMD EPYC. A GPU takes torch's own operations, but for the table of `WordGates`.
+Without each, the benchmarks take this much longer on one core of an AMD EPYC:
+
+    tanh_              17% in `beam_search`
+    _linear_in_blocks  12% in `beam_search`
+    WordGates' table    9% in `beam_search`
+    in_pieces           4% in `beam_search`, and 10% in a training step of the default model
+    _CrossEntropy      13% in `train_step`
+
+A GPU uses the table too, and otherwise torch's own operations.
 """
 
 from collections.abc import Callable

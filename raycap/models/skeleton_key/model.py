@@ -12,7 +12,7 @@ from torch import Tensor
 
 from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
 from raycap.data.cache import DatasetIndex, sample_of
-from raycap.data.loader.batches import Batch
+from raycap.data.loader import Batch
 from raycap.errors import RaycapError
 from raycap.migrations import read_stored, write_stored
 from raycap.models.base import AllGather, CaptionModel, Ensemble, References

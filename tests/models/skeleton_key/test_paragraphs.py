@@ -4,7 +4,7 @@ import torch
 
 from raycap.config import Phase
 from raycap.data.cache.index import first_images
-from raycap.data.loader.batches import Batch
+from raycap.data.loader import Batch
 from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import SHAPE, prepared_index
 from tests.models.skeleton_key import reference
