@@ -12,14 +12,14 @@ from pydantic import model_validator
 
 from raycap.config import Count
 from raycap.errors import RaycapError, first_line
+from raycap.machine import require_memory
 from raycap.models.devices import runs_on_bf16_cpu
-from raycap.models.requirements import require_memory
-from raycap.models.vision.description import EncoderDescription
+from raycap.models.vision.encoder import EncoderDescription
 from raycap.models.vlm.download import read_config, trusts_remote_code
 from raycap.models.vlm.template import Template
 from raycap.models.weights import verify
 from raycap.storage import Location, fingerprint
-from raycap.storage.mirror import local_copy
+from raycap.storage.lock import local_copy
 
 transformers.utils.logging.disable_progress_bar()
 

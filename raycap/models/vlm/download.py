@@ -9,11 +9,11 @@ import transformers
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from raycap.errors import RaycapError, first_line
+from raycap.machine import require_disk, require_memory
 from raycap.models import hub
-from raycap.models.requirements import require_disk, require_memory
 from raycap.progress import say
 from raycap.storage import Location, fingerprint
-from raycap.storage.mirror import local_copy
+from raycap.storage.lock import local_copy
 
 # Consent is the user's, so it is no setting: a downloaded model's files could grant that.
 TRUST_VARIABLE = "RAYCAP_TRUST_REMOTE_CODE"

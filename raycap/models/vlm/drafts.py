@@ -7,7 +7,7 @@ from functools import cached_property
 from raycap.models.generation.constrained_search import Draft, Forced
 from raycap.models.generation.constraints import Constraints, dangles, holds, is_in_word, words_of
 from raycap.models.vlm.template import Template
-from raycap.text.endings import sentence_ends
+from raycap.text.sentences import sentence_ends
 from raycap.text.tokens import is_unspaced
 
 Tokens = tuple[int, ...]

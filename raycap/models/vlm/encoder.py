@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from raycap.config import EncoderConfig, ModelConfig
 from raycap.data.loader.pixels import Transform
 from raycap.errors import RaycapError
-from raycap.memory import release_freed_memory
+from raycap.machine import release_freed_memory
 from raycap.models.devices import autocast
 from raycap.models.vision import int8
-from raycap.models.vision.description import DESCRIPTION
-from raycap.models.vision.encoder import ImageEncoder, as_features
-from raycap.models.vision.vit_layers import keep_tokens_contiguous
+from raycap.models.vision.backbones import keep_tokens_contiguous
+from raycap.models.vision.encoder import DESCRIPTION, ImageEncoder, as_features
 from raycap.models.vlm import image_tokens, images
 from raycap.models.vlm.backbone import Backbone
 from raycap.models.vlm.config import VLMConfig

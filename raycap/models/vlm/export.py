@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from raycap.errors import RaycapError
+from raycap.machine import require_disk
 from raycap.models.folder import ModelFolder
-from raycap.models.requirements import require_disk
 from raycap.models.vlm.backbone import Backbone
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.vlm.lora import add_adapters

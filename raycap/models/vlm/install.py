@@ -11,7 +11,7 @@ import transformers
 from raycap.config import EncoderConfig
 from raycap.data.images import PIXELS_VERSION
 from raycap.errors import RaycapError, first_line
-from raycap.models.vision.description import DESCRIPTION, FORMAT_VERSION
+from raycap.models.vision.encoder import DESCRIPTION, FORMAT_VERSION
 from raycap.models.vision.int8 import can_quantize
 from raycap.models.vlm.backbone import load_network, load_processor
 from raycap.models.vlm.config import VLMConfig
@@ -21,7 +21,7 @@ from raycap.models.vlm.probe import probe
 from raycap.models.vlm.template import Template
 from raycap.models.weights import checksums_of
 from raycap.storage import Location, fingerprint
-from raycap.storage.mirror import cached_folder
+from raycap.storage.lock import cached_folder
 
 # Raise it when the same model and image give other features.
 _FEATURES_VERSION = 1

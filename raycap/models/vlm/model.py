@@ -16,12 +16,11 @@ from torch.nn import functional as F
 from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
 from raycap.data.cache import DatasetIndex, first_images
 from raycap.data.loader.batches import Batch, Collator
-from raycap.memory import release_freed_memory
+from raycap.machine import release_freed_memory
 from raycap.models.base import FORMAT_VERSION, CaptionModel
 from raycap.models.devices import autocast, to_device
 from raycap.models.generation.constrained_search import ConstrainedSearch
-from raycap.models.generation.constraints import Constraints
-from raycap.models.generation.enforcement import Ranked, enforce, shown
+from raycap.models.generation.constraints import Constraints, Ranked, enforce, shown
 from raycap.models.generation.sampling import NucleusSampler
 from raycap.models.outputs import Hypothesis, Losses, ModelDescription, best_first
 from raycap.models.vlm.backbone import Backbone
@@ -36,11 +35,10 @@ from raycap.models.vlm.plain_path import PlainPath
 from raycap.models.vlm.steering import Scored, Steering, token_roles
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
-from raycap.text.endings import whole_sentences
 from raycap.text.parsers import Parser, load_parser
-from raycap.text.roles import WordRoles
-from raycap.text.sentences import split_sentences
+from raycap.text.sentences import split_sentences, whole_sentences
 from raycap.text.tokens import normalise
+from raycap.text.word_counts import WordRoles
 
 DEFAULT_MAX_TOKENS = 64
 _IMAGES_FOR_LENGTH = 1000

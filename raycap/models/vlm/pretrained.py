@@ -12,8 +12,8 @@ from raycap.models.vlm.encoder import VLMEncoder
 from raycap.models.vlm.model import DEFAULT_MAX_TOKENS, write_roles
 from raycap.models.weights import write_tensors
 from raycap.storage import Location, fingerprint
-from raycap.storage.mirror import cached_folder
-from raycap.text.roles import WordRoles
+from raycap.storage.lock import cached_folder
+from raycap.text.word_counts import WordRoles
 
 _SIZE = 512  # As in the vlm recipe, with which it then shares features.
 

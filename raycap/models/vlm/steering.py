@@ -13,7 +13,7 @@ from raycap.config import DecodeConfig
 from raycap.models.generation.config import GenerationConfig, SpecialTokens
 from raycap.models.generation.search import NEG_INF, repeats
 from raycap.models.vlm.template import Template
-from raycap.text.endings import sentence_ends
+from raycap.text.sentences import sentence_ends
 
 Scored = tuple[list[int], float]  # A caption's tokens, without the end token, and its score.
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 import transformers
 
-from raycap.commands.export import export
+from raycap.cli.tools import export
 from raycap.config import DecodeConfig, Phase
 from raycap.data.loader.batches import Batch
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition, ParsedCaption
-from raycap.text.endings import whole_sentences
+from raycap.text.sentences import whole_sentences
 from tests.models.vlm.tiny import ARCHITECTURES, FAST, build, encoded, photos
 
 PROMPT = "Two children."

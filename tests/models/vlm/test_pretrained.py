@@ -15,14 +15,14 @@ from typer.testing import CliRunner
 
 from raycap import Captioner, RaycapError
 from raycap.cli import app
-from raycap.commands.export import export
+from raycap.cli.tools import export
 from raycap.config import EncoderConfig
 from raycap.models.vision import int8
 from raycap.models.vlm import images
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.vlm.encoder import VLMEncoder
 from raycap.recipes import load_config
-from raycap.runtime.capacity import Capacity, Nodes
+from raycap.runtime.pools import Capacity, Nodes
 from tests.models.vlm.tiny import build, encoded, photos, saved
 from tests.served import png, serving, tiny_model
 

@@ -5,7 +5,7 @@ import torch
 
 from raycap.config import DecodeConfig
 from raycap.models.vlm.steering import Steering, token_roles
-from raycap.text.roles import WordRoles
+from raycap.text.word_counts import WordRoles
 from tests.models.vlm.tiny import build
 
 END = 2

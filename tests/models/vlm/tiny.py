@@ -14,7 +14,7 @@ from raycap.config import EncoderConfig
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.vlm.encoder import VLMEncoder
 from raycap.models.vlm.model import VLM
-from raycap.text.roles import WordRoles
+from raycap.text.word_counts import WordRoles
 
 SIZE = 64
 TEXT = """What does this image show? Answer in one sentence. User: Assistant:
