@@ -14,9 +14,9 @@ from raycap.captioner import Captioner
 from raycap.data.scenes import write_scenes
 from raycap.models.devices import runs_on_bf16_cpu
 from raycap.models.hub import hub_file
+from raycap.models.vlm.backbone import DEFAULT_PROMPT
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.vlm.model import DEFAULT_MAX_TOKENS
-from raycap.models.vlm.template import DEFAULT_PROMPT
 
 MODEL = VLMConfig(family="vlm")
 

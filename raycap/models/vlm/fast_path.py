@@ -1,9 +1,13 @@
 """The fast path: the language model alone, on cached image tokens.
 
+The tokens are taken where the model's own `forward` hands them to its language model, which leaves
+the vision tower, the connector and the positions to each architecture.
+
 An image is one sequence, however many captions or beams it has. Each of those sees the prompt
 and itself, and its positions start after the prompt, so it gets what it would get alone.
 """
 
+import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,19 +26,63 @@ from raycap.models.generation.config import PAD
 from raycap.models.generation.constrained_search import ConstrainedSearch
 from raycap.models.generation.sampling import NucleusSampler, sample
 from raycap.models.generation.search import NEG_INF
-from raycap.models.vlm.image_tokens import from_rows
-from raycap.models.vlm.steering import Scored, Steering
-from raycap.models.vlm.template import Template
+from raycap.models.vlm.backbone import Template
+from raycap.models.vlm.decoding import Scored, Steering
 
 _IMAGES_AT_ONCE, _LOGIT_ROWS = 2, 160  # On a CPU, where more would only take memory.
 _PROMPTS_KEPT = 64
+# A cached row is a token's embedding, then 1 (0 for padding), then its step in position on three
+# axes: fp16 would round the positions themselves.
+_EXTRA_CHANNELS = 4
+
+
+class _ReachedDecoder(Exception):
+    """Ends a forward pass at the language model."""
+
+
+@contextlib.contextmanager
+def decoder_inputs(decoder: nn.Module, stop: bool) -> Iterator[dict[str, Any]]:
+    """Inside, the decoder's keyword arguments are recorded. With `stop`, it does not run."""
+    recorded: dict[str, Any] = {}
+
+    def record(_: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+        recorded.update(kwargs)
+        if stop:
+            raise _ReachedDecoder
+
+    hook = decoder.register_forward_pre_hook(record, with_kwargs=True)
+    with hook, contextlib.suppress(_ReachedDecoder):
+        yield recorded
+
+
+def to_rows(recorded: dict[str, Any], span: slice) -> Tensor:
+    """The rows to cache [image tokens, hidden + 4], from the decoder's inputs."""
+    embeddings = recorded["inputs_embeds"][0].float()
+    positions = recorded.get("position_ids")
+    if positions is None:
+        positions = torch.arange(len(embeddings), device=embeddings.device)
+    within = positions.reshape(-1, len(embeddings)).expand(3, -1).T[span] - span.start
+    steps = within.diff(dim=0, prepend=torch.zeros_like(within[:1]))
+    return torch.cat([embeddings[span], torch.ones_like(steps[:, :1]), steps], dim=1)
+
+
+def from_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Embeddings [image tokens, hidden], and positions [image tokens, 3] from the first one's."""
+    rows = rows[rows[:, -_EXTRA_CHANNELS] > 0]
+    return rows[:, :-_EXTRA_CHANNELS], rows[:, 1 - _EXTRA_CHANNELS :].long().cumsum(0)
 
 
 @dataclass(frozen=True)
 class DecodingState:
     cache: Any  # Keys and values of the prompt, and of every token that any row was fed.
-    visible: Tensor  # [images, rows, cached tokens] Those that are a row's own past.
+    visible: Tensor  # [images, rows, cached tokens] The tokens that each row may attend to.
     position: Tensor  # [images] Of the next token.
+
+    def fork(self) -> "DecodingState":
+        """A cache replaces its tensors as it grows, so two searches can share them."""
+        cache = copy.copy(self.cache)
+        cache.layers = list(map(copy.copy, cache.layers))
+        return replace(self, cache=cache)
 
 
 class FastPath:
@@ -45,7 +93,7 @@ class FastPath:
     def logits(
         self, features: Tensor, captions: list[list[list[int]]], prompt: str | None
     ) -> Iterator[Tensor]:
-        """[tokens, V] in pieces, for each token of each caption of each image in turn."""
+        """[tokens, V] in pieces, for each token of each caption of each image, in order."""
         for some in pieces(len(features), _IMAGES_AT_ONCE, features.device):
             hidden = self._hidden(features[some], captions[some], prompt)
             for rows in pieces(len(hidden), _LOGIT_ROWS, features.device):
@@ -54,13 +102,14 @@ class FastPath:
     def _hidden(
         self, features: Tensor, captions: list[list[list[int]]], prompt: str | None
     ) -> Tensor:
+        """[tokens, hidden] Segment 0 of an image's sequence is the prompt, and n its caption n."""
         embed, device = self.decoder.get_input_embeddings(), features.device
         embeddings, positions, segments = [], [], []
-        for rows, own in zip(features, captions, strict=True):
+        for rows, group in zip(features, captions, strict=True):
             prefix, places, last = self._prefix(rows, prompt)
-            tokens = torch.tensor([x for ids in own for x in (last, *ids[:-1])], device=device)
-            steps = torch.tensor([n for ids in own for n in range(len(ids))], device=device)
-            numbers = [0] * len(prefix) + [n for n, ids in enumerate(own, 1) for _ in ids]
+            tokens = torch.tensor([x for ids in group for x in (last, *ids[:-1])], device=device)
+            steps = torch.tensor([n for ids in group for n in range(len(ids))], device=device)
+            numbers = [0] * len(prefix) + [n for n, ids in enumerate(group, 1) for _ in ids]
             embeddings.append(torch.cat([prefix, embed(tokens)]))
             positions.append(torch.cat([places, (places.max() + 1 + steps)[:, None].expand(-1, 3)]))
             segments.append(torch.tensor(numbers, device=device))
@@ -73,10 +122,10 @@ class FastPath:
     ) -> list[list[list[Scored]]]:
         """[search][image][caption]. The searches have one prompt, which is read once."""
         state, last = self._prefill(features, searches[0].settings.prompt)
-        return [self._search(_forked(state), last, steering, count) for steering in searches]
+        return [self._search(state.fork(), last, steering, count) for steering in searches]
 
     def run(self, search: ConstrainedSearch[Any], features: Tensor, prompt: str | None) -> None:
-        """`features` are one image's."""
+        """Drive a constrained search on one image's features."""
         search.run(self, *self._prefill(features[None], prompt))
 
     def _search(
@@ -86,17 +135,16 @@ class FastPath:
         if sampler := NucleusSampler.of(settings):
             found = sample(self, state, last, count, config, sampler)
         else:
-            beam = max(settings.skeleton_beam, count)
-            found = beam_search(self, state, last, beam, config, count)
+            found = beam_search(
+                self, state, last, max(settings.skeleton_beam, count), config, count
+            )
         return [
             [
                 ([token for token in ids if token != PAD], score)
-                for ids, score in zip(sequences, scores, strict=True)
-                if score > NEG_INF or settings.top_p
+                for ids, score in zip(sequences.tolist(), scores.tolist(), strict=True)
+                if score > NEG_INF or sampler
             ]
-            for sequences, scores in zip(
-                found.sequences.tolist(), found.scores.tolist(), strict=True
-            )
+            for sequences, scores in zip(found.sequences, found.scores, strict=True)
         ]
 
     def step(self, state: DecodingState, tokens: Tensor) -> tuple[Tensor, DecodingState]:
@@ -118,7 +166,8 @@ class FastPath:
     def _prefill(self, features: Tensor, prompt: str | None) -> tuple[DecodingState, Tensor]:
         prefixes, places, last = zip(*(self._prefix(x, prompt) for x in features), strict=True)
         real = _padded([torch.ones_like(x[:, 0], dtype=torch.bool) for x in places])[:, None]
-        positions, cache = _padded(places), DynamicCache()
+        positions = _padded(places)
+        cache = DynamicCache()
         self._run(_padded(prefixes), positions, real.expand(-1, real.shape[2], -1).tril(), cache)
         state = DecodingState(cache, real, positions.amax((1, 2)) + 1)
         return state, torch.tensor(last, device=features.device)
@@ -128,15 +177,16 @@ class FastPath:
         before, after = self._around_image(prompt)
         image, within = from_rows(rows)
         ids = torch.tensor(before + after[:-1], dtype=torch.long, device=rows.device)
-        text, cut = self.decoder.get_input_embeddings()(ids), len(before)
+        text = self.decoder.get_input_embeddings()(ids)
+        cut = len(before)
         places = torch.arange(len(ids), device=rows.device)[:, None].expand(-1, 3)
         extent = within.max() + 1 if len(within) else 0
         embeddings = torch.cat([text[:cut], image.to(text.dtype), text[cut:]])
         return embeddings, torch.cat([places[:cut], cut + within, places[cut:] + extent]), after[-1]
 
     def _split_prompt(self, prompt: str | None) -> tuple[list[int], list[int]]:
-        [ids] = self.template.inputs(Image.new("RGB", (224, 224), "gray"), prompt)["input_ids"]
-        span = self.template.image_span(ids)
+        inputs = self.template.inputs(Image.new("RGB", (224, 224), "gray"), prompt)
+        span, ids = self.template.image_span(inputs), inputs["input_ids"][0]
         return ids[: span.start].tolist(), ids[span.stop :].tolist()
 
     def _run(
@@ -155,10 +205,3 @@ class FastPath:
 
 def _padded(sequences: Sequence[Tensor]) -> Tensor:
     return pad_sequence(list(sequences), batch_first=True)
-
-
-def _forked(state: DecodingState) -> DecodingState:
-    """A cache replaces its tensors as it grows, so two can share them."""
-    cache = copy.copy(state.cache)
-    cache.layers = list(map(copy.copy, cache.layers))
-    return replace(state, cache=cache)

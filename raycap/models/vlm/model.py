@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, Self, cast
 
 import numpy as np
@@ -17,22 +18,20 @@ from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
 from raycap.data.cache import DatasetIndex, first_images
 from raycap.data.loader.batches import Batch, Collator
 from raycap.machine import release_freed_memory
-from raycap.models.base import FORMAT_VERSION, CaptionModel
+from raycap.migrations import read_stored, write_stored
+from raycap.models.base import CaptionModel
 from raycap.models.devices import autocast, to_device
 from raycap.models.generation.constrained_search import ConstrainedSearch
 from raycap.models.generation.constraints import Constraints, Ranked, enforce, shown
 from raycap.models.generation.sampling import NucleusSampler
 from raycap.models.outputs import Hypothesis, Losses, ModelDescription, best_first
-from raycap.models.vlm.backbone import Backbone
-from raycap.models.vlm.collator import collate
+from raycap.models.vlm.backbone import Backbone, add_adapters
 from raycap.models.vlm.config import VLMConfig
-from raycap.models.vlm.drafts import TokenRules
+from raycap.models.vlm.decoding import Scored, Steering, TokenConstraints, token_roles
 from raycap.models.vlm.encoder import VLMEncoder
-from raycap.models.vlm.fast_path import FastPath
-from raycap.models.vlm.image_tokens import from_rows
-from raycap.models.vlm.lora import add_adapters
+from raycap.models.vlm.fast_path import FastPath, from_rows
+from raycap.models.vlm.inputs import collate
 from raycap.models.vlm.plain_path import PlainPath
-from raycap.models.vlm.steering import Scored, Steering, token_roles
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
 from raycap.text.parsers import Parser, load_parser
@@ -53,46 +52,53 @@ class VLM(CaptionModel):
     def __init__(
         self, config: ModelConfig, backbone: Backbone, roles: WordRoles, max_tokens: int
     ) -> None:
-        super().__init__(config, tuple(backbone.description["shape"]))
+        super().__init__(config, backbone.description.shape)
         self.backbone, self.template = backbone, backbone.template
-        self.roles, self.max_tokens, self._smoothing = roles, max_tokens, 0.0
-        self.template.resolve(self.config.prompt)
+        self.roles, self.max_tokens = roles, max_tokens
+        self._smoothing = 0.0
+        self.template.resolve(self.config.prompt)  # A bad prompt fails before the weights load.
         network = backbone.load_network()
         if self.config.rank:
             add_adapters(network, self.config)
         self.decoder = network.get_decoder()  # First, as the adapters are stored by its names.
+        head = network.get_output_embeddings()  # A few architectures, such as BLIP, name none.
+        self._outputs = head.out_features if head else network.config.get_text_config().vocab_size
         self.path: FastPath | PlainPath
         if backbone.is_fast:
-            self.head, axes = network.get_output_embeddings(), backbone.description["axes"]
+            self.head = head
+            axes = cast(int, backbone.description.axes)
             self.path = FastPath(self.decoder, self.head, self.template, axes)
             del network  # With it goes the vision tower.
             release_freed_memory()
         else:
-            self.network, self.path = network, PlainPath(network, self.template)
+            self.network = network
+            self.path = PlainPath(network, self.template)
 
     @classmethod
     def from_data(cls, config: ModelConfig, text: TextConfig, data: DatasetIndex) -> Self:
-        config, backbone = cast(VLMConfig, config), Backbone.at(data.encoder)
+        backbone = Backbone.at(data.encoder)
         blocks = first_images(data.blocks("train"), _IMAGES_FOR_LENGTH)
         captions = (x for block in blocks for row in block.read_parsed() for x in row.captions)
         longest = max(len(backbone.template.encode(caption.text)) for caption in captions)
         limit = min(max(math.ceil(_LENGTH_MARGIN * longest), DEFAULT_MAX_TOKENS), _MOST_TOKENS)
-        config = config.for_data(text, data.word_counts)
+        config = cast(VLMConfig, config).for_data(text, data.word_counts)
         roles = WordRoles.of_captions(data.word_counts, flat=config.dials == "length")
         return cls(config, backbone, roles, limit)
 
     @classmethod
     def from_files(cls, config: ModelConfig, folder: Location, metadata: dict[str, Any]) -> Self:
-        stored = (folder / "roles.json").read_versioned(FORMAT_VERSION)
+        stored = read_stored(folder / "roles.json")
         roles = WordRoles(stored["words"], stored["english"])
-        if not 1 <= (limit := operator.index(metadata["max_tokens"])) <= _MOST_TOKENS:
+        limit = operator.index(metadata["max_tokens"])
+        if not 1 <= limit <= _MOST_TOKENS:
             raise ValueError(f"max_tokens is {limit}")
         return cls(config, Backbone.at(folder / "encoder"), roles, limit)
 
     @classmethod
     def check_weights(cls, config: ModelConfig, weights: Mapping[str, Tensor]) -> None:
         stored = next((len(x) for name, x in weights.items() if ".lora_A." in name), 0)
-        if stored != (rank := cast(VLMConfig, config).rank):
+        rank = cast(VLMConfig, config).rank
+        if stored != rank:
             raise ValueError(f"the rank is {rank}, and that of the adapters {stored}")
 
     def save(self, folder: Location) -> dict[str, Any]:
@@ -127,16 +133,17 @@ class VLM(CaptionModel):
         return self
 
     def forward(self, batch: Batch, features: Tensor) -> Losses:
-        texts, limit = batch.targets
-        captions = [[self.template.encode(text)[:limit] for text in own] for own in texts]
-        rows = [ids for own in captions for ids in own]
-        targets = torch.tensor([token for ids in rows for token in ids], device=self.device)
-        smoothing, losses, done = self._smoothing * self.training, [], 0
+        images, limit = batch.targets
+        captions = [[self.template.encode(text)[:limit] for text in texts] for texts in images]
+        rows = list(chain.from_iterable(captions))
+        targets = torch.tensor(list(chain.from_iterable(rows)), device=self.device)
+        smoothing = self._smoothing if self.training else 0.0
         cross_entropy = partial(F.cross_entropy, reduction="none", label_smoothing=smoothing)
+        losses, start = [], 0
         with self._autocast():
             for logits in self.path.logits(features, captions, self.config.prompt):
-                wanted, done = targets[done : done + len(logits)], done + len(logits)
-                losses.append(cross_entropy(logits.float(), wanted))
+                losses.append(cross_entropy(logits.float(), targets[start : start + len(logits)]))
+                start += len(logits)
         loss = torch.cat(losses)
         if batch.advantages is not None:
             loss = loss * to_device(batch.advantages.repeat(list(map(len, rows))), self.device)
@@ -167,6 +174,7 @@ class VLM(CaptionModel):
     def _generate(
         self, features: np.ndarray | Tensor, grid: Sequence[DecodeConfig], count: int
     ) -> list[list[list[Hypothesis]]]:
+        """[settings][image][caption]"""
         searches = list(map(self._steering, grid))
         width = max(count, *(settings.skeleton_beam for settings in grid), 3)
         size = max(_ROWS_AT_ONCE.get(self.device.type, 1) // width, 1)
@@ -176,39 +184,44 @@ class VLM(CaptionModel):
             with self._autocast():
                 found = self.path.generate(some, searches, count)
             for result, steering, images in zip(results, searches, found, strict=True):
-                for own in images:
-                    captions = [self._hypothesis(one, steering) for one in own]
+                for scored in images:
+                    captions = [self._hypothesis(one, steering) for one in scored]
                     result.append(captions if steering.settings.top_p else best_first(captions))
         for place, settings in enumerate(grid):
             if settings.constraints:
-                search = partial(self._constrained, constraints := Constraints(settings), features)
+                constraints = Constraints(settings)
+                search = partial(self._constrained, constraints, features)
                 results[place] = enforce(constraints, results[place], search, count)
         return results
 
     def _constrained(
         self, constraints: Constraints, features: np.ndarray | Tensor, image: int, count: int
     ) -> list[Ranked]:
-        """What the user gave counts towards neither `max_tokens` nor `sentences`."""
+        """Search one image. The user's words count towards neither `max_tokens` nor `sentences`."""
+        settings = constraints.settings
 
         def finish(text: str) -> str:
             return shown(self._caption(whole_sentences(text, sentences, False), 0, 0), settings)
 
-        settings, rules = constraints.settings, TokenRules(self.template, constraints, finish)
-        steering, sentences = self._steering(settings), settings.sentences + rules.given_sentences
+        rules = TokenConstraints(self.template, constraints, finish)
+        sentences = settings.sentences + rules.given_sentences
+        steering = self._steering(settings)
         steering = replace(
             steering,
             settings=steering.settings.model_copy(update={"sentences": sentences}),
             max_tokens=steering.max_tokens + rules.given_tokens,
         )
         rows = max(constraints.rows(settings.skeleton_beam), count)
-        config, sampler = steering.generation_config, NucleusSampler.of(settings)
-        search = ConstrainedSearch([rules.start()], config, rows, count, sampler)
+        sampler = NucleusSampler.of(settings)
+        search = ConstrainedSearch(
+            [rules.start()], steering.generation_config, rows, count, sampler
+        )
         with self._autocast():
             self.path.run(search, to_device(features[image], self.device), steering.settings.prompt)
         found = []
         for beam in search.ended[0]:
             text = whole_sentences(rules.text(beam.tokens), sentences, False)
-            caption = self._caption(text, beam.score, steering.bonus(list(beam.tokens)))
+            caption = self._caption(text, beam.score, steering.total_bonus(beam.tokens))
             found.append((caption, beam.rank))
         return found
 
@@ -219,16 +232,18 @@ class VLM(CaptionModel):
         return torch.stack(means).numpy()
 
     def _steering(self, settings: DecodeConfig) -> Steering:
-        prompt = self.config.prompt if settings.prompt is None else settings.prompt
-        off = {"attribute_gamma": 0} if self.config.dials == "length" else {}
-        settings, roles = settings.updated(prompt=prompt, **off), self._token_roles.to(self.device)
+        if settings.prompt is None:
+            settings = settings.updated(prompt=self.config.prompt)
+        if self.config.dials == "length":
+            settings = settings.updated(attribute_gamma=0)
+        roles = self._token_roles.to(self.device)
         return Steering(self.template, roles, settings, settings.max_tokens or self.max_tokens)
 
     def _hypothesis(self, found: Scored, steering: Steering) -> Hypothesis:
         tokens, score = found
         was_cut = len(tokens) >= steering.max_tokens
         text = whole_sentences(self.template.decode(tokens), steering.settings.sentences, was_cut)
-        return self._caption(text, score, steering.bonus(tokens))
+        return self._caption(text, score, steering.total_bonus(tokens))
 
     def _caption(self, text: str, score: float, bonus: float) -> Hypothesis:
         if self.config.level == "paragraph":
@@ -248,7 +263,7 @@ class VLM(CaptionModel):
 
     @cached_property
     def _token_roles(self) -> Tensor:
-        return token_roles(self.template, self.roles.words)
+        return token_roles(self.template, self.roles.words, self._outputs)
 
     def describe(self) -> ModelDescription:
         facts, config = self.backbone.description, self.config
@@ -256,7 +271,7 @@ class VLM(CaptionModel):
         path = f"up to {self.shape[0]:,} tokens" if self.backbone.is_fast else "the plain path"
         rows = {
             "Input": f"by the model's own processor, {path}",
-            "Base weights": f"{facts['weights']:,}, frozen, in {facts['dtype']}",
+            "Base weights": f"{facts.weights:,}, frozen, in {facts.dtype}",
             "Trained weights": f"{learned:,}, LoRA of rank {config.rank}",
         }
         about = (
@@ -268,5 +283,5 @@ class VLM(CaptionModel):
 
 
 def write_roles(folder: Location, roles: WordRoles) -> None:
-    content = {"format_version": FORMAT_VERSION, "english": roles.english, "words": roles.words}
-    (folder / "roles.json").write_json(content, indent=None)
+    content = {"english": roles.english, "words": roles.words}
+    write_stored(folder / "roles.json", content, indent=None)

@@ -1,6 +1,10 @@
-"""The plain path: the model's own `forward` and `generate`, from pixels, an image at a time."""
+"""The plain path: the model's own `forward` and `generate`, from pixels, an image at a time.
 
-from collections.abc import Iterator, Sequence
+It fits any architecture, as only `generate` knows how to reorder each one's cache. It is several
+times slower than the fast path.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,56 +16,26 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteriaList
 
 from raycap.models.generation.constrained_search import ConstrainedSearch
-from raycap.models.generation.search import NEG_INF
-from raycap.models.vlm.images import unpack
-from raycap.models.vlm.steering import Scored, Steering
-from raycap.models.vlm.template import Template
+from raycap.models.generation.search import NEG_INF, score_tokens, suppress_tokens
+from raycap.models.vlm.backbone import Template
+from raycap.models.vlm.decoding import Scored, Steering
+from raycap.models.vlm.inputs import unpack
 
 _PROMPTS_KEPT = 64
 # With its prompt's token type, a caption would see its own future.
 _CAPTION_TOKEN_TYPE = {"paligemma": 1}
 
 
-class _Steer(LogitsProcessor):
-    def __init__(self, steering: Steering | None) -> None:
-        self.steering, self.context = steering, torch.empty(0, 0)
-        self.steps: list[Tensor] = []
+class _Rescoring(LogitsProcessor):
+    """Calls `rescore(logits, so_far)` with the tokens that follow the prompt."""
+
+    def __init__(self, rescore: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self.rescore = rescore
+        self.prompt_length = 0
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        log_p = scores.float().log_softmax(-1)
-        if not len(self.context):
-            self.context = input_ids[:1]
-        if self.steering:
-            written = input_ids[:, self.context.shape[1] :]
-            self.steering(log_p, written)
-            if not written.shape[1]:
-                log_p[:, self.steering.template.ends[0]] = NEG_INF
-            self.steps.append(log_p.clone())
-        return log_p
-
-
-class _Follow(LogitsProcessor):
-    """Makes transformers' beams those of a constrained search, by ruling out all others.
-
-    Only `generate` knows how to reorder every architecture's cache.
-    """
-
-    def __init__(self, search: ConstrainedSearch[Any]) -> None:
-        self.search, self.start = search, 0
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        self.start = self.start or input_ids.shape[1]
-        # Spare rows come last, and may repeat a beam's tokens.
-        written, chosen = input_ids[:, self.start :].tolist(), torch.full_like(scores, NEG_INF)
-        if beams := self.search.live.get(0):
-            rows = [written.index(list(beam.tokens)) for beam in beams]
-            self.search.advance(scores[rows])
-            for beam in self.search.live.get(0, ()):
-                chosen[rows[beam.parent], beam.tokens[-1]] = 0
-        return chosen
-
-    def is_done(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
-        return input_ids.new_full((len(input_ids),), not self.search.live, dtype=torch.bool)
+        self.prompt_length = self.prompt_length or input_ids.shape[1]
+        return self.rescore(scores, input_ids[:, self.prompt_length :])
 
 
 class PlainPath:
@@ -74,9 +48,9 @@ class PlainPath:
     def logits(
         self, features: Tensor, captions: list[list[list[int]]], prompt: str | None
     ) -> Iterator[Tensor]:
-        """[tokens, V] in pieces, for each token of each caption of each image in turn."""
-        for row, own in zip(features.cpu().numpy(), captions, strict=True):
-            yield self.image_logits(unpack(row), own, prompt)
+        """[tokens, V] in pieces, for each token of each caption of each image, in order."""
+        for row, of_image in zip(features.cpu().numpy(), captions, strict=True):
+            yield self.image_logits(unpack(row), of_image, prompt)
 
     def image_logits(
         self, image: Image.Image, captions: list[list[int]], prompt: str | None
@@ -85,33 +59,33 @@ class PlainPath:
         tokens = pad_sequence(rows, batch_first=True, padding_value=self.template.ends[0])
         real = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
         inputs = self._inputs(image, prompt)
-        if self.network.config.is_encoder_decoder:
-            inputs["decoder_input_ids"], ids = self._context(prompt), "decoder_input_ids"
-        else:
-            ids = "input_ids"
-            if not self.template.is_chat:
-                context = self._context(prompt)
-                inputs |= {ids: context, "attention_mask": torch.ones_like(context)}
+        is_encoder_decoder = self.network.config.is_encoder_decoder
+        if is_encoder_decoder:
+            inputs["decoder_input_ids"] = self._context(prompt)
+        elif not self.template.is_chat:
+            inputs["input_ids"] = self._context(prompt)
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         batch = {name: torch.cat([x] * len(rows)) for name, x in inputs.items()}
-        if ids == "input_ids":
-            batch |= self._continued(batch, real)
-        batch[ids] = torch.cat([batch[ids], tokens], dim=1)
+        if is_encoder_decoder:
+            batch["decoder_input_ids"] = torch.cat([batch["decoder_input_ids"], tokens], dim=1)
+        else:
+            batch = {name: self._continued(name, x, tokens, real) for name, x in batch.items()}
         logits = self.network(**batch, use_cache=False).logits
         return logits[:, -1 - tokens.shape[1] : -1][real.bool()]
 
-    def _continued(self, batch: dict[str, Tensor], real: Tensor) -> dict[str, Tensor]:
-        """The other inputs that have a value for each token, lengthened for the captions."""
-        longer, length = {}, real.shape[1]
-        for name, values in batch.items():
-            if name == "attention_mask":
-                longer[name] = torch.cat([values, real], dim=1)
-            elif name.endswith("token_type_ids"):
-                kind = _CAPTION_TOKEN_TYPE.get(self.network.config.model_type, 0)
-                longer[name] = F.pad(values, (0, length), value=kind)
-            elif name == "cross_attention_mask":
-                more = values[:, -1:].repeat_interleave(length, dim=1)
-                longer[name] = torch.cat([values, more], dim=1)
-        return longer
+    def _continued(self, name: str, values: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
+        """That input, lengthened for the captions if it has a value for each token."""
+        length = tokens.shape[1]
+        if name == "input_ids":
+            return torch.cat([values, tokens], dim=1)
+        if name == "attention_mask":
+            return torch.cat([values, real], dim=1)
+        if name == "cross_attention_mask":
+            return torch.cat([values, values[:, -1:].repeat_interleave(length, dim=1)], dim=1)
+        if name.endswith("token_type_ids"):
+            kind = _CAPTION_TOKEN_TYPE.get(self.network.config.model_type, 0)
+            return F.pad(values, (0, length), value=kind)
+        return values
 
     def generate(
         self, features: Tensor, searches: Sequence[Steering], count: int
@@ -120,60 +94,85 @@ class PlainPath:
         images = list(map(unpack, features.cpu().numpy()))
         return [[self._search(image, one, count) for image in images] for one in searches]
 
-    def run(self, search: ConstrainedSearch[Any], features: Tensor, prompt: str | None) -> None:
-        """`features` are one image's."""
-        follow = _Follow(search)
-        self.network.generate(
-            **self._inputs(unpack(features.cpu().numpy()), prompt),
-            do_sample=False,
-            num_beams=search.rows,
-            max_new_tokens=search.config.max_length + 1,
-            repetition_penalty=1.0,
-            no_repeat_ngram_size=0,
-            logits_processor=LogitsProcessorList([follow]),
-            stopping_criteria=StoppingCriteriaList([follow.is_done]),
-        )
-
     def _search(self, image: Image.Image, steering: Steering, count: int) -> list[Scored]:
-        settings, steer = steering.settings, _Steer(steering)
+        settings, config = steering.settings, steering.generation_config
+        steps: list[Tensor] = []
+
+        def rescore(logits: Tensor, so_far: Tensor) -> Tensor:
+            scores = score_tokens(logits, so_far, so_far.new_zeros(len(so_far)), config)
+            suppress_tokens(scores, so_far, config)
+            steps.append(scores.clone())
+            return scores
+
         beams = 1 if settings.top_p else max(settings.skeleton_beam, count)
         options: dict[str, Any] = {"do_sample": bool(settings.top_p), "num_beams": beams}
+        options |= {"max_new_tokens": steering.max_tokens, "num_return_sequences": count}
         if settings.top_p:
             options |= {"top_p": settings.top_p, "top_k": 0, "temperature": settings.temperature}
         if beams > 1:
             options |= {"length_penalty": 0.0, "output_scores": True}
-        found = self.network.generate(
-            **self._inputs(image, settings.prompt),
-            **options,
-            max_new_tokens=steering.max_tokens,
-            num_return_sequences=count,
-            repetition_penalty=1.0,
-            no_repeat_ngram_size=settings.no_repeat,
-            logits_processor=LogitsProcessorList([steer]),
-            return_dict_in_generate=True,
-        )
-        captions, end = [], self.template.ends[0]
-        for row, ids in enumerate(found.sequences[:, steer.context.shape[1] :].tolist()):
-            length = ids.index(end) if end in ids else len(ids)
-            steps = (
-                log_p[row, x] for log_p, x in zip(steer.steps, ids[: length + 1], strict=False)
-            )
-            score = found.sequences_scores[row] if beams > 1 else sum(steps)
+        rescoring = _Rescoring(rescore)
+        found = self._generate(image, settings.prompt, [rescoring], **options)
+        captions = []
+        for row, ids in enumerate(found.sequences[:, rescoring.prompt_length :].tolist()):
+            length = ids.index(config.tokens.end) if config.tokens.end in ids else len(ids)
+            if beams > 1:
+                score = found.sequences_scores[row]
+            else:
+                score = sum(steps[n][row, token] for n, token in enumerate(ids[: length + 1]))
             captions.append((ids[:length], float(score)))
         return captions
+
+    def run(self, search: ConstrainedSearch[Any], features: Tensor, prompt: str | None) -> None:
+        """Drive a constrained search on one image's features, by ruling out all other beams."""
+
+        def follow(logits: Tensor, so_far: Tensor) -> Tensor:
+            chosen = torch.full_like(logits, NEG_INF)
+            if beams := search.live.get(0):
+                # Spare rows come last, and may repeat a beam's tokens.
+                written = so_far.tolist()
+                rows = [written.index(list(beam.tokens)) for beam in beams]
+                search.advance(logits[rows])
+                for beam in search.live.get(0, ()):
+                    chosen[rows[beam.parent], beam.tokens[-1]] = 0
+            return chosen
+
+        def is_done(input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+            return input_ids.new_full((len(input_ids),), not search.live, dtype=torch.bool)
+
+        self._generate(
+            unpack(features.cpu().numpy()),
+            prompt,
+            [_Rescoring(follow)],
+            do_sample=False,
+            num_beams=search.rows,
+            max_new_tokens=search.config.max_length + 1,
+            stopping_criteria=StoppingCriteriaList([is_done]),
+        )
+
+    def _find_context(self, prompt: str | None) -> Tensor:
+        """The tokens before a caption. Without a chat template, only `generate` knows them."""
+        blank = Image.new("RGB", (224, 224), "gray")
+        with torch.random.fork_rng():  # It runs once a process, so it must not shift dropout.
+            found = self._generate(blank, prompt, [], max_new_tokens=1, num_beams=1)
+        return found.sequences[:1, :-1]
+
+    def _generate(
+        self, image: Image.Image, prompt: str | None, processors: list[Any], **options: Any
+    ) -> Any:
+        """The model's `generate`, without the rules against repeats that it was published with."""
+        return self.network.generate(
+            **self._inputs(image, prompt),
+            **options,
+            repetition_penalty=1.0,
+            no_repeat_ngram_size=0,
+            logits_processor=LogitsProcessorList(processors),
+            return_dict_in_generate=True,
+        )
 
     def _inputs(self, image: Image.Image, prompt: str | None) -> dict[str, Tensor]:
         device, dtype = self.network.device, self.network.dtype
         return {
             name: x.to(device, dtype if x.is_floating_point() else None)
             for name, x in self.template.inputs(image, prompt).items()
-            if isinstance(x, Tensor)
         }
-
-    def _find_context(self, prompt: str | None) -> Tensor:
-        """What precedes a caption. Without a chat template, only `generate` knows."""
-        steer, blank = _Steer(None), Image.new("RGB", (224, 224), "gray")
-        options = {"max_new_tokens": 1, "logits_processor": LogitsProcessorList([steer])}
-        with torch.random.fork_rng():  # It runs once a process, so it must not shift dropout.
-            self.network.generate(**self._inputs(blank, prompt), **options, num_beams=1)
-        return steer.context.clone()

@@ -8,11 +8,13 @@ import torch
 from raycap.config import DecodeConfig
 from raycap.errors import RaycapError
 from raycap.models.generation.constraints import Constraints
-from raycap.models.vlm.drafts import TokenRules
+from raycap.models.vlm.decoding import TokenConstraints
 from tests.constrained import assert_meets, random_constraints
 from tests.models.vlm.tiny import build, encoded
 
-SETTINGS = DecodeConfig(skeleton_beam=2, skeleton_gamma=0.3, attribute_gamma=0, max_tokens=5)
+SETTINGS = DecodeConfig(
+    no_repeat=0, skeleton_beam=2, skeleton_gamma=0.3, attribute_gamma=0, max_tokens=5
+)
 
 
 def built(name, **settings):
@@ -26,7 +28,7 @@ def fast():
 
 
 def rules_of(model, **given):
-    return TokenRules(model.template, Constraints(SETTINGS.updated(**given)), str.strip)
+    return TokenConstraints(model.template, Constraints(SETTINGS.updated(**given)), str.strip)
 
 
 def spelled(model, *pieces):
@@ -38,20 +40,23 @@ def spelled(model, *pieces):
 def test_a_ban_holds_for_every_tokenisation_and_spares_longer_words(fast, pieces):
     model, _ = fast
     rules = rules_of(model, ban="man")
-    draft = rules.draft(spelled(model, "A", *pieces))
-    assert not draft.may_end() and draft.bank != rules.draft(spelled(model, "A", " dog")).bank
-    assert all(draft.follow(*spelled(model, x)) is None for x in (" runs", ".", "'"))
-    assert rules.draft(spelled(model, "A", *pieces, "go", ".")).may_end()
-    assert rules.draft(spelled(model, "A", *pieces, "é")[:-1]) is not None
+    caption = rules.caption(spelled(model, "A", *pieces))
+    assert (
+        not caption.may_end()
+        and caption.partition != rules.caption(spelled(model, "A", " dog")).partition
+    )
+    assert all(caption.follow(*spelled(model, x)) is None for x in (" runs", ".", "'"))
+    assert rules.caption(spelled(model, "A", *pieces, "go", ".")).may_end()
+    assert rules.caption(spelled(model, "A", *pieces, "é")[:-1]) is not None
 
 
 def test_no_sentence_is_closed_early_or_followed_by_a_required_word(fast):
     model, _ = fast
-    assert rules_of(model, max_chars=20).draft(spelled(model, "A dog in a.")) is None
-    assert rules_of(model, max_chars=10).draft(spelled(model, "A dog runs.")) is None
+    assert rules_of(model, max_chars=20).caption(spelled(model, "A dog in a.")) is None
+    assert rules_of(model, max_chars=10).caption(spelled(model, "A dog runs.")) is None
     rules = rules_of(model, require="ball")
-    assert list(rules.draft(spelled(model, "A dog runs")).moves())
-    assert not list(rules.draft(spelled(model, "A dog runs.")).moves())
+    assert list(rules.caption(spelled(model, "A dog runs")).moves())
+    assert not list(rules.caption(spelled(model, "A dog runs.")).moves())
 
 
 @pytest.mark.parametrize("name", ["qwen", "blip", "pix2struct"])
@@ -84,6 +89,21 @@ def test_both_paths_find_the_same_with_the_models_own_probability(fast):
     assert found.text == "A dog ball"
     alone = logits.log_softmax(-1)[range(len(ids)), ids].sum().item()
     assert found.log_p == pytest.approx(alone, abs=1e-3)
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+def test_both_paths_have_the_same_rule_against_repeats(fast, beam):
+    (model, features), (plain, pixels) = fast, built("idefics3", fast=False)
+    settings = SETTINGS.updated(skeleton_beam=beam, skeleton_gamma=0, max_tokens=30, sentences=50)
+    found = []
+    for no_repeat in (0, 1):
+        steering = model._steering(settings.updated(no_repeat=no_repeat))
+        with torch.no_grad():
+            [[[(ids, score)]]] = model.path.generate(torch.tensor(features), [steering], 1)
+            [[[other]]] = plain.path.generate(torch.tensor(pixels), [steering], 1)
+        assert other == (ids, pytest.approx(score, abs=0.05))
+        found.append(len(set(ids)) == len(ids))
+    assert found == [False, True]
 
 
 def test_a_conflict_is_found_before_any_image(fast):

@@ -9,12 +9,14 @@ def test_the_log_probability_is_the_models_own_whatever_the_dials():
     encoder, model = build("idefics3")
     features = torch.tensor(encoded(encoder))
     model.head.bias = torch.nn.Parameter(4 * torch.eye(model.head.out_features)[2])
-    settings = DecodeConfig(skeleton_beam=4, skeleton_gamma=2, attribute_gamma=1, sentences=50)
+    settings = DecodeConfig(
+        no_repeat=0, skeleton_beam=4, skeleton_gamma=2, attribute_gamma=1, sentences=50
+    )
     steering, bonuses = model._steering(settings), []
     with torch.no_grad():
         [found] = model.path.generate(features, [steering], 3)
-    for row, own in zip(features, found, strict=True):
-        for ids, score in (one for one in own if len(one[0]) < steering.max_tokens):
+    for row, scored in zip(features, found, strict=True):
+        for ids, score in (one for one in scored if len(one[0]) < steering.max_tokens):
             [logits] = model.path.logits(row[None], [[[*ids, 2]]], None)
             alone = logits.log_softmax(-1)[range(len(ids) + 1), [*ids, 2]].sum().item()
             assert model._hypothesis((ids, score), steering).log_p == pytest.approx(alone, abs=1e-3)

@@ -19,7 +19,9 @@ from tests.models.vlm.tiny import ARCHITECTURES, FAST, build, encoded, photos
 PROMPT = "Two children."
 CAPTIONS = [["A dog runs.", "Röte, at -10°C!", "a"], ["犬が走る。"], ["A red ball.", "It is a dog"]]
 CHAT = [*FAST, "qwen3", "gemma3", "windowed"]
-NEUTRAL = DecodeConfig(skeleton_beam=1, skeleton_gamma=0, attribute_gamma=0, sentences=50)
+NEUTRAL = DecodeConfig(
+    no_repeat=0, skeleton_beam=1, skeleton_gamma=0, attribute_gamma=0, sentences=50
+)
 
 
 def batch_of(model, features, captions=CAPTIONS, advantages=None):
@@ -30,7 +32,8 @@ def batch_of(model, features, captions=CAPTIONS, advantages=None):
 def exported(encoder, model, folder):
     base = Location.of(encoder.backbone.folder)
     ModelFolder(Location.of(folder / "model")).save(model, base, NEUTRAL)
-    out = export(str(folder / "model"), str(folder / "merged")).path
+    out = str(folder / "merged")
+    export(str(folder / "model"), out)
     network = transformers.AutoModelForImageTextToText.from_pretrained(out)
     return transformers.AutoProcessor.from_pretrained(out), network
 
@@ -182,6 +185,7 @@ def test_the_exported_readme_captions_as_raycap_does(tmp_path, monkeypatch, caps
     [code] = re.findall(r"```python\n(.*?)```", (tmp_path / "merged/README.md").read_text(), re.S)
     monkeypatch.chdir(tmp_path)
     photos()[1].save("photo.jpg", "PNG")
+    capsys.readouterr()  # What `export` printed.
     names = {}
     exec(code.replace("path/to/this/folder", "merged"), names)
     assert names["prompt"] == model.config.prompt

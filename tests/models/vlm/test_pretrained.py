@@ -18,9 +18,9 @@ from raycap.cli import app
 from raycap.cli.tools import export
 from raycap.config import EncoderConfig
 from raycap.models.vision import int8
-from raycap.models.vlm import images
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.vlm.encoder import VLMEncoder
+from raycap.models.vlm.inputs import pack, unpack
 from raycap.recipes import load_config
 from raycap.runtime.pools import Capacity, Nodes
 from tests.models.vlm.tiny import build, encoded, photos, saved
@@ -76,7 +76,7 @@ def test_images_of_any_size_are_encoded(name):
 
 def test_pixels_survive_the_cache_of_the_plain_path():
     pixels = np.random.default_rng(0).integers(256, size=(5, 9, 3), dtype="u1")
-    assert np.array_equal(images.unpack(images.pack(pixels, 7)), pixels)
+    assert np.array_equal(unpack(pack(pixels, 7)), pixels)
 
 
 def test_tiling_is_off_unless_asked_for():
@@ -185,7 +185,7 @@ def test_an_int8_vision_tower_has_its_own_key_or_says_that_it_is_none(name, appl
     config = VLMConfig(family="vlm", name=str(saved(name)))
     plain, faster = (
         VLMEncoder.from_config(EncoderConfig(size=64, **settings), config)
-        for settings in ({}, {"int8": True})
+        for settings in ({"int8": False}, {"int8": True})
     )
     assert ("without int8" in capsys.readouterr().err) != applies
     assert (faster.identity() != plain.identity()) == applies

@@ -1,14 +1,17 @@
 """The dials and the sentence limit, on made-up probabilities."""
 
+import math
+
 import pytest
 import torch
 
 from raycap.config import DecodeConfig
-from raycap.models.vlm.steering import Steering, token_roles
+from raycap.models.generation.search import score_tokens
+from raycap.models.vlm.decoding import Steering, token_roles
 from raycap.text.word_counts import WordRoles
 from tests.models.vlm.tiny import build
 
-END = 2
+OUTPUTS = 400  # More than the tokenizer has tokens.
 
 
 @pytest.fixture(scope="module")
@@ -18,13 +21,15 @@ def template():
 
 def change(template, text, likeliest=" dog", roles=None, **settings):
     """What steering adds to each token after `text`, by the token's text."""
-    roles = token_roles(template, (roles or WordRoles.shipped()).words)
-    before = torch.full((1, len(roles) + 3), -6.0)
-    before[0, template.tokenizer.encode(likeliest)[0]] = -1
+    roles = token_roles(template, (roles or WordRoles.shipped()).words, OUTPUTS)
+    logits = torch.full((1, OUTPUTS), -6.0)
+    logits[0, template.tokenizer.encode(likeliest)[0]] = -1
     settings = DecodeConfig(**{"skeleton_gamma": 0, "attribute_gamma": 0} | settings)
-    after, tokens = before.clone(), torch.tensor([template.encode(text)[:-1]])
-    Steering(template, roles, settings, max_tokens=100)(after, tokens)
-    return lambda token: float((after - before)[0, template.tokenizer.encode(token)[0]])
+    config = Steering(template, roles, settings, max_tokens=100).generation_config
+    so_far = torch.tensor([template.encode(text)[:-1]])
+    after = score_tokens(logits, so_far, torch.zeros(1), config)
+    [added] = after - logits.log_softmax(-1)
+    return lambda token: float(added[template.tokenizer.encode(token)[0]])
 
 
 def test_each_dial_pays_its_own_words(template):
@@ -66,5 +71,7 @@ def test_without_a_parser_one_dial_pays_every_word(template):
 )
 def test_the_last_sentence_forces_the_end(template, text, likeliest, ends):
     found = change(template, text, likeliest, sentences=1)
-    assert (found("<end>") == 6 and found(likeliest) == -torch.inf) == ends
+    # From its log-probability among the made-up logits up to 0.
+    certain = math.log(OUTPUTS - 1 + math.exp(5))
+    assert (found("<end>") == pytest.approx(certain) and found(likeliest) == -torch.inf) == ends
     assert change(template, text, likeliest, sentences=2)(likeliest) == 0

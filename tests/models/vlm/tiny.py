@@ -165,7 +165,7 @@ def saved(name, sharpness=1):
 def build(name, /, **settings):
     """An encoder, and a model whose adapters have already changed something."""
     config = VLMConfig(**{"family": "vlm", "name": str(saved(name)), "rank": 2} | settings)
-    encoder = VLMEncoder.from_config(EncoderConfig(size=SIZE), config)
+    encoder = VLMEncoder.from_config(EncoderConfig(size=SIZE, int8=False), config)
     torch.manual_seed(0)
     model = VLM(config, encoder.backbone, WordRoles.shipped(), max_tokens=12)
     for name, weights in model.named_parameters():
