@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from raycap.config import EncoderConfig, ModelConfig
-from raycap.data.loader.pixels import Transform
+from raycap.data.loader import Transform
 from raycap.errors import RaycapError
 from raycap.machine import release_freed_memory
 from raycap.models.devices import autocast

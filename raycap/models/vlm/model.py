@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from raycap.config import DecodeConfig, ModelConfig, Phase, TextConfig
 from raycap.data.cache import DatasetIndex, first_images
-from raycap.data.loader.batches import Batch, Collator
+from raycap.data.loader import Batch, Collator
 from raycap.machine import release_freed_memory
 from raycap.migrations import read_stored, write_stored
 from raycap.models.base import CaptionModel

@@ -9,7 +9,7 @@ import transformers
 
 from raycap.cli.tools import export
 from raycap.config import DecodeConfig, Phase
-from raycap.data.loader.batches import Batch
+from raycap.data.loader import Batch
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition, ParsedCaption
