@@ -22,6 +22,11 @@ def test_the_upload_leaves_out_secrets_runs_and_data(tmp_path):
     assert sorted(zipfile.ZipFile(tmp_path / "up.zip").namelist()) == sorted(kept)
 
 
+def test_a_job_installs_nothing_and_so_runs_on_its_clusters_ray():
+    environment = yaml.safe_load((ROOT / "jobs/runtime_env.yaml").read_text())
+    assert environment.keys() == {"working_dir", "excludes"}
+
+
 @pytest.mark.parametrize("script", sorted(file.stem for file in (ROOT / "jobs").glob("*.py")))
 def test_each_entry_point_is_its_command(script):
     command = [sys.executable, ROOT / f"jobs/{script}.py", "--help"]

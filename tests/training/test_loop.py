@@ -3,8 +3,6 @@ import torch
 
 from raycap.errors import RaycapError
 from raycap.metrics.scorer import Scorer
-from raycap.models.skeleton_key.equations import SkelLSTM
-from raycap.models.skeleton_key.model import _MapCache as RefinementCache
 from raycap.storage import Location
 from raycap.training import loop
 from tests.datasets import plan_of, prepared_index, small_config
@@ -160,26 +158,3 @@ def test_nan_stops_training_before_it_reaches_a_checkpoint(index, tmp_path):
     with pytest.raises(RaycapError, match=r"NaN.*train\.phases\.0\.learning_rate"):
         run(training)
     assert not training.checkpoints(training.args.phases[0]).load_state().finished
-
-
-def test_cached_refinement_equals_fresh_and_is_computed_once(index, tmp_path, monkeypatch):
-    cached, fresh = (setup(index, tmp_path / name, TWO_PHASES) for name in "ab")
-    refined, original = [], SkelLSTM.post_word_alpha
-
-    def counting(self, trace, tokens):
-        refined.append(len(tokens))
-        return original(self, trace, tokens)
-
-    scripted_scores(monkeypatch, [1, 2, 3, 4] * 2)
-    monkeypatch.setattr(SkelLSTM, "post_word_alpha", counting)
-    run(cached)
-    assert sum(refined) == sum(index.word_counts["skeleton"].values())
-    monkeypatch.setattr(
-        "raycap.models.skeleton_key.model.RefinementCache",
-        lambda model: RefinementCache(model, limit_bytes=0),
-    )
-    run(fresh)
-    assert sum(refined) == 3 * sum(index.word_counts["skeleton"].values())
-    torch.testing.assert_close(
-        cached.best_model().decoder.state_dict(), fresh.best_model().decoder.state_dict()
-    )

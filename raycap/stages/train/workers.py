@@ -2,9 +2,8 @@
 
 import contextlib
 import time
-import uuid
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import ray.train
 import torch
@@ -56,54 +55,52 @@ def _work(run: RunFolder, plan: TrainingPlan, numbers: range, pool: Pool, post: 
     callback.close()
 
 
+@dataclass(frozen=True)
+class _Status:
+    """A message from rank 0 to the driver."""
+
+    phase: Phase
+    state: TrainerState
+    speed: dict[str, float] | None  # Only at the end of an epoch.
+    workers: int
+    is_first: bool  # Since the workers started, or started again.
+
+
 class _StatusWriter:
     """The workers' side: curves and the status from rank 0, and a report to Ray from all."""
 
     def __init__(self, run: RunFolder, post: OnStatus) -> None:
         self.post, self.checkpoints = post, run.checkpoints
-        is_first = distributed.get_rank() == 0
-        self.tensorboard = TensorBoardLogger(run.tensorboard) if is_first else None
-        self.posted_at = 0.0
-        self.histories: dict[str, list[dict[str, float]]] = {}
-        self.speeds: dict[tuple[str, int], dict[str, float]] = {}
-        self.attempt: dict[str, Any] = {}
+        is_rank_0 = distributed.get_rank() == 0
+        self.tensorboard = TensorBoardLogger(run.tensorboard) if is_rank_0 else None
+        self.posted_at: float | None = None
 
     def on_step_end(self, phase: Phase, state: TrainerState, values: dict[str, float]) -> None:
         if self.tensorboard:
             self.tensorboard.on_step_end(phase, state, values)
-            if time.monotonic() - self.posted_at >= _SECONDS_BETWEEN_UPDATES:
-                self._post_status(phase, state)
+            if not self.posted_at or time.monotonic() - self.posted_at >= _SECONDS_BETWEEN_UPDATES:
+                self._post_status(phase, state, None)
 
     def on_epoch_end(self, phase: Phase, state: TrainerState, speed: dict[str, float]) -> None:
         checkpoint = None
         if self.tensorboard:
+            self._post_status(phase, state, speed)
+            self.tensorboard.on_epoch_end(phase, state, speed)
             files, path = as_filesystem(self.checkpoints / phase.name)
             checkpoint = ray.train.Checkpoint(path, files)
-            self.tensorboard.on_epoch_end(phase, state, speed)
-            self.speeds[phase.name, state.epoch - 1] = speed
-            self._post_status(phase, state)
-        position = {"phase": phase.name, "epoch": state.epoch}
+        metrics = {"phase": phase.name, "epoch": state.epoch} | state.history[-1] | speed
         # The loop has saved it already, in its own way, from which a resume is exact.
         in_place = ray.train.CheckpointUploadMode.NO_UPLOAD
-        metrics = position | state.history[-1] | speed
         ray.train.report(metrics, checkpoint, checkpoint_upload_mode=in_place)
 
     def close(self) -> None:
         if self.tensorboard:
             self.tensorboard.close()
 
-    def _post_status(self, phase: Phase, state: TrainerState) -> None:
-        self.histories[phase.name] = [
-            row | self.speeds.get((phase.name, epoch), {})
-            for epoch, row in enumerate(state.history)
-        ]
-        position = {"phase": phase.name, "epoch": state.epoch, "step": state.step}
-        if not self.attempt:  # The driver tells a restart by a change of this.
-            self.attempt = position | {
-                "id": uuid.uuid4().hex,
-                "workers": distributed.get_world_size(),
-            }
-        self.post(position | {"histories": self.histories, "attempt": self.attempt})
+    def _post_status(
+        self, phase: Phase, state: TrainerState, speed: dict[str, float] | None
+    ) -> None:
+        self.post(_Status(phase, state, speed, distributed.get_world_size(), not self.posted_at))
         self.posted_at = time.monotonic()
 
 
@@ -112,67 +109,56 @@ class _StatusDisplay(contextlib.ExitStack):
 
     def __init__(self, plan: TrainingPlan, workers: int, log: Log) -> None:
         super().__init__()
-        self.phases = {phase.name: phase for phase in plan.args.phases}
-        self.metric, self.workers, self.log = plan.args.train.select_by, workers, log
+        self.workers, self.log = workers, log
         self.images = plan.data.size("train")
         self.batch = plan.args.train.images_per_step(self.images)
-        self.epochs_shown: dict[str, int] = {}
         self.done_before: dict[str, int] = {}
-        self.attempt: dict[str, Any] = {}
         self.progress: Progress | None = None
-        for name, phase in self.phases.items():
+        for phase in plan.args.phases:
             state = plan.checkpoints(phase).load_state()
-            self.epochs_shown[name] = state.epoch
-            self.done_before[name] = self._images_at(state.epoch, state.step)
+            self.done_before[phase.name] = self._images_done(state)
             if state.total_steps and not state.finished:
-                say(f"train {name}: resuming epoch {state.epoch + 1} after step {state.step}")
+                say(f"train {phase.name}: resuming epoch {state.epoch + 1} after step {state.step}")
 
-    def show(self, status: dict[str, Any]) -> None:
-        self._show_attempt(status["attempt"])
-        for name, history in status["histories"].items():
-            for epoch in range(self.epochs_shown[name], len(history)):
-                say(_epoch_line(self.phases[name], epoch, history, self.metric))
-                self.log({f"{name}/{k}": value for k, value in history[epoch].items()}, epoch + 1)
-                self.epochs_shown[name] = epoch + 1
-        self._show_bar(
-            self.phases[status["phase"]], self._images_at(status["epoch"], status["step"])
-        )
-
-    def _show_attempt(self, attempt: dict[str, Any]) -> None:
-        if attempt != self.attempt and (self.attempt or attempt["workers"] < self.workers):
+    def show(self, status: _Status) -> None:
+        phase, state, title = status.phase, status.state, f"train {status.phase.name}"
+        if status.is_first and (self.progress or status.workers < self.workers):
             say(
-                f"train {attempt['phase']}: {'restarted' if self.attempt else 'started'} at epoch "
-                f"{attempt['epoch'] + 1}, step {attempt['step']}, with {attempt['workers']} of "
+                f"{title}: {'restarted' if self.progress else 'started'} at epoch "
+                f"{state.epoch + 1}, step {state.step}, with {status.workers} of "
                 f"{self.workers} workers"
             )
-        self.attempt = attempt
-
-    def _show_bar(self, phase: Phase, done: int) -> None:
-        if not self.progress or self.progress.title != f"train {phase.name}":
+        if status.speed is not None:
+            say(f"{title}: {_describe_epoch(phase, state, status.speed)}")
+            values = state.history[-1] | status.speed
+            self.log({f"{phase.name}/{name}": x for name, x in values.items()}, state.epoch)
+        if not self.progress or self.progress.title != title:
             self.close()
-            total = phase.epochs * self.images
-            bar = Progress(f"train {phase.name}", total, "images", self.done_before[phase.name])
+            bar = Progress(
+                title, phase.epochs * self.images, "images", self.done_before[phase.name]
+            )
             self.progress = self.enter_context(bar)
-        if done > self.progress.done:
-            self.progress.advance(done - self.progress.done)
+        # After a restart, the bar waits until the lost steps are made up.
+        self.progress.advance(max(self._images_done(state) - self.progress.done, 0))
 
-    def _images_at(self, epoch: int, step: int) -> int:
-        return epoch * self.images + min(step * self.batch, self.images)
+    def _images_done(self, state: TrainerState) -> int:
+        return state.epoch * self.images + min(state.step * self.batch, self.images)
 
 
-def _epoch_line(phase: Phase, epoch: int, history: list[dict[str, float]], metric: str) -> str:
-    so_far = TrainerState(metric=metric, history=history[: epoch + 1])
-    row, best = history[epoch], so_far.best_epoch or 0
+def _describe_epoch(phase: Phase, state: TrainerState, speed: dict[str, float]) -> str:
+    """Of the epoch that has just ended."""
+    row, best = state.history[-1], (state.best_epoch or 0) + 1
     shown = (name for name in row if name.endswith(("_loss", "reward")))
     losses = ", ".join(f"{name.replace('_', ' ')} {row[name]:.3f}" for name in shown)
     if phase.is_self_critical:
         losses += f", bad endings {row['bad_endings']:.1%}"
-    remark = " (best)" if best == epoch else ""
-    if epoch - best >= phase.patience:
-        remark = f", stopping: epoch {best + 1} is still the best"
-    if speed := row.get("images_per_second"):
-        remark += f"; {speed:,.1f} images/s, {row['waiting']:.1%} waiting for data"
+    remark = " (best)" if best == state.epoch else ""
+    if state.epoch - best >= phase.patience:
+        remark = f", stopping: epoch {best} is still the best"
+    if speed["images_per_second"]:  # A resume may find only the validation left to do.
+        remark += f"; {speed['images_per_second']:,.1f} images/s"
+        remark += f", {speed['waiting']:.1%} waiting for data"
     return (
-        f"train {phase.name}: epoch {epoch + 1}/{phase.epochs}, {losses}, "
-        f"validation {metric} {row[metric]:.3f}{remark}"
+        f"epoch {state.epoch}/{phase.epochs}, {losses}, "
+        f"validation {state.metric} {row[state.metric]:.3f}{remark}"
     )
