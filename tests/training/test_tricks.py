@@ -9,6 +9,7 @@ import torch
 
 from raycap.config import DecodeConfig, Phase
 from raycap.data.loader.batches import Batch
+from raycap.migrations import write_stored
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location
 from raycap.training import loop
@@ -73,7 +74,8 @@ def test_the_rate_warms_up_and_then_follows_the_cosine():
 @pytest.mark.parametrize("sequence", ["lstm", "transformer"])
 def test_tied_embeddings_stay_one_tensor_in_a_stored_model(index, tmp_path, sequence):
     tied, model = make_model(index, tie_embeddings=True, sequence=sequence), Location.of(tmp_path)
-    ModelFolder(model).save(tied.float(), index.encoder, DecodeConfig())
+    write_stored(model / "source" / "encoder.json", {"sha256": {}})
+    ModelFolder(model).save(tied.float(), model / "source", DecodeConfig())
     loaded = ModelFolder(model).load_model()
     torch.testing.assert_close(loaded.state_dict(), tied.state_dict())
     assert all(part.output.weight is part.embedding.weight for part in loaded.decoder.children())
