@@ -84,6 +84,7 @@ class LocalCluster(contextlib.ExitStack):
         (self.home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
         self.token, self.dashboard = secrets.token_hex(32), dashboard
         own = {"HOME": str(self.home), "RAY_AUTH_TOKEN": self.token, "RAY_worker_niceness": "0"}
+        own["RAY_AUTH_MODE"] = "token"  # The default only since Ray 2.61.
         own["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         self.environment = os.environ | QUIET_ENVIRONMENT | own | environment
         self.autoscale, self.nodes, self.heads_own = autoscale, [], self.home / "head"

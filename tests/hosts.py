@@ -88,6 +88,7 @@ class Network(contextlib.ExitStack):
         self.environment |= dict.fromkeys(("HOME", "TMPDIR"), str(self.disk)) | environment
         self.environment |= {
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",

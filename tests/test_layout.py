@@ -21,8 +21,8 @@ def test_one_module_uses_the_private_api_of_ray():
 
 def test_the_config_the_parsers_and_the_training_readers_load_no_torch():
     code = (
-        "import sys, raycap.config, raycap.data.loader.batches, raycap.stages.prepare.actors;"
-        "import raycap.models.skeleton_key.vocabulary, raycap.models.vlm.collator;"
+        "import sys, raycap.config, raycap.data.loader, raycap.stages.prepare.actors;"
+        "import raycap.models.skeleton_key.vocabulary, raycap.models.vlm.inputs;"
         "raycap.config.Config(); raycap.config.Config(model={'family': 'vlm'});"
         "print('torch' in sys.modules)"
     )

@@ -12,7 +12,7 @@ _EPOCHS = ["memory", "memory"]  # The second is timed.
 
 
 def measure(options: Options) -> Result:
-    turns = []
+    repeats = []
     with own_ray() as (_, folder):
         training = generated_training(folder, 128 if options.quick else 256)
         workers = [Worker.remote(training) for _ in range(2)]  # type: ignore[attr-defined]
@@ -20,7 +20,7 @@ def measure(options: Options) -> Result:
             one, two = ray.get(workers[0].train.remote(_EPOCHS)), together(workers, _EPOCHS)
             # The machine's limit: two workers that have nothing to do with each other.
             apart = ray.get([worker.train.remote(_EPOCHS) for worker in workers])
-            rates = [paces[-1]["images_per_second"] for paces in (one, two, *apart)]
-            turns.append((rates[0], rates[1], sum(rates[2:])))
-    single, both, limit = map(median, zip(*turns, strict=True))
+            rates = [speeds[-1]["images_per_second"] for speeds in (one, two, *apart)]
+            repeats.append((rates[0], rates[1], sum(rates[2:])))
+    single, both, limit = map(median, zip(*repeats, strict=True))
     return Result("images", both, single, limit, f"two separate runs give {limit / single:.2f}×")

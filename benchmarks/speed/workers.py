@@ -12,8 +12,7 @@ from benchmarks.speed.workload import CAPTIONS_PER_IMAGE, caption_lengths
 from raycap.config import Phase
 from raycap.data.cache.files import CachedSample, ShardFiles, write_captions, write_features
 from raycap.data.cache.index import DatasetIndex, shard_stats
-from raycap.data.loader.batches import Batch
-from raycap.data.loader.sampler import ReadTask
+from raycap.data.loader import Batch, ReadTask
 from raycap.data.samples import Entry
 from raycap.data.splits import SplitRule
 from raycap.models.devices import setup_device

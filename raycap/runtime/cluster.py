@@ -191,7 +191,7 @@ class Cluster(contextlib.ExitStack):
         else:
             say(f"Joining Ray at {self.address}. Its log is {self.log}")
             try:
-                ray.init(self.address, log_to_driver=False, configure_logging=False)
+                ray.init(self.address, log_to_driver=False)
             except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
                 raise RaycapError(f"{self.address}: cannot join Ray there: {error}") from error
             self.callback(ray.shutdown)

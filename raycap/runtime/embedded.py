@@ -80,7 +80,7 @@ def embedded_ray(
                     address="local",
                     include_dashboard=False,
                     log_to_driver=shows_output,
-                    configure_logging=False,
+                    configure_logging=not shows_output,  # False drops the handlers of Ray's log.
                     object_store_memory=int(psutil.virtual_memory().total * _OBJECT_STORE_SHARE),
                     runtime_env={"env_vars": for_workers},
                 )

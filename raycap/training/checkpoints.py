@@ -6,7 +6,7 @@ from dataclasses import asdict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from raycap.data.loader.batches import Batch
+from raycap.data.loader import Batch
 from raycap.migrations import write_stored
 from raycap.models.base import CaptionModel
 from raycap.models.outputs import Losses

@@ -18,9 +18,7 @@ from torch import Tensor
 from raycap.config import DecodeConfig, Phase
 from raycap.data.batching import read_ahead
 from raycap.data.cache import Samples, first_images, with_readers
-from raycap.data.loader.batches import Batch, read_batches
-from raycap.data.loader.pixels import PixelLoader
-from raycap.data.loader.sampler import EpochSampler, ReadTask
+from raycap.data.loader import Batch, EpochSampler, PixelLoader, ReadTask, read_batches
 from raycap.errors import Diverged
 from raycap.metrics.scorer import ValidationScorer
 from raycap.models.base import CaptionModel

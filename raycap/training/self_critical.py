@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raycap.config import Phase, TrainingArguments
 from raycap.data.cache import Block, sample_of
-from raycap.data.loader.batches import Batch
+from raycap.data.loader import Batch
 from raycap.metrics.ngrams import NgramIndex, NgramWeights
 from raycap.metrics.scorer import PairIndex
 from raycap.models.base import CaptionModel

@@ -3,6 +3,7 @@
 import string
 from pathlib import Path
 
+import pytest
 import yaml
 
 ROOT = Path(__file__).parents[2]
@@ -11,6 +12,7 @@ DOCKERFILE = ROOT / "infra/Dockerfile"
 
 
 def cluster_config(name):
+    pytest.importorskip("ray", minversion="2.61")  # An older `ray up` refuses `auth_mode`.
     return yaml.safe_load((ROOT / "cluster" / name).read_text())
 
 

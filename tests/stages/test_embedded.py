@@ -122,6 +122,7 @@ def test_a_whole_run_needs_none_of_rays_internals(start, tmp_path):
     assert not any("fork_server" in " ".join(x.cmdline()) for x in command.process.children())
     assert command.process.wait(900) == 0, command.log.read_text()
     assert (tmp_path / "runs/default/report.html").exists()
+    assert "Workers' logs are in" in (tmp_path / "runs/default/logs/ray.log").read_text()
     assert command.survivors() == [] and not list((tmp_path / "home").glob("*ray*"))
 
 

@@ -23,8 +23,7 @@ from raycap.config import DataConfig
 from raycap.data.shards import read_shard
 from raycap.errors import RaycapError
 from raycap.runs import RunFolder
-from raycap.stages.prepare.dataset_ingest import ingest_dataset
-from raycap.stages.prepare.ingest import ingest
+from raycap.stages.prepare.ingest import ingest, ingest_dataset
 from raycap.storage import Location
 from tests.datasets import TINY_RUN, image_bytes, noise_bytes, write_table
 
@@ -140,7 +139,7 @@ def test_rows_of_one_image_are_joined_and_bad_rows_are_counted(ingested):
     found = ingested(dataset(rows, 2))
     assert {(*sorted(x[1]), x[2]) for x in stored(found).values()} == {("a cat", "a dog", "val")}
     assert [problem.where for problem in found.problems] == ["0.png", "cut"]
-    assert str(found.account) == "14 rows read = 12 used + 2 rejected"
+    assert str(found.read_stats) == "14 rows read = 12 used + 2 rejected"
 
 
 def test_nulls_and_copies_without_a_key_are_ordinary_rows(ingested):

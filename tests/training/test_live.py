@@ -10,8 +10,7 @@ from PIL import Image
 
 from raycap.config import EncoderConfig
 from raycap.data.images import pixels
-from raycap.data.loader.pixels import PixelLoader
-from raycap.data.loader.sampler import EpochSampler
+from raycap.data.loader import EpochSampler, PixelLoader
 from raycap.errors import RaycapError
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.storage import Location

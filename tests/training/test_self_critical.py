@@ -4,8 +4,7 @@ import torch
 from pycocoevalcap.cider.cider import Cider
 
 from raycap.config import Phase
-from raycap.data.loader.batches import read_batches
-from raycap.data.loader.sampler import EpochSampler
+from raycap.data.loader import EpochSampler, read_batches
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.sentences import ends_badly

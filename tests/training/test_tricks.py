@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from raycap.config import DecodeConfig, Phase
-from raycap.data.loader.batches import Batch
+from raycap.data.loader import Batch
 from raycap.migrations import write_stored
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location

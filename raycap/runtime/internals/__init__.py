@@ -55,8 +55,10 @@ def forked_workers(
         return
     from ray._private.workers import setup_worker
 
+    # Before 2.61, Ray turns tokens on only in `ray.init`, which is too late for the server.
+    tokens = {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}
     with (
-        fork_server.running(modules, address, environment),
+        fork_server.running(modules, address, {**environment, **tokens}),
         _ray_constants(SETUP_WORKER_FILENAME=fork_server.__file__),
     ):
         yield {fork_server.ADDRESS: address, fork_server.FALLBACK: setup_worker.__file__}
