@@ -140,7 +140,7 @@ def export(model: Model, out: Out) -> None:
     The folder's README.md has the code that captions with it.
     """
     from raycap.models.vlm.config import VLMConfig
-    from raycap.models.vlm.export import export_merged
+    from raycap.models.vlm.convert import export_merged
     from raycap.runs.loading import find_model
     from raycap.storage import Location
 

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.cli.tools import export  # noqa: F401
