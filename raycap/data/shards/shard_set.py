@@ -37,7 +37,6 @@ class ShardSet:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     read_stats: ReadStats | None = None  # Of the caption file that they were written from.
-    account = property(lambda self: self.read_stats)  # MOVED
 
     def joined(self, other: "ShardSet") -> "ShardSet":
         """Both sets as one, with this one's `read_stats`."""
