@@ -140,7 +140,8 @@ class Template:
 
     def image_span(self, inputs: dict[str, Tensor]) -> slice:
         """From the first image token of those inputs to the last."""
-        places = (inputs["input_ids"][0] == self.image_token).nonzero().flatten().tolist()
+        [ids] = inputs["input_ids"].tolist()
+        places = [place for place, token in enumerate(ids) if token == self.image_token]
         return slice(places[0], places[-1] + 1)
 
     def encode(self, caption: str) -> list[int]:

@@ -25,7 +25,7 @@ NEUTRAL = DecodeConfig(
 
 
 def batch_of(model, features, captions=CAPTIONS, advantages=None):
-    rows = [[ParsedCaption(Decomposition.flat([]), written=x) for x in own] for own in captions]
+    rows = [[ParsedCaption(Decomposition.flat([]), written=x) for x in group] for group in captions]
     return Batch(features, model.collator(99)(rows), advantages=advantages), torch.tensor(features)
 
 
@@ -57,8 +57,8 @@ def pair(request, tmp_path_factory):
 def test_the_loss_is_that_of_the_models_own_forward(pair):
     model, features, processor, network = pair
     expected, tokens = [], 0
-    for photo, own in zip(photos(), CAPTIONS, strict=True):
-        for caption in own:
+    for photo, group in zip(photos(), CAPTIONS, strict=True):
+        for caption in group:
             inputs = conversation(processor, photo, caption)
             labels = inputs["input_ids"].clone()
             labels[:, : conversation(processor, photo)["input_ids"].shape[1]] = -100
@@ -101,8 +101,8 @@ def test_each_beam_and_sample_scores_what_it_would_alone(name, sampled):
     with torch.no_grad():
         [found] = model.path.generate(features, [steering], 3)
     checked = set()
-    for row, own in zip(features, found, strict=True):
-        for ids, score in own:
+    for row, group in zip(features, found, strict=True):
+        for ids, score in group:
             if len(ids) < steering.max_tokens:
                 [logits] = model.path.logits(row[None], [[[*ids, 2]]], None)
                 alone = logits.log_softmax(-1)[range(len(ids) + 1), [*ids, 2]].sum()
@@ -138,7 +138,7 @@ def test_every_architecture_learns_and_generates(name, capsys):
     assert all("lora_" in key for key in model.trained_state_dict())
     for settings in (NEUTRAL.updated(skeleton_beam=2), NEUTRAL.for_sampling(1)):
         found = model.eval().generate(features, settings, 2)
-        assert all(own and np.isfinite(own[0].score) for own in found) and len(found) == 2
+        assert all(group and np.isfinite(group[0].score) for group in found) and len(found) == 2
     placeholder = batch_of(model, np.zeros_like(features[:1]), [[""]])
     assert model(*placeholder)["caption"][0].isfinite()
 
