@@ -31,7 +31,6 @@ class GenerationConfig:
     rules: Callable[[Any, Any, Any], None] | None = None
     # The bonus that a sequence is taken to have ahead of it. None: γ for each remaining token.
     headroom: float | None = None
-    adjust: Callable[[Any, Any], None] | None = None
 
     def bonus_ahead(self, length: int) -> float:
         """The most that a sequence of that length can still gain, which lets a search stop."""

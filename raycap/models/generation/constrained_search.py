@@ -58,12 +58,6 @@ class PartialCaption(ABC):
     def may_end(self) -> bool: ...
 
 
-class Draft(PartialCaption):
-    @property
-    def partition(self) -> tuple[int, Hashable]:
-        return self.bank  # type: ignore[attr-defined]
-
-
 C = TypeVar("C", bound=PartialCaption)
 
 
@@ -76,10 +70,6 @@ class Beam(Generic[C]):
     rank: float = 0.0  # What it competes by.
     log_q: float = 0.0  # Under the sampler.
     parent: int = 0  # Its row in the step before.
-
-    @property
-    def draft(self) -> C:
-        return self.caption
 
     @property
     def is_free(self) -> bool:
@@ -158,7 +148,7 @@ class ConstrainedSearch(Generic[C]):
         gain = search.score_tokens(logits, so_far, groups, config)
         if rows := [row for row, beam in enumerate(beams) if not beam.is_free]:
             # No rule of the family may stop the user's words.
-            no_rules = replace(config, rules=None, bonus=None, adjust=None)
+            no_rules = replace(config, rules=None, bonus=None)
             unmasked = search.score_tokens(logits[rows], so_far[rows], groups[rows], no_rules)
             gain[rows] = gain[rows].where(gain[rows] > NEG_INF, unmasked)
         allowed = gain.clone()

@@ -68,8 +68,6 @@ def score_tokens(
     Eq. 7). logits [rows, V], so_far [rows, length], groups [rows] -> [rows, V].
     """
     log_p = logits.float().log_softmax(-1)
-    if config.adjust:
-        config.adjust(log_p, so_far)
     if config.rules:
         config.rules(log_p, so_far, groups)
     if config.bonus:

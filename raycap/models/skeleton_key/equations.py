@@ -4,8 +4,8 @@ Each LSTM has `forward` for teacher forcing, and `start` and `step` for a search
 caption or one beam, and `layout` says which image it describes, so no row copies its features.
 An LSTM's gates are a sum with a term for each input, which lets Eq. 6 reuse the terms.
 
-From `layers.py`: WordGates is an nn.Embedding and an nn.Linear, OutputLayer is an nn.Linear, and
-`in_pieces(f, size, *inputs)` is `f(*inputs)`.
+From `layers.py`: WordGates is an nn.Embedding and an nn.Linear, OutputLayer is an nn.Linear,
+`tanh_` is tanh in place, and `in_pieces(f, size, *inputs)` is `f(*inputs)`.
 
 Shapes: L locations (the paper's L × L), D channels, E the embedding size, H hidden units, A the
 width of the attention MLP, and V words (the paper's Q).

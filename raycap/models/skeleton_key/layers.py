@@ -2,7 +2,7 @@
 
 Without each, the benchmarks take this much longer on one core of an AMD EPYC:
 
-    tanh_              17% in `beam_search`
+    tanh_              17% in `beam_search`, and 12% in a training step of the default model
     _linear_in_blocks  12% in `beam_search`
     WordGates' table    9% in `beam_search`
     in_pieces           4% in `beam_search`, and 10% in a training step of the default model
@@ -26,13 +26,21 @@ def _is_plain_cpu(x: Tensor) -> bool:
     return x.is_cpu and not torch.is_autocast_enabled("cpu")
 
 
-def _is_cpu_inference(x: Tensor) -> bool:
-    return _is_plain_cpu(x) and not torch.is_grad_enabled()
-
-
 def tanh_(x: Tensor) -> Tensor:
-    """torch.tanh_. A CPU decodes with 2 · sigmoid(2x) − 1, as its sigmoid is far faster."""
-    return x.mul_(2).sigmoid_().mul_(2).sub_(1) if _is_cpu_inference(x) else x.tanh_()
+    """torch.tanh_, which on a CPU takes three times as long as a sigmoid."""
+    return _Tanh.apply(x) if _is_plain_cpu(x) else x.tanh_()
+
+
+class _Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        return torch.add(-1, x.mul_(2).sigmoid_(), alpha=2, out=x)  # 2 · sigmoid(2x) − 1
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
 
 
 def in_pieces(function: Callable[..., Tensor], numbers_per_row: int, *inputs: Tensor) -> Tensor:
@@ -82,7 +90,8 @@ class OutputLayer(nn.Linear):
             self.narrow = nn.Linear(size, width, bias=False)
 
     def forward(self, readout: Tensor) -> Tensor:
-        linear = _linear_in_blocks if _is_cpu_inference(readout) else F.linear
+        in_blocks = _is_plain_cpu(readout) and not torch.is_grad_enabled()
+        linear = _linear_in_blocks if in_blocks else F.linear
         return linear(self.narrow(readout), self.weight, self.bias)
 
     def losses(self, readout: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:

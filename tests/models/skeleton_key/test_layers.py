@@ -24,7 +24,8 @@ def test_logits_loss_and_gradients_are_torchs_own(spread, smoothing):
         torch.testing.assert_close(layer(readout.view(3, 3, 6)), logits.view(3, 3, -1))
 
 
-@torch.no_grad()
-def test_the_tanh_that_decodes_is_torchs():
-    x = torch.tensor([-1e30, -50, -2, -1e-3, 0, 0.5, 9, 50, 1e30])
-    torch.testing.assert_close(tanh_(x.clone()), x.tanh(), rtol=0, atol=2e-7)
+def test_tanh_and_its_gradient_are_torchs():
+    x = torch.tensor([-1e30, -50, -2, -1e-3, 0, 0.5, 9, 50, 1e30], requires_grad=True)
+    ours, theirs = tanh_(x.clone()), x.tanh()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-7)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)))
