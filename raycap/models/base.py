@@ -24,7 +24,6 @@ from raycap.models.weights import write_tensors
 from raycap.storage import Location
 from raycap.text.decompose import ParsedCaption
 
-FORMAT_VERSION = 1  # Of the JSON files in `model/`.
 References = list[list[ParsedCaption]]  # Some for each image.
 AllGather = Callable[[list[Any]], list[Any]]  # Joins a list from each training worker.
 # As `generate`, with features for each member.

@@ -11,8 +11,6 @@ from raycap.migrations import read_stored
 from raycap.models.weights import read_tensors, with_prefix
 from raycap.storage import Location
 
-FORMAT_VERSION = 1
-
 
 @dataclass
 class TrainerState:

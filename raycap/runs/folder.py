@@ -17,7 +17,6 @@ from raycap.recipes import changed, load_config
 from raycap.storage import Location
 from raycap.storage.lock import Busy, locked
 
-FORMAT_VERSION = 1
 # What a resume may change. If one of these changes the samples, the data's fingerprint says so.
 _FREE_ON_RESUME: dict[str, Any] = {
     "data": {

@@ -83,7 +83,7 @@ def load_ensemble(
 def find_model(model: str | os.PathLike[str]) -> ModelFolder:
     """A model of transformers, or a run in training, is set up as a model folder here."""
     if is_pretrained(model):
-        from raycap.models.vlm.pretrained import pretrained_folder
+        from raycap.models.vlm.convert import pretrained_folder
 
         return pretrained_folder(str(model) if is_on_hub(model) else Location.of(model).uri)
     if not is_on_hub(model):

@@ -5,7 +5,7 @@ import numpy as np
 from raycap.data.samples import Entry
 from raycap.metrics.coco_eval import Counts
 from raycap.migrations import read_stored, write_stored
-from raycap.runs.folder import FORMAT_VERSION, RunFolder  # noqa: F401
+from raycap.runs.folder import RunFolder
 from raycap.storage import fingerprint
 
 SECTIONS = ("test", "spice", "without_a", "captions", "tags")

@@ -20,7 +20,7 @@ from raycap.runs.loading import find_model, is_downloaded
 from raycap.runtime import Cluster
 from raycap.stages import checks
 from raycap.stages.context import working_on
-from raycap.stages.evaluate.stage import caption_blocks, evaluate, score_captions, seen_in_training
+from raycap.stages.evaluate import caption_blocks, evaluate, score_captions, seen_in_training
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.dropping import CaptionFilter
 from raycap.stages.prepare.ingest import DATASET_NAME, ensure_shards, ingest_dataset

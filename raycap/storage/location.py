@@ -170,19 +170,6 @@ class Location:
         except (ValueError, RecursionError) as error:
             raise RaycapError(f"{self}: not valid JSON: {error}") from error
 
-    def read_versioned(self, newest: int) -> dict[str, Any]:
-        """Read one of raycap's own JSON files, refusing those of a later release."""
-        content = self.read_json()
-        version = content.get("format_version") if isinstance(content, dict) else None
-        if not isinstance(version, int):
-            raise RaycapError(f"{self}: has no format_version, so raycap did not write it.")
-        if version > newest:
-            raise RaycapError(
-                f"{self}: has format version {version}, and this raycap reads up to {newest}. "
-                "Upgrade raycap."
-            )
-        return dict(content)
-
     @contextlib.contextmanager
     def writing(self) -> Iterator[BinaryIO]:
         """Yield a file that appears here whole when the block ends, and not at all if it fails."""

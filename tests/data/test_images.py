@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from raycap.config import EncoderConfig
 from raycap.data.images import check, has_image_extension, pixels
 from raycap.data.samples import BadSample
-from raycap.models.vlm.images import fit
+from raycap.models.vlm.inputs import fit
 from tests.datasets import image_bytes
 
 SMALL = EncoderConfig(size=16)
@@ -132,7 +132,7 @@ import sys
 from pathlib import Path
 from raycap.config import EncoderConfig
 from raycap.data import images
-from raycap.models.vlm.images import fit
+from raycap.models.vlm.inputs import fit
 from raycap.storage import thread_map
 images._LARGE_PIXELS = 1 << 20
 def peak():

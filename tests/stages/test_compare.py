@@ -11,7 +11,7 @@ from raycap.data.samples import Entry
 from raycap.data.splits import SplitRule
 from raycap.runs.folder import RunFolder
 from raycap.runs.scores import SECTIONS, write_counts
-from raycap.stages.evaluate.stage import Captioned, score_captions
+from raycap.stages.evaluate import Captioned, score_captions
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
 from tests.stored_runs import assert_holds

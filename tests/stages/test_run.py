@@ -15,7 +15,7 @@ from raycap.data.cache.index import DatasetIndex
 from raycap.metrics.scorer import Scorer
 from raycap.runs.folder import RunFolder
 from raycap.runtime.cluster import Cluster
-from raycap.stages.evaluate.stage import Captioned, seen_in_training
+from raycap.stages.evaluate import Captioned, seen_in_training
 from raycap.text.tokens import normalise
 from tests.datasets import TINY_RUN, as_flags, image_bytes, plain_samples, write_table, write_tar
 

@@ -12,8 +12,8 @@ from raycap.recipes import load_config
 from raycap.runs.folder import RunFolder
 from raycap.runtime.cluster import Cluster
 from raycap.runtime.pools import Pool
+from raycap.stages import evaluate
 from raycap.stages.context import Context, StageProfiler
-from raycap.stages.evaluate import stage as evaluate
 from raycap.stages.prepare import ingest
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.actors import EncodeImages, ParseCaptions

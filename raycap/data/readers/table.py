@@ -99,8 +99,6 @@ class CaptionTable:
         used = sum(record.entry.text_count for record in self.records.values())
         return ReadStats("captions", self.read, used, self.rejected)
 
-    account = read_stats  # MOVED
-
     def read_text(self, file: Location, encoding: str | None) -> str:
         decoded = decode(file.read_bytes(), file, encoding)
         self.warn_of_guess(decoded, file)

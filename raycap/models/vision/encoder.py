@@ -16,14 +16,13 @@ from raycap.config import Checked, Count, EncoderConfig, ModelConfig
 from raycap.data.images import PIXELS_VERSION, pixels
 from raycap.data.loader import Transform
 from raycap.machine import process_memory
-from raycap.migrations import format_version, read_stored, write_stored
+from raycap.migrations import read_stored, write_stored
 from raycap.models.devices import autocast, runs_on_bf16_cpu, to_device
 from raycap.models.vision.backbones import WEIGHTS
 from raycap.models.weights import Checksums, checksums_of, read_tensors, write_tensors
 from raycap.storage import Location, fingerprint
 
 DESCRIPTION = "encoder.json"
-FORMAT_VERSION = format_version(DESCRIPTION)
 
 
 class EncoderDescription(Checked):

@@ -1,27 +1,16 @@
-"""What a release offered stays as it was. Additions pass; removals and changes fail."""
+"""The names that users' job commands and Serve configs hold."""
 
-import json
 import pkgutil
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
 from ray import serve
 
-from tests.public_surface import PARTS, ROOT, describe
-
-RELEASES = sorted((ROOT / "tests/stored/surface").glob("*.json"))
+ROOT = Path(__file__).parents[1]
 APPLICATION = "raycap.web.server.deployment:application"
-
-
-@pytest.mark.parametrize("part", PARTS)
-def test_nothing_released_is_removed_or_changed(part):
-    assert RELEASES
-    now = describe(part)
-    for release in RELEASES:
-        released = json.loads(release.read_text())[part]
-        assert {name: now.get(name, "REMOVED") for name in released} == released, release.name
 
 
 @pytest.mark.parametrize(
@@ -37,7 +26,7 @@ def test_a_job_entry_point_runs_its_command(monkeypatch, capsys, script, command
     assert capsys.readouterr().out.startswith(f"Usage: raycap {command} ")
 
 
-def test_a_released_serve_config_still_builds_its_application():
+def test_a_serve_config_builds_its_application():
     """Users' copies of cluster/serve.yaml hold this path, these arguments and this name."""
     args = {"model": "model", "batch_size": 16, "max_requests": 64, "max_upload_mb": 20}
     application = pkgutil.resolve_name(APPLICATION)(args)

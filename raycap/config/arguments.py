@@ -1,2 +1,0 @@
-# MOVED
-from raycap.config import TrainingArguments  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.config.data import AuditConfig  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.config.model import Dial, Capabilities  # noqa: F401

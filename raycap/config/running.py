@@ -1,2 +1,0 @@
-# MOVED
-from raycap.config import ResourceConfig, TrackingConfig  # noqa: F401

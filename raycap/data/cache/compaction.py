@@ -1,2 +1,0 @@
-# MOVED
-from raycap.data.cache.index import Compaction, plan_compaction  # noqa: F401

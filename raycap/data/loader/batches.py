@@ -1,2 +1,0 @@
-# MOVED
-from raycap.data.loader import Batch, Collator, read_batches  # noqa: F401

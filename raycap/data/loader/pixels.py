@@ -1,2 +1,0 @@
-# MOVED
-from raycap.data.loader import PixelLoader, Transform, read_images  # noqa: F401

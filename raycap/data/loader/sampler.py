@@ -1,2 +1,0 @@
-# MOVED
-from raycap.data.loader import PARTITIONS, EpochSampler, ReadTask  # noqa: F401

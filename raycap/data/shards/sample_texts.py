@@ -1,2 +1,0 @@
-# MOVED
-from raycap.data.shards.members import describe, find_unused_text, unused_warning  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.data.readers import read_drafts  # noqa: F401

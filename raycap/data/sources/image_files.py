@@ -1,2 +1,0 @@
-# MOVED
-from raycap.data.readers.image_files import ImageFiles  # noqa: F401

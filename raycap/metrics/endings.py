@@ -1,2 +1,0 @@
-# MOVED
-from raycap.text.sentences import ends_badly  # noqa: F401

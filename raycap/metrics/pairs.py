@@ -1,2 +1,0 @@
-# MOVED
-from raycap.metrics.scorer import PairIndex  # noqa: F401

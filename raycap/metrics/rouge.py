@@ -1,2 +1,0 @@
-# MOVED
-from raycap.metrics.ngrams import RougeIndex  # noqa: F401

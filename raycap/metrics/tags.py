@@ -1,2 +1,0 @@
-# MOVED
-from raycap.metrics.diagnostics import TagFinder, tag_counts  # noqa: F401

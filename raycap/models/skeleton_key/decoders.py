@@ -1,2 +1,0 @@
-# MOVED
-from raycap.models.skeleton_key.decoder import Decoder, TeacherForcingOptions  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.models.skeleton_key.model import _MapCache as RefinementCache  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.models.skeleton_key.equations import SkelLSTM  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.runs.loading import best_so_far, is_unfinished  # noqa: F401

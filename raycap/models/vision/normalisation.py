@@ -1,2 +1,0 @@
-# MOVED
-from raycap.models.vision.backbones import Statistics, IMAGENET, processor_settings  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.models.vlm.inputs import collate  # noqa: F401

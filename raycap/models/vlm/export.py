@@ -1,2 +1,0 @@
-# MOVED
-from raycap.models.vlm.convert import export_merged  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.models.vlm.convert import pretrained_folder  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.stages.context import StageProfiler  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.runtime.pools import TASK_CPUS, Capacity, Nodes, Pool  # noqa: F401

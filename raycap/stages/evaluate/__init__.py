@@ -1,1 +1,0 @@
-"""Captioning and scoring the test set."""

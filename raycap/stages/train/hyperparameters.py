@@ -1,2 +1,0 @@
-# MOVED
-from raycap.stages.train.stage import search  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.storage.store import ArrowStore  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.storage.lock import cache_lock, fill_once  # noqa: F401

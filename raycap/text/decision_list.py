@@ -1,2 +1,0 @@
-# MOVED
-from raycap.text.style import DecisionList, Example  # noqa: F401

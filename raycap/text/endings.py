@@ -1,2 +1,0 @@
-# MOVED
-from raycap.text.sentences import sentence_ends, whole_sentences  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from raycap.training.optimization import LRSchedule  # noqa: F401

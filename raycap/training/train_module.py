@@ -1,2 +1,0 @@
-# MOVED
-from raycap.training.checkpoints import TrainModule  # noqa: F401
