@@ -5,10 +5,12 @@ model opens, and the rest of raycap knows only the newest version.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raycap.errors import RaycapError
-from raycap.storage import Location
+
+if TYPE_CHECKING:  # The config imports this, and a model should not need pyarrow for that.
+    from raycap.storage import Location
 
 Content = dict[str, Any]
 
@@ -96,6 +98,10 @@ def _encoder_1_to_2(description: Content) -> Content:
     return description | {"config": _section_1_to_2("encoder", description.get("config"))}
 
 
+def _vocabularies_1_to_2(vocabularies: Content) -> Content:
+    return {"rare": {}, "style": None} | vocabularies
+
+
 # By file name. The first function makes version 2 of version 1, and so on. Other files are at 1.
 _MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "config.yaml": [_config_1_to_2],
@@ -103,6 +109,7 @@ _MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "model.json": [_model_1_to_2],
     "decoding.json": [_decoding_1_to_2],
     "encoder.json": [_encoder_1_to_2],
+    "vocabularies.json": [_vocabularies_1_to_2],
 }
 
 
@@ -132,9 +139,9 @@ def scored_decoding(scores: Content) -> Content:
     return _decoding_1_to_2(scores["decoding"])
 
 
-def read_stored(file: Location) -> Content:
+def read_stored(file: "Location") -> Content:
     return migrate(file.name, file.read_json(), file)
 
 
-def write_stored(file: Location, content: Content, indent: int | None = 1) -> None:
+def write_stored(file: "Location", content: Content, indent: int | None = 1) -> None:
     file.write_json({"format_version": format_version(file.name)} | content, indent=indent)

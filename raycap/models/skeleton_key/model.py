@@ -72,12 +72,12 @@ class SkeletonKeyModel(CaptionModel):
     @classmethod
     def from_files(cls, config: ModelConfig, folder: Location, metadata: dict[str, Any]) -> Self:
         stored = read_stored(folder / "vocabularies.json")
-        words, rare = stored["words"], stored.get("rare", {})
+        words, rare = stored["words"], stored["rare"]
         vocabularies = {part: Vocabulary(words[part], rare.get(part, ())) for part in words}
         with no_larger_than(folder / config.files[0]):
             model = cls(config, metadata["shape"], vocabularies)
         model.decoder.post_word = metadata["post_word"]
-        if stored.get("style"):
+        if stored["style"]:
             style = Style.from_json(stored["style"])
             model._style = lambda: style
         return model
