@@ -8,21 +8,30 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
-from raycap.models.folder import ModelFolder
+from raycap.config import EncoderConfig
 from raycap.models.outputs import Hypothesis
-from raycap.storage import Location
-from raycap.web.attention import PAPER, Explainer, Explanation, caption_block, column, label, row
-from raycap.web.overlay import picture, spotlight
+from raycap.runs.loading import load_model
+from raycap.web.attention import (
+    PAPER,
+    Explanation,
+    caption_block,
+    column,
+    explain,
+    label,
+    picture,
+    row,
+    spotlight,
+)
 
 TILE, GAP, TEXT = 370, 24, 25
 WIDTH = 4 * TILE + 3 * GAP
 
 
-def tiles(scene: Image.Image, shown: Explanation, explainer: Explainer) -> Image.Image:
+def tiles(scene: Image.Image, shown: Explanation, encoder: EncoderConfig) -> Image.Image:
     framed = ImageOps.expand(ImageOps.crop(scene, 2), 2, "#dfe3ea")
     found = [column([framed, label("a generated scene", TEXT, TILE)], 8)]
     for step in [step for step in shown.steps if step.caption.parts.attributes[0]][:3]:
-        lit = spotlight(scene, step.maps["pre-word"], explainer.encoder.config)
+        lit = spotlight(scene, step.maps["pre-word"], encoder)
         found.append(column([lit, caption_block(step.caption, TEXT, TILE)], 8))
     return row(found, GAP)
 
@@ -35,12 +44,14 @@ def line(settings: dict[str, float], caption: Hypothesis) -> Image.Image:
 
 
 def main(run: str, image: str, out: str) -> None:
-    model, content = ModelFolder.find(Location.of(run)), Path(image).read_bytes()
-    explainer = Explainer(model, model.decoding().updated(skeleton_gamma=1.5, attribute_gamma=1.5))
-    shown = explainer.explain(explainer.encode(content))
+    encoder, model, tuned, _ = load_model(run)
+    content = Path(image).read_bytes()
+    features = encoder.encode([encoder.transform(content)])
+    shown = explain(model, features, tuned.updated(skeleton_gamma=1.5, attribute_gamma=1.5))
     lines = [line(*shown.dial_examples[number]) for number in (0, 2, 1, 3)]
     rule = Image.new("RGB", (WIDTH, 2), "#dfe3ea")
-    whole = column([tiles(picture(content, TILE), shown, explainer), rule, column(lines, 10)], GAP)
+    above = tiles(picture(content, TILE), shown, encoder.config)
+    whole = column([above, rule, column(lines, 10)], GAP)
     whole = ImageOps.expand(whole, GAP, PAPER)
     whole.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2).save(out, optimize=True)
 

@@ -12,13 +12,13 @@ import torch
 from PIL import Image
 from typer.testing import CliRunner
 
+import raycap
 from raycap import Captioner, RaycapError
-from raycap.captioner import CaptionJob, load_engine
+from raycap.captioner import CaptionJob, each_image, load_engine, to_pixels
 from raycap.cli import app
 from raycap.config import EncoderConfig
 from raycap.data.images import pixels
 from raycap.models.hub import is_on_hub
-from raycap.models.vision.inputs import each_image, to_pixels
 from tests.hub import files_of, hub_environment, mock_hub
 from tests.models.vlm.tiny import saved
 from tests.served import noise, png, tiny_model
@@ -115,6 +115,34 @@ def test_a_batch_of_jobs_equals_each_done_alone_and_a_failure_stays_with_its_job
     engine.run(failing + together)
     assert all(job.error and not job.captions for job in failing)
     assert [job.best()["caption"] for job in together] == [job.best()["caption"] for job in alone]
+
+
+def test_a_batch_that_fails_only_together_is_done_singly_with_a_warning(model, monkeypatch, capsys):
+    captioner = Captioner.load(model, device="cpu")
+    expected, generate = captioner.caption([RGB, GREY]), captioner._engine.model.generate
+
+    def one_at_most(features, *arguments):
+        if len(features) > 1:
+            raise torch.OutOfMemoryError("out of memory")
+        return generate(features, *arguments)
+
+    monkeypatch.setattr(captioner._engine.model, "generate", one_at_most)
+    assert captioner.caption([RGB, GREY]) == expected
+    assert "each was done alone: out of memory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", [TypeError, torch.OutOfMemoryError])
+def test_no_caller_takes_a_fault_of_the_model_for_a_bad_image(model, tmp_path, monkeypatch, kind):
+    def fail(*_):
+        raise kind("no fault of the image")
+
+    monkeypatch.setattr(type(load_engine([model], "cpu").model), "generate", fail)
+    (file := tmp_path / "a.png").write_bytes(png(RGB))
+    with pytest.raises(kind):
+        Captioner.load(model).caption([RGB, GREY])
+    with pytest.raises(kind):
+        raycap.BatchCaptioner(model)({"image": [png(RGB), png(GREY)]})
+    assert isinstance(CliRunner().invoke(app, ["caption", str(model), str(file)]).exception, kind)
 
 
 def test_only_what_cannot_be_a_local_path_is_asked_of_the_hub(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """The command line: a module for each command, or for a few small ones, with flags and logic.
 
-A module is imported only when its command is named, and it imports torch and Ray only when the
-command runs. So `--help` and a mistyped flag are answered at once.
+A command is the function of its name. Its module is imported only when it is named, so that
+`raycap --help` answers at once, and imports torch and Ray only once the flags have been read.
 """
 
 import sys
@@ -13,10 +13,11 @@ import typer
 from typer.core import TyperGroup
 
 import raycap
+from raycap.cli.options import with_option_groups
 from raycap.errors import RaycapError
 from raycap.progress import sanitize
 
-# For each command: the module whose `commands` holds it, and its line in `raycap --help`.
+# Each command's module, and the first line of its docstring, which `raycap --help` shows.
 _COMMANDS = {
     "run": ("runs", "Train, tune and score a model on a dataset."),
     "prepare": ("runs", "Parse captions and encode images, without training."),
@@ -43,10 +44,14 @@ _COMMANDS = {
 
 class _LazyCommands(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
-        module, _ = _COMMANDS[name]
-        group = typer.Typer(rich_markup_mode=None)
-        group.add_typer(import_module(f"raycap.cli.{module}").commands)
-        return typer.main.get_group(group).commands[name]
+        module = import_module(f"raycap.cli.{_COMMANDS[name][0]}")
+        if hasattr(module, "commands"):
+            group = typer.Typer(rich_markup_mode=None)
+            group.add_typer(module.commands)
+            return typer.main.get_group(group).commands[name]
+        single = typer.Typer(add_completion=False, rich_markup_mode=None)
+        single.command(name)(with_option_groups(getattr(module, name.replace("-", "_"))))
+        return typer.main.get_command(single)
 
     def __iter__(self) -> Iterator[str]:
         return iter(_COMMANDS)

@@ -8,10 +8,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
 
-import typer
 from typer import Option
 
-from raycap.cli.options import Data, DataOptions, SkipDamaged, with_option_groups
+from raycap.cli.options import Data, DataOptions, SkipDamaged
 from raycap.cli.output import plain, print_json
 from raycap.config import AuditConfig, DataConfig
 from raycap.data.duplicates import DuplicateFinder
@@ -25,16 +24,12 @@ from raycap.errors import RaycapError
 from raycap.progress import Progress, say
 from raycap.text.boilerplate import canonical, judge
 
-commands = typer.Typer()
-
 POOR_FIT = "fits its image badly"
 # In a large dataset, people write the same short caption for several images by chance.
 _FEWEST_REPEATS, _SHARE_OF_REPEATS = 5, 0.001
 _MOST_PRINTED = 30
 
 
-@commands.command()
-@with_option_groups
 def audit(
     data: Data,
     options: DataOptions,

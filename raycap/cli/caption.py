@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from raycap.cli.options import CopyTo, Json, Model, Overwrite, Sidecar, with_decoding_flags
+from raycap.cli.options import CopyTo, Json, Model, Overwrite, Sidecar
 from raycap.cli.output import plain, print_json
 from raycap.config.decoding import DecodeConfig, Setting
 from raycap.data.batching import take_batch
@@ -29,7 +29,6 @@ from raycap.storage.remote import TransientError
 if TYPE_CHECKING:
     from raycap.captioner import CaptionEngine, CaptionJob
 
-commands = typer.Typer()
 
 _Source = Shard | SourceImage
 # A pretrained model can take seconds an image, and its first captions should come soon.
@@ -38,14 +37,11 @@ _FIRST_BATCHES = (1, 3, 12)
 
 @dataclass(frozen=True)
 class _Image:
-    source: SourceImage
-    content: bytes
+    source: SourceImage  # With its content.
     where: str  # Its name in an error message.
     outputs: list[Output]  # The outputs that lack its caption.
 
 
-@commands.command()
-@with_decoding_flags
 def caption(
     model: Model,
     images: Annotated[list[str], Argument(help="Image files, folders of images, or shards.")],
@@ -78,7 +74,7 @@ def caption(
     ] = None,
     **overrides: Setting,
 ) -> None:
-    """Caption images with a trained model, or a pretrained one as it is.
+    """Caption images with a trained or a pretrained model.
 
     Prints one line per image: its name, a tab and the caption. A caption has a skeleton ("dog runs
     on grass") and attributes ("a brown", "the green"), each with its own gamma. Decoding options
@@ -91,8 +87,7 @@ def caption(
         import torch
 
         from raycap.captioner import load_engine
-        from raycap.runs.loading import find_model
-        from raycap.web.attention import AttentionFiles
+        from raycap.web.attention import explain, save_sheet
 
         engine = load_engine([model, *(others or [])])
         settings = engine.settings(**overrides)
@@ -102,9 +97,8 @@ def caption(
                 "--attention draws one model's best caption. "
                 "Leave out --with, --n-best and --top-p."
             )
-        pictures = None
-        if attention:
-            pictures = AttentionFiles(find_model(model), Location.of(attention), settings)
+        if attention and Location.of(attention).is_file():
+            raise RaycapError(f"--attention {attention}: is a file. Name a folder.")
         if seed is not None:
             torch.manual_seed(seed)
 
@@ -114,13 +108,16 @@ def caption(
                 problems = [result]
             else:
                 image, job = result
-                line = {"image": image.source.name} | job.best()
+                name, content = image.source.name, image.source.read_bytes()
+                line = {"image": name} | job.best()
                 if n_best:
                     line["n_best"] = [asdict(one) for one in job.captions]
-                if pictures:
-                    line["attention"] = str(pictures.write(image.source.name, image.content))
-                loaded = replace(image.source, content=image.content)
-                problems = delivery.write(image.outputs, loaded, line)
+                if attention:
+                    shown = explain(engine.model, job.features[0][None], settings)
+                    encoder = engine.encoders[0].config
+                    sheet = save_sheet(Location.of(attention), name, content, shown, encoder)
+                    line["attention"] = str(sheet)
+                problems = delivery.write(image.outputs, image.source, line)
                 _print_line(line, as_json)
             for problem in problems:
                 say(f"Error: {problem.where}: {problem.cause}.")
@@ -172,7 +169,7 @@ def _caption_sources(
         while batch := take_batch(stream, next(sizes), _size_in_bytes):
             yield from (item for item in batch if isinstance(item, Problem))
             images = [item for item in batch if isinstance(item, _Image)]
-            jobs = engine.caption_all([image.content for image in images], settings, count)
+            jobs = engine.caption_all([x.source.read_bytes() for x in images], settings, count)
             for image, job in zip(images, jobs, strict=True):
                 if isinstance(job.error, BadSample | ConstraintsNotMet):
                     yield Problem(image.where, str(job.error).rstrip("."))
@@ -183,7 +180,7 @@ def _caption_sources(
 
 
 def _size_in_bytes(item: _Image | Problem) -> int:
-    return len(item.content) if isinstance(item, _Image) else 0
+    return len(item.source.read_bytes()) if isinstance(item, _Image) else 0
 
 
 def _find_sources(arguments: list[str], delivery: Delivery) -> list[_Source]:
@@ -254,7 +251,7 @@ def _read(source: _Source, outputs: list[Output], delivery: Delivery) -> Iterato
         elif (content := read_at_most(place, MAX_MEMBER_BYTES)) is None:
             yield Problem(source.name, f"the file is over {MAX_MEMBER_BYTES >> 20} MiB")
         else:
-            yield _Image(source, content, source.name, outputs)
+            yield _Image(replace(source, content=content), source.name, outputs)
     except DamagedShard as error:
         yield as_problem(error)
     except RaycapError as error:
@@ -274,4 +271,4 @@ def _read_shard(shard: Shard, delivery: Delivery) -> Iterator[_Image | Problem]:
         outputs, problems = delivery.wanting(source)
         yield from problems
         if outputs or not delivery.outputs:
-            yield _Image(source, item.image, f"{shard.location}: {item.key}", outputs)
+            yield _Image(source, f"{shard.location}: {item.key}", outputs)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from raycap.cli.options import Address, Model, Out, with_decoding_flags
+from raycap.cli.options import Address, Model, Out
 from raycap.config import ResourceConfig
 from raycap.config.decoding import Setting
 from raycap.data.samples import Problem
@@ -17,14 +17,10 @@ from raycap.progress import Progress, say
 from raycap.runtime import ActorStep, Cluster, refuse_job_folder
 from raycap.storage import Location, fingerprint, thread_map
 
-commands = typer.Typer()
-
 # Readers of Parquet folders pass over names that start with an underscore.
 _RECORD, _LOG, _MODEL = "_captions.json", "_ray.log", "_model"
 
 
-@commands.command()
-@with_decoding_flags
 def caption_shards(
     model: Model,
     shards: Annotated[str, Argument(help="A folder, a glob, or a pattern like {000..127}.tar.")],

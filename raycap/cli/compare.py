@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 from typer import Argument, Option
 
 from raycap.cli.options import Json
@@ -22,8 +21,6 @@ from raycap.metrics.coco_eval import (
 )
 from raycap.progress import say
 from raycap.runs import SECTIONS, RunFolder, image_name, read_counts
-
-commands = typer.Typer()
 
 _TITLES = {
     "test": "Scores",
@@ -46,7 +43,6 @@ class _ScoredRun:
     samples: dict[str, np.ndarray] = field(default_factory=dict)  # Of the bootstrap.
 
 
-@commands.command()
 def compare(
     runs: Annotated[list[str], Argument(help="Scored runs, the baseline first.")],
     markdown: Annotated[bool, Option("--markdown", help="Print Markdown tables.")] = False,

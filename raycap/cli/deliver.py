@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import typer
 
-from raycap.cli.options import CopyTo, Data, DataOptions, Overwrite, Sidecar, with_option_groups
+from raycap.cli.options import CopyTo, Data, DataOptions, Overwrite, Sidecar
 from raycap.config import DataConfig
 from raycap.data import images
 from raycap.data.listing import is_below
@@ -23,13 +23,9 @@ from raycap.text.keywords import keywords
 from raycap.text.parsers import load_parser
 from raycap.text.tokens import normalise
 
-commands = typer.Typer()
-
 _Captioned = tuple[SourceImage, Entry]
 
 
-@commands.command()
-@with_option_groups
 def deliver(
     captions: Data,
     options: DataOptions,
@@ -37,7 +33,7 @@ def deliver(
     copy_to: CopyTo = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a dataset's captions to sidecar files, or into copies of its images.
+    """Write captions to sidecar files, or into copies of images.
 
     Needs no model. CAPTIONS is any dataset, such as a table from `raycap caption --out` or from the
     server's page that you have corrected.

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, TypeVar
 
-import typer
 from typer import Option
 
-from raycap.cli.options import Data, DataOptions, Json, SkipDamaged, with_option_groups
+from raycap.cli.options import Data, DataOptions, Json, SkipDamaged
 from raycap.cli.output import plain, print_json
 from raycap.config import DataConfig, TextConfig
 from raycap.data import findings, images
@@ -28,8 +27,6 @@ from raycap.progress import Progress, say
 from raycap.storage import thread_map
 from raycap.text.tokens import normalise
 from raycap.text.word_counts import coverage, english_warning, unknown_warning
-
-commands = typer.Typer()
 
 T = TypeVar("T")
 QUICK_IMAGES, QUICK_SHARDS = 2000, 8
@@ -87,8 +84,6 @@ class Inspection:
             yield line | {name: texts for name, texts in more.items() if texts}
 
 
-@commands.command()
-@with_option_groups
 def inspect(
     data: Data,
     options: DataOptions,

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from inspect import Parameter, Signature, signature
 from types import UnionType
@@ -88,25 +88,32 @@ class DataOptions:
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer a command's `options: DataOptions` as a flag for each of its fields."""
+    """Show Typer a flag for each field of a command's `options` and of its `**overrides`."""
+    parameters = signature(command).parameters
     data_flags = signature(DataOptions).parameters
     flags: list[Parameter] = []
-    for name, parameter in signature(command).parameters.items():
-        flags += data_flags.values() if name == "options" else [parameter]
+    for parameter in parameters.values():
+        if parameter.annotation is DataOptions:
+            flags += data_flags.values()
+        elif parameter.kind is Parameter.VAR_KEYWORD:
+            flags += _decoding_flags()
+        else:
+            flags.append(parameter)
 
     @functools.wraps(command)
     def grouped(**given: Any) -> None:
-        options = DataOptions(**{name: given.pop(name) for name in data_flags})
-        command(options=options, **given)
+        if "options" in parameters:
+            given["options"] = DataOptions(**{name: given.pop(name) for name in data_flags})
+        command(**given)
 
-    return _with_signature(grouped, flags)
+    keywords = [flag.replace(kind=Parameter.KEYWORD_ONLY) for flag in flags]
+    grouped.__signature__ = Signature(keywords)  # type: ignore[attr-defined]
+    return grouped
 
 
-def with_decoding_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer a command's `**overrides` as a flag for each field of DecodeConfig."""
+def _decoding_flags() -> Iterator[Parameter]:
     from raycap.config import DecodeConfig
 
-    *flags, _ = signature(command).parameters.values()
     for name, field in DecodeConfig.model_fields.items():
         kind: Any = field.annotation
         while get_origin(kind) in (Annotated, Union, UnionType):  # As from `int | None` to `int`.
@@ -118,10 +125,4 @@ def with_decoding_flags(command: Callable[..., None]) -> Callable[..., None]:
             option.metavar = "WORDS"
             option.help += " Repeat the flag, or put commas between them."
         flag = Annotated[kind | None, option]
-        flags.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=flag))
-    return _with_signature(command, flags)
-
-
-def _with_signature(command: Any, flags: list[Parameter]) -> Callable[..., None]:
-    command.__signature__ = Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
-    return command
+        yield Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=flag)

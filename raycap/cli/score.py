@@ -6,10 +6,9 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
-from raycap.cli.options import DataOptions, Json, SkipDamaged, with_option_groups
+from raycap.cli.options import DataOptions, Json, SkipDamaged
 from raycap.cli.output import print_json, print_scores
 from raycap.config import AuditConfig, DataConfig
 from raycap.data.listing import list_files
@@ -27,15 +26,11 @@ from raycap.metrics.scorer import ONE_IMAGE_WARNING
 from raycap.progress import Progress, say
 from raycap.storage import Location
 
-commands = typer.Typer()
-
 _SIGLIP = "SigLIP_cosine"
 # Where the images are, and the caption to score for each, by the key that `stream_samples` gives.
 _CaptionedImages = tuple[ShardSet | list[Record], dict[str, str]]
 
 
-@commands.command()
-@with_option_groups
 def score(
     results: Annotated[str, Argument(help="A caption for each image, in JSON, CSV or Parquet.")],
     references: Annotated[str, Argument(help="A caption file, a dataset folder or shards.")],

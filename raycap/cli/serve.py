@@ -19,14 +19,11 @@ from raycap.runtime.nodes import require_shared
 from raycap.storage import Location
 from raycap.web.server.schema import ServerOptions
 
-commands = typer.Typer()
-
 _APPLICATION = "raycap"
 _SECONDS_TO_FINISH = 10  # For the requests in progress, when the command is ended.
 _SECONDS_TO_KEEP_ALIVE = 90  # As Ray Serve: longer than a proxy keeps an idle connection.
 
 
-@commands.command()
 def serve(
     context: typer.Context,
     model: Model,

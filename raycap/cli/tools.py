@@ -7,21 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
-from raycap.cli.options import Data, DataOptions, Model, Out, Run, with_option_groups
+from raycap.cli.options import Data, DataOptions, Model, Out, Run
 from raycap.cli.output import print_json
 from raycap.errors import RaycapError
 from raycap.progress import Progress, say
 
-commands = typer.Typer()
-
 _LINES_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 100_000
 
 
-@commands.command()
-@with_option_groups
 def ingest(
     data: Data,
     out: Out,
@@ -45,7 +40,6 @@ def ingest(
     print(f"{count:,} images in {len(written.shards):,} shards in {out}")
 
 
-@commands.command()
 def scenes(
     out: Annotated[Path, Option(help="Output folder.", metavar="DIR")],
     count: Annotated[int, Option(help="Number of scenes.")] = 2000,
@@ -68,7 +62,6 @@ def scenes(
     print(f"{count:,} generated scenes in {out}")
 
 
-@commands.command()
 def parse(
     file: Annotated[Path | None, Argument(help="One caption per line. Default: stdin.")] = None,
     parser: Annotated[str, Option(help="chunker, stanza, corenlp or corenlp-sr.")] = "chunker",
@@ -108,7 +101,6 @@ def _batches(lines: Iterator[str], size: int) -> Iterator[list[str]]:
     yield batch
 
 
-@commands.command()
 def distill(
     source: Annotated[Path, Argument(help="Parse trees, a line each, or with --parser, captions.")],
     out: Annotated[Path, Option(help="The chunker file to write.", metavar="FILE")],
@@ -124,7 +116,6 @@ def distill(
     print_json(distill(source, out, parser), indent=1)
 
 
-@commands.command()
 def report(run: Run) -> None:
     """Rewrite a run's report.html and model card."""
     from raycap.runs import RunFolder
@@ -133,9 +124,8 @@ def report(run: Run) -> None:
     print(write_report(RunFolder.existing(run)))
 
 
-@commands.command()
 def export(model: Model, out: Out) -> None:
-    """Merge a vlm model into a folder that plain transformers loads.
+    """Merge a vlm model into a folder that transformers loads.
 
     The folder's README.md has the code that captions with it.
     """
@@ -168,14 +158,16 @@ def export(model: Model, out: Out) -> None:
     print(place)
 
 
-@commands.command()
 def fetch(
     names: Annotated[
         list[str],
         Argument(help="Recipes, siglip, stanza, stanza-LANGUAGE, corenlp, corenlp-sr or spice."),
     ],
 ) -> None:
-    """Download a recipe's encoder and parser, the audit's SigLIP, stanza's models, or Java jars."""
+    """Download pretrained models, parsers or Java jars.
+
+    For a recipe, these are its encoder and its parser. `siglip` is the model of `raycap audit`.
+    """
     for name in names:
         print(f"{name}: {fetch_one(name)}")
 

@@ -1,32 +1,36 @@
 """Explaining one image's caption, for the report and for `raycap caption --attention`.
 
 An explanation is the caption, where the model looked for each part of it, and what the dials
-change. The second half of this file draws one as a picture.
+change. Attention is laid over the image as brightness, so it needs no colour to be read.
 """
 
 import contextlib
 import functools
 import hashlib
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from raycap.config import DecodeConfig, EncoderConfig
-from raycap.errors import RaycapError
+from raycap.data.images import open_upright
+from raycap.models.base import CaptionModel
 from raycap.models.devices import best_device
 from raycap.models.folder import ModelFolder
 from raycap.models.outputs import AttentionStep, Hypothesis
 from raycap.storage import Location, fingerprint
 from raycap.text.decompose import FULL_STOP, ParsedCaption
 from raycap.text.tokens import normalise
-from raycap.web.overlay import fitted, picture, spotlight
 
 PAPER, INK, FAINT = "#ffffff", "#1a1f2b", "#5c6577"
 _ATTRIBUTE_INK, _ATTRIBUTE_TINT = "#8a3c00", "#ffe9d1"
+_SHADE, _OUTLINE = (12, 16, 32), (255, 197, 61)
+_LEAST_LIGHT = 0.22  # What was not attended to must still be recognisable.
+_WHITE = 235  # An image whose median is this bright is a drawing on paper.
 # Usual on Linux, then on macOS. Pillow's own font, the last resort, has little beyond ASCII.
 _FONTS = {False: ("DejaVuSans.ttf", "Arial.ttf"), True: ("DejaVuSans-Bold.ttf", "Arial Bold.ttf")}
 _LINE_HEIGHT = 1.55
@@ -43,6 +47,18 @@ class Explanation:
     dial_examples: list[tuple[dict[str, float], Hypothesis]]  # Settings, and their caption.
 
 
+def explain(model: CaptionModel, features: np.ndarray, settings: DecodeConfig) -> Explanation:
+    """`features` are a batch of one image."""
+
+    def caption(**dials: float) -> Hypothesis:
+        return model.generate_best(features, settings.updated(**dials))[0]
+
+    best = caption()
+    steps = model.attention_steps(features, best) if model.has_attention else []
+    examples = [(dials, caption(**dials)) for dials in model.config.capabilities.dial_examples]
+    return Explanation(best, steps, examples)
+
+
 class Explainer:
     def __init__(self, folder: ModelFolder, settings: DecodeConfig, gpu: bool = True) -> None:
         device = best_device() if gpu else "cpu"
@@ -57,10 +73,7 @@ class Explainer:
         return self.model.generate_best(features, self.settings.updated(**settings))[0]
 
     def explain(self, features: np.ndarray) -> Explanation:
-        caption = self.caption(features)
-        examples = self.model.config.capabilities.dial_examples
-        steps = self.model.attention_steps(features, caption) if self.model.has_attention else []
-        return Explanation(caption, steps, [(x, self.caption(features, **x)) for x in examples])
+        return explain(self.model, features, self.settings)
 
 
 def text_spans(caption: ParsedCaption) -> list[tuple[str, bool]]:
@@ -98,29 +111,69 @@ def _written_spans(caption: ParsedCaption) -> list[tuple[str, bool]]:
     return spans
 
 
-class AttentionFiles:
-    """Writes a picture of each image's explanation into a folder."""
+def picture(content: bytes, side: int) -> Image.Image:
+    """Upright RGB as the encoder gets it, but not squashed. Its longer side is `side`."""
+    with open_upright(content, side) as image:
+        return fitted(image, side, side)
 
-    def __init__(self, model: ModelFolder, folder: Location, settings: DecodeConfig) -> None:
-        if folder.is_file():
-            raise RaycapError(f"--attention {folder}: is a file. Name a folder.")
-        self.folder = folder
-        self.explainer = Explainer(model, settings)
 
-    def write(self, name: str, content: bytes) -> Location:
-        explanation = self.explainer.explain(self.explainer.encode(content))
-        path = PurePosixPath(name)
-        title = "".join(c if c.isprintable() else " " for c in path.name[:200])
-        sheet = _draw_sheet(
-            title, picture(content, _IMAGE_SIDE), explanation, self.explainer.encoder.config
-        )
-        # Images in other folders or shards may have the same name, and so may a user's own file.
-        mark = fingerprint(name, hashlib.sha256(content).hexdigest())[:12]
-        stem = re.sub(r"[^\w-]+", "_", path.stem)[:_LONGEST_STEM].strip("_-") or "image"
-        target = self.folder / f"{stem}-{mark}.png"
-        with target.writing() as file:
-            sheet.save(file, "PNG")
-        return target
+def fitted(image: Image.Image, width: int, height: int) -> Image.Image:
+    scale = min(width / image.width, height / image.height)
+    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+    return image.resize(size, Image.Resampling.LANCZOS)
+
+
+def seen_span(encoder: EncoderConfig) -> tuple[float, float]:
+    """The part of each side that the grid covers, in fractions: all, or the cropped centre."""
+    side = encoder.resize or encoder.size
+    margin = (side - encoder.size) // 2
+    return margin / side, (margin + encoder.size) / side
+
+
+def spotlight(image: Image.Image, alpha: np.ndarray, encoder: EncoderConfig) -> Image.Image:
+    """Darken `image` except where α [L] is high. Each map is scaled to its own peak.
+
+    A line at half the peak shows attention to things that are dark themselves. A drawing on white
+    needs none, and it would pass for one of the strokes.
+    """
+    side = math.isqrt(len(alpha))
+    grid = (alpha / alpha.max()).reshape(side, side).astype(np.float32)
+    near, far = seen_span(encoder)
+    left, top = (math.floor(length * near) for length in image.size)
+    right, bottom = (math.ceil(length * far) for length in image.size)
+    smooth = Image.fromarray(grid).resize((right - left, bottom - top), Image.Resampling.BICUBIC)
+    light, line = np.zeros((2, image.height, image.width), np.float32)
+    light[top:bottom, left:right] = np.asarray(smooth).clip(0, 1)
+    if np.median(np.asarray(image)) < _WHITE:
+        line[top:bottom, left:right] = _contour_at_half(np.asarray(smooth))
+    return _painted(_painted(image, _SHADE, (1 - _LEAST_LIGHT) * (1 - light)), _OUTLINE, line)
+
+
+def _contour_at_half(values: np.ndarray) -> np.ndarray:
+    """A smooth line, about a pixel wide, where `values` cross 0.5."""
+    slope = np.hypot(*np.gradient(np.pad(values, 1, "edge")))[1:-1, 1:-1]
+    return (1.2 - np.abs(values - 0.5) / np.maximum(slope, 1e-9)).clip(0, 1)
+
+
+def _painted(image: Image.Image, colour: tuple[int, int, int], cover: np.ndarray) -> Image.Image:
+    mask = Image.fromarray((255 * cover).astype(np.uint8))
+    return Image.composite(Image.new("RGB", image.size, colour), image, mask)
+
+
+def save_sheet(
+    folder: Location, name: str, content: bytes, shown: Explanation, encoder: EncoderConfig
+) -> Location:
+    """Draw the explanation of the image file `content` into a PNG in `folder`."""
+    path = PurePosixPath(name)
+    title = "".join(c if c.isprintable() else " " for c in path.name[:200])
+    sheet = _draw_sheet(title, picture(content, _IMAGE_SIDE), shown, encoder)
+    # Images in other folders or shards may have the same name, and so may a user's own file.
+    mark = fingerprint(name, hashlib.sha256(content).hexdigest())[:12]
+    stem = re.sub(r"[^\w-]+", "_", path.stem)[:_LONGEST_STEM].strip("_-") or "image"
+    target = folder / f"{stem}-{mark}.png"
+    with target.writing() as file:
+        sheet.save(file, "PNG")
+    return target
 
 
 def _draw_sheet(
@@ -135,10 +188,7 @@ def _draw_sheet(
         blocks.append(_tiles(image, shown.steps[start : start + _COLUMNS], encoder))
     if not shown.steps:
         blocks.append(label("This model has no attention to show.", 16, _WIDTH))
-    content = column(blocks, _MARGIN)
-    sheet = Image.new("RGB", (_WIDTH + 2 * _MARGIN, content.height + 2 * _MARGIN), PAPER)
-    sheet.paste(content, (_MARGIN, _MARGIN))
-    return sheet
+    return ImageOps.expand(column(blocks, _MARGIN), _MARGIN, PAPER)
 
 
 def _dial_example(settings: dict[str, float], caption: ParsedCaption, width: int) -> Image.Image:

@@ -8,8 +8,10 @@ import tracemalloc
 
 import pillow_heif
 import pytest
+import typer
 from PIL import Image
 
+from raycap.cli import app
 from raycap.config import DecodeConfig
 from raycap.data import batching
 from tests.datasets import TINY_RUN, as_flags, image_bytes, write_files, write_table, write_tar
@@ -39,6 +41,12 @@ def test_each_decoding_setting_is_a_flag_with_its_description(cli):
         shown = " ".join(cli(command, "--help")[1].split())
         assert all(f"--{name.replace('_', '-')} " in shown for name in DecodeConfig.model_fields)
         assert "Beam size for the skeleton." in shown and "](" not in shown
+
+
+def test_the_list_of_commands_has_the_first_line_of_each_ones_help(cli):
+    listed = " ".join(cli("--help")[1].split())
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f" {name} {command.help.splitlines()[0]}" in listed
 
 
 def test_a_mistyped_command_gets_a_suggestion(cli):

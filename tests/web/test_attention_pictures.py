@@ -1,16 +1,19 @@
 import io
+import json
 
 import numpy as np
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
+from raycap.cli import app
 from raycap.config import EncoderConfig
 from raycap.data.images import pixels
 from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
+from raycap.runs.loading import load_model
 from raycap.storage import Location
-from raycap.web.attention import AttentionFiles, Explainer, text_spans
-from raycap.web.overlay import picture, spotlight
+from raycap.web.attention import explain, picture, save_sheet, spotlight, text_spans
 from tests.datasets import image_bytes, noise_bytes
 from tests.web.tiny_runs import KINDS, MARKUP, make_run, write_data
 
@@ -21,6 +24,25 @@ def models(tmp_path_factory):
     data = write_data(folder / "photos", test_images=1)
     kinds = ("skeleton", "post-word", "flat", "no-attention", "paragraph")
     return {k: ModelFolder(make_run(data, folder, k, KINDS[k], scored=False).model) for k in kinds}
+
+
+def explained(folder, **settings):
+    """The explanation of some noise, and a function that captions it with further settings."""
+    encoder, model, tuned, _ = load_model(folder.place.uri, "cpu")
+    features, chosen = (
+        encoder.encode([encoder.transform(noise_bytes(0))]),
+        tuned.updated(**settings),
+    )
+
+    def caption(**more):
+        return model.generate_best(features, chosen.updated(**more))[0]
+
+    return explain(model, features, chosen), caption
+
+
+def draw(folder, image, pictures):
+    arguments = ["caption", folder.place.uri, str(image), "--attention", str(pictures), "--json"]
+    return CliRunner().invoke(app, arguments)
 
 
 @pytest.mark.parametrize("resize", [None, 96])
@@ -50,26 +72,19 @@ def test_a_cropped_border_stays_dark_and_a_sliver_is_drawn():
 
 @pytest.mark.parametrize(("kind", "used"), [("skeleton", "pre-word"), ("post-word", "post-word")])
 def test_one_of_the_two_maps_is_the_one_that_the_model_used(models, kind, used):
-    explainer = Explainer(models[kind], models[kind].decoding().updated(skeleton_gamma=3))
-    features = explainer.encode(noise_bytes(0))
-    shown, decoded = explainer.explain(features), explainer.caption(features)
+    shown, caption = explained(models[kind], skeleton_gamma=3)
+    decoded = caption()
     assert [step.caption.parts.skeleton[0] for step in shown.steps] == decoded.parts.skeleton
     assert np.array_equal([step.maps[used] for step in shown.steps], decoded.attention)
     assert not np.allclose(*shown.steps[0].maps.values())
     pairs = [tuple(settings.values()) for settings, _ in shown.dial_examples]
     assert pairs == [(-1, -1), (1.5, -1), (-1, 1.5), (1.5, 1.5)]
-    assert (
-        shown.dial_examples[1][1].parts
-        == explainer.caption(features, skeleton_gamma=1.5, attribute_gamma=-1).parts
-    )
+    assert shown.dial_examples[1][1].parts == caption(skeleton_gamma=1.5, attribute_gamma=-1).parts
 
 
 def test_a_paragraph_has_a_step_for_each_sentence(models):
-    explainer = Explainer(
-        models["paragraph"], models["paragraph"].decoding().updated(stop_threshold=1)
-    )
-    features = explainer.encode(noise_bytes(0))
-    shown, decoded = explainer.explain(features), explainer.caption(features)
+    shown, caption = explained(models["paragraph"], stop_threshold=1)
+    decoded = caption()
     assert (
         len(shown.steps) > 1 and [s.caption.parts for s in shown.steps] == decoded.parts.sentences()
     )
@@ -80,14 +95,19 @@ def test_a_paragraph_has_a_step_for_each_sentence(models):
 
 @pytest.mark.parametrize("kind", ["skeleton", "flat", "no-attention", "paragraph"])
 def test_every_kind_of_model_gives_a_picture(models, kind, tmp_path):
-    files = AttentionFiles(models[kind], Location.of(tmp_path / "new"), models[kind].decoding())
-    sheet = np.asarray(Image.open(files.write("a.png", image_bytes((1, 2, 3))).path))
+    (image := tmp_path / "a.png").write_bytes(image_bytes((1, 2, 3)))
+    line = json.loads(draw(models[kind], image, tmp_path / "new").stdout)
+    sheet = np.asarray(Image.open(line["attention"]))
     assert (sheet == (1, 2, 3)).all(-1).any()
     assert (len(sheet) > 500) == (kind != "no-attention")
 
 
 def test_file_names_are_safe_distinct_and_repeatable(models, tmp_path):
-    files = AttentionFiles(models["flat"], Location.of(tmp_path / "out"), models["flat"].decoding())
+    folder, (shown, _) = Location.of(tmp_path / "out"), explained(models["flat"])
+
+    def write(name, content):
+        return save_sheet(folder, name, content, shown, EncoderConfig())
+
     names = [
         "a/1.jpg",
         "b/1.jpg",
@@ -97,14 +117,14 @@ def test_file_names_are_safe_distinct_and_repeatable(models, tmp_path):
         "\U00020000" * 300,
         "",
     ]
-    written = [files.write(name, image_bytes()) for name in names]
-    written.append(files.write(names[0], image_bytes("blue")))
+    written = [write(name, image_bytes()) for name in names]
+    written.append(write(names[0], image_bytes("blue")))
     assert sorted(written) == Location.of(tmp_path).files()
-    assert all(file.parent == files.folder for file in written)
-    assert files.write(names[0], image_bytes()) == written[0]
+    assert all(file.parent == folder for file in written)
+    assert write(names[0], image_bytes()) == written[0]
 
 
 def test_a_file_in_place_of_the_folder_is_refused(models, tmp_path):
-    (file := Location.of(tmp_path) / "file").write_bytes(b"mine")
-    with pytest.raises(RaycapError, match="is a file"):
-        AttentionFiles(models["flat"], file, models["flat"].decoding())
+    (image := tmp_path / "a.png").write_bytes(image_bytes())
+    error = draw(models["flat"], image, image).exception
+    assert isinstance(error, RaycapError) and "is a file" in str(error)

@@ -29,8 +29,8 @@ from raycap.models.folder import ModelFolder
 from raycap.models.outputs import Hypothesis
 from raycap.runs import RunFolder
 from raycap.runs.loading import find_model
+from raycap.web.attention import picture, seen_span
 from raycap.web.dials import Range, RangeSearch, load_dials
-from raycap.web.overlay import picture
 from raycap.web.server.schema import (
     About,
     Attention,
@@ -144,9 +144,8 @@ class Service:
 
     async def _answer(self, job: CaptionJob, key: str, request: RequestSettings) -> Captioned:
         await self._run(job)
-        self.feature_cache[key] = [
-            row.copy() for row in job.features
-        ]  # A view would hold its batch.
+        # Copied, as a view would keep its whole batch in memory.
+        self.feature_cache[key] = [row.copy() for row in job.features]
         return Captioned(
             **job.best(),
             key=key,
@@ -184,11 +183,7 @@ class Service:
     def _attention(self, found: Hypothesis) -> Attention | None:
         if not self.engine.model.has_attention:
             return None
-        # The transform squashes the image to a square and crops that in the centre.
-        encoder = self.engine.encoders[0].config
-        side = encoder.resize or encoder.size
-        near = (side - encoder.size) // 2 / side
-        far = near + encoder.size / side
+        near, far = seen_span(self.engine.encoders[0].config)
         cells = math.isqrt(self.engine.model.shape[0])
         maps = found.attention.astype(np.float64).round(5).reshape(-1, cells, cells)
         return Attention(box=(near, near, far, far), maps=maps.tolist())
