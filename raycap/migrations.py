@@ -95,7 +95,9 @@ def _decoding_1_to_2(settings: Content) -> Content:
 
 
 def _encoder_1_to_2(description: Content) -> Content:
-    return description | {"config": _section_1_to_2("encoder", description.get("config"))}
+    is_vlm = "why_plain" in description
+    added = {"quantizes": False} if is_vlm else {}
+    return added | description | {"config": _section_1_to_2("encoder", description.get("config"))}
 
 
 def _vocabularies_1_to_2(vocabularies: Content) -> Content:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Annotated, Literal
 
-import typer
 import yaml
 from typer import Argument, Option
 
@@ -16,7 +15,6 @@ from raycap.cli.options import (
     Prompt,
     Run,
     SkipDamaged,
-    with_option_groups,
 )
 from raycap.cli.output import print_evaluation, print_json
 from raycap.errors import RaycapError
@@ -25,11 +23,8 @@ from raycap.runs import RunFolder
 from raycap.stages.settings import settings_for
 from raycap.storage import Location
 
-commands = typer.Typer()
 
-
-def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[..., None]:
-    @with_option_groups
+def _stages_until(last: Literal["prepare", "train", "evaluate"], help: str) -> Callable[..., None]:
     def command(
         data: Data,
         options: DataOptions,
@@ -71,28 +66,28 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"]) -> Callable[...
             print(f"\nThe report is {run.report}")
         print(f"Prepared for {run.place}" if last == "prepare" else f"The model is in {run.model}")
 
+    command.__doc__ = help
     return command
 
 
-commands.command(
-    "run",
-    help="Train, tune and score a model on a dataset.\n\nParses the captions, encodes the images, "
+run = _stages_until(
+    "evaluate",
+    "Train, tune and score a model on a dataset.\n\nParses the captions, encodes the images, "
     "trains, tunes the decoding settings on the validation set, and scores the test set. "
     "Repeat the command to resume.",
-)(_stages_until("evaluate"))
-commands.command(
+)
+prepare = _stages_until(
     "prepare",
-    help="Parse captions and encode images, without training.\n\nThe results are cached in "
+    "Parse captions and encode images, without training.\n\nThe results are cached in "
     "--storage, where `raycap run` reuses them.",
-)(_stages_until("prepare"))
-commands.command(
+)
+train = _stages_until(
     "train",
-    help="Prepare and train, without tuning or scoring.\n\nRepeat the command to resume. `raycap "
+    "Prepare and train, without tuning or scoring.\n\nRepeat the command to resume. `raycap "
     "run` with the same arguments does the rest.",
-)(_stages_until("train"))
+)
 
 
-@commands.command()
 def tune(run: Run, address: Address = None) -> None:
     """Tune a run's decoding settings again.
 
@@ -104,7 +99,6 @@ def tune(run: Run, address: Address = None) -> None:
     print_json(tune_again(RunFolder.existing(run), address))
 
 
-@commands.command()
 def evaluate(
     run: Annotated[str, Argument(help="A run. With --data, any model that `caption` takes.")],
     data: Annotated[
