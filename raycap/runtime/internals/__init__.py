@@ -20,6 +20,8 @@ import yaml
 from raycap.runtime.internals import fork_server
 
 KNOWN_RELEASES = ("2.59.", "2.60.", "2.61.")
+# Earlier releases read a worker's job id on import, so their forked workers crash.
+_RELEASES_THAT_FORK = ("2.61.",)
 _SECONDS_A_SCHEDULER_STEP = 0.05
 
 
@@ -35,9 +37,12 @@ def is_enabled() -> bool:
 
 def can_fork() -> bool:
     """macOS's libraries do not survive a fork, and neither does CUDA, which an import may start."""
+    import ray
     import torch
 
-    wanted = is_enabled() and os.environ.get("RAYCAP_FORK_WORKERS") != "0"
+    if not (_is_allowed() and ray.__version__.startswith(_RELEASES_THAT_FORK)):
+        return False
+    wanted = os.environ.get("RAYCAP_FORK_WORKERS") != "0"
     return wanted and sys.platform == "linux" and not torch.cuda.is_available()
 
 
@@ -55,10 +60,8 @@ def forked_workers(
         return
     from ray._private.workers import setup_worker
 
-    # Before 2.61, Ray turns tokens on only in `ray.init`, which is too late for the server.
-    tokens = {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}
     with (
-        fork_server.running(modules, address, {**environment, **tokens}),
+        fork_server.running(modules, address, environment),
         _ray_constants(SETUP_WORKER_FILENAME=fork_server.__file__),
     ):
         yield {fork_server.ADDRESS: address, fork_server.FALLBACK: setup_worker.__file__}
