@@ -24,7 +24,7 @@ from raycap.models.weights import write_tensors
 from raycap.storage import Location
 from raycap.text.decompose import ParsedCaption
 
-References = list[list[ParsedCaption]]  # Some for each image.
+References = list[list[ParsedCaption]]  # Each image's reference captions.
 AllGather = Callable[[list[Any]], list[Any]]  # Joins a list from each training worker.
 # As `generate`, with features for each member.
 Ensemble = Callable[[Sequence[np.ndarray], DecodeConfig, int], list[list[Hypothesis]]]
@@ -53,7 +53,7 @@ class CaptionModel(nn.Module, ABC):
 
     @classmethod
     def from_data(cls, config: ModelConfig, text: TextConfig, data: DatasetIndex) -> Self:
-        """An untrained model. torch is seeded."""
+        """An untrained model. The caller has seeded torch."""
         return cls(config, data.shape)
 
     @classmethod
@@ -63,7 +63,7 @@ class CaptionModel(nn.Module, ABC):
 
     @classmethod
     def check_weights(cls, config: ModelConfig, weights: Mapping[str, Tensor]) -> None:
-        """Before `from_files`: raise ValueError if they show that a stored size is wrong."""
+        """Before `from_files`: raise ValueError if the weights contradict a size in `config`."""
 
     def save(self, folder: Location) -> dict[str, Any]:
         """Write `config.files`, and return metadata for `model.json`."""
@@ -71,7 +71,7 @@ class CaptionModel(nn.Module, ABC):
         return {"shape": self.shape}
 
     def trained_state_dict(self) -> dict[str, Tensor]:
-        """All that is stored: the weights that learn or did so, and their modules' buffers."""
+        """What is stored: trainable and restored weights, and their modules' buffers."""
         kept = {k for k, x in self.named_parameters() if x.requires_grad} | self._restored
         owners = {name.rpartition(".")[0] for name in kept}
         kept |= {k for k, _ in self.named_buffers() if k.rpartition(".")[0] in owners}
@@ -114,7 +114,7 @@ class CaptionModel(nn.Module, ABC):
     # Generation
 
     def check_settings(self, settings: DecodeConfig) -> None:
-        """Raise RaycapError if it cannot caption with them."""
+        """Raise RaycapError if the model cannot caption with these settings."""
         asked = settings.constraints
         if settings.prompt is not None:
             asked = ["prompt", *asked]
@@ -140,17 +140,17 @@ class CaptionModel(nn.Module, ABC):
         return (self.generate_best(features, settings) for settings in grid)
 
     def ensemble(self, others: Sequence[Self]) -> Ensemble:
-        """Raises RaycapError with the cause if they cannot generate together."""
+        """Raises RaycapError with the cause if these models cannot generate together."""
         raise RaycapError(f"the family {self.config.family} has no ensembles.")
 
     def embed(self, features: np.ndarray) -> np.ndarray | None:
-        """[images, channels] For confidence: similar images lie close. None if it has none."""
+        """[images, channels] Embeddings for confidence, close for similar images, or None."""
         return features.mean(1, dtype=np.float32)
 
     # The report
 
     def attention_steps(self, features: np.ndarray, caption: Hypothesis) -> list[AttentionStep]:
-        """For one image. Called only if the model `has_attention`."""
+        """Where the model looked in one image. Called only if the model `has_attention`."""
         raise NotImplementedError
 
     def describe(self) -> ModelDescription:

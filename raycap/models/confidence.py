@@ -22,7 +22,8 @@ from raycap.models.outputs import Hypothesis
 from raycap.models.weights import Checksums, read_tensors, write_tensors
 from raycap.storage import Location
 
-CALIBRATION_FILES = _FIT, _PROTOTYPES = "confidence.json", "confidence.safetensors"
+_FIT, _PROTOTYPES = "confidence.json", "confidence.safetensors"
+CALIBRATION_FILES = _FIT, _PROTOTYPES
 _NEAREST = 3
 _DIGITS = 4
 

@@ -18,7 +18,8 @@ def cuda_trouble(index: int = 0) -> str | None:
         torch.ones(1, device=f"cuda:{index}").add(1).item()
     except RuntimeError as error:
         cause = first_line(error).rstrip(".")
-        return None if "out of memory" in cause or "busy" in cause else cause  # Those pass.
+        is_temporary = "out of memory" in cause or "busy" in cause
+        return None if is_temporary else cause
     return None
 
 
@@ -45,12 +46,6 @@ def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda":
         return torch.tensor(array, device=device)
     return torch.tensor(array).pin_memory().to(device, non_blocking=True)
-
-
-def pieces(count: int, size: int, device: torch.device) -> list[slice]:
-    """Slices of `size` for a CPU's cache. A GPU takes all at once, as it pays for each kernel."""
-    size = max(size if device.type == "cpu" else count, 1)
-    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def setup_device(gpu: bool, threads: int) -> torch.device:

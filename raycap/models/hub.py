@@ -1,11 +1,20 @@
-"""Models on the Hugging Face hub: telling their names from paths, and downloading them."""
+"""Published models: telling Hugging Face's names from paths, downloading, and loading.
 
+`download` asks the hub for its latest files, and falls back on the cache. `hub_file` looks in the
+cache first, so that an image encoder and the features that it keys stay the same.
+"""
+
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from raycap.errors import RaycapError, first_line
+from raycap.progress import say
 
+WEIGHT_FILES = "model*.safetensors"
 _HUB = "hf://"
 _REPOSITORY = re.compile(r"\w[\w-]*/\w[\w.-]*(@(refs/pr/)?[\w.-]+)?", re.ASCII)
 _DEFAULT_STORAGE = "runs"
@@ -39,6 +48,7 @@ def hub_file(repository: str, name: str) -> Path:
 
 
 def download(model: str, patterns: list[str]) -> Path:
+    """The model's folder in the cache, with at least the files that match `patterns`."""
     from huggingface_hub import errors, snapshot_download
 
     repository, _, revision = model.removeprefix(_HUB).partition("@")
@@ -62,3 +72,36 @@ def download(model: str, patterns: list[str]) -> Path:
         cause = f"failed: {first_line(error).rstrip('.')}"
     local = "" if model.startswith(_HUB) else f"no such folder in {Path.cwd()}, and "
     raise RaycapError(f"{model}: {local}the Hugging Face hub {cause}.")
+
+
+def download_weights(model: str, folder: Path) -> None:
+    """Add the weights to `folder`, which has the model's small files, unless it is a local one."""
+    if is_on_hub(model):
+        if not any(folder.glob(WEIGHT_FILES)):
+            say(f"Downloading {model}")
+        download(model, [WEIGHT_FILES])
+    if not any(folder.glob(WEIGHT_FILES)):
+        raise RaycapError(
+            f"{model}: has no {WEIGHT_FILES}, and raycap never unpickles weights. "
+            "Load it with transformers, call save_pretrained, and name that folder."
+        )
+
+
+def load_pretrained(model_class: Any, folder: Path, name: object, **options: Any) -> Any:
+    """A transformers model, frozen. It is refused if transformers would make up some weights."""
+    with explained(f"{name}: its weights cannot load"):
+        network, report = model_class.from_pretrained(
+            folder, use_safetensors=True, output_loading_info=True, **options
+        )
+    if missing := report["missing_keys"]:
+        raise RaycapError(f"{name}: its weights lack {min(missing)}. Copy the model again.")
+    return network.eval().requires_grad_(False)
+
+
+@contextlib.contextmanager
+def explained(problem: str) -> Iterator[None]:
+    """Report any error as that problem's cause: each architecture and tokenizer has its own."""
+    try:
+        yield
+    except Exception as error:
+        raise RaycapError(f"{problem}: {first_line(error)}") from error

@@ -1,4 +1,4 @@
-"""What a model returns: losses, captions, and its account of them."""
+"""What a model returns: losses, captions, attention maps and a description of itself."""
 
 from dataclasses import dataclass, field, replace
 from typing import Self

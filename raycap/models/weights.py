@@ -5,7 +5,6 @@ SHA-256, and without that they load unchecked.
 """
 
 import contextlib
-import functools
 import hashlib
 import threading
 from collections.abc import Iterator, Mapping
@@ -21,20 +20,20 @@ from raycap.errors import RaycapError
 from raycap.storage import Location
 
 Checksums = dict[Annotated[str, Field(pattern=r"^[^/]+\.safetensors$")], str]  # By file name.
-# Tied weights are made twice, and transformers registers each weight again as it loads it.
-_MOST_WEIGHTS_A_BYTE = 1
 
 
 def write_tensors(target: Location, tensors: dict[str, Tensor]) -> str:
     """Returns the file's checksum."""
     # Copies, as safetensors refuses tensors that share memory, and tied embeddings do.
     on_cpu = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
-    target.write_bytes(content := safetensors.torch.save(on_cpu))
+    content = safetensors.torch.save(on_cpu)
+    target.write_bytes(content)
     return hashlib.sha256(content).hexdigest()
 
 
 def read_tensors(file: Location, checksums: Mapping[str, str] | None = None) -> dict[str, Tensor]:
-    content, expected = file.read_bytes(), (checksums or {}).get(file.name)
+    content = file.read_bytes()
+    expected = (checksums or {}).get(file.name)
     if expected is not None and hashlib.sha256(content).hexdigest() != expected:
         raise _damaged(file, "they do not match their checksum")
     try:
@@ -52,14 +51,14 @@ def checksums_of(folder: Location) -> Checksums:
 
 
 def verify(copy: Path, checksums: Mapping[str, str], original: Location | None = None) -> None:
-    """For files that a library loads. Of a passing `copy`, it is the `original` that is blamed."""
+    """Check files that a library loads. If they are a temporary copy, errors name `original`."""
     for name, expected in checksums.items():
-        file, blamed = Location.of(copy / name), (original or Location.of(copy)) / name
+        file = Location.of(copy / name)
+        named = original / name if original else file
         if not file.is_file():
-            raise _damaged(blamed, "the file is missing")
-        found = (copy / name).stat()
-        if _sha256_once(file, (found.st_ino, found.st_size, found.st_ctime_ns)) != expected:
-            raise _damaged(blamed, "they do not match their checksum")
+            raise _damaged(named, "the file is missing")
+        if _sha256(file) != expected:
+            raise _damaged(named, "they do not match their checksum")
 
 
 @contextlib.contextmanager
@@ -68,7 +67,8 @@ def no_larger_than(*files: Location) -> Iterator[None]:
 
     A layer registers its weights before it fills them, so their memory is never touched.
     """
-    left = _MOST_WEIGHTS_A_BYTE * sum(file.info().size or 0 for file in files)
+    # One weight for each byte: tied weights are made twice, and transformers registers each again.
+    left = sum(file.info().size or 0 for file in files)
     thread = threading.get_ident()
 
     def count(_module: nn.Module, _name: str, weights: nn.Parameter | None) -> None:
@@ -84,16 +84,7 @@ def no_larger_than(*files: Location) -> Iterator[None]:
 
 def _sha256(file: Location) -> str:
     with file.open() as stream:
-        digest = hashlib.sha256()
-        while chunk := stream.read(1 << 22):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
-@functools.lru_cache(256)
-def _sha256_once(file: Location, _stamp: object) -> str:
-    """A vlm's encoder and decoder each load the same gigabytes."""
-    return _sha256(file)
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _damaged(file: Location, cause: str) -> RaycapError:

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -28,6 +29,15 @@ def test_cosines_are_those_of_the_plain_model_on_lower_case_padded_text(tmp_path
     assert siglip_identity(folder) != siglip_identity(siglip)
 
 
+def test_the_image_processors_class_is_not_needed(tmp_path):
+    folder = build_siglip(tmp_path, by_hand=False)
+    pixels = np.full((1, SIZE, SIZE, 3), 200, np.uint8)
+    expected = SiglipScorer(folder, CPU).cosines(pixels, [["red"]])
+    file = folder / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"image_processor_type": "Unknown"}))
+    assert SiglipScorer(folder, CPU).cosines(pixels, [["red"]]) == expected
+
+
 def test_every_part_of_a_long_text_counts(siglip):
     red = np.full((1, SIZE, SIZE, 3), COLOURS["red"], np.uint8)
     texts = ["blue " * 15 + "red " * 30, "red " * 15 + "blue " * 45, "red " * 16]
@@ -45,7 +55,7 @@ def test_a_model_that_cannot_serve_is_named_with_the_cause(tmp_path, siglip):
     with pytest.raises(RaycapError, match="its weights lack logit_bias"):
         SiglipScorer(folder, CPU)
     file.write_bytes(b"cut")
-    with pytest.raises(RaycapError, match=f"{folder}: cannot be loaded"):
+    with pytest.raises(RaycapError, match=f"{folder}: its weights cannot load"):
         SiglipScorer(folder, CPU)
     (folder / "config.json").write_text('{"model_type": "dinov2"}')
     with pytest.raises(RaycapError, match="is a dinov2 model"):

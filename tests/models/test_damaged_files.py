@@ -78,7 +78,7 @@ def test_every_weights_file_is_refused_by_its_checksum(model):
 
 def test_a_description_without_one_of_its_keys_gives_one_message(model):
     # These only inform, or stand for something when they are absent.
-    optional = {"raycap", "sha256", "quantizes"}
+    optional = {"raycap", "sha256"}
     for file in (model / "model.json", model / "encoder/encoder.json"):
         whole = json.loads(file.read_text())
         lacking = [{k: x for k, x in whole.items() if k != key} for key in whole.keys() - optional]

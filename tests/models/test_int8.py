@@ -1,6 +1,7 @@
 """int8 layers and encoders, each against its plain form."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -83,6 +84,26 @@ def test_without_the_kernels_it_says_so_and_uses_floats(name, monkeypatch, capsy
     int8._say_once.cache_clear()
     features = build(name, int8=True).to_inference("cpu").encode(PIXELS)
     assert "without int8, as the CPU has no AVX2" in capsys.readouterr().err
+    np.testing.assert_array_equal(features, build(name).to_inference("cpu").encode(PIXELS))
+
+
+@needs_int8
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        {},
+        {"qlinear_prepack": lambda weights: weights, "qlinear_pointwise": None},
+        {"qlinear_prepack": lambda *_: None, "qlinear_pointwise": lambda *_: torch.zeros(8, 16)},
+    ],
+    ids=["removed", "other arguments", "other results"],
+)
+def test_a_torch_whose_kernels_have_changed_uses_floats(name, kernels, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.ops, "onednn", SimpleNamespace(**kernels))
+    monkeypatch.setattr(int8, "int8_trouble", int8_trouble.__wrapped__)
+    int8._say_once.cache_clear()
+    features = build(name, int8=True).to_inference("cpu").encode(PIXELS)
+    assert "without int8, as this torch" in capsys.readouterr().err
     np.testing.assert_array_equal(features, build(name).to_inference("cpu").encode(PIXELS))
 
 

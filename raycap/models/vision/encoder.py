@@ -18,11 +18,11 @@ from raycap.data.loader import Transform
 from raycap.machine import process_memory
 from raycap.migrations import read_stored, write_stored
 from raycap.models.devices import autocast, runs_on_bf16_cpu, to_device
-from raycap.models.vision.backbones import WEIGHTS
 from raycap.models.weights import Checksums, checksums_of, read_tensors, write_tensors
 from raycap.storage import Location, fingerprint
 
 DESCRIPTION = "encoder.json"
+WEIGHTS = "model.safetensors"
 
 
 class EncoderDescription(Checked):
@@ -33,7 +33,7 @@ class EncoderDescription(Checked):
     config: EncoderConfig
     identity: Annotated[str, Field(pattern=r"^[\w-]+$")]  # It names folders of the cache.
     shape: tuple[Count, Count]
-    memory: Annotated[int, Field(ge=0)] = 0  # Bytes of weights, if they are many.
+    memory: Annotated[int, Field(ge=0)] = 0  # Bytes of weights. 0 for a small encoder.
     sha256: Checksums = Field(default_factory=dict)
 
     @classmethod
@@ -43,8 +43,8 @@ class EncoderDescription(Checked):
 
     @field_validator("config", mode="before")
     @classmethod
-    def _is_whole(cls, stored: Any) -> Any:
-        """A default in place of a lost setting would give other features, without a sign."""
+    def _has_every_setting(cls, stored: Any) -> Any:
+        """A default in place of a lost setting would silently give other features."""
         for name in EncoderConfig.model_fields:
             if isinstance(stored, dict) and name not in stored:
                 raise ValueError(f"lacks '{name}'. Copy the folder again.")
@@ -66,7 +66,7 @@ class ImageEncoder(nn.Module, ABC):
         super().__init__()
         self.config = config
         blank = torch.tensor(self.transform(Image.new("RGB", (1, 1))))[None]
-        self.register_buffer("blank", blank, persistent=False)  # It also tells the device.
+        self.register_buffer("blank", blank, persistent=False)  # Its device is the encoder's.
 
     @classmethod
     def from_config(cls, config: EncoderConfig, model: ModelConfig) -> Self:
@@ -105,7 +105,7 @@ class ImageEncoder(nn.Module, ABC):
 
     @property
     def key_prefix(self) -> bytes:
-        """Two classes may make different features with the same weights."""
+        """Part of `identity`, as two classes may make different features with the same weights."""
         return type(self).__name__.encode()
 
     def identity(self) -> str:
@@ -151,5 +151,6 @@ class ImageEncoder(nn.Module, ABC):
 
 
 def as_features(values: Tensor) -> np.ndarray:
+    """In fp16, clamped so that no value becomes infinite."""
     limit = torch.finfo(torch.float16).max
     return values.float().clamp(-limit, limit).half().contiguous().cpu().numpy()

@@ -1,7 +1,8 @@
 """Linear layers in 8-bit integers, which an x86 CPU multiplies at least twice as fast as floats.
 
 Each token has a scale and an offset of its own, so nothing is calibrated, and an image's features
-do not depend on the rest of its batch.
+do not depend on the rest of its batch. The kernels are no public API of torch, so they are tried
+once, and the layers stay in floats if that fails.
 """
 
 import functools
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from raycap.errors import first_line
-from raycap.models.vision.backbones import SIGLIP, find_layers
 from raycap.progress import say
 
 # Without VNNI instructions, two products are summed in 16 bits: 2 × 255 × 63 just fits.
@@ -19,6 +19,8 @@ _LARGEST_WEIGHT, _LARGEST_INPUT = 63, 255
 _TINY = 1e-12
 # In this share of SigLIP's layers, from the end, a few inputs of the last product dwarf all others.
 _SHARE_WITH_OUTLIERS = 0.25
+# transformers' classes that hold only a list of layers.
+_DINOV2, _SIGLIP = ("Dinov2Encoder",), ("SiglipEncoder", "Idefics3Encoder")
 _say_once = functools.cache(say)
 
 
@@ -63,40 +65,58 @@ def int8_trouble() -> str | None:
     """Why this machine would be no faster in int8, or would compute something else."""
     if not torch.cpu.get_capabilities().get("avx2"):
         return "the CPU has no AVX2 instructions"
-    linear, inputs = nn.utils.skip_init(nn.Linear, 64, 16, bias=False), torch.ones(8, 64)
+    linear = nn.utils.skip_init(nn.Linear, 64, 16, bias=False)
     nn.init.ones_(linear.weight)
+    inputs = torch.ones(8, 64)
     inputs[:, 0] = 0  # All other products are then the largest there are.
     try:
         is_right = Int8Linear(linear)(inputs).allclose(torch.tensor(63.0))
-    except (AttributeError, RuntimeError) as error:
+    except Exception as error:  # Any release may remove them, or change their arguments.
         return f"this torch lacks oneDNN's kernels ({first_line(error).rstrip('.')})"
     return None if is_right else "this torch's kernels give wrong sums"
 
 
 def can_quantize(network: nn.Module) -> bool:
-    return find_layers(network) is not None
+    return _find_layers(network) is not None
 
 
 def quantize(network: nn.Module) -> None:
     """In place, for inference. Only fp32 on a CPU, as a GPU and bf16 are fast already."""
-    if not (layers := find_layers(network)) or int8_trouble():
+    layers = _find_layers(network)
+    if not layers or int8_trouble():
         return
     if not all(x.is_cpu and x.dtype == torch.float32 for x in layers.parameters()):
         return
-    exact = round(_SHARE_WITH_OUTLIERS * len(layers)) if find_layers(network, SIGLIP) else 0
-    kept = {layer.mlp.fc2 for layer in layers[len(layers) - exact :]}
+    exact = round(_SHARE_WITH_OUTLIERS * len(layers)) if _find_layers(network, _SIGLIP) else 0
+    in_floats = {layer.mlp.fc2 for layer in layers[len(layers) - exact :]}
     for parent in list(layers.modules()):
         for name, child in parent.named_children():
-            if isinstance(child, nn.Linear) and child not in kept:
+            if isinstance(child, nn.Linear) and child not in in_floats:
                 setattr(parent, name, Int8Linear(child))
             elif type(child).__name__ == "GELUTanh":  # Within 0.0005, and four times as fast.
                 setattr(parent, name, nn.GELU())
 
 
 def note_fallback(supported: bool = True) -> None:
-    """For the driver, as what workers say goes to a log."""
+    """Say once why int8 is not used. The driver calls it, as workers' output goes to a log."""
     trouble = None if torch.cuda.is_available() else int8_trouble()
     if not supported:
         trouble = "it is for DINOv2, SigLIP, and SmolVLM on the fast path"
     if trouble:
         _say_once(f"Note: the encoder runs in plain PyTorch, without int8, as {trouble}.")
+
+
+def keep_tokens_contiguous(network: nn.Module) -> None:
+    """SigLIP's patches come channel by channel, and each layer norm would transpose them again."""
+    if layers := _find_layers(network, _SIGLIP):
+        layers[0].register_forward_pre_hook(_contiguous)
+
+
+def _contiguous(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *(tokens.contiguous() for tokens in inputs[:1]), *inputs[1:]
+
+
+def _find_layers(network: nn.Module, kinds: tuple[str, ...] = _DINOV2 + _SIGLIP) -> Any:
+    """The list of layers of a vision transformer of one of these `kinds`, or None."""
+    tower = getattr(network, "vision_model", network)  # SigLIP's text tower has the same class.
+    return next((next(x.children()) for x in tower.modules() if type(x).__name__ in kinds), None)

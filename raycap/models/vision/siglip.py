@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,20 +20,18 @@ from torch.nn.functional import normalize
 from raycap.data.batching import read_ahead, sample_batches
 from raycap.data.images import PIXELS_VERSION, open_upright
 from raycap.data.samples import BadSample, Entry, Problem, Sample
-from raycap.errors import RaycapError, first_line
+from raycap.errors import RaycapError
 from raycap.models import hub
 from raycap.models.devices import autocast, to_device
-from raycap.models.vision.backbones import processor_settings
+from raycap.models.vision.grid_encoder import IMAGENET, Statistics
 from raycap.models.weights import checksums_of
-from raycap.progress import say
 from raycap.storage import Location, fingerprint, thread_map
 
-_WEIGHTS = "model*.safetensors"
 _SMALL_FILES = ["*.json", "*.model"]
 # Small batches keep the activations in a CPU's caches. A text has a third of an image's tokens.
 _IMAGES_AT_ONCE = {"cpu": 4, "cuda": 128}
-_TEXTS_AN_IMAGE = 5
-# For the default model a cosine of 0.078, which is between wrong captions and right ones.
+_TEXTS_PER_IMAGE = 5
+# With the default model this is a cosine of 0.078, which lies between wrong and right captions.
 _POOR_LOGIT = -8.0
 
 
@@ -42,10 +39,12 @@ def check_siglip(name: str) -> Path:
     """The model's folder on this machine, with at least its small files."""
     is_on_hub = hub.is_on_hub(name)
     folder = hub.download(name, _SMALL_FILES) if is_on_hub else Path(name).expanduser().absolute()
-    if not (file := Location.of(folder / "config.json")).is_file():
+    file = Location.of(folder / "config.json")
+    if not file.is_file():
         raise RaycapError(f"audit.model: {name} is no hub id, and no folder with a config.json.")
     config = file.read_json()
-    if (kind := config.get("model_type") if isinstance(config, dict) else None) != "siglip":
+    kind = config.get("model_type") if isinstance(config, dict) else None
+    if kind != "siglip":
         raise RaycapError(
             f"audit.model: {name} is a {kind} model. Name a SigLIP of fixed resolution, such as "
             "google/siglip2-base-patch16-224."
@@ -55,17 +54,13 @@ def check_siglip(name: str) -> Path:
 
 def download_siglip(name: str) -> Path:
     folder = check_siglip(name)
-    if hub.is_on_hub(name):
-        if not any(folder.glob(_WEIGHTS)):
-            say(f"Downloading {name}")
-        hub.download(name, [_WEIGHTS])
-    if not any(folder.glob(_WEIGHTS)):
-        raise RaycapError(f"audit.model: {name} has no {_WEIGHTS}, and raycap never unpickles.")
+    hub.download_weights(name, folder)
     return folder
 
 
 def siglip_files(folder: Path) -> list[Path]:
-    return sorted(file for pattern in (*_SMALL_FILES, _WEIGHTS) for file in folder.glob(pattern))
+    patterns = [*_SMALL_FILES, hub.WEIGHT_FILES]
+    return sorted(file for pattern in patterns for file in folder.glob(pattern))
 
 
 def siglip_identity(folder: Path) -> str:
@@ -73,27 +68,28 @@ def siglip_identity(folder: Path) -> str:
     return fingerprint(checksums_of(Location.of(folder)), PIXELS_VERSION)
 
 
+def _statistics(folder: Path) -> Statistics:
+    """Cached scores are keyed by the weights alone, so another rule here needs another key."""
+    file = Location.of(folder / "preprocessor_config.json")
+    match file.read_json() if file.is_file() else None:
+        case {"image_mean": mean, "image_std": std}:
+            return mean, std
+    return IMAGENET
+
+
 class SiglipScorer:
     def __init__(self, folder: Path, device: torch.device) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        try:
+        with hub.explained(f"{folder}: its tokenizer cannot load"):
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False
             )
-            loaded: Any = transformers.SiglipModel.from_pretrained(
-                folder, use_safetensors=True, dtype=torch.float32, output_loading_info=True
-            )
-        except Exception as error:  # Tokenizers and safetensors have errors of their own.
-            raise RaycapError(f"{folder}: cannot be loaded: {first_line(error)}") from error
-        model, report = loaded
-        if report["missing_keys"]:  # transformers would make them up.
-            raise RaycapError(f"{folder}: its weights lack {min(report['missing_keys'])}.")
-        self.model, self.device = model.to(device).eval(), device
+        model = hub.load_pretrained(transformers.SiglipModel, folder, folder, dtype=torch.float32)
+        self.model, self.device = model.to(device), device
         self.size = model.config.vision_config.image_size
         self.positions = model.config.text_config.max_position_embeddings
-        statistics, _ = processor_settings(str(folder))
-        self.mean, self.std = torch.tensor(statistics, device=device)
+        self.mean, self.std = torch.tensor(_statistics(folder), device=device)
         self.batch_size = _IMAGES_AT_ONCE[device.type]
         self.poor_cosine = ((_POOR_LOGIT - model.logit_bias) / model.logit_scale.exp()).item()
 
@@ -146,7 +142,7 @@ class SiglipScorer:
         rows = to_device(np.concatenate(windows), self.device)
         parts = [
             self.model.text_model(input_ids=some).pooler_output
-            for some in rows.split(self.batch_size * _TEXTS_AN_IMAGE)
+            for some in rows.split(self.batch_size * _TEXTS_PER_IMAGE)
         ]
         embeddings = normalize(torch.cat(parts).float()).cpu()
         return torch.stack([some.mean(dim=0) for some in embeddings.split(list(map(len, windows)))])

@@ -16,9 +16,10 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from raycap.config import Count
-from raycap.errors import RaycapError, first_line
+from raycap.errors import RaycapError
 from raycap.machine import require_memory
 from raycap.models.devices import runs_on_bf16_cpu
+from raycap.models.hub import explained, load_pretrained
 from raycap.models.vision.encoder import EncoderDescription
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.weights import verify
@@ -44,7 +45,7 @@ class _Description(EncoderDescription):
     may_halve: bool  # Whether it runs in bf16 on a CPU that is faster in it.
     why_plain: str | None  # None if it takes the fast path.
     axes: int | None = None  # Of its positions.
-    quantizes: bool = False  # Whether `encoder.int8` applies.
+    quantizes: bool  # Whether `encoder.int8` applies.
 
     @model_validator(mode="after")
     def _has_what_the_fast_path_needs(self) -> Self:
@@ -198,33 +199,19 @@ def read_config(folder: Path, name: str) -> Any:
             f"{name}: needs to run Python code of its own, which could do anything on this "
             f"machine. If you trust it, set {_TRUST_VARIABLE}=1."
         )
-    try:
+    with explained(f"{name}: transformers cannot read its config.json"):
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    except Exception as error:  # Each architecture validates in its own way.
-        cause = first_line(error)
-        raise RaycapError(f"{name}: transformers cannot read its config.json: {cause}") from error
 
 
 def load_processor(folder: Path, name: str) -> Any:
     trust = trusts_remote_code()
-    try:
+    with explained(f"{name}: its processor cannot load"):
         return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust)
-    except Exception as error:  # Its tokenizer and image processor have errors of their own.
-        raise RaycapError(f"{name}: its processor cannot load: {first_line(error)}") from error
 
 
 def load_network(folder: Path, dtype: str, name: str) -> Any:
     options = {"dtype": getattr(torch, dtype), "trust_remote_code": trusts_remote_code()}
-    auto: Any = transformers.AutoModelForImageTextToText
-    try:
-        network, report = auto.from_pretrained(
-            folder, use_safetensors=True, output_loading_info=True, **options
-        )
-    except Exception as error:
-        raise RaycapError(f"{name}: its weights cannot load: {first_line(error)}") from error
-    if missing := sorted(report["missing_keys"]):  # transformers would make them up.
-        raise RaycapError(f"{name}: its weights lack {missing[0]}. Copy the model again.")
-    return network.eval().requires_grad_(False)
+    return load_pretrained(transformers.AutoModelForImageTextToText, folder, name, **options)
 
 
 def add_adapters(network: Any, config: VLMConfig) -> Any:

@@ -20,7 +20,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from raycap.models.devices import pieces
 from raycap.models.generation.beam_search import beam_search
 from raycap.models.generation.config import PAD
 from raycap.models.generation.constrained_search import ConstrainedSearch
@@ -94,9 +93,9 @@ class FastPath:
         self, features: Tensor, captions: list[list[list[int]]], prompt: str | None
     ) -> Iterator[Tensor]:
         """[tokens, V] in pieces, for each token of each caption of each image, in order."""
-        for some in pieces(len(features), _IMAGES_AT_ONCE, features.device):
+        for some in _pieces(len(features), _IMAGES_AT_ONCE, features.device):
             hidden = self._hidden(features[some], captions[some], prompt)
-            for rows in pieces(len(hidden), _LOGIT_ROWS, features.device):
+            for rows in _pieces(len(hidden), _LOGIT_ROWS, features.device):
                 yield self.head(hidden[rows])
 
     def _hidden(
@@ -201,6 +200,12 @@ class FastPath:
             use_cache=cache is not None,
         )
         return output.last_hidden_state
+
+
+def _pieces(count: int, size: int, device: torch.device) -> list[slice]:
+    """Slices of `size` for a CPU's cache. A GPU takes all at once, as it pays for each kernel."""
+    size = max(size if device.type == "cpu" else count, 1)
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def _padded(sequences: Sequence[Tensor]) -> Tensor:
