@@ -19,7 +19,7 @@ from raycap.models.generation.constrained_search import (
     PartialCaption,
 )
 from raycap.models.generation.constraints import Constraints, dangles
-from raycap.models.generation.sampling import NucleusSampler
+from raycap.models.generation.search import NucleusSampler
 from raycap.recipes import load_config
 from tests.models.test_generation import END, TOKENS, WORDS, Table, begin
 

@@ -6,10 +6,14 @@ import pytest
 import torch
 
 from raycap.models.generation import search as search_module
-from raycap.models.generation.beam_search import _largest, beam_search
 from raycap.models.generation.config import PAD, GenerationConfig, SpecialTokens
-from raycap.models.generation.sampling import NucleusSampler, sample
-from raycap.models.generation.search import ensemble_of
+from raycap.models.generation.search import (
+    NucleusSampler,
+    _largest,
+    beam_search,
+    ensemble_of,
+    sample,
+)
 
 # Not the ids of skeleton_key: a subword tokeniser has its own, and 0 may be an ordinary token.
 END, START, UNKNOWN = 5, 3, 1

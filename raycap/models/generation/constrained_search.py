@@ -20,10 +20,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raycap.models.generation import search
 from raycap.models.generation.config import GenerationConfig
-from raycap.models.generation.sampling import NucleusSampler
-from raycap.models.generation.search import NEG_INF, SequenceModel, State
+from raycap.models.generation.search import (
+    NEG_INF,
+    NucleusSampler,
+    SequenceModel,
+    State,
+    score_tokens,
+    suppress_tokens,
+)
 
 Choice = tuple[int, ...]  # Any one of these tokens.
 Forced = tuple[Choice, ...]  # One after the other.
@@ -145,14 +150,14 @@ class ConstrainedSearch(Generic[C]):
         config, beams, device = self.config, list(chain(*grid)), logits.device
         so_far = torch.tensor([beam.tokens for beam in beams], dtype=torch.long, device=device)
         groups = so_far.new_tensor(list(self.live)).repeat_interleave(len(grid[0]))
-        gain = search.score_tokens(logits, so_far, groups, config)
+        gain = score_tokens(logits, so_far, groups, config)
         if rows := [row for row, beam in enumerate(beams) if not beam.is_free]:
             # No rule of the family may stop the user's words.
             no_rules = replace(config, rules=None, bonus=None)
-            unmasked = search.score_tokens(logits[rows], so_far[rows], groups[rows], no_rules)
+            unmasked = score_tokens(logits[rows], so_far[rows], groups[rows], no_rules)
             gain[rows] = gain[rows].where(gain[rows] > NEG_INF, unmasked)
         allowed = gain.clone()
-        search.suppress_tokens(allowed, so_far, config)
+        suppress_tokens(allowed, so_far, config)
         ranks = gain.new_tensor([[beam.rank] for beam in beams])
         if self.sampler:
             log_q = gain.new_tensor([[beam.log_q] for beam in beams])

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from raycap.models.devices import to_device
 from raycap.models.generation.config import PAD
-from raycap.models.generation.sampling import NucleusSampler
+from raycap.models.generation.search import NucleusSampler
 from raycap.models.outputs import Losses, Shape
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.equations import AttrLSTM, SkelLSTM, post_word_alpha
@@ -145,7 +145,7 @@ class Decoder(nn.Module):
         first_inputs = self.attributes.first_input(alpha, grid, layout, word, hidden)
         lengths = np.bincount(row, minlength=len(packed.index))
         # Tuning keeps these for all its images, so they hold no features that go unused.
-        values = memory.values if self.attributes.reads_sentences else grid.new_empty(len(grid), 0)
+        values = memory.values if self.config.attribute_context else grid.new_empty(len(grid), 0)
         return SkeletonWords(first_inputs, lengths, packed.image[packed.index[:, 0]], values)
 
     @torch.no_grad()

@@ -171,8 +171,6 @@ class ShowAndTellLSTM(LanguageModel):
 class AttrLSTM(ShowAndTellLSTM):
     """It writes the attributes of each skeleton word, with Eq. 5 in the place of Eq. 3."""
 
-    reads_sentences = False  # A word's attributes do not depend on those of the others.
-
     def __init__(self, words: int, channels: int, config: SkeletonKeyConfig) -> None:
         super().__init__(words, config.attribute_hidden, config)
         self.from_image = None  # As on Stock3M, where the Skel-LSTM has no attention.

@@ -20,10 +20,10 @@ from raycap.models.devices import autocast, to_device
 from raycap.models.generation.config import PAD
 from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription
 from raycap.models.skeleton_key.config import ATTRIBUTE_SETTINGS, SkeletonKeyConfig
-from raycap.models.skeleton_key.constrained.search import generate_constrained
+from raycap.models.skeleton_key.constrained import generate_constrained
 from raycap.models.skeleton_key.decoder import Decoder, TeacherForcingOptions
+from raycap.models.skeleton_key.ensemble import Features
 from raycap.models.skeleton_key.equations import SkelLSTM, post_word_alpha
-from raycap.models.skeleton_key.generator import Features
 from raycap.models.skeleton_key.sequences import Trace, grid_cells
 from raycap.models.skeleton_key.variants import new_decoder, new_generator
 from raycap.models.skeleton_key.vocabulary import (
@@ -179,8 +179,8 @@ class SkeletonKeyModel(CaptionModel):
             of_skeletons = settings.model_dump(exclude=ATTRIBUTE_SETTINGS)
             if of_skeletons != last:
                 last = of_skeletons
-                passes = list(generator.generate_skeletons([features], settings))
-            batches = (generator.add_attributes(skeletons, settings) for skeletons in passes)
+                passes = list(generator.skeleton_pass([features], settings))
+            batches = (generator.attribute_pass(skeletons, settings) for skeletons in passes)
             yield [self._written(best, settings) for batch in batches for best, *_ in batch]
 
     def ensemble(self, others: Sequence[Self]) -> Ensemble:

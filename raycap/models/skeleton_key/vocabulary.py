@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -71,6 +71,11 @@ class Vocabulary:
             elif index not in (END, PAD):
                 words.append(self._tokens[index])
         return words
+
+    def decode_phrases(self, ids: list[int]) -> list[list[str]]:
+        """The words before each END. Without any, the ids are one phrase."""
+        ends = [place for place, index in enumerate(ids) if index == END] or [len(ids)]
+        return [self.decode(ids[start:stop]) for start, stop in pairwise([0, *ends])]
 
     def ends_word(self, ids: Any) -> Any:
         """In an array or a tensor: true for a whole word, and for a rare word's second token."""

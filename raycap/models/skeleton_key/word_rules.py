@@ -3,13 +3,16 @@
 A search sees only tokens, so each rule changes the log-probabilities of the next token in place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from raycap.config import DecodeConfig
 from raycap.models.generation.config import PAD, GenerationConfig, SpecialTokens
 from raycap.models.generation.search import NEG_INF, repeats
 from raycap.models.skeleton_key.vocabulary import END, START, UNKNOWN, Vocabulary, is_in
@@ -20,9 +23,30 @@ Attributes = tuple[list[list[str]], float]  # Those of some skeleton words, and 
 
 _REPEAT_COST = 30.0  # Finite, as a skeleton may leave no way around a repeat.
 _WORDS_OF_HEADROOM = 8
+_OTHER_PHRASES = 8  # Tried for each word of a caption that repeats itself.
 
 
-class WordRules:
+def with_word_rules(
+    config: GenerationConfig,
+    vocabulary: Vocabulary,
+    settings: DecodeConfig,
+    device: torch.device,
+    skeletons: Sequence[list[str]] | None = None,
+) -> GenerationConfig:
+    """`config.max_length` is in words. With `skeletons`, the search is for all their attributes."""
+    penalty = settings.repeat_penalty
+    repeat_cost = penalty + max(config.gamma, 0) if penalty else 0  # A repeat also loses its γ.
+    rules = _WordRules(vocabulary, config.max_length, repeat_cost, device)
+    config = replace(
+        config,
+        max_length=config.max_length * (2 if vocabulary.rare else 1),
+        no_repeat=settings.no_repeat,
+        rules=rules if vocabulary.rare or penalty else None,
+    )
+    return _through_sentences(config, rules, skeletons) if skeletons else config
+
+
+class _WordRules:
     """A repeated word costs, the limit counts words, and a rare word's two tokens stay together."""
 
     def __init__(
@@ -55,8 +79,8 @@ def _forbid(log_p: Tensor, rows: Tensor) -> None:
     log_p.add_(torch.where(rows, NEG_INF, 0.0))
 
 
-def through_sentences(
-    config: GenerationConfig, rules: WordRules, skeletons: Sequence[list[str]]
+def _through_sentences(
+    config: GenerationConfig, rules: _WordRules, skeletons: Sequence[list[str]]
 ) -> GenerationConfig:
     """From the search for one word's attributes, make the search for those of whole skeletons.
 
@@ -86,6 +110,8 @@ def through_sentences(
             costs = -_REPEAT_COST * (is_repeat & is_attribute)
             log_p.scatter_add_(1, last.where(is_attribute, 0), costs)
             log_p[:, END] -= _REPEAT_COST * (is_repeat & (last == head)).any(1)
+        # Only constraints write UNKNOWN, in the place of a word whose γ they add afterwards.
+        log_p[:, UNKNOWN] -= config.gamma
         is_done = head == PAD
         log_p.masked_fill_(is_done, NEG_INF)
         log_p[:, START] = torch.where(is_done[:, 0], 0, NEG_INF)
@@ -101,19 +127,29 @@ def through_sentences(
     )
 
 
-def repeats_in(skeleton: list[str], chosen: list[Attributes], size: int) -> int:
-    """How many runs of `size` words recur, in as much of the caption as has its attributes."""
-    phrases = [phrase for (phrase,), _ in chosen]
-    words = Decomposition(skeleton[: len(phrases)], phrases).words()
-    runs = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
-    return len(runs) - len(set(runs))
+def with_fewer_repeats(
+    skeletons: list[list[str]],
+    chosen: list[list[Attributes]],
+    size: int,
+    search: Callable[[np.ndarray, int], Iterator[list[Attributes]]],
+) -> list[list[Attributes]]:
+    """`no_repeat` for words that are described apart, and so cannot see a repeat that spans them.
 
+    Where a caption repeats itself, each word in order takes the first of its choices that repeats
+    least. `search(rows, count)` gives the choices for each word of those skeletons.
+    """
 
-def least_repeating(
-    skeleton: list[str], choices: list[list[Attributes]], size: int
-) -> list[Attributes]:
-    """For each skeleton word in order, the first of its choices that repeats least."""
-    chosen: list[Attributes] = []
-    for options in choices:
-        chosen.append(min(options, key=lambda x: repeats_in(skeleton, [*chosen, x], size)))
-    return chosen
+    def count_repeats(row: int, attributes: list[Attributes]) -> int:
+        phrases = [phrase for (phrase,), _ in attributes]
+        words = Decomposition(skeletons[row][: len(phrases)], phrases).words()
+        runs = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
+        return len(runs) - len(set(runs))
+
+    repeating = np.flatnonzero([count_repeats(row, x) for row, x in enumerate(chosen)])
+    others, results = search(repeating, _OTHER_PHRASES), list(chosen)
+    for row in repeating:
+        results[row] = []
+        for best in chosen[row]:
+            options = [[*results[row], option] for option in (best, *next(others))]
+            results[row] = min(options, key=partial(count_repeats, row))
+    return results

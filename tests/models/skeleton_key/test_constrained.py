@@ -13,8 +13,9 @@ from raycap.models.generation.constrained_search import ABRUPTNESS, LIKELY_ENDIN
 from raycap.models.generation.constraints import Constraints, dangles
 from raycap.models.outputs import as_asked
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
-from raycap.models.skeleton_key.constrained.given_words import Reader, Slot
-from raycap.models.skeleton_key.constrained.rules import PartialAttributes, Rules
+from raycap.models.skeleton_key.constrained import PartialAttributes
+from raycap.models.skeleton_key.ensemble import DecoderEnsemble
+from raycap.models.skeleton_key.given_words import Reader, Slot, Writer
 from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.models.skeleton_key.vocabulary import END, UNKNOWN, Vocabulary
 from raycap.text.decompose import Decomposition
@@ -146,17 +147,15 @@ def test_a_word_goes_to_the_pass_that_knows_it(features):
 
 
 def test_clothes_are_offered_before_a_verb_but_not_before_the_next_noun(features):
-    reader = Reader(make(features, "in context").decoder)
-    reader.vocabularies = {"skeleton": Vocabulary(HEADS), "attributes": Vocabulary(["shirt"])}
-    as_head, as_attribute = reader.of_phrase("shirt")
+    decoder = make(features, "in context").decoder
+    vocabularies = {"skeleton": Vocabulary(HEADS), "attributes": Vocabulary(["shirt"])}
+    as_head, as_attribute = Reader(vocabularies, decoder.config).readings("shirt")
     assert as_head.slots and not as_attribute.slots
-    rules = Rules(Constraints(SETTINGS), reader.vocabularies["attributes"], None)
     fields = {
-        "rules": rules,
+        "writer": Writer(SETTINGS, None, DecoderEnsemble([decoder])),
+        "vocabulary": vocabularies["attributes"],
         "room": 9,
-        "seen": (),
         "unmet": (as_attribute.rest,),
-        "has_choice": True,
     }
     for head, expected in {"runs": [("shirt",), ()], "ball": [()]}.items():
         moves = PartialAttributes(slots=(Slot(head),), **fields).moves()
@@ -171,7 +170,9 @@ def test_a_label_stands_before_the_ordinary_caption(features):
 
 
 def test_a_prefix_is_read_as_skeleton_and_attributes(features):
-    [reading] = Reader(make(features).decoder).of_prefix("The small dog on a red")
+    decoder = make(features).decoder
+    reader = Reader(decoder.vocabularies, decoder.config)
+    [reading] = reader.readings("The small dog on a red", is_prefix=True)
     assert [(x.last.words, x.word) for x in reading.slots] == [
         (("the", "small"), "dog"),
         ((), "on"),

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -9,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from raycap.config import DecodeConfig, TuneConfig
 from raycap.data.cache.index import first_images
 from raycap.errors import RaycapError
-from raycap.models.skeleton_key import generator
+from raycap.models.skeleton_key import ensemble
 from raycap.models.skeleton_key.variants import new_generator
 from raycap.models.skeleton_key.vocabulary import END
 from tests.datasets import prepared_index
@@ -133,18 +134,8 @@ class LargestTensor(TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize(
-    ("kind", "room"),
-    [
-        ({"post_word": True}, 20_000),
-        ({"decoder": "flat"}, 20_000),
-        ({"sequence": "transformer"}, 20_000),
-        ({"level": "paragraph"}, 40_000),
-    ],
-)
-def test_wide_searches_go_in_chunks_and_give_the_same_captions(
-    index, features, monkeypatch, kind, room
-):
+@pytest.mark.parametrize("kind", [{"post_word": True}, *KINDS[1:]])
+def test_wide_searches_go_in_chunks_and_give_the_same_captions(index, features, monkeypatch, kind):
     writer, some = new_generator([make(index, **kind)] * 2), [features[:2]] * 2
     wide = {"skeleton_beam": 30, "attribute_beam": 6, "candidates": 4, "no_repeat": 2}
     settings = SETTINGS.updated(
@@ -152,7 +143,7 @@ def test_wide_searches_go_in_chunks_and_give_the_same_captions(
     )
     with LargestTensor() as at_once:
         whole = writer.generate(some, settings, 2)
-    monkeypatch.setattr(generator, "_MAX_NUMBERS", room)
+    monkeypatch.setattr(ensemble, "_MAX_ROWS", 30)
     with LargestTensor() as in_chunks:
         parts = writer.generate(some, settings, 2)
     assert texts(parts) == texts(whole) and in_chunks.numbers < at_once.numbers
@@ -164,11 +155,10 @@ def test_wide_searches_go_in_chunks_and_give_the_same_captions(
 def test_replaying_in_chunks_keeps_each_word_with_its_image(index, features, monkeypatch):
     writer, settings = new_generator([make(index)]), paper_decoding(top_p=1, skeleton_gamma=-1)
     torch.manual_seed(0)
-    [whole] = writer.generate_skeletons([features], settings, 5)
-    monkeypatch.setattr(generator.Generator, "numbers_per_image", lambda *_: 1)
-    monkeypatch.setattr(generator, "_MAX_NUMBERS", 25_000)  # One search, but several replays.
+    [whole] = writer.skeleton_pass([features], settings, 5)
+    monkeypatch.setattr(ensemble, "chunks", lambda count, *_: np.array_split(np.arange(count), 3))
     torch.manual_seed(0)
-    [parts] = writer.generate_skeletons([features], settings, 5)
+    [parts] = writer.skeleton_pass([features], settings, 5)
     assert len({len(one.parts.skeleton) for one in whole.hypotheses}) > 1
     torch.testing.assert_close(parts.words[0].first_inputs, whole.words[0].first_inputs)
     assert parts.words[0].image.tolist() == whole.words[0].image.tolist()

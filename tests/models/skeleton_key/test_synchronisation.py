@@ -6,7 +6,7 @@ import torch
 
 from raycap.config import DecodeConfig
 from raycap.models.generation import search
-from raycap.models.generation.beam_search import beam_search
+from raycap.models.generation.search import beam_search
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.decoder import TeacherForcingOptions
 from raycap.models.skeleton_key.generator import Generator
@@ -56,17 +56,19 @@ def test_a_training_step_reads_no_value(settings):
 def test_search_reads_values_only_to_drop_settled_groups(in_context, monkeypatch):
     generator = Generator([on_meta(attribute_context=in_context).eval()])
     settings = DecodeConfig(skeleton_words=2, attribute_words=1, no_repeat=2)
-    memories = generator.encode([FEATURES], settings)
+    memories = generator.decoders.encode([FEATURES], settings)
     sentences = generator.plan(memories, settings, 1)
-    model, state, first, config = generator.skeleton_search(memories, sentences, settings)
+    model, state, first = generator.decoders.start_skeletons(memories, sentences)
+    config = generator.skeleton_config(settings)
     with pytest.raises((RuntimeError, NotImplementedError), match="nonzero"):
         beam_search(model, state, first, 3, config)
 
     monkeypatch.setitem(search._STEPS_BETWEEN_DROPS, "meta", 99)
     barred = torch.empty(2, 1, 4, dtype=torch.long, device=META)
     assert beam_search(model, state, first, 3, config, 2, barred).sequences.shape == (2, 2, 4)
-    [decoder] = generator.members
+    [decoder] = generator.decoders.members
     trace, tokens = decoder.read(memories[0], sentences.image, sentences.place, np.full((2, 1), 5))
     words = decoder.skeleton_words(trace, tokens, decoder.alpha(trace, tokens))
-    model, state, first, config = generator.attribute_search([words], settings, [["2"], ["2"]])
+    model, state, first = generator.decoders.start_attributes([words])
+    config = generator.attribute_config(settings, [["2"], ["2"]])
     assert beam_search(model, state, first, 2, config).sequences.shape == (2, 1, 3)

@@ -85,8 +85,6 @@ class ContextLSTM(AttrLSTM):
     and those still to come, and it attends to the image itself. END moves it on to the next word.
     """
 
-    reads_sentences = True
-
     def __init__(self, words: int, channels: int, config: SkeletonKeyConfig) -> None:
         super().__init__(words, channels, config)
         hidden, size = config.attribute_hidden, config.projection or channels

@@ -19,12 +19,13 @@ from torch.nn import functional as F
 from raycap.config import DecodeConfig
 from raycap.models.devices import to_device
 from raycap.models.generation.config import PAD
-from raycap.models.generation.search import SearchOutput
+from raycap.models.generation.search import SearchOutput, beam_search
 from raycap.models.outputs import Hypothesis, Losses, Shape, best_first
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.decoder import Decoder, TeacherForcingOptions
+from raycap.models.skeleton_key.ensemble import Sentences
 from raycap.models.skeleton_key.equations import SkelLSTM, SoftAttention, context_vector, lstm_cell
-from raycap.models.skeleton_key.generator import Generator, Sentences, Skeletons
+from raycap.models.skeleton_key.generator import Generator, Skeletons
 from raycap.models.skeleton_key.sequences import Memory, RowLayout, State
 from raycap.models.skeleton_key.vocabulary import Targets
 from raycap.text.decompose import Decomposition
@@ -115,9 +116,6 @@ class Paragraphs(Sentences):
 
 
 class ParagraphGenerator(Generator):
-    def numbers_per_image(self, settings: DecodeConfig, count: int) -> int:
-        return settings.sentences * super().numbers_per_image(settings, count)
-
     def plan(self, memories: list[Memory], settings: DecodeConfig, count: int) -> Paragraphs:
         """A paragraph ends where the probability of stopping passes the threshold."""
         stop = torch.stack([x.topics.stop.float().sigmoid() for x in memories]).mean(0)
@@ -134,15 +132,10 @@ class ParagraphGenerator(Generator):
         return Paragraphs(image, place, attention, is_written.sum(2).tolist())
 
     def search_skeletons(
-        self,
-        memories: list[Memory],
-        sentences: Sentences,
-        settings: DecodeConfig,
-        count: int,
-        excluded: Tensor | None = None,
+        self, memories: list[Memory], sentences: Sentences, settings: DecodeConfig, keep: int
     ) -> SearchOutput:
         """Search for all at once. One that repeats an earlier one searches again, without it."""
-        found = super().search_skeletons(memories, sentences, settings, count, excluded)
+        found = super().search_skeletons(memories, sentences, settings, keep)
         if settings.top_p:
             return found
         image, place = to_device(np.stack([sentences.image, sentences.place]), self.device)
@@ -150,6 +143,7 @@ class ParagraphGenerator(Generator):
         written = best.new_full((len(memories[0].values), most, best.shape[1]), PAD)
         is_earlier = torch.arange(most, device=self.device) < place[:, None]
         may_change = torch.ones_like(image, dtype=torch.bool)
+        beam, config = max(settings.skeleton_beam, keep), self.skeleton_config(settings)
         # Each round settles at least the first repeat of every paragraph.
         for _ in range(most - 1):
             written[image, place] = best
@@ -157,20 +151,20 @@ class ParagraphGenerator(Generator):
             rows = (is_repeat & may_change).nonzero().squeeze(1)
             if not len(rows):
                 break
-            repeating, said = sentences[rows.cpu().numpy()], written[image[rows]]
-            again = super().search_skeletons(memories, repeating, settings, count, said)
+            start = self.decoders.start_skeletons(memories, sentences[rows.cpu().numpy()])
+            again = beam_search(*start, beam, config, keep, excluded=written[image[rows]])
             is_likely = again.scores[:, 0] > found.scores[rows, 0] - _SECOND_CHOICE_MARGIN
             found.sequences[rows[is_likely]] = again.sequences[is_likely]
             found.scores[rows[is_likely]] = again.scores[is_likely]
             may_change[rows[~is_likely]] = False
         return found
 
-    def choose(
-        self, choices: list[list[Hypothesis]], skeletons: Skeletons, settings: DecodeConfig
+    def attribute_pass(
+        self, skeletons: Skeletons, settings: DecodeConfig, count: int = 1
     ) -> list[list[Hypothesis]]:
         plan = cast(Paragraphs, skeletons.sentences)
         by_image: list[list[list[Hypothesis]]] = [[] for _ in plan.lengths]
-        for sentence, captions in enumerate(choices):
+        for sentence, captions in enumerate(self.fuse(skeletons, settings)):
             closed = [plan.with_full_stop(sentence, caption) for caption in captions]
             by_image[plan.image[sentence]].append(closed)
         paragraphs = []
@@ -180,7 +174,7 @@ class ParagraphGenerator(Generator):
                 paragraphs.append(list(map(joined, drawn)))
             else:
                 options = [[Passage((x,), x.score) for x in captions] for captions in sentences]
-                best = best_paragraphs(options, skeletons.count)
+                best = best_paragraphs(options, count)
                 paragraphs.append(best_first([joined(x.sentences) for x in best]))
         return paragraphs
 

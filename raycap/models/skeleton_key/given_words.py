@@ -16,11 +16,13 @@ from itertools import accumulate
 
 import numpy as np
 
+from raycap.config import DecodeConfig
 from raycap.models.generation.constrained_search import Choice, Forced
 from raycap.models.generation.constraints import Constraints, Words, shown, words_of
 from raycap.models.outputs import Hypothesis
-from raycap.models.skeleton_key.decoder import Decoder
-from raycap.models.skeleton_key.vocabulary import UNKNOWN, Vocabulary
+from raycap.models.skeleton_key.config import SkeletonKeyConfig
+from raycap.models.skeleton_key.ensemble import DecoderEnsemble
+from raycap.models.skeleton_key.vocabulary import UNKNOWN, Vocabularies, Vocabulary
 from raycap.text import lexicon
 from raycap.text.decompose import TRAILING_WORDS, Decomposition, with_trailing_attributes
 from raycap.text.lexicon import ARTICLES
@@ -91,7 +93,7 @@ class Slot:
 class Reading:
     """One way to split the user's words into skeleton words and attributes."""
 
-    slots: tuple[Slot, ...] = ()
+    slots: tuple[Slot, ...] = ()  # Without any, a phrase is left to the attribute pass.
     rest: Given = Given()  # The first attributes of the next skeleton word.
 
     @property
@@ -99,23 +101,20 @@ class Reading:
         return (*(w for x in self.slots for w in (*x.last.words, x.word)), *self.rest.words)
 
 
+@dataclass(frozen=True)
 class Reader:
-    def __init__(self, decoder: Decoder) -> None:
-        self.vocabularies, self.config = decoder.vocabularies, decoder.config
+    vocabularies: Vocabularies
+    config: SkeletonKeyConfig
 
-    def of_prefix(self, text: str) -> list[Reading]:
-        return self._readings(text, is_prefix=True) if normalise(text) else [Reading()]
-
-    def of_phrase(self, text: str) -> list[Reading]:
-        """A reading without slots is left to the attribute pass."""
-        return self._readings(text, is_prefix=False)
-
-    def _readings(self, text: str, is_prefix: bool) -> list[Reading]:
+    def readings(self, text: str, is_prefix: bool = False) -> list[Reading]:
         """There are two if the model knows the last word equally well in both roles."""
         words, found = normalise(text), []
+        if not words:
+            return [Reading()]
         capitals = {w for token in tokenize(text) if token[0].isupper() for w in normalise(token)}
+        capitals -= ARTICLES
         if self.config.is_flat:
-            return [self._flat(words, capitals - ARTICLES, is_prefix)]
+            return [self._flat(words, capitals, is_prefix)]
         as_head, as_attribute = (self._known(words[-1], x) for x in _PARTS)
         if not (as_head or as_attribute) and kind_of(words[-1]) in ("modifier", "number"):
             as_attribute = 1
@@ -124,11 +123,12 @@ class Reader:
         if as_attribute and as_attribute >= as_head:
             floats = not is_prefix and all(self._known(x, "attributes") for x in words[:-1])
             found.append(Decomposition([_NEXT], [words]) if floats else self._parsed(text, False))
-        return [self._reading(parts, capitals - ARTICLES, is_prefix) for parts in found]
+        return [self._reading(parts, capitals, is_prefix) for parts in found]
 
     def _trails(self, words: list[str]) -> bool:
-        is_moved = self.config.moves_trailing_attributes and words and words[-1] in TRAILING_WORDS
-        return bool(is_moved) and kind_of(words[-1]) == "thing"
+        if not words or not self.config.moves_trailing_attributes:
+            return False
+        return words[-1] in TRAILING_WORDS and kind_of(words[-1]) == "thing"
 
     def _known(self, word: str, part: str) -> int:
         """2 for a whole word, 1 for a rare one, and 0 for an unknown one."""
@@ -216,11 +216,13 @@ def _parser() -> Parser:
 
 
 class Writer:
-    def __init__(self, constraints: Constraints, styled: Styled, english: bool) -> None:
-        self.constraints, self._styled, self._english = constraints, styled, english
-        label, self.start = _split_label(constraints.settings.prefix or "")
+    def __init__(self, settings: DecodeConfig, styled: Styled, decoders: DecoderEnsemble) -> None:
+        self.constraints, self.config, self._styled = Constraints(settings), decoders.config, styled
+        self._english = any("the" in x.words for x in decoders.vocabularies.values())
+        label, self.start = _split_label(settings.prefix or "")
         self.label, self._started = normalise(label), len(normalise(self.start))
-        self._phrases = [(phrase, normalise(phrase)) for phrase in constraints.required]
+        self.label_words = words_of(" ".join(self.label))  # As bans are matched.
+        self._phrases = [(phrase, normalise(phrase)) for phrase in self.constraints.required]
 
     def write(self, caption: Hypothesis) -> Hypothesis:
         """`caption` starts with the words of `start`. The label gets the mean attention."""
@@ -236,6 +238,12 @@ class Writer:
 
     def text(self, parts: Decomposition) -> str:
         return shown(self.write(Hypothesis(parts, 0)), self.constraints.settings)
+
+    def fits(self, sentence: Decomposition) -> bool:
+        """Whether a finished sentence meets the constraints, once it is written."""
+        if self.config.level == "paragraph":
+            sentence = Decomposition.paragraph([sentence])
+        return self.constraints.allow(self.text(sentence))
 
     def _places(self, words: list[str]) -> Iterable[tuple[str, int, int]]:
         """Each required phrase after the prefix, with its first word's place and its last's."""

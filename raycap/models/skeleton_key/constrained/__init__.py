@@ -1,1 +1,0 @@
-"""Captions under `max_chars`, `ban`, `require` and `prefix`, in both passes."""
