@@ -30,9 +30,7 @@ def test_the_sketch_recipe_fine_tunes_tunes_and_scores_paragraphs(
     expected = scorer.score([normalise(row["caption"]) for row in results])
     assert run.scores["test"] == pytest.approx(expected) and "named" in run.scores["tags"]
 
-    monkeypatch.setattr(
-        "raycap.models.skeleton_key.variants.paragraphs._SECOND_CHOICE_MARGIN", float("inf")
-    )
+    monkeypatch.setattr("raycap.models.skeleton_key.paragraphs._SECOND_CHOICE_MARGIN", float("inf"))
     flags = ["--stop-threshold", "1", "--sentences", "3", "--json"]
     line = json.loads(cli("caption", run.path, scenes / "images/000000.png", *flags)[1])
     assert line["skeleton"].count(".") == 3 and line["caption"].endswith(".")

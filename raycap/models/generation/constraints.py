@@ -3,7 +3,6 @@
 The ordinary search runs first, and `enforce` searches again only where a caption breaks them.
 """
 
-import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
@@ -17,7 +16,6 @@ from raycap.text.word_counts import FUNCTION_WORDS
 Words = tuple[str, ...]
 Ranked = tuple[Hypothesis, float]  # A caption, and its rank in a constrained search.
 
-_ASCII_WORD = re.compile(r"[a-z0-9]+")
 _NEVER_LAST = FUNCTION_WORDS | {"as", "that", "which", "who"}
 _MOST_ROWS = 100  # As many as the widest beam, so memory is bounded as it is without constraints.
 _LISTED = 5  # Banned words in a message.
@@ -26,8 +24,6 @@ _LISTED = 5  # Banned words in a message.
 @lru_cache(maxsize=1 << 14)
 def words_of(text: str) -> Words:
     """Runs of letters and digits, as for `grep -iw`: "man's" holds "man", and "mango" does not."""
-    if text.isascii():
-        return tuple(_ASCII_WORD.findall(text.lower()))
     return tuple("".join(map(_separated, _folded(text))).split())
 
 

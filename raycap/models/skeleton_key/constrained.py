@@ -24,14 +24,7 @@ from raycap.models.generation.constrained_search import (
     Forced,
     PartialCaption,
 )
-from raycap.models.generation.constraints import (
-    Ranked,
-    Words,
-    dangles,
-    enforce,
-    holds,
-    words_of,
-)
+from raycap.models.generation.constraints import Ranked, Words, dangles, enforce, holds, words_of
 from raycap.models.generation.search import NucleusSampler
 from raycap.models.outputs import Hypothesis
 from raycap.models.skeleton_key.ensemble import Features, Sentences
@@ -46,13 +39,8 @@ from raycap.models.skeleton_key.given_words import (
     Writer,
     kind_of,
 )
+from raycap.models.skeleton_key.paragraphs import Paragraphs, Passage, best_paragraphs, joined
 from raycap.models.skeleton_key.sequences import Memory, SkeletonWords
-from raycap.models.skeleton_key.variants.paragraphs import (
-    Paragraphs,
-    Passage,
-    best_paragraphs,
-    joined,
-)
 from raycap.models.skeleton_key.vocabulary import END, UNKNOWN, Vocabulary, padded
 from raycap.text.decompose import Decomposition
 from raycap.text.tokens import is_unspaced

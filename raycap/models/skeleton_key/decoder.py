@@ -92,11 +92,10 @@ class Decoder(nn.Module):
                 trace.readout, packed.targets, weights[packed.row], smoothing
             )
         if "attributes" in options.parts and not self.config.is_flat:
-            is_word = self.vocabularies["skeleton"].ends_word(targets.skeleton)
-            tokens = packed.index[is_word]
+            tokens = packed.index[self.vocabularies["skeleton"].ends_word(targets.skeleton)]
             alpha = self.alpha(trace, tokens, options.refine)
             words = self.skeleton_words(trace, tokens, alpha)
-            readout, wanted, word = self.attributes(words, targets.attributes[is_word])
+            readout, wanted, word = self.attributes(words, targets.attributes)
             of_tokens = weights.repeat(words.lengths)[word]
             losses["attributes"] = self.attributes.loss(readout, wanted, of_tokens, smoothing)
         return losses

@@ -22,7 +22,7 @@ Features = Sequence[np.ndarray | Tensor]  # [images, L, channels] for each membe
 Start = tuple[Any, Any, Tensor]  # A search's model, its first state and its first tokens.
 
 _BATCH = 64  # Images. Enough for fast matrix products.
-# The hypotheses held at once, in a few hundred MB. Longer ones count as several.
+# The hypotheses held at once, unless one image has more. Longer ones count as several.
 _MAX_ROWS, _WORDS_PER_ROW = 1024, 16
 
 
@@ -75,22 +75,18 @@ class DecoderEnsemble:
 
         Only the winners are read, which costs less than carrying states through the search.
         """
-        alphas, found = [], []
-        for rows in chunks(len(tokens), 1, tokens.shape[1]):
-            image, place = sentences.image[rows], sentences.place[rows]
-            words: list[SkeletonWords] = []
-            for member, memory in zip(self.members, memories, strict=True):
-                trace, ends = member.read(memory, image, place, tokens[rows])
-                alpha = member.alpha(trace, ends)  # Eq. 1 or Eq. 6
-                if not words:  # The first member.
-                    alphas.append(alpha.float().cpu().numpy())
-                if self.config.is_flat:
-                    break
-                words.append(member.skeleton_words(trace, ends, alpha))  # Eq. 5
-            found.append(words)
-        lengths = self.vocabularies["skeleton"].ends_word(tokens).sum(1)
-        maps = np.split(np.concatenate(alphas), lengths.cumsum()[:-1])
-        return maps, list(map(SkeletonWords.joined, zip(*found, strict=True)))
+        maps: list[np.ndarray] = []
+        words = []
+        for member, memory in zip(self.members, memories, strict=True):
+            trace, ends = member.read(memory, sentences.image, sentences.place, tokens)
+            alpha = member.alpha(trace, ends)  # Eq. 1 or Eq. 6
+            if not maps:
+                lengths = self.vocabularies["skeleton"].ends_word(tokens).sum(1)
+                maps = np.split(alpha.float().cpu().numpy(), lengths.cumsum()[:-1])
+            if self.config.is_flat:
+                break
+            words.append(member.skeleton_words(trace, ends, alpha))  # Eq. 5
+        return maps, words
 
 
 def chunks(count: int, rows_each: int, words: int) -> list[np.ndarray]:

@@ -5,7 +5,7 @@
    before their word (section 3.2, "Fusion of Skeleton-Attributes").
 
 Each pass has its own beam and γ. A flat decoder has only the first. To read this as the paper,
-take `decoders` for one decoder, `count` for 1, and what `word_rules.py` does for nothing.
+take `decoders` as one decoder and `count` as 1, and skip the calls to `word_rules.py`.
 """
 
 from collections.abc import Iterator, Sequence

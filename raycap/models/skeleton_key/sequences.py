@@ -4,7 +4,6 @@ Indices are worked out on the host, in NumPy, so that a training step never wait
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -161,15 +160,6 @@ class SkeletonWords:
     lengths: np.ndarray  # [skeletons] In words.
     image: np.ndarray  # [skeletons]
     values: Tensor  # [images, L, D] v_ij, or [images, 0] if it does not attend to them.
-
-    @staticmethod
-    def joined(parts: Sequence["SkeletonWords"]) -> "SkeletonWords":
-        return SkeletonWords(
-            torch.cat([part.first_inputs for part in parts]),
-            np.concatenate([part.lengths for part in parts]),
-            np.concatenate([part.image for part in parts]),
-            parts[0].values,
-        )
 
     @property
     def first_word(self) -> Tensor:

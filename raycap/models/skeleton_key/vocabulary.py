@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -127,7 +127,7 @@ class Targets:
     image: np.ndarray  # [rows] The image that it describes.
     sentence: np.ndarray  # [rows] Its place in its paragraph, or 0.
     skeleton: np.ndarray  # [rows, T] Ids, then END, then PAD.
-    attributes: np.ndarray  # [rows, T, A] Likewise at each word's last token; empty if flat.
+    attributes: np.ndarray  # [skeleton words, A] Likewise, in reading order. Empty if flat.
 
 
 @dataclass(frozen=True)
@@ -145,8 +145,10 @@ class WordCollator:
         sentences = [parse.words() if flat else parse.skeleton for parse in parses]
         skeleton = padded([self._ids(words, "skeleton") for words in sentences])
         if flat:
-            return Targets(image, place, skeleton, np.empty((*skeleton.shape, 0), np.int64))
-        return Targets(image, place, skeleton, self._attribute_ids(parses, skeleton.shape[1]))
+            return Targets(image, place, skeleton, np.empty((0, 0), np.int64))
+        phrases = [words for parse in parses for words in parse.attributes[: self.max_words]]
+        attributes = padded([self._ids(words, "attributes") for words in phrases])
+        return Targets(image, place, skeleton, attributes)
 
     def sentences(self, caption: ParsedCaption) -> list[Decomposition]:
         """The caption's sentences, as the model learns them."""
@@ -162,23 +164,6 @@ class WordCollator:
         """A truncated sequence gets no END, which would teach the model to stop early."""
         ids = self.vocabularies[part].encode(words[: self.max_words])
         return ids if len(words) > self.max_words else [*ids, END]
-
-    def _attribute_ids(self, parses: list[Decomposition], steps: int) -> np.ndarray:
-        ids_of = self.vocabularies["skeleton"].ids_of
-        phrases = [
-            (row, end - 1, self._ids(words, "attributes") if words else [END])
-            for row, parse in enumerate(parses)
-            for end, words in zip(
-                accumulate(len(ids_of(word)) for word in parse.skeleton),
-                parse.attributes[: self.max_words],
-                strict=False,
-            )
-        ]
-        rows, times, sequences = zip(*phrases, strict=True)
-        by_word = padded(sequences)
-        ids = np.full((len(parses), steps, by_word.shape[1]), PAD, np.int64)
-        ids[rows, times] = by_word
-        return ids
 
 
 def padded(sequences: Sequence[Sequence[int]]) -> np.ndarray:

@@ -11,10 +11,12 @@ from raycap.data.cache.index import first_images
 from raycap.errors import RaycapError
 from raycap.models.generation.constrained_search import ABRUPTNESS, LIKELY_ENDING
 from raycap.models.generation.constraints import Constraints, dangles
+from raycap.models.generation.search import score_tokens
 from raycap.models.outputs import as_asked
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.constrained import PartialAttributes
 from raycap.models.skeleton_key.ensemble import DecoderEnsemble
+from raycap.models.skeleton_key.generator import Generator
 from raycap.models.skeleton_key.given_words import Reader, Slot, Writer
 from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.models.skeleton_key.vocabulary import END, UNKNOWN, Vocabulary
@@ -105,6 +107,14 @@ def test_an_attribute_read_as_the_unknown_token_earns_gamma_too(features):
     assert found.parts.attributes[0] == ["a", "blue"]
     log_p = sum(reference.log_probability(model.decoder, features[0], found.parts).values())
     assert found.log_p == pytest.approx(log_p.item(), abs=1e-3)
+
+
+def test_the_search_gives_the_unknown_attribute_no_gamma(features):
+    generator = Generator([make(features, rare=False).decoder])
+    config = generator.attribute_config(SETTINGS, [["dog"]])
+    logits, no_tokens = torch.zeros(1, UNKNOWN + 1 + len(ATTRIBUTES)), torch.zeros(1, 0).long()
+    [gains] = score_tokens(logits, no_tokens, torch.tensor([0]), config)
+    assert (gains[[UNKNOWN, -1]] - gains[END]).tolist() == pytest.approx([0, 0.3], abs=1e-6)
 
 
 @pytest.mark.parametrize(

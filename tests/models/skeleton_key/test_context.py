@@ -211,5 +211,5 @@ def test_the_collator_keeps_signs_and_moves_trailing_attributes():
     caption = ParsedCaption(parts, written="A man in a hat shivers at -10.")
     targets = WordCollator(vocabularies, 30, True, True)([[caption]])
     assert vocabularies["skeleton"].decode(targets.skeleton[0]) == ["man", "shivers", "at", "-10"]
-    phrases = [vocabularies["attributes"].decode(x) for x in targets.attributes[0] if x[0] >= 0]
+    phrases = [vocabularies["attributes"].decode(x) for x in targets.attributes]
     assert phrases == [["a"], ["in", "a", "hat"], [], []]

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -150,18 +149,6 @@ def test_wide_searches_go_in_chunks_and_give_the_same_captions(index, features, 
     for (one, *_), (other, *_) in zip(parts, whole, strict=True):
         assert one.score == pytest.approx(other.score, abs=1e-4)
         assert one.attention == pytest.approx(other.attention, abs=1e-6)
-
-
-def test_replaying_in_chunks_keeps_each_word_with_its_image(index, features, monkeypatch):
-    writer, settings = new_generator([make(index)]), paper_decoding(top_p=1, skeleton_gamma=-1)
-    torch.manual_seed(0)
-    [whole] = writer.skeleton_pass([features], settings, 5)
-    monkeypatch.setattr(ensemble, "chunks", lambda count, *_: np.array_split(np.arange(count), 3))
-    torch.manual_seed(0)
-    [parts] = writer.skeleton_pass([features], settings, 5)
-    assert len({len(one.parts.skeleton) for one in whole.hypotheses}) > 1
-    torch.testing.assert_close(parts.words[0].first_inputs, whole.words[0].first_inputs)
-    assert parts.words[0].image.tolist() == whole.words[0].image.tolist()
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -26,9 +26,7 @@ def rows(index):
 @pytest.fixture(autouse=True)
 def any_second_choice(monkeypatch):
     """Random weights have no likely ones, and most tests need a known number of sentences."""
-    monkeypatch.setattr(
-        "raycap.models.skeleton_key.variants.paragraphs._SECOND_CHOICE_MARGIN", np.inf
-    )
+    monkeypatch.setattr("raycap.models.skeleton_key.paragraphs._SECOND_CHOICE_MARGIN", np.inf)
 
 
 def ending(index, **variant):
@@ -81,9 +79,7 @@ def test_no_sentence_repeats_even_if_all_topics_are_alike(index, rows, variant):
 
 
 def test_a_repeat_without_a_likely_second_choice_is_dropped(index, rows, monkeypatch):
-    monkeypatch.setattr(
-        "raycap.models.skeleton_key.variants.paragraphs._SECOND_CHOICE_MARGIN", -np.inf
-    )
+    monkeypatch.setattr("raycap.models.skeleton_key.paragraphs._SECOND_CHOICE_MARGIN", -np.inf)
     decoder = ending(index)
     decoder.skeleton.initial.weight.data.zero_()
     for found in decode(decoder, rows.features, paper_decoding(stop_threshold=1, sentences=5)):
