@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from raycap.data.scenes import COLOURS, write_scenes
-from raycap.data.scenes.quickdraw import read_catalogues
+from raycap.data.scenes.kinds import read_catalogues
 from raycap.errors import RaycapError
-from raycap.metrics.diagnostics import TagFinder
+from raycap.metrics.coco_eval import TagFinder
 from raycap.text.sentences import split_sentences
 
 

@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from raycap.data.scenes.captions import Subject, make_captions, make_paragraphs
+from raycap.data.scenes.captions import Group, make_captions, make_paragraphs
 from raycap.data.scenes.kinds import (
     CATALOGUE,
+    GROUND,
     KINDS,
     Catalogue,
     Kind,
@@ -26,9 +27,9 @@ from raycap.data.scenes.kinds import (
     Place,
     check_held_out,
     choose_objects,
+    read_catalogues,
 )
-from raycap.data.scenes.quickdraw import read_catalogues
-from raycap.data.scenes.strokes import COLOURS, SIDE, Sketch, draw, extent, freehand
+from raycap.data.scenes.strokes import COLOURS, SIDE, draw, extent, freehand
 from raycap.errors import RaycapError
 from raycap.text.lexicon import plural
 
@@ -40,14 +41,6 @@ _IMAGE_NAME = re.compile(r"[0-9]{6,}\.png")
 
 # The longer side in pixels. The ranges are far apart so that the size word is never in doubt.
 _LENGTHS = {"small": (60, 68), "big": (106, 116)}
-# Where a group's top may be, as a share of the height that the group leaves free.
-_BANDS = {
-    Place.SKY: (0.0, 0.3),
-    Place.GROUND: (0.8, 1.0),
-    Place.SURFACE: (0.5, 0.9),
-    Place.WATER: (0.75, 1.0),
-}
-_DEPTHS = {Place.SKY: 0, Place.GROUND: 1, Place.SURFACE: 1, Place.WATER: 2}
 _MARGIN = 7
 _GAP = 9  # Wider than the pen, so that no two boxes touch.
 _TRIES = 60
@@ -103,7 +96,7 @@ def _scene(
     for group in _arrange(objects, catalogues[split], rng):
         colour = None if black else group.colour
         boxes = [draw(page, sketch, colour) for sketch in group.sketches]
-        subjects.append(Subject(group.kind, group.spec, colour, group.size, boxes))
+        subjects.append(replace(group, colour=colour, boxes=boxes))
     return page, {
         "file_name": f"{IMAGES}/{index:06d}.png",
         "captions": make_captions(subjects, rng),
@@ -149,17 +142,6 @@ def _is_output(path: Path, out: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Group:
-    """All the objects of one kind in a scene. They share a colour and a size."""
-
-    kind: str
-    spec: Kind
-    colour: str
-    size: str
-    sketches: list[Sketch]
-
-
-@dataclass(frozen=True)
 class _Spot:
     x: float
     y: float
@@ -198,7 +180,7 @@ def _row(group: Group, rng: Random) -> Group:
     """Scale a group's sketches and set them side by side, starting from the origin."""
     lengths = [rng.uniform(*_LENGTHS[group.size]) for _ in group.sketches]
     sizes = np.array([extent(s) * n for s, n in zip(group.sketches, lengths, strict=True)])
-    stagger = 3 if group.spec.place is Place.GROUND else 18
+    stagger = 3 if group.spec.place is GROUND else 18
     tops = np.array([-height - rng.uniform(0, stagger) for height in sizes[:, 1]])
     lefts = np.cumsum([0, *(sizes[:-1, 0] + _GAP)])
     placed = zip(group.sketches, lefts, tops - tops.min(), lengths, strict=True)
@@ -218,8 +200,8 @@ def _find_spots(rows: list[Group], rng: Random) -> list[_Spot] | None:
 def _spot(width: float, height: float, place: Place, rng: Random) -> _Spot:
     room = SIDE - 2 * _MARGIN
     x = _MARGIN + rng.random() * (room - width)
-    y = _MARGIN + rng.uniform(*_BANDS[place]) * (room - height)
-    return _Spot(x, y, width, height, _DEPTHS[place])
+    y = _MARGIN + rng.uniform(*place.band) * (room - height)
+    return _Spot(x, y, width, height, place.depth)
 
 
 def _collide(a: _Spot, b: _Spot) -> bool:

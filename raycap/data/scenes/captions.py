@@ -4,11 +4,11 @@ Each caption picks how many groups it names and, separately, how fully it descri
 that the skeleton's length and the number of attributes vary independently.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 
-from raycap.data.scenes.kinds import CATALOGUE, Kind, Place
-from raycap.data.scenes.strokes import SIDE, Box
+from raycap.data.scenes.kinds import CATALOGUE, Kind
+from raycap.data.scenes.strokes import SIDE, Box, Sketch
 from raycap.text.lexicon import plural
 
 CAPTIONS_PER_SCENE = 5
@@ -18,23 +18,18 @@ _NUMBERS = {2: "two", 3: "three"}
 _NEAR = 48  # pixels between two boxes
 _MIN_SENTENCES = 3
 _SIDES = ("on the left", "in the middle", "on the right")
-_PLACES = {
-    Place.SKY: "in the sky",
-    Place.GROUND: "on the ground",
-    Place.SURFACE: "on the water",
-    Place.WATER: "in the water",
-}
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A drawn group: what one noun phrase refers to."""
+class Group:
+    """All the objects of one kind in a scene, to which one noun phrase refers."""
 
     kind: str
     spec: Kind
     colour: str | None  # None if the whole scene is black: then captions name no colour.
     size: str
-    boxes: list[Box]
+    sketches: list[Sketch]
+    boxes: list[Box] = field(default_factory=list)  # Once the sketches are drawn.
 
     @property
     def noun(self) -> str:
@@ -64,7 +59,7 @@ _USUAL = _Detail(count=0.85, size=0.15, colour=0.95)
 _FULL = _Detail(count=1.0, size=1.0, colour=1.0)
 
 
-def make_captions(subjects: list[Subject], rng: Random) -> list[str]:
+def make_captions(subjects: list[Group], rng: Random) -> list[str]:
     """Captions in random order, one of which gives every group with all its attributes."""
     captions = [_caption(subjects, len(subjects), _FULL, rng)]
     while len(captions) < CAPTIONS_PER_SCENE:
@@ -77,7 +72,7 @@ def make_captions(subjects: list[Subject], rng: Random) -> list[str]:
     return captions
 
 
-def _caption(subjects: list[Subject], named: int, detail: _Detail, rng: Random) -> str:
+def _caption(subjects: list[Group], named: int, detail: _Detail, rng: Random) -> str:
     # A describer notices the larger things first, though not always.
     chosen = sorted(subjects, key=lambda s: -_area(s) * rng.uniform(0.25, 1))[:named]
     # Of three groups, often only one stands in the same relation to both of the others.
@@ -96,11 +91,11 @@ def _caption(subjects: list[Subject], named: int, detail: _Detail, rng: Random) 
     return _opening(chosen[0], rng) + phrases[0] + rest
 
 
-def _area(subject: Subject) -> int:
+def _area(subject: Group) -> int:
     return sum((x1 - x0) * (y1 - y0) for x0, y0, x1, y1 in subject.boxes)
 
 
-def _opening(first: Subject, rng: Random) -> str:
+def _opening(first: Group, rng: Random) -> str:
     return rng.choices(("", f"there {first.be} ", "a drawing of "), weights=(16, 3, 1))[0]
 
 
@@ -109,7 +104,7 @@ def _join_with_and(phrases: list[str]) -> str:
     return f"{', '.join(rest)} and {last}" if rest else last
 
 
-def noun_phrase(subject: Subject, detail: _Detail, rng: Random) -> str:
+def noun_phrase(subject: Group, detail: _Detail, rng: Random) -> str:
     attributes = ((subject.size, detail.size), (subject.colour, detail.colour))
     words = [word for word, chance in attributes if rng.random() < chance and word]
     count = len(subject.boxes)
@@ -120,7 +115,7 @@ def noun_phrase(subject: Subject, detail: _Detail, rng: Random) -> str:
     return " ".join([number, *words, subject.noun])
 
 
-def relations(subject: Subject, others: list[Subject]) -> list[str]:
+def relations(subject: Group, others: list[Group]) -> list[str]:
     """The prepositions that hold between the subject and every one of the others."""
     options = [_prepositions(subject.box, other.box) for other in others]
     return [word for word in options[0] if all(word in o for o in options)] if options else []
@@ -137,13 +132,13 @@ def _prepositions(a: Box, b: Box) -> tuple[str, ...]:
     return ("near",) if min(across, down) > -_NEAR / 2 else ()
 
 
-def make_paragraphs(subjects: list[Subject], rng: Random) -> list[str]:
+def make_paragraphs(subjects: list[Group], rng: Random) -> list[str]:
     """Paragraphs of three to six sentences, which name every group from left to right."""
     ordered = sorted(subjects, key=_middle)
     return [_paragraph(ordered, rng) for _ in range(PARAGRAPHS_PER_SCENE)]
 
 
-def _paragraph(subjects: list[Subject], rng: Random) -> str:
+def _paragraph(subjects: list[Group], rng: Random) -> str:
     sentences = []
     for number, subject in enumerate(subjects):
         sentences.append(_introduction(subject, subjects[:number], rng))
@@ -155,10 +150,10 @@ def _paragraph(subjects: list[Subject], rng: Random) -> str:
     return " ".join(f"{sentence.capitalize()}." for sentence in sentences)
 
 
-def _introduction(subject: Subject, earlier: list[Subject], rng: Random) -> str:
+def _introduction(subject: Group, earlier: list[Group], rng: Random) -> str:
     places = [_SIDES[int(3 * _middle(subject) / SIDE)]]
     if subject.kind in CATALOGUE:  # Other kinds have no known place: think of a moon or a whale.
-        places += [_PLACES[subject.spec.place]] * 2
+        places += [subject.spec.place.phrase] * 2
     places += [
         f"{word} the {one.noun}" for one in earlier[-1:] for word in relations(subject, [one])
     ]
@@ -168,5 +163,5 @@ def _introduction(subject: Subject, earlier: list[Subject], rng: Random) -> str:
     return f"there {subject.be} {phrase} {where}"
 
 
-def _middle(subject: Subject) -> float:
+def _middle(subject: Group) -> float:
     return (subject.box[0] + subject.box[2]) / 2

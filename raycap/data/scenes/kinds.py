@@ -1,15 +1,29 @@
 """The kinds of object: how each is drawn, where it belongs, and which ones share a scene.
 
+They are drawn by code, or taken from people's drawings in a Quick, Draw! strokes file.
 An outline is about 100 units across, with y downwards, and lists its strokes from back to front.
 """
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from enum import Enum, auto
+import gzip
+import json
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from pathlib import Path
 from random import Random
 
-from raycap.data.scenes.strokes import COLOURS, Sketch, block, dot, oval, path, puff
+import numpy as np
+
+from raycap.data.samples import SPLITS
+from raycap.data.scenes.strokes import COLOURS, Sketch, Stroke, block, dot, oval, path, puff
 from raycap.errors import RaycapError
+from raycap.storage import stable_hash
+
+_OUR_NAMES = {"sailboat": "boat", "hot air balloon": "balloon"}
+# Of every five drawings, val and test get one each. A tenth would leave them too few.
+_SPLIT_CYCLE = (*SPLITS, "train", "train")
+_MAX_DRAWINGS = 5000  # Of a kind. Google's files hold over 100,000.
 
 
 def _house(rng: Random) -> Sketch:
@@ -163,11 +177,17 @@ def _airplane(rng: Random) -> Sketch:
     return [wings[0], body, wings[1], *windows, path("82,28 82,38! 98,38")]
 
 
-class Place(Enum):
-    SKY = auto()
-    GROUND = auto()
-    SURFACE = auto()
-    WATER = auto()
+@dataclass(frozen=True)
+class Place:
+    phrase: str
+    band: tuple[float, float]  # Where a group's top may be, as a share of the height left free.
+    depth: int  # A group of less depth is drawn higher up.
+
+
+SKY = Place("in the sky", (0.0, 0.3), depth=0)
+GROUND = Place("on the ground", (0.8, 1.0), depth=1)
+SURFACE = Place("on the water", (0.5, 0.9), depth=1)
+WATER = Place("in the water", (0.75, 1.0), depth=2)
 
 
 @dataclass(frozen=True)
@@ -183,25 +203,25 @@ Catalogue = dict[str, Kind]
 Pair = tuple[str, str]  # colour, kind
 
 CATALOGUE = {
-    "airplane": Kind(_airplane, Place.SKY, "flying", tilt=14),
-    "balloon": Kind(_balloon, Place.SKY, "floating", tilt=14),
-    "bird": Kind(_bird, Place.SKY, "flying", tilt=12),
-    "boat": Kind(_boat, Place.SURFACE, "sailing", tilt=7),
-    "butterfly": Kind(_butterfly, Place.SKY, "flying", tilt=22),
-    "car": Kind(_car, Place.GROUND, "parked"),
-    "cat": Kind(_cat, Place.GROUND, "sitting"),
-    "cloud": Kind(_cloud, Place.SKY, "floating"),
-    "dog": Kind(_dog, Place.GROUND, "standing"),
-    "fish": Kind(_fish, Place.WATER, "swimming", tilt=14),
-    "flower": Kind(_flower, Place.GROUND, "growing", tilt=8),
-    "house": Kind(_house, Place.GROUND, tilt=2),
-    "kite": Kind(_kite, Place.SKY, "flying", tilt=10),
-    "mushroom": Kind(_mushroom, Place.GROUND, "growing", tilt=8),
-    "sun": Kind(_sun, Place.SKY, "shining", tilt=14, max_count=1),
-    "tree": Kind(_tree, Place.GROUND, "growing"),
+    "airplane": Kind(_airplane, SKY, "flying", tilt=14),
+    "balloon": Kind(_balloon, SKY, "floating", tilt=14),
+    "bird": Kind(_bird, SKY, "flying", tilt=12),
+    "boat": Kind(_boat, SURFACE, "sailing", tilt=7),
+    "butterfly": Kind(_butterfly, SKY, "flying", tilt=22),
+    "car": Kind(_car, GROUND, "parked"),
+    "cat": Kind(_cat, GROUND, "sitting"),
+    "cloud": Kind(_cloud, SKY, "floating"),
+    "dog": Kind(_dog, GROUND, "standing"),
+    "fish": Kind(_fish, WATER, "swimming", tilt=14),
+    "flower": Kind(_flower, GROUND, "growing", tilt=8),
+    "house": Kind(_house, GROUND, tilt=2),
+    "kite": Kind(_kite, SKY, "flying", tilt=10),
+    "mushroom": Kind(_mushroom, GROUND, "growing", tilt=8),
+    "sun": Kind(_sun, SKY, "shining", tilt=14, max_count=1),
+    "tree": Kind(_tree, GROUND, "growing"),
 }
 KINDS = tuple(CATALOGUE)
-_SEA = {Place.SURFACE, Place.WATER}
+_SEA = {SURFACE, WATER}
 
 
 def choose_objects(
@@ -223,7 +243,7 @@ def choose_objects(
 def _weight(kind: str, taken: list[str], catalogue: Catalogue) -> float:
     place = catalogue[kind].place
     used = {catalogue[other].place for other in taken}
-    if kind in taken or (Place.GROUND in used | {place} and _SEA & (used | {place})):
+    if kind in taken or (GROUND in used | {place} and _SEA & (used | {place})):
         return 0
     # Prefer an empty part of the page. Sea kinds are eligible less often, so they weigh more.
     return (1 if place in used else 3) * (1.4 if place in _SEA else 1)
@@ -244,3 +264,88 @@ def check_held_out(held_out: Collection[Pair]) -> None:
                 f"Every pair with '{word}' is held out, so training would never see it. "
                 "Leave at least one of them in."
             )
+
+
+def read_catalogues(file: Path, kinds: Sequence[str] = ()) -> dict[str, Catalogue]:
+    """A catalogue for each split, with no drawing in two of them.
+
+    Without `kinds`: those that raycap also draws, or if there are none, the file's first 16.
+    """
+    wanted = [_name(kind) for kind in kinds]
+    found = _read(file, wanted or list(CATALOGUE))
+    if not (found or wanted):
+        categories = dict.fromkeys(name for name, _, _ in _rows(file))
+        found = _read(file, list(categories)[: len(CATALOGUE)])
+    for name in wanted or found:
+        if (count := len(found.get(name, ()))) < len(SPLITS):
+            raise RaycapError(
+                f"{file}: has {count} usable drawings of '{name}', and each of the three splits "
+                "needs one of its own. Choose other --kinds."
+            )
+    if not found:
+        raise RaycapError(f"{file}: holds no usable drawing.")
+    return {
+        split: {name: _kind(name, found[name], split) for name in sorted(found)} for split in SPLITS
+    }
+
+
+def _kind(name: str, drawings: dict[int, Sketch], split: str) -> Kind:
+    assigned = zip(sorted(drawings), cycle(_SPLIT_CYCLE))
+    sketches = [drawings[key] for key, its_split in assigned if its_split == split]
+
+    def pick(rng: Random) -> Sketch:
+        return rng.choice(sketches)
+
+    return replace(CATALOGUE[name], outline=pick) if name in CATALOGUE else Kind(pick, GROUND)
+
+
+def _read(file: Path, names: list[str]) -> dict[str, dict[int, Sketch]]:
+    """Each category's drawings, keyed by a hash of their strokes so that duplicates count once."""
+    found: dict[str, dict[int, Sketch]] = {}
+    for name, strokes, place in _rows(file):
+        is_wanted = name in names and len(found.get(name, ())) < _MAX_DRAWINGS
+        if is_wanted and (sketch := _sketch(strokes, place)):
+            found.setdefault(name, {})[stable_hash(json.dumps(strokes))] = sketch
+    return found
+
+
+def _rows(file: Path) -> Iterator[tuple[str, list, str]]:
+    """The category, strokes and place of each drawing that the game recognised."""
+    for number, line in enumerate(_lines(file), 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+            name = _name(row["word"] if "word" in row else row["category"])
+            strokes = row["drawing"] if "drawing" in row else row["strokes"]
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise RaycapError(
+                f"{file}:{number}: not a Quick, Draw! drawing. Each line needs a JSON object with "
+                "`word` and `drawing`, or `category` and `strokes`."
+            ) from error
+        if row.get("recognized", True):
+            yield name, strokes, f"{file}:{number}"
+
+
+def _lines(file: Path) -> Iterator[bytes]:
+    try:
+        with file.open("rb") as raw:
+            yield from gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    except (OSError, EOFError, zlib.error) as error:
+        raise RaycapError(f"{file}: cannot be read: {error}") from error
+
+
+def _sketch(strokes: list, place: str) -> Sketch | None:
+    """Scaled to the 100 units of raycap's own shapes. None for a mere dot."""
+    try:
+        lines = [np.column_stack([stroke[0], stroke[1]]).astype(float) for stroke in strokes]
+    except (ValueError, TypeError, LookupError) as error:
+        raise RaycapError(f"{place}: a stroke is not a list of xs and a list of ys.") from error
+    lines = [line for line in lines if line.shape[1:] == (2,) and len(line)]
+    size = np.ptp(np.vstack(lines), axis=0).max() if lines else 0
+    return [Stroke(line * 100 / size) for line in lines] if 0 < size < np.inf else None
+
+
+def _name(category: str) -> str:
+    name = " ".join(category.lower().split()).removeprefix("the ")
+    return _OUR_NAMES.get(name, name)
