@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator
 
 import numpy as np
+from PIL import Image
 
 from raycap.data.cache import CachedSample, DatasetIndex, first_images, with_readers
 from raycap.data.loader import read_images
@@ -19,7 +20,7 @@ from raycap.errors import RaycapError
 from raycap.metrics.coco_eval import bootstrap_scores, confidence_interval
 from raycap.models.devices import best_device
 from raycap.models.folder import ModelFolder
-from raycap.progress import say
+from raycap.progress import duration, say
 from raycap.runs import RunFolder, read_counts
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition, ParsedCaption
@@ -27,12 +28,14 @@ from raycap.text.parsers import load_parser
 from raycap.text.sentences import split_sentences
 from raycap.text.tokens import normalise
 from raycap.training import Checkpoints
-from raycap.web.attention import Explainer
+from raycap.web.attention import Explainer, text_spans
 from raycap.web.dials import MeasuredDials, RangeSearch, load_dials, save_dials
-from raycap.web.overlay import picture
-from raycap.web.report.pages import IMAGE_SIDE, report_page, without_secrets, write_card
-from raycap.web.report.summary import Example, ModelSummary, RunSummary
+from raycap.web.overlay import fitted, picture, spotlight
+from raycap.web.report import charts
+from raycap.web.report.pages import embedded, fill, without_secrets
+from raycap.web.report.summary import Example, RunSummary, write_card
 
+_IMAGE_SIDE, _TILE_SIDE = 384, 192
 _IN_A_GROUP = 8
 _UNRANKED = "Test images"
 _EXPLAINED = {"Best": 1, "Typical": 2, "Worst": 1, _UNRANKED: 4}
@@ -51,7 +54,7 @@ def write_report(run: RunFolder, shards: list[Shard] | None = None) -> Location:
     _fill_gallery(summary, run, shards)
     with _noting_gaps(summary, "The dials' ranges"):
         _add_dial_ranges(summary, run)
-    run.report.write_bytes(report_page(summary).encode())
+    run.report.write_bytes(_page(summary).encode())
     write_card(summary, run.model)
     for gap in summary.gaps:
         say(f"report: {without_secrets(gap)}")
@@ -63,19 +66,54 @@ def write_model_card(run: RunFolder) -> None:
     write_card(_gather(run), run.model)
 
 
+def _page(summary: RunSummary) -> str:
+    def tile(image: Image.Image, alpha: np.ndarray) -> Image.Image:
+        return spotlight(fitted(image, _TILE_SIDE, _TILE_SIDE), alpha, summary.config.encoder)
+
+    gallery = [(group, x) for group, examples in summary.gallery.items() for x in examples]
+    aspects = [x.image.width / x.image.height for _, x in gallery if x.image]
+    return fill(
+        "report.html",
+        run=summary,
+        explained=[(group, example) for group, example in gallery if example.explanation],
+        # The gallery's frames take the shape that most of its images have.
+        aspect=round(float(np.clip(np.median(aspects or [1]), 0.8, 1.8)), 3),
+        charts=charts,
+        text_spans=text_spans,
+        tile=tile,
+        embedded=embedded,
+        duration=duration,
+    )
+
+
 def _gather(run: RunFolder) -> RunSummary:
     summary = RunSummary(run.place.name, run.read(run.record)["data"], run.trained_config())
-    readers = {
-        "The model": _read_model,
-        "The scores": _read_scores,
-        "The data's counts": _read_data,
-        "The curves": _read_curves,
-        "The search": _read_search,
-        "The stage times": _read_stages,
-    }
-    for part, read in readers.items():
-        with _noting_gaps(summary, part):
-            read(summary, run)
+    with _noting_gaps(summary, "The model"):
+        _read_model(summary, ModelFolder(run.model))
+    with _noting_gaps(summary, "The scores"):
+        _read_scores(summary, run)
+    with _noting_gaps(summary, "The data's counts"):
+        summary.problems = run.problems.read_json() if run.problems.exists() else []
+        summary.agreement = run.agreement.read_json() if run.agreement.exists() else None
+        summary.index = run.load_index()
+        if not summary.index:
+            summary.gaps.append(
+                f"The images, references and counts are missing: {run.cache} no longer holds this "
+                "run's prepared data. Repeat the `raycap run` command, which keeps the model."
+            )
+    with _noting_gaps(summary, "The curves"):
+        for phase in summary.config.training.phases:
+            if (state := Checkpoints(run.checkpoints / phase.name).load_state()).history:
+                summary.phases[phase.name] = state
+    with _noting_gaps(summary, "The search"):
+        summary.trials = run.read(run.search_results)
+        summary.tuning = run.read(run.tune_results)
+        summary.searched = list(run.searched_settings())
+        summary.tuned = run.tuned_names(summary.scored_decoding or summary.config.decode)
+    with _noting_gaps(summary, "The stage times"):
+        stages = run.read(run.stages).get("stages", {})
+        # `prepare` starts its clock first, to load the encoder.
+        summary.stages = dict(sorted(stages.items(), key=lambda stage: stage[0] != "ingest"))
     return summary
 
 
@@ -89,15 +127,16 @@ def _noting_gaps(summary: RunSummary, part: str) -> Iterator[None]:
         summary.gaps.append(f"{part} could not be read in full. A file lacks the field {error}.")
 
 
-def _read_model(summary: RunSummary, run: RunFolder) -> None:
-    model = ModelFolder(run.model)
+def _read_model(summary: RunSummary, model: ModelFolder) -> None:
     if not model.description.exists():
         summary.gaps.append("Training has not finished. Repeat the `raycap run` command to resume.")
         return
     loaded = model.load_model()
     # The data may have decided which dials it has.
     summary.config = summary.config.model_copy(update={"model": loaded.config})
-    summary.model = ModelSummary(loaded.describe(), loaded.has_attention, model.decoding())
+    summary.decoding = model.decoding()
+    summary.model = loaded.describe()
+    summary.has_attention = loaded.has_attention
 
 
 def _read_scores(summary: RunSummary, run: RunFolder) -> None:
@@ -116,36 +155,6 @@ def _read_scores(summary: RunSummary, run: RunFolder) -> None:
     summary.intervals = {
         name: confidence_interval(values) for name, values in bootstrap_scores(counts).items()
     }
-
-
-def _read_data(summary: RunSummary, run: RunFolder) -> None:
-    summary.problems = run.problems.read_json() if run.problems.exists() else []
-    summary.agreement = run.agreement.read_json() if run.agreement.exists() else None
-    summary.index = run.load_index()
-    if not summary.index:
-        summary.gaps.append(
-            f"The images, references and counts are missing: {run.cache} no longer holds this "
-            "run's prepared data. Repeat the `raycap run` command, which keeps the model."
-        )
-
-
-def _read_curves(summary: RunSummary, run: RunFolder) -> None:
-    for phase in summary.config.training.phases:
-        if (state := Checkpoints(run.checkpoints / phase.name).load_state()).history:
-            summary.phases[phase.name] = state
-
-
-def _read_search(summary: RunSummary, run: RunFolder) -> None:
-    summary.trials = run.read(run.search_results)
-    summary.tuning = run.read(run.tune_results)
-    summary.searched = list(run.searched_settings())
-    summary.tuned = run.tuned_names(summary.scored_decoding or summary.config.decode)
-
-
-def _read_stages(summary: RunSummary, run: RunFolder) -> None:
-    stages = run.read(run.stages).get("stages", {})
-    # `prepare` starts its clock first, to load the encoder.
-    summary.stages = dict(sorted(stages.items(), key=lambda stage: stage[0] != "ingest"))
 
 
 def _add_dial_ranges(summary: RunSummary, run: RunFolder) -> None:
@@ -174,7 +183,7 @@ def _add_dial_ranges(summary: RunSummary, run: RunFolder) -> None:
 def _fill_gallery(summary: RunSummary, run: RunFolder, shards: list[Shard] | None) -> None:
     captionable = summary.index.size("test") if summary.index and summary.model else 0
     groups = choose_examples(summary.ciders, captionable)
-    examples = {place: Example("") for places in groups.values() for place in places}
+    examples = {place: Example() for places in groups.values() for place in places}
     with _noting_gaps(summary, "The test captions"):
         _add_scored(summary, run, examples)
     if summary.index and examples:
@@ -268,7 +277,7 @@ def _add_pictures(
 ) -> None:
     for place, content in contents.items():
         try:
-            examples[place].image = picture(content, IMAGE_SIDE)
+            examples[place].image = picture(content, _IMAGE_SIDE)
         except BadSample as error:
             raise RaycapError(f"{examples[place].name}: {error}. Its shard has changed.") from error
     settings = summary.scored_decoding

@@ -13,7 +13,8 @@ import numpy as np
 
 from raycap.config import DecodeConfig, Phase
 from raycap.training import TrainerState
-from raycap.web.report.summary import RunSummary, name_of
+from raycap.web.report.pages import name_of
+from raycap.web.report.summary import RunSummary
 
 Point = tuple[float, float]
 _MOST_TICKS = 6

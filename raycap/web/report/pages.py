@@ -1,7 +1,7 @@
-"""The documents that raycap fills from templates: a run's report, its model card, and an audit.
+"""Filling the templates of the report and the model card, and writing an audit's page.
 
-An HTML page is one file of a few megabytes at most, with no script and no outside request. The
-card is a Hugging Face model card, which quotes no caption and gives no path.
+An HTML page is one file of a few megabytes at most, with no script and no outside request. This
+module loads no torch, so that `raycap audit` refuses a bad `--out` at once.
 """
 
 import base64
@@ -12,8 +12,6 @@ from collections import Counter
 from typing import Any
 
 import jinja2
-import numpy as np
-from huggingface_hub import EvalResult, ModelCardData
 from markupsafe import Markup
 from PIL import Image
 
@@ -22,94 +20,16 @@ from raycap.data.findings import Audit
 from raycap.data.readers.streaming import stream_samples
 from raycap.data.samples import BadSample, Sample
 from raycap.errors import RaycapError
-from raycap.progress import duration, sanitize, say
-from raycap.storage import Location, fingerprint
-from raycap.web.attention import text_spans
-from raycap.web.overlay import fitted, picture, spotlight
-from raycap.web.report import charts
-from raycap.web.report.summary import RunSummary, name_of
+from raycap.progress import sanitize
+from raycap.storage import Location
+from raycap.web.overlay import picture
 
-IMAGE_SIDE = 384
-_TILE_SIDE, _AUDIT_IMAGE_SIDE = 192, 256
+_AUDIT_IMAGE_SIDE = 256
 MOST_CAPTIONS, MOST_REPEATS, MOST_PAIRS = 200, 20, 50  # On the audit's page.
-_SEAL = "\n<!-- raycap writes this card again until you edit it: {} -->\n"
-_HUB_ID = re.compile(r"(?!torchvision/)\w[\w.-]*/[\w.-]+")
+_NAMES = {f"Bleu_{order}": f"BLEU-{order}" for order in range(1, 5)}
+_NAMES |= {"ROUGE_L": "ROUGE-L", "validation_loss": "validation"}
 _USER = re.compile(r"(?<=://)(?:[^/\s:]*:\S*|[^/\s]*)@")
 _QUERY = re.compile(r"(://[^\s?]*)\?\S*")
-
-
-def report_page(summary: RunSummary) -> str:
-    def tile(image: Image.Image, alpha: np.ndarray) -> Image.Image:
-        return spotlight(fitted(image, _TILE_SIDE, _TILE_SIDE), alpha, summary.config.encoder)
-
-    gallery = [(group, x) for group, examples in summary.gallery.items() for x in examples]
-    aspects = [x.image.width / x.image.height for _, x in gallery if x.image]
-    return _fill(
-        "report.html",
-        run=summary,
-        explained=[(group, example) for group, example in gallery if example.explanation],
-        # The gallery's frames take the shape that most of its images have.
-        aspect=round(float(np.clip(np.median(aspects or [1]), 0.8, 1.8)), 3),
-        charts=charts,
-        text_spans=text_spans,
-        tile=tile,
-        embedded=_embedded,
-        duration=duration,
-    )
-
-
-def write_card(summary: RunSummary, model: Location) -> None:
-    """Write `model/README.md`, unless somebody has edited it, to add a licence for instance."""
-    if not summary.model:
-        return
-    target = model / "README.md"
-    if target.exists():
-        before = target.read_bytes().decode(errors="replace")
-        if before != _sealed(before.rpartition("\n<!--")[0]):
-            say(f"{target} was edited, so it stays as it is. Delete it to get a new one.")
-            return
-    target.write_bytes(_sealed(_card(summary)).encode())
-
-
-def _sealed(card: str) -> str:
-    return card + _SEAL.format(fingerprint(card))
-
-
-def _card(summary: RunSummary) -> str:
-    name, data = _plain(summary.name), _last_name(summary.data)
-    base = summary.base_name
-    on_hub = _HUB_ID.fullmatch(base) and not Location.of(base).exists()
-    dataset_id = re.sub(r"[^\w.-]+", "-", data, flags=re.ASCII)
-    results = [
-        EvalResult("image-to-text", dataset_id, data, metric, round(value, 4), dataset_split="test")
-        for metric, value, _ in summary.score_rows()
-    ]
-    metadata = ModelCardData(
-        library_name="raycap",
-        pipeline_tag="image-to-text",
-        tags=["image-captioning"],
-        base_model=base if on_hub and summary.config.encoder.pretrained else None,
-        model_name=name,
-        eval_results=results or None,
-    )
-    is_folder = not on_hub and not base.startswith("torchvision/")
-    return _fill(
-        "card.md",
-        run=summary,
-        metadata=metadata.to_yaml(),
-        name=name,
-        data=data,
-        encoder=_last_name(base) if is_folder else _plain(base),
-    )
-
-
-def _last_name(place: str) -> str:
-    return _plain(without_secrets(place).rstrip("/").rpartition("/")[2])
-
-
-def _plain(text: str) -> str:
-    """Make text safe inside a Markdown code span, and in the metadata."""
-    return re.sub(r"[^\w .,*{}/+=-]|-(?=--)", "_", text).strip() or "_"
 
 
 def check_page_file(out: str) -> Location:
@@ -128,8 +48,8 @@ def audit_page(audit: Audit) -> str:
         if isinstance(sample, Sample):
             # It may have changed since it was scored, which must not cost the whole audit.
             with contextlib.suppress(BadSample):
-                pictures[sample.key] = _embedded(picture(sample.image, _AUDIT_IMAGE_SIDE), 70)
-    page = _fill(
+                pictures[sample.key] = embedded(picture(sample.image, _AUDIT_IMAGE_SIDE), 70)
+    page = fill(
         "audit.html",
         hide_secrets=False,  # A caption's URL must show as it is.
         audit=audit,
@@ -143,12 +63,21 @@ def audit_page(audit: Audit) -> str:
     return sanitize(page)
 
 
+def name_of(stored: str) -> str:
+    """A stored name as a reader would say it."""
+    if stored in _NAMES:
+        return _NAMES[stored]
+    if stored.endswith("_loss"):
+        return f"train: {stored.removesuffix('_loss')}"
+    return stored.replace("_gamma", " γ").replace("_", " ")
+
+
 def without_secrets(text: str) -> str:
     """Drop the user, the password and the query of each URI."""
     return _QUERY.sub(r"\1", _USER.sub("", text))
 
 
-def _fill(template: str, hide_secrets: bool = True, **values: Any) -> str:
+def fill(template: str, hide_secrets: bool = True, **values: Any) -> str:
     """Every value passes one filter, so that no URI brings its secret along."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
@@ -175,7 +104,7 @@ def _hide_secrets(value: object) -> object:
     return without_secrets(str(value)) if is_text else value
 
 
-def _embedded(image: Image.Image, quality: int = 78) -> str:
+def embedded(image: Image.Image, quality: int = 78) -> str:
     file = io.BytesIO()
     # Pillow would copy a photo's own comment into its thumbnail.
     image.save(file, "JPEG", quality=quality, optimize=True, comment=b"")

@@ -1,14 +1,17 @@
-"""What is known of a run, and the tables of it that the report and the model card share.
+"""What is known of a run, its tables, and the model card that is made of them.
 
-Whatever the run has not reached yet, or has lost, is None or empty.
+Whatever the run has not reached yet, or has lost, is None or empty. The card is a Hugging Face
+model card, which quotes no caption and gives no path.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from huggingface_hub import EvalResult, ModelCardData
 from PIL import Image
 
 from raycap import migrations
@@ -16,14 +19,17 @@ from raycap.config import Capabilities, Config, DecodeConfig, Section
 from raycap.data.cache import DatasetIndex
 from raycap.data.samples import SPLITS
 from raycap.models.outputs import ModelDescription
+from raycap.progress import say
+from raycap.storage import Location, fingerprint
 from raycap.text.decompose import ParsedCaption
 from raycap.training import TrainerState
 from raycap.web.attention import Explanation
 from raycap.web.dials import MeasuredDials
+from raycap.web.report.pages import fill, name_of, without_secrets
 
 Rows = dict[str, str]
-_NAMES = {f"Bleu_{order}": f"BLEU-{order}" for order in range(1, 5)}
-_NAMES |= {"ROUGE_L": "ROUGE-L", "validation_loss": "validation"}
+_SEAL = "\n<!-- raycap writes this card again until you edit it: {} -->\n"
+_HUB_ID = re.compile(r"(?!torchvision/)\w[\w.-]*/[\w.-]+")
 _SPLIT_NAMES = ("Training images", "Validation images", "Test images")
 _TRAITS = {
     ("captions", "mean_length"): ("Words in a caption", ".1f"),
@@ -36,20 +42,11 @@ _TRAITS = {
 }
 
 
-def name_of(stored: str) -> str:
-    """A stored name as a reader would say it."""
-    if stored in _NAMES:
-        return _NAMES[stored]
-    if stored.endswith("_loss"):
-        return f"train: {stored.removesuffix('_loss')}"
-    return stored.replace("_gamma", " γ").replace("_", " ")
-
-
 @dataclass
 class Example:
     """A test image."""
 
-    name: str
+    name: str = ""
     caption: str | None = None  # As it was scored.
     before: str | None = None  # The pretrained model's, before training.
     cider: float | None = None
@@ -57,13 +54,6 @@ class Example:
     parsed: ParsedCaption | None = None
     image: Image.Image | None = None
     explanation: Explanation | None = None
-
-
-@dataclass(frozen=True)
-class ModelSummary:
-    description: ModelDescription
-    has_attention: bool
-    decoding: DecodeConfig
 
 
 class SettingRow(NamedTuple):
@@ -79,7 +69,9 @@ class RunSummary:
     data: str
     config: Config
     index: DatasetIndex | None = None
-    model: ModelSummary | None = None
+    model: ModelDescription | None = None
+    has_attention: bool = False
+    decoding: DecodeConfig | None = None  # The model's, as they are now.
     phases: dict[str, TrainerState] = field(default_factory=dict)
     trials: dict[str, Any] | None = None  # search/results.json
     tuning: dict[str, Any] | None = None  # tune/results.json
@@ -112,11 +104,11 @@ class RunSummary:
         """The settings behind the scores, which a later `raycap tune` does not change."""
         if self.scores:
             return DecodeConfig.checked(migrations.scored_decoding(self.scores), "scores.json")
-        return self.model.decoding if self.model else None
+        return self.decoding
 
     @property
     def scores_are_stale(self) -> bool:
-        return bool(self.model and self.model.decoding != self.scored_decoding)
+        return bool(self.decoding and self.decoding != self.scored_decoding)
 
     def score_rows(self) -> list[tuple[str, float, tuple[float, float] | None]]:
         """Each test score's name, value and 95% interval."""
@@ -141,12 +133,9 @@ class RunSummary:
             words = index.all_words()
             counts = dict(sizes) | {"Training words": words.total(), "Distinct words": len(words)}
             rows = {label: f"{count:,}" for label, count in counts.items()}
-        problems = self.problems
-        if share := self.config.audit.drop:
-            rows["Training captions dropped"] = f"the worst {100 * share:g}%"
-            # The first entry sums up those that follow it.
-            problems = [one for one in problems[1:] if not one["cause"].startswith("dropped (")]
-        return rows | {"Problems in the data": f"{len(problems):,}"}
+        if share := self.config.audit.drop:  # Then `problems` also lists dropped captions.
+            return rows | {"Training captions dropped": f"the worst {100 * share:g}%"}
+        return rows | {"Problems in the data": f"{len(self.problems):,}"}
 
     def model_rows(self) -> Rows:
         encoder = self.config.encoder
@@ -157,13 +146,12 @@ class RunSummary:
             "Encoder weights": f"{origin}, {'fine-tuned' if tuned else 'frozen'}",
             "Input": f"squashed to {encoder.resize or encoder.size} px{crop}",
         }
-        return rows | (self.model.description.rows if self.model else {})
+        return rows | (self.model.rows if self.model else {})
 
     def decoding_rows(self, settings: DecodeConfig) -> Rows:
-        """The settings that this model reads. Optional ones show only where they are in use."""
-        read = self.capabilities.settings
-        numbers = settings.for_key(exclude={"prompt"})
-        return {name: f"{value:g}" for name, value in numbers.items() if name in read}
+        """The numeric settings that this model reads."""
+        read = settings.model_dump(include=set(self.capabilities.settings))
+        return {name: f"{value:g}" for name, value in read.items() if type(value) in (int, float)}
 
     def setting_groups(self) -> dict[str, list[SettingRow]]:
         """By section: the settings that the model was trained with, and that it captions with."""
@@ -196,3 +184,57 @@ class RunSummary:
 
 def _as_typed(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value).replace('"', "")
+
+
+def write_card(summary: RunSummary, model: Location) -> None:
+    """Write `model/README.md`, unless somebody has edited it, to add a licence for instance."""
+    if not summary.model:
+        return
+    target = model / "README.md"
+    if target.exists():
+        before = target.read_bytes().decode(errors="replace")
+        if before != _sealed(before.rpartition("\n<!--")[0]):
+            say(f"{target} was edited, so it stays as it is. Delete it to get a new one.")
+            return
+    target.write_bytes(_sealed(_card(summary)).encode())
+
+
+def _sealed(card: str) -> str:
+    return card + _SEAL.format(fingerprint(card))
+
+
+def _card(summary: RunSummary) -> str:
+    name, data = _plain(summary.name), _last_name(summary.data)
+    base = summary.base_name
+    on_hub = _HUB_ID.fullmatch(base) and not Location.of(base).exists()
+    dataset_id = re.sub(r"[^\w.-]+", "-", data, flags=re.ASCII)
+    results = [
+        EvalResult("image-to-text", dataset_id, data, metric, round(value, 4), dataset_split="test")
+        for metric, value, _ in summary.score_rows()
+    ]
+    metadata = ModelCardData(
+        library_name="raycap",
+        pipeline_tag="image-to-text",
+        tags=["image-captioning"],
+        base_model=base if on_hub and summary.config.encoder.pretrained else None,
+        model_name=name,
+        eval_results=results or None,
+    )
+    is_folder = not on_hub and not base.startswith("torchvision/")
+    return fill(
+        "card.md",
+        run=summary,
+        metadata=metadata.to_yaml(),
+        name=name,
+        data=data,
+        encoder=_last_name(base) if is_folder else _plain(base),
+    )
+
+
+def _last_name(place: str) -> str:
+    return _plain(without_secrets(place).rstrip("/").rpartition("/")[2])
+
+
+def _plain(text: str) -> str:
+    """Make text safe inside a Markdown code span, and in the metadata."""
+    return re.sub(r"[^\w .,*{}/+=-]|-(?=--)", "_", text).strip() or "_"
