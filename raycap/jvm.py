@@ -4,16 +4,18 @@ CoreNLP is GPL, so no jar is bundled. A program that fails or hangs raises an er
 its log.
 """
 
+import contextlib
 import os
 import re
-import selectors
 import shutil
 import subprocess
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import IO
 
 from platformdirs import user_cache_path
 
@@ -127,56 +129,47 @@ def run_java(tool: str, arguments: list[str], seconds: float, stdin: bytes = b""
 
 
 class JavaProcess:
-    """A running program that answers line by line. It exits with us, as its input closes."""
+    """A running program that reads a whole line and then answers it.
 
-    def __init__(self, tool: str, arguments: list[str], folder: str | None = None) -> None:
+    It exits with us, as its input closes.
+    """
+
+    def __init__(self, tool: str, arguments: list[str]) -> None:
         require_java(tool)
         self._tool = tool
-        self._log = b""
+        # A file, as a pipe that nobody reads would fill up and block the program.
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         pipe = subprocess.PIPE
-        process = subprocess.Popen(
-            [*_JAVA, *arguments], cwd=folder, stdin=pipe, stdout=pipe, stderr=pipe
+        self._process = subprocess.Popen(
+            [*_JAVA, *arguments], bufsize=0, stdin=pipe, stdout=pipe, stderr=self._log
         )
-        assert process.stdin and process.stdout and process.stderr
-        self._in, self._out = process.stdin.fileno(), process.stdout.fileno()
-        self._errors = process.stderr.fileno()
-        os.set_blocking(self._in, False)
-        self.close = weakref.finalize(self, _kill, process)
+        self.close = weakref.finalize(self, _kill, self._process, self._log)
 
-    def query(self, line: str, is_complete: Callable[[bytearray], bool], deadline: float) -> str:
-        """Send a line and read until the answer is complete. `deadline` is a `time.monotonic`."""
-        # Neither is copied as it shrinks or grows: METEOR's hold a line for each image.
-        request, answer = memoryview(f"{line}\n".encode(errors="replace")), bytearray()
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._in, selectors.EVENT_WRITE)
-            selector.register(self._out, selectors.EVENT_READ)
-            selector.register(self._errors, selectors.EVENT_READ)
-            while not is_complete(answer):
-                if time.monotonic() > deadline:
-                    self.close()
-                    raise JavaTimeout(f"{self._tool} was stopped at its time limit.")
-                for key, _ in selector.select(timeout=1):
-                    if key.fd == self._in:
-                        request = self._send(request)
-                        if not request:
-                            selector.unregister(self._in)
-                    elif key.fd == self._out:
-                        answer += os.read(self._out, _CHUNK)
-                    elif logged := os.read(self._errors, _CHUNK):
-                        self._log = (self._log + logged)[-_CHUNK:]
-                    else:
-                        raise _crash_error(self._tool, self._log or bytes(answer))
-        return answer.decode(errors="replace")
-
-    def _send(self, request: memoryview) -> memoryview:
+    def query(self, line: str, is_complete: Callable[[bytes], bool], seconds: float) -> str:
+        """Send a line, and read until the answer is complete."""
+        assert self._process.stdin and self._process.stdout
+        deadline = time.monotonic() + seconds
+        timer = threading.Timer(seconds, self._process.kill)
+        timer.start()
         try:
-            return request[os.write(self._in, request) :]
-        except BrokenPipeError:  # The program died. Its log will say why.
-            return request[:0]
+            with contextlib.suppress(BrokenPipeError):  # The program died. Its log will say why.
+                self._process.stdin.write(f"{line}\n".encode(errors="replace"))
+            answer = b""
+            while chunk := self._process.stdout.read(_CHUNK):
+                answer += chunk
+                if is_complete(answer):
+                    self._log.truncate(0)
+                    return answer.decode(errors="replace")
+        finally:
+            timer.cancel()
+        if time.monotonic() >= deadline:
+            raise JavaTimeout(f"{self._tool} was stopped at its time limit.")
+        self._log.seek(0)
+        raise _crash_error(self._tool, self._log.read() or answer)
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    with process:
+def _kill(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    with process, log:
         process.kill()
 
 

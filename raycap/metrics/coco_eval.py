@@ -1,4 +1,4 @@
-"""The COCO caption metrics of a test set, and their bootstrap intervals.
+"""The scores of a test set: COCO's metrics, tagged objects, quality by confidence, and intervals.
 
 Each score is a function of per-image counts summed over the images, so resampling is a matmul.
 If a Java scorer cannot run, that is recorded and the rest go on.
@@ -7,8 +7,9 @@ If a Java scorer cannot run, that is recorded and the rest go on.
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,7 @@ from raycap.errors import RaycapError
 from raycap.jvm import JavaTimeout
 from raycap.metrics import java_tools
 from raycap.metrics.ngrams import bleu_from_counts, score_in_parts
+from raycap.text.lexicon import plural
 from raycap.text.sentences import ends_badly
 from raycap.text.tokens import NORMALISER_VERSION, normalise
 
@@ -24,6 +26,10 @@ METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr",
 JAVA_TOOLS = ("PTB", "METEOR", "SPICE")
 RESAMPLES = 2000
 _RESAMPLES_AT_ONCE = 100
+MIN_IMAGES = 10  # For `quality_by_confidence`.
+_FIFTHS, _STEPS = 5, 20
+# SketchyScene tags them all "people", and asks its writers for the more exact word.
+_PEOPLE = ("people", "person", "man", "woman", "boy", "girl", "child", "kid", "lady", "baby")
 
 # By a score's full name, such as test.CIDEr: [images, counts]. BLEU's four share test.Bleu.
 Counts = dict[str, np.ndarray]
@@ -88,10 +94,12 @@ def compute_metrics(
         results.add(f"{section}.CIDEr", mean_counts(cider))
     if "METEOR" in tools:
         with results.catch_errors("METEOR"):
-            scored = java_tools.compute_meteor(corpora.values(), seconds)
-            for section, (score, rows) in zip(corpora, scored, strict=True):
-                results.scores[f"{section}.METEOR"] = score
-                results.counts[f"{section}.METEOR"] = rows
+            # All sections go to one process, which is slow to start.
+            all_generated = [words for texts, _ in corpora.values() for words in texts]
+            all_expected = [group for _, groups in corpora.values() for group in groups]
+            counts = java_tools.meteor_counts(all_generated, all_expected, seconds)
+            for section, rows in zip(corpora, np.split(counts, len(corpora)), strict=True):
+                results.add(f"{section}.METEOR", rows)
     if "SPICE" in tools:
         with results.catch_errors("SPICE"):
             for name, values in java_tools.compute_spice(generated, expected, seconds).items():
@@ -143,3 +151,72 @@ def confidence_interval(values: np.ndarray) -> tuple[float, float]:
     """The 95% percentile interval."""
     low, high = np.nanpercentile(values, [2.5, 97.5]).tolist()
     return low, high
+
+
+class TagFinder:
+    """Finds known tags in a text, singular or plural. The longest wins: a hot dog is no dog."""
+
+    def __init__(self, tags: Iterable[str]) -> None:
+        spelled = {tag: words for tag in sorted(tags) if (words := normalise(tag))}
+        # Keyed by the plural, so that singular and plural forms both match.
+        self._tag_of = {_in_plural(words): tag for tag, words in spelled.items()}
+        if people := next((tag for tag in ("people", "person") if tag in spelled), None):
+            self._tag_of = {(plural(word),): people for word in _PEOPLE} | self._tag_of
+        self._longest = max(map(len, self._tag_of), default=1)
+
+    def __call__(self, text: str) -> set[str]:
+        words = normalise(text)
+        found, start = set(), 0
+        while start < len(words):
+            for end in range(min(start + self._longest, len(words)), start, -1):
+                if tag := self._tag_of.get(_in_plural(words[start:end])):
+                    found.add(tag)
+                    break
+            start = end
+        return found
+
+
+def _in_plural(words: list[str]) -> tuple[str, ...]:
+    return (*words[:-1], plural(words[-1]))
+
+
+def tag_counts(
+    captions: Sequence[str], tags: Sequence[Collection[str]], known: Iterable[str]
+) -> Counts:
+    """Images without tags are ignored. Only `known` tags can count as invented (hallucinated)."""
+    find = TagFinder(set(known).union(*tags))
+    rows = []
+    for caption, tagged in zip(captions, tags, strict=True):
+        there = set().union(*map(find, tagged))
+        said = find(caption) if tagged else set()
+        rows.append([len(said & there), len(there), len(said - there), len(said), bool(tagged)])
+    counts = np.array(rows, float)
+    return {
+        "tags.named": counts[:, [0, 1]],
+        "tags.invented": counts[:, [2, 3]],
+        "tags.named_per_caption": counts[:, [0, 4]],
+        "tags.invented_per_caption": counts[:, [2, 4]],
+    }
+
+
+def quality_by_confidence(confidences: np.ndarray, ciders: np.ndarray) -> dict[str, Any]:
+    """`fifths` and `kept` both begin with the most confident captions."""
+    order = np.argsort(-confidences, kind="stable")
+    fifths = [
+        {
+            "confidence": float(confidences[rows].mean()),
+            "CIDEr": float(ciders[rows].mean()),
+            "above_median": float((ciders[rows] > np.median(ciders)).mean()),
+        }
+        for rows in np.array_split(order, _FIFTHS)
+    ]
+    counts = np.unique(np.ceil(np.arange(1, _STEPS + 1) * len(order) / _STEPS).astype(int))
+    kept = [
+        {
+            "share": count / len(order),
+            "min_confidence": float(confidences[order[count - 1]]),
+            "CIDEr": float(ciders[order[:count]].mean()),
+        }
+        for count in counts.tolist()
+    ]
+    return {"fifths": fifths, "kept": kept}

@@ -4,7 +4,6 @@ Its own wrappers write into its package, hang when Java fails, download over pla
 run SPICE on Java 15 or later.
 """
 
-import contextlib
 import json
 import os
 import re
@@ -12,7 +11,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -20,7 +19,7 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from raycap.errors import RaycapError
-from raycap.jvm import JavaProcess, JavaTimeout, class_path, require_jars, require_java, run_java
+from raycap.jvm import JavaTimeout, class_path, require_jars, require_java, run_java
 from raycap.metrics.ngrams import References, Words
 from raycap.progress import say
 from raycap.text.tokens import normalise
@@ -35,7 +34,7 @@ _UNSUITED = re.compile(
 )
 
 # METEOR's values for English: exact, stem, synonym and paraphrase matches, then α, β, γ and δ.
-_MATCH_WEIGHTS = np.array([1.0, 0.6, 0.8, 0.6])
+_MATCH_WEIGHTS = (1.0, 0.6, 0.8, 0.6)
 _RECALL_WEIGHT, _PENALTY_POWER, _PENALTY, _CONTENT_WEIGHT = 0.85, 0.2, 0.6, 0.75
 
 # The name of each SPICE score, and the jar's category and measure for it.
@@ -88,71 +87,49 @@ def _is_mostly_unsuited(text: str) -> bool:
     return not text.isascii() and 2 * len(_UNSUITED.findall(text)) > sum(map(str.isalpha, text))
 
 
-def compute_meteor(
-    corpora: Iterable[tuple[Sequence[Words], References]], seconds: float
-) -> Iterator[tuple[float, np.ndarray]]:
-    """Each corpus's score and per-image counts. They share one process: it takes 30 s to start."""
-    jar = _package_folder("meteor") / "meteor-1.5.jar"
-    with tempfile.TemporaryDirectory() as folder:
-        # METEOR looks for its tables beside its jar, by a URL that breaks on spaces in the path.
-        shutil.copy(jar, folder)
-        Path(folder, "data").symlink_to(jar.parent / "data")
-        arguments = ["-Xmx2G", "-jar", jar.name, "-", "-", "-stdio", "-l", "en", "-norm"]
-        with contextlib.closing(JavaProcess("METEOR", arguments, folder)) as process:
-            say("score: METEOR")
-            deadline = time.monotonic() + seconds
-            for candidates, references in corpora:
-                yield _query_meteor(process, candidates, references, deadline)
-
-
-def _query_meteor(
-    process: JavaProcess, candidates: Sequence[Words], references: References, deadline: float
-) -> tuple[float, np.ndarray]:
-    def last_line(fields: list[str], lines: int) -> str:
-        seen = 0
-
-        def is_complete(answer: bytearray) -> bool:
-            nonlocal seen, lines  # The answer grows, and each of its bytes is looked at once.
-            lines -= answer.count(b"\n", seen)
-            seen = len(answer)
-            return lines <= 0
-
-        return process.query(" ||| ".join(fields), is_complete, deadline).splitlines()[-1].strip()
-
-    counts = []
+def meteor_counts(
+    candidates: Sequence[Words], references: References, seconds: float
+) -> np.ndarray:
+    """For each image, the counts that `meteor_from_counts` needs. The jar takes 30 s to start."""
+    require_java("METEOR")
+    requests = []
     for candidate, group in zip(candidates, references, strict=True):
         texts = [" ".join(words).replace("|||", "") for words in [*group, candidate]]
-        counts.append(last_line(["SCORE", *texts], lines=1))
+        requests.append(" ||| ".join(["SCORE", *texts]) + "\n")
+    jar = _package_folder("meteor") / "meteor-1.5.jar"
+    say("score: METEOR")
+    with tempfile.TemporaryDirectory() as folder:
+        # METEOR looks for its tables beside its jar, by a URL that breaks on spaces in the path.
+        copy = shutil.copy(jar, folder)
+        Path(folder, "data").symlink_to(jar.parent / "data")
+        arguments = ["-Xmx2G", "-jar", copy, "-", "-", "-stdio", "-l", "en", "-norm"]
+        printed = run_java("METEOR", arguments, seconds, "".join(requests).encode(errors="replace"))
     try:
-        # A score for each image comes first, and then that of the corpus.
-        score = float(last_line(["EVAL", *counts], lines=len(counts) + 1))
-        rows = np.array([line.split() for line in counts], float)
+        rows = np.array(printed.split(), float).reshape(len(requests), 23)
     except ValueError as error:
         raise RaycapError(f"METEOR printed no score: {error}") from error
     # A perfect match counts as no chunk at all.
     rows[(rows[:, 20] == 1) & (rows[:, 21:] == rows[:, :2]).all(1), 20] = 0
-    return score, rows
+    return rows
 
 
 def meteor_from_counts(sums: np.ndarray) -> np.ndarray:
-    """METEOR from summed counts [..., 23], in NumPy: the jar is too slow for the bootstrap.
+    """METEOR from summed counts [..., 23], in the jar's order of operations, so it rounds alike.
 
     Counts come in pairs, for candidate and reference: words, function words, then content and
     function matches of each kind. The chunks and a pair of matched words end the row.
     """
     words, function_words = sums[..., 0:2], sums[..., 2:4]
-    matches = np.einsum("...kwp,k->...wp", sums[..., 4:20].reshape(-1, 4, 2, 2), _MATCH_WEIGHTS)
-    matched = _weighted(*np.moveaxis(matches, -2, 0)).reshape(words.shape)
-    shares = matched / np.maximum(_weighted(words - function_words, function_words), 1e-9)
-    precision, recall = shares[..., 0], shares[..., 1]
-    mixed = _RECALL_WEIGHT * precision + (1 - _RECALL_WEIGHT) * recall
-    fragmentation = sums[..., 20] / np.maximum(sums[..., 21:].mean(-1), 1e-9)
-    penalty = _PENALTY * fragmentation**_PENALTY_POWER
-    return np.asarray(precision * recall / np.maximum(mixed, 1e-30) * (1 - penalty))
-
-
-def _weighted(content: np.ndarray, function: np.ndarray) -> np.ndarray:
-    return _CONTENT_WEIGHT * content + (1 - _CONTENT_WEIGHT) * function
+    length = _CONTENT_WEIGHT * (words - function_words) + (1 - _CONTENT_WEIGHT) * function_words
+    matched = np.zeros(words.shape)
+    for first, share in ((4, _CONTENT_WEIGHT), (6, 1 - _CONTENT_WEIGHT)):
+        for start, weight in zip(range(first, 20, 4), _MATCH_WEIGHTS, strict=True):
+            matched += sums[..., start : start + 2] * weight * share
+    with np.errstate(divide="ignore", invalid="ignore"):  # Without a match, the score is 0.
+        precision, recall = np.moveaxis(matched / length, -1, 0)
+        mean = 1 / ((1 - _RECALL_WEIGHT) / precision + _RECALL_WEIGHT / recall)
+        fragmentation = sums[..., 20] / sums[..., 21:].mean(-1)
+    return np.asarray(np.nan_to_num(mean * (1 - _PENALTY * fragmentation**_PENALTY_POWER)))
 
 
 def compute_spice(

@@ -2,7 +2,8 @@
 
 Hand-written because training and tuning score the same references hundreds of times. Candidates
 meet references in joins of sorted arrays. An n-gram is known by a 64-bit hash, so that no
-vocabulary has to be shared: among ten million n-grams, the chance that any two collide is 3e-6.
+vocabulary has to be shared: among the 50 million n-grams of five million captions, the chance that
+any two collide is about 1e-4, and a collision changes only the weight of those two.
 """
 
 import hashlib
@@ -55,10 +56,13 @@ def _word_hash(word: str) -> int:
     return int.from_bytes(digest, signed=True)
 
 
-def _flatten(references: References) -> tuple[_Tokens, np.ndarray]:
-    """The references' words, and the image of each reference."""
-    image = np.repeat(np.arange(len(references)), list(map(len, references)))
-    return _Tokens(list(chain.from_iterable(references))), image
+class FlatReferences(_Tokens):
+    """The references' words, hashed once for all the indexes that are built on them."""
+
+    def __init__(self, references: References) -> None:
+        super().__init__(list(chain.from_iterable(references)))
+        self.images = len(references)
+        self.image = np.repeat(np.arange(self.images), list(map(len, references)))  # Of a sentence.
 
 
 def _count(hashes: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -93,17 +97,22 @@ class _Join:
 class NgramWeights:
     """CIDEr's weight of each n-gram: the fewer images' references hold it, the higher."""
 
-    def __init__(self, references: References) -> None:
+    def __init__(self, references: References | FlatReferences) -> None:
+        if isinstance(references, FlatReferences):
+            total, parts = references.images, iter([references])
+        else:  # A training set's words would not fit in memory at once.
+            total = len(references)
+            starts = range(0, total, _IMAGES_AT_ONCE)
+            parts = (FlatReferences(references[n : n + _IMAGES_AT_ONCE]) for n in starts)
         # An n-gram that no reference holds counts as held by one, as the last key does.
         held = [[np.array([_LAST_KEY])] for _ in range(_ORDERS)]
-        for start in range(0, len(references), _IMAGES_AT_ONCE):
-            tokens, image = _flatten(references[start : start + _IMAGES_AT_ONCE])
-            for n, (hashes, sentence) in enumerate(tokens.ngrams()):
-                held[n].append(_count(hashes, image[sentence])[0])
+        for part in parts:
+            for n, (hashes, sentence) in enumerate(part.ngrams()):
+                held[n].append(_count(hashes, part.image[sentence])[0])
         self._tables = []
         while held:  # Each order's parts are freed once they are counted.
             hashes, images = np.unique(np.concatenate(held.pop(0)), return_counts=True)
-            self._tables.append((hashes, np.log(len(references)) - np.log(images)))
+            self._tables.append((hashes, np.log(total) - np.log(images)))
 
     def __call__(self, n: int, hashes: np.ndarray) -> np.ndarray:
         """The weights of n-grams of order `n + 1`."""
@@ -126,11 +135,10 @@ class NgramIndex:
     """BLEU and CIDEr-D. CIDEr's `weights` are by default those of these references."""
 
     def __init__(self, references: References, weights: NgramWeights | None = None) -> None:
-        self._weights = weights or NgramWeights(references)
-        tokens, self._image = _flatten(references)
-        self._images, self._lengths = len(references), tokens.lengths
-        self._references = list(self._vectors(tokens, self._image))
-        self._joins = [_Join(vectors.key) for vectors in self._references]
+        self.references = FlatReferences(references)
+        self._weights = weights or NgramWeights(self.references)
+        self._vectors = list(self._tf_idf(self.references, self.references.image))
+        self._joins = [_Join(vectors.key) for vectors in self._vectors]
 
     def score(self, candidates: Sequence[Words]) -> tuple[list[float], np.ndarray]:
         """Corpus BLEU-1 to 4, and each image's CIDEr-D, for one candidate an image."""
@@ -139,25 +147,26 @@ class NgramIndex:
 
     def compare(self, candidates: Sequence[Words]) -> tuple[np.ndarray, np.ndarray]:
         """For each image, the counts that `bleu_from_counts` needs, and its CIDEr-D."""
-        if len(candidates) != self._images:
-            raise ValueError(f"{len(candidates)} candidates for {self._images} images")
-        tokens, image = _Tokens(candidates), self._image
-        vectors = self._vectors(tokens, np.arange(self._images))
+        images, image = self.references.images, self.references.image
+        if len(candidates) != images:
+            raise ValueError(f"{len(candidates)} candidates for {images} images")
+        tokens, lengths = _Tokens(candidates), self.references.lengths
+        vectors = self._tf_idf(tokens, np.arange(images))
         matches, cosines = zip(*map(self._overlap, range(_ORDERS), vectors), strict=True)
 
         guesses = [np.maximum(tokens.lengths - n, 0) for n in range(_ORDERS)]
         # The reference closest in length, and the shorter of two that are equally close.
-        base = self._lengths.max() + 1
-        ranks = np.abs(self._lengths - tokens.lengths[image]) * base + self._lengths
-        closest = np.minimum.reduceat(ranks, image.searchsorted(np.arange(self._images))) % base
+        base = lengths.max() + 1
+        ranks = np.abs(lengths - tokens.lengths[image]) * base + lengths
+        closest = np.minimum.reduceat(ranks, image.searchsorted(np.arange(images))) % base
 
         # For its penalty, pycocoevalcap takes a sentence's length from its bigrams.
-        gap = guesses[1][image] - np.maximum(self._lengths - 1, 0)
+        gap = guesses[1][image] - np.maximum(lengths - 1, 0)
         similarity = np.mean(cosines, axis=0) * np.exp(-(gap**2) / (2 * _SIGMA**2))
         cider = 10 * np.bincount(image, similarity) / np.bincount(image)
         return np.stack([*matches, *guesses, closest], axis=1), cider
 
-    def _vectors(self, tokens: _Tokens, image: np.ndarray) -> Iterator[_Vectors]:
+    def _tf_idf(self, tokens: _Tokens, image: np.ndarray) -> Iterator[_Vectors]:
         for n, ngrams in enumerate(tokens.ngrams()):
             hashes, sentence, count = _count(*ngrams)
             weight = self._weights(n, hashes)
@@ -166,17 +175,17 @@ class NgramIndex:
 
     def _overlap(self, n: int, candidates: _Vectors) -> tuple[np.ndarray, np.ndarray]:
         """BLEU's clipped matches by image, and CIDEr-D's clipped cosine with each reference."""
-        references = self._references[n]
+        references, image = self._vectors[n], self.references.image
         places, found = self._joins[n](candidates.key)
         shared = np.minimum(candidates.counts[places], references.counts[found])
         matches = np.zeros(len(candidates.key), np.int64)
         np.maximum.at(matches, places, shared)
 
         products = shared * references.counts[found] * references.weight[found] ** 2
-        dots = np.bincount(references.sentence[found], products, len(self._image))
-        norms = candidates.norms[self._image] * references.norms
+        dots = np.bincount(references.sentence[found], products, len(image))
+        norms = candidates.norms[image] * references.norms
         cosines = dots / np.where(norms > 0, norms, 1)
-        return np.bincount(candidates.sentence, matches, self._images), cosines
+        return np.bincount(candidates.sentence, matches, self.references.images), cosines
 
 
 def bleu_from_counts(sums: np.ndarray) -> np.ndarray:
@@ -191,15 +200,15 @@ def bleu_from_counts(sums: np.ndarray) -> np.ndarray:
 class RougeIndex:
     """ROUGE-L. Longest common subsequences are found bit-parallel, for all references at once."""
 
-    def __init__(self, references: References) -> None:
-        tokens, self._image = _flatten(references)
-        self._lengths, place = tokens.lengths, tokens.places()
-        keys = tokens.hashes + self._image[tokens.sentence]
+    def __init__(self, references: FlatReferences) -> None:
+        self._image, self._lengths = references.image, references.lengths
+        keys = references.hashes + self._image[references.sentence]
         self._keys, key = np.unique(keys, return_inverse=True)
         self._join = _Join(self._keys)
         # Each step takes the next word of every reference.
+        place = references.places()
         by_place = np.split(place.argsort(kind="stable"), np.bincount(place).cumsum()[:-1])
-        self._steps = [(tokens.sentence[words], key[words]) for words in by_place]
+        self._steps = [(references.sentence[words], key[words]) for words in by_place]
 
     def score(self, candidates: Sequence[Words]) -> np.ndarray:
         """Each image's ROUGE-L."""
@@ -238,7 +247,7 @@ def score_in_parts(candidates: Sequence[Words], references: References) -> list[
     by_length = np.argsort(list(map(len, candidates)), kind="stable")
     for start in range(0, len(by_length), _IMAGES_AT_ONCE):
         images = by_length[start : start + _IMAGES_AT_ONCE]
-        generated, expected = [candidates[n] for n in images], [references[n] for n in images]
-        bleu, cider = NgramIndex(expected, weights).compare(generated)
-        parts.append((bleu, cider, RougeIndex(expected).score(generated)))
+        generated = [candidates[n] for n in images]
+        index = NgramIndex([references[n] for n in images], weights)
+        parts.append((*index.compare(generated), RougeIndex(index.references).score(generated)))
     return [np.concatenate(scores)[by_length.argsort()] for scores in zip(*parts, strict=True)]

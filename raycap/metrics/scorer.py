@@ -7,6 +7,7 @@ stands in for SPICE's attribute score.
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from statistics import fmean
 from typing import Self
 
 import numpy as np
@@ -32,7 +33,7 @@ class Scorer:
 
     def __init__(self, references: References) -> None:
         self.index = NgramIndex(references)
-        self.rouge = RougeIndex(references)
+        self.rouge = RougeIndex(self.index.references)
 
     @classmethod
     def of_texts(cls, references: Sequence[Sequence[str]]) -> Self:
@@ -40,7 +41,7 @@ class Scorer:
 
     def score(self, candidates: Sequence[Words]) -> dict[str, float]:
         bleu, cider = self.index.score(candidates)
-        rouge = float(self.rouge.score(candidates).mean())
+        rouge = fmean(self.rouge.score(candidates).tolist())
         return dict(zip(METRICS, [*bleu, rouge, float(cider.mean())], strict=True))
 
 

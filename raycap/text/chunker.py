@@ -19,9 +19,9 @@ from pathlib import Path
 import pycrfsuite
 
 from raycap.errors import RaycapError
-from raycap.text.decompose import Chunks, Decomposition, Span, decompose
+from raycap.text.decompose import Chunks, Parser, Span
 from raycap.text.lexicon import WORD_CLASSES
-from raycap.text.tokens import normalise_token, tokenize
+from raycap.text.tokens import normalise_token
 
 FORMAT_VERSION = 1
 SHIPPED_MODEL = Path(__file__).parent / "model" / "english.chunker"
@@ -56,15 +56,12 @@ class ChunkerModel:
     word_classes: dict[str, str]
 
 
-class Chunker:
+class Chunker(Parser):
     def __init__(self, model: ChunkerModel) -> None:
         self._model = model  # CRFsuite reads these bytes in place, so they must stay alive
         self._features = Features(model.word_classes)
         self._tagger = pycrfsuite.Tagger()
         self._tagger.open_inmemory(model.crf)
-
-    def parse(self, captions: Sequence[str]) -> list[Decomposition]:
-        return [decompose(*self._chunk(tokenize(caption))) for caption in captions]
 
     def chunk_all(self, captions: Sequence[list[str]]) -> list[Chunks]:
         return [self._chunk(tokens) for tokens in captions]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from raycap.text.lexicon import ACTOR, ACTORS, AMOUNTS, ARTICLES, NEVER_HEADS, WORN
+from raycap.text.tokens import tokenize
 
 # Raise this whenever the same tree or tags may decompose differently: parses are cached by it.
 RULES_VERSION = 1
@@ -85,6 +86,21 @@ class ParsedCaption:
     @property
     def text(self) -> str:
         return self.parts.text() if self.written is None else self.written
+
+
+class Parser:
+    """A parser only has to find noun phrases."""
+
+    english = True  # Whether `decompose` may apply its English word lists.
+
+    def chunk_all(self, captions: Sequence[list[str]]) -> list[Chunks]:
+        """For each list of tokens, its normalised words and their noun phrases."""
+        raise NotImplementedError
+
+    def parse(self, captions: Sequence[str]) -> list[Decomposition]:
+        """One decomposition per caption, whose `words()` are the normalised caption."""
+        chunked = self.chunk_all(list(map(tokenize, captions)))
+        return [decompose(words, phrases, self.english) for words, phrases in chunked]
 
 
 def decompose(words: Sequence[str], phrases: Iterable[Span], english: bool = True) -> Decomposition:

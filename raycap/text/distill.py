@@ -10,8 +10,8 @@ from raycap.errors import RaycapError
 from raycap.plaintext import decode_and_warn
 from raycap.progress import Progress
 from raycap.text.chunker import Chunker, ChunkerModel, train_chunker, write_model
-from raycap.text.decompose import Span, decompose
-from raycap.text.parsers import Parser, load_parser
+from raycap.text.decompose import Parser, Span, decompose
+from raycap.text.parsers import load_parser
 from raycap.text.tokens import tokenize
 from raycap.text.trees import read_tree, repair_phrases
 

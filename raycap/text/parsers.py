@@ -1,27 +1,31 @@
-"""Choose a parser by name. Importing this, or using the chunker, loads neither torch nor numpy."""
+"""Choosing a parser by name, and finding a caption's keywords with the built-in one.
+
+Importing this, or using the chunker, loads neither torch nor numpy.
+"""
 
 import hashlib
-from collections.abc import Sequence
+import threading
+from functools import cache
 from pathlib import Path
-from typing import Protocol
 
 from raycap.errors import RaycapError
 from raycap.jvm import BUNDLES, fetch_jars, require_jars, require_java
 from raycap.text import stanza_parser
 from raycap.text.chunker import SHIPPED_MODEL, Chunker, model_checksum, read_model
-from raycap.text.decompose import RULES_VERSION, Chunks, Decomposition
+from raycap.text.decompose import RULES_VERSION, Decomposition, Parser
+from raycap.text.lexicon import TRAILERS
 from raycap.text.tokens import NORMALISER_VERSION
 from raycap.text.trees import CoreNLPParser
+from raycap.text.word_counts import FUNCTION_WORDS, looks_english
 
 PARSERS = ("chunker", "stanza", "corenlp", "corenlp-sr")
 
-
-class Parser(Protocol):
-    def parse(self, captions: Sequence[str]) -> list[Decomposition]:
-        """One decomposition per caption, whose `words()` are the normalised caption."""
-
-    def chunk_all(self, captions: Sequence[list[str]]) -> list[Chunks]:
-        """For each list of tokens, its normalised words and their noun phrases."""
+# Nouns that only place, count or introduce another: "in front of", "a group of", "Alt text:".
+_RELATIONAL = """front top side middle back edge end bottom background foreground distance midst
+    group pair bunch lot body set piece kind type number view picture photo image alt text caption
+    it he she they him them one other others each something someone there that this who which"""
+_NO_KEYWORDS = FUNCTION_WORDS | TRAILERS | frozenset(_RELATIONAL.split())
+_TAGGING = threading.Lock()  # A CRFsuite tagger holds the sentence that it is tagging.
 
 
 def load_parser(name: str, model: str | None = None, language: str = "auto") -> Parser:
@@ -74,3 +78,23 @@ def _check(name: str, model: str | None) -> None:
 
 def _chunker_path(model: str | None) -> Path:
     return Path(model).expanduser() if model else SHIPPED_MODEL
+
+
+def keywords(caption: Decomposition) -> list[str]:
+    """The things that it names, as a picture library files them.
+
+    They are the heads of its noun phrases, or in another language than English its content words.
+    """
+    sentences = [words for sentence in caption.sentences() if (words := sentence.words())]
+    found = caption.words()
+    if looks_english(found):
+        with _TAGGING:
+            chunked = _chunker().chunk_all(sentences)
+        found = [words[end - 1] for words, phrases in chunked for _, end in phrases]
+    named = (word for word in found if word not in _NO_KEYWORDS and any(map(str.isalpha, word)))
+    return list(dict.fromkeys(named))
+
+
+@cache
+def _chunker() -> Parser:
+    return load_parser("chunker")

@@ -19,8 +19,8 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from raycap.errors import RaycapError, first_line
-from raycap.text.decompose import Chunks, Decomposition, Span, decompose
-from raycap.text.tokens import normalise_token, tokenize
+from raycap.text.decompose import Chunks, Parser, Span
+from raycap.text.tokens import normalise_token
 from raycap.text.trees import Tree, TreeParser
 
 _LONGEST_PIECE = 500  # Tokens for the tagger at a time.
@@ -52,15 +52,13 @@ def _add_phrases(node: Any, tree: Tree) -> None:
     tree.close_phrase(node.label, start)
 
 
-class StanzaTagger:
+class StanzaTagger(Parser):
     """The parser of every language but English."""
+
+    english = False
 
     def __init__(self, folder: Path, language: str) -> None:
         self._pipeline = _load_pipeline(folder, language)
-
-    def parse(self, captions: Sequence[str]) -> list[Decomposition]:
-        chunked = self.chunk_all(list(map(tokenize, captions)))
-        return [decompose(words, phrases, english=False) for words, phrases in chunked]
 
     def chunk_all(self, captions: Sequence[list[str]]) -> list[Chunks]:
         size = _LONGEST_PIECE
@@ -87,7 +85,7 @@ def noun_phrases(tags: Sequence[str]) -> list[Span]:
     return [run.span() for run in re.finditer("a+s", "".join(roles))]
 
 
-def load_stanza(model: str | None, language: str) -> StanzaParser | StanzaTagger:
+def load_stanza(model: str | None, language: str) -> Parser:
     folder = models_folder(model)
     language = _language_of(folder, language)
     return StanzaParser(folder) if language == "en" else StanzaTagger(folder, language)

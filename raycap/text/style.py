@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 from pydantic import TypeAdapter
@@ -208,14 +209,9 @@ class Style:
 
 def _breaks(parts: Decomposition) -> set[int]:
     """The places among a paragraph's words at which a sentence has ended."""
-    breaks, place = set(), 0
-    for word, attributes in zip(parts.skeleton, parts.attributes, strict=True):
-        place += len(attributes)
-        if word == FULL_STOP:
-            breaks.add(place)
-        else:
-            place += 1
-    return breaks
+    if FULL_STOP not in parts.skeleton:
+        return set()
+    return set(accumulate(len(sentence.words()) for sentence in parts.sentences()))
 
 
 def _at(words: Sequence[str], place: int) -> str:

@@ -7,7 +7,6 @@ it left one out, joined where it cut one in two, and then cut where it ran two t
 import contextlib
 import json
 import re
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -16,7 +15,7 @@ from cachetools import LRUCache
 
 from raycap.jvm import JavaProcess, class_path, require_jars
 from raycap.text import lexicon
-from raycap.text.decompose import Chunks, Decomposition, Span, decompose
+from raycap.text.decompose import Chunks, Parser, Span
 from raycap.text.tokens import normalise_token, tokenize
 
 _ESCAPES = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}
@@ -242,7 +241,7 @@ def _is_ing_verb(word: str) -> bool:
     return word.endswith("ing") and has_stem and word not in lexicon.ING_NOUNS
 
 
-class TreeParser:
+class TreeParser(Parser):
     """What the constituency parsers share: cutting long text, repairs, and a cache of parses."""
 
     def __init__(self, cached: int = _CACHED_PARSES) -> None:
@@ -251,9 +250,6 @@ class TreeParser:
     def trees(self, sentences: list[list[str]]) -> list[Tree]:
         """A tree for each sentence, with a tag for each of its tokens. None is empty."""
         raise NotImplementedError
-
-    def parse(self, captions: Sequence[str]) -> list[Decomposition]:
-        return [decompose(*chunks) for chunks in self.chunk_all(list(map(tokenize, captions)))]
 
     def chunk_all(self, captions: Sequence[list[str]]) -> list[Chunks]:
         cut = list(map(_split_long, captions))
@@ -307,11 +303,10 @@ class CoreNLPParser(TreeParser):
     def _tree(self, tokens: list[str]) -> Tree:
         # The space keeps the caption "q" from ending CoreNLP's shell.
         line = " ".join(_ESCAPED.get(token, token) for token in tokens) + " "
-        deadline = time.monotonic() + _SENTENCE_TIMEOUT
-        if self._is_pcfg:
-            text = self._process.query(line, lambda answer: answer.endswith(b"\n"), deadline)
-        else:
-            sentences = json.loads(self._process.query(line, _is_json, deadline))["sentences"]
+        is_complete = (lambda answer: answer.endswith(b"\n")) if self._is_pcfg else _is_json
+        text = self._process.query(line, is_complete, _SENTENCE_TIMEOUT)
+        if not self._is_pcfg:
+            sentences = json.loads(text)["sentences"]
             text = sentences[0].get("parse", "") if sentences else ""
         with contextlib.suppress(ValueError):
             tree = read_tree(text)
@@ -321,7 +316,7 @@ class CoreNLPParser(TreeParser):
         return Tree(tokens, ["X"] * len(tokens))
 
 
-def _is_json(answer: bytearray) -> bool:
+def _is_json(answer: bytes) -> bool:
     """Whether the answer is complete. CoreNLP prints no line break after JSON."""
     try:
         json.loads(answer)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 
 import pytest
 
@@ -22,7 +21,7 @@ def java(tmp_path, monkeypatch):
 
 
 def query(pipe, line, seconds=60):
-    return pipe.query(line, lambda answer: answer.endswith(b"\n"), time.monotonic() + seconds)
+    return pipe.query(line, lambda answer: answer.endswith(b"\n"), seconds)
 
 
 @pytest.mark.parametrize(("text", "major"), [("1.8.0_402", 8), ("11.0.2", 11), ("25", 25)])
@@ -32,7 +31,7 @@ def test_versions(java, text, major):
 
 
 def test_long_lines_and_a_long_log_block_nothing(java):
-    java("head -c 300000 /dev/zero >&2; exec cat")
+    java("head -c 300000 /dev/zero >&2; while read -r line; do echo $line; done")
     with contextlib.closing(JavaProcess("Echo", [])) as pipe:
         assert [query(pipe, "é" * 300_000), query(pipe, "b")] == ["é" * 300_000 + "\n", "b\n"]
 

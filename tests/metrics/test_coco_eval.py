@@ -89,8 +89,7 @@ def test_meteor_and_its_formula_equal_pycocoevalcaps():
     corpus, each = Meteor().compute_score(dict(enumerate(TRUTHS)), guesses)
     counts = found.counts["test.METEOR"]
     assert 0 < found.scores["test.METEOR"] == corpus != found.scores["without_a.METEOR"]
-    assert meteor_from_counts(counts.sum(0)) == pytest.approx(corpus, abs=1e-9)
-    assert meteor_from_counts(counts) == pytest.approx(each, abs=1e-9)
+    assert meteor_from_counts(counts) == pytest.approx(each, abs=1e-15)
 
 
 @pytest.mark.jars

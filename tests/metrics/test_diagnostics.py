@@ -1,4 +1,4 @@
-from raycap.metrics.diagnostics import TagFinder, tag_counts
+from raycap.metrics.coco_eval import TagFinder, tag_counts
 
 
 def test_plurals_people_and_longer_tags_are_found():

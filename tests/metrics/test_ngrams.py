@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 import subprocess
@@ -12,7 +13,7 @@ from pycocoevalcap.rouge.rouge import Rouge
 
 from raycap.metrics import ngrams
 from raycap.metrics.coco_eval import compute_metrics
-from raycap.metrics.ngrams import NgramIndex, NgramWeights, RougeIndex, score_in_parts
+from raycap.metrics.ngrams import NgramIndex, NgramWeights, score_in_parts
 from raycap.metrics.scorer import METRICS, Scorer
 
 
@@ -52,7 +53,7 @@ def test_indexed_rouge_equals_pycocoevalcaps_around_the_width_of_an_integer(long
         Rouge().calc_score([" ".join(words)], [" ".join(one) for one in group if one])
         for words, group in zip(candidates, references, strict=True)
     ]
-    assert RougeIndex(references).score(candidates).tolist() == pytest.approx(expected, abs=1e-12)
+    assert Scorer(references).rouge.score(candidates).tolist() == pytest.approx(expected, abs=1e-12)
 
 
 def test_references_without_words_score_nothing():
@@ -89,7 +90,7 @@ def test_scoring_in_parts_equals_the_whole_index(monkeypatch, longest):
     monkeypatch.setattr(ngrams, "_IMAGES_AT_ONCE", 7)
     counts, cider, rouge = score_in_parts(guesses, truths)
     assert np.array_equal(counts, whole_counts) and cider == pytest.approx(whole_cider, abs=1e-12)
-    assert np.array_equal(rouge, RougeIndex(truths).score(guesses))
+    assert np.array_equal(rouge, Scorer(truths).rouge.score(guesses))
 
 
 def test_scores_are_rounded_alike_in_every_process():
@@ -114,3 +115,9 @@ def test_memory_for_each_reference_word_is_small_even_beside_a_long_result(monke
     finally:
         tracemalloc.stop()
     assert peak < 80 * sum(len(words) for some in truths for words in some)
+
+
+def test_no_two_orders_of_the_same_words_share_a_hash():
+    phrases = [list(words) for words in itertools.product("abcdefghijkl", repeat=4)]
+    *_, (hashes, _) = ngrams.FlatReferences([phrases]).ngrams()
+    assert len(set(hashes.tolist())) == len(phrases)

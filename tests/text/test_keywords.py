@@ -1,7 +1,7 @@
 import pytest
 
 from raycap.text.decompose import Decomposition
-from raycap.text.keywords import keywords
+from raycap.text.parsers import keywords
 from raycap.text.tokens import normalise
 
 
