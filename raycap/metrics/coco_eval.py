@@ -17,10 +17,9 @@ from numpy.typing import ArrayLike
 from raycap.errors import RaycapError
 from raycap.jvm import JavaTimeout
 from raycap.metrics import java_tools
-from raycap.metrics.ngrams import bleu_from_counts, score_in_parts
+from raycap.metrics.scorer import bleu_from_counts, score_in_parts
 from raycap.text.lexicon import plural
-from raycap.text.sentences import ends_badly
-from raycap.text.tokens import NORMALISER_VERSION, normalise
+from raycap.text.tokens import NORMALISER_VERSION, ends_badly, normalise
 
 METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr", "SPICE")
 JAVA_TOOLS = ("PTB", "METEOR", "SPICE")

@@ -20,7 +20,7 @@ from platformdirs import user_cache_path
 
 from raycap.errors import RaycapError
 from raycap.jvm import JavaTimeout, class_path, require_jars, require_java, run_java
-from raycap.metrics.ngrams import References, Words
+from raycap.metrics.scorer import References, Words
 from raycap.progress import say
 from raycap.text.tokens import normalise
 

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from PIL import Image
 
 from raycap.data.cache import CachedSample, DatasetIndex, first_images, with_readers
@@ -25,12 +26,10 @@ from raycap.runs import RunFolder, read_counts
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.parsers import load_parser
-from raycap.text.sentences import split_sentences
-from raycap.text.tokens import normalise
+from raycap.text.tokens import normalise, split_sentences
 from raycap.training import Checkpoints
-from raycap.web.attention import Explainer, text_spans
+from raycap.web.attention import explain, fitted, picture, spotlight, text_spans
 from raycap.web.dials import MeasuredDials, RangeSearch, load_dials, save_dials
-from raycap.web.overlay import fitted, picture, spotlight
 from raycap.web.report import charts
 from raycap.web.report.pages import embedded, fill, without_secrets
 from raycap.web.report.summary import Example, RunSummary, write_card
@@ -51,6 +50,8 @@ _Found = dict[int, dict[int, CachedSample]]
 def write_report(run: RunFolder, shards: list[Shard] | None = None) -> Location:
     """Write the report, and the card if there is a model. Without `shards`, it looks for them."""
     summary = _gather(run)
+    if summary.model:
+        summary.model.to(_device(summary))
     _fill_gallery(summary, run, shards)
     with _noting_gaps(summary, "The dials' ranges"):
         _add_dial_ranges(summary, run)
@@ -64,6 +65,10 @@ def write_report(run: RunFolder, shards: list[Shard] | None = None) -> Location:
 def write_model_card(run: RunFolder) -> None:
     """Write the card alone, which reads no image. The model need not be tuned or scored."""
     write_card(_gather(run), run.model)
+
+
+def _device(summary: RunSummary) -> torch.device | str:
+    return "cpu" if summary.config.resources.gpu is False else best_device()
 
 
 def _page(summary: RunSummary) -> str:
@@ -127,16 +132,14 @@ def _noting_gaps(summary: RunSummary, part: str) -> Iterator[None]:
         summary.gaps.append(f"{part} could not be read in full. A file lacks the field {error}.")
 
 
-def _read_model(summary: RunSummary, model: ModelFolder) -> None:
-    if not model.description.exists():
+def _read_model(summary: RunSummary, folder: ModelFolder) -> None:
+    if not folder.description.exists():
         summary.gaps.append("Training has not finished. Repeat the `raycap run` command to resume.")
         return
-    loaded = model.load_model()
+    summary.decoding = folder.decoding()
+    summary.model = folder.load_model()
     # The data may have decided which dials it has.
-    summary.config = summary.config.model_copy(update={"model": loaded.config})
-    summary.decoding = model.decoding()
-    summary.model = loaded.describe()
-    summary.has_attention = loaded.has_attention
+    summary.config = summary.config.model_copy(update={"model": summary.model.config})
 
 
 def _read_scores(summary: RunSummary, run: RunFolder) -> None:
@@ -171,11 +174,9 @@ def _add_dial_ranges(summary: RunSummary, run: RunFolder) -> None:
     if not blocks:
         return
     features = np.concatenate([block.read(x).features for block, x in with_readers(blocks)])
-    device = "cpu" if summary.config.resources.gpu is False else best_device()
-    model = folder.load_model().to(device)
     search = RangeSearch(summary.capabilities, folder.decoding())
     for settings in search.trials():
-        search.record(model.generate_best(features, settings))
+        search.record(summary.model.generate_best(features, settings))
     summary.dials = MeasuredDials(images=len(features), ranges=search.ranges)
     save_dials(folder, summary.dials)
 
@@ -280,21 +281,20 @@ def _add_pictures(
             examples[place].image = picture(content, _IMAGE_SIDE)
         except BadSample as error:
             raise RaycapError(f"{examples[place].name}: {error}. Its shard has changed.") from error
-    settings = summary.scored_decoding
-    if not (summary.model and settings):
+    model, settings = summary.model, summary.scored_decoding
+    if not (model and settings):
         return
-    gpu = summary.config.resources.gpu is not False
-    explainer = Explainer(ModelFolder(run.model), settings, gpu)
+    encoder = ModelFolder(run.model).load_encoder().to_inference(_device(summary))
     for place, content in contents.items():
         example = examples[place]
         if summary.capabilities.pretrained and example.caption and place not in explained:
             continue  # It would take seconds, to tell what the parser can.
-        features = explainer.encode(content)
+        features = encoder.encode([encoder.transform(content)])
         if place in explained:
-            example.explanation = explainer.explain(features)
+            example.explanation = explain(model, features, settings)
             caption = example.explanation.caption
         else:
-            caption = explainer.caption(features)
+            [caption] = model.generate_best(features, settings)
         # Another device rounds differently, and may find another caption than the one scored.
         if example.caption in (None, caption.text):
             example.parsed = caption

@@ -16,7 +16,7 @@ from raycap.migrations import read_stored, write_stored
 from raycap.models.folder import ModelFolder
 from raycap.storage import fingerprint
 from raycap.text.decompose import ParsedCaption
-from raycap.text.sentences import ends_badly
+from raycap.text.tokens import ends_badly
 
 Range = tuple[float, float]
 Captions = Sequence[ParsedCaption]

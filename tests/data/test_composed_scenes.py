@@ -11,7 +11,7 @@ from raycap.data.scenes import COLOURS, write_scenes
 from raycap.data.scenes.kinds import read_catalogues
 from raycap.errors import RaycapError
 from raycap.metrics.coco_eval import TagFinder
-from raycap.text.sentences import split_sentences
+from raycap.text.tokens import split_sentences
 
 
 def read(out):

@@ -11,10 +11,15 @@ from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
-from raycap.metrics import ngrams
 from raycap.metrics.coco_eval import compute_metrics
-from raycap.metrics.ngrams import NgramIndex, NgramWeights, score_in_parts
-from raycap.metrics.scorer import METRICS, Scorer
+from raycap.metrics.scorer import (
+    METRICS,
+    FlatReferences,
+    NgramIndex,
+    NgramWeights,
+    Scorer,
+    score_in_parts,
+)
 
 
 def published(candidates, references):
@@ -87,7 +92,7 @@ def test_scoring_in_parts_equals_the_whole_index(monkeypatch, longest):
     guesses, truths = corpus(60, longest)
     guesses[5], guesses[9] = guesses[5] * 80, []
     whole_counts, whole_cider = NgramIndex(truths).compare(guesses)
-    monkeypatch.setattr(ngrams, "_IMAGES_AT_ONCE", 7)
+    monkeypatch.setattr("raycap.metrics.scorer._IMAGES_AT_ONCE", 7)
     counts, cider, rouge = score_in_parts(guesses, truths)
     assert np.array_equal(counts, whole_counts) and cider == pytest.approx(whole_cider, abs=1e-12)
     assert np.array_equal(rouge, Scorer(truths).rouge.score(guesses))
@@ -95,7 +100,7 @@ def test_scoring_in_parts_equals_the_whole_index(monkeypatch, longest):
 
 def test_scores_are_rounded_alike_in_every_process():
     guesses, truths = corpus(60)
-    code = "from raycap.metrics.ngrams import NgramIndex;"
+    code = "from raycap.metrics.scorer import NgramIndex;"
     code += f"print(NgramIndex({truths}).score({guesses})[1].tolist())"
     printed = subprocess.check_output(
         [sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "random"}, text=True
@@ -104,7 +109,7 @@ def test_scores_are_rounded_alike_in_every_process():
 
 
 def test_memory_for_each_reference_word_is_small_even_beside_a_long_result(monkeypatch):
-    monkeypatch.setattr(ngrams, "_IMAGES_AT_ONCE", 100)
+    monkeypatch.setattr("raycap.metrics.scorer._IMAGES_AT_ONCE", 100)
     guesses, truths = corpus(2000, longest=40)
     guesses[0] = ["w1"] * 5000
     texts = list(map(" ".join, guesses)), [list(map(" ".join, some)) for some in truths]
@@ -119,5 +124,5 @@ def test_memory_for_each_reference_word_is_small_even_beside_a_long_result(monke
 
 def test_no_two_orders_of_the_same_words_share_a_hash():
     phrases = [list(words) for words in itertools.product("abcdefghijkl", repeat=4)]
-    *_, (hashes, _) = ngrams.FlatReferences([phrases]).ngrams()
+    *_, (hashes, _) = FlatReferences([phrases]).ngrams()
     assert len(set(hashes.tolist())) == len(phrases)

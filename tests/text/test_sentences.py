@@ -1,8 +1,7 @@
 import pytest
 
 from raycap.text.decompose import Decomposition
-from raycap.text.sentences import split_sentences, whole_sentences
-from raycap.text.tokens import normalise
+from raycap.text.tokens import normalise, split_sentences, whole_sentences
 from tests.text.samples import AWKWARD, random_texts
 
 

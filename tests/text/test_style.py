@@ -4,9 +4,8 @@ from dataclasses import asdict
 import pytest
 
 from raycap.text.decompose import Decomposition, ParsedCaption
-from raycap.text.sentences import split_sentences
 from raycap.text.style import DecisionList, Example, Style, align, count_forms, unsigned
-from raycap.text.tokens import normalise
+from raycap.text.tokens import normalise, split_sentences
 from tests.text.samples import AWKWARD, random_texts
 
 PUBLISHED = [

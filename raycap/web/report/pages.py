@@ -22,7 +22,6 @@ from raycap.data.samples import BadSample, Sample
 from raycap.errors import RaycapError
 from raycap.progress import sanitize
 from raycap.storage import Location
-from raycap.web.overlay import picture
 
 _AUDIT_IMAGE_SIDE = 256
 MOST_CAPTIONS, MOST_REPEATS, MOST_PAIRS = 200, 20, 50  # On the audit's page.
@@ -41,6 +40,8 @@ def check_page_file(out: str) -> Location:
 
 
 def audit_page(audit: Audit) -> str:
+    from raycap.web.attention import picture  # It loads torch.
+
     findings, pairs = audit.findings[:MOST_CAPTIONS], audit.duplicates[:MOST_PAIRS]
     keys = {x.image.key for x in findings} | {image.key for pair in pairs for image in pair}
     pictures = {}

@@ -18,7 +18,7 @@ from raycap import migrations
 from raycap.config import Capabilities, Config, DecodeConfig, Section
 from raycap.data.cache import DatasetIndex
 from raycap.data.samples import SPLITS
-from raycap.models.outputs import ModelDescription
+from raycap.models.base import CaptionModel
 from raycap.progress import say
 from raycap.storage import Location, fingerprint
 from raycap.text.decompose import ParsedCaption
@@ -69,8 +69,7 @@ class RunSummary:
     data: str
     config: Config
     index: DatasetIndex | None = None
-    model: ModelDescription | None = None
-    has_attention: bool = False
+    model: CaptionModel | None = None
     decoding: DecodeConfig | None = None  # The model's, as they are now.
     phases: dict[str, TrainerState] = field(default_factory=dict)
     trials: dict[str, Any] | None = None  # search/results.json
@@ -146,7 +145,7 @@ class RunSummary:
             "Encoder weights": f"{origin}, {'fine-tuned' if tuned else 'frozen'}",
             "Input": f"squashed to {encoder.resize or encoder.size} px{crop}",
         }
-        return rows | (self.model.rows if self.model else {})
+        return rows | (self.model.describe().rows if self.model else {})
 
     def decoding_rows(self, settings: DecodeConfig) -> Rows:
         """The numeric settings that this model reads."""
