@@ -11,7 +11,6 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from raycap.config import DecodeConfig
 from raycap.models.generation.config import GenerationConfig, SpecialTokens
@@ -35,8 +34,8 @@ _PART_OF_A_CHARACTER = "\ufffd"
 _STOPS, _CHINESE_STOPS = (".", " ."), ("\u3002",)  # Flickr's captions have a space before theirs.
 
 
-def token_roles(template: Template, words: Mapping[str, Sequence[float]], size: int) -> Tensor:
-    """[size, 2] Each token's shares, by the words' counts as skeleton words and as attributes."""
+def token_roles(template: Template, words: Mapping[str, Sequence[float]]) -> Tensor:
+    """[tokens, 2] Each token's shares, by the words' counts as skeleton words and as attributes."""
     spellings = [(text, counts) for word, counts in words.items() for text in _spellings(word)]
     totals = torch.zeros(len(template.tokenizer), 2)
     if spellings:
@@ -45,8 +44,7 @@ def token_roles(template: Template, words: Mapping[str, Sequence[float]], size: 
         firsts = [ids[0] if ids else template.ends[0] for ids in encoded]
         totals.index_add_(0, torch.tensor(firsts), torch.tensor(counts, dtype=torch.float))
     totals[template.ends] = 0
-    shares = totals / totals.sum(1, keepdim=True).clamp(min=1e-9)
-    return F.pad(shares, (0, 0, 0, size - len(shares)))
+    return totals / totals.sum(1, keepdim=True).clamp(min=1e-9)
 
 
 def _spellings(word: str) -> list[str]:
@@ -73,8 +71,7 @@ class Steering:
             max_length=self.max_tokens,
             min_length=1,
             no_repeat=self.settings.no_repeat,
-            bonus=self._bonus,
-            rules=self._mask,
+            rules=self._apply,
             headroom=_WORDS_AHEAD * largest,
         )
 
@@ -84,8 +81,7 @@ class Steering:
         return float(sum(self._bonus(ids[:, :n])[0, token] for n, token in enumerate(tokens)))
 
     def _bonus(self, so_far: Tensor) -> Tensor:
-        """[rows, V] for each token that may follow `so_far` [rows, length]."""
-        so_far = so_far.where(so_far >= 0, self.template.ends[0])
+        """[rows, tokens] for each token that may follow `so_far` [rows, length]."""
         gammas = self.settings.skeleton_gamma, self.settings.attribute_gamma
         spent = so_far.shape[1] / self.max_tokens
         fade = min(max((_FADE_TO - spent) / (_FADE_TO - _FADE_FROM), 0), 1)
@@ -102,14 +98,17 @@ class Steering:
             bonus.scatter_add_(1, following, -cost)
         return bonus
 
-    def _mask(self, log_p: Tensor, so_far: Tensor, groups: Tensor) -> None:
-        """Join the end tokens, rule out other special ones, and end after the last sentence."""
+    def _apply(self, log_p: Tensor, so_far: Tensor, groups: Tensor) -> None:
+        """Join the end tokens, ban other special ones, add bonuses, and end the last sentence."""
         template, end = self.template, self.template.ends[0]
+        known = min(len(self.roles), log_p.shape[1])  # Embeddings are often padded.
+        so_far = so_far.where((so_far >= 0) & (so_far < known), end)
         ending = log_p[:, template.ends].logsumexp(1)
         log_p[:, template.never_written + template.ends] = NEG_INF
-        log_p[:, len(template.tokenizer) :] = NEG_INF  # Embeddings are often padded.
+        log_p[:, known:] = NEG_INF
         log_p[:, end] = ending
-        complete = self._complete(so_far.where(so_far >= 0, end), log_p.argmax(1, keepdim=True))
+        complete = self._complete(so_far, log_p.argmax(1, keepdim=True))
+        log_p[:, :known] += self._bonus(so_far)[:, :known]
         log_p[complete] = NEG_INF
         log_p[complete, end] = 0
 

@@ -61,11 +61,9 @@ class VLM(CaptionModel):
         if self.config.rank:
             add_adapters(network, self.config)
         self.decoder = network.get_decoder()  # First, as the adapters are stored by its names.
-        head = network.get_output_embeddings()  # A few architectures, such as BLIP, name none.
-        self._outputs = head.out_features if head else network.config.get_text_config().vocab_size
         self.path: FastPath | PlainPath
         if backbone.is_fast:
-            self.head = head
+            self.head = network.get_output_embeddings()
             axes = cast(int, backbone.description.axes)
             self.path = FastPath(self.decoder, self.head, self.template, axes)
             del network  # With it goes the vision tower.
@@ -263,7 +261,7 @@ class VLM(CaptionModel):
 
     @cached_property
     def _token_roles(self) -> Tensor:
-        return token_roles(self.template, self.roles.words, self._outputs)
+        return token_roles(self.template, self.roles.words)
 
     def describe(self) -> ModelDescription:
         facts, config = self.backbone.description, self.config

@@ -21,7 +21,7 @@ def template():
 
 def change(template, text, likeliest=" dog", roles=None, **settings):
     """What steering adds to each token after `text`, by the token's text."""
-    roles = token_roles(template, (roles or WordRoles.shipped()).words, OUTPUTS)
+    roles = token_roles(template, (roles or WordRoles.shipped()).words)
     logits = torch.full((1, OUTPUTS), -6.0)
     logits[0, template.tokenizer.encode(likeliest)[0]] = -1
     settings = DecodeConfig(**{"skeleton_gamma": 0, "attribute_gamma": 0} | settings)
