@@ -1,19 +1,16 @@
 """`--dry-run`: check data, settings and cluster, and print the plan. Nothing is written."""
 
-import contextlib
 import math
 import tempfile
-from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from raycap.config import Config, ResourceConfig
+from raycap.config import Config, DataConfig, ResourceConfig
 from raycap.config.decoding import combinations
-from raycap.data.readers import open_source, read_drafts
+from raycap.data.readers import open_source
 from raycap.data.readers.table import CaptionTable
-from raycap.data.samples import BadSample, Sample
+from raycap.data.samples import Sample
 from raycap.data.shards import DamagedShard, Shard, check_size, read_shard
-from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
 from raycap.models.vision.siglip import check_siglip
@@ -21,7 +18,7 @@ from raycap.progress import warn_of_ignored
 from raycap.runs import RunFolder
 from raycap.runtime import Capacity, Cluster, pools
 from raycap.stages.checks import check_setup, ignored_by_data
-from raycap.stages.prepare.ingest import shard_size
+from raycap.stages.prepare.ingest import Source, count_shards, open_drafts
 from raycap.storage import Location, thread_map
 from raycap.text.parsers import try_parser
 
@@ -43,29 +40,11 @@ def describe_run(
     warn_of_ignored(ignored_by_data(source), given)
     if not overwrite:
         run.refuse_other_settings(config)
-    if isinstance(source, CaptionTable):
-        entries = [record.entry for record in source.records.values()]
-        try:
-            assign_splits(entries, config.data)
-        except BadSample as error:
-            source.warnings.append(f"An image {error}.")
-        excess = source.read_stats().limit_error(source.problems, config.data.max_rejected)
-        source.warnings += [f"The run would stop: {excess}"] if excess else []
-        images, about = len(entries), ""
-        size, splits = shard_size(images, config.data), Counter(entry.split for entry in entries)
-        shards = sum(math.ceil(count / size) for count in splits.values())
-        found = f"{source.format}, {images:,} images, to be written as shards"
-    else:
-        shards = len(source.shards)
-        images, about = _count_images(source.shards, config.data.skip_damaged)
-        found = f"{shards:,} shards, read in place"
-    if config.data.drafts:
-        labelled = list(source.records.values()) if isinstance(source, CaptionTable) else []
-        drafts, account = read_drafts(config.data, labelled)
-        count, found = len(drafts.records), f"{found}; {account}"
-        images, shards = images + count, shards + math.ceil(count / shard_size(count, config.data))
-    action = "start" if not run.record.exists() else "replace" if overwrite else "resume"
-    shown = f"{about}{images:,}" if about else images
+    shards, images, is_estimate, found = _measure(source, config.data)
+    action = "start"
+    if run.record.exists():
+        action = "replace" if overwrite else "resume"
+    shown = f"about {images:,}" if is_estimate else images
     sizes = {"shards": shards, "images": shown, "cache": _cache(config, images)}
     return {
         "run": str(run.place),
@@ -78,17 +57,41 @@ def describe_run(
     }
 
 
-def _count_images(shards: list[Shard], skip_damaged: bool) -> tuple[int, str]:
-    """Without a manifest, from the first shard and the sizes of all."""
+def _measure(source: Source, config: DataConfig) -> tuple[int, int, bool, str]:
+    """The counts of shards and images, whether the latter is an estimate, and a description."""
+    drafts = open_drafts(source, config) if config.drafts else None
+    if isinstance(source, CaptionTable):
+        shards = count_shards(source, config)
+        images, is_estimate = len(source.records), False
+        if excess := source.read_stats().limit_error(source.problems, config.max_rejected):
+            source.warnings.append(f"The run would stop: {excess}")
+        found = f"{source.format}, {images:,} images, to be written as shards"
+    else:
+        shards = len(source.shards)
+        images, is_estimate = _count_images(source.shards, config.skip_damaged)
+        found = f"{shards:,} shards, read in place"
+    if drafts:
+        table, settings, summary = drafts
+        shards += count_shards(table, settings)
+        images += len(table.records)
+        found += f"; {summary}"
+    return shards, images, is_estimate, found
+
+
+def _count_images(shards: list[Shard], skip_damaged: bool) -> tuple[int, bool]:
+    """Without a manifest, the count is estimated from the first shard and the sizes of all."""
     if not skip_damaged:
         thread_map(check_size, shards)
     if all(shard.samples is not None for shard in shards):
-        return sum(shard.samples or 0 for shard in shards), ""
+        return sum(shard.samples or 0 for shard in shards), False
     sizes = thread_map(lambda shard: shard.location.info().size or 0, shards)
     for shard, size in zip(shards, sizes, strict=True):
-        with contextlib.suppress(*[DamagedShard] * skip_damaged):
+        try:
             first = sum(isinstance(item, Sample) for item in read_shard(shard))
-            return round(first * sum(sizes) / size), "about " * (len(shards) > 1)
+            return round(first * sum(sizes) / size), len(shards) > 1
+        except DamagedShard:
+            if not skip_damaged:
+                raise
     raise RaycapError(f"{shards[0].location.parent}: every shard is damaged.")
 
 
@@ -119,7 +122,8 @@ def _capacity(address: str | None, resources: ResourceConfig) -> Capacity:
 
 
 def _workers(capacity: Capacity, config: Config, shards: int, images: int) -> dict[str, str]:
-    resources, (space, _) = config.resources, config.model.search_space(config.tune, config.decode)
+    resources = config.resources
+    space, _ = config.model.search_space(config.tune, config.decode)
     planned = {
         "cluster": capacity,
         "parsers": pools.parsers(capacity, resources, config.text, shards),

@@ -201,15 +201,18 @@ class Location:
     def write_json(self, content: Any, indent: int | None = 1) -> None:
         self.write_bytes(json.dumps(content, indent=indent).encode() + b"\n")
 
+    def copy_to(self, target: "Location") -> None:
+        with self.open() as source, target.writing() as copy:
+            shutil.copyfileobj(source, copy)
+
     def copy_folder(self, target: "Location", last: str = "") -> None:
         """Copy every file; the marker named `last` goes after the others."""
         for file in sorted(self.files(), key=lambda file: file.name == last):
-            with file.open() as source, (target / file.relative_to(self)).writing() as copy:
-                shutil.copyfileobj(source, copy)
+            file.copy_to(target / file.relative_to(self))
 
     @contextlib.contextmanager
     def local_folder(self) -> Iterator[Path]:
-        """This folder on disk, for libraries that read nothing else."""
+        """This folder on disk while the block lasts, for libraries that read nothing else."""
         if self.is_local:
             yield Path(self.path)
             return

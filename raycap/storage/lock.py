@@ -14,7 +14,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -73,12 +73,30 @@ def cache_lock(cache: Location, entry: str, what: str) -> contextlib.AbstractCon
     return locked(cache / "locks" / f"{entry}.lock", on_loss=lambda: None, on_wait=say_once)
 
 
+def missing_files(files: Collection[Location]) -> set[Location]:
+    """Those of `files` that do not exist. It takes a listing a folder, and not a request a file."""
+    folders = {file.parent for file in files}
+    return set(files).difference(*(folder.children() for folder in folders))
+
+
+def fill_missing(
+    cache: Location,
+    entry: str,
+    what: str,
+    files: Collection[Location],
+    write: Callable[[set[Location]], object],
+) -> None:
+    """Call `write` with the missing `files`, if any are left once `entry` is ours to work on."""
+    if missing_files(files):
+        with cache_lock(cache, entry, what):
+            if missing := missing_files(files):
+                write(missing)
+
+
 def fill_once(cache: Location, marker: Location, what: str, write: Callable[[], object]) -> None:
     """Unless `marker` exists, call `write`, which fills the marker's folder and writes it last."""
-    if not marker.exists():
-        with cache_lock(cache, marker.parent.relative_to(cache).replace("/", "-"), what):
-            if not marker.exists():
-                write()
+    entry = marker.parent.relative_to(cache).replace("/", "-")
+    fill_missing(cache, entry, what, [marker], lambda _: write())
 
 
 def cached_folder(key: str, write: Callable[[Path], None]) -> Path:
@@ -98,7 +116,7 @@ def cached_folder(key: str, write: Callable[[Path], None]) -> Path:
 
 
 def local_copy(folder: Location, key: str) -> Path:
-    """`folder` on disk, for libraries that read nothing else. `key` must change when it does."""
+    """As `Location.local_folder`, but the copy is kept. `key` must change when `folder` does."""
     if folder.is_local:
         return Path(folder.path)
     return cached_folder(key, lambda copy: folder.copy_folder(Location.of(copy)))

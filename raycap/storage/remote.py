@@ -46,7 +46,7 @@ class RemoteStore:
         self.chunk_size = _CHUNK
         # A command's first request may have a wrong address, which should fail in seconds. Ray's
         # workers are handed only locations that their driver has reached.
-        self._known_to_answer = sys.argv[0].endswith("default_worker.py")
+        self._known_to_answer = _is_ray_worker()
         self._warned_at = 0.0
 
     def info(self, path: str) -> Info:
@@ -116,6 +116,13 @@ class RemoteStore:
         if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
             self._warned_at = time.monotonic()
             say(f"Warning: {self.root}: {message}")
+
+
+def _is_ray_worker() -> bool:
+    ray = sys.modules.get("ray")  # A worker has imported it, and no other process should have to.
+    if not (ray and ray.is_initialized()):
+        return False
+    return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
 
 
 class _ResumingFile(AbstractBufferedFile):

@@ -11,7 +11,7 @@ from raycap.data.shards.shard_set import find_shards
 from raycap.errors import RaycapError
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
-from raycap.stages.prepare.distill import read_labels
+from raycap.stages.prepare.actors import read_labels
 from raycap.stages.prepare.stage import plan, prepare, publish_encoder
 from raycap.storage import Location
 from tests.datasets import TINY_RUN, as_flags, image_bytes, plain_samples, write_tar

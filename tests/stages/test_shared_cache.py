@@ -13,7 +13,7 @@ from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.runs import RunFolder
 from raycap.runtime.pools import Capacity, Nodes
-from raycap.stages.prepare import distill, ingest
+from raycap.stages.prepare import actors, distill, ingest
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.train.stage import reuse_phases
 from raycap.storage import Location
@@ -159,7 +159,7 @@ def test_a_chunker_is_distilled_once_for_two_sets_with_the_same_sample(race, pre
     load = distill.load_parser
     monkeypatch.setattr(distill, "parser_identity", lambda *_: "teacher")
     monkeypatch.setattr(distill, "load_parser", lambda x, *rest: x == "chunker" and load(x, *rest))
-    monkeypatch.setattr(distill, "label_with_teacher", teach)
+    monkeypatch.setattr(actors, "label_with_teacher", teach)
     settings = {"text.parser": "stanza", "text.distill": 300}
     first, second, committed = race(
         lambda: prepared(settings), lambda: prepared(settings, prepared.shards[:-1]), at=3

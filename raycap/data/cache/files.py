@@ -5,8 +5,7 @@ A row group of the features file is a block, the unit in which later stages read
 
 import itertools
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -23,7 +22,6 @@ from raycap.text.decompose import Decomposition, ParsedCaption
 FORMAT_VERSION = 1
 BLOCK_ROWS = 256
 
-_BARE_COLUMNS = ("key", "file_name", "split", "fields")
 _WORDS = pa.list_(pa.string())
 _CAPTIONS_SCHEMA = pa.schema(
     {
@@ -68,8 +66,7 @@ class ShardReader:
 
     def problems(self) -> list[Problem]:
         """What was rejected, by key within the shard, as the shard may later lie elsewhere."""
-        notes = map(_read_metadata, (self._captions, self._features))
-        return [Problem(**problem) for note in notes for problem in note["problems"]]
+        return _read_problems(self._captions) + _read_problems(self._features)
 
     def rows_of_other_level(self) -> int:
         return int(_read_metadata(self._captions)["other_level"])
@@ -78,53 +75,30 @@ class ShardReader:
     def blocks(self) -> range:
         return range(self._features.num_row_groups)
 
-    def read_rows(self, block: int) -> list[int]:
-        """The rows of the captions file whose images are in that block."""
-        table = self._features.read_row_group(block, columns=["key"], use_threads=False)
-        return self._rows_of(table)
-
-    def read_features(self, block: int) -> tuple[list[int], np.ndarray]:
-        table = self._features.read_row_group(block, use_threads=False)
-        flat = np.frombuffer(table["features"].combine_chunks().buffers()[1], np.float16)
-        shape = (table.num_rows, *_read_metadata(self._features)["shape"])
-        return self._rows_of(table), flat[: np.prod(shape)].reshape(shape)
-
-    def read_parsed(self, rows: list[int]) -> list[CachedSample]:
-        columns = self._columns(rows, self._table.column_names)
-        return [_from_row(dict(zip(self._table.column_names, row, strict=True))) for row in columns]
-
-    def read_bare(self, rows: list[int], fields: bool) -> list[tuple[str, Entry]]:
-        """Keys, with just what decides a split: several times quicker than `read_parsed`."""
-        return [
-            (key, Entry("", name, [], split, json.loads(text) if fields else {}))
-            for key, name, split, text in self._columns(rows, _BARE_COLUMNS)
-        ]
-
-    def count_words(self, rows: list[int], column: str) -> Counter[str]:
-        words = self._table[column].take(pa.array(rows, pa.int64())).combine_chunks()
-        while pa.types.is_list(words.type):
-            words = words.flatten()
-        return Counter(_values(words))
-
-    def copy_captions(self, target: Location, changed: Mapping[str, CachedSample]) -> None:
-        """Copy the captions file, with the rows in `changed` in place of those of the same key."""
-        rows = self.read_parsed(list(range(self._table.num_rows)))
-        problems = [Problem(**problem) for problem in _read_metadata(self._captions)["problems"]]
-        rows = [changed.get(row.key, row) for row in rows]
-        write_captions(target, rows, problems, self.rows_of_other_level())
-
-    def _columns(self, rows: list[int], names: Sequence[str]) -> Iterator[tuple[Any, ...]]:
-        chosen = self._table.select(names).take(pa.array(rows, pa.int64()))
-        return zip(*(_values(column.combine_chunks()) for column in chosen.columns), strict=True)
-
-    def _rows_of(self, table: pa.Table) -> list[int]:
+    def read_parsed(self, block: int) -> list[CachedSample]:
+        """The captions of the images in that block, in the order of their features."""
         try:
-            return [self._row_of[key] for key in _values(table["key"].combine_chunks())]
+            rows = [self._row_of[key] for key in self._column(block, "key").to_pylist()]
         except KeyError as key:
             raise RaycapError(
                 f"{self.files.captions}: lacks the image {key} of {self.files.features}. "
                 "Delete both, and `raycap run` makes them again."
             ) from None
+        return list(map(_from_row, self._table.take(rows).to_pylist()))
+
+    def read_features(self, block: int) -> np.ndarray:
+        column = self._column(block, "features")
+        shape = (len(column), *_read_metadata(self._features)["shape"])
+        return np.ndarray(shape, np.float16, column.buffers()[1])
+
+    def copy_captions(self, target: Location, changed: Mapping[str, CachedSample]) -> None:
+        """Copy the captions file, with the rows in `changed` in place of those of the same key."""
+        rows = [changed.get(row.key, row) for row in map(_from_row, self._table.to_pylist())]
+        write_captions(target, rows, _read_problems(self._captions), self.rows_of_other_level())
+
+    def _column(self, block: int, name: str) -> pa.Array:
+        table = self._features.read_row_group(block, columns=[name], use_threads=False)
+        return table[name].combine_chunks()
 
     @cached_property
     def _captions(self) -> pq.ParquetFile:
@@ -141,7 +115,7 @@ class ShardReader:
 
     @cached_property
     def _row_of(self) -> dict[str, int]:
-        return {key: row for row, key in enumerate(_values(self._table["key"].combine_chunks()))}
+        return {key: row for row, key in enumerate(self._table["key"].to_pylist())}
 
 
 def write_captions(
@@ -181,7 +155,7 @@ def write_cosines(target: Location, cosines: Mapping[str, list[float]]) -> None:
 
 def read_cosines(place: Location) -> dict[str, list[float]]:
     table = _open(place, pa.BufferReader(place.read_bytes())).read(use_threads=False)
-    return dict(zip(*(_values(column.combine_chunks()) for column in table.columns), strict=True))
+    return {row["key"]: row["cosines"] for row in table.to_pylist()}
 
 
 def _metadata(problems: list[Problem], **more: Any) -> dict[str, str]:
@@ -189,16 +163,12 @@ def _metadata(problems: list[Problem], **more: Any) -> dict[str, str]:
     return {"raycap": json.dumps(notes | more)}
 
 
-def _values(array: pa.Array) -> list[Any]:
-    """As `to_pylist`, which is slow on nested lists. A null list comes back empty."""
-    if not pa.types.is_list(array.type):
-        return list(array.to_numpy(zero_copy_only=False).tolist())
-    inner, offsets = _values(array.values), array.offsets.to_numpy().tolist()
-    return [inner[start:end] for start, end in itertools.pairwise(offsets)]
-
-
 def _read_metadata(file: pq.ParquetFile) -> dict[str, Any]:
     return dict(json.loads(file.metadata.metadata[b"raycap"]))
+
+
+def _read_problems(file: pq.ParquetFile) -> list[Problem]:
+    return [Problem(**problem) for problem in _read_metadata(file)["problems"]]
 
 
 def _open(place: Location, file: pa.NativeFile) -> pq.ParquetFile:
@@ -227,4 +197,4 @@ def _from_row(row: dict[str, Any]) -> CachedSample:
         image_id, row["file_name"], row["captions"], row["split"], fields, [], row["tags"]
     )
     parses = list(map(Decomposition, row["skeletons"], row["attributes"]))
-    return CachedSample(row["key"], entry, parses, tuple(row["extent"]) or None)
+    return CachedSample(row["key"], entry, parses, row["extent"] and tuple(row["extent"]))

@@ -67,26 +67,23 @@ class Block:
     def read(self, reader: ShardReader | None = None) -> Samples:
         """Read the first `count` images. Blocks of one shard can share a `reader`."""
         reader = reader or ShardReader(self.files)
-        rows, features = reader.read_features(self.number)
-        chosen = self._chosen(reader, rows)
-        return Samples(reader.read_parsed([rows[i] for i in chosen]), features[chosen])
+        chosen = self._choose(reader)
+        return Samples(list(chosen.values()), reader.read_features(self.number)[list(chosen)])
 
     def read_parsed(self, reader: ShardReader | None = None) -> list[CachedSample]:
         """Read the images' captions without their features."""
-        reader = reader or ShardReader(self.files)
-        rows = reader.read_rows(self.number)
-        return reader.read_parsed([rows[i] for i in self._chosen(reader, rows)])
+        return list(self._choose(reader or ShardReader(self.files)).values())
 
-    def _chosen(self, reader: ShardReader, rows: list[int]) -> list[int]:
-        """Which of the row group's `rows` are this block's."""
+    def _choose(self, reader: ShardReader) -> dict[int, CachedSample]:
+        """This block's images, by their positions in the row group."""
         chosen = [
-            i
-            for i, (_, entry) in enumerate(reader.read_bare(rows, self.group is not None))
-            if self.split is None or self.split == _split_of(entry, self.rule, self.group)
-        ][: self.count]
+            (position, sample)
+            for position, sample in enumerate(reader.read_parsed(self.number))
+            if self.split is None or self.split == _split_of(sample.entry, self.rule, self.group)
+        ]
         if len(chosen) < self.count:
             raise RaycapError(f"{self.files.features}: holds fewer images than when indexed.")
-        return chosen
+        return dict(chosen[: self.count])
 
 
 @dataclass
@@ -101,7 +98,7 @@ class DatasetIndex:
     # In the training split: of each part, of tags, and of `forms`, which an older index lacks.
     word_counts: dict[str, dict[str, int]]
     problems: list[Problem]
-    other_level: int = 0  # Images that lack the model's level of text.
+    other_level: int = 0  # How many images lack the model's level of text.
 
     def blocks(self, split: str | None) -> list[Block]:
         found = []
@@ -175,8 +172,7 @@ def split_hashes(files: ShardFiles, group: str | None) -> tuple[np.ndarray, set[
     """The hashes of the images that validation and test may be carved from, and stated splits."""
     reader = ShardReader(files)
     pool, stated = [], set()
-    rows = [row for block in reader.blocks for row in reader.read_rows(block)]
-    for _, entry in reader.read_bare(rows, group is not None):
+    for entry in (row.entry for block in reader.blocks for row in reader.read_parsed(block)):
         stated.add(entry.split)
         if entry.split in (None, "train"):
             with contextlib.suppress(BadSample):  # `shard_stats` reports it.
@@ -199,24 +195,23 @@ class ShardStats:
 
 def shard_stats(files: ShardFiles, rule: SplitRule, group: str | None) -> ShardStats:
     reader = ShardReader(files)
-    training = []
     result = ShardStats(problems=reader.problems(), other_level=reader.rows_of_other_level())
-    for rows in map(reader.read_rows, reader.blocks):
-        counts: Counter[str] = Counter()
-        for row, (key, entry) in zip(rows, reader.read_bare(rows, group is not None), strict=True):
-            split = _split_of(entry, rule, group)
+    training = []
+    for block in reader.blocks:
+        counts = Counter[str]()
+        for row in reader.read_parsed(block):
+            split = _split_of(row.entry, rule, group)
             if split is None:
-                result.problems.append(Problem(key, f"has no field '{group}' (data.group)"))
+                result.problems.append(Problem(row.key, f"has no field '{group}' (data.group)"))
                 continue
             counts[split] += 1
             if split == "train":
                 training.append(row)
         result.blocks.append(dict(counts))
-    result.skeleton = reader.count_words(training, "skeletons")
-    del result.skeleton[FULL_STOP]
-    result.attributes = reader.count_words(training, "attributes")
-    result.tags = reader.count_words(training, "tags")
-    captions = (caption for row in reader.read_parsed(training) for caption in row.captions)
+    captions = [caption for row in training for caption in row.captions]
+    result.skeleton.update(word for x in captions for word in x.parts.skeleton if word != FULL_STOP)
+    result.attributes.update(word for x in captions for some in x.parts.attributes for word in some)
+    result.tags.update(tag for row in training for tag in row.entry.tags)
     result.forms = count_forms(align(x.text, x.parts.words()) for x in captions)
     return result
 

@@ -150,9 +150,9 @@ def read_manifest(folder: Location) -> ShardSet:
         shards = [_listed_shard(folder, row) for row in manifest["shards"]]
         problems = [Problem(**row) for row in manifest["problems"]]
         stats = ReadStats(**manifest["account"]) if manifest.get("account") else None
+        return ShardSet(shards, problems, list(manifest["warnings"]), stats)
     except (KeyError, TypeError, AttributeError) as error:
         raise RaycapError(f"{folder / MANIFEST}: damaged ({error!r}). Ingest again.") from error
-    return ShardSet(shards, problems, list(manifest.get("warnings", [])), stats)
 
 
 def _listed_shard(folder: Location, row: dict) -> Shard:

@@ -1,5 +1,6 @@
 """The actors of `prepare`. Each takes a shard, and commits one file for it."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -28,12 +29,15 @@ from raycap.data.samples import (
 )
 from raycap.data.shards import Shard, read_shard
 from raycap.machine import keep_freed_memory
-from raycap.runtime import Pool
-from raycap.stages.prepare.distill import read_labels
+from raycap.migrations import read_stored, write_stored
+from raycap.progress import Progress
+from raycap.runtime import ActorStep, Cluster, Pool
 from raycap.storage import Location
 from raycap.storage.lock import local_copy
 from raycap.text.decompose import decompose
+from raycap.text.distill import Example, label_with_teacher
 from raycap.text.parsers import Parser
+from raycap.text.tokens import tokenize
 
 _PIXELS_PER_THREAD = 4 * 224 * 224
 _MAX_BATCH = 128
@@ -46,10 +50,41 @@ class ShardJob:
     labels: Location | None = None  # A teacher's parses of the shard's first captions.
 
 
-@dataclass(frozen=True)
-class ScoreJob:
-    shard: Shard
-    cosines: Location
+def run_jobs(
+    name: str, jobs: list[ShardJob], steps: list[ActorStep], cluster: Cluster, whole: bool = True
+) -> None:
+    """Progress is in images if the actors read `whole` shards, and their sizes are known."""
+    cluster.require_shared(jobs[0].shard.location)
+    counted = whole and all(job.shard.samples for job in jobs)
+    total = sum(job.shard.samples or 0 for job in jobs) if counted else len(jobs)
+    with Progress(name, total, "images" if counted else "shards") as progress:
+        for job in cluster.actors(name, jobs, *steps):
+            progress.advance(job.shard.samples if counted else 1)
+
+
+class LabelCaptions:
+    """Stores a teacher's parses of a shard's first `count` captions."""
+
+    def __init__(self, load: Callable[[], Parser], level: str, count: int) -> None:
+        self.teacher, self.level, self.count = load(), level, count
+
+    def __call__(self, job: ShardJob) -> ShardJob:
+        assert job.labels
+        captions = (
+            (str(sample.entry.image_id), tokenize(text))
+            for sample in _samples(job.shard)
+            for text in sentences_to_parse(sample.entry, self.level)
+        )
+        examples = list(label_with_teacher(self.teacher, itertools.islice(captions, self.count)))
+        write_stored(job.labels, {"examples": examples}, indent=None)
+        return job
+
+
+def read_labels(file: Location) -> list[Example]:
+    return [
+        Example(image, tokens, words, [(start, end) for start, end in phrases])
+        for image, tokens, words, phrases in read_stored(file)["examples"]
+    ]
 
 
 class ParseCaptions:
@@ -102,25 +137,18 @@ class EncodeImages:
         return job
 
     def _encode(self, shard: Shard, problems: list[Problem]) -> Iterator[tuple[str, np.ndarray]]:
-        samples = (item for item in read_shard(shard) if isinstance(item, Sample))
-        files = read_ahead(sample_batches(samples, self.batch_size))
-        for keys, pixels in read_ahead(self._decoded(files, problems)):
+        files = read_ahead(sample_batches(_samples(shard), self.batch_size))
+        decoded = (self._decode(batch, problems) for batch in files)
+        for pixels in read_ahead(filter(None, decoded)):
             with self.device_in_use:
-                features = self.encoder.encode(pixels)
-            yield from zip(keys, features, strict=True)
+                features = self.encoder.encode(list(pixels.values()))
+            yield from zip(pixels, features, strict=True)
 
-    def _decoded(
-        self, batches: Iterator[list[Sample]], problems: list[Problem]
-    ) -> Iterator[tuple[list[str], list[np.ndarray]]]:
-        for batch in batches:
-            usable = {}
-            for sample, result in zip(batch, self.map(self._pixels, batch), strict=True):
-                if isinstance(result, Problem):
-                    problems.append(result)
-                else:
-                    usable[sample.key] = result
-            if usable:
-                yield list(usable), list(usable.values())
+    def _decode(self, batch: list[Sample], problems: list[Problem]) -> dict[str, np.ndarray]:
+        """The pixels of the usable images, by their keys. The others are added to `problems`."""
+        results = dict(zip((x.key for x in batch), self.map(self._pixels, batch), strict=True))
+        problems += [result for result in results.values() if isinstance(result, Problem)]
+        return {key: x for key, x in results.items() if not isinstance(x, Problem)}
 
     def _pixels(self, sample: Sample) -> np.ndarray | Problem:
         try:
@@ -132,17 +160,23 @@ class EncodeImages:
 class ScoreCaptions:
     """Scores all of a shard's captions, so that other splits or shares need no new scores."""
 
-    def __init__(self, model: Location, identity: str, level: str, pool: Pool) -> None:
+    def __init__(self, model: Location, key: str, level: str, out: Location, pool: Pool) -> None:
         from raycap.models.devices import setup_device
         from raycap.models.vision.siglip import SiglipScorer
 
         device = setup_device(pool.gpus > 0, pool.threads)
-        self.scorer = SiglipScorer(local_copy(model, identity), device)
+        self.scorer = SiglipScorer(local_copy(model, key), device)
         self.texts_of = partial(texts_at, level=level)
+        self.out = out
 
-    def __call__(self, job: ScoreJob) -> ScoreJob:
-        if not job.cosines.exists():
+    def __call__(self, job: ShardJob) -> ShardJob:
+        target = self.out / job.files.captions.name
+        if not target.exists():
             scored = self.scorer.score(read_shard(job.shard), self.texts_of)
             usable = (item for item in scored if not isinstance(item, Problem))
-            write_cosines(job.cosines, {sample.key: cosines for sample, cosines in usable})
+            write_cosines(target, {sample.key: cosines for sample, cosines in usable})
         return job
+
+
+def _samples(shard: Shard) -> Iterator[Sample]:
+    return (item for item in read_shard(shard) if isinstance(item, Sample))

@@ -1,7 +1,6 @@
 """`text.distill`: a slow parser parses a sample, and a chunker trained on that parses the rest."""
 
 import hashlib
-import itertools
 import math
 import tempfile
 from collections.abc import Callable
@@ -11,16 +10,16 @@ from pathlib import Path
 from typing import Self
 
 from raycap.config import TextConfig
-from raycap.data.samples import Sample, sentences_to_parse
-from raycap.data.shards import Shard, read_shard
+from raycap.data.shards import Shard
 from raycap.migrations import read_stored, write_stored
-from raycap.progress import Progress, say
+from raycap.progress import say
 from raycap.runtime import ActorStep, Cluster
+from raycap.stages.prepare.actors import LabelCaptions, ShardJob, read_labels, run_jobs
 from raycap.storage import Location, fingerprint, thread_map
+from raycap.storage.lock import missing_files
 from raycap.text.chunker import write_model
-from raycap.text.distill import Example, label_with_teacher, train_and_measure
+from raycap.text.distill import train_and_measure
 from raycap.text.parsers import Parser, load_parser, parser_identity
-from raycap.text.tokens import tokenize
 
 _KEY_VERSION = 1
 # Fewer would not repay opening the shard, and more would sample fewer shards.
@@ -28,18 +27,10 @@ _CAPTIONS_PER_SHARD = 128
 
 
 @dataclass(frozen=True)
-class LabelTask:
-    """The first captions of one shard, and the file for the teacher's parses of them."""
-
-    shard: Shard
-    captions: int
-    file: Location
-
-
-@dataclass(frozen=True)
 class Distillation:
     folder: Location
-    tasks: list[LabelTask]
+    labels: dict[Shard, Location]  # The sampled shards, and the files for the teacher's parses.
+    captions_per_shard: int
 
     @classmethod
     def plan(cls, shards: list[Shard], text: TextConfig, level: str, cache: Location) -> Self:
@@ -51,8 +42,8 @@ class Distillation:
         share = math.ceil(text.distill / count)
         names = thread_map(Shard.identity, chosen)
         folder = cache / "chunkers" / fingerprint(_KEY_VERSION, teacher, names, share, level)
-        pairs = zip(chosen, names, strict=True)
-        return cls(folder, [LabelTask(x, share, folder / f"lessons/{n}.json") for x, n in pairs])
+        files = [folder / "lessons" / f"{name}.json" for name in names]
+        return cls(folder, dict(zip(chosen, files, strict=True)), share)
 
     @property
     def chunker(self) -> Location:
@@ -63,17 +54,14 @@ class Distillation:
         """How often the chunker agrees with its teacher. This file is written last."""
         return self.folder / "agreement.json"
 
-    def run(self, text: TextConfig, level: str, cluster: Cluster) -> None:
+    def run(self, jobs: list[ShardJob], text: TextConfig, level: str, cluster: Cluster) -> None:
         capacity = cluster.start()
-        done = set((self.folder / "lessons").children())
-        if pending := [task for task in self.tasks if task.file not in done]:
-            cluster.require_shared(pending[0].shard.location)
+        unlabelled = missing_files(self.labels.values())
+        if pending := [job for job in jobs if job.labels in unlabelled]:
             pool = capacity.pool(cluster.resources.parsers, len(pending), threaded=False)
             say(f"distill: parsing up to {text.distill:,} captions with {text.parser} on {pool}")
-            step = ActorStep(partial(LabelCaptions, parser_loader(text), level), pool)
-            with Progress("distill", len(pending), "shards") as progress:
-                for _ in cluster.actors("distill", pending, step):
-                    progress.advance()
+            build = partial(LabelCaptions, parser_loader(text), level, self.captions_per_shard)
+            run_jobs("distill", pending, [ActorStep(build, pool)], cluster, whole=False)
         say("distill: training the chunker")
         (figures,) = cluster.tasks("train-chunker", [self], lambda work: [work._train()])
         write_stored(self.agreement, {"teacher": text.parser} | figures)
@@ -86,28 +74,12 @@ class Distillation:
         )
 
     def _train(self) -> dict[str, float]:
-        examples = [example for task in self.tasks for example in read_labels(task.file)]
+        examples = [example for file in self.labels.values() for example in read_labels(file)]
         model, figures = train_and_measure(examples, "The sample of text.distill")
         with tempfile.TemporaryDirectory() as staging:
             write_model(model, Path(staging, self.chunker.name))
             Location(staging).copy_folder(self.chunker.parent)
         return figures
-
-
-class LabelCaptions:
-    def __init__(self, load: Callable[[], Parser], level: str) -> None:
-        self.teacher = load()
-        self.level = level
-
-    def __call__(self, task: LabelTask) -> None:
-        samples = (item for item in read_shard(task.shard) if isinstance(item, Sample))
-        captions = (
-            (str(sample.entry.image_id), tokenize(text))
-            for sample in samples
-            for text in sentences_to_parse(sample.entry, self.level)
-        )
-        examples = list(label_with_teacher(self.teacher, itertools.islice(captions, task.captions)))
-        write_stored(task.file, {"examples": examples}, indent=None)
 
 
 def parser_loader(text: TextConfig) -> Callable[[], Parser]:
@@ -128,11 +100,3 @@ def publish_chunker(file: Location, cache: Location) -> Location:
 def load_chunker(chunker: Location) -> Parser:
     with chunker.parent.local_folder() as folder:
         return load_parser("chunker", str(folder / chunker.name))
-
-
-def read_labels(file: Location) -> list[Example]:
-    rows = read_stored(file)["examples"]
-    return [
-        Example(image, tokens, words, [(start, end) for start, end in phrases])
-        for image, tokens, words, phrases in rows
-    ]

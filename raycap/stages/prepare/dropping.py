@@ -5,7 +5,6 @@ write each shard's captions again. Only those files and the index depend on the 
 """
 
 import itertools
-import shutil
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from raycap.config import AuditConfig
-from raycap.data.cache import DatasetIndex, ShardFiles
+from raycap.data.cache import DatasetIndex
 from raycap.data.cache.files import FORMAT_VERSION
 from raycap.data.cache.filtering import BINS_PER_UNIT, Dropped, ShardFilter, lowest_kept_bin
 from raycap.data.samples import Problem
@@ -22,10 +21,10 @@ from raycap.migrations import read_stored, write_stored
 from raycap.models.vision.siglip import download_siglip, siglip_files, siglip_identity
 from raycap.progress import say
 from raycap.runtime import ActorStep, Cluster, pools
-from raycap.stages.prepare.actors import ScoreCaptions, ScoreJob
-from raycap.stages.prepare.stage import PreparePlan, are_missing, build_index, run_jobs
+from raycap.stages.prepare.actors import ScoreCaptions, ShardJob, run_jobs
+from raycap.stages.prepare.stage import PreparePlan, write_index
 from raycap.storage import Location, fingerprint
-from raycap.storage.lock import cache_lock, fill_once
+from raycap.storage.lock import fill_missing, fill_once
 from raycap.text.boilerplate import RULES_VERSION
 
 _SUMMARY = "dropped.json"
@@ -78,16 +77,9 @@ class CaptionFilter:
         folder = self._folder(work)
         cosines = work.cache / "cosines" / f"v{FORMAT_VERSION}-{work.model.level}-{self.identity}"
         filters = {}
-        for files, blocks in itertools.groupby(index.blocks("train"), lambda block: block.files):
-            name = files.captions.name
-            filters[files] = ShardFilter(list(blocks), cosines / name, folder / name)
-        needed = [folder / _SUMMARY, *(one.target for one in filters.values())]
-        unfiltered = any(are_missing(needed))
-        if unfiltered:
-            self._score(work, filters, cluster)
-            with cache_lock(work.cache, folder.name, "the same filtered captions"):
-                if any(are_missing(needed)):
-                    self._filter(list(filters.values()), folder, cluster)
+        for shard, blocks in itertools.groupby(index.blocks("train"), lambda block: block.files):
+            name = shard.captions.name
+            filters[shard] = ShardFilter(list(blocks), cosines / name, folder / name)
         jobs = [
             replace(job, files=replace(job.files, captions=filters[job.files].target))
             if job.files in filters
@@ -95,22 +87,29 @@ class CaptionFilter:
             for job in work.jobs
         ]
         kept = replace(work, key=self.key(work), jobs=jobs)
-        if unfiltered or not DatasetIndex.place(work.cache, kept.key).exists():
-            build_index(kept, index.rule, cluster).save(work.cache)
+        filtered = [folder / _SUMMARY, *(one.target for one in filters.values())]
+
+        def write(missing: set[Location]) -> None:
+            if missing.intersection(filtered):
+                self._score(work, [x for x in work.jobs if x.files in filters], cosines, cluster)
+                self._filter(list(filters.values()), folder, cluster)
+            write_index(kept, index.rule, cluster)
+
+        files = [*filtered, DatasetIndex.place(work.cache, kept.key)]
+        fill_missing(work.cache, folder.name, "the same filtered captions", files, write)
         stored = read_stored(folder / _SUMMARY)
         dropped = Dropped(**stored["dropped"])
         summary = DropSummary(folder, stored["scored"], stored["threshold"], dropped)
         return DatasetIndex.load(work.cache, kept.key), summary
 
-    def publish(self, cache: Location) -> Location:
+    def _publish(self, cache: Location) -> Location:
         """Put the model where every node reads it, so that only the driver needs the hub."""
         folder = cache / "scorers" / self.identity
         marker = folder / "config.json"
 
         def copy() -> None:
             for file in sorted(siglip_files(self.model), key=lambda x: x.name == marker.name):
-                with file.open("rb") as source, (folder / file.name).writing() as target:
-                    shutil.copyfileobj(source, target)
+                Location.of(file).copy_to(folder / file.name)
 
         fill_once(cache, marker, "the same SigLIP model", copy)
         return folder
@@ -123,24 +122,22 @@ class CaptionFilter:
         return work.cache / "captions" / f"v{FORMAT_VERSION}-kept-{key}"
 
     def _score(
-        self, work: PreparePlan, filters: dict[ShardFiles, ShardFilter], cluster: Cluster
+        self, work: PreparePlan, jobs: list[ShardJob], out: Location, cluster: Cluster
     ) -> None:
-        jobs = [
-            ScoreJob(x.shard, filters[x.files].cosines) for x in work.jobs if x.files in filters
-        ]
-        files = [job.cosines for job in jobs]
-        entry = f"cosines-{fingerprint(sorted(file.name for file in files))}"
-        with cache_lock(work.cache, entry, "the scores of the same shards"):
-            pending = list(itertools.compress(jobs, are_missing(files)))
-            if not pending:
-                return
+        by_file = {out / job.files.captions.name: job for job in jobs}
+
+        def score(missing: set[Location]) -> None:
+            pending = [job for file, job in by_file.items() if file in missing]
             size = sum(file.stat().st_size for file in siglip_files(self.model))
             capacity = replace(cluster.start(), worker_memory=process_memory(size))
             pool = pools.encoders(capacity, cluster.resources, len(pending))
-            model = Location.of(self.model) if cluster.one_node else self.publish(work.cache)
+            model = Location.of(self.model) if cluster.one_node else self._publish(work.cache)
             say(f"audit: scoring {len(pending):,} shards on {pool}")
-            build = partial(ScoreCaptions, model, self.identity, work.model.level, pool)
+            build = partial(ScoreCaptions, model, self.identity, work.model.level, out, pool)
             run_jobs("audit", pending, [ActorStep(build, pool)], cluster)
+
+        entry = f"cosines-{fingerprint(sorted(job.files.captions.name for job in jobs))}"
+        fill_missing(work.cache, entry, "the scores of the same shards", by_file, score)
 
     def _filter(self, filters: list[ShardFilter], folder: Location, cluster: Cluster) -> None:
         histogram = Counter[int]()

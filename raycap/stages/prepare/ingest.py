@@ -57,6 +57,7 @@ _ROW = np.dtype(
 )
 _CONTENT_HASHES = ["key", "image", "text"]
 
+Source = ShardSet | CaptionTable
 # Reads the samples of one shard. For a Dataset it is pickled, and called in a task.
 _Reader = Callable[[], Iterable[Sample]]
 
@@ -87,11 +88,10 @@ def ingest(data: str, out: Location, config: DataConfig, overwrite: bool = False
 
 
 def ensure_shards(
-    source: ShardSet | CaptionTable, cache: Location, config: DataConfig, map_fn: MapFn = thread_map
+    source: Source, cache: Location, config: DataConfig, map_fn: MapFn = thread_map
 ) -> ShardSet:
     """Return existing shards as they are, or ingest a caption table into the cache."""
-    labelled = list(source.records.values()) if isinstance(source, CaptionTable) else []
-    drafts = _ingest_drafts(cache, config, labelled)
+    drafts = _ingest_drafts(source, cache, config)
     if isinstance(source, CaptionTable):
         source = _cache_table(source, cache, config)
     elif config.skip_damaged:
@@ -107,7 +107,7 @@ def ingest_dataset(dataset: Any, run: RunFolder, config: DataConfig, cluster: Cl
     Tasks check the rows and spool them into the storage. The driver sorts their hashes, and more
     tasks write the shards. It sees no image and no caption, and so needs about 200 bytes a row.
     """
-    drafts = _ingest_drafts(run.cache, config, [])
+    drafts = _ingest_drafts(None, run.cache, config)
     cluster.start()
     say("ingest: reading the Dataset")
     run.spool.remove()
@@ -125,9 +125,20 @@ def ingest_dataset(dataset: Any, run: RunFolder, config: DataConfig, cluster: Cl
     return ShardSet(found.shards, survey.problems, read_stats=survey.read_stats).joined(drafts)
 
 
-def shard_size(images: int, config: DataConfig) -> int:
+def count_shards(table: CaptionTable, config: DataConfig) -> int:
+    """How many shards a table with usable images becomes. This gives its records their splits."""
+    return len(_cut_into_shards(_by_split(table, config), config))
+
+
+def _cut_into_shards(images: Mapping[str, Any], config: DataConfig) -> list[tuple[str, str, Any]]:
+    """Each shard's name and split, and its slice of that split's sequence of images."""
     # Small shards keep small sets parallel; large ones keep listings of large sets short.
-    return config.shard_size or min(max(images // 1000, 128), 2048)
+    size = config.shard_size or min(max(sum(map(len, images.values())) // 1000, 128), 2048)
+    return [
+        (f"{split}/{start // size:06}.tar", split, members[start : start + size])
+        for split, members in images.items()
+        for start in range(0, len(members), size)
+    ]
 
 
 def _write_shards(
@@ -144,19 +155,14 @@ def _write_shards(
     The images must be in the order of their `_sample_key`, a hash, so that each shard is a fair
     sample even where the source is sorted by subject. `report` has the rest of the manifest.
     """
-    total = sum(map(len, images.values()))
-    size = shard_size(total, config)
-    jobs = [
-        (out / f"{split}/{start // size:06}.tar", split, reader_of(members[start : start + size]))
-        for split, members in images.items()
-        for start in range(0, len(members), size)
-    ]
+    pieces = _cut_into_shards(images, config)
+    jobs = [(out / name, split, reader_of(members)) for name, split, members in pieces]
     if cluster:
         shards = cluster.tasks("ingest", jobs, lambda job: [_write_one(job)])
     else:
         shards = map(_write_one, jobs)
     written = replace(report, shards=[])
-    with Progress("ingest", total, "images") as progress:
+    with Progress("ingest", sum(map(len, images.values())), "images") as progress:
         for shard in shards:
             written.shards.append(shard)
             progress.advance(shard.samples)
@@ -199,14 +205,21 @@ def _intact_shards(out: Location) -> ShardSet | None:
 # Caption tables
 
 
-def _ingest_drafts(cache: Location, config: DataConfig, labelled: list[Record]) -> ShardSet:
+def open_drafts(source: Source | None, config: DataConfig) -> tuple[CaptionTable, DataConfig, str]:
+    """`data.drafts` less the images of `source`, the settings that ingest them, and a summary."""
+    labelled = list(source.records.values()) if isinstance(source, CaptionTable) else []
+    table, summary = read_drafts(config, labelled)
+    # No validation or test image is taken from them.
+    return table, config.model_copy(update={"val": None, "test": None}), summary
+
+
+def _ingest_drafts(source: Source | None, cache: Location, config: DataConfig) -> ShardSet:
     """`data.drafts` get separate shards, so that the others keep their cached features."""
     if not config.drafts:
         return ShardSet([])
-    table, summary = read_drafts(config, labelled)
+    table, settings, summary = open_drafts(source, config)
     say(f"data: {summary}")
-    # No validation or test image is taken from them.
-    return _cache_table(table, cache, config.model_copy(update={"val": None, "test": None}))
+    return _cache_table(table, cache, settings)
 
 
 def _cache_table(table: CaptionTable, cache: Location, config: DataConfig) -> ShardSet:
@@ -239,8 +252,8 @@ def _write_table(
     """With `clear`, earlier shards in `out` are removed, but only once the checks have passed."""
     with tempfile.TemporaryFile() as spool:  # It holds the images from inside Parquet files.
         check_images(table, list(table.records.values()), spool)
-        records = sorted(split_records(table, config), key=lambda x: _sample_key(x.entry))
-        if not records:
+        images = _by_split(table, config)
+        if not table.records:
             last = table.problems[-1]
             cause = f"{table.file}: no usable image. {last.where}: {last.cause}."
             raise TooManyRejects(cause, table.problems)
@@ -248,8 +261,12 @@ def _write_table(
         _within_reject_limit(report, table, config)
         if clear:
             _clear(out)
-        images = {s: [x for x in records if x.entry.split == s] for s in (*SPLITS, DRAFT)}
         return _write_shards(out, key, images, lambda x: partial(_read_records, x), config, report)
+
+
+def _by_split(table: CaptionTable, config: DataConfig) -> dict[str, list[Record]]:
+    records = sorted(split_records(table, config), key=lambda x: _sample_key(x.entry))
+    return {split: [x for x in records if x.entry.split == split] for split in (*SPLITS, DRAFT)}
 
 
 def _clear(out: Location) -> None:

@@ -1,11 +1,8 @@
 """Prepare: shards stream through parser actors and encoder actors into the cache."""
 
-from array import array
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
 
 import numpy as np
 
@@ -19,12 +16,12 @@ from raycap.data.splits import SplitRule, make_rule
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
 from raycap.models.vision.encoder import DESCRIPTION, EncoderDescription, ImageEncoder
-from raycap.progress import Progress, say
+from raycap.progress import say
 from raycap.runtime import ActorStep, Cluster, pools
 from raycap.stages.prepare import distill
-from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ScoreJob, ShardJob
+from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ShardJob, run_jobs
 from raycap.storage import Location, fingerprint, thread_map
-from raycap.storage.lock import cache_lock, fill_once
+from raycap.storage.lock import fill_missing, fill_once
 from raycap.text.parsers import parser_identity
 
 
@@ -68,7 +65,7 @@ def plan(
     distillation, labels = None, {}
     if text.distill:
         distillation = distill.Distillation.plan(shards, text, model.level, cache)
-        labels = {task.shard: task.file for task in distillation.tasks}
+        labels = distillation.labels
         parser = fingerprint(distillation.folder.name)
     else:
         parser = fingerprint(parser_identity(*text.parser_arguments))
@@ -86,66 +83,43 @@ def plan(
 def prepare(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
     captions = [job.files.captions for job in work.jobs]
     features = [job.files.features for job in work.jobs]
-    if not _is_indexed(work) or any(are_missing(captions)) or any(are_missing(features)):
-        # By the shards alone: runs with another parser share features, and vice versa.
-        shards = fingerprint(sorted(file.name for file in features))
-        with cache_lock(
-            work.cache, f"prepare-{shards}", "captions and features of the same shards"
-        ):
-            _fill_cache(work, cluster)
-    return DatasetIndex.load(work.cache, work.key)
+    files = [*captions, *features, DatasetIndex.place(work.cache, work.key)]
+    # By the shards alone: runs with another parser share features, and vice versa.
+    entry = f"prepare-{fingerprint(sorted(file.name for file in features))}"
+    what = "captions and features of the same shards"
+    fill_missing(work.cache, entry, what, files, partial(_fill_cache, work, cluster))
+    found = DatasetIndex.load(work.cache, work.key)
+    if work.text.written and "forms" not in found.word_counts:
+        # An index from before spellings were counted is built again if the run needs them.
+        return write_index(work, found.rule, cluster)
+    return found
 
 
-def _fill_cache(work: PreparePlan, cluster: Cluster) -> None:
-    unparsed = are_missing([job.files.captions for job in work.jobs])
-    unencoded = are_missing([job.files.features for job in work.jobs])
-    pending = [job for job, *gaps in zip(work.jobs, unparsed, unencoded, strict=True) if any(gaps)]
-    if work.distillation and any(unparsed):
-        distil = partial(work.distillation.run, work.text, work.model.level, cluster)
+def _fill_cache(work: PreparePlan, cluster: Cluster, missing: set[Location]) -> None:
+    unparsed = sum(job.files.captions in missing for job in work.jobs)
+    unencoded = sum(job.files.features in missing for job in work.jobs)
+    if work.distillation and unparsed:
+        distil = partial(work.distillation.run, work.jobs, work.text, work.model.level, cluster)
         fill_once(work.cache, work.distillation.agreement, "the same chunker", distil)
         say(work.distillation.report())
-    if pending:
-        steps = actor_steps(work, cluster, sum(unparsed), sum(unencoded))
-        run_jobs("prepare", pending, steps, cluster)
-    if not _is_indexed(work):
-        build_index(work, _split_rule(work.jobs, work.data, cluster), cluster).save(work.cache)
-
-
-def run_jobs(
-    name: str, jobs: Sequence[ShardJob | ScoreJob], steps: list[ActorStep], cluster: Cluster
-) -> None:
-    cluster.require_shared(jobs[0].shard.location)
-    counted = all(job.shard.samples for job in jobs)
-    total = sum(job.shard.samples or 0 for job in jobs) if counted else len(jobs)
-    with Progress(name, total, "images" if counted else "shards") as progress:
-        for job in cluster.actors(name, jobs, *steps):
-            progress.advance(job.shard.samples if counted else 1)
-
-
-def _is_indexed(work: PreparePlan) -> bool:
-    if not DatasetIndex.place(work.cache, work.key).exists():
-        return False
-    # An index from before spellings were counted is built again if the run needs them.
-    return not work.text.written or "forms" in DatasetIndex.load(work.cache, work.key).word_counts
+    if pending := [x for x in work.jobs if {x.files.captions, x.files.features} & missing]:
+        run_jobs("prepare", pending, actor_steps(work, cluster, unparsed, unencoded), cluster)
+    if DatasetIndex.place(work.cache, work.key) in missing:
+        write_index(work, _split_rule(work.jobs, work.data, cluster), cluster)
 
 
 def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
     """The validation or test images, in a form that is quick to read again."""
-    planned = plan_compaction(index, split)
+    planned = {one.files.features: one for one in plan_compaction(index, split)}
     if not planned:
         return index.blocks(split)
-    files = [one.files.features for one in planned]
-    if any(are_missing(files)):
-        with cache_lock(files[0].parent, split, f"the same {split} images"):
-            if missing := list(compress(planned, are_missing(files))):
-                list(cluster.map(f"gather-{split}", Compaction.write, missing))
-    return [one.block for one in planned]
 
+    def write(missing: set[Location]) -> None:
+        list(cluster.map(f"gather-{split}", Compaction.write, [planned[file] for file in missing]))
 
-def are_missing(files: Sequence[Location]) -> list[bool]:
-    """Whether each file of one folder is absent. It takes one listing, not a request a file."""
-    present = set(files[0].parent.children())
-    return [file not in present for file in files]
+    folder = next(iter(planned)).parent
+    fill_missing(folder, split, f"the same {split} images", planned, write)
+    return [one.block for one in planned.values()]
 
 
 def actor_steps(
@@ -174,7 +148,7 @@ def actor_steps(
     return steps
 
 
-def build_index(work: PreparePlan, rule: SplitRule, cluster: Cluster) -> DatasetIndex:
+def write_index(work: PreparePlan, rule: SplitRule, cluster: Cluster) -> DatasetIndex:
     files = [job.files for job in work.jobs]
     group = work.data.group
     counts, problems = [], []
@@ -193,9 +167,11 @@ def build_index(work: PreparePlan, rule: SplitRule, cluster: Cluster) -> Dataset
         raise RaycapError(f"{work.jobs[0].shard.location.parent}: no usable sample.{example}")
     shape = EncoderDescription.read(work.encoder).shape
     words = {name: dict(total) for name, total in totals.items()}
-    return DatasetIndex(
+    built = DatasetIndex(
         work.key, files, counts, rule, group, work.encoder, shape, words, problems, other_level
     )
+    built.save(work.cache)
+    return built
 
 
 def _split_rule(jobs: list[ShardJob], data: DataConfig, cluster: Cluster) -> SplitRule:
@@ -203,8 +179,5 @@ def _split_rule(jobs: list[ShardJob], data: DataConfig, cluster: Cluster) -> Spl
         return SplitRule()
     files = [job.files for job in jobs]
     found = cluster.map("splits", partial(index.split_hashes, group=data.group), files)
-    pool, stated = array("q"), set()
-    for hashes, splits in found:
-        pool.frombytes(hashes.tobytes())
-        stated |= splits
-    return make_rule(np.frombuffer(pool, np.int64), stated, data)
+    hashes, stated = zip(*found, strict=True)
+    return make_rule(np.concatenate(hashes), set().union(*stated), data)
