@@ -74,10 +74,6 @@ class EpochSampler:
         starts = np.cumsum([0, *(block.count for block in ordered)])
         return cls(ordered, starts, BatchLayout(int(starts[-1]), batch_size), (seed, epoch))
 
-    @property
-    def steps(self) -> int:
-        return self.layout.steps
-
     def tasks(
         self,
         rank: int,
@@ -95,15 +91,14 @@ class EpochSampler:
             images = BLOCK_ROWS * min(PARTITIONS, batch_size)
             images *= min(max(_TASK_BYTES // (images * image_bytes), 1), _MAX_BLOCKS_PER_PARTITION)
         length = max(images // batch_size, 1)
-        steps = range(first_step, self.steps)
+        steps = range(first_step, self.layout.steps)
         return [self._task(steps[n : n + length], slots) for n in range(0, len(steps), length)]
 
     def _task(self, steps: range, slots: np.ndarray) -> "ReadTask":
         positions = np.concatenate([self.layout.positions(step, slots) for step in steps])
         numbers = np.unique(np.searchsorted(self.starts, positions, side="right") - 1)
         blocks = {number: self.blocks[number] for number in numbers.tolist()}
-        span = range(slots[0], slots[-1] + 1) if len(slots) else range(0)
-        return ReadTask(blocks, self.starts[numbers].tolist(), self.layout, steps, span, self.seed)
+        return ReadTask(blocks, self.starts[numbers].tolist(), self.layout, steps, slots, self.seed)
 
 
 @dataclass(frozen=True)
@@ -114,12 +109,12 @@ class ReadTask:
     starts: list[int]  # The first position of each in the sequence.
     layout: BatchLayout
     steps: range
-    slots: range
+    slots: np.ndarray
     seed: tuple[int, int]
 
     def read(self, pixels: "PixelLoader | None" = None) -> Iterator[Samples | None]:
         """The images of each step, or None where this worker has none."""
-        by_step = [self.layout.positions(step, np.array(self.slots, int)) for step in self.steps]
+        by_step = [self.layout.positions(step, self.slots) for step in self.steps]
         wanted = np.concatenate(by_step)
         loaded = {}
         readers = with_readers(self.blocks.values())
@@ -210,7 +205,7 @@ def _image_files(shard: Shard, rows: list[CachedSample]) -> Iterator[tuple[str, 
         wanted = {row.key for row in rows}
         found = (x for x in read_shard(shard) if isinstance(x, Sample) and x.key in wanted)
         yield from ((x.key, x.image) for x in itertools.islice(found, len(wanted)))
-    elif shard.location.is_on_hub:
+    elif shard.location.scheme == "hf://":
         # With what lies between the images, since the hub allows 3,000 requests in five minutes.
         for _, group in itertools.groupby(keys, lambda key: extents[key][0] // MAX_BATCH_BYTES):
             span = list(group)

@@ -61,8 +61,11 @@ def _measure(source: Source, config: DataConfig) -> tuple[int, int, bool, str]:
     """The counts of shards and images, whether the latter is an estimate, and a description."""
     drafts = open_drafts(source, config) if config.drafts else None
     if isinstance(source, CaptionTable):
+        listed = len(source.records)
         shards = count_shards(source, config)
         images, is_estimate = len(source.records), False
+        if images < listed:  # Those that lack data.group's field.
+            source.warnings.append(f"An image {source.problems[-1].cause}.")
         if excess := source.read_stats().limit_error(source.problems, config.max_rejected):
             source.warnings.append(f"The run would stop: {excess}")
         found = f"{source.format}, {images:,} images, to be written as shards"

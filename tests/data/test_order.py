@@ -33,7 +33,7 @@ def test_an_epoch_is_every_image_once_in_the_same_batches_for_any_workers(blocks
     alone = batches(order)
     everything = [f"{shard}-{i}" for shard, count in enumerate(SIZES) for i in range(count)]
     assert sorted(itertools.chain(*alone)) == sorted(everything)
-    assert len(alone) == order.steps
+    assert len(alone) == order.layout.steps
     assert {len(batch) for batch in alone[:-1]} <= {size}
     assert batches(order, workers=2) == batches(order, workers=5) == alone
 
@@ -41,7 +41,7 @@ def test_an_epoch_is_every_image_once_in_the_same_batches_for_any_workers(blocks
 def test_resuming_continues_the_same_order(blocks):
     order = EpochSampler.of(blocks, 16, seed=0, epoch=0)
     assert batches(order, workers=2, first_step=11) == batches(order)[11:]
-    assert order.tasks(0, 1, order.steps) == []
+    assert order.tasks(0, 1, order.layout.steps) == []
 
 
 def test_the_order_depends_on_seed_and_epoch_alone(blocks):

@@ -272,7 +272,6 @@ def test_without_split_folders_shards_keep_their_identities(tmp_path):
     found = open_source(data := year_folders(tmp_path, {}), DataConfig(split_folders=False))
     assert found.shards == [Shard(file) for file in Location(data).files()]
     assert found.shards == find_shards(data).shards, "caption-shards names its files by them"
-    assert "train2017 looks like a split" in found.warnings[0]
 
 
 def test_a_heic_counts_unless_its_conversion_is_beside_it(tmp_path):

@@ -9,10 +9,12 @@ from raycap.config import DataConfig
 from raycap.data.readers import open_source
 from raycap.data.shards.shard_set import find_shards
 from raycap.errors import RaycapError
+from raycap.recipes import load_config
 from raycap.runs import RunFolder
+from raycap.stages.dry_run import describe_run
 from raycap.stages.prepare import ingest as stage
 from raycap.storage import Location, fingerprint
-from tests.datasets import write_files, write_table
+from tests.datasets import TINY_RUN, write_files, write_table
 
 PIXEL = b"P1 1 1 0"
 
@@ -186,3 +188,22 @@ def test_a_datasets_key_and_shards_are_as_stored_caches_have_them(tmp_path, monk
         "c3e7cb9f19845209",
         "7444644026298113",
     )
+
+
+@pytest.mark.parametrize("settings", [{}, {"data.group": "theme"}, {"data.val": 9}])
+def test_a_dry_run_plans_the_shards_that_ingest_writes(tmp_path, settings):
+    data = write_table(tmp_path / "data", 30, theme=lambda i: i % 5 if i else None)
+    config = load_config("default", TINY_RUN | {"data.shard_size": 4} | settings)
+    run = RunFolder.named(Location.of(tmp_path / "runs"), "run")
+    described = describe_run(str(data), config, run, overwrite=False)
+    written = stage.ingest(str(data), Location.of(tmp_path / "out"), config.data)
+    assert described["plan"]["shards"] == len(written.shards)
+    assert described["plan"]["images"] == sum(shard.samples for shard in written.shards)
+    assert described["problems"] == len(written.problems)
+
+
+def test_a_dry_run_says_that_a_group_which_no_image_has_would_stop_the_run(data, tmp_path):
+    config = load_config("default", TINY_RUN | {"data.group": "absent"})
+    run = RunFolder.named(Location.of(tmp_path / "runs"), "run")
+    cause, outcome = describe_run(str(data), config, run, overwrite=False)["warnings"]
+    assert cause.startswith("An image has no field") and outcome.startswith("The run would stop")

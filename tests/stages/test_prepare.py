@@ -14,6 +14,7 @@ from raycap.recipes import load_config
 from raycap.stages.prepare.actors import read_labels
 from raycap.stages.prepare.stage import plan, prepare, publish_encoder
 from raycap.storage import Location
+from raycap.storage.remote import RemoteStore
 from tests.datasets import TINY_RUN, as_flags, image_bytes, plain_samples, write_tar
 from tests.text.samples import show
 from tests.text.tiny_stanza import build_tiny_stanza
@@ -106,3 +107,10 @@ def test_a_run_on_shards_limits_rejects_and_skips_damage_if_asked(shared_ray, tm
     assert "36 samples read = 30 used + 6 rejected" in cli(*lenient, "--skip-damaged")[2]
     status, _, message = cli(*lenient, "--name", "strict")
     assert status == 1 and "1.tar: damaged shard" in message
+
+
+def test_only_a_driver_gives_up_early_on_a_server_that_it_never_reached(cluster):
+    def is_patient(_):
+        return RemoteStore("http://127.0.0.1")._known_to_answer
+
+    assert list(cluster.map("ask", is_patient, [None])) == [True] and not is_patient(None)

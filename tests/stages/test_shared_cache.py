@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -150,6 +151,14 @@ def test_a_full_cache_is_only_read(tmp_path, prepared):
     Location.of(tmp_path / "cache/locks").remove()
     before = stamps(tmp_path / "cache")
     assert ingested(tmp_path) and prepared({}) == index and stamps(tmp_path / "cache") == before
+
+
+def test_an_index_without_spellings_gets_them_when_a_run_needs_them(tmp_path, prepared):
+    index = prepared({})
+    older = {part: counts for part, counts in index.word_counts.items() if part != "forms"}
+    replace(index, word_counts=older).save(cache := Location.of(tmp_path / "cache"))
+    assert prepared({"text.written": False}).word_counts == older
+    assert prepared({"text.written": True}) == index == index.load(cache, index.key)
 
 
 def test_a_chunker_is_distilled_once_for_two_sets_with_the_same_sample(race, prepared, monkeypatch):

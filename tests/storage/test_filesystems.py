@@ -8,7 +8,7 @@ from pyarrow import fs
 from ray.train import Checkpoint
 
 from raycap.storage import Location, store
-from raycap.storage.filesystem import as_filesystem, location_on
+from raycap.storage.location import as_filesystem, location_on
 
 
 @pytest.mark.parametrize(

@@ -69,11 +69,8 @@ def detect_shards(listing: Listing, config: DataConfig) -> ShardSet | None:
             raise RaycapError(f"{tar}: this shard's path is not UTF-8. Rename it.")
     shards = list(map(Shard, tars, listing.splits_of(tars)))
     found = _apply_config(ShardSet(shards, warnings=listing.gap_warnings()), config)
-    likely = listing.likely_splits(tars)
     if config.split_folders:
-        found.shards = _split_by_folders(found.shards, likely)
-    else:
-        found.warnings += _split_warnings(found.shards, likely)
+        found.shards = _split_by_folders(found.shards, listing.likely_splits(tars))
     if config.prefix_keys or (config.prefix_keys is None and _keys_restart(found.shards)):
         above = Location(posixpath.commonprefix([tar.uri for tar in tars]).rpartition("/")[0])
         found.shards = [
@@ -89,17 +86,6 @@ def _split_by_folders(shards: list[Shard], likely: list[str | None]) -> list[Sha
     if any(sample.entry.split for shard in firsts.values() for sample in _first_samples(shard)):
         return shards
     return [replace(shard, split=shard.split or split) for shard, split in pairs]
-
-
-def _split_warnings(shards: list[Shard], likely: list[str | None]) -> list[str]:
-    for shard, split in zip(shards, likely, strict=True):
-        if split and not shard.split:
-            return [
-                f"{shard.location.parent} looks like a split, but its name states none, so its "
-                "samples are split anew unless they have a `split` field. To keep them apart, "
-                f"rename it {split}, and the other splits' folders likewise."
-            ]
-    return []
 
 
 def unused_warnings(shard: Shard) -> list[str]:

@@ -126,7 +126,7 @@ def ingest_dataset(dataset: Any, run: RunFolder, config: DataConfig, cluster: Cl
 
 
 def count_shards(table: CaptionTable, config: DataConfig) -> int:
-    """How many shards a table with usable images becomes. This gives its records their splits."""
+    """How many shards the table becomes if all its images decode. This splits its records."""
     return len(_cut_into_shards(_by_split(table, config), config))
 
 
