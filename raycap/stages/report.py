@@ -6,6 +6,7 @@ encoded again, as the cache is read in blocks of 256 images, which can be 200 MB
 
 import contextlib
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 import torch
@@ -44,7 +45,7 @@ _DIAL_IMAGES_IF_PRETRAINED = 8  # On a CPU, such a model takes about a second fo
 _MOST_BLOCKS = 8  # A block is read whole, however few validation images it holds.
 
 # By a shard's place in the index, then by an image's place in the test set.
-_Found = dict[int, dict[int, CachedSample]]
+_Rows = dict[int, dict[int, CachedSample]]
 
 
 def write_report(run: RunFolder, shards: list[Shard] | None = None) -> Location:
@@ -184,20 +185,23 @@ def _add_dial_ranges(summary: RunSummary, run: RunFolder) -> None:
 def _fill_gallery(summary: RunSummary, run: RunFolder, shards: list[Shard] | None) -> None:
     captionable = summary.index.size("test") if summary.index and summary.model else 0
     groups = choose_examples(summary.ciders, captionable)
-    examples = {place: Example() for places in groups.values() for place in places}
+    gallery = {
+        group: [Example(place, rank < _EXPLAINED[group]) for rank, place in enumerate(places)]
+        for group, places in groups.items()
+    }
+    examples = list(chain.from_iterable(gallery.values()))
     with _noting_gaps(summary, "The test captions"):
         _add_scored(summary, run, examples)
     if summary.index and examples:
         with _noting_gaps(summary, "The test images"):
-            found = _add_references(summary.index, examples)
-            contents = _read_images(summary, found, shards or _find_shards(summary, run))
-            explained = {p for group, places in groups.items() for p in places[: _EXPLAINED[group]]}
-            _add_pictures(summary, run, examples, contents, explained)
-    for example in examples.values():
+            rows = _add_references(summary.index, examples)
+            contents = _read_images(summary, rows, shards or _find_shards(summary, run))
+            _add_pictures(summary, run, examples, contents)
+    for example in examples:
         if example.caption and not example.parsed:
             example.parsed = _parsed(example.caption, summary)
-    if any(example.name for example in examples.values()):
-        summary.gallery = {group: [examples[p] for p in places] for group, places in groups.items()}
+    if any(example.name for example in examples):
+        summary.gallery = gallery
 
 
 def choose_examples(ciders: np.ndarray | None, images: int) -> dict[str, list[int]]:
@@ -211,34 +215,34 @@ def choose_examples(ciders: np.ndarray | None, images: int) -> dict[str, list[in
     return {"Best": order[:size], "Typical": order[middle:][:size], "Worst": order[::-1][:size]}
 
 
-def _add_scored(summary: RunSummary, run: RunFolder, examples: dict[int, Example]) -> None:
+def _add_scored(summary: RunSummary, run: RunFolder, examples: list[Example]) -> None:
     if summary.ciders is None:
         return
     results = run.test_captions.read_json()
     if len(results) != len(summary.ciders):
         raise RaycapError(f"{run.test_captions}: has changed. Run `raycap evaluate` again.")
-    for place, example in examples.items():
-        example.name = str(results[place]["image_id"])
-        example.caption = results[place]["caption"]
-        example.cider = float(summary.ciders[place])
-    if "before" in (summary.scores or {}):
-        before = run.captions_before.read_json()
-        for place, example in examples.items():
-            example.before = before[place]["caption"] if len(before) == len(results) else None
+    for example in examples:
+        example.name = str(results[example.place]["image_id"])
+        example.caption = results[example.place]["caption"]
+        example.cider = float(summary.ciders[example.place])
+    before = run.captions_before.read_json() if "before" in (summary.scores or {}) else []
+    if len(before) == len(results):
+        for example in examples:
+            example.before = before[example.place]["caption"]
 
 
-def _add_references(index: DatasetIndex, examples: dict[int, Example]) -> _Found:
+def _add_references(index: DatasetIndex, examples: list[Example]) -> _Rows:
     """Evaluation wrote its results in the order of the test blocks."""
-    found: _Found = {}
+    found: _Rows = {}
     end = 0
     for block in index.blocks("test"):
         start, end = end, end + block.count
-        if places := [place for place in examples if start <= place < end]:
+        if within := [example for example in examples if start <= example.place < end]:
             rows = block.read_parsed()
-            for place in places:
-                row, example = rows[place - start], examples[place]
+            for example in within:
+                row = rows[example.place - start]
                 example.name, example.references = row.entry.file_name, row.entry.captions
-                found.setdefault(index.shards.index(block.files), {})[place] = row
+                found.setdefault(index.shards.index(block.files), {})[example.place] = row
     return found
 
 
@@ -252,7 +256,7 @@ def _find_shards(summary: RunSummary, run: RunFolder) -> list[Shard]:
     return []
 
 
-def _read_images(summary: RunSummary, found: _Found, shards: list[Shard]) -> dict[int, bytes]:
+def _read_images(summary: RunSummary, found: _Rows, shards: list[Shard]) -> dict[int, bytes]:
     assert summary.index
     contents: dict[int, bytes] = {}
     for number, rows in found.items():
@@ -270,27 +274,23 @@ def _read_images(summary: RunSummary, found: _Found, shards: list[Shard]) -> dic
 
 
 def _add_pictures(
-    summary: RunSummary,
-    run: RunFolder,
-    examples: dict[int, Example],
-    contents: dict[int, bytes],
-    explained: set[int],
+    summary: RunSummary, run: RunFolder, examples: list[Example], contents: dict[int, bytes]
 ) -> None:
-    for place, content in contents.items():
+    examples = [example for example in examples if example.place in contents]
+    for example in examples:
         try:
-            examples[place].image = picture(content, _IMAGE_SIDE)
+            example.image = picture(contents[example.place], _IMAGE_SIDE)
         except BadSample as error:
-            raise RaycapError(f"{examples[place].name}: {error}. Its shard has changed.") from error
+            raise RaycapError(f"{example.name}: {error}. Its shard has changed.") from error
     model, settings = summary.model, summary.scored_decoding
     if not (model and settings):
         return
     encoder = ModelFolder(run.model).load_encoder().to_inference(_device(summary))
-    for place, content in contents.items():
-        example = examples[place]
-        if summary.capabilities.pretrained and example.caption and place not in explained:
+    for example in examples:
+        if summary.capabilities.pretrained and example.caption and not example.is_explained:
             continue  # It would take seconds, to tell what the parser can.
-        features = encoder.encode([encoder.transform(content)])
-        if place in explained:
+        features = encoder.encode([encoder.transform(contents[example.place])])
+        if example.is_explained:
             example.explanation = explain(model, features, settings)
             caption = example.explanation.caption
         else:

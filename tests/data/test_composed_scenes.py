@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from raycap.data.scenes import COLOURS, write_scenes
+from raycap.data.scenes import write_scenes
 from raycap.data.scenes.kinds import read_catalogues
+from raycap.data.scenes.strokes import COLOURS
 from raycap.errors import RaycapError
 from raycap.metrics.coco_eval import TagFinder
 from raycap.text.tokens import split_sentences

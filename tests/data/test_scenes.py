@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from raycap.data.scenes import COLOURS, KINDS, plural, write_scenes
+from raycap.data.scenes import write_scenes
+from raycap.data.scenes.kinds import KINDS
+from raycap.data.scenes.strokes import COLOURS
 from raycap.errors import RaycapError
+from raycap.text.lexicon import plural
 
 NOUNS = {word: kind for kind in KINDS for word in (kind, plural(kind))}
 PHRASE = re.compile(

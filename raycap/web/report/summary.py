@@ -46,6 +46,8 @@ _TRAITS = {
 class Example:
     """A test image."""
 
+    place: int  # In the test set.
+    is_explained: bool  # Whether it gets attention maps and examples of the dials.
     name: str = ""
     caption: str | None = None  # As it was scored.
     before: str | None = None  # The pretrained model's, before training.
