@@ -79,9 +79,10 @@ class Generator:
                 found = self.search_skeletons(memories, sentences, settings, keep)
                 sentence, tokens, scores = _finished(found)
                 alphas, words = self.decoders.replay(memories, sentences[sentence], tokens)
+            skeletons = map(self.vocabularies["skeleton"].decode, tokens.tolist())
             hypotheses = [
-                Hypothesis(Decomposition.flat(self.vocabularies["skeleton"].decode(ids)), *scored)
-                for ids, *scored in zip(tokens.tolist(), scores.tolist(), alphas, strict=True)
+                Hypothesis(Decomposition.flat(skeleton), score, alpha)
+                for skeleton, score, alpha in zip(skeletons, scores.tolist(), alphas, strict=True)
             ]
             yield Skeletons(sentences, hypotheses, sentence, words)
 

@@ -147,7 +147,7 @@ def with_fewer_repeats(
 
     repeating = np.flatnonzero([count_repeats(row, x) for row, x in enumerate(chosen)])
     others, results = search(repeating, _OTHER_PHRASES), list(chosen)
-    for row in repeating:
+    for row in repeating.tolist():
         results[row] = []
         for best in chosen[row]:
             options = [[*results[row], option] for option in (best, *next(others))]
