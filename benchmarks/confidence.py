@@ -15,7 +15,7 @@ from PIL import Image
 from raycap.config import DataConfig
 from raycap.data.readers import open_source
 from raycap.data.readers.table import CaptionTable
-from raycap.metrics.diagnostics import quality_by_confidence
+from raycap.metrics.coco_eval import quality_by_confidence
 from raycap.metrics.scorer import Scorer
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.runs.loading import load_model

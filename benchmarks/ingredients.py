@@ -31,8 +31,7 @@ from raycap.progress import say
 from raycap.recipes import changed
 from raycap.runs.folder import RunFolder
 from raycap.storage import Location, fingerprint
-from raycap.text.sentences import ends_badly
-from raycap.text.tokens import normalise
+from raycap.text.tokens import ends_badly, normalise
 from raycap.training import loop
 from raycap.training.checkpoints import Checkpoints, TrainerState
 from raycap.training.plan import TrainingPlan
@@ -110,10 +109,10 @@ class Row:
         has_attributes = self.config.model.capabilities.attributes
         for skeleton_gamma in tune.skeleton_gamma:
             settings = self.decoding.updated(skeleton_gamma=skeleton_gamma)
-            skeletons = list(generator.generate_skeletons(features, settings))
+            skeletons = list(generator.skeleton_pass(features, settings))
             for attribute_gamma in tune.attribute_gamma if has_attributes else [0]:
                 settings = settings.updated(attribute_gamma=attribute_gamma)
-                found = (x for some in skeletons for x in generator.add_attributes(some, settings))
+                found = (x for some in skeletons for x in generator.attribute_pass(some, settings))
                 captions = [normalise(best.text) for best, *_ in found]
                 merit = scorer.score(captions)[self.tune_by]
                 say(f"{self.name}: γ {skeleton_gamma}, {attribute_gamma}: {merit:.3f}")

@@ -10,7 +10,10 @@ from collections import Counter
 from pathlib import Path
 
 import raycap
-from raycap.data.scenes import COLOURS, KINDS, plural, write_scenes
+from raycap.data.scenes import write_scenes
+from raycap.data.scenes.kinds import KINDS
+from raycap.data.scenes.strokes import COLOURS
+from raycap.text.lexicon import plural
 from raycap.text.tokens import normalise
 
 HELD_OUT = {(COLOURS[number % len(COLOURS)], kind) for number, kind in enumerate(KINDS)}

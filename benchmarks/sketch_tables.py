@@ -12,8 +12,13 @@ import raycap
 from benchmarks.attention_in_boxes import shares_in_boxes
 from raycap.data.cache.files import CachedSample
 from raycap.data.cache.index import DatasetIndex
-from raycap.metrics.coco_eval import Counts, bootstrap_scores, compute_metrics, confidence_interval
-from raycap.metrics.diagnostics import tag_counts
+from raycap.metrics.coco_eval import (
+    Counts,
+    bootstrap_scores,
+    compute_metrics,
+    confidence_interval,
+    tag_counts,
+)
 from raycap.metrics.scorer import Scorer
 from raycap.runs.folder import RunFolder
 from raycap.runs.scores import read_counts

@@ -10,7 +10,7 @@ from raycap.errors import RaycapError
 from raycap.recipes import load_config, run_name
 from raycap.runs import RunFolder
 from raycap.storage import Location
-from raycap.storage.filesystem import as_filesystem
+from raycap.storage.location import as_filesystem
 
 if TYPE_CHECKING:
     from ray.data import Dataset

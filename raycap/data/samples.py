@@ -13,8 +13,7 @@ from typing import Any, Protocol
 from raycap.progress import say
 from raycap.storage import Location, stable_hash
 from raycap.text.decompose import Decomposition
-from raycap.text.sentences import split_sentences
-from raycap.text.tokens import normalise
+from raycap.text.tokens import normalise, split_sentences
 
 SPLITS = ("train", "val", "test")
 DRAFT = "draft"  # As a stated split: train, from which no val or test image is taken.

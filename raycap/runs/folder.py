@@ -135,7 +135,7 @@ class RunFolder:
 
     def ingested_shards(self) -> list[Shard] | None:
         """The shards that the run began with, if they were made from a table and are cached."""
-        cached = {}
+        cached: dict[str, Shard] = {}
         for folder in (self.cache / "shards").children():
             with contextlib.suppress(RaycapError):  # Another run may be writing it.
                 cached |= {shard.identity(): shard for shard in read_manifest(folder).shards}

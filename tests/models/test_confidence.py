@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from raycap.errors import RaycapError
-from raycap.metrics.diagnostics import quality_by_confidence
+from raycap.metrics.coco_eval import quality_by_confidence
 from raycap.models.confidence import Calibration, Signals
 from raycap.models.outputs import Hypothesis
 from raycap.storage import Location

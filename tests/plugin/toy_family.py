@@ -12,9 +12,8 @@ from torch.nn import functional as F
 from raycap.config import Capabilities, Dial, ModelConfig
 from raycap.models.base import CaptionModel
 from raycap.models.devices import to_device
-from raycap.models.generation.beam_search import beam_search
 from raycap.models.generation.config import PAD, GenerationConfig, SpecialTokens
-from raycap.models.generation.sampling import NucleusSampler, sample
+from raycap.models.generation.search import NucleusSampler, beam_search, sample
 from raycap.models.outputs import Hypothesis
 from raycap.models.vision.encoder import ImageEncoder
 

@@ -18,8 +18,7 @@ from raycap.models.generation.constrained_search import Forced, PartialCaption
 from raycap.models.generation.constraints import Constraints, dangles, holds, is_in_word, words_of
 from raycap.models.generation.search import NEG_INF, repeats
 from raycap.models.vlm.backbone import Template
-from raycap.text.sentences import sentence_ends
-from raycap.text.tokens import is_unspaced
+from raycap.text.tokens import is_unspaced, sentence_ends
 
 Tokens = tuple[int, ...]
 Scored = tuple[list[int], float]  # A caption's tokens, without the end token, and its score.

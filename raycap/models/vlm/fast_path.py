@@ -20,11 +20,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from raycap.models.generation.beam_search import beam_search
 from raycap.models.generation.config import PAD
 from raycap.models.generation.constrained_search import ConstrainedSearch
-from raycap.models.generation.sampling import NucleusSampler, sample
-from raycap.models.generation.search import NEG_INF
+from raycap.models.generation.search import NEG_INF, NucleusSampler, beam_search, sample
 from raycap.models.vlm.backbone import Template
 from raycap.models.vlm.decoding import Scored, Steering
 

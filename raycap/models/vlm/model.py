@@ -23,7 +23,7 @@ from raycap.models.base import CaptionModel
 from raycap.models.devices import autocast, to_device
 from raycap.models.generation.constrained_search import ConstrainedSearch
 from raycap.models.generation.constraints import Constraints, Ranked, enforce, shown
-from raycap.models.generation.sampling import NucleusSampler
+from raycap.models.generation.search import NucleusSampler
 from raycap.models.outputs import Hypothesis, Losses, ModelDescription, best_first
 from raycap.models.vlm.backbone import Backbone, add_adapters
 from raycap.models.vlm.config import VLMConfig
@@ -35,8 +35,7 @@ from raycap.models.vlm.plain_path import PlainPath
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
 from raycap.text.parsers import Parser, load_parser
-from raycap.text.sentences import split_sentences, whole_sentences
-from raycap.text.tokens import normalise
+from raycap.text.tokens import normalise, split_sentences, whole_sentences
 from raycap.text.word_counts import WordRoles
 
 DEFAULT_MAX_TOKENS = 64

@@ -13,7 +13,7 @@ from raycap.data.loader import Batch
 from raycap.models.folder import ModelFolder
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition, ParsedCaption
-from raycap.text.sentences import whole_sentences
+from raycap.text.tokens import whole_sentences
 from tests.models.vlm.tiny import ARCHITECTURES, FAST, build, encoded, photos
 
 PROMPT = "Two children."
