@@ -12,6 +12,7 @@ import socket
 import tempfile
 import uuid
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -38,6 +39,8 @@ from raycap.storage.filesystem import as_filesystem
 _SECONDS_BETWEEN_RESIZES = 120.0
 _SECONDS_BETWEEN_POLLS = 0.5
 _SECONDS_TO_STOP = 10
+# Workers wait for rank 0 while it saves or the storage is down. NCCL would give up in 10 minutes.
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 OnStatus = Callable[[Any], None]
 
@@ -152,7 +155,7 @@ def _join_process_group(backend: str, folder: str | None) -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     url = f"file://{folder}/{uuid.uuid4().hex}" if folder else _free_tcp_url(address)
     rank, size = context.get_world_rank(), context.get_world_size()
-    dist.init_process_group(backend, broadcast_from_rank_zero(url), rank=rank, world_size=size)
+    dist.init_process_group(backend, broadcast_from_rank_zero(url), _COLLECTIVE_TIMEOUT, size, rank)
 
 
 def _free_tcp_url(address: str) -> str:

@@ -133,6 +133,7 @@ def test_the_internals_are_left_alone_on_an_unknown_ray(monkeypatch, tmp_path):
     with internals.forked_workers(["colorsys"], tmp_path, {}) as variables:
         assert variables == internals.daemon_environment() == {}
     assert internals.train_environment(True) == internals.train_environment(False) == {}
+    assert internals.serve_http_address() is None
     assert internals.count_cpus() == os.cpu_count()
     with internals.confined_after_import():
         internals.throttle_scheduler(dataset=None)

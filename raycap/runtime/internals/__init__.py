@@ -112,6 +112,16 @@ def count_cpus() -> int:
     return int(get_num_cpus())
 
 
+def serve_http_address() -> tuple[str, int] | None:
+    """The host and port of a Ray Serve that is already running, if they can be known."""
+    if not is_enabled():
+        return None
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return (client.http_config.host, client.http_config.port) if client else None
+
+
 def confined_after_import() -> contextlib.AbstractContextManager[None]:
     """Does what `embedded.READ_ON_IMPORT` does, for a program that has imported Ray already.
 
