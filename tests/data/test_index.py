@@ -51,7 +51,7 @@ def test_a_cut_caption_gets_no_end_token(tmp_path):
     batch = WordCollator(vocabularies, max_words=2)(rows.captions)
     (dog,), (a,) = vocabularies["skeleton"].encode(["dog"]), vocabularies["attributes"].encode("a")
     assert batch.skeleton.tolist() == [[dog, UNKNOWN], [dog, END]]
-    assert batch.attributes.tolist() == [[[a, END], [END, PAD]], [[END, PAD], [PAD, PAD]]]
+    assert batch.attributes.tolist() == [[a, END], [END, PAD], [END, PAD]]
 
 
 @pytest.mark.parametrize("paragraphs", [False, True])
