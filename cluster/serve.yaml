@@ -14,7 +14,7 @@ applications:
       batch_size: 16
       max_requests: 64
       max_upload_mb: 20
-      allow_host: []  # The names under which a proxy on the same machine offers the server.
+      allow_host: []  # On 127.0.0.1: the names under which a proxy offers the server.
     deployments:
       - name: captioner
         ray_actor_options:

@@ -11,10 +11,10 @@ from raycap.config import DataConfig
 from raycap.data.batching import sample_batches
 from raycap.data.readers import open_source
 from raycap.data.readers.parquet import EmbeddedImage
-from raycap.data.readers.streaming import split_records, stream_samples
+from raycap.data.readers.streaming import split_records, with_embedded
 from raycap.data.readers.table import CaptionTable
-from raycap.data.samples import Problem, Record, Sample, warn_problems
-from raycap.data.shards import ShardSet, check_size, read_shard
+from raycap.data.samples import BadSample, Problem, Record, Sample, warn_problems
+from raycap.data.shards import Shard, ShardSet, check_size, read_shard
 from raycap.errors import RaycapError
 from raycap.runtime.cluster import keep_ray_running
 from raycap.storage import thread_map
@@ -27,9 +27,9 @@ _OPTIONAL = {"paragraphs": _TEXTS, "tags": _TEXTS, "image_id": None}
 
 def read_dataset(data: str, config: DataConfig, columns: Sequence[str]) -> Any:
     source = open_source(data, config)
-    pieces: Sequence[ShardSet | list[Record]]
+    pieces: Sequence[Shard | list[Record]]
     if isinstance(source, ShardSet):
-        pieces = [ShardSet([shard]) for shard in source.shards]
+        pieces = source.shards
         thread_map(check_size, source.shards)
     else:
         pieces = _pieces(source, config)
@@ -83,11 +83,23 @@ def _embedding_file(record: Record) -> object:
 def _read_pieces(pieces: pa.Table, columns: list[str]) -> Iterator[pa.Table]:
     for piece in map(pickle.loads, pieces["piece"].to_pylist()):
         problems = []
-        for batch in sample_batches(stream_samples(piece), _ROWS_A_BLOCK):
+        items = read_shard(piece) if isinstance(piece, Shard) else _read_records(piece)
+        for batch in sample_batches(items, _ROWS_A_BLOCK):
             problems += [item for item in batch if isinstance(item, Problem)]
             if samples := [item for item in batch if isinstance(item, Sample)]:
                 yield _table(samples, columns)
         warn_problems(problems)
+
+
+def _read_records(records: list[Record]) -> Iterator[Sample | Problem]:
+    """A file that cannot be opened is an error: this node may not see the data at all."""
+    for record, embedded in with_embedded(records):
+        assert record.image
+        try:
+            image = record.image.read_bytes() if embedded is None else embedded
+            yield Sample(record.entry.file_name, record.entry, image)
+        except BadSample as error:
+            yield Problem(str(record.image), str(error))
 
 
 def _table(samples: list[Sample], columns: list[str]) -> pa.Table:

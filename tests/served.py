@@ -59,10 +59,10 @@ def stalled_uploads(url, count, content=b""):
 
 
 @contextlib.contextmanager
-def serving(model, **options):
-    """Yields the URL and the service."""
+def serving(model, host="127.0.0.1", **options):
+    """Yields the URL and the service. It listens on loopback, whatever `host` it is told."""
     service = Service(ServerOptions(model=str(model), **options), "cpu")
-    server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None))
+    server = uvicorn.Server(uvicorn.Config(create_app(service, host), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

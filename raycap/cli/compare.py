@@ -1,7 +1,7 @@
 """`raycap compare`: runs side by side, each against the first, with paired bootstrap intervals."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import numpy as np
@@ -34,11 +34,11 @@ _OF_THE_WHOLE_SET = {"test.CIDEr", "without_a.CIDEr", "captions.unique"}
 _Image = tuple[str, int]  # Its id and references, and how many before it have the same.
 
 
-@dataclass(frozen=True)
+@dataclass
 class _ScoredRun:
     folder: RunFolder
     scores: dict[str, Any]
-    rows: dict[_Image, int]  # Of the counts, and of captions-test.json.
+    rows: dict[_Image, int]  # In the stored counts, and in captions-test.json.
     counts: Counts
     samples: dict[str, np.ndarray] = field(default_factory=dict)  # Of the bootstrap.
 
@@ -66,6 +66,9 @@ def _compare(places: list[str]) -> dict[str, Any]:
     runs = [_load(RunFolder.existing(place)) for place in places]
     # Sorted, since two runs may hold the same images in other shards, and so in another order.
     shared = sorted(_shared_images(runs))
+    for run in runs:
+        chosen = [run.rows[image] for image in shared]
+        run.counts = {name: rows[chosen] for name, rows in run.counts.items()}
     sizes = [len(run.rows) for run in runs]
     if max(sizes) > len(shared):
         say(
@@ -73,10 +76,10 @@ def _compare(places: list[str]) -> dict[str, Any]:
             f"the runs are compared on the {len(shared):,} that all have, with the same captions."
         )
         references = _find_references(runs, shared)
-        runs = [_rescored(run, shared, references) for run in runs]
-    else:
-        runs = [replace(run, counts=_counts_of(run, shared)) for run in runs]
-    runs = [replace(run, samples=bootstrap_scores(run.counts)) for run in runs]
+        for run in runs:
+            _rescore(run, shared, references)
+    for run in runs:
+        run.samples = bootstrap_scores(run.counts)
     sections = {
         section: {
             name: [_cell(section, name, run, runs[0]) for run in runs]
@@ -127,11 +130,6 @@ def _shared_images(runs: list[_ScoredRun]) -> set[_Image]:
     return shared
 
 
-def _counts_of(run: _ScoredRun, images: list[_Image]) -> Counts:
-    chosen = [run.rows[image] for image in images]
-    return {name: rows[chosen] for name, rows in run.counts.items()}
-
-
 def _find_references(runs: list[_ScoredRun], images: list[_Image]) -> list[list[str]] | None:
     """The images' reference captions, from any run's cache. Scores hold only a fingerprint."""
     has_captions = all(one.folder.test_captions.exists() for one in runs)
@@ -148,11 +146,9 @@ def _find_references(runs: list[_ScoredRun], images: list[_Image]) -> list[list[
     return None
 
 
-def _rescored(
-    run: _ScoredRun, images: list[_Image], references: list[list[str]] | None
-) -> _ScoredRun:
-    """The run as if it had been scored on `images` alone."""
-    counts = {k: x for k, x in _counts_of(run, images).items() if k not in _OF_THE_WHOLE_SET}
+def _rescore(run: _ScoredRun, images: list[_Image], references: list[list[str]] | None) -> None:
+    """Give the run the scores of `images` alone, which its counts are already of."""
+    counts = {name: rows for name, rows in run.counts.items() if name not in _OF_THE_WHOLE_SET}
     if references:
         written = run.folder.test_captions.read_json()
         captions = [written[run.rows[image]]["caption"] for image in images]
@@ -166,8 +162,8 @@ def _rescored(
     for name in run.counts:
         if name in counts:
             results.add(name, counts[name])
-    scores = run.scores | {section: results.section(section) for section in SECTIONS}
-    return replace(run, scores=scores, counts=results.counts)
+    run.scores |= {section: results.section(section) for section in SECTIONS}
+    run.counts = results.counts
 
 
 def _cell(section: str, name: str, run: _ScoredRun, baseline: _ScoredRun) -> dict[str, Any] | None:
@@ -190,7 +186,7 @@ def _print_tables(found: dict[str, Any], markdown: bool) -> None:
         head = [title, baseline, *(cell for name in others for cell in (name, "difference"))]
         rows = [[name, *_cells(name, cells)] for name, cells in found[section].items()]
         if rows:
-            print("\n".join(_markdown(head, rows) if markdown else _aligned(head, rows)) + "\n")
+            print(*_table_lines([head, *rows], markdown), sep="\n", end="\n\n")
     shared = " that the runs share" if max(found["test_images"]) > found["images"] else ""
     print(
         f"Differences are from {baseline}, with 95% intervals from {found['resamples']:,} paired "
@@ -218,11 +214,9 @@ def _difference(cell: dict[str, Any] | None, digits: int) -> str:
     return f"{change} [{start}, {end}]{star}"
 
 
-def _aligned(head: list[str], rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in [head, *rows]]
-
-
-def _markdown(head: list[str], rows: list[list[str]]) -> list[str]:
-    table = [[cell.replace("|", "\\|") for cell in head], ["---"] * len(head), *rows]
-    return [f"| {' | '.join(row)} |" for row in table]
+def _table_lines(table: list[list[str]], markdown: bool) -> list[str]:
+    if markdown:
+        table = [table[0], ["---"] * len(table[0]), *table[1:]]
+        return ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

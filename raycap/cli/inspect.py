@@ -23,7 +23,7 @@ from raycap.data.shards.members import unused_warning
 from raycap.data.shards.shard_set import ShardSet, as_problem, check_size
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
-from raycap.progress import Progress, say
+from raycap.progress import Progress
 from raycap.storage import thread_map
 from raycap.text.tokens import normalise
 from raycap.text.word_counts import coverage, english_warning, unknown_warning
@@ -32,7 +32,6 @@ T = TypeVar("T")
 QUICK_IMAGES, QUICK_SHARDS = 2000, 8
 _BATCH = 256
 _MOST_PRINTED = 20
-_SLOW = "inspect: reading every image. --quick looks at a sample, in seconds."
 
 
 @dataclass(frozen=True)
@@ -77,12 +76,6 @@ class Inspection:
             "warnings": [*self.warnings, *filter(None, warnings)],
         }
 
-    def listing(self) -> Iterator[dict[str, Any]]:
-        for entry in self.entries:
-            line = {"key": entry.file_name, "split": entry.split, "captions": entry.captions}
-            more = {"paragraphs": entry.paragraphs, "tags": entry.tags}
-            yield line | {name: texts for name, texts in more.items() if texts}
-
 
 def inspect(
     data: Data,
@@ -95,13 +88,15 @@ def inspect(
     """Check a dataset before training.
 
     Prints its format, splits, caption lengths, vocabulary size, a few parsed captions, and the rows
-    and images that cannot be used.
+    and images that cannot be used. It reads every image, unless you give --quick.
     """
     config = options.config(skip_damaged=skip_damaged)
     found = inspect_dataset(data, config.data, quick)
     if listing:
-        for line in found.listing():
-            print_json(line)
+        for entry in found.entries:
+            line = {"key": entry.file_name, "split": entry.split, "captions": entry.captions}
+            more = {"paragraphs": entry.paragraphs, "tags": entry.tags}
+            print_json(line | {name: texts for name, texts in more.items() if texts})
         warn_problems(found.problems, found.warnings)
     elif as_json:
         print_json(found.summary(config.text), indent=1)
@@ -127,16 +122,15 @@ def _inspect_table(table: CaptionTable, config: DataConfig, quick: bool) -> Insp
     if quick and len(records) > QUICK_IMAGES:
         table.warnings.append(f"--quick: {QUICK_IMAGES:,} of {len(records):,} images were opened.")
         records = _sample_evenly(records, QUICK_IMAGES)
-    elif len(records) > 10 * QUICK_IMAGES:
-        say(_SLOW)
     digests = check_images(table, records)
     entries = [record.entry for record in split_records(table, config)]
     shared = findings.find_split_leaks(
         [(entry, digests[entry.file_name]) for entry in entries if entry.file_name in digests]
     )
     stats = table.read_stats()
-    warnings = table.warnings + _limit_warnings(stats, table.problems, config)
-    return Inspection(table.format, entries, table.problems, warnings, stats, shared)
+    if excess := stats.limit_error(table.problems, config.max_rejected):
+        table.warnings.append(f"A run would stop: {excess}")
+    return Inspection(table.format, entries, table.problems, table.warnings, stats, shared)
 
 
 def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspection:
@@ -147,8 +141,6 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
             f"--quick: the counts are of up to {QUICK_IMAGES:,} samples from the beginnings of "
             f"{len(shards):,} of the {len(found.shards):,} shards."
         )
-    elif len(shards) > 10 * QUICK_SHARDS:
-        say(_SLOW)
     items, damages = [], []
     unused: list[str] = []
     limit = QUICK_IMAGES // len(shards) if quick else None
@@ -166,7 +158,8 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
     entries = [entry for entry, _ in usable]
     assign_splits(entries, config)
     stats = ReadStats.of_shards(len(entries), rejects)
-    warnings += _limit_warnings(stats, rejects, config)
+    if excess := stats.limit_error(rejects, config.max_rejected):
+        warnings.append(f"A run would stop: {excess}")
     if found.read_stats and not (rejects or damages or quick):
         stats = found.read_stats
     problems = [*found.problems, *map(as_problem, damages), *rejects]
@@ -202,11 +195,6 @@ def _read(
 def _sample_evenly(items: list[T], limit: int) -> list[T]:
     count = min(len(items), limit)
     return [items[number * len(items) // count] for number in range(count)]
-
-
-def _limit_warnings(stats: ReadStats, problems: list[Problem], config: DataConfig) -> list[str]:
-    excess = stats.limit_error(problems, config.max_rejected)
-    return [f"A run would stop: {excess}"] if excess else []
 
 
 def _print_summary(summary: dict[str, Any]) -> None:

@@ -17,8 +17,7 @@ from raycap.data.readers.image_files import ImageFiles
 from raycap.data.readers.streaming import stream_samples, whole_shards
 from raycap.data.readers.table import CaptionTable
 from raycap.data.samples import Entry, Problem, Record, Sample, warn_problems
-from raycap.data.shards import DamagedShard, ShardSet, read_shard
-from raycap.data.shards.shard_set import as_problem
+from raycap.data.shards import ShardSet
 from raycap.errors import RaycapError
 from raycap.metrics.coco_eval import JAVA_TOOLS, METRICS, compute_metrics
 from raycap.metrics.results import Reference, ResultsOptions, match_references, read_results
@@ -120,16 +119,13 @@ def _entries(references: str, config: DataConfig) -> Iterator[Entry]:
         warn_problems(source.problems, source.warnings)
         yield from (record.entry for record in source.records.values())
         return
-    problems = []
-    for shard in source.shards:
-        try:
-            items = [x if isinstance(x, Problem) else x.entry for x in read_shard(shard)]
-        except DamagedShard as error:
-            if not config.skip_damaged:
-                raise
-            items = [as_problem(error)]
-        problems += [item for item in items if isinstance(item, Problem)]
-        yield from (item for item in items if isinstance(item, Entry))
+    source = whole_shards(source, config.skip_damaged)
+    problems = list(source.problems)
+    for item in stream_samples(source):
+        if isinstance(item, Problem):
+            problems.append(item)
+        else:
+            yield item.entry
     warn_problems(problems, source.warnings)
 
 

@@ -15,6 +15,7 @@ from raycap.cli.options import Address, Model, Prompt
 from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.runtime import Cluster, Pool
+from raycap.runtime.internals import serve_http_address
 from raycap.runtime.nodes import require_shared
 from raycap.storage import Location
 from raycap.web.server.schema import ServerOptions
@@ -62,7 +63,7 @@ def _serve_here(options: ServerOptions, host: str, port: int) -> None:
         from raycap.web.server.service import Service
 
         config = uvicorn.Config(
-            create_app(Service(_bound_to(host, options))),
+            create_app(Service(options), host),
             log_config=None,
             timeout_keep_alive=_SECONDS_TO_KEEP_ALIVE,
             timeout_graceful_shutdown=_SECONDS_TO_FINISH,
@@ -83,12 +84,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise RaycapError(
             f"{host}:{port}: cannot listen there: {cause}. Choose another --port or --host."
         ) from error
-
-
-def _bound_to(host: str, options: ServerOptions) -> ServerOptions:
-    """The server also answers to the name in --host, and on all interfaces to any name."""
-    pattern = "*" if host in ("0.0.0.0", "::") else host.lower()
-    return options.model_copy(update={"allow_host": (*options.allow_host, pattern)})
 
 
 def _url(host: str, port: int) -> str:
@@ -118,8 +113,6 @@ def _serve_on(cluster: Cluster, options: ServerOptions, host: str, port: int) ->
     was_running = bool(status.proxies or status.applications)
     cluster.callback(_withdraw, stop_serve=not was_running)
     options = options.model_copy(update={"model": model})
-    if not was_running:  # A running Serve keeps its own address, whatever --host says.
-        options = _bound_to(host, options)
     replica = deployment(options).options(ray_actor_options={"num_cpus": 1, "num_gpus": gpus})
     try:
         if not was_running:
@@ -129,10 +122,9 @@ def _serve_on(cluster: Cluster, options: ServerOptions, host: str, port: int) ->
     except (RuntimeError, TimeoutError, serve.exceptions.RayServeException, RayError) as error:
         cause = str(error).strip().rpartition("\n")[2]
         raise RaycapError(f"Ray Serve could not start the server: {cause}") from error
-    if was_running:
-        say("Serving at the host and port of the cluster's running Ray Serve. Ctrl-C ends it.")
-    else:
-        say(f"Serving at {_url(host, port)} on the cluster's head node. Ctrl-C ends it.")
+    # A Serve that was running keeps its address, whatever --host and --port say.
+    url = _url(*(serve_http_address() or (host, port)))
+    say(f"Serving at {url} on the cluster's head node. Ctrl-C ends it.")
     while True:
         time.sleep(1)
 

@@ -29,10 +29,8 @@ def models(tmp_path_factory):
 def explained(folder, **settings):
     """The explanation of some noise, and a function that captions it with further settings."""
     encoder, model, tuned, _ = load_model(folder.place.uri, "cpu")
-    features, chosen = (
-        encoder.encode([encoder.transform(noise_bytes(0))]),
-        tuned.updated(**settings),
-    )
+    features = encoder.encode([encoder.transform(noise_bytes(0))])
+    chosen = tuned.updated(**settings)
 
     def caption(**more):
         return model.generate_best(features, chosen.updated(**more))[0]

@@ -25,7 +25,7 @@ from raycap import Captioner, RaycapError
 from raycap.cli import app
 from raycap.web.server.deployment import Replica
 from raycap.web.server.schema import ServerOptions
-from tests.clusters import LocalCluster
+from tests.clusters import BIN, LocalCluster
 from tests.served import noise, png, stalled_uploads, tiny_model
 from tests.servers import free_port, wait_until
 
@@ -114,6 +114,39 @@ def test_on_a_cluster_it_is_a_serve_application_until_the_command_ends(model):
         command.finish(143)
         with pytest.raises(requests.ConnectionError):
             requests.get(url)
+
+
+def test_the_config_deploys_and_the_command_joins_that_serve(model, tmp_path):
+    config, port = yaml.safe_load(CONFIG.read_text()), free_port()
+    config["http_options"] = {"host": "0.0.0.0", "port": port}
+    config["proxy_location"] = "HeadOnly"
+    [application] = config["applications"]
+    application |= {"name": "deployed", "route_prefix": "/deployed"}
+    application["args"]["model"] = str(model)
+    application["deployments"][0]["ray_actor_options"]["num_cpus"] = 0
+    (file := tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+    url = f"http://127.0.0.1:{port}"
+
+    def is_up():
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.get(f"{url}/deployed/health").ok
+
+    with LocalCluster({}, dashboard=True) as cluster:
+        cluster.add_worker()
+        cluster.start(BIN / "serve", "deploy", file, "--address", cluster.dashboard).finish()
+        wait_until(is_up, 600)
+        assert "<title>raycap" in requests.get(f"{url}/deployed/").text
+        assert requests.get(f"{url}/deployed/page/main.js").ok
+        proxied = {"Host": "proxy.example", "Origin": "https://other.example"}
+        image = {"image": png(noise(0))}
+        assert requests.post(f"{url}/deployed/caption", files=image, headers=proxied).ok
+
+        command = cluster.raycap("serve", model)
+        command.wait_for(f"Serving at http://0.0.0.0:{port}")
+        assert requests.post(f"{url}/caption", files=image).ok
+        command.process.terminate()
+        command.finish(143)
+        assert is_up()
 
 
 @pytest.mark.parametrize(("given", "device"), [([], "cpu"), ([0], None)])

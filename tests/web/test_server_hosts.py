@@ -3,7 +3,6 @@
 import pytest
 import requests
 
-from raycap.cli.serve import _bound_to
 from raycap.errors import RaycapError
 from raycap.web.server.schema import ServerOptions
 from tests.served import noise, png, serving, tiny_model
@@ -65,8 +64,7 @@ def test_a_proxy_may_pass_its_name_on_or_replace_it(url):
 
 
 def test_a_server_that_is_open_to_the_network_checks_neither(model):
-    opened = _bound_to("0.0.0.0", ServerOptions(model=str(model)))
-    with serving(model, allow_host=opened.allow_host) as (url, _):
+    with serving(model, "0.0.0.0") as (url, _):
         assert post(url, Host="other.example", Origin="https://third.example").ok
 
 

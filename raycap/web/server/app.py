@@ -1,19 +1,28 @@
-"""The routes, the page's files, and the headers that keep the page to its own server."""
+"""The routes, the page's files, and the guard that keeps other web sites away from both.
 
-from importlib import resources
+Any page in the user's browser can post to 127.0.0.1, which shows in `Origin`. It can also point its
+own name at 127.0.0.1 and then read the answers (DNS rebinding), which shows in `Host`.
+"""
+
+import ipaddress
+import mimetypes
+from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, HTTPException, Request, Response
-from starlette.datastructures import MutableHeaders
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import raycap
 from raycap.config import Dial
 from raycap.web.server import schema
-from raycap.web.server.hosts import with_host_check
 from raycap.web.server.service import Service
 from raycap.web.server.uploads import Uploads, read_settings, read_upload
 
+_PAGE = Path(__file__).parent / "page"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
@@ -22,13 +31,6 @@ _HEADERS = {
     # With "no-referrer", a browser may give the origin of the page's own posts as "null".
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
-}
-# Stated, because the system's own table calls .js plain text on some machines.
-_MEDIA_TYPES = {
-    "html": "text/html",
-    "css": "text/css",
-    "js": "text/javascript",
-    "svg": "image/svg+xml",
 }
 _REFUSALS = {
     400: "The form is damaged.",
@@ -44,12 +46,15 @@ _REFUSALS = {
 _UPLOAD_REFUSALS = 400, 408, 413, 415, 422, 503
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, host: str = "127.0.0.1") -> FastAPI:
+    """It answers to the name `host` that it listens on, and on all interfaces to any name."""
     options = service.options
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(title="raycap", version=raycap.__version__, docs_url=None, redoc_url=None)
-    app.add_middleware(with_host_check, options.allow_host)
-    app.add_middleware(_with_headers)
+    allowed = list(options.allow_host)
+    if not _is_loopback(host.lower()):  # That would allow the pages of its other ports.
+        allowed.append("*" if host in ("0.0.0.0", "::") else host.lower())
+    app.add_middleware(_guarded, allowed)
     uploads = Uploads(options.max_uploads)
 
     async def upload(request: Request) -> tuple[bytes, schema.RequestSettings]:
@@ -95,7 +100,12 @@ def create_app(service: Service) -> FastAPI:
             encoder_batches=service.encoder_batches,
         )
 
-    _add_page(app)
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return FileResponse(_PAGE / "index.html")
+
+    mimetypes.add_type("text/javascript", ".js")  # Some systems' tables call it plain text.
+    app.mount("/page", StaticFiles(directory=_PAGE))
     return app
 
 
@@ -106,28 +116,42 @@ def _described(extra: dict[str, Any], *statuses: int) -> dict[str, Any]:
     return {"openapi_extra": extra, "responses": refusals}
 
 
-def _add_page(app: FastAPI) -> None:
-    folder = resources.files(__package__) / "page"
-    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+def _guarded(app: ASGIApp, allowed: list[str]) -> ASGIApp:
+    """Adds `_HEADERS`, and refuses foreign requests. `allowed` has patterns of further names."""
 
-    @app.get("/page/{name}", include_in_schema=False)
-    async def page_file(name: str) -> Response:
-        if name not in files:
-            raise HTTPException(404)
-        return Response(files[name], media_type=_MEDIA_TYPES.get(name.rpartition(".")[2]))
-
-    @app.get("/", include_in_schema=False)
-    async def page() -> Response:
-        return await page_file("index.html")
-
-
-def _with_headers(app: ASGIApp) -> ASGIApp:
-    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        await app(scope, receive, send_with_headers)
+        local_address = scope.get("server")
+        refusal = None
+        if scope["type"] == "http" and (not local_address or _is_loopback(local_address[0])):
+            refusal = _refusal(Headers(scope=scope), allowed)
+        answer = JSONResponse({"detail": refusal}, 403) if refusal else app
+        await answer(scope, receive, send_with_headers)
 
-    return wrapped
+    return guarded
+
+
+def _refusal(headers: Headers, allowed: list[str]) -> str | None:
+    def is_allowed(address: str) -> bool:
+        return any(fnmatchcase(schema.host_name(address), pattern) for pattern in allowed)
+
+    host = headers.get("host", "localhost")  # Any port will do, as a tunnel has its own.
+    origin = headers.get("origin")
+    how = "If a proxy of yours sends it, name that host in --allow-host."
+    if not (_is_loopback(schema.host_name(host)) or is_allowed(host)):
+        return f"Host: {host[:100]!r} is not a name of this server. {how}"
+    if origin and origin.partition("://")[2].lower() != host.lower() and not is_allowed(origin):
+        return f"Origin: {origin[:100]!r} is not this server's own page. {how}"
+    return None
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return name.rstrip(".").rpartition(".")[2] == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

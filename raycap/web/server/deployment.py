@@ -6,6 +6,7 @@ import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig
 
+from raycap.runtime.internals import serve_http_address
 from raycap.web.server.schema import ServerOptions
 
 # Serve's own limits lie beyond the application's, so that the page and the health route still
@@ -21,7 +22,9 @@ class Replica:
         from raycap.web.server.service import Service
 
         # Ray does not hide the node's GPUs from an actor that asked for none.
-        self._app = create_app(Service(options, None if ray.get_gpu_ids() else "cpu"))
+        service = Service(options, None if ray.get_gpu_ids() else "cpu")
+        address = serve_http_address()
+        self._app = create_app(service, address[0]) if address else create_app(service)
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

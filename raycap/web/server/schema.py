@@ -1,11 +1,11 @@
 """The server's options, and what goes over HTTP. The OpenAPI description comes from these types."""
 
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, Field, create_model
 
 from raycap.config import Count, DecodeConfig, Dial, Positive, Prompt, Section
-from raycap.web.server.hosts import host_name
 
 _LEAST_UPLOADS = 64
 # Narrower than the ranges of DecodeConfig, to bound what one request can cost.
@@ -21,6 +21,14 @@ _REQUEST_LIMITS = {
     "prompt": Field(max_length=1000),
     "max_tokens": Field(ge=1, le=256),
 }
+
+
+def host_name(address: str) -> str:
+    """The host of a URL, or of a name with or without a port. Empty if there is none."""
+    try:
+        return urlsplit(address if "://" in address else f"//{address}").hostname or ""
+    except ValueError:
+        return ""
 
 
 def _named_host(address: str) -> str:
