@@ -112,37 +112,30 @@ class ShardCaptioner:
     def __call__(self, shard_and_file: tuple[Shard, Location]) -> dict[str, int] | Problem:
         """Counts the captioned and the failed images. A damaged shard gets no file."""
         shard, file = shard_and_file
-        if file.is_file():
-            stored = _read(file)
-            rows = with_all_columns(stored)
-            if rows != stored:  # Readers of a Parquet folder take its columns from one file.
-                _write(file, rows)
-        else:
-            try:
-                check_size(shard)
-                rows = with_all_columns(list(self._rows(shard)))
-            except DamagedShard as error:
-                return Problem(shard.location.uri, error.cause)
+        blank = dict.fromkeys(_FILE_SCHEMA.names) | {"shard": shard.location.uri}
+        try:
+            found = _read(file) if file.is_file() else list(self._rows(shard))
+        except DamagedShard as error:
+            return Problem(shard.location.uri, error.cause)
+        # A stored file may lack confidence and keywords. It gets them as nulls, since readers of
+        # a Parquet folder take its columns from one file.
+        rows = [blank | row for row in found]
+        if rows != found or not file.is_file():
             _write(file, rows)
         failed = sum(row["error"] is not None for row in rows)
         return {"captioned": len(rows) - failed, "failed": failed}
 
     def _rows(self, shard: Shard) -> Iterator[Row]:
+        check_size(shard)
         for batch in sample_batches(read_shard(shard, need_captions=False), BATCH_SIZE):
             images = [item.image for item in batch if isinstance(item, Sample)]
             jobs = self._engine.caption_all(images, self._settings)
             for item in batch:
                 if isinstance(item, Sample):
-                    row = {"key": item.key, "image": item.entry.file_name} | _row(next(jobs))
+                    yield {"key": item.key, "image": item.entry.file_name} | _row(next(jobs))
                 else:
                     key = item.where.removeprefix(f"{shard.location}: ")
-                    row = {"key": key, "error": item.cause}
-                yield {"shard": shard.location.uri} | row
-
-
-def with_all_columns(rows: list[Row]) -> list[Row]:
-    """Null fills what a row lacks: a stored file may have no confidence or keywords."""
-    return [dict.fromkeys(_FILE_SCHEMA.names) | row for row in rows]
+                    yield {"key": key, "error": item.cause}
 
 
 def _write(file: Location, rows: list[Row]) -> None:

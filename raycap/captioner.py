@@ -26,7 +26,7 @@ from raycap.models.confidence import Calibration
 from raycap.models.outputs import Hypothesis, as_asked
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.progress import say
-from raycap.runs.loading import LoadedModel, load_ensemble
+from raycap.runs.loading import load_ensemble
 from raycap.storage import Location
 from raycap.storage.filesystem import location_on
 from raycap.text.keywords import keywords
@@ -92,13 +92,6 @@ class CaptionEngine:
     encoders: Sequence[ImageEncoder] = ()  # One for each model. Not needed for cached features.
     ensemble: Ensemble | None = None
 
-    @classmethod
-    def of(cls, models: Sequence[LoadedModel]) -> Self:
-        first, *others = models
-        ensemble = first.model.ensemble([other.model for other in others]) if others else None
-        encoders = [model.encoder for model in models]
-        return cls(first.model, first.tuned, first.calibration, encoders, ensemble)
-
     def settings(self, **overrides: Setting) -> DecodeConfig:
         """The tuned settings with `overrides`. Checked here, or every image would fail on them."""
         settings = self.tuned.updated(**overrides)
@@ -116,7 +109,8 @@ class CaptionEngine:
 
     def run(self, jobs: list[CaptionJob]) -> None:
         """Finish a batch of jobs, each of which has pixels, features or an error."""
-        self.encode(jobs)
+        if unencoded := [job for job in jobs if not job.features and not job.error]:
+            _isolating_failures(self._encode_together, unencoded)
         self.search(jobs)
 
     def decode(self, image: ImageLike, settings: DecodeConfig, count: int = 1) -> CaptionJob:
@@ -127,11 +121,6 @@ class CaptionEngine:
         except (BadSample, RaycapError) as error:
             return CaptionJob(settings, count, error=error)
         return CaptionJob(settings, count, dict(zip(encoders, pixels, strict=True)))
-
-    def encode(self, jobs: list[CaptionJob]) -> None:
-        """Give features to the jobs that lack them, in one pass of each encoder."""
-        if waiting := [job for job in jobs if not job.features and not job.error]:
-            _isolating_failures(self._encode_together, waiting)
 
     def search(self, jobs: list[CaptionJob]) -> None:
         """Give the jobs their captions. Jobs with equal settings share one search."""
@@ -217,7 +206,10 @@ def load_engine(models: Sequence[ModelLike], device: str | None = None) -> Capti
                 places.append(location.uri)
             else:
                 places.append(downloads.enter_context(model.as_directory()))
-        return CaptionEngine.of(load_ensemble(places, device))
+        first, *others = members = load_ensemble(places, device)
+    ensemble = first.model.ensemble([other.model for other in others]) if others else None
+    encoders = [member.encoder for member in members]
+    return CaptionEngine(first.model, first.tuned, first.calibration, encoders, ensemble)
 
 
 class Captioner:

@@ -45,10 +45,6 @@ _COMMANDS = {
 class _LazyCommands(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         module = import_module(f"raycap.cli.{_COMMANDS[name][0]}")
-        if hasattr(module, "commands"):
-            group = typer.Typer(rich_markup_mode=None)
-            group.add_typer(module.commands)
-            return typer.main.get_group(group).commands[name]
         single = typer.Typer(add_completion=False, rich_markup_mode=None)
         single.command(name)(with_option_groups(getattr(module, name.replace("-", "_"))))
         return typer.main.get_command(single)
