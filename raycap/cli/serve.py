@@ -123,7 +123,8 @@ def _serve_on(cluster: Cluster, options: ServerOptions, host: str, port: int) ->
         cause = str(error).strip().rpartition("\n")[2]
         raise RaycapError(f"Ray Serve could not start the server: {cause}") from error
     # A Serve that was running keeps its address, whatever --host and --port say.
-    url = _url(*(serve_http_address() or (host, port)))
+    address = serve_http_address() if was_running else (host, port)
+    url = _url(*address) if address else "Ray Serve's address"
     say(f"Serving at {url} on the cluster's head node. Ctrl-C ends it.")
     while True:
         time.sleep(1)
