@@ -28,8 +28,8 @@ from raycap.models.vision.encoder import ImageEncoder
 from raycap.progress import say
 from raycap.runs.loading import load_ensemble
 from raycap.storage import Location
-from raycap.storage.filesystem import location_on
-from raycap.text.keywords import keywords
+from raycap.storage.location import location_on
+from raycap.text.parsers import keywords
 
 Array = np.ndarray | torch.Tensor
 Bytes = bytes | bytearray | memoryview

@@ -19,8 +19,7 @@ from raycap.delivery import Delivery, DeliveryOptions, SourceImage, Sources
 from raycap.delivery.output import common_folder
 from raycap.progress import Progress, say
 from raycap.storage import Location
-from raycap.text.keywords import keywords
-from raycap.text.parsers import load_parser
+from raycap.text.parsers import keywords, load_parser
 from raycap.text.tokens import normalise
 
 _Captioned = tuple[SourceImage, Entry]

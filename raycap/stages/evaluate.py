@@ -13,8 +13,15 @@ from raycap.captioner import CaptionEngine, CaptionJob
 from raycap.config import DecodeConfig, EvaluateConfig
 from raycap.data.cache import Block, DatasetIndex, with_readers
 from raycap.data.samples import Entry
-from raycap.metrics.coco_eval import JAVA_TOOLS, Counts, compute_metrics, mean_counts
-from raycap.metrics.diagnostics import MIN_IMAGES, quality_by_confidence, tag_counts
+from raycap.metrics.coco_eval import (
+    JAVA_TOOLS,
+    MIN_IMAGES,
+    Counts,
+    compute_metrics,
+    mean_counts,
+    quality_by_confidence,
+    tag_counts,
+)
 from raycap.metrics.scorer import ONE_IMAGE_WARNING
 from raycap.migrations import format_version
 from raycap.models.confidence import Calibration

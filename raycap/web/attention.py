@@ -19,8 +19,6 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from raycap.config import DecodeConfig, EncoderConfig
 from raycap.data.images import open_upright
 from raycap.models.base import CaptionModel
-from raycap.models.devices import best_device
-from raycap.models.folder import ModelFolder
 from raycap.models.outputs import AttentionStep, Hypothesis
 from raycap.storage import Location, fingerprint
 from raycap.text.decompose import FULL_STOP, ParsedCaption
@@ -57,23 +55,6 @@ def explain(model: CaptionModel, features: np.ndarray, settings: DecodeConfig) -
     steps = model.attention_steps(features, best) if model.has_attention else []
     examples = [(dials, caption(**dials)) for dials in model.config.capabilities.dial_examples]
     return Explanation(best, steps, examples)
-
-
-class Explainer:
-    def __init__(self, folder: ModelFolder, settings: DecodeConfig, gpu: bool = True) -> None:
-        device = best_device() if gpu else "cpu"
-        self.settings = settings
-        self.model = folder.load_model().to(device)
-        self.encoder = folder.load_encoder().to_inference(device)
-
-    def encode(self, image: bytes) -> np.ndarray:
-        return self.encoder.encode([self.encoder.transform(image)])
-
-    def caption(self, features: np.ndarray, **settings: float | None) -> Hypothesis:
-        return self.model.generate_best(features, self.settings.updated(**settings))[0]
-
-    def explain(self, features: np.ndarray) -> Explanation:
-        return explain(self.model, features, self.settings)
 
 
 def text_spans(caption: ParsedCaption) -> list[tuple[str, bool]]:
