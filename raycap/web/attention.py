@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from raycap.config import DecodeConfig, EncoderConfig
-from raycap.data.images import open_upright
+from raycap.data.images import UprightImage, open_upright
 from raycap.models.base import CaptionModel
 from raycap.models.outputs import AttentionStep, Hypothesis
 from raycap.storage import Location, fingerprint
@@ -98,9 +98,9 @@ def picture(content: bytes, side: int) -> Image.Image:
         return fitted(image, side, side)
 
 
-def fitted(image: Image.Image, width: int, height: int) -> Image.Image:
-    scale = min(width / image.width, height / image.height)
-    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+def fitted(image: Image.Image | UprightImage, width: int, height: int) -> Image.Image:
+    scale = min(width / image.size[0], height / image.size[1])
+    size = max(round(image.size[0] * scale), 1), max(round(image.size[1] * scale), 1)
     return image.resize(size, Image.Resampling.LANCZOS)
 
 
