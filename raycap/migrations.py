@@ -81,7 +81,7 @@ def _config_1_to_2(config: Content) -> Content:
 
 
 def _run_1_to_2(record: Content) -> Content:
-    return {"adapted": {}, "recipe": None} | record
+    return {"adapted": {}, "recipe": None, "settings": None} | record
 
 
 def _model_1_to_2(description: Content) -> Content:

@@ -46,7 +46,7 @@ def read_layers(recipe: str, overrides: Mapping[str, Any] | None = None) -> list
     layers = [Layer("--set", dict(overrides or {}))]
     while True:
         values = _read_recipe(recipe)
-        is_whole = "format_version" in values
+        is_whole = "format_version" in values and "extends" not in values
         if is_whole:
             values = migrate("config.yaml", values, recipe)
         layers.insert(0, Layer(recipe, values, is_whole))

@@ -1,6 +1,7 @@
 """A run's folder: what it holds, whose it is, and the lock that keeps it to one process."""
 
 import contextlib
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,23 +15,16 @@ from raycap.data.shards.shard_set import read_manifest
 from raycap.errors import RaycapError
 from raycap.migrations import format_version, read_stored, write_stored
 from raycap.recipes import changed, load_config
-from raycap.storage import Location
+from raycap.storage import Location, fingerprint
 from raycap.storage.lock import Busy, locked
 
+# These read a table, and would be misapplied to the shards that were made of it.
+_TABLE_SETTINGS = ("format", "encoding", "image_column", "caption_column", "split_column")
+_PATHS = ("images", "drafts", "drafts_images")
+_TOLERANCES = ("max_rejected", "skip_damaged", "follow_links", "prefix_keys")
 # What a resume may change. If one of these changes the samples, the data's fingerprint says so.
 _FREE_ON_RESUME: dict[str, Any] = {
-    "data": {
-        "images",
-        "drafts",
-        "drafts_images",
-        "encoding",
-        "max_rejected",
-        "skip_damaged",
-        "follow_links",
-        "prefix_keys",
-        "split_folders",
-        "skip_flagged",
-    },
+    "data": {*_TABLE_SETTINGS, *_PATHS, *_TOLERANCES, "split_folders", "skip_flagged"},
     "text": {"parser_model"},
     "resources": True,
     "evaluate": True,
@@ -147,20 +141,23 @@ class RunFolder:
     def record_final_dataset(self, key: str) -> None:
         write_stored(self.record, self.read(self.record) | {"final": key})
 
-    def other_settings(self, config: Config) -> dict[str, tuple[Any, Any]]:
-        """By name: the run's own value, and that of `config`."""
-        before, now = dotted_settings(self.load_config()), dotted_settings(config)
-        pairs = {name: (before.get(name), now.get(name)) for name in now | before}
-        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
-
     def refuse_other_settings(self, config: Config) -> None:
-        if not self.record.exists() or not (others := self.other_settings(config)):
+        if not self.record.exists():
+            return
+        stored = self.load_config()
+        if self.read(self.record)["settings"] not in (None, _training_key(stored)):
+            raise RaycapError(
+                f"{self.config}: has been edited, and is no longer what the run trained with. "
+                "Undo the edit, or use the file as the --recipe of a run with another --name."
+            )
+        if not (others := differences(stored, config)):
             return
         changes = [f"{name} was {old}, now {new}" for name, (old, new) in others.items()]
         if all(name.startswith("tune.") for name in others):
             hint = "To keep its model, edit its config.yaml and run `raycap tune`."
         else:
-            hint = "To resume it as it began, leave out --recipe and --set."
+            name = shlex.quote(self.place.name)
+            hint = f"To resume it as it began, give --name {name} without --recipe and --set."
         raise RaycapError(
             f"{self.place}: holds a run with other settings ({'; '.join(changes[:3])}). "
             f"{hint} {_HINT}"
@@ -169,14 +166,18 @@ class RunFolder:
     def refuse_other_data(self, dataset: str) -> None:
         if self.read(self.record).get("dataset", dataset) == dataset:
             return
-        hint = _HINT
-        if shards := self.ingested_shards():
-            folder = shards[0].location.parent.parent
-            hint = f"To go on with the data that it recorded, give {folder} as the data. {hint}"
-        raise RaycapError(
+        message = (
             f"{self.place}: holds a run on other data (the images, captions, parser model or "
-            f"encoder weights differ). {hint}"
+            f"encoder weights differ). {_HINT}"
         )
+        if shards := self.ingested_shards():
+            command = ["raycap", "run", str(shards[0].location.parent.parent)]
+            command += ["--storage", str(self.place.parent), "--name", self.place.name]
+            for name, value in self.load_config().data:
+                if name in _TABLE_SETTINGS and value:
+                    command += ["--set", f"data.{name}=null"]
+            message += f" Or go on with the data that it recorded:\n{shlex.join(command)}"
+        raise RaycapError(message)
 
     def refuse_other_start(self, checksum: str | None) -> None:
         if self.record.exists() and self.read(self.record).get("start") != checksum:
@@ -201,7 +202,8 @@ class RunFolder:
         self.config.write_bytes(yaml.safe_dump(values, sort_keys=False).encode())
         record = {"dataset": dataset, "start": start, "adapted": adapted or {}, "recipe": recipe}
         earlier = {} if overwrite else self.read(self.record)
-        write_stored(self.record, record | earlier | {"data": data})  # The data may have moved.
+        current = {"data": data, "settings": _training_key(config)}  # The data may have moved.
+        write_stored(self.record, record | earlier | current)
 
     @contextlib.contextmanager
     def locked(self, stop: Callable[[RaycapError], None] = lambda _: None) -> Iterator[None]:
@@ -234,9 +236,26 @@ class RunFolder:
             output.remove()
 
 
-def dotted_settings(config: Config) -> dict[str, Any]:
-    """Dotted names and values, without those that leave the model as it is."""
-    return dict(_flattened("", config.model_dump(exclude=_FREE_ON_RESUME)))
+def dotted_settings(config: Config, exclude: dict[str, Any] = _FREE_ON_RESUME) -> dict[str, Any]:
+    """Dotted names and values, by default without those that leave the model as it is."""
+    return dict(_flattened("", config.model_dump(exclude=exclude)))
+
+
+def differences(
+    old: Config, new: Config, exclude: dict[str, Any] = _FREE_ON_RESUME
+) -> dict[str, tuple[Any, Any]]:
+    """By dotted name, the old and the new value of each setting that differs."""
+    before, now = dotted_settings(old, exclude), dotted_settings(new, exclude)
+    pairs = {name: (before.get(name), now.get(name)) for name in now | before}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _training_key(config: Config) -> str:
+    """Of what decides the weights. `tune` and `decode` may be edited, to tune again."""
+    settings = config.training.for_key()
+    del settings["decode"]
+    phases = [phase.for_key() for phase in config.train.phases]
+    return fingerprint(settings, phases, config.encoder.for_key(), config.search.for_key())
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -13,7 +13,7 @@ from raycap.data.cache import DatasetIndex
 from raycap.errors import RaycapError
 from raycap.progress import describe_settings, say, warn_of_ignored
 from raycap.recipes import Layer, assigned, from_layers, read_layers, trial_configs
-from raycap.runs import RunFolder
+from raycap.runs.folder import RunFolder, differences
 from raycap.storage import Location
 
 _MOST_LISTED = 3
@@ -65,12 +65,12 @@ def _resumed(run: RunFolder, layers: list[Layer], built_in: str) -> Config:
     except RaycapError:
         return from_layers(layers)  # It names the mistake, or else the run refuses the result.
     with contextlib.suppress(RaycapError):  # Without the run, the command may be incomplete.
-        kept = run.other_settings(_new(layers))
-        if kept and not run.other_settings(config):
+        kept = differences(config, _new(layers), exclude={"resources": True})
+        if kept and not differences(stored, config):
             listed = {name: old for name, (old, _) in list(kept.items())[:_MOST_LISTED]}
             more = ", …" if len(kept) > _MOST_LISTED else ""
             say(
-                f"Note: {run.place} keeps the settings that it began with "
+                f"Note: {run.place} keeps the settings of its config.yaml "
                 f"({describe_settings(listed)}{more}). --overwrite would start it anew."
             )
     return config

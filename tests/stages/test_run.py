@@ -2,7 +2,7 @@
 
 import io
 import json
-import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -190,14 +190,18 @@ def test_other_settings_or_data_under_its_name_are_refused(finished, scenes, tmp
         raycap.run(write_table(tmp_path, 12), storage=storage, settings=TINY_RUN)
 
 
-def test_a_run_whose_data_has_changed_goes_on_with_its_recorded_shards(
-    finished, scenes, tmp_path, no_ray
-):
-    storage = shutil.copytree(Path(finished.path).parent, tmp_path / "runs")
-    with pytest.raises(raycap.RaycapError, match="other data") as refusal:
-        raycap.run(write_table(tmp_path / "other", 12), storage=storage)
-    [recorded] = re.findall(r"give (\S+) as the data", str(refusal.value))
-    assert raycap.run(recorded, storage=storage).scores == finished.scores
+def test_a_run_whose_data_has_changed_goes_on_with_its_recorded_shards(shared_ray, tmp_path, cli):
+    data = write_table(tmp_path / "my data", 30, words=lambda n: f"a red boat number {n}")
+    flags = ["--caption-column", "words", "--format", "jsonl", "--storage", tmp_path / "my runs"]
+    command = ["prepare", data, *flags, "--name", "mine", *as_flags(TINY_RUN)]
+    assert cli(*command)[0] == 0
+    write_table(data, 30, words=lambda n: f"a blue boat number {n}")
+    status, _, messages = cli(*command)
+    assert status == 1 and "other data" in messages
+    raycap_, run, *arguments = shlex.split(messages.splitlines()[-1])
+    assert (raycap_, run) == ("raycap", "run")
+    status, _, messages = cli("prepare", *arguments)
+    assert status == 0, messages
 
 
 def test_a_live_run_is_not_entered_twice(finished, scenes, no_ray):

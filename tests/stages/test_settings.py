@@ -42,7 +42,7 @@ def test_a_resumed_run_has_its_own_settings_however_few_are_repeated(run, recipe
     assert resume(run, recipe, {"seed": 3}) == resume(run, run.config) == begun
     assert "Note" not in capsys.readouterr().err
     assert resume(run, recipe) == resume(run) == begun
-    assert "keeps the settings that it began with (seed 3)" in capsys.readouterr().err
+    assert "keeps the settings of its config.yaml (seed 3)" in capsys.readouterr().err
     assert settings_for(run, recipe, {}, overwrite=True).config == load_config(recipe)
 
 
@@ -56,7 +56,7 @@ def test_a_built_in_recipe_that_has_changed_since_is_not_read_again(run, tmp_pat
 @pytest.mark.parametrize(
     ("recipe", "overrides", "message"),
     [
-        ("flat", {"seed": 4}, "seed was 3, now 4"),
+        ("flat", {"seed": 4}, "seed was 3, now 4.* give --name mine without"),
         ("flat", {"seed": 0}, "seed was 3, now 0"),
         ("fast", {}, "encoder.pooled was False, now True"),
         ("vlm", {}, "other settings"),
@@ -67,6 +67,22 @@ def test_a_setting_or_a_recipe_that_disagrees_is_refused(run, recipe, overrides,
     begin(run, "flat", {"seed": 3})
     with pytest.raises(RaycapError, match=message):
         resume(run, recipe, overrides)
+
+
+def test_an_edited_config_is_refused_unless_only_decoding_was_edited(run):
+    begin(run, "default", {})
+    text = run.config.read_bytes()
+    run.config.write_bytes(text.replace(b"words_within: 0.5", b"words_within: 2"))
+    assert resume(run)["tune"]["words_within"] == 2
+    run.config.write_bytes(text.replace(b"epochs: 12", b"epochs: 30"))
+    with pytest.raises(RaycapError, match=r"config\.yaml: has been edited"):
+        resume(run)
+
+
+def test_drafts_that_are_kept_without_being_given_are_noted(run, capsys):
+    begin(run, "default", {"data.drafts": "drafts.csv", "resources.workers": 1})
+    resume(run)
+    assert "(data.drafts drafts.csv)" in capsys.readouterr().err
 
 
 def test_a_users_recipe_that_was_edited_is_refused(run, tmp_path):

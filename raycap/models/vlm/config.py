@@ -37,12 +37,16 @@ _UNUSED_IN_PHASES = ("trains", "features", "post_word", "scheduled_sampling")
 class VLMConfig(ModelConfig):
     model_path = "raycap.models.vlm.model:VLM"
     files = ("adapter.safetensors", "roles.json")
-    # int8 costs a vlm some CIDEr, and a language model seldom repeats itself.
+    # int8 costs a vlm some CIDEr, and a language model seldom repeats itself. It reads none of
+    # the settings for vocabularies and attributes, but stored keys hold these values.
     other_defaults: ClassVar[dict[str, Any]] = {
         "encoder.size": 224,
         "encoder.int8": False,
         "text.language": "en",
+        "text.written": False,
+        "text.rare_words": False,
         "train.select_by": "CIDEr",
+        "decode.attribute_words": 5,
         "decode.no_repeat": 0,
         "decode.repeat_penalty": 0.0,
     }
