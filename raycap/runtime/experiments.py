@@ -11,7 +11,7 @@ from raycap.runtime.cluster import Cluster
 from raycap.runtime.embedded import environment
 from raycap.runtime.pools import Pool
 from raycap.storage import Location
-from raycap.storage.filesystem import as_filesystem
+from raycap.storage.location import as_filesystem
 
 _EXPERIMENT = "trials"
 _RESTARTS_OF_A_TRIAL = 3

@@ -33,7 +33,7 @@ from raycap.runtime.nodes import on_node
 from raycap.runtime.pools import Pool
 from raycap.runtime.streaming import start_services_here
 from raycap.storage import Location
-from raycap.storage.filesystem import as_filesystem
+from raycap.storage.location import as_filesystem
 
 # Taking in a new node costs a restart, and the steps since the last checkpoint.
 _SECONDS_BETWEEN_RESIZES = 120.0

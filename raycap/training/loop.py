@@ -23,7 +23,7 @@ from raycap.errors import Diverged
 from raycap.metrics.scorer import ValidationScorer
 from raycap.models.base import CaptionModel
 from raycap.models.devices import autocast, to_device
-from raycap.text.sentences import ends_badly
+from raycap.text.tokens import ends_badly
 from raycap.training import distributed as dist
 from raycap.training.checkpoints import TrainerState, TrainModule
 from raycap.training.optimization import EMA, LRSchedule, averaged, new_optimizer

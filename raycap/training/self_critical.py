@@ -12,8 +12,7 @@ from torch import Tensor
 from raycap.config import Phase, TrainingArguments
 from raycap.data.cache import Block, sample_of
 from raycap.data.loader import Batch
-from raycap.metrics.ngrams import NgramIndex, NgramWeights
-from raycap.metrics.scorer import PairIndex
+from raycap.metrics.scorer import NgramIndex, NgramWeights, PairIndex
 from raycap.models.base import CaptionModel
 from raycap.text.decompose import Decomposition, ParsedCaption
 

@@ -7,7 +7,7 @@ from raycap.config import Phase
 from raycap.data.loader import EpochSampler, read_batches
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition, ParsedCaption
-from raycap.text.sentences import ends_badly
+from raycap.text.tokens import ends_badly
 from raycap.training.self_critical import Reward, SelfCritical
 from tests.datasets import SHAPE, photo_training, plan_of, prepared_index, small_config
 from tests.models.skeleton_key import reference

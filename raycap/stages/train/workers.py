@@ -18,7 +18,7 @@ from raycap.runtime.streaming import through_tasks
 from raycap.runtime.trainer import OnStatus, run_workers
 from raycap.stages.context import Context
 from raycap.stages.tracking import Log
-from raycap.storage.filesystem import as_filesystem
+from raycap.storage.location import as_filesystem
 from raycap.training import TensorBoardLogger, TrainerState, TrainingPlan, distributed, loop
 
 _SECONDS_BETWEEN_UPDATES = 2.0

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from raycap.text.parsers import keywords  # noqa: F401
