@@ -29,7 +29,7 @@ while not (state.exists() and state.read_json()["position"]["total_steps"] >= 5)
 READ_BACK = f"""
 import json, ray.train, raycap
 from raycap.storage import Location
-from raycap.storage.filesystem import as_filesystem
+from raycap.storage.location import as_filesystem
 result, run = raycap.RunResult("{RUN}", "{RUN}/model", {{}}), Location("{RUN}")
 reported = ray.train.Result.from_path(*as_filesystem(run)[::-1])
 raycap.Captioner.load(result.checkpoint)
