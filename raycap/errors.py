@@ -14,5 +14,5 @@ class ConstraintsNotMet(RaycapError):
 
 
 def first_line(error: Exception) -> str:
-    """Of another library's error, to quote in ours."""
+    """The first line of another library's error, to quote in ours."""
     return (str(error).strip() or repr(error)).splitlines()[0]

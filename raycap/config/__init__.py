@@ -83,7 +83,7 @@ class TrainingArguments:
         return replace(self, **changes)
 
     def for_key(self) -> dict[str, Any]:
-        """For a fingerprint. Phases count one by one, and files by their content."""
+        """The settings for a fingerprint, without the phases and the paths of files."""
         return {
             "seed": self.seed,
             "text": self.text.for_key(exclude={"parser_model"}),
@@ -118,7 +118,7 @@ class Config(Section):
         return self.search.draws(self.seed, self.model) if self.search.space else []
 
     def ignored_settings(self) -> Ignored:
-        """By their dotted names. What depends on the data or the cluster is not known here."""
+        """The settings without effect, by dotted name, whatever the data and the cluster."""
         encoder, kind = self.encoder, self.model.capabilities.kind
         unread = DecodeConfig.model_fields.keys() - self.model.capabilities.settings - {"plain"}
         tuned = unread & TuneConfig.model_fields.keys()

@@ -136,22 +136,22 @@ class ModelConfig(Section):
         return encoder.name
 
     def select_phases(self, phases: list[Phase]) -> list[Phase]:
-        """Those of `train.phases` that apply to this model."""
+        """The phases of `train.phases` that apply to this model."""
         return phases
 
     def check_phases(self, train: TrainConfig) -> None:
         """Raise ValueError if they cannot train this model."""
 
     def ignored_settings(self) -> Ignored:
-        """By their dotted names, in any section but `decode`, `tune` and the phases."""
+        """The settings that it ignores, by dotted name, but not in `decode`, `tune` or a phase."""
         return {}
 
     def ignored_in_phase(self, phase: Phase) -> Ignored:
-        """Besides those that the phase's own settings leave without effect."""
+        """The settings of that phase which this model ignores."""
         return {}
 
     def for_data(self, text: TextConfig, word_counts: WordCounts) -> Self:
-        """With the settings that the training captions decide."""
+        """A copy with the settings that the training captions decide."""
         return self
 
     def changes_for_data(

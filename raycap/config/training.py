@@ -124,5 +124,5 @@ class TrainConfig(Section):
     """The training phases, in order. Each starts from the best checkpoint of the one before."""
 
     def images_per_step(self, images: int) -> int:
-        """By default 32, and fewer for a small set, whose epochs would otherwise be a few steps."""
+        """The batch size. A small set gets under 32, or its epochs would be only a few steps."""
         return self.batch_size or min(max(images // 32, 4), 32)

@@ -59,7 +59,7 @@ class Scorer:
 
 
 class ValidationScorer(Scorer):
-    """With parsed references, there is also Pairs."""
+    """The metrics that need no Java. With parsed references, they include Pairs."""
 
     def __init__(self, references: Sequence[Sequence[Decomposition]]) -> None:
         words = [[parts.words() for parts in group] for group in references]

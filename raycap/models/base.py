@@ -100,7 +100,7 @@ class CaptionModel(nn.Module, ABC):
         """`features` are the batch's, on the device. The loop divides by the tokens."""
 
     def on_epoch_begin(self, phase: Phase, epoch: int) -> None:
-        """Also called when an epoch resumes."""
+        """Called before each epoch, and when one resumes."""
 
     def on_epoch_end(self, all_gather: AllGather) -> None:
         """Called on every worker, after validation."""

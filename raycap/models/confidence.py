@@ -88,7 +88,7 @@ class Calibration:
         return self.probit is not None
 
     def confidence(self, features: np.ndarray, caption: Hypothesis) -> float:
-        """For one image. If not fitted, it is the geometric mean of the words' probabilities."""
+        """One caption's confidence. If not fitted: the geometric mean of its words' chances."""
         signals = Signals.of(caption, self.familiarity(features[None]).item())
         value = self.probit(signals) if self.probit else math.exp(signals.log_p_per_word)
         return round(value, _DIGITS)

@@ -91,7 +91,7 @@ class RunFolder:
         return load_config(str(self.config))
 
     def trained_config(self) -> Config:
-        """With the settings that the data decided, and that a search chose, once it has."""
+        """The config, with the settings that the data decided and that a search chose."""
         chosen = self.adapted() | self.searched_settings()
         return changed(self.load_config(), chosen, str(self.search_results))
 
@@ -100,25 +100,25 @@ class RunFolder:
         return dict(self.read(self.record)["adapted"])
 
     def searched_settings(self) -> dict[str, Any]:
-        """Those of the training search's winner, once there is one."""
+        """The settings of the training search's winner, once there is one."""
         return dict(self.read(self.search_results).get("best", {}).get("settings", {}))
 
     def tuned_names(self, settings: DecodeConfig) -> list[str]:
-        """Those of `settings` that have the value which tuning chose."""
+        """The names of the `settings` that have the value which tuning chose."""
         best = self.read(self.tune_results).get("best", {})
         return [name for name, value in settings if name in best and best[name] == value]
 
     def tuned(self, settings: DecodeConfig) -> DecodeConfig:
-        """With the values that tuning chose, once it has."""
+        """`settings` with the values that tuning chose, once it has."""
         best = self.read(self.tune_results).get("best", {})
         return settings.updated(**{k: x for k, x in best.items() if k in DecodeConfig.model_fields})
 
     def dataset_key(self) -> str:
-        """Of the features that the model reads, which fine-tuning changes."""
+        """The key of the features that the model reads, which fine-tuning changes."""
         return str((record := self.read(self.record)).get("final", record["dataset"]))
 
     def load_index(self, key: str | None = None) -> DatasetIndex | None:
-        """By default the data as the model's encoder sees it. None if the cache was deleted."""
+        """A dataset's index, by default the final one. None if the cache was deleted."""
         key = key or self.dataset_key()
         exists = DatasetIndex.place(self.cache, key).exists()
         return DatasetIndex.load(self.cache, key) if exists else None
@@ -251,7 +251,7 @@ def differences(
 
 
 def _training_key(config: Config) -> str:
-    """Of what decides the weights. `tune` and `decode` may be edited, to tune again."""
+    """A fingerprint of the training settings. `tune` and `decode` may be edited, to tune again."""
     settings = config.training.for_key()
     del settings["decode"]
     phases = [phase.for_key() for phase in config.train.phases]

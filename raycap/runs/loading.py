@@ -141,7 +141,7 @@ def is_unfinished(run: RunFolder) -> bool:
 
 
 def best_so_far(run: RunFolder, until: str | None = None) -> ModelFolder:
-    """As at the end of training: the best epoch of the last phase that has one, or of `until`."""
+    """The model of the best epoch of the last phase that has one, or of the phase `until`."""
     args = run.trained_config().training
     states = {phase.name: _checkpoints(run, phase).load_state() for phase in args.phases}
     phases = [phase for phase in args.phases if states[phase.name].history]
@@ -203,7 +203,7 @@ def _checkpoints(run: RunFolder, phase: Phase) -> CheckpointFiles:
 
 
 def _link(encoder: Location, target: Path) -> None:
-    """Not a copy: a vlm's encoder is its whole base model."""
+    """Link an encoder's files. A copy would be large, as a vlm's is its whole base model."""
     key = fingerprint(encoder.uri, (encoder / DESCRIPTION).read_json())
     target.mkdir()
     for file in local_copy(encoder, key).iterdir():

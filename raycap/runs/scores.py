@@ -21,7 +21,7 @@ def write_counts(run: RunFolder, entries: list[Entry], counts: Counts) -> None:
 
 
 def image_name(entry: Entry) -> str:
-    """As `read_counts` names it."""
+    """A test image's name, as `read_counts` gives it."""
     return f"{entry.image_id} {_references(entry)}"
 
 

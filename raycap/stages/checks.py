@@ -56,7 +56,7 @@ def _flags_to_match(start: ModelFolder, config: Config) -> list[str]:
 
 
 def ignored_by_data(source: ShardSet | CaptionTable | None) -> Ignored:
-    """None stands for a Ray Dataset."""
+    """The settings that have no effect on this data. None stands for a Ray Dataset."""
     if source is None:
         unread = "images", "format", "encoding", "follow_links", "prefix_keys", "skip_damaged"
         stated, found = set[str | None](), dict.fromkeys(unread, "the data is a Ray Dataset")
@@ -97,9 +97,11 @@ def report_data(
     data: str, found: ShardSet, index: DatasetIndex, config: DataConfig, level: str
 ) -> None:
     """Raises if too much was rejected."""
-    account = ReadStats.of_shards(sum(map(index.size, SPLITS)), index.problems)
-    account.check_limit(data, index.problems + found.problems, config.max_rejected)
-    say(f"data: {account if index.problems else found.read_stats or account}")
+    of_shards = ReadStats.of_shards(sum(map(index.size, SPLITS)), index.problems)
+    of_shards.check_limit(data, index.problems + found.problems, config.max_rejected)
+    # A table's rows say more than its shards do, unless those had problems of their own.
+    shown = found.read_stats if found.read_stats and not index.problems else of_shards
+    say(f"data: {shown}")
     say("data: " + ", ".join(f"{index.size(split):,} {split}" for split in SPLITS) + " images")
     warn_problems(found.problems + index.problems, found.warnings + level_warnings(index, level))
 

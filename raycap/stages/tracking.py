@@ -109,5 +109,5 @@ class Tracker:
             yield lambda values, epoch: active.log(values | {"epoch": epoch})
 
     def _wandb_dir(self) -> str:
-        """Not a trial's folder, which Tune stores before W&B has written an offline run there."""
+        """Where W&B writes. Tune would store a trial's folder before an offline run is in it."""
         return self.run.logs.path if self.run.place.is_local else tempfile.gettempdir()

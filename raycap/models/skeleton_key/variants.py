@@ -187,7 +187,8 @@ class _DecoderLayer(nn.Module):
         super().__init__()
         width, self.heads = config.hidden, config.heads
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
-        self.own = nn.Linear(width, 3 * width)  # Self-attention's queries, keys and values.
+        # Self-attention's queries, keys and values. Stored weights have this name.
+        self.own = nn.Linear(width, 3 * width)
         self.from_words = nn.Linear(width, width)
         self.query = nn.Linear(width, width)
         self.from_image = nn.Linear(width, width)

@@ -52,7 +52,7 @@ class EncoderDescription(Checked):
 
 
 def worker_memory(folder: Location) -> int:
-    """In bytes, for a process that runs this encoder's model. 0 if it is too little to matter."""
+    """The bytes that a process needs to run this encoder's model. 0 if too few to matter."""
     weight_bytes = EncoderDescription.read(folder).memory
     return process_memory(weight_bytes) if weight_bytes else 0
 
@@ -70,7 +70,7 @@ class ImageEncoder(nn.Module, ABC):
 
     @classmethod
     def from_config(cls, config: EncoderConfig, model: ModelConfig) -> Self:
-        """With its published weights, which are downloaded unless this machine has them."""
+        """The encoder with its published weights, which are downloaded if need be."""
         return cls(config).eval().requires_grad_(False)
 
     @classmethod

@@ -146,7 +146,7 @@ class _StatusDisplay(contextlib.ExitStack):
 
 
 def _describe_epoch(phase: Phase, state: TrainerState, speed: dict[str, float]) -> str:
-    """Of the epoch that has just ended."""
+    """The log's line for the epoch that has just ended."""
     row, best = state.history[-1], (state.best_epoch or 0) + 1
     shown = (name for name in row if name.endswith(("_loss", "reward")))
     losses = ", ".join(f"{name.replace('_', ' ')} {row[name]:.3f}" for name in shown)
