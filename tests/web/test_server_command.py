@@ -118,7 +118,7 @@ def test_on_a_cluster_it_is_a_serve_application_until_the_command_ends(model):
 
 def test_the_config_deploys_and_the_command_joins_that_serve(model, tmp_path):
     config, port = yaml.safe_load(CONFIG.read_text()), free_port()
-    config["http_options"] = {"host": "0.0.0.0", "port": port}
+    config["http_options"] = {"host": "127.0.0.1", "port": port}
     config["proxy_location"] = "HeadOnly"
     [application] = config["applications"]
     application |= {"name": "deployed", "route_prefix": "/deployed"}
@@ -137,12 +137,12 @@ def test_the_config_deploys_and_the_command_joins_that_serve(model, tmp_path):
         wait_until(is_up, 600)
         assert "<title>raycap" in requests.get(f"{url}/deployed/").text
         assert requests.get(f"{url}/deployed/page/main.js").ok
-        proxied = {"Host": "proxy.example", "Origin": "https://other.example"}
+        assert requests.get(f"{url}/deployed/", headers={"Host": "a.example"}).status_code == 403
         image = {"image": png(noise(0))}
-        assert requests.post(f"{url}/deployed/caption", files=image, headers=proxied).ok
+        assert requests.post(f"{url}/deployed/caption", files=image).ok
 
         command = cluster.raycap("serve", model)
-        command.wait_for(f"Serving at http://0.0.0.0:{port}")
+        command.wait_for(f"Serving at {url}")
         assert requests.post(f"{url}/caption", files=image).ok
         command.process.terminate()
         command.finish(143)
@@ -159,6 +159,14 @@ def test_a_replica_uses_a_gpu_only_if_ray_gave_it_one(model, monkeypatch, given,
     replica = Replica.__bases__[0]  # Without Serve's wrapper.
     with pytest.raises(LookupError, match=str(device)):
         replica(ServerOptions(model=str(model)))
+
+
+def test_a_replica_gives_its_application_the_host_of_serve(model, monkeypatch):
+    monkeypatch.setattr(ray, "get_gpu_ids", list)
+    monkeypatch.setattr("raycap.web.server.deployment.serve_http_address", lambda: ("0.0.0.0", 1))
+    monkeypatch.setattr("raycap.web.server.app.create_app", lambda service, host: host)
+    replica = Replica.__bases__[0](ServerOptions(model=str(model)))
+    assert replica.__serve_build_asgi_app__() == "0.0.0.0"
 
 
 def living(processes):
