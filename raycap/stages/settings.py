@@ -12,7 +12,7 @@ from raycap.config import Config
 from raycap.data.cache import DatasetIndex
 from raycap.errors import RaycapError
 from raycap.progress import describe_settings, say, warn_of_ignored
-from raycap.recipes import Layer, assigned, from_layers, read_layers, trial_configs
+from raycap.recipes import Layer, assigned, changed, from_layers, read_layers, trial_configs
 from raycap.runs.folder import RunFolder, differences
 from raycap.storage import Location
 
@@ -49,7 +49,10 @@ def _new(layers: list[Layer]) -> Config:
     from raycap.models.folder import ModelFolder
 
     start = ModelFolder.find(Location.of(config.train.start_from))
-    return from_layers([Layer(str(start.place), start.settings_to_match(config.model)), *layers])
+    chosen = {name for layer in layers for name in _dotted_names(layer.values)}
+    needed = start.settings_to_match(config.model)
+    left_open = {name: value for name, value in needed.items() if name not in chosen}
+    return changed(config, left_open, f"train.start_from {start.place}")
 
 
 def _resumed(run: RunFolder, layers: list[Layer], built_in: str) -> Config:

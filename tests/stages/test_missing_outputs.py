@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 import raycap
+from raycap.models.folder import ModelFolder
 from raycap.runtime import Cluster
+from raycap.storage import Location
 from tests.stored_runs import enter_project, n_best, read, stamps
 
 
@@ -32,7 +34,8 @@ def test_a_model_that_was_moved_away_comes_back_tuned_and_with_its_card(run, tmp
     repeat(run)
     moved, scores = (run / "model").rename(tmp_path / "moved"), read(run / "scores.json")
     assert repeat(run).scores == scores
-    assert read(run / "model/decoding.json").items() >= read(moved / "decoding.json").items()
+    decodings = [ModelFolder.find(Location.of(folder)).decoding() for folder in (run, moved)]
+    assert decodings[0] == decodings[1]
     assert n_best(run) == n_best(moved) and (run / "model/README.md").is_file()
 
 
