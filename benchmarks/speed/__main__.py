@@ -13,10 +13,9 @@ import torch
 from benchmarks.speed.timing import Options, Result
 
 # Each row is a module here with `measure(Options) -> Result`. It is imported only if it runs.
-TARGETS = {"train_step": 2.7, "beam_search": 7.0, "refinement": 2.5, "vlm_caption": 1.5}
-TARGETS |= {"rescore": 100.0, "read_shards": 3.0, "encode": 1.8, "overlap": 1.2}
-TARGETS |= {"ray_feed": 0.9, "ddp_scaling": 1.6}
-HEADER = ("Row", "Unit", "raycap", "Baseline", "Ratio", "Target", "Of limit", "Notes")
+ROWS = ("train_step", "beam_search", "refinement", "vlm_caption", "rescore")
+ROWS += ("read_shards", "encode", "overlap", "ray_feed", "ddp_scaling")
+HEADER = ("Row", "Unit", "raycap", "Baseline", "Ratio", "Of limit", "Notes")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -25,7 +24,7 @@ def main(arguments: list[str] | None = None) -> None:
     options, ratios = Options(asked.device, asked.quick), {}
     _print_row(*HEADER)
     _print_row(*["---"] * len(HEADER))
-    for name in asked.rows or TARGETS:
+    for name in asked.rows or ROWS:
         result: Result = importlib.import_module(f"{__package__}.{name}").measure(options)
         _print_result(name, result)
         ratios[name] = round(result.ratio, 2)
@@ -36,13 +35,13 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(TARGETS))
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--quick", action="store_true", help="less work, for rough figures")
     parser.add_argument("--out", type=Path, default=Path("runs/bench.json"), metavar="FILE")
     asked = parser.parse_args(arguments)
-    if unknown := [name for name in asked.rows if name not in TARGETS]:
-        parser.error(f"there is no row {unknown[0]}. Choose among {', '.join(TARGETS)}.")
+    if unknown := [name for name in asked.rows if name not in ROWS]:
+        parser.error(f"there is no row {unknown[0]}. Choose among {', '.join(ROWS)}.")
     if asked.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU. Use --device cpu.")
     asked.device = torch.device(asked.device)
@@ -51,11 +50,9 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
 
 def _print_result(name: str, result: Result) -> None:
     rates = (f"{x:,.{(x < 100) + (x < 1)}f}" for x in (result.ours, result.baseline))
-    ratios = (
-        f"{ratio:.{(ratio < 100) + (ratio < 1.7)}f}×" for ratio in (result.ratio, TARGETS[name])
-    )
+    ratio = f"{result.ratio:.{(result.ratio < 100) + (result.ratio < 1.7)}f}×"
     share = f"{result.ours / result.limit:.0%}" if result.limit else ""
-    _print_row(f"`{name}`", f"{result.unit}/s", *rates, *ratios, share, result.notes)
+    _print_row(f"`{name}`", f"{result.unit}/s", *rates, ratio, share, result.notes)
 
 
 def _print_row(*cells: str) -> None:
