@@ -13,8 +13,18 @@ import torch
 from benchmarks.speed.timing import Options, Result
 
 # Each row is a module here with `measure(Options) -> Result`. It is imported only if it runs.
-ROWS = ("train_step", "beam_search", "refinement", "vlm_caption", "rescore")
-ROWS += ("read_shards", "encode", "overlap", "ray_feed", "ddp_scaling")
+ROWS = (
+    "train_step",
+    "beam_search",
+    "refinement",
+    "vlm_caption",
+    "rescore",
+    "read_shards",
+    "encode",
+    "overlap",
+    "ray_feed",
+    "ddp_scaling",
+)
 HEADER = ("Row", "Unit", "raycap", "Baseline", "Ratio", "Of limit", "Notes")
 
 
