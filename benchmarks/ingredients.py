@@ -34,6 +34,7 @@ from raycap.storage import Location, fingerprint
 from raycap.text.tokens import ends_badly, normalise
 from raycap.training import loop
 from raycap.training.checkpoints import Checkpoints, TrainerState
+from raycap.training.feed import read_locally
 from raycap.training.plan import TrainingPlan
 
 Table = dict[str, Any]
@@ -101,7 +102,7 @@ class Row:
                 # Another command may be training the same phase.
                 with FileLock(f"{member.folder.path}/{member.key(number)}.lock"):
                     cpu, phase = torch.device("cpu"), range(number, number + 1)
-                    loop.train(member, phase, cpu, loop.read_locally, Printer())
+                    loop.train(member, phase, cpu, read_locally, Printer())
 
     def _tune(self) -> dict[str, Any]:
         generator, samples, features = self._inputs("val")

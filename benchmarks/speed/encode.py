@@ -15,6 +15,8 @@ from raycap.runtime import pools
 from raycap.runtime.cluster import Cluster
 from raycap.runtime.pools import Pool
 from raycap.stages.prepare import stage as prepare
+from raycap.stages.prepare.plan import PreparePlan, plan_prepare
+from raycap.stages.prepare.steps import actor_steps
 from raycap.storage import Location
 
 _PHOTOS_A_SHARD = 128  # As ingest makes them of Flickr8k.
@@ -34,15 +36,15 @@ def measure(options: Options) -> Result:
         for turn in range(1 if options.quick else 2):
             ray.get([actor.rate.remote(1) for actor in bare])
             theirs.append(sum(ray.get([x.rate.remote(_PHOTOS_A_SHARD) for x in bare])))
-            work = prepare.plan(shards, encoder, folder / f"cache-{turn}", *sections)
+            work = plan_prepare(shards, encoder, folder / f"cache-{turn}", *sections)
             ours.append(_steady_rate(work, cluster, pool))
     notes = f"{config.encoder.name} on {pool}; {cpu_instructions()}; JPEGs of 500×375"
     return Result("images", statistics.fmean(ours), statistics.fmean(theirs), notes=notes)
 
 
-def _steady_rate(work: prepare.PreparePlan, cluster: Cluster, pool: Pool) -> float:
+def _steady_rate(work: PreparePlan, cluster: Cluster, pool: Pool) -> float:
     """Without each encoder's first shard, which loads it, and last, when others may be idle."""
-    steps = prepare.actor_steps(work, cluster, len(work.jobs), len(work.jobs))
+    steps = actor_steps(work, cluster, len(work.jobs), len(work.jobs))
     done = [time.monotonic() for _ in cluster.actors("prepare", work.jobs, *steps)]
     first, last = done[: pool.size], done[-2 * pool.size : -pool.size]
     seconds = statistics.fmean(last) - statistics.fmean(first)

@@ -22,6 +22,7 @@ from raycap.storage import Location
 from raycap.text.decompose import Decomposition
 from raycap.training import loop
 from raycap.training.checkpoints import TrainerState
+from raycap.training.feed import read_locally
 from raycap.training.plan import TrainingPlan
 
 SHAPE = (49, 384)
@@ -88,7 +89,7 @@ class Worker:
         self, tasks: list[ReadTask], read: Callable[[ReadTask], Iterable[Batch]]
     ) -> Iterator[Batch]:
         """The first epoch fills the memory, so it is not one to count."""
-        self.batches = self.batches or list(loop.read_locally(tasks, read))
+        self.batches = self.batches or list(read_locally(tasks, read))
         return ray_feed(2)(tasks, read) if next(self.feeds) == "ray" else iter(self.batches)
 
 

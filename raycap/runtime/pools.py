@@ -17,11 +17,6 @@ _MOST_WORKERS_A_CPU = 8
 _MOST_RENTED_THREADS = 4
 # The chunker is so fast that more than a few of its actors would only idle.
 _MOST_CHUNKERS = 8
-# With fewer images each, more workers only add to the cost of exchanging gradients.
-_IMAGES_PER_WORKER = {"cpu": 2, "gpu": 16}
-_MOST_CPU_WORKERS = 4
-# Each reader is a process of about 200 MB. A worker on CPUs cannot use up what two of them read.
-_MOST_READERS = {"cpu": 2, "gpu": 8}
 
 
 @dataclass(frozen=True)
@@ -152,19 +147,6 @@ def parsers(capacity: Capacity, resources: ResourceConfig, text: TextConfig, sha
 
 def encoders(capacity: Capacity, resources: ResourceConfig, shards: int) -> Pool:
     return capacity.pool(resources.encoders, shards, resources.gpu, beside_another=True)
-
-
-def trainers(capacity: Capacity, resources: ResourceConfig, batch_size: int) -> Pool:
-    if capacity.uses_gpus(resources.gpu):
-        most = batch_size // _IMAGES_PER_WORKER["gpu"]
-    else:
-        most = min(batch_size // _IMAGES_PER_WORKER["cpu"], _MOST_CPU_WORKERS)
-    return capacity.pool(resources.workers, most, resources.gpu)
-
-
-def readers(trainers: Pool) -> int:
-    """How many tasks feed each training worker."""
-    return min(2 * trainers.threads, _MOST_READERS["gpu" if trainers.gpus else "cpu"])
 
 
 def decoders(capacity: Capacity, resources: ResourceConfig, pieces: int) -> Pool:

@@ -16,8 +16,8 @@ from raycap.models.vision.encoder import EncoderDescription, ImageEncoder
 from raycap.progress import say
 from raycap.recipes import trial_configs
 from raycap.runs import RunFolder
-from raycap.runtime import Capacity, pools, refuse_job_folder
-from raycap.stages.prepare.stage import PreparePlan
+from raycap.runtime import Capacity, parallelism, pools, refuse_job_folder
+from raycap.stages.prepare.plan import PreparePlan
 from raycap.stages.tracking import check_tracking
 from raycap.storage import Location
 from raycap.text.parsers import parser_identity
@@ -75,7 +75,7 @@ def check_capacity(config: Config, capacity: Capacity) -> None:
     """Raises if the cluster can never have the workers that are asked for."""
     pools.parsers(capacity, config.resources, config.text, 1)
     pools.encoders(capacity, config.resources, 1)
-    pools.trainers(capacity, config.resources, config.train.images_per_step(1))
+    parallelism.trainers(capacity, config.resources, config.train.images_per_step(1))
 
 
 def check_disk_for_model(encoder: ImageEncoder, run: RunFolder) -> None:

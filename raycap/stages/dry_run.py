@@ -16,7 +16,7 @@ from raycap.models.base import model_class
 from raycap.models.vision.siglip import check_siglip
 from raycap.progress import warn_of_ignored
 from raycap.runs import RunFolder
-from raycap.runtime import Capacity, Cluster, pools
+from raycap.runtime import Capacity, Cluster, parallelism, pools
 from raycap.stages.checks import check_setup, ignored_by_data
 from raycap.stages.prepare.ingest import Source, count_shards, open_drafts
 from raycap.storage import Location, thread_map
@@ -131,7 +131,7 @@ def _workers(capacity: Capacity, config: Config, shards: int, images: int) -> di
         "cluster": capacity,
         "parsers": pools.parsers(capacity, resources, config.text, shards),
         "encoders": pools.encoders(capacity, resources, shards),
-        "train": pools.trainers(capacity, resources, config.train.images_per_step(images)),
+        "train": parallelism.trainers(capacity, resources, config.train.images_per_step(images)),
         "tune": pools.decoders(capacity, resources, len(combinations(space))),
     }
     if share := config.audit.drop:

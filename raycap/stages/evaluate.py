@@ -31,7 +31,7 @@ from raycap.progress import Progress, say
 from raycap.runs.scores import SECTIONS, write_counts
 from raycap.runtime import ActorStep, Cluster, Pool, pools
 from raycap.stages.context import Context
-from raycap.stages.prepare.stage import held_out
+from raycap.stages.prepare.indexing import held_out
 from raycap.storage import fingerprint
 
 _BLOCKS_A_TASK = 32

@@ -24,6 +24,7 @@ from raycap.stages.evaluate import caption_blocks, evaluate, score_captions, see
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.dropping import CaptionFilter
 from raycap.stages.prepare.ingest import DATASET_NAME, ensure_shards, ingest_dataset
+from raycap.stages.prepare.plan import plan_prepare
 from raycap.stages.report import write_model_card, write_report
 from raycap.stages.settings import RunSettings, changes_for_data
 from raycap.stages.tracking import Tracker, check_tracking
@@ -84,7 +85,7 @@ def run_stages(
 
         sections = config.data, config.text, config.model
         with profiler.of("prepare"):
-            work = prepare.plan(found.shards, encoder, run.cache, *sections)
+            work = plan_prepare(found.shards, encoder, run.cache, *sections)
             key = dropping.key(work) if dropping else work.key
             if resumes:
                 run.refuse_other_data(key)
@@ -112,7 +113,7 @@ def run_stages(
             return None
 
         def prepare_with(tuned: Location) -> DatasetIndex:
-            again = prepare.plan(found.shards, tuned, run.cache, *sections)
+            again = plan_prepare(found.shards, tuned, run.cache, *sections)
             whole = prepare.prepare(again, cluster)
             return dropping.apply(again, whole, cluster)[0] if dropping else whole
 
@@ -210,7 +211,7 @@ def evaluate_on(
         model.load_model().check_settings(settings)
     found = ensure_shards(source, cache, reading)
     encoder = prepare.adopt_encoder(model.encoder, cache)
-    work = prepare.plan(found.shards, encoder, cache, reading, _WORDS_ONLY, family)
+    work = plan_prepare(found.shards, encoder, cache, reading, _WORDS_ONLY, family)
     checks.check_disk_for_features(work)
     with Cluster(address, log, resources) as cluster:
         cluster.worker_memory = worker_memory(encoder)

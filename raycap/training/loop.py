@@ -1,45 +1,27 @@
-"""The one training loop: a list of phases, each resumable at any step.
-
-After each epoch the workers share out the validation images, and each scores the whole set.
-"""
+"""The one training loop: a list of phases, each resumable at any step."""
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
-from statistics import fmean
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raycap.config import DecodeConfig, Phase
-from raycap.data.batching import read_ahead
-from raycap.data.cache import Samples, first_images, with_readers
-from raycap.data.loader import Batch, EpochSampler, PixelLoader, ReadTask, read_batches
+from raycap.config import Phase
+from raycap.data.loader import Batch
 from raycap.errors import Diverged
-from raycap.metrics.scorer import ValidationScorer
-from raycap.models.base import CaptionModel
 from raycap.models.devices import autocast, to_device
-from raycap.text.tokens import ends_badly
 from raycap.training import distributed as dist
 from raycap.training.checkpoints import TrainerState, TrainModule
+from raycap.training.feed import Feed, epoch_batches, prefetched
 from raycap.training.optimization import EMA, LRSchedule, averaged, new_optimizer
 from raycap.training.plan import TrainingPlan
 from raycap.training.self_critical import Reward, SelfCritical
+from raycap.training.validation import validate, validation_share
 
-_VALIDATION_LOSS_BATCH = 32
-
-Read = Callable[[ReadTask], Iterable[Batch]]
-# Turns tasks into their batches, in order: in this process or in others.
-Feed = Callable[[list[ReadTask], Read], Iterator[Batch]]
 Values = dict[str, float]
-
-
-def read_locally(tasks: list[ReadTask], read: Read) -> Iterator[Batch]:
-    return (batch for task in tasks for batch in read(task))
 
 
 class Callback(Protocol):
@@ -99,7 +81,10 @@ class PhaseTrainer:
         state, images, waited = self.state, 0, 0.0
         started = requested = time.monotonic()
         self.model.on_epoch_begin(self.phase, state.epoch)
-        for batch, inputs in prefetched(self._batches(feed), self.device):
+        batches = epoch_batches(
+            self.plan, self.number, state, self.batch_size, self.model, self.encoder, feed
+        )
+        for batch, inputs in prefetched(batches, self.device):
             waited += time.monotonic() - requested
             images += len(inputs) if batch.weight else 0
             values = self._step(batch, inputs)
@@ -113,21 +98,6 @@ class PhaseTrainer:
         seconds = max(time.monotonic() - started, 1e-9)
         counts, waits = zip(*dist.all_gather([(images, waited)]), strict=True)
         return {"images_per_second": sum(counts) / seconds, "waiting": min(max(waits) / seconds, 1)}
-
-    def _batches(self, feed: Feed) -> Iterator[Batch]:
-        """What is left of this epoch."""
-        seed, shape = self.args.seed, self.data.shape
-        # A phase that began with the order of the one before would fit those batches twice over.
-        epoch = self.state.epoch + sum(x.epochs for x in self.plan.args.phases[: self.number])
-        pixels = None
-        if self.encoder:
-            pixels = PixelLoader(self.plan.shards, self.encoder.transform, (seed, epoch))
-        sampler = EpochSampler.of(self.data.blocks("train"), self.batch_size, seed, epoch)
-        workers, image_bytes = dist.get_world_size(), 2 * math.prod(shape)
-        tasks = sampler.tasks(dist.get_rank(), workers, self.state.step, bool(pixels), image_bytes)
-        collator = self.model.collator(self.args.train.max_words)
-        read = partial(read_batches, collator, shape, pixels, self.phase.is_self_critical)
-        return feed(tasks, read) if tasks else iter(())
 
     def _step(self, batch: Batch, inputs: Tensor) -> Values:
         state, device, terms = self.state, self.device, len(self.loss_weights)
@@ -178,7 +148,8 @@ class PhaseTrainer:
     def _end_epoch(self, speed: Values) -> None:
         state, phase, args = self.state, self.phase, self.args
         with averaged(self.ema):
-            scores = validate(self.model, self._validation(), args.decode, args.train.max_words)
+            share = validation_share(self.plan, args, self.module.encoder, self.batch_size)
+            scores = validate(self.model, share, args.decode, args.train.max_words)
         self.model.on_epoch_end(dist.all_gather)
         midway = self.schedule.factor(state, self.schedule.steps // 2)
         rate = {"learning_rate": phase.learning_rate * midway}
@@ -188,21 +159,6 @@ class PhaseTrainer:
         state.finished = state.epoch >= phase.epochs or since_best >= phase.patience
         self._save()
         self.callback.on_epoch_end(phase, state, speed)
-
-    def _validation(self) -> Iterator[Samples]:
-        """This worker's share. An encoder that learns must encode the images again."""
-        encoder = self.module.encoder
-        blocks = self.plan.validation
-        if encoder or not blocks:  # Compacted blocks do not say in which shard their images lie.
-            blocks = self.data.blocks("val")
-        blocks = first_images(blocks, self.args.train.validation_images)
-        for block, reader in with_readers(blocks[dist.get_rank() :: dist.get_world_size()]):
-            if not encoder:
-                yield block.read(reader)
-                continue
-            live = PixelLoader(self.plan.shards, encoder.transform).read(block, range(block.count))
-            encoded = [encoder.encode(some.features) for some in live.in_batches(self.batch_size)]
-            yield Samples(live.parsed, np.concatenate(encoded))
 
     def _means(self, sums: np.ndarray) -> Values:
         """Weighted by advantages, a loss hovers around 0 and says nothing. The reward does."""
@@ -216,46 +172,3 @@ class PhaseTrainer:
             checkpoints = self.plan.checkpoints(self.phase)
             checkpoints.save(self.state, self.module, self.optimizer, self.ema)
         self.saved_at = time.monotonic()
-
-
-def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[tuple[Batch, Tensor]]:
-    """Each batch with its features or pixels on the device, fetched a step ahead by a thread."""
-    if device.type != "cuda":
-        return read_ahead((batch, to_device(batch.features, device)) for batch in batches)
-    stream = torch.cuda.Stream(device)
-
-    def copied() -> Iterator[tuple[Batch, Tensor]]:
-        # A new thread starts on GPU 0, where pinning memory would give every rank a context.
-        torch.cuda.set_device(stream.device)
-        for batch in batches:
-            with torch.cuda.stream(stream):
-                inputs = to_device(batch.features, device)
-            stream.synchronize()
-            # Or the next copy could be given this memory while a step still reads it.
-            inputs.record_stream(torch.cuda.default_stream(device))
-            yield batch, inputs
-
-    return read_ahead(copied())
-
-
-@torch.no_grad()
-def validate(
-    model: CaptionModel, shares: Iterable[Samples], decode: DecodeConfig, max_words: int
-) -> dict[str, float]:
-    collator = model.eval().collator(max_words)
-    results, losses = [], []
-    for samples in shares:
-        settings, references = model.for_validation(decode.updated(plain=True), samples.captions)
-        captions = model.generate_best(samples.features, settings)
-        for caption, texts in zip(captions, references, strict=True):
-            parts = caption.parts
-            results.append((parts.words(), [x.parts for x in texts], ends_badly(parts.text())))
-        for some in samples.in_batches(_VALIDATION_LOSS_BATCH):
-            batch = Batch(some.features, collator(some.captions))
-            with autocast(model.device):
-                found = model(batch, to_device(batch.features, model.device))
-            losses += [(float(total), tokens) for total, tokens in found.values()]
-    candidates, truths, bad_endings = zip(*dist.all_gather(results), strict=True)
-    total, tokens = np.sum(dist.all_gather(losses), axis=0).tolist()
-    scores = ValidationScorer(truths).score(candidates)
-    return {"validation_loss": total / tokens, **scores, "bad_endings": fmean(bad_endings)}

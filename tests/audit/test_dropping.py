@@ -18,7 +18,8 @@ from raycap.models.vision.siglip import SiglipScorer
 from raycap.recipes import load_config
 from raycap.runtime.pools import Capacity, Nodes
 from raycap.stages.prepare.dropping import CaptionFilter
-from raycap.stages.prepare.stage import plan, prepare, publish_encoder
+from raycap.stages.prepare.plan import plan_prepare
+from raycap.stages.prepare.stage import prepare, publish_encoder
 from raycap.storage import Location
 from tests.datasets import TINY_RUN, image_bytes, write_table, write_tar
 
@@ -65,7 +66,7 @@ def work(tmp_path):
         write_tar(tmp_path / f"shards/{number}.tar", members)
     shards, cache = find_shards(str(tmp_path / "shards")).shards, Location.of(tmp_path / "cache")
     encoder = publish_encoder(GridEncoder.from_config(CONFIG.encoder), cache)
-    return plan(shards, encoder, cache, CONFIG.data, CONFIG.text, CONFIG.model)
+    return plan_prepare(shards, encoder, cache, CONFIG.data, CONFIG.text, CONFIG.model)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import torch
 from raycap.config import DecodeConfig
 from raycap.models.devices import cuda_trouble
 from raycap.training import loop
+from raycap.training.feed import read_locally
 from tests.datasets import photo_training
 from tests.models.vlm.tiny import SIZE, saved
 from tests.training.runner import Killed
@@ -53,7 +54,7 @@ class Steps(list):
 def train(plan, device, kill_after=None):
     steps = Steps(kill_after)
     try:
-        loop.train(plan, range(1), device, loop.read_locally, steps)
+        loop.train(plan, range(1), device, read_locally, steps)
     except Killed:
         assert kill_after
     return steps

@@ -3,7 +3,7 @@ import yaml
 
 from raycap.errors import RaycapError
 from raycap.recipes import load_config
-from raycap.runtime import pools
+from raycap.runtime import parallelism, pools
 from raycap.runtime.nodes import configured_nodes, stated_nodes
 from raycap.runtime.pools import TASK_CPUS, Capacity, Nodes
 from tests.clusters import ROOT
@@ -33,7 +33,7 @@ def test_a_growing_cluster_is_asked_for_what_is_used_and_no_gpu_node_for_parsing
     config = load_config("default", {"text.parser": "stanza", "train.batch_size": 64})
     parsers = pools.parsers(AWS, config.resources, config.text, shards=1000)
     assert (parsers.size, parsers.cpus, parsers.threads) == (48, 1, 1)
-    assert str(pools.trainers(AWS, config.resources, 64)) == "4 GPU workers"
+    assert str(parallelism.trainers(AWS, config.resources, 64)) == "4 GPU workers"
     assert pools.parsers(AWS, config.resources, load_config().text, shards=1000).size == 8
 
 
@@ -48,7 +48,7 @@ def test_a_growing_cluster_is_asked_for_what_is_used_and_no_gpu_node_for_parsing
 )
 def test_what_can_never_be_scheduled_is_refused(capacity, settings, cause):
     with pytest.raises(RaycapError, match=cause):
-        pools.trainers(capacity, load_config("default", settings).resources, 31)
+        parallelism.trainers(capacity, load_config("default", settings).resources, 31)
 
 
 def test_node_types_are_read_from_an_autoscalers_file():

@@ -12,7 +12,8 @@ from raycap.errors import RaycapError
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.stages.prepare.actors import read_labels
-from raycap.stages.prepare.stage import plan, prepare, publish_encoder
+from raycap.stages.prepare.plan import plan_prepare
+from raycap.stages.prepare.stage import prepare, publish_encoder
 from raycap.storage import Location
 from raycap.storage.remote import RemoteStore
 from tests.datasets import TINY_RUN, as_flags, image_bytes, plain_samples, write_tar
@@ -25,7 +26,9 @@ def prepared(folder, cluster, **settings):
     encoder = publish_encoder(GridEncoder.from_config(config.encoder), cache)
     shards = find_shards(str(folder / "shards")).shards
     cluster.resources = config.resources
-    return prepare(plan(shards, encoder, cache, config.data, config.text, config.model), cluster)
+    return prepare(
+        plan_prepare(shards, encoder, cache, config.data, config.text, config.model), cluster
+    )
 
 
 def rows_of(index, split):

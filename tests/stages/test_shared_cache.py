@@ -16,6 +16,8 @@ from raycap.runs import RunFolder
 from raycap.runtime.pools import Capacity, Nodes
 from raycap.stages.prepare import actors, distill, ingest
 from raycap.stages.prepare import stage as prepare
+from raycap.stages.prepare.indexing import held_out
+from raycap.stages.prepare.plan import plan_prepare
 from raycap.stages.train.stage import reuse_phases
 from raycap.storage import Location
 from raycap.storage.lock import cached_folder
@@ -132,7 +134,7 @@ def prepared(tmp_path, encoder):
 
     def call(settings, shards=shards):
         config = load_config("default", TINY_RUN | settings)
-        work = prepare.plan(shards, published, cache, config.data, config.text, config.model)
+        work = plan_prepare(shards, published, cache, config.data, config.text, config.model)
         return prepare.prepare(work, InProcess())
 
     call.shards = shards
@@ -179,7 +181,7 @@ def test_a_chunker_is_distilled_once_for_two_sets_with_the_same_sample(race, pre
 
 def test_scattered_images_are_gathered_once(tmp_path, race):
     index = prepared_index(tmp_path, sizes=[1] * 64)
-    first, second, committed = race(*[lambda: prepare.held_out(index, "train", InProcess())] * 2, 1)
+    first, second, committed = race(*[lambda: held_out(index, "train", InProcess())] * 2, 1)
     assert first == second and len(first[0].read().parsed) == 64 and once_each(committed)
 
 

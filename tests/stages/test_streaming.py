@@ -6,7 +6,7 @@ import ray
 
 from raycap.errors import RaycapError
 from raycap.runtime.streaming import through_tasks
-from raycap.stages.prepare.stage import held_out
+from raycap.stages.prepare.indexing import held_out
 from tests.datasets import prepared_index
 
 

@@ -7,7 +7,7 @@ import torch
 
 from raycap.errors import RaycapError
 from raycap.models import devices
-from raycap.runtime import pools
+from raycap.runtime import parallelism
 from raycap.runtime.pools import Pool
 from tests.clusters import run_here
 from tests.datasets import TINY_RUN, as_flags
@@ -41,5 +41,5 @@ def test_a_card_without_kernels_is_not_chosen(monkeypatch):
 
 
 def test_readers_do_not_grow_with_the_cores():
-    assert pools.readers(Pool(4, 3, 0, 8)) == 2
-    assert [pools.readers(Pool(1, 0, 1, threads)) for threads in (1, 4, 64)] == [2, 8, 8]
+    assert parallelism.readers(Pool(4, 3, 0, 8)) == 2
+    assert [parallelism.readers(Pool(1, 0, 1, threads)) for threads in (1, 4, 64)] == [2, 8, 8]

@@ -3,6 +3,7 @@
 import torch
 
 from raycap.training import loop
+from raycap.training.feed import read_locally
 
 
 class Killed(Exception):
@@ -25,5 +26,5 @@ class StepCounter:
 def run(training, kill_after=None):
     """Train the first round, and return the number of steps that this took."""
     watcher = StepCounter(kill_after)
-    loop.train(training, training.rounds()[0], torch.device("cpu"), loop.read_locally, watcher)
+    loop.train(training, training.rounds()[0], torch.device("cpu"), read_locally, watcher)
     return watcher.steps

@@ -14,6 +14,7 @@ from raycap.models.folder import ModelFolder
 from raycap.storage import Location
 from raycap.training import loop
 from raycap.training.checkpoints import TrainerState
+from raycap.training.feed import read_locally
 from raycap.training.optimization import EMA, LRSchedule, new_optimizer
 from tests.datasets import plan_of, prepared_index, small_config
 from tests.models.skeleton_key.reference import make_model
@@ -124,7 +125,7 @@ def test_the_speed_tells_waiting_from_working(index, tmp_path, monkeypatch):
     )
     config = small_config(**{"train.batch_size": 8, "train.phases": [{"epochs": 1}]})
     plan = plan_of(config, index, Location.of(tmp_path))
-    loop.train(plan, range(1), torch.device("cpu"), loop.read_locally, callback)
+    loop.train(plan, range(1), torch.device("cpu"), read_locally, callback)
     assert speeds == [{"images_per_second": index.size("train") / clock.now, "waiting": 0.25}]
 
 

@@ -17,6 +17,7 @@ from raycap.stages.context import Context, StageProfiler
 from raycap.stages.prepare import ingest
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.actors import EncodeImages, ParseCaptions
+from raycap.stages.prepare.plan import plan_prepare
 from raycap.stages.tune import stage as tune
 from raycap.storage import Location
 from raycap.text.parsers import load_parser
@@ -91,7 +92,7 @@ def make_run(data, storage, name, settings=None, scored=True):
 
 def _prepared(shards, config, run):
     encoder = prepare.publish_encoder(GridEncoder.from_config(config.encoder), run.cache)
-    work = prepare.plan(shards, encoder, run.cache, config.data, config.text, config.model)
+    work = plan_prepare(shards, encoder, run.cache, config.data, config.text, config.model)
     parse = ParseCaptions(lambda: load_parser("chunker"), config.model.level)
     encode = EncodeImages(lambda: GridEncoder.load(encoder), POOL)
     for job in work.jobs:

@@ -22,7 +22,8 @@ from raycap.models.vision.siglip import download_siglip, siglip_files, siglip_id
 from raycap.progress import say
 from raycap.runtime import ActorStep, Cluster, pools
 from raycap.stages.prepare.actors import ScoreCaptions, ShardJob, run_jobs
-from raycap.stages.prepare.stage import PreparePlan, write_index
+from raycap.stages.prepare.indexing import write_index
+from raycap.stages.prepare.plan import PreparePlan
 from raycap.storage import Location, fingerprint
 from raycap.storage.lock import fill_missing, fill_once
 from raycap.text.boilerplate import RULES_VERSION

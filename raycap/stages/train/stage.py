@@ -15,9 +15,10 @@ from raycap.migrations import write_stored
 from raycap.models.folder import ModelFolder
 from raycap.progress import describe_settings, say
 from raycap.runs import RunFolder
-from raycap.runtime import pools
+from raycap.runtime import parallelism
 from raycap.stages.context import Context
-from raycap.stages.prepare.stage import adopt_encoder, held_out, publish_encoder
+from raycap.stages.prepare.indexing import held_out
+from raycap.stages.prepare.stage import adopt_encoder, publish_encoder
 from raycap.stages.train.tune_objects import TuneObjects
 from raycap.storage import Location
 from raycap.training import Checkpoints, TrainingPlan
@@ -53,7 +54,7 @@ def _fit(context: Context, plan: TrainingPlan, numbers: range) -> None:
     weights = sum(x.numel() for x in plan.new_model(numbers[-1]).parameters())
     cluster, images = context.cluster, plan.data.size("train")
     batch_size = plan.args.train.images_per_step(images)
-    pool = pools.trainers(cluster.start(), cluster.resources, batch_size)
+    pool = parallelism.trainers(cluster.start(), cluster.resources, batch_size)
     cluster.require_shared(*plan.inputs())
     plan = replace(plan, validation=held_out(plan.data, "val", cluster))
     say(f"train: {images:,} images, {weights:,} decoder weights, on {pool}")

@@ -28,10 +28,11 @@ from raycap.runtime import Pool, pools
 from raycap.runtime.experiments import run_experiment
 from raycap.runtime.internals import mode_of
 from raycap.stages.context import Context
-from raycap.stages.prepare.stage import held_out
+from raycap.stages.prepare.indexing import held_out
 from raycap.stages.train.tune_objects import METRIC, MODE, TuneObjects
 from raycap.storage import Location
 from raycap.training import TensorBoardLogger, TrainerState, TrainingPlan, loop
+from raycap.training.feed import read_locally
 
 _UNTRAINED: dict[str, Any] = {"phase": "", "epoch": 0, "score": 0.0}
 
@@ -196,7 +197,7 @@ def _trial(config: Settings, plan_of: Callable[[int, Settings], TrainingPlan], p
             for phase in phases:
                 reporter.report(phase, plan.checkpoints(phase).load_state(), 1, fresh=False)
             device = setup_device(pool.gpus > 0, pool.threads)
-            loop.train(plan, range(len(phases)), device, loop.read_locally, reporter)
+            loop.train(plan, range(len(phases)), device, read_locally, reporter)
     except (_InvalidSettings, Diverged, torch.OutOfMemoryError) as error:  # Its settings' fault.
         failed = {"failure": str(error).partition(". ")[0], "fresh": True}
         tune.report({"trial": number} | _UNTRAINED | failed)

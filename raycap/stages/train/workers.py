@@ -13,13 +13,14 @@ from raycap.errors import RaycapError
 from raycap.models.devices import setup_device
 from raycap.progress import Progress, say
 from raycap.runs import RunFolder
-from raycap.runtime import Pool, pools
+from raycap.runtime import Pool, parallelism
 from raycap.runtime.streaming import through_tasks
 from raycap.runtime.trainer import OnStatus, run_workers
 from raycap.stages.context import Context
 from raycap.stages.tracking import Log
 from raycap.storage.location import as_filesystem
 from raycap.training import TensorBoardLogger, TrainerState, TrainingPlan, distributed, loop
+from raycap.training.feed import Feed
 
 _SECONDS_BETWEEN_UPDATES = 2.0
 
@@ -38,7 +39,7 @@ def train_on_workers(context: Context, plan: TrainingPlan, numbers: range, pool:
         run_workers(context.cluster, pool, run.place, work, display.show)
 
 
-def ray_feed(readers: int) -> loop.Feed:
+def ray_feed(readers: int) -> Feed:
     # Spread out, the feed would keep nodes up that training does not need.
     name = f"train-{distributed.get_rank()}"
     return partial(through_tasks, concurrency=readers, name=name, nearby=True)
@@ -48,7 +49,7 @@ def _work(run: RunFolder, plan: TrainingPlan, numbers: range, pool: Pool, post: 
     device = setup_device(pool.gpus > 0, pool.threads)
     callback = _StatusWriter(run, post)
     try:
-        loop.train(plan, numbers, device, ray_feed(pools.readers(pool)), callback)
+        loop.train(plan, numbers, device, ray_feed(parallelism.readers(pool)), callback)
     except torch.OutOfMemoryError as error:
         hint = "Add workers, or lower train.batch_size under a new --name."
         raise RaycapError(f"Training ran out of GPU memory. {hint}") from error

@@ -19,7 +19,7 @@ from raycap.models.folder import ModelFolder
 from raycap.progress import describe_settings, say
 from raycap.runtime import ActorStep, Pool, pools
 from raycap.stages.context import Context
-from raycap.stages.prepare.stage import held_out
+from raycap.stages.prepare.indexing import held_out
 from raycap.storage import fingerprint
 from raycap.training.calibration import MIN_IMAGES, calibrate
 

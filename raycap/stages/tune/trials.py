@@ -17,7 +17,7 @@ from raycap.progress import Progress, say
 from raycap.runtime import Pool, pools
 from raycap.runtime.experiments import best_of, run_experiment
 from raycap.stages.context import Context
-from raycap.stages.prepare.stage import held_out
+from raycap.stages.prepare.indexing import held_out
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
 

@@ -1,0 +1,60 @@
+"""After each epoch, the workers share out the validation images, and each scores the whole set."""
+
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from raycap.config import DecodeConfig, TrainingArguments
+from raycap.data.cache import Samples, first_images, with_readers
+from raycap.data.loader import Batch, PixelLoader
+from raycap.metrics.scorer import ValidationScorer
+from raycap.models.base import CaptionModel
+from raycap.models.devices import autocast, to_device
+from raycap.models.vision.encoder import ImageEncoder
+from raycap.text.tokens import ends_badly
+from raycap.training import distributed as dist
+from raycap.training.plan import TrainingPlan
+
+_VALIDATION_LOSS_BATCH = 32
+
+
+def validation_share(
+    plan: TrainingPlan, args: TrainingArguments, encoder: ImageEncoder | None, batch_size: int
+) -> Iterator[Samples]:
+    """This worker's images. An `encoder` that learns must encode them again."""
+    blocks = plan.validation
+    if encoder or not blocks:  # Compacted blocks do not say in which shard their images lie.
+        blocks = plan.data.blocks("val")
+    blocks = first_images(blocks, args.train.validation_images)
+    for block, reader in with_readers(blocks[dist.get_rank() :: dist.get_world_size()]):
+        if not encoder:
+            yield block.read(reader)
+            continue
+        live = PixelLoader(plan.shards, encoder.transform).read(block, range(block.count))
+        encoded = [encoder.encode(some.features) for some in live.in_batches(batch_size)]
+        yield Samples(live.parsed, np.concatenate(encoded))
+
+
+@torch.no_grad()
+def validate(
+    model: CaptionModel, shares: Iterable[Samples], decode: DecodeConfig, max_words: int
+) -> dict[str, float]:
+    collator = model.eval().collator(max_words)
+    results, losses = [], []
+    for samples in shares:
+        settings, references = model.for_validation(decode.updated(plain=True), samples.captions)
+        captions = model.generate_best(samples.features, settings)
+        for caption, texts in zip(captions, references, strict=True):
+            parts = caption.parts
+            results.append((parts.words(), [x.parts for x in texts], ends_badly(parts.text())))
+        for some in samples.in_batches(_VALIDATION_LOSS_BATCH):
+            batch = Batch(some.features, collator(some.captions))
+            with autocast(model.device):
+                found = model(batch, to_device(batch.features, model.device))
+            losses += [(float(total), tokens) for total, tokens in found.values()]
+    candidates, truths, bad_endings = zip(*dist.all_gather(results), strict=True)
+    total, tokens = np.sum(dist.all_gather(losses), axis=0).tolist()
+    scores = ValidationScorer(truths).score(candidates)
+    return {"validation_loss": total / tokens, **scores, "bad_endings": fmean(bad_endings)}
