@@ -141,6 +141,37 @@ class Batch:
     weight: float = 1.0  # 0 for a placeholder.
     references: list[list[ParsedCaption]] | None = None  # For a self-critical reward.
     advantages: np.ndarray | None = None  # [captions] Multiplies each one's loss.
+    # What `of` made the targets from, with which `split` makes those of a part.
+    captions: Any = None
+    collator: Collator | None = None
+
+    @classmethod
+    def of(cls, features: np.ndarray, captions: Any, collator: Collator, **fields: Any) -> Self:
+        return cls(features, collator(captions), captions=captions, collator=collator, **fields)
+
+    def split(self, parts: int) -> list[Self]:
+        """Consecutive micro-batches of nearly equal size: `parts`, or one an image if fewer."""
+        images = len(self.features)
+        parts = min(parts, images)
+        if parts == 1:
+            return [self]
+        edges = [images * part // parts for part in range(parts + 1)]
+        return [self._part(start, stop) for start, stop in itertools.pairwise(edges)]
+
+    def _part(self, start: int, stop: int) -> Self:
+        assert self.collator, "Only a batch from Batch.of can be split."
+        captions, advantages = self.captions[start:stop], self.advantages
+        if advantages is not None:
+            first = sum(map(len, self.captions[:start]))
+            advantages = advantages[first : first + sum(map(len, captions))]
+        return self.of(
+            self.features[start:stop],
+            captions,
+            self.collator,
+            weight=self.weight,
+            references=self.references and self.references[start:stop],
+            advantages=advantages,
+        )
 
 
 def read_batches(
@@ -154,10 +185,10 @@ def read_batches(
         if samples:
             captions = samples.captions
             references = captions if keep_references else None
-            yield Batch(samples.features, collator(captions), references=references)
+            yield Batch.of(samples.features, captions, collator, references=references)
         else:  # A worker with no share of a short batch must still take the step with the others.
             blank = pixels.blank() if pixels else np.zeros((1, *shape), np.float16)
-            yield Batch(blank, collator([[_PLACEHOLDER]]), weight=0.0)
+            yield Batch.of(blank, [[_PLACEHOLDER]], collator, weight=0.0)
 
 
 @dataclass(frozen=True)
