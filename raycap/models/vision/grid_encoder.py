@@ -103,11 +103,13 @@ class GridEncoder(ImageEncoder):
         """uint8 [B, S, S, 3] -> [B, L, D]. The permutation leaves the images channels-last."""
         images = (pixels.permute(0, 3, 1, 2) - self.mean) / self.std
         grid, embedding = self.backbone(images.flip(1) if self.backbone.bgr else images)
+        embedding = grid.mean((2, 3)) if embedding is None else embedding.flatten(1)
+        if self.config.output == "embedding":
+            grid = embedding[:, :, None, None]
         side = min(self.config.grid, grid.shape[-1])
         locations = F.adaptive_avg_pool2d(grid, side).flatten(2).transpose(1, 2)
         if not self.config.pooled:
             return locations
-        embedding = grid.mean((2, 3)) if embedding is None else embedding.flatten(1)
         return torch.cat([locations, embedding[:, None]], dim=1)
 
 
@@ -149,7 +151,7 @@ class _Timm(_Backbone):
         self.config = config
         name = config.name.removeprefix("timm/")
         download = config.pretrained and not saved
-        options: dict[str, Any] = {"num_classes": 0} if config.output == "grid" else {}
+        options: dict[str, Any] = {} if config.output == "classifier" else {"num_classes": 0}
         published = timm.models.get_pretrained_cfg(name)
         if download and published and published.hf_hub_id:
             file = hub_file(published.hf_hub_id, WEIGHTS)
@@ -205,7 +207,9 @@ class _Torchvision(_Backbone):
 
     def forward(self, images: Tensor) -> tuple[Tensor, None]:
         output = self.network(images)
-        return output["grid"] if self.config.output == "grid" else output[:, :, None, None], None
+        if self.config.output == "classifier":
+            return output[:, :, None, None], None
+        return output["grid"], None
 
 
 class _Transformers(_Backbone):
