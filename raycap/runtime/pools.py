@@ -41,6 +41,7 @@ class Nodes:
     gpus: int = 0
     count: int = 1
     memory: int = field(default=0, compare=False)  # Bytes for workers, or 0 if unknown.
+    accelerator: str = field(default="", compare=False)  # Ray's name of its GPUs' type, if known.
 
 
 @dataclass(frozen=True)
