@@ -49,8 +49,8 @@ class DataConfig(Section):
     """Text encoding of caption files, such as `cp1251` or `shift_jis`. Null: [detect
     it](data.md#encodings)."""
     image_column: str | None = None
-    """The [column](data.md#tables) or [path](data.md#nested-records) that names the image. Also
-    `--image-column`."""
+    """The [column](data.md#tables) or [path](data.md#nested-records) that names the image; for
+    shards and text files, the image's extension. Also `--image-column`."""
     caption_column: Annotated[list[str], Field(min_length=1)] | None = None
     """The columns or paths that hold captions; for shards and text files, JSON fields, file
     extensions or a folder. Also `--caption-column`."""
@@ -59,6 +59,14 @@ class DataConfig(Section):
     split_folders: bool = True
     """If the data states no splits, take them from [folders](data.md#splits) such as `train2017`
     and `val2017`"""
+    split_files: bool = True
+    """Take the splits of shards from a [file beside them](data.md#splits), such as `split.yaml`"""
+    clean: bool = True
+    """[Clean the texts](data.md#cleaning). False: take them as they stand, even where a sample has
+    texts that disagree."""
+    mix_levels: bool = False
+    """If only some images have the text that `model.level` names, use the [other
+    kind](data.md#sentences-paragraphs-and-tags) for the rest instead of stopping"""
     skip_flagged: bool = True
     """Leave out captions that the data [marks as rejected](data.md#what-is-no-caption)"""
     prefix_keys: bool | None = None
