@@ -30,6 +30,7 @@ _FREE_ON_RESUME: dict[str, Any] = {
     "evaluate": True,
     "tracking": True,
 }
+_CACHE_VERSION = 2
 _HINT = "Choose another --name, or replace that run with --overwrite."
 
 
@@ -138,6 +139,10 @@ class RunFolder:
         identities = [files.features.name.removesuffix(".parquet") for files in index.shards]
         return [cached[name] for name in identities] if cached.keys() >= set(identities) else None
 
+    def is_legacy(self) -> bool:
+        """Whether the run began under the cache's first keys, which decide its order and splits."""
+        return self.record.exists() and "cache_version" not in self.read(self.record)
+
     def record_final_dataset(self, key: str) -> None:
         write_stored(self.record, self.read(self.record) | {"final": key})
 
@@ -200,8 +205,11 @@ class RunFolder:
             self._clear()
         values = {"format_version": format_version(self.config.name)} | config.model_dump()
         self.config.write_bytes(yaml.safe_dump(values, sort_keys=False).encode())
-        record = {"dataset": dataset, "start": start, "adapted": adapted or {}, "recipe": recipe}
+        record: dict[str, Any] = {"dataset": dataset, "start": start, "recipe": recipe}
+        record["adapted"] = adapted or {}
         earlier = {} if overwrite else self.read(self.record)
+        if not earlier:
+            record["cache_version"] = _CACHE_VERSION
         current = {"data": data, "settings": _training_key(config)}  # The data may have moved.
         write_stored(self.record, record | earlier | current)
 

@@ -83,7 +83,7 @@ def run_stages(
                 found = ensure_shards(source, run.cache, config.data, partial(cluster.map, "check"))
             del source  # The caption table of a large set is worth freeing.
 
-        sections = config.data, config.text, config.model
+        sections = config.data, config.text, config.model, resumes and run.is_legacy()
         with profiler.of("prepare"):
             work = plan_prepare(found.shards, encoder, run.cache, *sections)
             key = dropping.key(work) if dropping else work.key

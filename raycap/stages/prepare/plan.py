@@ -24,6 +24,7 @@ class PreparePlan:
     data: DataConfig
     text: TextConfig
     model: ModelConfig
+    legacy: bool = False  # For a run that began under the first keys, and keeps them.
 
 
 def plan_prepare(
@@ -33,6 +34,7 @@ def plan_prepare(
     data: DataConfig,
     text: TextConfig,
     model: ModelConfig,
+    legacy: bool = False,
 ) -> PreparePlan:
     distillation, labels = None, {}
     if text.distill:
@@ -49,4 +51,4 @@ def plan_prepare(
     jobs = list(map(ShardJob, shards, files, map(labels.get, shards)))
     splitting = data.model_dump(include={"val", "test", "group"})
     key = fingerprint(index.FORMAT_VERSION, names, captions.name, features.name, splitting)
-    return PreparePlan(key, jobs, encoder, cache, distillation, data, text, model)
+    return PreparePlan(key, jobs, encoder, cache, distillation, data, text, model, legacy)
