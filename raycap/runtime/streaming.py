@@ -62,17 +62,19 @@ def through_tasks(
     concurrency: int,
     name: str,
     nearby: bool = False,
+    read_ahead_bytes: int = _READ_AHEAD_BYTES,
 ) -> Iterator[Any]:
     """Everything that `work` yields for each item, in order.
 
     `nearby` tasks are part of the caller's own work: they run on its node, and reserve nothing.
+    An Arrow table travels as it is, without pickling, and a large one may arrive in pieces.
     """
     from ray.data import ExecutionResources, TaskPoolStrategy
 
     dataset = _dataset(items)
     options = dataset.context.execution_options
     options.preserve_order = True
-    options.resource_limits = ExecutionResources.for_limits(object_store_memory=_READ_AHEAD_BYTES)
+    options.resource_limits = ExecutionResources.for_limits(object_store_memory=read_ahead_bytes)
     dataset = _map(
         dataset,
         _apply,
@@ -128,10 +130,15 @@ def _apply(table: pa.Table, work: Callable[[Any], Iterable[Any]]) -> Iterator[pa
 
 
 def _pack(item: Any) -> pa.Table:
+    if isinstance(item, pa.Table):
+        return item
     return pa.table({"item": pa.array([pickle.dumps(item)], pa.large_binary())})
 
 
 def _unpack(table: pa.Table) -> Iterator[Any]:
+    if table.column_names != ["item"]:
+        yield table
+        return
     for cell in table["item"]:
         item = pickle.loads(cell.as_buffer())
         if isinstance(item, RaycapError):
