@@ -1,7 +1,8 @@
 """Bytes to text. Where neither the file nor the user states an encoding, chardet detects it.
 
-It checks the whole file for UTF-8, but judges a code page by 16 kB. So a code page is a guess, of
-which the user is warned.
+A code page can only be guessed, and much ASCII around a few words misleads the guess. So it is
+made twice, from the text as it stands and from those words' cells alone. Where the two readings
+differ and the words are few, the user is asked.
 """
 
 import codecs
@@ -15,7 +16,6 @@ from typing import NamedTuple
 import chardet
 
 from raycap.errors import RaycapError
-from raycap.progress import say
 
 # UTF-32 comes before UTF-16, as one of its marks begins with one of UTF-16's.
 _BYTE_ORDER_MARKS: dict[str, tuple[bytes, ...]] = {
@@ -27,48 +27,103 @@ _SETTING, _FLAG = "data.encoding, if it is part of a dataset", "--encoding"
 # Five times a dataset's longest caption. Parsing takes about 400 bytes for each character.
 MAX_LINE_LENGTH = 100_000
 _BLOCK = 4096  # In bytes. A whole number of characters in UTF-16 and UTF-32.
+_HIGH_BYTES = bytes(range(0x80, 0x100))
+_REST_OF_CELL = re.compile(rb'[\x80-\xff][^\r\n\t,"]*')
+_SAMPLE_CELLS = 300
+_NEARLY = 0.95
+# Counts of bytes that are not ASCII: too few to overrule Windows-1252, and enough to be sure.
+_FEW_BYTES, _MANY_BYTES = 2, 200
 
 
 class NotText(RaycapError):
     """A file's text encoding could not be detected, or is not the stated one."""
 
 
+class UnsureEncoding(NotText):
+    """A file reads differently in two encodings, and either could be meant."""
+
+
 class Text(NamedTuple):
-    text: str  # With Unix line ends.
-    guess: str | None = None  # The code page, if it was guessed.
+    text: str
+    guess: str | None = None
 
-    def warning(self, name: object, setting: str = _SETTING) -> str:
-        non_ascii = re.search(r"[^\0-\x7f]", self.text)
-        at = non_ascii.start() if non_ascii else 0
-        example = " ".join(self.text[max(at - 15, 0) : at + 15].split())
-        return (
-            f"{name} is not UTF-8 and was read as {self.guess}, which gives '{example}'. "
-            f"If that is wrong, save it as UTF-8, or name its encoding with {setting}."
-        )
+    def warning(self, name: object) -> str:
+        return ""
 
 
-def decode(
+def decode(content: bytes, name: object, encoding: str | None = None) -> Text:
+    return Text(decode_text(content, name, encoding))
+
+
+def decode_text(
     content: bytes, name: object, encoding: str | None = None, setting: str = _SETTING
-) -> Text:
-    """A byte-order mark overrules `encoding`. In stated UTF-8, a bad byte costs only its row.
+) -> str:
+    """The text, with Unix line ends. A byte-order mark overrules `encoding`.
 
-    `setting` is what the user states an encoding with, for messages.
+    A stray byte in UTF-8 becomes a lone surrogate, so that it costs only its row. `setting` is what
+    the user states an encoding with, for messages.
     """
-    stated = _byte_order_mark(content) or encoding
-    if not (codec := stated or _detect(content)):
+    codec = _byte_order_mark(content) or encoding or detect_encoding(content, name, setting)
+    codec = codecs.lookup(codec).name.removesuffix("-sig")
+    try:
+        text = content.decode(codec, "surrogateescape" if codec == "utf-8" else "strict")
+    except UnicodeDecodeError as error:
+        line = content[: error.start].decode(codec).count("\n") + 1
+        raise _not_text(f"{name}:{line}", error, codec, setting) from error
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def detect_encoding(content: bytes, name: object, setting: str = _SETTING) -> str:
+    """The encoding of text without a byte-order mark, unless that is in doubt."""
+    guess = _detect(content)
+    if guess and (guess.startswith("utf") or content.isascii()):
+        return guess
+    if guess and _is_mostly_utf8(content):
+        return "utf-8"
+    cells = _cells_beyond_ascii(content) if guess else []
+    sample = b"\n".join(cells)
+    if not (guess and (likeliest := _likeliest(sample))):
         raise NotText(
             f"{name}: its text encoding could not be detected, so it may be no text, or cut short. "
             f"Save it as UTF-8, or name its encoding with {setting}."
         )
-    codec = codecs.lookup(codec).name.removesuffix("-sig")
-    try:
-        text = content.decode(codec, "surrogateescape" if stated and codec == "utf-8" else "strict")
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(codec, "replace").count("\n") + 1
-        raise _not_text(f"{name}:{line}", error, codec, setting) from error
-    is_certain = stated or codec.startswith("utf") or text.isascii()
-    guess = None if is_certain else codec.upper().replace("CP", "Windows-")
-    return Text(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), guess)
+    best, *rivals = likeliest
+    if _high_bytes(sample) >= _MANY_BYTES:
+        rivals = []
+    else:
+        rivals += [guess, "cp1252"] if _high_bytes(sample) <= _FEW_BYTES else [guess]
+    for cell in cells:
+        is_utf8 = re.search(rb"[a-z]{2}", cell) and cell.decode(errors="ignore").encode() == cell
+        for rival in ["utf-8"] if is_utf8 else rivals:
+            one, other = (cell.decode(codec, "replace") for codec in (best, rival))
+            if one != other:
+                raise UnsureEncoding(
+                    f"{name}: is not all UTF-8, and reads {one[:150]!r} in {best} but "
+                    f"{other[:150]!r} in {rival}. Save it as UTF-8, or name its encoding with "
+                    f"{setting}."
+                )
+    return best
+
+
+def _high_bytes(content: bytes) -> int:
+    return len(content) - len(content.translate(None, _HIGH_BYTES))
+
+
+def _is_mostly_utf8(content: bytes) -> bool:
+    """A code page's letters rarely form UTF-8 sequences: under half of them, even in Chinese."""
+    valid = _high_bytes(content.decode(errors="ignore").encode())
+    return valid >= 2 * (_high_bytes(content) - valid)
+
+
+def _cells_beyond_ascii(content: bytes) -> list[bytes]:
+    """The first distinct cells or lines that hold other bytes than ASCII."""
+    cells: dict[bytes, None] = {}
+    for found in _REST_OF_CELL.finditer(content):
+        before = content[max(found.start() - 100, 0) : found.start()]
+        cells[re.split(rb'[\r\n\t,"]', before)[-1] + found[0]] = None
+        if len(cells) == _SAMPLE_CELLS:
+            break
+    return list(cells)
 
 
 def _byte_order_mark(content: bytes) -> str | None:
@@ -80,17 +135,25 @@ def _byte_order_mark(content: bytes) -> str | None:
 
 
 def _detect(content: bytes) -> str | None:
-    # Those 16 kB must hold some words: a COCO file lists all its images before the first caption.
+    # chardet judges a code page by 16 kB, which must hold some words, and not only file names.
     non_ascii = None if content.isascii() else re.search(rb"[\x80-\xff]", content)
     start = non_ascii.start() // _BLOCK * _BLOCK if non_ascii else 0
-    return chardet.detect(
-        content[start:],
+    return next(iter(_likeliest(content[start:])), None)
+
+
+def _likeliest(content: bytes) -> list[str]:
+    """The best fitting encoding, and those that fit nearly as well."""
+    ranked = chardet.detect_all(
+        content,
+        ignore_threshold=True,
         max_bytes=max(len(content), 1),
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         prefer_superset=True,
         compat_names=False,
         no_match_encoding=None,
-    )["encoding"]
+    )
+    least = _NEARLY * ranked[0]["confidence"]
+    return [one["encoding"] for one in ranked if one["encoding"] and one["confidence"] >= least]
 
 
 def _not_text(where: object, error: UnicodeDecodeError, codec: str, setting: str) -> NotText:
@@ -99,15 +162,6 @@ def _not_text(where: object, error: UnicodeDecodeError, codec: str, setting: str
     return NotText(
         f"{where}: not {codec.upper()} text. Save it as UTF-8, or name its encoding with {setting}."
     )
-
-
-def decode_and_warn(
-    content: bytes, name: object, encoding: str | None = None, setting: str = _SETTING
-) -> str:
-    decoded = decode(content, name, encoding, setting)
-    if decoded.guess:
-        say(f"Warning: {decoded.warning(name, setting)}")
-    return decoded.text
 
 
 def check_encoding(name: str | None, flag: str) -> None:
@@ -135,7 +189,7 @@ def read_lines(file: Path | None, encoding: str | None = None) -> Iterator[str]:
 
 def _file_lines(file: Path, encoding: str | None) -> Iterator[str]:
     try:
-        text = decode_and_warn(file.read_bytes(), file, encoding, _FLAG)
+        text = decode_text(file.read_bytes(), file, encoding, _FLAG)
     except OSError as error:
         raise RaycapError(f"{file}: cannot be read: {error.strerror}.") from error
     return (line[0].removesuffix("\n") for line in re.finditer(r".*\n|.+", text))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from raycap.config import Config
 from raycap.errors import RaycapError
 from raycap.migrations import migrate
-from raycap.plaintext import decode_and_warn
+from raycap.plaintext import decode_text
 from raycap.recipes.values import parse_value, parse_yaml
 from raycap.storage import Location
 
@@ -106,7 +106,7 @@ def parse_overrides(assignments: list[str]) -> dict[str, Any]:
 
 
 def _read_recipe(recipe: str) -> dict[str, Any]:
-    values = parse_yaml(decode_and_warn(_recipe_bytes(recipe), recipe), recipe) or {}
+    values = parse_yaml(decode_text(_recipe_bytes(recipe), recipe), recipe) or {}
     if not isinstance(values, dict):
         raise RaycapError(f"{recipe}: a recipe is a mapping of settings, such as `seed: 1`.")
     return values

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raycap.errors import RaycapError
-from raycap.plaintext import decode_and_warn
+from raycap.plaintext import decode_text
 from raycap.progress import Progress
 from raycap.text.chunker import Chunker, ChunkerModel, train_chunker, write_model
 from raycap.text.decompose import Parser, Span, decompose
@@ -70,7 +70,7 @@ def _lines(files: list[Path]) -> Iterator[tuple[str, str, str]]:
     """The place, image id and text of each line. The id is empty where there is none."""
     for file in files:
         try:
-            lines = decode_and_warn(file.read_bytes(), file).split("\n")
+            lines = decode_text(file.read_bytes(), file).split("\n")
         except OSError as error:
             raise RaycapError(f"Cannot read {file}: {error.strerror}. Check the file.") from error
         for number, line in enumerate(lines, 1):

@@ -88,10 +88,7 @@ def test_a_caption_file_reaches_no_image_outside_its_folder(tmp_path):
     [
         ({}, "holds no caption file"),
         ({"c.json": b'{"images": [{"id"'}, r"c\.json: not valid JSON"),
-        (
-            {"c.jsonl": '{"image": "a", "text": "x"}\n{"text": "犬が走る'.encode()[:-1]},
-            r"c\.jsonl:2: not UTF-8",
-        ),
+        ({"c.jsonl": '{"image": "a", "text": "犬"}'.encode("utf-16")[:-1]}, "within a character"),
         (dict.fromkeys(["a.jsonl", "b.jsonl"], b'{"image": "a", "text": "x"}'), "several caption"),
     ],
 )

@@ -137,15 +137,12 @@ def test_the_format_can_be_named(tmp_path):
         read(tmp_path, files, format="webdataset")
 
 
-def test_other_encodings_are_named_and_in_stated_utf8_a_stray_byte_costs_its_row(tmp_path):
+def test_other_encodings_are_read_and_in_utf8_a_stray_byte_costs_its_row(tmp_path):
     text = "image,text\na.jpg,Собака бежит по зелёной траве\n"
     guessed = read(tmp_path, PHOTOS | {"c.csv": text.encode("cp1251")})
     stated = read(tmp_path, {}, encoding="cp1251")
     assert captions(guessed) == captions(stated) == {"a.jpg": ["Собака бежит по зелёной траве"]}
-    assert "Windows-1251" in guessed.warnings[0] and guessed.warnings[1:] == stated.warnings
-    with pytest.raises(RaycapError, match=r"c\.csv:3: not UTF-8.*data\.encoding"):
-        read(tmp_path, {"c.csv": text.encode() + b"b.jpg,caf\xe9"})
-    table = read(tmp_path, {}, encoding="utf-8")
+    table = read(tmp_path, {"c.csv": text.encode() + b"b.jpg,caf\xe9"})
     assert list(table.records) == ["a.jpg"] and "not UTF-8" in table.problems[0].cause
 
 
@@ -258,7 +255,7 @@ def test_images_with_text_files_beside_them(tmp_path):
         "train/b.png": ["café"],
         "test/c.jpg": ["from JSON"],
     }
-    assert splits(table)["test/c.jpg"] == "test" and "gives 'café'" in table.warnings[0]
+    assert splits(table)["test/c.jpg"] == "test"
     assert [p.where.rpartition("/")[2] for p in table.problems] == ["bare.jpg", "orphan.txt"]
 
 

@@ -141,11 +141,12 @@ def test_a_doubtful_column_is_settled_by_a_flag(tmp_path, content, message, sett
     assert read(tmp_path, content, **settled_by) == SAID
 
 
-def test_another_encoding_is_guessed_or_settled_by_a_flag(tmp_path, capsys):
+def test_another_encoding_is_guessed_or_settled_by_a_flag(tmp_path):
     content = table([(1, "Собака бежит по траве"), (2, "Кошка спит на диване")]).encode("cp1251")
     for stated in (None, "cp1251"):
         assert read(tmp_path, content, encoding=stated)["2"] == "Кошка спит на диване"
-        assert ("--results-encoding" in capsys.readouterr().err) == (stated is None)
+    with pytest.raises(RaycapError, match="--results-encoding"):
+        read(tmp_path, "1,Il cane è nero.".encode("cp1252"))
 
 
 REFUSED = {

@@ -23,7 +23,7 @@ from raycap.metrics.results.tables import (
     json_rows,
     text_rows,
 )
-from raycap.plaintext import check_encoding, decode_and_warn
+from raycap.plaintext import check_encoding, decode_text
 from raycap.progress import say
 from raycap.storage import Location, thread_map
 
@@ -124,7 +124,7 @@ def _rows(file: Location, options: ResultsOptions) -> tuple[Rows, bool]:
 
 
 def _text(file: Location, content: bytes, options: ResultsOptions) -> str:
-    return decode_and_warn(content, file, options.encoding, _ENCODING_FLAG)
+    return decode_text(content, file, options.encoding, _ENCODING_FLAG)
 
 
 def _flat(row: Row, prefix: str = "", depth: int = 0) -> Row:
