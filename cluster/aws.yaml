@@ -2,7 +2,7 @@
 # Only the region needs your attention: everything else is found by name.
 cluster_name: raycap  # The head's role may only touch instances that are tagged with this.
 auth_mode: token
-max_workers: 12
+max_workers: 9
 upscaling_speed: 8  # Start a stage's machines together, not in rounds that double.
 idle_timeout_minutes: 5
 
@@ -44,14 +44,15 @@ available_node_types:
       InstanceMarketOptions: {MarketType: spot}
 
   gpu:
+    # Four GPUs in one machine, where gradients need not cross the network.
     min_workers: 0
-    max_workers: 4
+    max_workers: 1
     resources: {}
     docker:
       worker_run_options: [--gpus=all]
     node_config:
       <<: *machine
-      InstanceType: g5.2xlarge
+      InstanceType: g5.12xlarge
       IamInstanceProfile: {Name: raycap-worker}
 
 # The image's address holds the account's number, so each machine looks it up, pulls the image and

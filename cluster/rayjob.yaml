@@ -23,7 +23,7 @@ metadata:
 spec:
   entrypoint: >-
     python /opt/raycap/jobs/run.py s3://${BUCKET}/shards --storage s3://${BUCKET}/runs
-    --recipe stock3m --name stock3m
+    --recipe large --name large
   backoffLimit: 2  # Each try gets a new cluster, and resumes.
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300
@@ -41,6 +41,8 @@ spec:
         num-cpus: "0"
         disable-usage-stats: "true"
       template:
+        metadata:
+          labels: &run {raycap-run: raycap}
         spec:
           serviceAccountName: raycap-head
           restartPolicy: Never
@@ -52,7 +54,7 @@ spec:
               env:
                 # The groups below. Ray does not tell a job what its cluster can grow to.
                 - name: RAYCAP_NODES
-                  value: "[{CPU: 7, count: 8}, {CPU: 7, GPU: 1, count: 4}]"
+                  value: "[{CPU: 7, count: 8}, {CPU: 44, GPU: 4, count: 1}]"
               resources:
                 # The job's driver holds the encoder and the validation features.
                 requests: {cpu: "2", memory: 16Gi}
@@ -66,6 +68,13 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            # Traffic between zones is slower and is billed. Give the head a nodeSelector if only
+            # some of your zones have GPUs.
+            affinity: &heads_zone
+              podAffinity:
+                requiredDuringSchedulingIgnoredDuringExecution:
+                  - labelSelector: {matchLabels: *run}
+                    topologyKey: topology.kubernetes.io/zone
             serviceAccountName: raycap-worker
             restartPolicy: Never
             securityContext:
@@ -75,13 +84,15 @@ spec:
                 image: ${IMAGE}
                 resources:
                   limits: {cpu: "7", memory: 26Gi}
+      # Four GPUs in one pod, where gradients need not cross the network.
       - groupName: gpu
         replicas: 0
         minReplicas: 0
-        maxReplicas: 4
+        maxReplicas: 1
         rayStartParams: {}
         template:
           spec:
+            affinity: *heads_zone
             serviceAccountName: raycap-worker
             restartPolicy: Never
             securityContext:
@@ -92,4 +103,4 @@ spec:
               - name: ray
                 image: ${IMAGE}
                 resources:
-                  limits: {cpu: "7", memory: 26Gi, nvidia.com/gpu: "1"}
+                  limits: {cpu: "44", memory: 170Gi, nvidia.com/gpu: "4"}

@@ -31,12 +31,14 @@ USER $USER_ID
 ENV HOME=/home/ray
 # Ray would end the readers between epochs, and each takes seconds to start again.
 ENV RAY_idle_worker_killing_time_threshold_ms=600000
+# GKE mounts NVIDIA's driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /home/ray
 # Made here, or Docker would make it for the token's mount, as root.
 RUN mkdir .ray
 
 # What `raycap fetch` bakes in, such as "stock3m spice". Empty for nothing.
-ARG FETCH=stock3m
+ARG FETCH="large stock3m"
 RUN for name in $FETCH; do raycap fetch "$name" || exit 1; done
 
 CMD ["bash"]

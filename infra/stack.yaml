@@ -13,6 +13,11 @@ Parameters:
     Default: ""
     AllowedPattern: '^([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])?$'
     ConstraintDescription: must be a bucket's name alone, without s3:// or a folder
+  Zone:
+    Type: Number
+    Description: Which of the region's availability zones holds all machines. Try another if it lacks GPUs.
+    Default: 0
+    AllowedValues: [0, 1, 2]
   MachineImage:
     Type: AWS::SSM::Parameter::Value<AWS::EC2::Image::Id>
     Description: The SSM parameter that names an Ubuntu AMI with Docker, the AWS CLI and NVIDIA's driver.
@@ -65,8 +70,8 @@ Resources:
           {"rules": [{"rulePriority": 1, "action": {"type": "expire"}, "selection":
           {"tagStatus": "untagged", "countType": "sinceImagePushed", "countUnit": "days", "countNumber": 7}}]}
 
-  # Network. Public subnets cost nothing while idle, as a NAT gateway would. Ray tries each zone in
-  # turn when one has no machine to spare.
+  # Network. A public subnet costs nothing while idle, as a NAT gateway would. There is only one,
+  # because traffic between zones is slower and is billed.
   Network:
     Type: AWS::EC2::VPC
     Properties:
@@ -85,36 +90,17 @@ Resources:
     Type: AWS::EC2::Route
     DependsOn: GatewayAttachment
     Properties: {RouteTableId: !Ref Routes, DestinationCidrBlock: 0.0.0.0/0, GatewayId: !Ref Gateway}
-  SubnetA:
+  Subnet:
     Type: AWS::EC2::Subnet
     Properties:
       VpcId: !Ref Network
-      CidrBlock: 10.61.0.0/24
-      AvailabilityZone: !Select [0, !GetAZs ""]
+      # A range for each zone, since an update makes the new subnet before it deletes the old one.
+      CidrBlock: !Sub 10.61.1${Zone}.0/24
+      AvailabilityZone: !Select [!Ref Zone, !GetAZs ""]
       MapPublicIpOnLaunch: true
-  SubnetARoutes:
+  SubnetRoutes:
     Type: AWS::EC2::SubnetRouteTableAssociation
-    Properties: {SubnetId: !Ref SubnetA, RouteTableId: !Ref Routes}
-  SubnetB:
-    Type: AWS::EC2::Subnet
-    Properties:
-      VpcId: !Ref Network
-      CidrBlock: 10.61.1.0/24
-      AvailabilityZone: !Select [1, !GetAZs ""]
-      MapPublicIpOnLaunch: true
-  SubnetBRoutes:
-    Type: AWS::EC2::SubnetRouteTableAssociation
-    Properties: {SubnetId: !Ref SubnetB, RouteTableId: !Ref Routes}
-  SubnetC:
-    Type: AWS::EC2::Subnet
-    Properties:
-      VpcId: !Ref Network
-      CidrBlock: 10.61.2.0/24
-      AvailabilityZone: !Select [2, !GetAZs ""]
-      MapPublicIpOnLaunch: true
-  SubnetCRoutes:
-    Type: AWS::EC2::SubnetRouteTableAssociation
-    Properties: {SubnetId: !Ref SubnetC, RouteTableId: !Ref Routes}
+    Properties: {SubnetId: !Ref Subnet, RouteTableId: !Ref Routes}
   Firewall:
     Type: AWS::EC2::SecurityGroup
     Properties:
@@ -234,9 +220,7 @@ Resources:
             Resource:
               - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:launch-template/${Machine}
               - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:security-group/${Firewall.GroupId}
-              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:subnet/${SubnetA}
-              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:subnet/${SubnetB}
-              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:subnet/${SubnetC}
+              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:subnet/${Subnet}
               # From a second computer, `ray up` makes a second pair, named raycap_key-1.
               - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:key-pair/raycap*
               # Any AMI, since a running cluster keeps its own when the stack is updated.

@@ -29,6 +29,7 @@ WHEN_ABSENT: dict[str, Content] = {
         "tie_embeddings": False,
         "attribute_context": False,
         "trailing_attributes": False,
+        "grows_with_data": False,
     },
     "phase": {
         "samples": 5,

@@ -26,8 +26,8 @@ class ResourceConfig(Section):
     """How the work is spread. These may change when a run resumes; null picks by the cluster."""
 
     workers: Count | None = None
-    """Training workers. Null: one per GPU, with at least 16 images of a batch each; without GPUs,
-    one per CPU, up to 4."""
+    """Training workers. Null: [as many as make a step faster](cluster.md#batch-and-workers), up
+    to one per GPU, or without GPUs up to 4."""
     min_workers: Count = 1
     """Fewest workers to train with while nodes are missing. Set it to `workers` for a fixed
     count."""

@@ -160,6 +160,14 @@ class ModelConfig(Section):
         """Other sections' settings that a new run changes to suit its captions, and a message."""
         return {}, ""
 
+    def changes_for_size(self, text: TextConfig, word_counts: WordCounts) -> dict[str, Any]:
+        """The settings that a new model changes to suit the amount of text, by dotted name."""
+        return {}
+
+    def positions_an_image(self, shape: tuple[int, int], words: float) -> float:
+        """How often the model's weights are applied to an image whose captions have `words`."""
+        return words
+
     def check_data(self, text: TextConfig, word_counts: WordCounts) -> list[str]:
         """Warnings about the training captions. Raises RaycapError if nothing can be learnt."""
         return []

@@ -109,7 +109,8 @@ class Phase(Section):
 class TrainConfig(Section):
     batch_size: Count | None = None
     """Global batch size in images, each with all its captions. Null: 32, or down to 4 with under
-    1,024 training images."""
+    1,024 training images. Unless you set it, it [grows with the
+    data](cluster.md#batch-and-workers)."""
     max_words: Count = 30
     """Truncate longer skeletons and attribute lists, without an end token. A `vlm` counts a
     caption's tokens."""

@@ -18,6 +18,7 @@ from raycap.runtime import internals
 from raycap.runtime.pools import TASK_CPUS, Capacity, Nodes
 from raycap.storage import Location
 
+_ACCELERATOR = "accelerator_type:"
 _SECONDS_TO_TRY_GPUS = 120
 _SHARING_HINT = "Use a disk that all nodes mount, or an s3:// URI."
 
@@ -91,7 +92,8 @@ def configured_nodes(config: dict[str, Any]) -> list[Nodes]:
 
 def _nodes(resources: dict[str, float], count: int) -> Nodes:
     cpus, gpus, memory = (int(resources.get(name, 0)) for name in ("CPU", "GPU", "memory"))
-    return Nodes(cpus, gpus, int(count), memory)
+    types = (x.removeprefix(_ACCELERATOR) for x in resources if x.startswith(_ACCELERATOR))
+    return Nodes(cpus, gpus, int(count), memory, next(types, ""))
 
 
 def unusable_gpus() -> str | None:

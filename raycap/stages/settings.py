@@ -8,12 +8,13 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raycap.config import Config
+from raycap.config import Config, WordCounts
 from raycap.data.cache import DatasetIndex
 from raycap.errors import RaycapError
 from raycap.progress import describe_settings, say, warn_of_ignored
 from raycap.recipes import Layer, assigned, changed, from_layers, read_layers, trial_configs
 from raycap.runs.folder import RunFolder, differences
+from raycap.stages import scaling
 from raycap.storage import Location
 
 _MOST_LISTED = 3
@@ -80,12 +81,35 @@ def _resumed(run: RunFolder, layers: list[Layer], built_in: str) -> Config:
 
 
 def changes_for_data(config: Config, index: DatasetIndex, given: Collection[str]) -> dict[str, Any]:
-    """What a new run changes to suit its captions, by dotted name. What the user chose stays."""
-    changes, reason = config.model.changes_for_data(config.text, index.word_counts)
-    if reason and "model.decoder" in given:
-        return {}
-    if reason:
+    """What a new run changes to suit its data, by dotted name. What the user chose stays."""
+    changes, reasons = choose_for_data(config, index.size("train"), index.word_counts, given)
+    for reason in reasons:
         say(f"Note: {reason}")
+    return changes
+
+
+def choose_for_data(
+    config: Config, images: int, word_counts: WordCounts, given: Collection[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The changes for that many training images with those words, and the reasons for them."""
+    for_language, language_reason = config.model.changes_for_data(config.text, word_counts)
+    if language_reason and "model.decoder" in given:
+        for_language, language_reason = {}, ""
+    for_language = _without(for_language, given)
+    config = changed(config, for_language, "the captions' language")
+
+    for_words, words_reason = {}, ""
+    if not config.train.start_from:  # Its weights have their sizes already.
+        for_words = _without(config.model.changes_for_size(config.text, word_counts), given)
+    if for_words:
+        words_reason = f"To suit the amount of text, this run has {describe_settings(for_words)}."
+
+    for_images, images_reason = scaling.changes_for_size(config, images, given)
+    reasons = [x for x in (language_reason, words_reason, images_reason) if x]
+    return for_language | for_words | for_images, reasons
+
+
+def _without(changes: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in changes.items() if name not in given}
 
 

@@ -69,7 +69,9 @@ class SelfCritical:
             kept = truths if weight else []
             texts.append([*drawn, *kept])
             weights += [*advantages, *[weight] * len(kept)]
-        weighted = Batch.of(batch.features, texts, self.collator, advantages=np.array(weights, "f4"))
+        weighted = Batch.of(
+            batch.features, texts, self.collator, advantages=np.array(weights, "f4")
+        )
         return weighted, rewards
 
 

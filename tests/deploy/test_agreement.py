@@ -83,7 +83,22 @@ def test_the_rayjobs_script_is_in_the_image_and_its_flags_are_those_of_run():
     assert script == f"{folder}/jobs/run.py"
     assert "jobs" in copied_into_image()
     given = typer.main.get_command(app).commands["run"].make_context("run", arguments).params
-    assert f"ARG FETCH={given['recipe']}\n" in DOCKERFILE.read_text()
+    [fetched] = re.findall(r'ARG FETCH="(.+)"', DOCKERFILE.read_text())
+    assert given["recipe"] in fetched.split()
+
+
+def test_the_rayjobs_workers_keep_to_the_zone_of_its_head():
+    head, *workers = files.pod_templates(files.kubernetes_objects()[-1])
+    beside_head = {
+        "labelSelector": {"matchLabels": head["metadata"]["labels"]},
+        "topologyKey": "topology.kubernetes.io/zone",
+    }
+    for pod in workers:
+        assert list(pod["spec"]["affinity"]["podAffinity"].values()) == [[beside_head]]
+
+
+def test_the_image_finds_the_driver_that_gke_mounts():
+    assert "ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64\n" in DOCKERFILE.read_text()
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def grants(account, profile):
 def test_machines_start_in_the_stack_with_their_own_role(account, stack, cluster):
     for kind, launch in cluster.launches.items():
         subnets = cluster.config["available_node_types"][kind]["node_config"]["SubnetIds"]
-        assert set(subnets) == {stack[f"Subnet{zone}"] for zone in "ABC"}
+        assert subnets == [stack["Subnet"]]
         assert launch["SecurityGroupIds"] == [stack["Firewall"]]
         assert launch["ImageId"] == account("ec2").describe_images()["Images"][0]["ImageId"]
         role = "head" if kind == "head" else "worker"

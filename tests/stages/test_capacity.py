@@ -33,7 +33,6 @@ def test_a_growing_cluster_is_asked_for_what_is_used_and_no_gpu_node_for_parsing
     config = load_config("default", {"text.parser": "stanza", "train.batch_size": 64})
     parsers = pools.parsers(AWS, config.resources, config.text, shards=1000)
     assert (parsers.size, parsers.cpus, parsers.threads) == (48, 1, 1)
-    assert str(parallelism.trainers(AWS, config.resources, 64)) == "4 GPU workers"
     assert pools.parsers(AWS, config.resources, load_config().text, shards=1000).size == 8
 
 

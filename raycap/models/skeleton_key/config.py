@@ -44,6 +44,11 @@ _FLAT_WORDS, _CHARACTERS = 24, 64  # Of a long caption.
 _FLAT_GAMMAS = (-1.0, -0.5, 0.5, 1.5)
 _SENTENCES = Dial("Sentences", "fewer", "more", "stop at", 0, 1, 0.01, (0, 1))
 
+# For `grows_with_data`. The output layers are most of a step, and a rare word can still be written.
+_MOST_WHOLE_WORDS = 10_000
+_WORDS_FOR_FULL_SIZE = 8_000_000
+FULL_SIZE = {"embedding": 512, "hidden": 1024, "attribute_hidden": 512, "dropout": 0.1}
+
 
 class SkeletonKeyConfig(ModelConfig):
     model_path = "raycap.models.skeleton_key.model:SkeletonKeyModel"
@@ -91,6 +96,10 @@ class SkeletonKeyConfig(ModelConfig):
     `previous`, or the sentence's `final` one"""
     dropout: Share = 0.4
     """Dropout on features, LSTM inputs and LSTM outputs"""
+    grows_with_data: bool = False
+    """Suit the decoder to the training captions. From 8 million words on, `hidden` is 1,024,
+    `embedding` and `attribute_hidden` 512, and `dropout` 0.1. The thresholds rise until each
+    vocabulary has at most 10,000 whole words."""
 
     @model_validator(mode="after")
     def _check_architecture(self) -> Self:
@@ -190,6 +199,24 @@ class SkeletonKeyConfig(ModelConfig):
             changes |= {"decode.no_repeat": 6, "decode.repeat_penalty": 0.0}
         return changes, reason
 
+    def changes_for_size(self, text: TextConfig, word_counts: WordCounts) -> dict[str, Any]:
+        if not self.grows_with_data:
+            return {}
+        changes: dict[str, Any] = {}
+        words = all_words(word_counts)
+        if words.total() >= _WORDS_FOR_FULL_SIZE:
+            changes = {f"model.{name}": value for name, value in FULL_SIZE.items()}
+        of_skeleton = words if self.is_flat else word_counts["skeleton"]
+        parts = {
+            "skeleton_threshold": of_skeleton,
+            "attribute_threshold": word_counts["attributes"],
+        }
+        for name, counts in parts.items():
+            beyond = sorted(counts.values(), reverse=True)[_MOST_WHOLE_WORDS:]
+            if beyond and beyond[0] >= getattr(text, name):
+                changes[f"text.{name}"] = beyond[0] + 1
+        return changes
+
     def check_data(self, text: TextConfig, word_counts: WordCounts) -> list[str]:
         self.vocabularies(text, word_counts)
         words = all_words(word_counts)
@@ -216,7 +243,13 @@ class SkeletonKeyConfig(ModelConfig):
         return None if whole or any("attributes" in p.trains for p in phases) else "skeletons only"
 
     def ignored_in_transfer(self, source: Self) -> set[str]:
-        ignored = {"decoder", "dropout", "attribute_state", "trailing_attributes"}
+        ignored = {
+            "decoder",
+            "dropout",
+            "grows_with_data",
+            "attribute_state",
+            "trailing_attributes",
+        }
         return ignored | {*_OF_ATTRIBUTES} if self.is_flat or source.is_flat else ignored
 
     def search_space(self, tune: TuneConfig, decode: DecodeConfig) -> tuple[Grid, Grid]:

@@ -105,6 +105,9 @@ class VLMConfig(ModelConfig):
         parsed = text.has_own_parser or is_english(word_counts)
         return self.model_copy(update={"dials": "both" if parsed else "length"})
 
+    def positions_an_image(self, shape: tuple[int, int], words: float) -> float:
+        return shape[0] + words
+
     def check_phases(self, train: TrainConfig) -> None:
         if not self.rank:
             raise ValueError("model.rank: with 0, nothing would learn.")

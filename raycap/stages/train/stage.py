@@ -4,9 +4,11 @@ Both resume from checkpoints, and import Ray Tune or Ray Train only if there is 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
+
+from torch import Tensor
 
 from raycap.config import Config
 from raycap.data.cache import DatasetIndex
@@ -16,6 +18,7 @@ from raycap.models.folder import ModelFolder
 from raycap.progress import describe_settings, say
 from raycap.runs import RunFolder
 from raycap.runtime import parallelism
+from raycap.runtime.parallelism import StepCost
 from raycap.stages.context import Context
 from raycap.stages.prepare.indexing import held_out
 from raycap.stages.prepare.stage import adopt_encoder, publish_encoder
@@ -24,6 +27,7 @@ from raycap.storage import Location
 from raycap.training import Checkpoints, TrainingPlan
 
 PrepareWith = Callable[[Location], DatasetIndex]  # Caches a fine-tuned encoder's features.
+_FLOPS_TO_RUN, _FLOPS_TO_TRAIN = 2, 6  # For each weight, each time that it is applied.
 
 
 def train(
@@ -51,17 +55,46 @@ def train(
 
 
 def _fit(context: Context, plan: TrainingPlan, numbers: range) -> None:
-    weights = sum(x.numel() for x in plan.new_model(numbers[-1]).parameters())
     cluster, images = context.cluster, plan.data.size("train")
     batch_size = plan.args.train.images_per_step(images)
-    pool = parallelism.trainers(cluster.start(), cluster.resources, batch_size)
+    costs = step_costs(plan, numbers)
+    job = cluster.start(), cluster.resources, batch_size, costs
+    pool = parallelism.trainers(*job)
     cluster.require_shared(*plan.inputs())
     plan = replace(plan, validation=held_out(plan.data, "val", cluster))
-    say(f"train: {images:,} images, {weights:,} decoder weights, on {pool}")
+    weights = costs[-1].trained_weights
+    say(f"train: {images:,} images in batches of {batch_size:,}, {weights:,} weights, on {pool}")
+    if reason := parallelism.describe_choice(*job):
+        say(f"Note: {reason}")
 
     from raycap.stages.train.workers import train_on_workers
 
     train_on_workers(context, plan, numbers, pool)
+
+
+def step_costs(plan: TrainingPlan, numbers: range) -> list[StepCost]:
+    """Roughly what a step of each of those phases computes and exchanges."""
+    data, costs = plan.data, []
+    words = data.all_words().total() / data.size("train")
+    for number in numbers:
+        phase, model = plan.args.phases[number], plan.new_model(number)
+        trained = _count(x for x in model.parameters() if x.requires_grad)
+        written = words * (1 + phase.samples) if phase.is_self_critical else words
+        positions = model.config.positions_an_image(data.shape, written)
+        flops = _FLOPS_TO_TRAIN * _count(model.parameters()) * positions
+        if phase.features == "live":
+            encoder = model.encoder_class.load(data.encoder)
+            weights = _count(encoder.parameters())
+            # Exact for a ViT with patches of 16 px, and within a fifth for ResNets and GoogLeNet.
+            patches = (encoder.config.size / 16) ** 2
+            flops += (_FLOPS_TO_TRAIN if phase.tunes_encoder else _FLOPS_TO_RUN) * weights * patches
+            trained += weights if phase.tunes_encoder else 0
+        costs.append(StepCost(flops, trained, phase.epochs))
+    return costs
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in weights)
 
 
 def reuse_phases(run: RunFolder, plan: TrainingPlan, numbers: range) -> None:

@@ -1,0 +1,30 @@
+# Skeleton Key for millions of photos. An image is its SigLIP 2 embedding, of 1.5 kB. As in the
+# paper's Stock3M model there is no attention, so each LSTM is one call on a GPU.
+data:
+  val: 2000
+  test: 8000
+encoder:
+  name: google/siglip2-base-patch16-224
+  grid: 1
+  pooled: true
+  bf16: true
+model:
+  attention: null
+  grows_with_data: true
+  dropout: 0.3
+train:
+  phases:
+    - name: joint
+      learning_rate: 2.0e-3
+      cosine: true
+      average: 0.5
+      epochs: 10
+      patience: 10  # The rate falls until the end, and so the last epochs are the best.
+decode:
+  skeleton_beam: 3
+  attribute_beam: 1
+tune:
+  skeleton_beam: [1, 3]
+  skeleton_gamma: [0.0, 0.4, 0.8]
+  attribute_beam: [1]
+  attribute_gamma: [0.0, 0.5]
