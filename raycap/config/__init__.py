@@ -129,6 +129,7 @@ class Config(Section):
         found = (
             dict.fromkeys(names, f"a {kind} has no such decoding setting")
             | ignored_if(encoder.output == "classifier", "class scores have no grid", *pooling)
+            | ignored_if(encoder.output == "embedding", "an embedding has no grid", "encoder.grid")
             | ignored_if(not self.search.space, "search.space is empty", *search)
             | ignored_if(not self.audit.drop, "audit.drop is 0", "audit.model")
             | ignored_if(not self.data.drafts, "data.drafts is not set", *drafts)

@@ -65,8 +65,9 @@ class EncoderConfig(Section):
     encoder other than the default."""
     stage: int | None = None
     """timm only: index of the feature map to use. Null: the last."""
-    output: Literal["grid", "classifier"] = "grid"
-    """`grid` uses the feature map, `classifier` the class scores (timm and torchvision only)"""
+    output: Literal["grid", "embedding", "classifier"] = "grid"
+    """`grid` uses the feature map, `embedding` only the embedding of the whole image, and
+    `classifier` the class scores (timm and torchvision only)"""
     keep_lines: bool = False
     """For sketches: [thicken thin lines](sketches.md#loading-sketches) before resizing"""
 

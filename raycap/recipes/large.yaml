@@ -5,8 +5,7 @@ data:
   test: 8000
 encoder:
   name: google/siglip2-base-patch16-224
-  grid: 1
-  pooled: true
+  output: embedding
   bf16: true
 model:
   attention: null

@@ -13,13 +13,14 @@ from pathlib import Path
 
 import psutil
 
-from raycap.errors import RaycapError
+from raycap.errors import RaycapError, first_line
 from raycap.runtime import internals
 
-_OBJECT_STORE_SHARE = 0.1
 READ_ON_IMPORT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this binds Ray to loopback.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working folder.
+    # Given a share and not a size, Ray keeps within a container's limit, /dev/shm, and macOS's cap.
+    "RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION": "0.1",
 }
 QUIET_ENVIRONMENT = READ_ON_IMPORT | {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -76,14 +77,7 @@ def embedded_ray(
         for_daemons |= stack.enter_context(internals.forked_workers(preload, home, for_workers))
         try:
             with environment(for_daemons):
-                ray.init(
-                    address="local",
-                    include_dashboard=False,
-                    log_to_driver=shows_output,
-                    configure_logging=not shows_output,  # False drops the handlers of Ray's log.
-                    object_store_memory=int(psutil.virtual_memory().total * _OBJECT_STORE_SHARE),
-                    runtime_env={"env_vars": for_workers},
-                )
+                _start(for_workers, shows_output)
             daemons = set(psutil.Process().children()) - others
             yield
         finally:
@@ -91,6 +85,24 @@ def embedded_ray(
                 if daemons is None:  # Ray failed or was interrupted while it started.
                     daemons = set(psutil.Process().children()) - others
                 _stop(daemons)
+
+
+def _start(worker_environment: dict[str, str], shows_output: bool) -> None:
+    import ray
+
+    try:
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            log_to_driver=shows_output,
+            configure_logging=not shows_output,  # False drops the handlers of Ray's log.
+            runtime_env={"env_vars": worker_environment},
+        )
+    except Exception as error:  # Ray gives its time-out no narrower type.
+        raise RaycapError(
+            f"Ray did not start: {first_line(error)}\nIt waits 30 seconds for its processes, which "
+            "a busy machine may not manage. Nothing is lost: run the command again."
+        ) from error
 
 
 def _choose_token() -> None:

@@ -1,6 +1,6 @@
 """Locks that end with their holder, and cache entries that one process fills while others wait.
 
-A lock is filelock's on a disk, and a lease on S3. Atomic writes alone would not do for a shared
+A lock is filelock's on a disk, and elsewhere a lease. Atomic writes alone would not do for a shared
 cache: the work would be done twice, an entry of several files could get some from each run, and
 on S3 a reader fails when its file is written again.
 """
@@ -16,7 +16,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import filelock
 import platformdirs
@@ -26,15 +26,20 @@ from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.storage.location import Location, explain_full_disk
 
-if TYPE_CHECKING:
-    from raycap.storage.s3 import S3Store
-
 HEARTBEAT_SECONDS = 4.0
 LEASE_SECONDS = 45.0
 
 
 class Busy(Exception):
     """Another process holds the lock. The message names it."""
+
+
+class _Versioned(Protocol):
+    """A store that can hold a lease."""
+
+    def read_with_version(self, path: str) -> tuple[bytes, str | None]: ...
+
+    def compare_and_swap(self, path: str, version: str | None, content: bytes) -> str | None: ...
 
 
 def locked(
@@ -44,11 +49,8 @@ def locked(
 
     `on_loss` is called, from another thread, if the lock is taken over while this process lives.
     """
-    if file.uri.startswith("s3://"):
-        return _lease(file, on_loss, on_wait)
     if not file.is_local:
-        file.write_bytes(b"")  # It locks nothing here, but marks a run's folder.
-        return contextlib.nullcontext()
+        return _lease(file, on_loss, on_wait)
     lock = filelock.FileLock(file.path, preserve_lock_file=True)
     try:
         with contextlib.suppress(filelock.Timeout):
@@ -127,18 +129,18 @@ def _lease(
     file: Location, on_loss: Callable[[], None], on_wait: Callable[[], None] | None
 ) -> Iterator[None]:
     """Conditional writes, renewed every few seconds. No two clocks are ever compared."""
-    store = cast("S3Store", file.store)
+    store = cast(_Versioned, file.store)
     done = threading.Event()
 
     def renew(version: str | None) -> None:
-        # If S3 stays away, the work itself fails and says so.
+        # If the storage stays away, the work itself fails and says so.
         while not done.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(RaycapError):
+            with contextlib.suppress(RaycapError, OSError):
                 version = store.compare_and_swap(file.path, version, _heartbeat())
             if not version:
                 on_loss()
                 return
-        with contextlib.suppress(RaycapError):
+        with contextlib.suppress(RaycapError, OSError):
             store.compare_and_swap(file.path, version, b"")
 
     while True:
@@ -158,7 +160,7 @@ def _lease(
 
 
 def _wait_until_free(
-    store: "S3Store", file: Location, on_wait: Callable[[], None] | None
+    store: _Versioned, file: Location, on_wait: Callable[[], None] | None
 ) -> str | None:
     """The version of the lock to overwrite. Without `on_wait`, a heartbeat raises Busy."""
     content, version = store.read_with_version(file.path)

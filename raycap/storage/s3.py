@@ -7,6 +7,7 @@ that it and obstore fail.
 import contextlib
 import functools
 import os
+import re
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,6 +45,9 @@ _EC2_MARKERS = {
 }
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId")
 _TRANSIENT = ("RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted")
+# As in ThrottlingException and KMS.ThrottlingException, which come with the status 400.
+_BUSY = ("Throttl", "SlowDown", "RequestLimitExceeded")
+_KMS_ACTION = re.compile(r"\bkms:[A-Z]\w+")
 _CREDENTIALS_HINT = (
     "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give the machine a role."
 )
@@ -84,7 +88,8 @@ class S3Store(RemoteStore):
         except _Refused as error:
             refusal = error
         # A refused HEAD gives no cause. A listing finds a folder, or says what is wrong.
-        is_dir = bool(next(self._pages(path, MaxKeys=1)).get("Contents")) or not key
+        # A page may be empty and yet go on, as among the marks of deleted versions.
+        is_dir = any(page.get("Contents") for page in self._pages(path, MaxKeys=1)) or not key
         if refusal and refusal.status != 404 and not is_dir:
             raise refusal
         return Info(is_dir=is_dir)
@@ -236,6 +241,9 @@ def _make_client(signed: bool) -> Any | None:
         client = boto3.Session(botocore_session=session).client("s3", config=config)
     except (exceptions.BotoCoreError, ValueError) as error:
         raise RaycapError(f"AWS settings: {error}. Check them with `aws configure list`.") from None
+    if ".amazonaws." not in client.meta.endpoint_url:
+        # Google Cloud Storage, among others, rejects the checksums that boto3 adds for AWS.
+        client.meta.config.request_checksum_calculation = "when_required"
     if signed and _requester_pays():
         client.meta.events.register("before-call.s3", _accept_charges)
     return client
@@ -266,9 +274,12 @@ def _explain_error(error: exceptions.ClientError, uri: str, signed: bool) -> Exc
     """The exception to raise. S3's message is left out: it may quote the key id and signature."""
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     code = error.response.get("Error", {}).get("Code", "")
+    message = error.response.get("Error", {}).get("Message") or ""
     host = socket.gethostname()
     if status in (408, 429, 500, 502, 503, 504) or code in _TRANSIENT:
         return TransientError(f"the server answers {status}")
+    if any(word in code for word in _BUSY):
+        return TransientError(f"the server answers {code}")
     if code == "NoSuchKey":
         return FileNotFoundError(uri)
     action = _ACTIONS.get(error.operation_name, "s3:PutObject")
@@ -280,6 +291,12 @@ def _explain_error(error: exceptions.ClientError, uri: str, signed: bool) -> Exc
         cause = f"the AWS credentials on {host} have expired. Renew them, as by `aws sso login`."
     elif code == "RequestTimeTooSkewed":
         cause = f"the clock of {host} is too far from the server's. Set it."
+    elif code == "InvalidObjectState":
+        cause = "is archived, as in Glacier. Restore it first, with `aws s3api restore-object`."
+    elif status == 403 and (needed := _KMS_ACTION.search(message)):
+        cause = (
+            f"is encrypted with a KMS key, on which the AWS identity on {host} needs {needed[0]}."
+        )
     elif status == 403 and not signed:
         cause = f"is not public, and {host} has no AWS credentials. {_CREDENTIALS_HINT}"
     elif status == 403:

@@ -8,6 +8,7 @@ import errno
 import functools
 import os
 import stat
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ from raycap.progress import say
 T = TypeVar("T")
 R = TypeVar("R")
 MAX_CONCURRENCY = 16
+SECONDS_TO_SETTLE = 2.0  # Longer than a read and then a write of a small file should take.
 # Links among folders multiply the paths to a file, even without a cycle.
 _MAX_PATHS_THROUGH_A_LINK = 16
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -111,6 +113,26 @@ class ArrowStore:
             self.files.delete_dir(self._arrow_path(path))
         elif found.is_file:
             self.files.delete_file(self._arrow_path(path))
+
+    def read_with_version(self, path: str) -> tuple[bytes, str | None]:
+        """A lock file's content, which is its own version. That is None if there is no file."""
+        if not self.info(path).is_file:
+            return b"", None
+        content = self.read(path)
+        return content, f"content {content.hex()}"
+
+    def compare_and_swap(self, path: str, version: str | None, content: bytes) -> str | None:
+        """As on S3, but pyarrow has no conditional write, so this is Fischer's algorithm.
+
+        Of several that find the same version, the last to write wins: each waits, and looks again.
+        """
+        if self.read_with_version(path)[1] != version:
+            return None
+        with self.files.open_output_stream(self._arrow_path(path)) as file:
+            file.write(content)
+        time.sleep(SECONDS_TO_SETTLE)
+        found, now = self.read_with_version(path)
+        return now if found == content else None
 
     def _arrow_path(self, path: str) -> str:
         return (self.top + f"{path}/".removeprefix(self.host)).rstrip("/") or self.top or "/"

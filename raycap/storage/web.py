@@ -97,6 +97,10 @@ class WebStore(RemoteStore):
     def commit(self, finished: Path, path: str) -> NoReturn:
         self.remove(path)
 
+    def read_with_version(self, path: str) -> NoReturn:
+        """Only a lock asks, which is about to write."""
+        self.remove(path)
+
     def remove(self, path: str) -> NoReturn:
         raise RaycapError(f"{self.uri(path)}: is read-only. Write to a disk or to s3://.")
 

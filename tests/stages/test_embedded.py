@@ -164,3 +164,16 @@ for _ in range(2):
     )
     assert done.returncode == 0, done.stderr
     assert not list(tmp_path.glob("*ray*"))
+
+
+def test_a_ray_that_times_out_is_an_error_and_its_store_is_sized_by_ray(monkeypatch):
+    def time_out(**options):
+        # Only a size that Ray works out itself keeps to a container's limit and to macOS's.
+        assert "object_store_memory" not in options
+        assert os.environ["RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION"] == "0.1"
+        raise Exception("The current node timed out during startup.")
+
+    monkeypatch.setattr(ray, "init", time_out)
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    with pytest.raises(RaycapError, match=r"did not start: .* timed out"), embedded_ray({}):
+        pass

@@ -260,3 +260,54 @@ def test_a_requester_pays_bucket_is_named_as_a_cause_and_can_be_paid_for(shard, 
         list(read_shard(shard))
     change_settings(monkeypatch, AWS_REQUEST_PAYER="requester")
     assert [sample.key for sample in read_shard(shard)] == KEYS
+
+
+def answer_first(proxy, is_chosen, status, body):
+    """The first request that `is_chosen` gets this reply, and others the real server's."""
+    real, chosen = proxy.respond, []
+
+    def respond(request):
+        if is_chosen(request) and not chosen:
+            chosen.append(request)
+            return status, {}, body.encode()
+        return real(request)
+
+    proxy.respond = respond
+    return chosen
+
+
+def error_body(code, message=""):
+    return f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+
+
+def test_an_empty_page_of_a_listing_does_not_hide_a_folder(bucket, monkeypatch):
+    pages = [{"NextContinuationToken": "more"}, {"Contents": [{"Key": "data/a"}]}]
+    monkeypatch.setattr(bucket.store.reader, "list_objects_v2", lambda **_: pages.pop(0))
+    assert (bucket / "data").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("code", "message", "cause"),
+    [
+        ("InvalidObjectState", "", "is archived"),
+        ("AccessDenied", "not authorized to perform: kms:Decrypt on arn:aws:kms:x", "kms:Decrypt"),
+    ],
+)
+def test_a_403_names_an_archive_or_a_key(bucket, proxy, code, message, cause):
+    proxy.respond = lambda request: (403, {}, error_body(code, message).encode())
+    with pytest.raises(RaycapError, match=cause):
+        (bucket / "a").read_bytes()
+
+
+def test_throttling_with_status_400_is_retried(bucket, proxy):
+    body = error_body("KMS.ThrottlingException")
+    throttled = answer_first(proxy, lambda request: request.command == "PUT", 400, body)
+    (bucket / "a").write_bytes(b"content")
+    assert throttled and (bucket / "a").read_bytes() == b"content"
+
+
+def test_a_server_other_than_aws_is_sent_no_optional_checksum(bucket, proxy):
+    headers = []
+    proxy.fault = lambda request: headers.extend(map(str.lower, request.headers))
+    (bucket / "a").write_bytes(b"content")
+    assert headers and not [name for name in headers if "checksum" in name]

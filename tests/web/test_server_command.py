@@ -8,11 +8,13 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import ray
 import requests
+import torch
 import yaml
 from ray._common.utils import import_attr
 from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
@@ -149,12 +151,27 @@ def test_the_config_deploys_and_the_command_joins_that_serve(model, tmp_path):
         assert is_up()
 
 
+def give_replica(monkeypatch, gpus=(), cpus=1):
+    context = SimpleNamespace(get_assigned_resources=lambda: {"CPU": cpus})
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
+    monkeypatch.setattr(ray, "get_gpu_ids", lambda: gpus)
+
+
+def test_a_replica_uses_all_its_cpus_whatever_omp_num_threads_says(model, monkeypatch):
+    give_replica(monkeypatch, cpus=2.0)
+    try:
+        Replica.__bases__[0](ServerOptions(model=str(model)))
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+
+
 @pytest.mark.parametrize(("given", "device"), [([], "cpu"), ([0], None)])
 def test_a_replica_uses_a_gpu_only_if_ray_gave_it_one(model, monkeypatch, given, device):
     def load(models, chosen):
         raise LookupError(chosen)
 
-    monkeypatch.setattr(ray, "get_gpu_ids", lambda: given)
+    give_replica(monkeypatch, gpus=given)
     monkeypatch.setattr("raycap.web.server.service.load_engine", load)
     replica = Replica.__bases__[0]  # Without Serve's wrapper.
     with pytest.raises(LookupError, match=str(device)):
@@ -162,7 +179,7 @@ def test_a_replica_uses_a_gpu_only_if_ray_gave_it_one(model, monkeypatch, given,
 
 
 def test_a_replica_gives_its_application_the_host_of_serve(model, monkeypatch):
-    monkeypatch.setattr(ray, "get_gpu_ids", list)
+    give_replica(monkeypatch)
     monkeypatch.setattr("raycap.web.server.deployment.serve_http_address", lambda: ("0.0.0.0", 1))
     monkeypatch.setattr("raycap.web.server.app.create_app", lambda service, host: host)
     replica = Replica.__bases__[0](ServerOptions(model=str(model)))

@@ -18,9 +18,13 @@ _SPARE_REQUESTS = 64
 class Replica:
     def __init__(self, options: ServerOptions) -> None:
         # Imported here, so that the task that only builds the application need not load torch.
+        import torch
+
         from raycap.web.server.app import create_app
         from raycap.web.server.service import Service
 
+        # `ray up` sets OMP_NUM_THREADS=1 for the whole node, and Ray then leaves it so.
+        torch.set_num_threads(max(int(_assigned_cpus()), 1))
         # Ray does not hide the node's GPUs from an actor that asked for none.
         service = Service(options, None if ray.get_gpu_ids() else "cpu")
         address = serve_http_address()
@@ -28,6 +32,10 @@ class Replica:
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app
+
+
+def _assigned_cpus() -> float:
+    return float(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
 
 
 def application(args: dict[str, Any]) -> serve.Application:
