@@ -12,6 +12,7 @@ from raycap.migrations import WHEN_ABSENT
 
 Grid = dict[str, list[float]]  # The values to try for each setting.
 Prompt = Annotated[str, Field(max_length=4000)]
+MOST_WORDS, MOST_ATTRIBUTES, MOST_SENTENCES, MOST_TOKENS = 1000, 50, 50, 2048
 Beam = Annotated[int, Field(ge=1, le=100)]
 _LARGEST_GAMMA = 1e30  # Its sum over the longest caption must fit a 32-bit float.
 
@@ -79,17 +80,17 @@ class DecodeConfig(Section):
     """Beam size for the skeleton"""
     skeleton_gamma: Gamma = 0.1
     """Length bonus per skeleton word. Higher names more things."""
-    skeleton_words: Annotated[int, Field(ge=1, le=200)] = 16
-    """Maximum skeleton words per sentence"""
+    skeleton_words: Annotated[int, Field(ge=1, le=MOST_WORDS)] = 16
+    """Maximum skeleton words per sentence. A new run raises it if its captions are longer."""
     attribute_beam: Beam = 2
     """Beam size for the attributes"""
     attribute_gamma: Gamma = 0.9
     """Length bonus per attribute word. Higher describes each thing in more detail."""
-    attribute_words: Annotated[int, Field(ge=0, le=50)] = 8
+    attribute_words: Annotated[int, Field(ge=0, le=MOST_ATTRIBUTES)] = 8
     """Maximum attributes per skeleton word"""
     stop_threshold: Probability = 0.5
     """A paragraph ends when its stop probability exceeds this. Higher writes more sentences."""
-    sentences: Annotated[int, Field(ge=1, le=50)] = 6
+    sentences: Annotated[int, Field(ge=1, le=MOST_SENTENCES)] = 6
     """Maximum sentences of a paragraph, or of a `vlm` caption"""
     candidates: Beam = 1
     """Add attributes to this many skeletons, then [rerank](quality.md#decoding) the whole
@@ -106,7 +107,7 @@ class DecodeConfig(Section):
     """Temperature for `top_p` sampling. Higher is more varied."""
     prompt: Prompt | None = None
     """`vlm` only: the instruction to caption with. By default, the one it was trained with."""
-    max_tokens: Annotated[int, Field(ge=1, le=2048)] | None = None
+    max_tokens: Annotated[int, Field(ge=1, le=MOST_TOKENS)] | None = None
     """`vlm` only: maximum tokens. By default 1.5 times a long training caption, and at least
     64."""
     plain: bool = False

@@ -1,7 +1,7 @@
 """Settings for the image encoder and for every family of models, and what a model can do."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -163,6 +163,10 @@ class ModelConfig(Section):
 
     def changes_for_size(self, text: TextConfig, word_counts: WordCounts) -> dict[str, Any]:
         """The settings that a new model changes to suit the amount of text, by dotted name."""
+        return {}
+
+    def lengths_needed(self, captions: Sequence[Any]) -> dict[str, int]:
+        """The limits on length, by dotted name, that these ParsedCaptions need at least."""
         return {}
 
     def positions_an_image(self, shape: tuple[int, int], words: float) -> float:

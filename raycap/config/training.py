@@ -113,7 +113,7 @@ class TrainConfig(Section):
     data](cluster.md#batch-and-workers)."""
     max_words: Count = 30
     """Truncate longer skeletons and attribute lists, without an end token. A `vlm` counts a
-    caption's tokens."""
+    caption's tokens. A new run raises it if its captions are longer."""
     validation_images: Count = 5000
     """Maximum images used for validation and tuning"""
     select_by: Metric = "CIDEr+Pairs"

@@ -4,20 +4,23 @@ It also warns of settings that the user gave and that have no effect.
 """
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from raycap.config import Config, WordCounts
-from raycap.data.cache import DatasetIndex
+from raycap.data.cache import DatasetIndex, sample_of
 from raycap.errors import RaycapError
 from raycap.progress import describe_settings, say, warn_of_ignored
 from raycap.recipes import Layer, assigned, changed, from_layers, read_layers, trial_configs
 from raycap.runs.folder import RunFolder, differences
 from raycap.stages import scaling
 from raycap.storage import Location
+from raycap.text.decompose import ParsedCaption
 
 _MOST_LISTED = 3
+_IMAGES_FOR_LENGTHS = 6000
 
 
 @dataclass(frozen=True)
@@ -82,30 +85,41 @@ def _resumed(run: RunFolder, layers: list[Layer], built_in: str) -> Config:
 
 def changes_for_data(config: Config, index: DatasetIndex, given: Collection[str]) -> dict[str, Any]:
     """What a new run changes to suit its data, by dotted name. What the user chose stays."""
-    changes, reasons = choose_for_data(config, index.size("train"), index.word_counts, given)
+    images = index.size("train")
+    rows = sample_of(index.blocks("train"), _IMAGES_FOR_LENGTHS) if images else []
+    captions = [caption for row in rows for caption in row.captions]
+    changes, reasons = choose_for_data(config, images, index.word_counts, given, captions)
     for reason in reasons:
         say(f"Note: {reason}")
     return changes
 
 
 def choose_for_data(
-    config: Config, images: int, word_counts: WordCounts, given: Collection[str]
+    config: Config,
+    images: int,
+    word_counts: WordCounts,
+    given: Collection[str],
+    captions: Sequence[ParsedCaption] = (),
 ) -> tuple[dict[str, Any], list[str]]:
-    """The changes for that many training images with those words, and the reasons for them."""
+    """The changes for that many training images with those words, and the reasons for them.
+
+    `captions` are a sample, which shows how long they are.
+    """
     for_language, language_reason = config.model.changes_for_data(config.text, word_counts)
     if language_reason and "model.decoder" in given:
         for_language, language_reason = {}, ""
     for_language = _without(for_language, given)
     config = changed(config, for_language, "the captions' language")
 
-    for_words, words_reason = {}, ""
+    needed = config.model.lengths_needed(captions)
+    for_words: dict[str, Any] = {k: x for k, x in needed.items() if x > attrgetter(k)(config)}
     if not config.train.start_from:  # Its weights have their sizes already.
-        for_words = _without(config.model.changes_for_size(config.text, word_counts), given)
-    if for_words:
-        words_reason = f"To suit the amount of text, this run has {describe_settings(for_words)}."
+        for_words |= config.model.changes_for_size(config.text, word_counts)
+    for_words = _without(for_words, given)
+    words_reason = f"To suit its captions, this run has {describe_settings(for_words)}."
 
     for_images, images_reason = scaling.changes_for_size(config, images, given)
-    reasons = [x for x in (language_reason, words_reason, images_reason) if x]
+    reasons = [x for x in (language_reason, words_reason if for_words else "", images_reason) if x]
     return for_language | for_words | for_images, reasons
 
 

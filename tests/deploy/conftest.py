@@ -42,10 +42,11 @@ def stack(account):
     account("ssm").put_parameter(Name="/test/image", Value=image, Type="String")
     # moto lacks AWS's own parameter, and looks the default up even when another is given.
     default_image = files.template()["Parameters"]["MachineImage"]["Default"]
+    template = files.STACK.read_text().replace(default_image, "/test/image")
     given = {"SshCidr": "203.0.113.7/32", "DataBucket": "photos"}
     cloudformation.create_stack(
         StackName="raycap",
-        TemplateBody=files.STACK.read_text().replace(default_image, "/test/image"),
+        TemplateBody=template.replace("!Select [!Ref Zone,", "!Select [0,"),  # moto needs a number.
         Parameters=[{"ParameterKey": key, "ParameterValue": value} for key, value in given.items()],
         Capabilities=["CAPABILITY_NAMED_IAM"],
     )

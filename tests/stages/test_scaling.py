@@ -1,24 +1,34 @@
 """The batch, the rates, the decoder and the number of workers follow the job."""
 
 import pytest
+import torch
 
 from raycap.config import ResourceConfig
+from raycap.errors import RaycapError
+from raycap.models.folder import ModelFolder
+from raycap.models.vision.encoder import EncoderDescription
 from raycap.recipes import changed, load_config, recipe_names
+from raycap.runs import RunFolder
 from raycap.runtime.nodes import stated_nodes
 from raycap.runtime.parallelism import StepCost, describe_choice, trainers
 from raycap.runtime.pools import Capacity, Nodes
+from raycap.stages.context import Context
 from raycap.stages.settings import choose_for_data
+from raycap.stages.train import stage
 from raycap.stages.train.stage import step_costs
-from raycap.training import TrainingPlan
-from tests.datasets import prepared_index
+from raycap.storage import Location
+from raycap.text.decompose import Decomposition, ParsedCaption
+from raycap.training import loop
+from tests.datasets import photo_training
+from tests.training import runner
 
 STOCK3M = 3_200_000
 FEW_WORDS = {"skeleton": {"dog": 900, "on": 800, "the": 700, "with": 600}, "attributes": {"a": 9}}
 
 
-def chosen(recipe, images, settings=None, words=FEW_WORDS):
+def chosen(recipe, images, settings=None, words=FEW_WORDS, captions=()):
     config = load_config(recipe, settings)
-    changes, reasons = choose_for_data(config, images, words, settings or {})
+    changes, reasons = choose_for_data(config, images, words, settings or {}, captions)
     return changed(config, changes, "the data"), reasons
 
 
@@ -71,8 +81,39 @@ def test_the_large_decoder_suits_the_text():
     assert (small.model.hidden, config.model.hidden, config.model.embedding) == (512, 1024, 100)
     whole = config.model.vocabularies(config.text, words)["skeleton"].words
     assert 9900 < len(whole) <= 10_000
-    assert "amount of text" in reasons[0]
+    assert "hidden" in reasons[0]
     assert chosen("large", STOCK3M, {"train.start_from": "other"}, words)[0].model.hidden == 512
+
+
+def captions_of(*lengths):
+    return [ParsedCaption(Decomposition.flat(["dog"] * n), written="dog " * n) for n in lengths]
+
+
+def test_limits_on_length_come_from_the_captions():
+    config, [reason] = chosen("default", 100, captions=captions_of(*[150] * 99, 400))
+    assert (config.train.max_words, config.decode.skeleton_words) == (400, 150)
+    assert "skeleton_words" in reason
+    assert chosen("default", 100, captions=captions_of(5, 16)) == (load_config(), [])
+    config, _ = chosen("default", 100, {"decode.skeleton_words": 9}, captions=captions_of(150))
+    assert (config.train.max_words, config.decode.skeleton_words) == (150, 9)
+    assert chosen("vlm", 100, captions=captions_of(400))[0].train.max_words == 800
+    with pytest.raises(RaycapError, match="1,500 words or more"):
+        chosen("default", 100, captions=captions_of(1500))
+
+
+def test_the_best_phase_is_exported_with_the_encoder_that_it_saw(tmp_path, monkeypatch):
+    scores = iter([0.5, 0.4])
+    monkeypatch.setattr(loop, "validate", lambda *_: {"CIDEr": next(scores), "validation_loss": 1})
+    monkeypatch.setattr(stage, "_fit", lambda context, plan, numbers: runner.run(plan))
+    tuning = {"name": "live", "trains": ["skeleton", "attributes", "encoder"], "features": "live"}
+    phases = [{"epochs": 1}, tuning | {"epochs": 1}]
+    plan = photo_training(tmp_path, {"train.phases": phases, "train.select_by": "CIDEr"})
+    run = RunFolder(Location.of(tmp_path / "run"))
+    assert stage.train(Context(run, None, None), plan, prepare_with=None) is plan.data
+    model = ModelFolder(run.model)
+    first = plan.new_model(0, plan.args.phases[0]).trained_state_dict()
+    torch.testing.assert_close(model.load_model().trained_state_dict(), first, rtol=0, atol=0)
+    assert EncoderDescription.read(model.encoder).identity == plan.data.encoder.name
 
 
 DECODER = [StepCost(1.5e9, 25_000_000)]
@@ -116,8 +157,7 @@ def test_a_steps_cost_counts_the_encoder_that_learns_and_not_the_frozen_part(tmp
         {"name": "live", "trains": ["skeleton", "attributes", "encoder"], "features": "live"},
         {"name": "attributes", "trains": ["attributes"]},
     ]
-    config = load_config("default", {"train.phases": phases, "text.skeleton_threshold": 1})
-    plan = TrainingPlan(config.training, prepared_index(tmp_path), None)
+    plan = photo_training(tmp_path, {"train.phases": phases})
     cached, live, attributes = step_costs(plan, range(3))
     assert attributes.trained_weights < cached.trained_weights < live.trained_weights
     assert cached.flops_an_image < live.flops_an_image

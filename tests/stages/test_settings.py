@@ -2,7 +2,6 @@
 
 import shutil
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -11,7 +10,7 @@ from raycap.errors import RaycapError
 from raycap.recipes import load_config
 from raycap.runs import RunFolder
 from raycap.stages.checks import check_setup
-from raycap.stages.settings import changes_for_data, settings_for
+from raycap.stages.settings import choose_for_data, settings_for
 from raycap.storage import Location
 from raycap.text.tokens import normalise
 from tests.stored_runs import PROJECT
@@ -140,9 +139,9 @@ def test_a_run_takes_the_encoder_and_sizes_of_the_model_that_it_starts_from(run,
         (GERMAN, {"text.parser": "stanza", "text.language": "de"}, False, None),
     ],
 )
-def test_captions_that_no_parser_knows_get_a_flat_model(text, settings, flat, words, capsys):
-    index = SimpleNamespace(word_counts={"skeleton": Counter(normalise(text)), "attributes": {}})
-    changes = changes_for_data(load_config("default", settings), index, settings)
+def test_captions_that_no_parser_knows_get_a_flat_model(text, settings, flat, words):
+    counts = {"skeleton": Counter(normalise(text)), "attributes": {}}
+    changes, reasons = choose_for_data(load_config("default", settings), 100, counts, settings)
     assert (changes.get("model.decoder") == "flat") == flat
-    assert ("trains a flat model" in capsys.readouterr().err) == flat
+    assert ("trains a flat model" in "".join(reasons)) == flat
     assert changes.get("decode.skeleton_words") == words

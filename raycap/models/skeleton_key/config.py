@@ -1,5 +1,6 @@
 """The family's `model` settings, what follows from them, and which phases can train it."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
@@ -20,9 +21,17 @@ from raycap.config import (
     WordCounts,
     ignored_if,
 )
-from raycap.config.decoding import CONSTRAINTS, PLAIN_BEAM_SEARCH
+from raycap.config.decoding import (
+    CONSTRAINTS,
+    MOST_ATTRIBUTES,
+    MOST_SENTENCES,
+    MOST_WORDS,
+    PLAIN_BEAM_SEARCH,
+)
+from raycap.errors import RaycapError
 from raycap.migrations import WHEN_ABSENT
 from raycap.models.skeleton_key.vocabulary import Vocabularies, all_words, build_vocabularies
+from raycap.text.decompose import ParsedCaption, with_trailing_attributes
 from raycap.text.tokens import is_unspaced
 from raycap.text.word_counts import english_warning, unknown_warning
 
@@ -217,6 +226,28 @@ class SkeletonKeyConfig(ModelConfig):
                 changes[f"text.{name}"] = beyond[0] + 1
         return changes
 
+    def lengths_needed(self, captions: Sequence[ParsedCaption]) -> dict[str, int]:
+        """Training sees every caption whole. A search need not be able to match the longest few."""
+        sentences = [one for caption in captions for one in caption.parts.sentences()]
+        if self.moves_trailing_attributes:
+            sentences = list(map(with_trailing_attributes, sentences))
+        skeletons = [len(x.words() if self.is_flat else x.skeleton) for x in sentences]
+        phrases = [] if self.is_flat else [len(some) for x in sentences for some in x.attributes]
+        if _usual(skeletons) > MOST_WORDS:
+            raise RaycapError(
+                f"Many captions have {_usual(skeletons):,} words or more, and a model can write "
+                f"{MOST_WORDS:,}. Shorten them, or train on paragraphs (docs/sketches.md)."
+            )
+        needed = {
+            "train.max_words": min(max(skeletons + phrases, default=0), MOST_WORDS),
+            "decode.skeleton_words": _usual(skeletons),
+            "decode.attribute_words": min(_usual(phrases), MOST_ATTRIBUTES),
+        }
+        if self.level == "paragraph":
+            counts = [len(caption.parts.sentences()) for caption in captions]
+            needed["decode.sentences"] = min(_usual(counts), MOST_SENTENCES)
+        return needed
+
     def check_data(self, text: TextConfig, word_counts: WordCounts) -> list[str]:
         self.vocabularies(text, word_counts)
         words = all_words(word_counts)
@@ -231,7 +262,7 @@ class SkeletonKeyConfig(ModelConfig):
         return {
             "model": self.model_copy(update=flat),
             "text": text.model_copy(update={"attribute_threshold": 1}),
-            "decode": PLAIN_BEAM_SEARCH.updated(skeleton_words=min(train.max_words, 200)),
+            "decode": PLAIN_BEAM_SEARCH.updated(skeleton_words=min(train.max_words, MOST_WORDS)),
         }
 
     def trained_parts(self, phase: Phase) -> list[str]:
@@ -259,6 +290,11 @@ class SkeletonKeyConfig(ModelConfig):
             beams = [max(beam, decode.candidates) for beam in tune.skeleton_beam]
             tune = tune.model_copy(update={"skeleton_beam": beams})
         return tune.grid(read - ATTRIBUTE_SETTINGS), tune.grid(read & ATTRIBUTE_SETTINGS)
+
+
+def _usual(lengths: list[int]) -> int:
+    """The length that all but a fiftieth keep to."""
+    return sorted(lengths)[len(lengths) * 49 // 50] if lengths else 0
 
 
 def trains_attributes_alone(phase: Phase) -> bool:

@@ -1,5 +1,6 @@
 """The family's `model` settings, and what follows from them."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -21,7 +22,8 @@ from raycap.config import (
     TuneConfig,
     WordCounts,
 )
-from raycap.config.decoding import CONSTRAINTS, PLAIN_BEAM_SEARCH
+from raycap.config.decoding import CONSTRAINTS, MOST_TOKENS, PLAIN_BEAM_SEARCH
+from raycap.text.decompose import ParsedCaption
 from raycap.text.word_counts import is_english
 
 _SETTINGS = frozenset(
@@ -104,6 +106,11 @@ class VLMConfig(ModelConfig):
             return self
         parsed = text.has_own_parser or is_english(word_counts)
         return self.model_copy(update={"dials": "both" if parsed else "length"})
+
+    def lengths_needed(self, captions: Sequence[ParsedCaption]) -> dict[str, int]:
+        """A tokenizer seldom needs more than a token for two bytes."""
+        longest = max((len(caption.text.encode()) for caption in captions), default=0)
+        return {"train.max_words": min(longest // 2, MOST_TOKENS)}
 
     def positions_an_image(self, shape: tuple[int, int], words: float) -> float:
         return shape[0] + words

@@ -39,18 +39,29 @@ def train(
         if any(phase.tunes_encoder for phase in phases):
             return prepare_with(adopt_encoder(model.encoder, run.cache))
         return plan.data
+    untuned = plan
+
+    def after(number: int) -> TrainingPlan:
+        """The plan with the features of the encoder as that phase left it."""
+        tuning = [n for n in range(number + 1) if phases[n].tunes_encoder]
+        if not tuning:
+            return untuned
+        encoder = publish_encoder(untuned.encoder_before(tuning[-1] + 1), run.cache)
+        return replace(untuned, data=prepare_with(encoder))
+
     for numbers in plan.rounds():
-        last = phases[numbers[-1]]
+        plan = after(numbers.start - 1)
         if may_reuse:
             reuse_phases(run, plan, numbers)
-        if not plan.checkpoints(last).load_state().finished:
+        if not plan.checkpoints(phases[numbers[-1]]).load_state().finished:
             run.clear_results()
             _fit(context, plan, numbers)
-        if last.tunes_encoder:
-            encoder = publish_encoder(plan.encoder_before(numbers.stop), run.cache)
-            plan = replace(plan, data=prepare_with(encoder))
-    _warn_of_a_worse_last_phase(plan)
-    model.save(plan.best_model(), plan.data.encoder, run.tuned(plan.args.decode))
+    best = best_phase(plan)
+    if best != len(phases) - 1:
+        say(f"train: the model is that of phase '{phases[best].name}', which no later one improved")
+    plan = after(best)
+    exported = plan.new_model(best, phases[best]).eval()
+    model.save(exported, plan.data.encoder, run.tuned(plan.args.decode))
     return plan.data
 
 
@@ -127,20 +138,15 @@ def _has_finished(run: RunFolder, phase: str, key: str) -> bool:
     return state.finished and state.key == key
 
 
-def _warn_of_a_worse_last_phase(plan: TrainingPlan) -> None:
+def best_phase(plan: TrainingPlan) -> int:
+    """Of the phases that give a whole model, that with the best validation score, or the later."""
     metric, phases = plan.args.train.select_by, plan.args.phases
-    best = {
-        phase.name: max(row[metric] for row in plan.checkpoints(phase).load_state().history)
-        for number, phase in enumerate(phases, 1)
-        if not (phase.is_scaffold or plan.args.model.partial_scores(phases[:number]))
+    scores = {
+        number: max(row[metric] for row in plan.checkpoints(phase).load_state().history)
+        for number, phase in enumerate(phases)
+        if not (phase.is_scaffold or plan.args.model.partial_scores(phases[: number + 1]))
     }
-    last = phases[-1].name
-    if last in best and best[last] < max(best.values()):
-        winner = max(best, key=best.__getitem__)
-        say(
-            f"Warning: the model is that of the last phase, '{last}', with validation {metric} "
-            f"{best[last]:.3f}. Phase '{winner}' reached {best[winner]:.3f}."
-        )
+    return max(reversed(scores), key=scores.__getitem__, default=len(phases) - 1)
 
 
 def search(context: Context, config: Config, plan: TrainingPlan, objects: TuneObjects) -> None:

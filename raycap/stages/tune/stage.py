@@ -127,7 +127,7 @@ def calibrate_confidence(context: Context, data: DatasetIndex, validation_images
     # Starting an actor, let alone Ray, would take longer than most of these jobs.
     if (cluster.is_own and not cluster.started) or cluster.one_node:
         Calibrator(folder, "cpu" if cluster.resources.gpu is False else str(best_device()))(blocks)
-        torch.cuda.empty_cache()  # Or the driver keeps a model's memory from the test set's workers.
+        torch.cuda.empty_cache()  # Or the driver would keep that memory from later workers.
     else:  # A head node may have neither a GPU nor the memory.
         pool = pools.decoders(cluster.start(), cluster.resources, 1)
         step = ActorStep(partial(Calibrator, folder, pool), pool)
