@@ -90,7 +90,10 @@ class CaptionModel(nn.Module, ABC):
 
     @abstractmethod
     def collator(self, max_words: int) -> Collator:
-        """The function that tokenises captions into `Batch.targets`."""
+        """The function that tokenises captions into `Batch.targets`.
+
+        It is called on each batch, unless it is also a `TokenCollator`.
+        """
 
     def configure(self, phase: Phase, earlier: list[Phase]) -> None:
         """Set `requires_grad` on the weights that learn in `phase`, and `loss_weights`."""

@@ -1,14 +1,17 @@
-"""A worker's batches of one epoch, and their way to its device."""
+"""A worker's batches of one phase, and their way to its device."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from raycap.data.batching import read_ahead
-from raycap.data.loader import Batch, EpochSampler, PixelLoader, ReadTask, read_batches
+from raycap.data.loader import Batch, EpochSampler, PixelLoader, ReadTask, TableReader
+from raycap.data.loader.order import BatchLayout
 from raycap.models.base import CaptionModel
 from raycap.models.devices import to_device
 from raycap.models.vision.encoder import ImageEncoder
@@ -16,16 +19,15 @@ from raycap.training import distributed as dist
 from raycap.training.checkpoints import TrainerState
 from raycap.training.plan import TrainingPlan
 
-Read = Callable[[ReadTask], Iterable[Batch]]
-# Turns tasks into their batches, in order: in this process or in others.
-Feed = Callable[[list[ReadTask], Read], Iterator[Batch]]
+# Turns an epoch's tasks into their tables, in order: in this process or in others.
+Feed = Callable[[list[ReadTask], TableReader], Iterator[pa.Table]]
 
 
-def read_locally(tasks: list[ReadTask], read: Read) -> Iterator[Batch]:
-    return (batch for task in tasks for batch in read(task))
+def read_locally(tasks: list[ReadTask], read: TableReader) -> Iterator[pa.Table]:
+    return (table for task in tasks for table in read(task))
 
 
-def epoch_batches(
+def phase_batches(
     plan: TrainingPlan,
     number: int,
     state: TrainerState,
@@ -33,21 +35,36 @@ def epoch_batches(
     model: CaptionModel,
     encoder: ImageEncoder | None,
     feed: Feed,
-) -> Iterator[Batch]:
-    """What is left of the epoch that phase `number` is in. With `encoder`, batches hold pixels."""
-    phase = plan.args.phases[number]
-    seed, shape = plan.args.seed, plan.data.shape
-    # A phase that began with the order of the one before would fit those batches twice over.
-    epoch = state.epoch + sum(x.epochs for x in plan.args.phases[:number])
-    pixels = None
-    if encoder:
-        pixels = PixelLoader(plan.shards, encoder.transform, (seed, epoch))
-    sampler = EpochSampler.of(plan.data.blocks("train"), batch_size, seed, epoch)
-    workers, image_bytes = dist.get_world_size(), 2 * math.prod(shape)
-    tasks = sampler.tasks(dist.get_rank(), workers, state.step, bool(pixels), image_bytes)
+) -> Iterator[Iterator[Batch]]:
+    """The batches of each epoch that is left of phase `number`. With `encoder`, they hold pixels.
+
+    All epochs are one stream, which is read ahead, so the next epoch's feed starts during this
+    one's last steps. Use up each epoch before taking the next.
+    """
+    phase, seed = plan.args.phases[number], plan.args.seed
+    blocks, rank, workers = plan.data.blocks("train"), dist.get_rank(), dist.get_world_size()
     collator = model.collator(plan.args.of_phase(phase).train.max_words)
-    read = partial(read_batches, collator, shape, pixels, phase.is_self_critical)
-    return feed(tasks, read) if tasks else iter(())
+    photos = PixelLoader(plan.shards, encoder.transform, None, plan.cache) if encoder else None
+    reader = TableReader.of(collator, plan.data.shape, plan.cache, photos, phase.is_self_critical)
+    # A phase that began with the order of the one before would fit those batches twice over.
+    earlier = sum(x.epochs for x in plan.args.phases[:number])
+    first_steps = dict.fromkeys(range(earlier + state.epoch, earlier + phase.epochs), 0)
+    first_steps[earlier + state.epoch] = state.step
+
+    def tables() -> Iterator[pa.Table]:
+        for epoch, first_step in first_steps.items():
+            sampler = EpochSampler.of(blocks, batch_size, seed, epoch)
+            if tasks := sampler.tasks(rank, workers, first_step, reader.task_images):
+                cropping = photos and replace(photos, crop_seed=(seed, epoch))
+                yield from feed(tasks, replace(reader, photos=cropping))
+
+    batches = (batch for table in read_ahead(tables()) for batch in reader.batches(table, collator))
+    steps = BatchLayout(plan.data.size("train"), batch_size).steps
+    return (itertools.islice(batches, steps - first) for first in first_steps.values())
+
+
+def epoch_batches(*arguments: Any) -> Iterator[Batch]:
+    return next(phase_batches(*arguments))
 
 
 def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[tuple[Batch, Tensor]]:

@@ -7,7 +7,7 @@ import torch
 
 import raycap
 from raycap.config import Phase, TrainingArguments
-from raycap.data.cache import Block, DatasetIndex
+from raycap.data.cache import NO_CACHE, Block, DatasetIndex, NodeCache
 from raycap.data.shards import Shard
 from raycap.models.base import CaptionModel, model_class
 from raycap.models.folder import ModelFolder
@@ -25,6 +25,7 @@ class TrainingPlan:
     start: ModelFolder | None = None  # train.start_from
     validation: list[Block] | None = None  # The index's validation images, compacted.
     checkpoint_seconds: float = 60.0
+    cache: NodeCache = NO_CACHE  # Of token ids, and of what is fetched from remote storage.
 
     def checkpoints(self, phase: Phase) -> Checkpoints:
         return Checkpoints(self.folder / phase.name)

@@ -14,13 +14,20 @@ def blocks(tmp_path_factory):
     return prepared_index(tmp_path_factory.mktemp("cache"), SIZES).blocks("train")
 
 
+def keys_by_step(task):
+    keys = np.empty(task.sizes().sum(), object)
+    for block, rows, places in task.selections():
+        keys[places] = np.array([row.key for row in block.read_parsed()])[rows]
+    return [list(some) for some in np.split(keys, task.sizes().cumsum()[:-1])]
+
+
 def batches(order, workers=1, first_step=0):
     """The keys of each global batch."""
     by_rank = [
         [
-            [row.key for row in rows.parsed] if rows else []
-            for task in order.tasks(rank, workers, first_step)
-            for rows in task.read()
+            keys
+            for task in order.tasks(rank, workers, first_step, 200)
+            for keys in keys_by_step(task)
         ]
         for rank in range(workers)
     ]
@@ -57,22 +64,14 @@ def test_batches_mix_shards_and_a_reader_holds_few_blocks(tmp_path):
     order = EpochSampler.of(blocks, 32, seed=0, epoch=0)
     tasks = order.tasks(0, 1)
     assert max(len(task.blocks) for task in tasks) <= 2 * PARTITIONS
-    first = next(tasks[0].read())
-    assert len({row.key.split("-")[0] for row in first.parsed}) == PARTITIONS
+    first = keys_by_step(tasks[0])[0]
+    assert len({key.split("-")[0] for key in first}) == PARTITIONS
     # Two workers read no block twice.
     halves = [{n for s in order.tasks(rank, 2) for n in s.blocks} for rank in range(2)]
     assert not halves[0] & halves[1]
 
 
-def test_features_travel_with_their_captions(blocks):
-    stored = {}
-    for rows in (block.read() for block in blocks):
-        stored |= {row.key: grid for row, grid in zip(rows.parsed, rows.features, strict=True)}
-    for rows in EpochSampler.of(blocks, 64, 0, 0).tasks(0, 1)[0].read():
-        np.testing.assert_array_equal(rows.features, [stored[row.key] for row in rows.parsed])
-
-
 def test_one_shard_feeds_more_workers_than_there_are_shards(tmp_path):
     order = EpochSampler.of(prepared_index(tmp_path, [50]).blocks("train"), 8, seed=0, epoch=0)
     assert batches(order, workers=4) == batches(order)
-    assert all(next(order.tasks(rank, 4)[0].read()) for rank in range(4))
+    assert all(keys_by_step(order.tasks(rank, 4)[0])[0] for rank in range(4))

@@ -1,14 +1,11 @@
 """The two sides of the rows that run on Ray do the same work. Nothing here asserts a time."""
 
-from dataclasses import replace
+import numpy as np
 
-import ray
-
-from benchmarks.speed import read_shards, workers
+from benchmarks.speed import ray_feed, read_shards, workers
 from benchmarks.speed.on_ray import generated_shards
-from raycap.models.weights import read_tensors
+from raycap.models.generation.config import PAD
 from raycap.storage import Location
-from tests.datasets import small_config
 
 
 def test_both_readers_deliver_the_same_samples(tmp_path, cluster):
@@ -18,11 +15,17 @@ def test_both_readers_deliver_the_same_samples(tmp_path, cluster):
     assert (samples, captions) == (40, 200)
 
 
-def test_both_feeds_train_the_same_weights(tmp_path, shared_ray):
-    training = workers.generated_training(Location.of(tmp_path), 128)
-    small = replace(training, args=small_config(**{"train.batch_size": 32}).training)
-    worker = workers.Worker.remote(small)
-    for feed in ("ray", "memory"):
-        ray.get(worker.train.remote([feed]))
-    one, other = (read_tensors(Location.of(file)) for file in tmp_path.rglob("best-*"))
-    assert all(one[name].equal(other[name]) for name in one)
+def test_the_feed_and_the_data_loader_deliver_the_same_images_and_ids(tmp_path, shared_ray):
+    plan = workers.generated_training(Location.of(tmp_path), 256, shape=(1, 8))
+    arrays = ray_feed.MappedArrays.of(plan, tmp_path)
+
+    def contents(batches):
+        found = []
+        for features, skeleton, attributes in batches:
+            found += [row.tobytes() for row in np.asarray(features)]
+            for ids in (np.asarray(skeleton), np.asarray(attributes)):
+                found += [row[row != PAD].tobytes() for row in ids if row[0] != PAD]
+        return sorted(found)
+
+    ours = next(ray_feed.ours(plan, 1))
+    assert contents(ours) == contents(ray_feed.data_loader(arrays, workers=0))

@@ -9,11 +9,13 @@ import torch
 from PIL import Image
 
 from raycap.config import EncoderConfig
+from raycap.data.cache import NO_CACHE
 from raycap.data.images import pixels
-from raycap.data.loader import EpochSampler, PixelLoader
+from raycap.data.loader import EpochSampler, PixelLoader, TableReader
 from raycap.errors import RaycapError
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.storage import Location
+from raycap.training.feed import read_locally
 from tests.datasets import noise_bytes, photo_training
 from tests.training.runner import Killed, run
 
@@ -60,12 +62,11 @@ def test_photos_are_those_of_their_rows_in_plain_and_compressed_shards(training)
 def test_crops_change_with_the_epoch_and_not_with_the_workers(training):
     def crops(epoch, workers):
         photos = PixelLoader(training.shards, training.encoder_before(0).transform, (0, epoch))
+        reader = TableReader.of(list, training.data.shape, NO_CACHE, photos)
         order = EpochSampler.of(training.data.blocks("train"), 4, 0, epoch)
-        tasks = [s for rank in range(workers) for s in order.tasks(rank, workers, live=True)]
-        steps = [rows for task in tasks for rows in task.read(photos) if rows]
-        return {
-            r.key: x.tobytes() for s in steps for r, x in zip(s.parsed, s.features, strict=True)
-        }
+        tasks = [task for rank in range(workers) for task in order.tasks(rank, workers)]
+        batches = [x for table in read_locally(tasks, reader) for x in reader.batches(table, list)]
+        return {pixels.tobytes() for batch in batches if batch.weight for pixels in batch.features}
 
     assert crops(0, 1) == crops(0, 3) != crops(1, 1)
     assert len(crops(1, 1)) == training.data.size("train")

@@ -4,12 +4,12 @@ import torch
 from pycocoevalcap.cider.cider import Cider
 
 from raycap.config import Phase
-from raycap.data.loader import EpochSampler, read_batches
+from raycap.data.loader import Batch
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.tokens import ends_badly
 from raycap.training.self_critical import Reward, SelfCritical
-from tests.datasets import SHAPE, photo_training, plan_of, prepared_index, small_config
+from tests.datasets import photo_training, plan_of, prepared_index, small_config
 from tests.models.skeleton_key import reference
 from tests.training.runner import Killed, run
 
@@ -53,8 +53,8 @@ def test_the_gradient_is_reinforce_with_the_other_samples_for_a_baseline(tmp_pat
     training = setup(tmp_path, kind, [{}])
     blocks, model = training.data.blocks("train"), reference.make_model(training.data, **kind)
     critic = SelfCritical(model, Reward(blocks), Phase(samples=3), training.args)
-    task, decoder = EpochSampler.of(blocks, 2, 0, 0).tasks(0, 1)[0], model.decoder
-    batch = next(read_batches(model.collator(30), SHAPE, None, True, task))
+    two, decoder = next(blocks[0].read().in_batches(2)), model.decoder
+    batch = Batch.of(two.features, two.captions, model.collator(30), references=two.captions)
     torch.manual_seed(1)
     own, rewards = critic.sample_batch(batch, batch.features)
     torch.manual_seed(1)

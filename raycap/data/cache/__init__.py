@@ -9,3 +9,4 @@ from raycap.data.cache.index import (
     sample_of,
     with_readers,
 )
+from raycap.data.cache.node import NO_CACHE, NodeCache

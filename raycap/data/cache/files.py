@@ -3,8 +3,10 @@
 A row group of the features file is a block, the unit in which later stages read.
 """
 
+import io
 import itertools
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -12,8 +14,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from raycap.data.cache.node import NO_CACHE, NodeCache
 from raycap.data.samples import Entry, Problem
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -21,6 +25,8 @@ from raycap.text.decompose import Decomposition, ParsedCaption
 
 FORMAT_VERSION = 1
 BLOCK_ROWS = 256
+# A Parquet page takes 23 to 40 bytes besides its values, so two pages take at least this many.
+_TWO_PAGES_OVERHEAD = 46
 
 _WORDS = pa.list_(pa.string())
 _CAPTIONS_SCHEMA = pa.schema(
@@ -59,10 +65,13 @@ class ShardFiles:
 
 
 class ShardReader:
-    """Opens each of a shard's files once, however many blocks are read."""
+    """Opens each of a shard's files once, however many blocks are read.
 
-    def __init__(self, files: ShardFiles) -> None:
-        self.files = files
+    What it fetches from remote storage, it keeps in `cache`.
+    """
+
+    def __init__(self, files: ShardFiles, cache: NodeCache = NO_CACHE) -> None:
+        self.files, self.cache = files, cache
 
     def problems(self) -> list[Problem]:
         """What was rejected, by key within the shard, as the shard may later lie elsewhere."""
@@ -75,21 +84,39 @@ class ShardReader:
     def blocks(self) -> range:
         return range(self._features.num_row_groups)
 
-    def read_parsed(self, block: int) -> list[CachedSample]:
-        """The captions of the images in that block, in the order of their features."""
-        try:
-            rows = [self._row_of[key] for key in self._column(block, "key").to_pylist()]
-        except KeyError as key:
+    def keys(self, block: int) -> pa.Array:
+        """The keys of the images in that block, in the order of their features."""
+        return self._column(block, "key")
+
+    def read_table(self, block: int) -> pa.Table:
+        """The captions file's rows for the images in that block, in the order of their features."""
+        keys = self.keys(block)
+        rows = pc.index_in(keys, self._table["key"])
+        if rows.null_count:
             raise RaycapError(
-                f"{self.files.captions}: lacks the image {key} of {self.files.features}. "
-                "Delete both, and `raycap run` makes them again."
-            ) from None
-        return list(map(_from_row, self._table.take(rows).to_pylist()))
+                f"{self.files.captions}: lacks the image '{keys.filter(rows.is_null())[0]}' of "
+                f"{self.files.features}. Delete both, and `raycap run` makes them again."
+            )
+        return self._table.take(rows)
+
+    def read_parsed(self, block: int, rows: np.ndarray | None = None) -> list[CachedSample]:
+        """The captions of the block's images, or of those at the positions `rows`."""
+        table = self.read_table(block)
+        return list(map(_from_row, (table if rows is None else table.take(rows)).to_pylist()))
 
     def read_features(self, block: int) -> np.ndarray:
-        column = self._column(block, "features")
-        shape = (len(column), *_read_metadata(self._features)["shape"])
-        return np.ndarray(shape, np.float16, column.buffers()[1])
+        """A read-only view of the file where it can be, so that unused rows cost nothing."""
+        group = self._features.metadata.row_group(block)
+        chunk = group.column(1)
+        shape = (group.num_rows, *_read_metadata(self._features)["shape"])
+        size = 2 * math.prod(shape)
+        overhead = chunk.total_compressed_size - size
+        is_plain = chunk.compression == "UNCOMPRESSED" and not chunk.has_dictionary_page
+        if is_plain and 0 < overhead < _TWO_PAGES_OVERHEAD:  # One page, which ends with its values.
+            values = self.cache.span(self.files.features, chunk.data_page_offset + overhead, size)
+        else:
+            values = self._column(block, "features").buffers()[1]
+        return np.ndarray(shape, np.float16, values)
 
     def copy_captions(self, target: Location, changed: Mapping[str, CachedSample]) -> None:
         """Copy the captions file, with the rows in `changed` in place of those of the same key."""
@@ -103,19 +130,53 @@ class ShardReader:
     @cached_property
     def _captions(self) -> pq.ParquetFile:
         # It is always read whole, which is one request.
-        return _open(self.files.captions, pa.BufferReader(self.files.captions.read_bytes()))
+        place = self.files.captions
+        cache = NO_CACHE if place.is_local else self.cache
+        return _open(place, pa.BufferReader(cache.get(place.uri, place.read_bytes)))
 
     @cached_property
     def _features(self) -> pq.ParquetFile:
-        return _open(self.files.features, self.files.features.open())
+        place = self.files.features
+        if place.is_local:
+            return _open(place, place.open())
+        file = _RemoteFile(place, self.cache)
+        return _open(place, pa.PythonFile(file, "r"), file.footer())
 
     @cached_property
     def _table(self) -> pa.Table:
         return self._captions.read(use_threads=False)
 
-    @cached_property
-    def _row_of(self) -> dict[str, int]:
-        return {key: row for row, key in enumerate(self._table["key"].to_pylist())}
+
+class _RemoteFile(io.RawIOBase):
+    """A remote Parquet file, each of whose parts is fetched once for a node."""
+
+    def __init__(self, place: Location, cache: NodeCache) -> None:
+        self.place, self.cache, self.position = place, cache, 0
+        self.size = int(bytes(cache.get(f"{place} size", self._fetch_size)))
+
+    def _fetch_size(self) -> bytes:
+        with self.place.open() as file:
+            return b"%d" % file.size()
+
+    def footer(self) -> pa.NativeFile:
+        """Just the file's metadata. pyarrow would fetch 64 KiB of features with it."""
+        self.seek(max(self.size - 8, 0))
+        end = self.read(8)
+        length = int.from_bytes(end[:4], "little")
+        self.seek(max(self.size - 8 - length, 0))
+        return pa.BufferReader(self.read(length) + end)
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.size)[whence]
+        return self.position
+
+    def read(self, size: int = -1) -> bytes:
+        size = min(size, self.size - self.position)
+        self.position += size
+        return bytes(self.cache.span(self.place, self.position - size, size))
 
 
 def write_captions(
@@ -171,9 +232,12 @@ def _read_problems(file: pq.ParquetFile) -> list[Problem]:
     return [Problem(**problem) for problem in _read_metadata(file)["problems"]]
 
 
-def _open(place: Location, file: pa.NativeFile) -> pq.ParquetFile:
+def _open(
+    place: Location, file: pa.NativeFile, footer: pa.NativeFile | None = None
+) -> pq.ParquetFile:
     try:
-        return pq.ParquetFile(file, pre_buffer=False)
+        metadata = footer and pq.read_metadata(footer)
+        return pq.ParquetFile(file, metadata=metadata, pre_buffer=False)
     except pa.ArrowInvalid as error:
         raise RaycapError(
             f"{place}: this cache file is damaged. Delete it, and `raycap run` makes it again."

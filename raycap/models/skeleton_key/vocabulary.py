@@ -8,10 +8,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from raycap.config import TextConfig, WordCounts
 from raycap.errors import RaycapError
@@ -27,6 +28,8 @@ from raycap.text.style import align, may_have_signs, unsigned, word_of
 END, START, UNKNOWN = 0, 1, 2
 SPECIAL_TOKENS = SpecialTokens(end=END, suppressed=(START, UNKNOWN))
 _SPECIAL = ("<end>", "<start>", "<unknown>")
+_IDS = pa.list_(pa.int32())
+_SENTENCE = pa.struct({"place": pa.int32(), "skeleton": _IDS, "attributes": pa.list_(_IDS)})
 
 
 class Vocabulary:
@@ -138,17 +141,25 @@ class WordCollator:
     trailing_attributes: bool = False
 
     def __call__(self, captions: Sequence[Sequence[ParsedCaption]]) -> Targets:
-        texts = [(n, self.sentences(text)) for n, some in enumerate(captions) for text in some]
-        parses = [parse for _, text in texts for parse in text]
-        image, place = np.array([(n, place) for n, text in texts for place in range(len(text))]).T
-        flat = "attributes" not in self.vocabularies
-        sentences = [parse.words() if flat else parse.skeleton for parse in parses]
-        skeleton = padded([self._ids(words, "skeleton") for words in sentences])
-        if flat:
-            return Targets(image, place, skeleton, np.empty((0, 0), np.int64))
-        phrases = [words for parse in parses for words in parse.attributes[: self.max_words]]
-        attributes = padded([self._ids(words, "attributes") for words in phrases])
-        return Targets(image, place, skeleton, attributes)
+        return self.collate(self.tokenize(captions))
+
+    def tokenize(self, captions: Sequence[Sequence[ParsedCaption]]) -> pa.Array:
+        """For each image, the sentences of all its captions."""
+        images = [
+            [
+                (place, *self._sentence_ids(parse))
+                for caption in of_image
+                for place, parse in enumerate(self.sentences(caption))
+            ]
+            for of_image in captions
+        ]
+        return pa.array(images, pa.list_(_SENTENCE))
+
+    def collate(self, tokens: pa.Array) -> Targets:
+        image = np.arange(len(tokens)).repeat(np.diff(tokens.offsets.to_numpy()))
+        place, skeleton, attributes = _elements(tokens).flatten()
+        sentence = place.to_numpy().astype(np.int64)
+        return Targets(image, sentence, _padded(skeleton), _padded(_elements(attributes)))
 
     def sentences(self, caption: ParsedCaption) -> list[Decomposition]:
         """The caption's sentences, as the model learns them."""
@@ -160,6 +171,12 @@ class WordCollator:
             return list(map(with_trailing_attributes, parts.sentences()))
         return parts.sentences()
 
+    def _sentence_ids(self, parse: Decomposition) -> tuple[list[int], list[list[int]]]:
+        if "attributes" not in self.vocabularies:
+            return self._ids(parse.words(), "skeleton"), []
+        phrases = [self._ids(words, "attributes") for words in parse.attributes[: self.max_words]]
+        return self._ids(parse.skeleton, "skeleton"), phrases
+
     def _ids(self, words: list[str], part: str) -> list[int]:
         """A truncated sequence gets no END, which would teach the model to stop early."""
         ids = self.vocabularies[part].encode(words[: self.max_words])
@@ -167,7 +184,18 @@ class WordCollator:
 
 
 def padded(sequences: Sequence[Sequence[int]]) -> np.ndarray:
-    lengths = np.array(list(map(len, sequences)))
-    ids = np.full((len(sequences), lengths.max()), PAD, np.int64)
-    ids[np.arange(lengths.max()) < lengths[:, None]] = list(chain.from_iterable(sequences))
+    return _padded(pa.array(sequences, _IDS))
+
+
+def _elements(lists: pa.ListArray) -> pa.Array:
+    """As `lists.flatten()`, without the cost of calling a compute kernel."""
+    offsets = lists.offsets.to_numpy()
+    return lists.values[offsets[0] : offsets[-1]]
+
+
+def _padded(sequences: pa.ListArray) -> np.ndarray:
+    lengths = np.diff(sequences.offsets.to_numpy())
+    is_real = np.arange(lengths.max(initial=0)) < lengths[:, None]
+    ids = np.full(is_real.shape, PAD, np.int64)
+    ids[is_real] = _elements(sequences).to_numpy()
     return ids

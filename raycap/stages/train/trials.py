@@ -26,6 +26,7 @@ from raycap.recipes import changed
 from raycap.runs import RunFolder
 from raycap.runtime import Pool, pools
 from raycap.runtime.experiments import run_experiment
+from raycap.runtime.feed import node_cache
 from raycap.runtime.internals import mode_of
 from raycap.stages.context import Context
 from raycap.stages.prepare.indexing import held_out
@@ -47,7 +48,6 @@ def run_trials(
     pool = pools.decoders(cluster.start(), cluster.resources, searcher.total)
     cluster.require_shared(*plan.inputs())
     plan = replace(plan, validation=held_out(plan.data, "val", cluster))
-    plan_of = partial(_plan_of, config, plan, folder / "work")
     say(f"search: {searcher.total} trials on {pool}")
 
     def on_result(result: dict[str, Any]) -> None:
@@ -61,10 +61,12 @@ def run_trials(
     scheduler.set_search_properties(
         None if scheduler.metric else METRIC, None if mode_of(scheduler) else MODE
     )
-    trainable = tune.with_parameters(_trial, plan_of=plan_of, pool=pool)
     options = {"scheduler": scheduler, "search_alg": searcher, "num_samples": searcher.total}
     callbacks = context.tracker.tune_callbacks()
-    run_experiment(cluster, pool, folder, trainable, {}, _name, on_result, callbacks, **options)
+    with node_cache() as cache:
+        plan_of = partial(_plan_of, config, replace(plan, cache=cache), folder / "work")
+        trainable = tune.with_parameters(_trial, plan_of=plan_of, pool=pool)
+        run_experiment(cluster, pool, folder, trainable, {}, _name, on_result, callbacks, **options)
     rows = []
     for n, drawn in enumerate(searcher.draws, 1):
         progress = _UNTRAINED | {"finished": False}
@@ -192,7 +194,7 @@ def _trial(config: Settings, plan_of: Callable[[int, Settings], TrainingPlan], p
         plan = plan_of(number, drawn)
         phases = plan.args.phases
         reporter = _Reporter(number, phases, RunFolder(plan.folder.parent).tensorboard)
-        with contextlib.closing(reporter.tensorboard):
+        with contextlib.closing(reporter.tensorboard), plan.cache.held():
             # The scheduler starts afresh on a resume, so it is told of the earlier epochs again.
             for phase in phases:
                 reporter.report(phase, plan.checkpoints(phase).load_state(), 1, fresh=False)

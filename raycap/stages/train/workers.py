@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import ray.train
@@ -14,7 +14,7 @@ from raycap.models.devices import setup_device
 from raycap.progress import Progress, say
 from raycap.runs import RunFolder
 from raycap.runtime import Pool, parallelism
-from raycap.runtime.streaming import through_tasks
+from raycap.runtime.feed import node_cache, tables_nearby
 from raycap.runtime.trainer import OnStatus, run_workers
 from raycap.stages.context import Context
 from raycap.stages.tracking import Log
@@ -34,22 +34,26 @@ def train_on_workers(context: Context, plan: TrainingPlan, numbers: range, pool:
             ray.train.Result.from_path(path, files)
         except Exception:  # Cut short, or of deleted checkpoints. Ray Train would refuse to start.
             run.train_results.remove()
-    work = partial(_work, run, plan, numbers, pool)
-    with context.tracker.epoch_log() as log, _StatusDisplay(plan, pool.size, log) as display:
+    with (
+        node_cache() as cache,
+        context.tracker.epoch_log() as log,
+        _StatusDisplay(plan, pool.size, log) as display,
+    ):
+        work = partial(_work, run, replace(plan, cache=cache), numbers, pool)
         run_workers(context.cluster, pool, run.place, work, display.show)
 
 
 def ray_feed(readers: int) -> Feed:
-    # Spread out, the feed would keep nodes up that training does not need.
     name = f"train-{distributed.get_rank()}"
-    return partial(through_tasks, concurrency=readers, name=name, nearby=True)
+    return partial(tables_nearby, readers=readers, name=name)
 
 
 def _work(run: RunFolder, plan: TrainingPlan, numbers: range, pool: Pool, post: OnStatus) -> None:
     device = setup_device(pool.gpus > 0, pool.threads)
     callback = _StatusWriter(run, post)
     try:
-        loop.train(plan, numbers, device, ray_feed(parallelism.readers(pool)), callback)
+        with plan.cache.held():
+            loop.train(plan, numbers, device, ray_feed(parallelism.readers(pool)), callback)
     except torch.OutOfMemoryError as error:
         hint = "Add workers, or lower train.batch_size under a new --name."
         raise RaycapError(f"Training ran out of GPU memory. {hint}") from error
