@@ -1,6 +1,7 @@
 """Captioning in Ray Data's actors: a Dataset's rows, or whole shards into a file each."""
 
 import json
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,16 +12,19 @@ import ray
 
 from raycap.captioner import BATCH_SIZE, CaptionJob, ModelLike, load_engine
 from raycap.config.decoding import DecodeConfig, Setting
-from raycap.data.batching import sample_batches
 from raycap.data.dataset_rows import image_of
 from raycap.data.samples import BadSample, Problem, Sample
 from raycap.data.shards import DamagedShard, Shard, check_size, read_shard
 from raycap.errors import RaycapError
 from raycap.models.devices import setup_device
+from raycap.models.out_of_memory import DeviceOutOfMemory
 from raycap.progress import say
+from raycap.runtime import Pool
+from raycap.runtime.streaming import image_decoders
 from raycap.storage import Location
 
 Row = dict[str, Any]
+_GPU_BATCH_SIZE = 128
 _CAPTION_COLUMNS = {
     "caption": pa.string(),
     "skeleton": pa.list_(pa.string()),
@@ -35,6 +39,8 @@ _FILE_SCHEMA = pa.schema(dict.fromkeys(("shard", "key", "image"), pa.string()) |
 
 def _row(job: CaptionJob) -> Row:
     """The caption's columns, or `error` where the image is at fault."""
+    if isinstance(job.error, DeviceOutOfMemory):
+        raise job.error
     if isinstance(job.error, BadSample | RaycapError):
         return {"error": str(job.error).rstrip(".")}
     return job.best()
@@ -48,7 +54,7 @@ class BatchCaptioner:
     The models and `settings` are as for `Captioner`. An actor uses the GPU that Ray gave it, or
     else its CPUs. An unusable image gets a null caption and a warning. With `details`, there is no
     warning, and rows also get `skeleton`, `attributes`, `confidence`, `calibrated`, `keywords` and
-    `error`.
+    `error`. A column that has one of these names already is kept, as in `original_caption`.
     """
 
     def __init__(
@@ -78,7 +84,8 @@ class BatchCaptioner:
                 "Name their column with image_column."
             )
         cells = batch[self._column].to_pylist() if is_arrow else batch[self._column]
-        rows = [_row(job) for job in self._engine.caption_all(map(image_of, cells), self._settings)]
+        images = [image_of(cell) for cell in cells]
+        rows = [_row(job) for job in self._engine.caption_all(images, self._settings)]
         errors = [row["error"] for row in rows if "error" in row]
         if errors and not self._details:
             say(f"Warning: {len(errors)} of {len(rows)} images have no caption: {errors[0]}.")
@@ -86,12 +93,19 @@ class BatchCaptioner:
             name: pa.array([row.get(name) for row in rows], _CAPTION_COLUMNS[name])
             for name in (_CAPTION_COLUMNS if self._details else ["caption"])
         }
+        kept = {_unused_name(x, present) if x in added else x: batch[x] for x in present}
         if is_arrow:
-            return pa.table({name: batch[name] for name in present} | added)
+            return pa.table(kept | added)
         arrays = {name: np.fromiter(column.to_pylist(), object) for name, column in added.items()}
         if hasattr(batch, "assign"):
-            return batch.assign(**arrays)
-        return {name: _with_lists(column) for name, column in batch.items()} | arrays
+            return batch.assign(**{x: kept[x] for x in kept if x not in present}, **arrays)
+        return {name: _with_lists(column) for name, column in kept.items()} | arrays
+
+
+def _unused_name(name: str, present: list[str]) -> str:
+    while name in present:
+        name = f"original_{name}"
+    return name
 
 
 def _with_lists(column: Any) -> Any:
@@ -105,9 +119,13 @@ def _with_lists(column: Any) -> Any:
 class ShardCaptioner:
     """Writes a shard's captions to a Parquet or JSON Lines file, unless that file exists."""
 
-    def __init__(self, model: str, settings: DecodeConfig, gpu: bool, threads: int) -> None:
-        self._engine = load_engine([model], str(setup_device(gpu, threads)))
+    def __init__(self, model: str, settings: DecodeConfig, pool: Pool) -> None:
+        self._engine = load_engine([model], str(setup_device(pool.gpus > 0, pool.threads)))
         self._settings = settings
+        [self._encoder] = self._engine.encoders
+        self._decoders = image_decoders(pool, self._encoder.config.size)
+        self._batch_size = _GPU_BATCH_SIZE if pool.gpus else BATCH_SIZE
+        self._device_in_use = threading.Lock()
 
     def __call__(self, shard_and_file: tuple[Shard, Location]) -> dict[str, int] | Problem:
         """Counts the captioned and the failed images. A damaged shard gets no file."""
@@ -127,15 +145,25 @@ class ShardCaptioner:
 
     def _rows(self, shard: Shard) -> Iterator[Row]:
         check_size(shard)
-        for batch in sample_batches(read_shard(shard, need_captions=False), BATCH_SIZE):
-            images = [item.image for item in batch if isinstance(item, Sample)]
-            jobs = self._engine.caption_all(images, self._settings)
-            for item in batch:
-                if isinstance(item, Sample):
-                    yield {"key": item.key, "image": item.entry.file_name} | _row(next(jobs))
-                else:
-                    key = item.where.removeprefix(f"{shard.location}: ")
-                    yield {"key": key, "error": item.cause}
+        files = (_begun_row(item, shard) for item in read_shard(shard, need_captions=False))
+        for batch in self._decoders.batches(self._encoder.transform, files, self._batch_size):
+            jobs = [self._job(pixels) for _, pixels in batch]
+            with self._device_in_use:
+                self._engine.run(jobs)
+            # A cause that the shard's reader gave comes before the decoder's.
+            yield from (_row(job) | row for (row, _), job in zip(batch, jobs, strict=True))
+
+    def _job(self, pixels: np.ndarray | BadSample) -> CaptionJob:
+        if isinstance(pixels, BadSample):
+            return CaptionJob(self._settings, error=pixels)
+        return CaptionJob(self._settings, pixels={self._encoder: pixels})
+
+
+def _begun_row(item: Sample | Problem, shard: Shard) -> tuple[Row, bytes]:
+    """The columns that are known before captioning, and the image file, which a Problem lacks."""
+    if isinstance(item, Sample):
+        return {"key": item.key, "image": item.entry.file_name}, item.image
+    return {"key": item.where.removeprefix(f"{shard.location}: "), "error": item.cause}, b""
 
 
 def _write(file: Location, rows: list[Row]) -> None:

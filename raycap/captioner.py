@@ -11,6 +11,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
+from functools import partial
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -18,11 +19,13 @@ import torch
 from PIL import Image
 
 from raycap.config.decoding import DecodeConfig, Setting
+from raycap.data.image_decoders import ImageDecoders
 from raycap.data.loader import Transform
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError, first_line
 from raycap.models.base import CaptionModel, Ensemble
 from raycap.models.confidence import Calibration
+from raycap.models.out_of_memory import DeviceOutOfMemory, in_parts_that_fit
 from raycap.models.outputs import Hypothesis, as_asked
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.progress import say
@@ -36,6 +39,7 @@ Bytes = bytes | bytearray | memoryview
 ImageLike = str | os.PathLike[str] | Bytes | Image.Image | Array
 
 BATCH_SIZE = 32
+_MOST_DECODERS = 8
 _MOST_CAPTIONS = 100
 _CHANNELS = (1, 3, 4)  # Grey, RGB and RGBA.
 _ROUNDING = 0.5 / 255
@@ -101,8 +105,13 @@ class CaptionEngine:
     def caption_all(
         self, images: Iterable[ImageLike], settings: DecodeConfig, count: int = 1
     ) -> Iterator[CaptionJob]:
-        """A finished job for each image, in order. Only one batch of pixels is held."""
-        jobs = (self.decode(image, settings, count) for image in images)
+        """A finished job for each image, in order. About two batches of pixels are held."""
+        decode = partial(self.decode, settings=settings, count=count)
+        jobs: Iterator[Any] = map(decode, images)
+        if _can_be_read_ahead(images):
+            threads = min(os.cpu_count() or 1, _MOST_DECODERS)
+            decoders = ImageDecoders(threads, self.encoders[0].config.size)
+            jobs = (job for _, job in decoders.map(decode, enumerate(images)))
         while batch := list(itertools.islice(jobs, BATCH_SIZE)):
             self.run(batch)
             yield from batch
@@ -163,13 +172,24 @@ class CaptionEngine:
         )
 
 
+def _can_be_read_ahead(images: Iterable[ImageLike]) -> bool:
+    """A generator may reuse or close what it gave, and two threads cannot share an open file."""
+    return isinstance(images, Sequence) and not any(
+        isinstance(image, Image.Image | io.IOBase) for image in images
+    )
+
+
 def _isolating_failures(step: Callable[[list[CaptionJob]], None], jobs: list[CaptionJob]) -> None:
     """Run `step` on all the jobs together, and if that fails, on each alone.
 
-    Constraints may hold for some images only, and a GPU's memory may suffice for each alone.
+    Constraints may hold for some images only.
     """
     try:
-        step(jobs)
+        in_parts_that_fit(step, jobs)
+        return
+    except DeviceOutOfMemory as error:
+        for job in jobs:
+            job.error = error
         return
     except Exception as error:
         if len(jobs) == 1:

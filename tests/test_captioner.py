@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
@@ -19,6 +21,7 @@ from raycap.cli import app
 from raycap.config import EncoderConfig
 from raycap.data.images import pixels
 from raycap.models.hub import is_on_hub
+from raycap.models.out_of_memory import DeviceOutOfMemory
 from tests.hub import files_of, hub_environment, mock_hub
 from tests.models.vlm.tiny import saved
 from tests.served import noise, png, tiny_model
@@ -128,13 +131,27 @@ def test_a_batch_that_fails_only_together_is_done_singly_with_a_warning(model, m
 
     monkeypatch.setattr(captioner._engine.model, "generate", one_at_most)
     assert captioner.caption([RGB, GREY]) == expected
-    assert "each was done alone: out of memory" in capsys.readouterr().err
+    assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("kind", [TypeError, torch.OutOfMemoryError])
-def test_no_caller_takes_a_fault_of_the_model_for_a_bad_image(model, tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize("wrap", [dict, pa.table, pd.DataFrame])
+def test_a_batch_keeps_the_captions_that_it_came_with(model, wrap):
+    rows = {"image": [png(RGB)], "caption": ["a person's"], "original_caption": ["an older one"]}
+    found = raycap.BatchCaptioner(model)(wrap(rows))
+    columns = {x: np.asarray(found[x]).tolist() for x in ("caption", "original_caption")}
+    assert columns["caption"] == [Captioner.load(model).caption(RGB)[0].caption]
+    assert columns["original_caption"] == ["an older one"]
+    assert np.asarray(found["original_original_caption"]).tolist() == ["a person's"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [(TypeError, TypeError), (torch.OutOfMemoryError, DeviceOutOfMemory)]
+)
+def test_no_caller_takes_a_fault_of_the_model_for_a_bad_image(
+    model, tmp_path, monkeypatch, fault, kind
+):
     def fail(*_):
-        raise kind("no fault of the image")
+        raise fault("no fault of the image")
 
     monkeypatch.setattr(type(load_engine([model], "cpu").model), "generate", fail)
     (file := tmp_path / "a.png").write_bytes(png(RGB))

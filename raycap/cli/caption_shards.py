@@ -14,7 +14,7 @@ from raycap.data.shards import Shard, find_shards
 from raycap.errors import RaycapError
 from raycap.migrations import read_stored, write_stored
 from raycap.progress import Progress, say
-from raycap.runtime import ActorStep, Cluster, refuse_job_folder
+from raycap.runtime import ActorStep, Cluster, pools, refuse_job_folder
 from raycap.storage import Location, fingerprint, thread_map
 
 # Readers of Parquet folders pass over names that start with an underscore.
@@ -59,14 +59,16 @@ def caption_shards(
         _remove_outdated(place, files)
         with Cluster(address, place / _LOG, ResourceConfig(encoders=workers, gpu=gpu)) as cluster:
             cluster.worker_memory = worker_memory(folder.encoder)
-            pool = cluster.start().pool(workers, len(files), gpu)
+            capacity = cluster.start()
+            pool = pools.with_image_decoders(capacity.pool(workers, len(files), gpu), capacity)
             if not cluster.one_node and is_downloaded(model):
                 folder = folder.copy_to(place / _MODEL)
             cluster.require_shared(folder.weights, found.shards[0].location)
             say(f"caption: {len(files):,} shards on {pool}")
-            actor = partial(ShardCaptioner, folder.place.uri, settings, pool.gpus > 0, pool.threads)
+            actor = partial(ShardCaptioner, folder.place.uri, settings, pool)
+            step = ActorStep(actor, pool, pools.shards_at_once(pool, len(files)))
             parts = list(zip(found.shards, files, strict=True))
-            record |= {"parts": listed, "counts": _caption(parts, ActorStep(actor, pool), cluster)}
+            record |= {"parts": listed, "counts": _caption(parts, step, cluster)}
         write_stored(place / _RECORD, record)
 
     counts = record["counts"]

@@ -12,22 +12,24 @@ Item = TypeVar("Item", bound=Sample | Problem)
 MAX_BATCH_BYTES = 64 << 20
 
 
-def take_batch(items: Iterator[T], count: int, size_of: Callable[[T], int]) -> list[T]:
-    """The next `count` items, or fewer once they reach MAX_BATCH_BYTES."""
+def take_batch(
+    items: Iterator[T], count: int, size_of: Callable[[T], int], most_bytes: int | None = None
+) -> list[T]:
+    """The next `count` items, or fewer once they reach `most_bytes`, or else MAX_BATCH_BYTES."""
     batch, size = [], 0
     for item in itertools.islice(items, count):
         batch.append(item)
         size += size_of(item)
-        if size >= MAX_BATCH_BYTES:
+        if size >= (most_bytes or MAX_BATCH_BYTES):
             break
     return batch
 
 
 def bounded_batches(
-    items: Iterable[T], count: int, size_of: Callable[[T], int]
+    items: Iterable[T], count: int, size_of: Callable[[T], int], most_bytes: int | None = None
 ) -> Iterator[list[T]]:
     remaining = iter(items)
-    while batch := take_batch(remaining, count, size_of):
+    while batch := take_batch(remaining, count, size_of, most_bytes):
         yield batch
 
 

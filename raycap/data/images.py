@@ -1,7 +1,7 @@
 """From an image file to the encoder's pixels. Training and captioning share this code.
 
 An image is made upright RGB and resized in strips. Converting it whole takes up to four copies,
-and a PNG of 1 MB can decode to 700 MB.
+and a PNG of 1 MB can decode to 700 MB. Its colours become sRGB last, when few pixels are left.
 """
 
 import contextlib
@@ -16,11 +16,12 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError, features
 
 from raycap.config import EncoderConfig
 from raycap.data.bit_depth import Box, Crop, grey_cropper, is_deep_grey, load_full_depth
+from raycap.data.colour import srgb_transform
 from raycap.data.samples import BadSample
 from raycap.machine import release_freed_memory
 
-# Part of the features' cache key, and so of each run's data: raising it stops runs from resuming.
-PIXELS_VERSION = 1
+# Part of the keys of features and scores in the cache. Raise it when a file gives other pixels.
+PIXELS_VERSION = 2
 HEIF_EXTENSIONS = frozenset({"heic", "heif", "hif"})
 EXTENSIONS = HEIF_EXTENSIONS | frozenset(
     {"avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pbm", "pgm", "png", "ppm", "tif", "tiff", "webp"}
@@ -61,7 +62,7 @@ def has_image_extension(name: str) -> bool:
 
 
 class UprightImage:
-    """Rotated as its EXIF data says, with white behind what is transparent."""
+    """Rotated as its EXIF data says, in sRGB, with white behind what is transparent."""
 
     def __init__(self, image: Image.Image) -> None:
         image.load()  # Which turns a TIFF upright, and drops its orientation.
@@ -70,6 +71,9 @@ class UprightImage:
             if (stated := image.getexif().get(ExifTags.Base.Orientation)) in _ORIENTATIONS:
                 self._orientation = stated
         self._crop: Crop = grey_cropper(image) if is_deep_grey(image) else image.crop
+        self._to_srgb = srgb_transform(image)
+        # Only its profile tells what CMYK looks like, so that is resized as it is.
+        self._mode = "CMYK" if self._to_srgb and image.mode == "CMYK" else "RGB"
         self.width, self.height = image.size[::-1] if self._orientation in _SIDEWAYS else image.size
 
     @property
@@ -77,6 +81,14 @@ class UprightImage:
         return self.width, self.height
 
     def crop(self, box: Box) -> Image.Image:
+        return self._in_srgb(self._unconverted(box))
+
+    def _in_srgb(self, image: Image.Image) -> Image.Image:
+        if not self._to_srgb:
+            return image
+        return self._to_srgb.apply(image.convert(self._to_srgb.input_mode))
+
+    def _unconverted(self, box: Box) -> Image.Image:
         left, top, right, bottom = box
         if self._orientation in _SIDEWAYS:
             left, top, right, bottom = top, left, bottom, right
@@ -94,25 +106,28 @@ class UprightImage:
             part = Image.alpha_composite(
                 Image.new("RGBA", part.size, "white"), part.convert("RGBA")
             )
-        return part if part.mode == "RGB" else part.convert("RGB")
+        return part if part.mode == self._mode else part.convert(self._mode)
 
     def resize(
         self, size: tuple[int, int], resample: Image.Resampling, keep_lines: bool = False
     ) -> Image.Image:
         """With `keep_lines`, strokes are dilated so that the thinnest ends about a pixel wide."""
+        if keep_lines:
+            return self._resize_strips(self._thickener(size), "RGB", size, resample)
         image = self._image
-        is_ready = (
-            image.mode == "RGB" and self._orientation == 1 and not image.has_transparency_data
-        )
-        if is_ready and not keep_lines:
-            return image.resize(size, resample)
-        crop = self._thickener(size) if keep_lines else self.crop
+        if image.mode == self._mode and self._orientation == 1 and not image.has_transparency_data:
+            return self._in_srgb(image.resize(size, resample))
+        return self._in_srgb(self._resize_strips(self._unconverted, self._mode, size, resample))
+
+    def _resize_strips(
+        self, crop: Crop, mode: str, size: tuple[int, int], resample: Image.Resampling
+    ) -> Image.Image:
         if self.width * self.height <= _STRIP_PIXELS:
             return crop((0, 0, *self.size)).resize(size, resample)
         # Pillow resizes one axis and then the other. Its order gives its rounding, and keeps the
         # image between the two small.
         by_columns = self.height - size[1] > max(2 * (self.width - size[0]), 0)
-        halfway = Image.new("RGB", (self.width, size[1]) if by_columns else (size[0], self.height))
+        halfway = Image.new(mode, (self.width, size[1]) if by_columns else (size[0], self.height))
         for box in self._strips(by_columns):
             strip = crop(box)
             narrowed = (strip.width, size[1]) if by_columns else (size[0], strip.height)
@@ -171,7 +186,7 @@ def open_upright(image: bytes | Image.Image, size: int) -> Iterator[UprightImage
 
 def check(content: bytes) -> str:
     """Check that `content` decodes, and return the usual extension of its format."""
-    with _decoded(content, size=16) as image:
+    with _decoded(content, size=1) as image:
         return _USUAL_EXTENSIONS.get(str(image.format), str(image.format).lower())
 
 
@@ -202,8 +217,8 @@ def _decoded(content: bytes, size: int) -> Iterator[Image.Image]:
             image = _open(content)
             _check_size(image)
             if image.format != "HEIF":  # Whose draft is a thumbnail, which may be out of date.
-                # JPEG decodes several times faster at a fraction of its size.
-                image.draft("RGB", (2 * size, 2 * size))
+                # JPEG decodes faster at a half, a quarter or an eighth of its size.
+                image.draft("RGB", (size, size))
             if image.width * image.height > _LARGE_PIXELS:
                 stack.enter_context(_LARGE_LOCK)
                 stack.callback(release_freed_memory)  # Or each thread's arena keeps it.

@@ -3,6 +3,7 @@
 This is arithmetic on a cluster's capacity, without Ray. `--dry-run` prints the same answers.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -17,6 +18,10 @@ _MOST_WORKERS_A_CPU = 8
 _MOST_RENTED_THREADS = 4
 # The chunker is so fast that more than a few of its actors would only idle.
 _MOST_CHUNKERS = 8
+# Tasks that decode for one GPU. They run only while it wants more, so few GPUs get this many.
+_MOST_IMAGE_DECODERS = 32
+# A GPU goes on while a shard is opened or committed, and one stream from S3 would not feed it.
+_MOST_SHARDS_A_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,14 @@ class Pool:
     cpus: float
     gpus: int
     threads: int
+    image_decoders: "Pool | None" = None  # The tasks that decode for each, if not its threads.
 
     def __str__(self) -> str:
         workers = "workers" if self.size > 1 else "worker"
-        return f"{self.size} {'GPU' if self.gpus else 'CPU'} {workers}"
+        text = f"{self.size} {'GPU' if self.gpus else 'CPU'} {workers}"
+        if self.image_decoders:
+            text += f", with up to {self.size * self.image_decoders.size} CPUs to decode"
+        return text
 
 
 @dataclass(frozen=True)
@@ -147,7 +156,25 @@ def parsers(capacity: Capacity, resources: ResourceConfig, text: TextConfig, sha
 
 
 def encoders(capacity: Capacity, resources: ResourceConfig, shards: int) -> Pool:
-    return capacity.pool(resources.encoders, shards, resources.gpu, beside_another=True)
+    pool = capacity.pool(resources.encoders, shards, resources.gpu, beside_another=True)
+    return with_image_decoders(pool, capacity)
+
+
+def with_image_decoders(pool: Pool, capacity: Capacity) -> Pool:
+    """A GPU takes more pixels than its own machine may decode, so all machines decode for it."""
+    if not pool.gpus:
+        return pool
+    cpus = sum(kind.cpus * kind.count for kind in capacity.nodes)
+    size = min(max(cpus // pool.size, 1), _MOST_IMAGE_DECODERS)
+    # They must fit beside the parsers. An autoscaler, though, adds only what is reserved.
+    share = 1 - _CPU_SHARE_OF_POOLS
+    each = min(share * cpus, 1) if capacity.grows else share
+    return replace(pool, image_decoders=Pool(size, each, 0, 1))
+
+
+def shards_at_once(pool: Pool, shards: int) -> int:
+    """How many shards each of the pool's actors has in hand."""
+    return min(math.ceil(shards / pool.size), _MOST_SHARDS_A_GPU) if pool.gpus else 1
 
 
 def decoders(capacity: Capacity, resources: ResourceConfig, pieces: int) -> Pool:

@@ -7,10 +7,12 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
+from raycap.data.image_decoders import ImageDecoders
 from raycap.errors import RaycapError
 from raycap.runtime import internals
 from raycap.runtime.nodes import on_node
@@ -96,6 +98,26 @@ def over_batches(dataset: Any, work: Callable[[dict[str, Any]], Any], name: str)
             return _pack(error)
 
     return _results(_map(dataset, check, batch_format="numpy"), name)
+
+
+def image_decoders(pool: Pool, side: int) -> ImageDecoders:
+    """What decodes for one of the pool's actors: tasks on any node, or else its own threads.
+
+    The tasks are no step of the Dataset, which cannot send all the pieces of a shard to one actor.
+    """
+    if tasks := pool.image_decoders:
+        return ImageDecoders(tasks.size, side, partial(_as_task, cpus=tasks.cpus))
+    return ImageDecoders(pool.threads, side)
+
+
+def _as_task(work: Callable[..., Any], cpus: float) -> Callable[..., Any]:
+    """`work`, but each call runs in a task and waits for it."""
+    import ray
+
+    # Tasks that reserve less than they use would crowd onto one node.
+    strategy = "SPREAD" if cpus < 1 else "DEFAULT"
+    task: Any = ray.remote(num_cpus=cpus, max_retries=RETRIES, scheduling_strategy=strategy)(work)
+    return lambda *arguments: ray.get(task.remote(*arguments))
 
 
 def start_services_here() -> None:

@@ -38,6 +38,16 @@ def test_the_image_processors_class_is_not_needed(tmp_path):
     assert SiglipScorer(folder, CPU).cosines(pixels, [["red"]]) == expected
 
 
+def test_the_statistics_may_be_in_the_processors_file_or_be_left_out(tmp_path):
+    folder = build_siglip(tmp_path, by_hand=False)
+    (folder / "preprocessor_config.json").unlink()
+    assert SiglipScorer(folder, CPU).std.tolist() == [0.5] * 3
+    nested = {"image_processor": {"image_mean": [0.25] * 3, "image_std": [0.75] * 3}}
+    (folder / "processor_config.json").write_text(json.dumps(nested))
+    scorer = SiglipScorer(folder, CPU)
+    assert (scorer.mean.tolist(), scorer.std.tolist()) == ([0.25] * 3, [0.75] * 3)
+
+
 def test_every_part_of_a_long_text_counts(siglip):
     red = np.full((1, SIZE, SIZE, 3), COLOURS["red"], np.uint8)
     texts = ["blue " * 15 + "red " * 30, "red " * 15 + "blue " * 45, "red " * 16]

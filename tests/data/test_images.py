@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from raycap.config import EncoderConfig
-from raycap.data.images import check, has_image_extension, pixels
+from raycap.data.images import check, has_image_extension, open_upright, pixels
 from raycap.data.samples import BadSample
 from raycap.models.vlm.inputs import fit
 from tests.datasets import image_bytes
@@ -42,6 +42,15 @@ def saved(image, kind, **options):
 def test_modes_become_rgb_on_white(image, kind, colour):
     result = pixels(saved(image, kind), SMALL)
     np.testing.assert_array_equal(result, np.full((16, 16, 3), colour, np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("side", "decoded"),
+    [(150, (200, 150)), (151, (400, 300)), (224, (400, 300)), (601, (1600, 1200))],
+)
+def test_a_jpeg_is_decoded_no_larger_than_needed(side, decoded):
+    with open_upright(image_bytes(kind="JPEG", size=(1600, 1200)), side) as image:
+        assert image.size == decoded
 
 
 def test_exif_rotation_is_applied():

@@ -1,16 +1,22 @@
 """`prepare` keeps its encoder busy. Each encoder here waits until other work has gone on."""
 
+import os
 import threading
+from functools import partial
 
 import numpy as np
+import pyarrow.parquet as pq
+import pytest
 
-from raycap.config import EncoderConfig
+from raycap.config import EncoderConfig, ResourceConfig, TextConfig
 from raycap.data.cache import ShardFiles
+from raycap.data.images import pixels
 from raycap.data.shards import Shard
-from raycap.runtime import ActorStep, Pool
+from raycap.runtime import ActorStep, Capacity, Pool, pools
+from raycap.runtime.pools import Nodes
 from raycap.stages.prepare.actors import EncodeImages, ShardJob
 from raycap.storage import Location
-from tests.datasets import plain_samples, write_tar
+from tests.datasets import noise_bytes, plain_samples, write_tar
 from tests.servers import wait_until
 
 
@@ -42,7 +48,7 @@ def test_one_batch_is_decoded_while_another_is_encoded(tmp_path):
     write_tar(tmp_path / "0.tar", plain_samples(range(22)))
     job = ShardJob(Shard(folder / "0.tar"), ShardFiles(folder / "c", folder / "f"))
     EncodeImages(lambda: encoder, Pool(1, 1, 0, 1))(job)
-    assert (encoder.encoded, encoder.most_ahead) == (22, 4) and job.files.features.exists()
+    assert encoder.encoded == 22 and 4 <= encoder.most_ahead <= 8 and job.files.features.exists()
 
 
 def test_an_actor_can_have_two_shards_in_hand(cluster):
@@ -53,3 +59,61 @@ def test_an_actor_can_have_two_shards_in_hand(cluster):
     step = ActorStep(build, Pool(1, 0.5, 0, 1), at_once=2)
     cluster.start()
     assert sorted(cluster.actors("test", ["a", "b"], step)) == [0, 1]
+
+
+def test_tasks_decode_for_an_actor_and_a_task_that_dies_is_repeated(cluster, tmp_path):
+    folder, config, jobs = Location.of(tmp_path), EncoderConfig(size=224), []
+
+    def decode(content, actor):
+        assert os.getpid() != actor
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        return pixels(content, config)
+
+    class Corner:
+        """An image's features are its first pixel."""
+
+        def __init__(self):
+            self.config, self.transform = config, partial(decode, actor=os.getpid())
+
+        def to_inference(self, device):
+            return self
+
+        def shape(self):
+            return 1, 3
+
+        def encode(self, batch):
+            return np.stack(batch)[:, 0, :1].astype(np.float16)
+
+    images = {n: b"junk" if n == 57 else noise_bytes(n) for n in range(80)}
+    for shard in range(2):
+        numbers = range(40 * shard, 40 * shard + 40)
+        members = [x for n in numbers for x in [(f"{n}.png", images[n]), (f"{n}.txt", b"a dog")]]
+        tar = Location.of(write_tar(tmp_path / f"{shard}.tar", members))
+        jobs.append(ShardJob(Shard(tar), ShardFiles(folder / "c", folder / f"f{shard}")))
+    pool = Pool(1, 0.25, 0, 1, image_decoders=Pool(2, 0.25, 0, 1))
+    cluster.start()
+    list(cluster.actors("test", jobs, ActorStep(partial(EncodeImages, Corner, pool), pool, 2)))
+
+    rows = [row for job in jobs for row in pq.read_table(job.files.features.path).to_pylist()]
+    found = [(int(row["key"]), np.frombuffer(row["features"], np.float16).tolist()) for row in rows]
+    assert found == [(n, pixels(x, config)[0, 0].tolist()) for n, x in images.items() if n != 57]
+    assert b'"where": "57"' in pq.read_metadata(jobs[1].files.features.path).metadata[b"raycap"]
+
+
+@pytest.mark.parametrize(
+    ("capacity", "decoders"),
+    [
+        (Capacity((Nodes(1, 1),)), Pool(1, 0.25, 0, 1)),
+        (Capacity((Nodes(8, 2), Nodes(16))), Pool(12, 0.25, 0, 1)),
+        (Capacity((Nodes(8, 1), Nodes(16, 0, 8)), grows=True), Pool(32, 1, 0, 1)),
+        (Capacity((Nodes(16, 0, 8),), grows=True), None),
+    ],
+)
+def test_all_machines_decode_for_gpus_and_the_parsers_leave_room(capacity, decoders):
+    pool = pools.encoders(capacity, ResourceConfig(), shards=1000)
+    assert pool.image_decoders == decoders
+    parsers = pools.parsers(capacity, ResourceConfig(), TextConfig(parser="stanza"), 1000)
+    cpus = sum(kind.cpus * kind.count for kind in capacity.nodes)
+    assert not decoders or parsers.size * parsers.cpus + decoders.cpus <= cpus

@@ -13,16 +13,18 @@ from pydantic import ConfigDict, Field, field_validator
 from torch import Tensor, nn
 
 from raycap.config import Checked, Count, EncoderConfig, ModelConfig
-from raycap.data.images import PIXELS_VERSION, pixels
+from raycap.data.images import pixels
 from raycap.data.loader import Transform
 from raycap.machine import process_memory
 from raycap.migrations import read_stored, write_stored
 from raycap.models.devices import autocast, runs_on_bf16_cpu, to_device
+from raycap.models.out_of_memory import in_parts_that_fit
 from raycap.models.weights import Checksums, checksums_of, read_tensors, write_tensors
 from raycap.storage import Location, fingerprint
 
 DESCRIPTION = "encoder.json"
 WEIGHTS = "model.safetensors"
+IDENTITY_VERSION = 1  # Stored models and runs hold identities, so it stays.
 
 
 class EncoderDescription(Checked):
@@ -114,7 +116,7 @@ class ImageEncoder(nn.Module, ABC):
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
         settings = self.config.for_key(exclude={"name", "pretrained"})
-        return fingerprint(digest.hexdigest(), settings, PIXELS_VERSION)
+        return fingerprint(digest.hexdigest(), settings, IDENTITY_VERSION)
 
     def shape(self) -> tuple[int, int]:
         """Locations and channels of one image's features."""
@@ -145,6 +147,9 @@ class ImageEncoder(nn.Module, ABC):
     @torch.inference_mode()
     def encode(self, pixels: Sequence[np.ndarray] | np.ndarray | Tensor) -> np.ndarray:
         """Features in fp16, as cached, so that captioning sees just what training saw."""
+        return np.concatenate(in_parts_that_fit(self._encode_at_once, pixels))
+
+    def _encode_at_once(self, pixels: Sequence[np.ndarray] | np.ndarray | Tensor) -> np.ndarray:
         batch = np.stack(pixels) if isinstance(pixels, Sequence) else pixels
         with autocast(self.blank.device, on_cpu=self.config.bf16):
             return as_features(self(to_device(batch, self.blank.device)))

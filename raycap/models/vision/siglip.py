@@ -8,6 +8,7 @@ embeddings had a cosine of only 0.71 with the true ones.
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,15 +18,17 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from raycap.data.batching import read_ahead, sample_batches
-from raycap.data.images import PIXELS_VERSION, open_upright
+from raycap.data.batching import bounded_batches, read_ahead
+from raycap.data.image_decoders import ImageDecoders
+from raycap.data.images import open_upright
 from raycap.data.samples import BadSample, Entry, Problem, Sample
 from raycap.errors import RaycapError
 from raycap.models import hub
 from raycap.models.devices import autocast, to_device
-from raycap.models.vision.grid_encoder import IMAGENET, Statistics
+from raycap.models.out_of_memory import in_parts_that_fit
+from raycap.models.vision.encoder import IDENTITY_VERSION
 from raycap.models.weights import checksums_of
-from raycap.storage import Location, fingerprint, thread_map
+from raycap.storage import Location, fingerprint
 
 _SMALL_FILES = ["*.json", "*.model"]
 # Small batches keep the activations in a CPU's caches. A text has a third of an image's tokens.
@@ -33,6 +36,7 @@ _IMAGES_AT_ONCE = {"cpu": 4, "cuda": 128}
 _TEXTS_PER_IMAGE = 5
 # With the default model this is a cosine of 0.078, which lies between wrong and right captions.
 _POOR_LOGIT = -8.0
+_USUAL_STATISTICS = [0.5, 0.5, 0.5]  # SigLIP's mean, and also its deviation.
 
 
 def check_siglip(name: str) -> Path:
@@ -65,16 +69,26 @@ def siglip_files(folder: Path) -> list[Path]:
 
 def siglip_identity(folder: Path) -> str:
     """A cache key, of the weights and not of their name."""
-    return fingerprint(checksums_of(Location.of(folder)), PIXELS_VERSION)
+    return fingerprint(checksums_of(Location.of(folder)), IDENTITY_VERSION)
 
 
-def _statistics(folder: Path) -> Statistics:
-    """Cached scores are keyed by the weights alone, so another rule here needs another key."""
-    file = Location.of(folder / "preprocessor_config.json")
-    match file.read_json() if file.is_file() else None:
-        case {"image_mean": mean, "image_std": std}:
-            return mean, std
-    return IMAGENET
+def _statistics(folder: Path) -> tuple[list[float], list[float]]:
+    """Each channel's mean and deviation, from the file that transformers would read."""
+    nested, own = (Location.of(folder / f"{x}_config.json") for x in ("processor", "preprocessor"))
+    stated = nested.read_json().get("image_processor") if nested.is_file() else None
+    stated = stated or (own.read_json() if own.is_file() else {})
+    mean, std = (stated.get(name) or _USUAL_STATISTICS for name in ("image_mean", "image_std"))
+    return mean, std
+
+
+def _square(content: bytes, side: int) -> np.ndarray:
+    with open_upright(content, side) as image:
+        return np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
+
+
+def _file_size(decoded: tuple[Sample | Problem, object]) -> int:
+    item, _ = decoded
+    return len(item.image) if isinstance(item, Sample) else 0
 
 
 class SiglipScorer:
@@ -89,21 +103,36 @@ class SiglipScorer:
         self.model, self.device = model.to(device), device
         self.size = model.config.vision_config.image_size
         self.positions = model.config.text_config.max_position_embeddings
-        self.mean, self.std = torch.tensor(_statistics(folder), device=device)
+        self.mean, self.std = (torch.tensor(x, device=device) for x in _statistics(folder))
         self.batch_size = _IMAGES_AT_ONCE[device.type]
         self.poor_cosine = ((_POOR_LOGIT - model.logit_bias) / model.logit_scale.exp()).item()
 
     def score(
-        self, items: Iterable[Sample | Problem], texts_of: Callable[[Entry], list[str]]
+        self,
+        items: Iterable[Sample | Problem],
+        texts_of: Callable[[Entry], list[str]],
+        decoders: ImageDecoders | None = None,
     ) -> Iterator[tuple[Sample, list[float]] | Problem]:
         """Each sample with a cosine for each of its texts. Problems pass through."""
-        batches = sample_batches(items, self.batch_size)
-        for batch in read_ahead(thread_map(self._decoded, batch) for batch in batches):
-            yield from (item for item in batch if isinstance(item, Problem))
-            if usable := [item for item in batch if not isinstance(item, Problem)]:
-                samples, pixels = zip(*usable, strict=True)
-                texts = [texts_of(sample.entry) for sample in samples]
-                yield from zip(samples, self.cosines(np.stack(pixels), texts), strict=True)
+
+        def scored(part: list[tuple[Sample, np.ndarray]]) -> list[tuple[Sample, list[float]]]:
+            samples, pixels = zip(*part, strict=True)
+            texts = [texts_of(sample.entry) for sample in samples]
+            return list(zip(samples, self.cosines(np.stack(pixels), texts), strict=True))
+
+        decoders = decoders or ImageDecoders(torch.get_num_threads(), self.size)
+        files = ((item, item.image if isinstance(item, Sample) else b"") for item in items)
+        decoded = decoders.map(partial(_square, side=self.size), files)
+        for batch in read_ahead(bounded_batches(decoded, self.batch_size, _file_size)):
+            usable = []
+            for item, pixels in batch:
+                if isinstance(item, Problem):
+                    yield item
+                elif isinstance(pixels, BadSample):
+                    yield Problem(item.key, str(pixels))
+                else:
+                    usable.append((item, pixels))
+            yield from itertools.chain(*in_parts_that_fit(scored, usable))
 
     @torch.inference_mode()
     def cosines(self, pixels: np.ndarray, texts: list[list[str]]) -> list[list[float]]:
@@ -118,16 +147,6 @@ class SiglipScorer:
         if not products.isfinite().all():
             raise RaycapError(f"{self.model.name_or_path}: gives scores that are not finite.")
         return [some.tolist() for some in products.split(counts)]
-
-    def _decoded(self, item: Sample | Problem) -> tuple[Sample, np.ndarray] | Problem:
-        if isinstance(item, Problem):
-            return item
-        try:
-            with open_upright(item.image, self.size) as image:
-                square = image.resize((self.size, self.size), Image.Resampling.BILINEAR)
-        except BadSample as error:
-            return Problem(item.key, str(error))
-        return item, np.asarray(square)
 
     def _embed_images(self, pixels: np.ndarray) -> Tensor:
         values = (to_device(pixels, self.device) / 255 - self.mean) / self.std

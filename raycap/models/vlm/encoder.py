@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from raycap.config import EncoderConfig, ModelConfig
-from raycap.data.images import PIXELS_VERSION
 from raycap.data.loader import Transform
 from raycap.errors import RaycapError, first_line
 from raycap.machine import release_freed_memory, require_disk, require_memory
@@ -29,7 +28,7 @@ from raycap.migrations import write_stored
 from raycap.models import hub
 from raycap.models.devices import autocast
 from raycap.models.vision import int8
-from raycap.models.vision.encoder import DESCRIPTION, ImageEncoder, as_features
+from raycap.models.vision.encoder import DESCRIPTION, IDENTITY_VERSION, ImageEncoder, as_features
 from raycap.models.vlm import backbone
 from raycap.models.vlm.backbone import Backbone, Template
 from raycap.models.vlm.config import VLMConfig
@@ -110,8 +109,7 @@ class VLMEncoder(ImageEncoder):
     def forward(self, pixels: Tensor) -> Tensor:
         raise NotImplementedError("Its images differ in size, and it never learns: use `encode`.")
 
-    @torch.inference_mode()
-    def encode(self, pixels: Sequence[np.ndarray] | np.ndarray | Tensor) -> np.ndarray:
+    def _encode_at_once(self, pixels: Sequence[np.ndarray] | np.ndarray | Tensor) -> np.ndarray:
         """An image with fewer tokens than the most is padded with zeros."""
         if not self.backbone.is_fast:
             return np.stack([pack(np.asarray(one), self.config.size) for one in pixels])
@@ -227,7 +225,7 @@ def _set_up(folder: Path, source: _Source, model: VLMConfig, encoder: EncoderCon
     key = [checksum, changes, encoder.size, facts["shape"], (source.dtype, facts["may_halve"])]
     if encoder.int8 and facts["quantizes"]:
         key.append("int8")
-    facts["identity"] = fingerprint(_FEATURES_VERSION, PIXELS_VERSION, key)
+    facts["identity"] = fingerprint(_FEATURES_VERSION, IDENTITY_VERSION, key)
     facts |= {"dtype": source.dtype, "weights": source.weights, "memory": source.memory}
     write_stored(Location.of(folder / DESCRIPTION), {"config": encoder.model_dump()} | facts)
 

@@ -3,14 +3,12 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from raycap.data.batching import read_ahead, sample_batches
 from raycap.data.cache.files import (
     CachedSample,
     ShardFiles,
@@ -32,6 +30,7 @@ from raycap.machine import keep_freed_memory
 from raycap.migrations import read_stored, write_stored
 from raycap.progress import Progress
 from raycap.runtime import ActorStep, Cluster, Pool
+from raycap.runtime.streaming import image_decoders
 from raycap.storage import Location
 from raycap.storage.lock import local_copy
 from raycap.text.decompose import decompose
@@ -114,7 +113,7 @@ class ParseCaptions:
 
 
 class EncodeImages:
-    """Reading, decoding and encoding each have a thread, so that a GPU need not wait."""
+    """A shard is read and decoded while it is encoded, so that a GPU need not wait."""
 
     def __init__(self, load: Callable[[], Any], pool: Pool) -> None:
         # Imported here, so that parser actors start without torch.
@@ -126,7 +125,7 @@ class EncodeImages:
         # On a CPU, small batches keep the activations in its caches.
         per_thread = max(_PIXELS_PER_THREAD // self.encoder.config.size**2, 1)
         self.batch_size = _MAX_BATCH if pool.gpus else min(per_thread * pool.threads, _MAX_BATCH)
-        self.map = ThreadPoolExecutor(pool.threads).map if pool.threads > 1 else map
+        self.decoders = image_decoders(pool, self.encoder.config.size)
         self.device_in_use = threading.Lock()
 
     def __call__(self, job: ShardJob) -> ShardJob:
@@ -137,24 +136,14 @@ class EncodeImages:
         return job
 
     def _encode(self, shard: Shard, problems: list[Problem]) -> Iterator[tuple[str, np.ndarray]]:
-        files = read_ahead(sample_batches(_samples(shard), self.batch_size))
-        decoded = (self._decode(batch, problems) for batch in files)
-        for pixels in read_ahead(filter(None, decoded)):
-            with self.device_in_use:
-                features = self.encoder.encode(list(pixels.values()))
-            yield from zip(pixels, features, strict=True)
-
-    def _decode(self, batch: list[Sample], problems: list[Problem]) -> dict[str, np.ndarray]:
-        """The pixels of the usable images, by their keys. The others are added to `problems`."""
-        results = dict(zip((x.key for x in batch), self.map(self._pixels, batch), strict=True))
-        problems += [result for result in results.values() if isinstance(result, Problem)]
-        return {key: x for key, x in results.items() if not isinstance(x, Problem)}
-
-    def _pixels(self, sample: Sample) -> np.ndarray | Problem:
-        try:
-            return self.encoder.transform(sample.image)
-        except BadSample as error:
-            return Problem(sample.key, str(error))
+        """The features of the usable images, by their keys. The others are added to `problems`."""
+        files = ((sample.key, sample.image) for sample in _samples(shard))
+        for batch in self.decoders.batches(self.encoder.transform, files, self.batch_size):
+            problems += [Problem(key, str(x)) for key, x in batch if isinstance(x, BadSample)]
+            if pixels := {key: x for key, x in batch if not isinstance(x, BadSample)}:
+                with self.device_in_use:
+                    features = self.encoder.encode(list(pixels.values()))
+                yield from zip(pixels, features, strict=True)
 
 
 class ScoreCaptions:
@@ -166,13 +155,14 @@ class ScoreCaptions:
 
         device = setup_device(pool.gpus > 0, pool.threads)
         self.scorer = SiglipScorer(local_copy(model, key), device)
+        self.decoders = image_decoders(pool, self.scorer.size)
         self.texts_of = partial(texts_at, level=level)
         self.out = out
 
     def __call__(self, job: ShardJob) -> ShardJob:
         target = self.out / job.files.captions.name
         if not target.exists():
-            scored = self.scorer.score(read_shard(job.shard), self.texts_of)
+            scored = self.scorer.score(read_shard(job.shard), self.texts_of, self.decoders)
             usable = (item for item in scored if not isinstance(item, Problem))
             write_cosines(target, {sample.key: cosines for sample, cosines in usable})
         return job

@@ -30,8 +30,7 @@ def actor_steps(
     if unencoded:
         pool = pools.encoders(capacity, resources, unencoded)
         load_encoder = partial(model_class(work.model).encoder_class.load, work.encoder)
-        # With a second shard, a GPU goes on while one is opened or its features are written.
-        at_once = 2 if pool.gpus and unencoded > pool.size else 1
+        at_once = pools.shards_at_once(pool, unencoded)
         steps.append(ActorStep(partial(EncodeImages, load_encoder, pool), pool, at_once))
         say(f"prepare: encoding {unencoded:,} shards on {pool}")
     return steps
