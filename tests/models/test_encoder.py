@@ -125,6 +125,13 @@ def test_the_embedding_of_the_whole_image_follows_the_grid(two_towers):
     assert grid.identity() != both.identity()
 
 
+def test_the_embedding_alone_is_the_last_of_the_pooled_features(two_towers):
+    for name, pretrained in ((two_towers, True), ("timm/test_resnet", False)):
+        alone = build(name, pretrained=pretrained, output="embedding").encode(PIXELS)
+        both = build(name, pretrained=pretrained, pooled=True).encode(PIXELS)
+        np.testing.assert_array_equal(alone, both[:, -1:])
+
+
 def test_a_network_without_such_an_embedding_gives_its_mean():
     features = build("timm/test_vit", pooled=True).encode(PIXELS).astype(float)
     np.testing.assert_allclose(features[:, 4], features[:, :4].mean(1), atol=2e-3)

@@ -12,7 +12,7 @@ from torch import nn
 from raycap.config import EncoderConfig
 from raycap.models.vision import int8
 from raycap.models.vision.grid_encoder import GridEncoder
-from raycap.models.vision.int8 import Int8Linear, int8_trouble
+from raycap.models.vision.int8 import Int8Linear, RoundedLinear, int8_trouble
 from raycap.storage import Location
 
 needs_int8 = pytest.mark.skipif(bool(int8_trouble()), reason="this CPU has no int8 kernels")
@@ -52,6 +52,7 @@ def test_an_int8_layer_is_the_float_layer_on_rounded_numbers(bias):
     found, size = Int8Linear(linear)(inputs), expected.abs().amax(-1, keepdim=True)
     torch.testing.assert_close(found / size, expected / size, atol=2e-3, rtol=0)
     assert ((found - linear(inputs)) / size).abs().max() < 0.03
+    torch.testing.assert_close(RoundedLinear(linear)(inputs) / size, expected / size)
     assert found[1].equal(Int8Linear(linear)(inputs[1]))
 
 
@@ -85,6 +86,18 @@ def test_without_the_kernels_it_says_so_and_uses_floats(name, monkeypatch, capsy
     features = build(name, int8=True).to_inference("cpu").encode(PIXELS)
     assert "without int8, as the CPU has no AVX2" in capsys.readouterr().err
     np.testing.assert_array_equal(features, build(name).to_inference("cpu").encode(PIXELS))
+    assert build(name, int8=True).identity() == build(name).identity()
+
+
+@needs_int8
+def test_an_int8_encoder_gives_int8_features_on_a_machine_without_the_kernels(name, monkeypatch):
+    here, elsewhere = build(name, int8=True), build(name, int8=True)
+    expected = here.to_inference("cpu").encode(PIXELS).astype(float)
+    monkeypatch.setattr(int8, "int8_trouble", lambda: "no kernels")
+    found = elsewhere.to_inference("cpu").encode(PIXELS)
+    assert not any(isinstance(x, Int8Linear) for x in elsewhere.modules())
+    floats = build(name).encode(PIXELS)
+    assert np.abs(found - expected).mean() < np.abs(floats - expected).mean() / 5
 
 
 @needs_int8

@@ -63,6 +63,7 @@ class GridEncoder(ImageEncoder):
 
     @classmethod
     def from_config(cls, config: EncoderConfig, model: ModelConfig | None = None) -> Self:
+        config = int8.where_faster(config)
         try:
             with torch.random.fork_rng(devices=[]):
                 # Weights that are not published must be the same each time, as they key the cache.
@@ -77,8 +78,8 @@ class GridEncoder(ImageEncoder):
                 f"{first_line(error)}\nUse timm/NAME, torchvision/NAME, or a transformers model's "
                 "id or folder. For offline use, run `raycap fetch RECIPE` first."
             ) from error
-        if config.int8:
-            int8.note_fallback(int8.can_quantize(encoder.backbone.network))
+        if config.int8 and not int8.can_quantize(encoder.backbone.network):
+            int8.note_unsupported()
         return encoder
 
     @classmethod

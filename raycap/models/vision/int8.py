@@ -2,7 +2,8 @@
 
 Each token has a scale and an offset of its own, so nothing is calibrated, and an image's features
 do not depend on the rest of its batch. The kernels are no public API of torch, so they are tried
-once, and the layers stay in floats if that fails.
+once. Where they do not run, a new encoder is made without int8. One that was made with it rounds
+the same numbers in floats, so that a cache and a model see one kind of features on any machine.
 """
 
 import functools
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raycap.config import EncoderConfig
 from raycap.errors import first_line
 from raycap.progress import say
 
@@ -30,8 +32,7 @@ class Int8Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         weight = linear.weight.detach()
-        self.scales = weight.abs().amax(1).clamp(min=_TINY) / _LARGEST_WEIGHT
-        rounded = (weight / self.scales[:, None]).round()
+        rounded, self.scales = _rounded_weights(weight)
         self.integers = rounded.to(torch.int8)
         self.zeros = torch.zeros(len(weight), dtype=torch.long)
         self.sums = rounded.sum(1) * self.scales
@@ -47,8 +48,7 @@ class Int8Linear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.flatten(0, -2)
-        low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
-        step = (high - low).clamp_(min=_TINY) / _LARGEST_INPUT
+        low, step = _low_and_step(rows)
         scaled = (rows - (low - step / 2)).div_(step)
         # The cast rounds down. NumPy's is five times as fast as torch's.
         integers = torch.from_numpy(scaled.numpy().astype("uint8"))
@@ -58,6 +58,31 @@ class Int8Linear(nn.Module):
         )  # fmt: skip
         outputs = torch.addcmul(self.bias, product, step, out=product).addcmul_(low, self.sums)
         return outputs.unflatten(0, inputs.shape[:-1])
+
+
+class RoundedLinear(nn.Module):
+    """What `Int8Linear` computes, on any device and in any type of float, with no gain in speed."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        rounded, scales = _rounded_weights(linear.weight.detach().float())
+        self.weight, self.bias = (rounded * scales[:, None]).to(linear.weight.dtype), linear.bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        low, step = _low_and_step(inputs.float())
+        rounded = low + step * ((inputs - low) / step).round()
+        return nn.functional.linear(rounded.to(self.weight.dtype), self.weight, self.bias)
+
+
+def _rounded_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers, and each row's scale."""
+    scales = weight.abs().amax(1).clamp(min=_TINY) / _LARGEST_WEIGHT
+    return (weight / scales[:, None]).round(), scales
+
+
+def _low_and_step(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = tokens.amin(-1, keepdim=True), tokens.amax(-1, keepdim=True)
+    return low, (high - low).clamp_(min=_TINY) / _LARGEST_INPUT
 
 
 @functools.cache
@@ -81,29 +106,44 @@ def can_quantize(network: nn.Module) -> bool:
 
 
 def quantize(network: nn.Module) -> None:
-    """In place, for inference. Only fp32 on a CPU, as a GPU and bf16 are fast already."""
+    """In place, for inference."""
     layers = _find_layers(network)
-    if not layers or int8_trouble():
+    if not layers:
         return
-    if not all(x.is_cpu and x.dtype == torch.float32 for x in layers.parameters()):
-        return
+    is_fp32_on_cpu = all(x.is_cpu and x.dtype == torch.float32 for x in layers.parameters())
+    kind = Int8Linear if is_fp32_on_cpu and not int8_trouble() else RoundedLinear
     exact = round(_SHARE_WITH_OUTLIERS * len(layers)) if _find_layers(network, _SIGLIP) else 0
     in_floats = {layer.mlp.fc2 for layer in layers[len(layers) - exact :]}
     for parent in list(layers.modules()):
         for name, child in parent.named_children():
             if isinstance(child, nn.Linear) and child not in in_floats:
-                setattr(parent, name, Int8Linear(child))
+                setattr(parent, name, kind(child))
             elif type(child).__name__ == "GELUTanh":  # Within 0.0005, and four times as fast.
                 setattr(parent, name, nn.GELU())
 
 
-def note_fallback(supported: bool = True) -> None:
-    """Say once why int8 is not used. The driver calls it, as workers' output goes to a log."""
-    trouble = None if torch.cuda.is_available() else int8_trouble()
-    if not supported:
-        trouble = "it is for DINOv2, SigLIP, and SmolVLM on the fast path"
-    if trouble:
+def where_faster(config: EncoderConfig, on_gpus: bool = False) -> EncoderConfig:
+    """The settings of a new encoder: without int8, and under that key, where it gains nothing."""
+    if not config.int8:
+        return config
+    if not on_gpus and not torch.cuda.is_available():
+        if not (trouble := int8_trouble()):
+            return config
         _say_once(f"Note: the encoder runs in plain PyTorch, without int8, as {trouble}.")
+    return config.model_copy(update={"int8": False})
+
+
+def note_fallback() -> None:
+    """For a stored model that was trained on int8 features."""
+    if not torch.cuda.is_available() and (trouble := int8_trouble()):
+        _say_once(f"Note: the encoder imitates int8 in floats, which is slower, as {trouble}.")
+
+
+def note_unsupported() -> None:
+    _say_once(
+        "Note: the encoder runs in plain PyTorch, without int8, as it is for DINOv2, SigLIP, and "
+        "SmolVLM on the fast path."
+    )
 
 
 def keep_tokens_contiguous(network: nn.Module) -> None:

@@ -71,14 +71,15 @@ class VLMEncoder(ImageEncoder):
         model = cast(VLMConfig, model)
         if not config.pretrained:
             raise RaycapError("encoder.pretrained: a vlm's features need its published weights.")
+        config = int8.where_faster(config)
         encoder = cls.load(_install(model, config))
         if cause := encoder.backbone.description.why_plain:
             say(
                 f"Note: {model.name} takes the plain path, as {cause}. That is several times "
                 "slower: it encodes an image again for each caption."
             )
-        if config.int8:
-            int8.note_fallback(encoder.backbone.description.quantizes)
+        if config.int8 and not encoder.backbone.description.quantizes:
+            int8.note_unsupported()
         return encoder
 
     @classmethod
