@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from raycap.config import DataConfig
+from raycap.data import images
 from raycap.data.batching import sample_batches
 from raycap.data.readers import open_source
 from raycap.data.readers.parquet import EmbeddedImage
@@ -85,10 +86,21 @@ def _read_pieces(pieces: pa.Table, columns: list[str]) -> Iterator[pa.Table]:
         problems = []
         items = read_shard(piece) if isinstance(piece, Shard) else _read_records(piece)
         for batch in sample_batches(items, _ROWS_A_BLOCK):
-            problems += [item for item in batch if isinstance(item, Problem)]
-            if samples := [item for item in batch if isinstance(item, Sample)]:
+            checked = thread_map(_checked, batch)
+            problems += [item for item in checked if isinstance(item, Problem)]
+            if samples := [item for item in checked if isinstance(item, Sample)]:
                 yield _table(samples, columns)
         warn_problems(problems)
+
+
+def _checked(item: Sample | Problem) -> Sample | Problem:
+    """A corrupt image would fail a later step of the user's, far from its name."""
+    if isinstance(item, Sample):
+        try:
+            images.check(item.image)
+        except BadSample as error:
+            return error.at(item.entry.file_name)
+    return item
 
 
 def _read_records(records: list[Record]) -> Iterator[Sample | Problem]:

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raycap.config import DataConfig
+from raycap.data.cleaning import Cleaner
 from raycap.data.readers.discovery import read_file
 from raycap.data.readers.published import read_fscoco
+from raycap.data.sample_files import describe
 from raycap.data.samples import BadSample
-from raycap.data.shards.members import describe
-from raycap.data.shards.tars import Member
 from raycap.plaintext import NotText, UnsureEncoding, decode_text, read_lines
 from raycap.storage import Location
 
@@ -128,9 +128,9 @@ def test_a_wrongly_stated_encoding_is_refused():
 
 
 def test_no_encoding_is_guessed_in_a_shard():
-    parts = {"txt": Member("a.txt", b"caf\xe9", None)}
+    parts = {"txt": b"caf\xe9"}
     with pytest.raises(BadSample, match="not UTF-8"):
-        describe("a.jpg", parts, ()).check_limits()
+        describe("a.jpg", parts, (), Cleaner()).check_limits()
 
 
 @pytest.mark.parametrize(

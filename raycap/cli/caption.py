@@ -204,8 +204,7 @@ def _find_sources(arguments: list[str], delivery: Delivery) -> list[_Source]:
 
 def _sources_in(argument: str, listing: Listing, top: Location) -> list[_Source]:
     place = Location.of(argument)
-    visible = [file for file in listing.files if not file.name.startswith(".")]
-    images = [file for file in visible if has_image_extension(file.name)]
+    images = [file for file in listing.without_litter() if has_image_extension(file.name)]
     if not images and (found := find_shards(argument)):
         return list(found.shards)
     if place.is_file():

@@ -17,9 +17,17 @@ from raycap.data.readers import open_source
 from raycap.data.readers.streaming import check_images, image_digest, split_records
 from raycap.data.readers.table import CaptionTable
 from raycap.data.rejects import ReadStats
-from raycap.data.samples import SPLITS, BadSample, Entry, Problem, Sample, warn_problems
+from raycap.data.samples import (
+    SPLITS,
+    BadSample,
+    Entry,
+    Problem,
+    Sample,
+    cleaning_summary,
+    is_rejection,
+    warn_problems,
+)
 from raycap.data.shards import DamagedShard, Shard, read_shard
-from raycap.data.shards.members import unused_warning
 from raycap.data.shards.shard_set import ShardSet, as_problem, check_size
 from raycap.data.splits import assign_splits
 from raycap.errors import RaycapError
@@ -57,7 +65,6 @@ class Inspection:
         warnings = [
             english_warning(trained + held_out),
             None if text.rare_words else unknown_warning(trained, threshold),
-            findings.markup_warning(self.entries),
             findings.leak_warning(self.shared),
         ]
         return {
@@ -142,22 +149,22 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
             f"{len(shards):,} of the {len(found.shards):,} shards."
         )
     items, damages = [], []
-    unused: list[str] = []
     limit = QUICK_IMAGES // len(shards) if quick else None
     with Progress("inspect", len(shards), "shards") as progress:
         for shard in shards:
             try:
                 # A damaged shard is dropped whole, however much of it could be read.
-                items += list(_read(shard, config, limit, unused))
+                items += list(_read(shard, config, limit))
             except DamagedShard as error:
                 damages.append(error)
             progress.advance()
-    warnings += [warning for warning in unused if warning not in warnings]
     usable = [item for item in items if not isinstance(item, Problem)]
-    rejects = [item for item in items if isinstance(item, Problem)]
+    reported = [item for item in items if isinstance(item, Problem)]
+    rejects = list(filter(is_rejection, reported))
+    warnings += cleaning_summary(reported)
     entries = [entry for entry, _ in usable]
     assign_splits(entries, config)
-    stats = ReadStats.of_shards(len(entries), rejects)
+    stats = ReadStats.of_shards(len(entries), rejects, found.missing)
     if excess := stats.limit_error(rejects, config.max_rejected):
         warnings.append(f"A run would stop: {excess}")
     if found.read_stats and not (rejects or damages or quick):
@@ -169,9 +176,9 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
 
 
 def _read(
-    shard: Shard, config: DataConfig, limit: int | None, unused: list[str]
+    shard: Shard, config: DataConfig, limit: int | None
 ) -> Iterator[tuple[Entry, bytes] | Problem]:
-    """Yield (entry, image digest) or a Problem. Put the first unused-text warning in `unused`."""
+    """Yield (entry, image digest) or a Problem."""
 
     def checked(item: Sample | Problem) -> tuple[Entry, bytes] | Problem:
         if isinstance(item, Problem):
@@ -186,9 +193,6 @@ def _read(
     check_size(shard)
     items = itertools.islice(read_shard(shard), limit)
     for batch in sample_batches(items, _BATCH):
-        for item in batch:
-            if isinstance(item, Sample) and item.unused_text and not unused:
-                unused.append(unused_warning(f"{shard.location}: {item.key}", item.unused_text))
         yield from thread_map(checked, batch)
 
 

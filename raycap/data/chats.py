@@ -20,6 +20,14 @@ _ASKS_FOR_CAPTION = re.compile(
     r"|what (?:does )?th\w+ (?:image|photo|picture) shows?",
     re.IGNORECASE,
 )
+# A question about the whole picture, whose answer is a caption too.
+_ASKS_OF_THE_WHOLE = re.compile(
+    r"\W*(what(.s| is| are| can| do| does)?|can you tell me( about| what)?)"
+    r"( (you|we|i|see|be|is|seen|shown|going|on|happening|in|here|this|that|it|the|of|about"
+    r"|contents?|scene|image|photo|photograph|picture|depict|depicted|contain|shows?))*\W*",
+    re.IGNORECASE,
+)
+_QUESTION_WORD = re.compile(r"(is|are|does|do|how many|what|which|where|who|why) ", re.IGNORECASE)
 _INSTRUCTION = re.compile(
     r"(?:please |briefly |can you )*(?:describe|caption|write|generate|provide|give|summari[sz]e"
     r"|explain|tell me|say what)\b(?!:).{0,200}?\b(?:image|photo|picture|caption|description|this)"
@@ -70,11 +78,13 @@ def answers(chat: list[Message]) -> tuple[list[Message], int]:
 
 
 def other_question(chat: list[Message]) -> str | None:
-    """The chat's first question, if nothing in it asks for a description."""
+    """The chat's first question, if it asks neither for a description nor what the picture is."""
     prompts = [text_of(message) for message in chat if role_of(message) == "user"]
     if any(map(_ASKS_FOR_CAPTION.search, prompts)):
         return None
-    return next((prompt for prompt in prompts if re.search("[?\uff1f]", prompt)), None)
+    first = prompts[0] if prompts else ""
+    is_question = re.search("[?\uff1f]", first) or _QUESTION_WORD.match(first)
+    return first if is_question and not _ASKS_OF_THE_WHOLE.fullmatch(first[:200]) else None
 
 
 def text_of(message: Message) -> str:

@@ -12,8 +12,9 @@ from PIL import Image
 
 from raycap.config import DataConfig
 from raycap.data import images
+from raycap.data.cleaning import Cleaner
 from raycap.data.listing import read_at_most
-from raycap.data.samples import BadSample, Entry, caption_list, split_field, tag_list
+from raycap.data.samples import BadSample, Entry, caption_list, split_in, tag_list
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -33,6 +34,7 @@ class Columns:
     captions: list[str]
     split: str | None
     group: str | None
+    cleaner: Cleaner
 
     @classmethod
     def among(cls, present: Collection[str], config: DataConfig) -> Self:
@@ -53,7 +55,9 @@ class Columns:
                 "or name it in data.image_column or data.caption_column."
             )
         split = config.split_column or first("split")
-        return cls(first("key", "file_name", "path"), image, list(captions), split, config.group)
+        cleaner = Cleaner(config.clean, config.clean and config.skip_flagged)
+        key = first("key", "file_name", "path")
+        return cls(key, image, list(captions), split, config.group, cleaner)
 
     def name_of(self, row: dict[str, Any]) -> str | None:
         key = _plain(row[self.key]) if self.key else None
@@ -61,11 +65,13 @@ class Columns:
             return str(key)
         return row[self.image] if isinstance(row[self.image], str) else None
 
-    def sample(self, row: dict[str, Any]) -> tuple[Entry, bytes]:
-        """Raises BadSample. An image without a key is named by its content."""
-        image = _image_file(image_of(row[self.image]))
+    def sample(self, row: dict[str, Any]) -> tuple[Entry, bytes] | None:
+        """None if the row is left out. An image without a key is named by its content."""
         cells = {column: _plain(cell) for column, cell in row.items() if column != self.image}
-        split = split_field(cells[self.split]) if self.split else None
+        if self.cleaner.is_flagged(cells):
+            return None
+        image = _image_file(image_of(row[self.image]))
+        split = split_in(cells, self.split, search=self.cleaner.repairs)
         # Copies of an image in two splits or groups stay two images, as in a caption file.
         place = f"{split} {self.group and cells[self.group]}".encode()
         name = self.name_of(row) or hashlib.sha256(place + image).hexdigest()[:16]
@@ -80,11 +86,10 @@ class Columns:
         )
         if self.group and cells[self.group] is not None:
             entry.fields[self.group] = str(cells[self.group])
-        entry.check_limits()
-        entry.drop_wordless()
-        if not entry.text_count:
+        had_text, wordless = entry.text_count, self.cleaner.clean(entry)
+        if not entry.text_count and (wordless or not had_text):
             raise BadSample("has no caption with words")
-        return entry, image
+        return (entry, image) if entry.text_count else None
 
 
 def _plain(cell: Any) -> Any:

@@ -1,7 +1,6 @@
 """What `raycap inspect` and `raycap audit` find in a dataset."""
 
 import heapq
-import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +11,6 @@ from raycap.storage import stable_hash
 from raycap.text.parsers import load_parser
 
 _EXAMPLES = 5
-# Another trainer's start and end tokens, a chat's image mark, and HTML.
-_MARKUP = re.compile(
-    r"</?[a-z|_]{1,20}\s?/?>|\b(?:start|end)_?seq\b|\[(?:start|end|cls|sep|bos|eos)\]"
-    r"|&(?:amp|quot|apos|lt|gt|nbsp|#\d{2,6}|#x[0-9a-f]{2,5});",
-    re.IGNORECASE,
-)
-_MARKUP_SHARE = 0.05
 
 
 @dataclass(eq=False, slots=True)
@@ -74,18 +66,6 @@ def example_parses(entries: list[Entry]) -> list[dict[str, Any]]:
         {"caption": text, "skeleton": parse.skeleton, "attributes": parse.attributes}
         for text, parse in zip(texts, load_parser("chunker").parse(texts), strict=True)
     ]
-
-
-def markup_warning(entries: list[Entry]) -> str | None:
-    texts = [text for entry in entries for text in entry.captions or entry.paragraphs]
-    sample = texts[:: len(texts) // 10_000 + 1]
-    marks = Counter(found[0] for found in map(_MARKUP.search, sample) if found)
-    if not marks or (share := marks.total() / len(sample)) < _MARKUP_SHARE:
-        return None
-    return (
-        f"{share:.0%} of the captions hold markup such as {marks.most_common(1)[0][0]}, which a "
-        "model would learn as words. Remove it: raycap adds its own start and end tokens."
-    )
 
 
 def find_split_leaks(digests: list[tuple[Entry, bytes]]) -> list[dict[str, list[str]]]:

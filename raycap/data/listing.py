@@ -2,18 +2,28 @@
 
 import fnmatch
 import itertools
+import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from braceexpand import braceexpand
 
 from raycap.data.images import HEIF_EXTENSIONS, has_image_extension
+from raycap.data.rejects import DEFAULT_LIMIT
 from raycap.data.samples import parse_split, split_from_folder, split_from_name
 from raycap.errors import RaycapError
 from raycap.storage import Location, thread_map
 
 _GLOB = re.compile(r"[*?\[]")
 _MAX_NAMES = 1_000_000
+# What macOS, git and Office hide, and the folders of a NAS, a recycle bin or a photo catalogue.
+# The mark alone is not enough: @name and #topic are how downloads from social media are filed.
+_LITTER = re.compile(
+    r"(^|/)(\.|~\$|([@#$]|__)[^/]*(eadir|macosx|recycle|snapshot|thumb|trash|transcode|tmp)[^/]*/"
+    r"|(lost\+found|System Volume Information|[^/]*\.lrdata)/)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -22,14 +32,22 @@ class Listing:
     files: list[Location]
     is_folder: bool = False
     missing: list[Location] = field(default_factory=list)  # Gaps in a brace pattern.
+    closed: list[str] = field(default_factory=list)  # Folders that may not be read.
+
+    def without_litter(self) -> list[Location]:
+        """The files, without those that an operating system or a NAS leaves among the user's."""
+        files = [file for file in self.files if not _LITTER.search(file.relative_to(self.root))]
+        # Previews of a.jpg are kept as SOMETHING/a.jpg/small.jpg.
+        folders = {file.uri.rpartition("/")[0] for file in files}
+        if not (named := [Location(uri) for uri in folders if has_image_extension(uri)]):
+            return files
+        present = set(files)
+        previews = {one for one in named if one.parent.parent / one.name in present}
+        return [file for file in files if file.parent not in previews]
 
     def visible(self) -> list[Location]:
-        """The files, without the hidden ones that macOS, git, Jupyter and Office leave behind.
-
-        A HEIC beside another image of its name is left out too, as that was converted from it.
-        """
-        hidden = re.compile(r"(^|/)(\.|__MACOSX/|~\$)")
-        files = [file for file in self.files if not hidden.search(file.relative_to(self.root))]
+        """The files, without litter, and without a HEIC that an image beside it was made of."""
+        files = self.without_litter()
         if not (originals := {file for file in files if _is_heif(file)}):
             return files
         others = (f for f in files if has_image_extension(f.name) and f not in originals)
@@ -58,13 +76,33 @@ class Listing:
             names = [None] * len(files)
         return [self.folder_split(file) or name for file, name in zip(files, names, strict=True)]
 
-    def gap_warnings(self) -> list[str]:
-        if not self.missing:
+    @property
+    def missing_share(self) -> float:
+        """How much of the data is out of reach, if each such file or folder is an average one."""
+        if self.closed:
+            return len(self.closed) / (len(self.closed) + len({x.parent for x in self.files}))
+        return len(self.missing) / max(len(self.missing) + len(self.files), 1)
+
+    def check_complete(self, limit: float | None) -> list[str]:
+        """Stop if more than that fraction is out of reach. Otherwise return a warning of it."""
+        if self.closed:
+            cause = f"There is no permission to read {_counted(self.closed)}"
+        elif self.missing:
+            cause = f"The numbering has gaps: there is no file {_counted(self.missing)}"
+        else:
             return []
-        return [
-            f"The numbering has gaps: {len(self.missing):,} of the pattern's files, "
-            f"such as {self.missing[0]}, do not exist."
-        ]
+        share, allowed = self.missing_share, DEFAULT_LIMIT if limit is None else limit
+        if share > allowed:
+            raise RaycapError(
+                f"{cause}. That is about {share:.1%} of the data, and the limit is "
+                f"{allowed * 100:g}%. Mend that, or go on without it with "
+                f"--set data.max_rejected={math.ceil(100 * share) / 100:g}."
+            )
+        return [f"{cause}."]
+
+
+def _counted(places: Sequence[object]) -> str:
+    return f"{places[0]} and {len(places) - 1:,} more" if len(places) > 1 else str(places[0])
 
 
 def list_files(place: Location, gaps: bool = False) -> Listing:
@@ -75,7 +113,7 @@ def list_files(place: Location, gaps: bool = False) -> Listing:
         return plain
     if not wildcard:
         raise RaycapError(f"{place}: no such file or folder.")
-    names = _expand_braces(place)
+    names = expand_braces(place.uri)
     if not any(map(_GLOB.search, names)):
         exists = thread_map(Location.is_file, map(Location, names))
         matches = [[Location(n)] if found else [] for n, found in zip(names, exists, strict=True)]
@@ -130,13 +168,13 @@ def _without_runs(root: Location, files: list[Location]) -> list[Location]:
     return [file for file in files if not file.uri.startswith(ours)]
 
 
-def _expand_braces(place: Location) -> list[str]:
+def expand_braces(pattern: str) -> list[str]:
     try:
-        names = list(itertools.islice(braceexpand(place.uri), _MAX_NAMES + 1))
+        names = list(itertools.islice(braceexpand(pattern), _MAX_NAMES + 1))
     except ValueError:
-        raise RaycapError(f"{place}: its braces do not pair up.") from None
+        raise RaycapError(f"{pattern}: its braces do not pair up.") from None
     if len(names) > _MAX_NAMES:
-        raise RaycapError(f"{place}: stands for over {_MAX_NAMES:,} names. Name their folder.")
+        raise RaycapError(f"{pattern}: stands for over {_MAX_NAMES:,} names. Name their folder.")
     return names
 
 

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 from lxml import etree
 from PIL import Image
 
+from raycap.data.cleaning import is_device_text
 from raycap.data.listing import read_at_most
+from raycap.data.sample_files import MAX_TEXT_BYTES
 from raycap.data.samples import BadSample
-from raycap.data.shards.members import MAX_TEXT_BYTES
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
-from raycap.plaintext import NotText, Text, decode
+from raycap.plaintext import NotText, decode_text
 from raycap.storage import Location
 from raycap.text.boilerplate import boilerplate_reasons, canonical
 
@@ -37,10 +38,13 @@ _MAX_BOILERPLATE_WORDS = {
     "a placeholder": 4,
 }
 _MAY_BE_MEANT = re.compile(r"(sample|test|figure|fig|slide)?\W*\d+")
-_CAMERA_TEXT = re.compile(
-    r"([A-Z]{2,} )+DIGITAL CAMERA|DCF \d\.\d|DCIM\b.*|<.* / Samsung .*>"
-    r"|(oz)?(cof|dav|edf|hdr|mde|nor|ptr|sdr)"  # The shooting modes of Huawei's phones.
+# Firmware fills EXIF's description with a shooting mode, as sdr_HDRB, with a name in capitals, or
+# with words about the picture as such. A program that people type into fills XMP or IPTC too.
+_PRESET = re.compile(
+    r"(?![A-Z][a-z]+[.!]?$)[!-~]*[A-Za-z][!-~]*|(?=.*[A-Z])[ -`]{1,30}"
+    r"|(?i:(?!an? |the )(\S+ ){0,3}(picture|photo|image|camera|comment))"
 )
+_MAX_PRESET_WORDS = 4
 # ImageJ, OME and tifffile describe a TIFF's layout in its ImageDescription.
 _PROGRAM_DATA = re.compile(r'\s*(ImageJ=|<\?xml|<OME|\{\s*")')
 
@@ -64,7 +68,7 @@ _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 class PhotoCaption(NamedTuple):
     text: str  # Empty if there is none.
     keywords: list[str]
-    guess: str | None = None  # The code page, if it was guessed.
+    may_be_preset: bool = False  # It is short, and only in EXIF, where cameras write.
 
 
 class XmpFields(NamedTuple):
@@ -82,15 +86,18 @@ def read_embedded_caption(source: Location | bytes, encoding: str | None = None)
     try:
         with _opened(_path_or_content(source), "read") as image:
             packet, iptc, exif = _packet(image), image.iptcData(), image.exifData()
-            older = _texts(iptc, _IPTC_CAPTION) + _texts(exif, _EXIF_CAPTION)
+            in_iptc, in_exif = _texts(iptc, _IPTC_CAPTION), _texts(exif, _EXIF_CAPTION)
             keywords = _iptc_keywords(image, encoding)
             camera = _texts(exif, "Exif.Image.Make") + _texts(exif, "Exif.Image.Model")
     except _Unsupported:
         return PhotoCaption("", [])
     fields = read_xmp(packet)
-    texts = [*fields.descriptions, *older, *fields.alt_texts]
-    text, guess = _decoded(first_caption(texts, [*camera, " ".join(camera)]), encoding)
-    return PhotoCaption(text, fields.keywords or keywords, guess)
+    in_exif = [text for text in map(_trimmed, in_exif) if not _PRESET.fullmatch(text)]
+    texts = [*fields.descriptions, *in_iptc, *in_exif, *fields.alt_texts]
+    text = first_caption(texts, [*camera, " ".join(camera)])
+    is_only_in_exif = text in in_exif and not (fields.descriptions or in_iptc)
+    may_be_preset = is_only_in_exif and len(text.split()) <= _MAX_PRESET_WORDS
+    return PhotoCaption(_decoded(text, encoding), fields.keywords or keywords, may_be_preset)
 
 
 def image_with_caption(content: bytes, caption: str, keywords: list[str]) -> bytes:
@@ -168,17 +175,17 @@ def _texts(data: Any, key: str) -> list[str]:
     return [datum.toString() for datum in data if datum.key() == key]
 
 
-def _decoded(text: str, encoding: str | None) -> Text:
+def _decoded(text: str, encoding: str | None) -> str:
     """IPTC and EXIF rarely state their encoding. What cannot be decoded keeps its escapes."""
     if re.search("[\udc80-\udcff]", text):
         with contextlib.suppress(NotText):
-            return decode(text.encode(errors="surrogateescape"), "", encoding)
-    return Text(text)
+            return decode_text(text.encode(errors="surrogateescape"), "", encoding)
+    return text
 
 
 def _iptc_keywords(image: Any, encoding: str | None = None) -> list[str]:
     words = _texts(image.iptcData(), "Iptc.Application2.Keywords")
-    return [_decoded(word, encoding).text for word in words]
+    return [_decoded(word, encoding) for word in words]
 
 
 def _pages(tiff: bytes) -> int:
@@ -193,13 +200,16 @@ def _is_program_data(text: str) -> bool:
 def first_caption(texts: Iterable[str], camera: Iterable[str] = ()) -> str:
     """The first text that a person wrote. Some cameras write their maker and model, `camera`."""
     names = {"", *map(canonical, camera)}
-    for text in texts:
-        text = text.partition("\0")[0].strip()
+    for text in map(_trimmed, texts):
         plain = canonical(text).removesuffix(" image")
-        is_default = plain in names or _CAMERA_TEXT.fullmatch(text) or _is_program_data(text)
+        is_default = plain in names or is_device_text(text) or _is_program_data(text)
         if not is_default and not _is_boilerplate(text):
             return text
     return ""
+
+
+def _trimmed(text: str) -> str:
+    return text.partition("\0")[0].strip()
 
 
 def _is_boilerplate(text: str) -> bool:

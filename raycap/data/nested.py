@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from raycap.data import chats
-from raycap.data.samples import is_flag
+from raycap.data.cleaning import is_flag
 
 MAX_PATH_STEPS = 8  # How deep raycap looks by itself. A flag may name a longer path.
 _LABEL_KEYS = ("from_name", "role", "from", "speaker", "lang", "language", "locale")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from raycap.data.samples import NO_WORDS, Problem
+from raycap.data.samples import NO_WORDS, Problem, is_rejection
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -26,8 +26,10 @@ class ReadStats:
     rejected: int
 
     @classmethod
-    def of_shards(cls, used: int, problems: list[Problem]) -> Self:
-        rejected = sum(problem.cause != NO_WORDS for problem in problems)
+    def of_shards(cls, used: int, problems: list[Problem], missing: float = 0.0) -> Self:
+        """`missing` is the share of shards that are not there. Each counts as an average one."""
+        rejected = sum(is_rejection(one) and one.cause != NO_WORDS for one in problems)
+        rejected += round((used + rejected) * missing / (1 - missing))
         return cls("samples", used + rejected, used, rejected)
 
     def __str__(self) -> str:
@@ -36,7 +38,9 @@ class ReadStats:
     def limit_error(self, problems: list[Problem], limit: float | None) -> str | None:
         """The error message if more than the fraction `limit` was rejected, or else None."""
         share = self.rejected / max(self.read, 1)
-        few = min(len(problems), self.rejected) <= _ALWAYS_ALLOWED and share < 0.5
+        # One missing image costs five captions, and a missing shard all its samples.
+        count = sum(map(is_rejection, problems)) if self.unit == "captions" else self.rejected
+        few = min(count, self.rejected) <= _ALWAYS_ALLOWED and share < 0.5
         if limit is None and few:
             return None
         allowed = DEFAULT_LIMIT if limit is None else limit
@@ -51,6 +55,7 @@ class ReadStats:
     def check_limit(self, data: object, problems: list[Problem], limit: float | None) -> None:
         if excess := self.limit_error(problems, limit):
             # Problems come in the order of the reading steps, so the first few are of one kind.
+            problems = list(filter(is_rejection, problems))
             spread = problems[:: max(math.ceil(len(problems) / 3), 1)]
             examples = "".join(f"\n  {problem.where}: {problem.cause}" for problem in spread)
             raise TooManyRejects(f"{data}: {excess}{examples}", problems)

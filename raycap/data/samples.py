@@ -1,15 +1,18 @@
 """What the readers yield: one image with all its captions, or the reason there is none.
 
-Also the rules for a sample's fields that every reader shares: splits, ids, tags, and the flags by
-which a dataset rules a caption out.
+Also the rules for a sample's fields that every reader shares: splits, ids, tags and levels.
 """
 
+import difflib
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from raycap.config import DataConfig
+from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.storage import Location, stable_hash
 from raycap.text.decompose import Decomposition
@@ -19,32 +22,45 @@ SPLITS = ("train", "val", "test")
 DRAFT = "draft"  # As a stated split: train, from which no val or test image is taken.
 MAX_CAPTION_LENGTH = 20_000
 MAX_NESTING = 64
-NO_WORDS = "a caption has no words"  # The only problem whose sample is still used.
+NO_WORDS = "a caption has no words"  # Its sample is still used.
+_NOTE = re.compile(r"(cleaned|left out) ([\d,]+) texts: (.*)")
 _MAX_NAME_LENGTH = 4096
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+# These are splits only in a field for one. A folder called eval may hold anything.
+_OTHER_SPLIT_NAMES = {"eval": "val", "evaluation": "val"}
 
-_BAD = "rejected|precanned|cancell?ed|spam|deleted|discarded|skipped|invalid"
-_YES, _NO = r"true|yes|y|1(\.0)?", r"false|no|n|0(\.0)?"
-# For each kind of field, the values that rule its record out.
-_FLAGS = {
-    rf"(is|was)?[_ ]?({_BAD})": _YES,
-    r"(is|was)?[_ ]?(approved|accepted)": _NO,
-    r"((review|caption)[_ ]?)?(status|state|review)": _BAD,
-}
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that was rejected, or a `cleaning_note`."""
+
+    where: str
+    cause: str
+
+
+class Ambiguity(Problem):
+    """A sample that a flag would make usable."""
 
 
 class BadSample(Exception):
     """One sample is unusable. The reader catches this and reports it as a Problem."""
 
+    def at(self, where: str) -> Problem:
+        return Problem(where, str(self))
 
-@dataclass(frozen=True)
-class Problem:
-    where: str
-    cause: str
+
+class Ambiguous(BadSample):
+    """A sample can be read in several ways, and the message says how to choose.
+
+    Found before the long work, it stops raycap, unless data.max_rejected is set.
+    """
+
+    def at(self, where: str) -> Problem:
+        return Ambiguity(where, str(self))
 
 
 @dataclass
@@ -73,12 +89,6 @@ class Entry:
     @property
     def text_count(self) -> int:
         return len(self.captions) + len(self.paragraphs)
-
-    def drop_wordless(self) -> int:
-        """Remove texts without words, and count them."""
-        before = self.text_count
-        self.captions, self.paragraphs = with_words(self.captions), with_words(self.paragraphs)
-        return before - self.text_count
 
     def split_hash(self, group: str | None) -> int:
         """Images of one group share a hash, and so a split."""
@@ -116,12 +126,29 @@ class Sample:
     entry: Entry
     image: bytes
     extent: tuple[int, int] | None = None  # The image's offset and size in an uncompressed shard.
-    unused_text: str | None = None  # The extension of a text file with other captions.
+
+
+def cleaning_note(where: str, action: str, count: int, reason: str) -> Problem:
+    """A count of the texts that were "cleaned" or "left out"."""
+    return Problem(where, f"{action} {count:,} texts: {reason}")
+
+
+def is_rejection(problem: Problem) -> bool:
+    return not _NOTE.fullmatch(problem.cause)
+
+
+def cleaning_summary(problems: Iterable[Problem]) -> list[str]:
+    """The notes among `problems`, summed into a line for each kind."""
+    counts = Counter[tuple[str, str]]()
+    for note in filter(None, (_NOTE.fullmatch(problem.cause) for problem in problems)):
+        counts[note[1], note[3]] += int(note[2].replace(",", ""))
+    return [f"{action} {count:,} texts: {reason}." for (action, reason), count in counts.items()]
 
 
 def warn_problems(problems: list[Problem], warnings: Iterable[str] = ()) -> None:
-    for warning in warnings:
+    for warning in (*cleaning_summary(problems), *warnings):
         say(f"Warning: {warning}")
+    problems = list(filter(is_rejection, problems))
     if problems:
         items = "item" if len(problems) == 1 else "items"
         lines = [f"Warning: {len(problems):,} unusable {items} left out:"]
@@ -146,12 +173,47 @@ def split_from_folder(path: str) -> str | None:
     return next(filter(None, map(parse_split, reversed(bare.split("/")))), None)
 
 
+def stated_split(value: object) -> str | None:
+    """The split that a field's value means, such as qual_dev, test-std, testA or eval."""
+    if split := parse_split(value):
+        return split
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", str(value)[:100])
+    named = {parse_split(word) or _OTHER_SPLIT_NAMES.get(word.lower()) for word in words} - {None}
+    if named == {"val", "test"}:  # As COCO's test-dev is.
+        return "test"
+    return named.pop() if len(named) == 1 and len(words) <= 3 else None
+
+
 def split_field(value: object) -> str | None:
     if value is None or value == "":
         return None
-    if (split := parse_split(value)) is None:
-        raise BadSample(f"its split is {value!r}, not train, val or test")
+    if (split := stated_split(value)) is None:
+        cause = f"its split is {value!r}, not train, val or test"
+        if difflib.get_close_matches(str(value)[:100], SPLITS, cutoff=0.75):  # A slip, like tset.
+            raise BadSample(cause)
+        raise Ambiguous(
+            f"{cause}. Rename it, name another field with "
+            "--split-column, or leave such images out with --set data.max_rejected=SHARE"
+        )
     return split
+
+
+def split_in(fields: dict[str, Any], name: str | None, search: bool) -> str | None:
+    """The split in the field `name`. Without that field, `search` tries such as `subset`."""
+    if name in fields or not search:
+        return split_field(fields.get(name or ""))
+    for other, value in fields.items():
+        if isinstance(value, str) and _is_split_field(other) and (split := stated_split(value)):
+            return split
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_split_field(name: str) -> bool:
+    """Not `label` or `category`, in which a train is a vehicle."""
+    return bool(
+        re.search(r"split|(?<![a-z])(sub|data)?set$|partition|fold$|phase|stage", name, re.I)
+    )
 
 
 def id_field(fields: object, name: str = "image_id") -> int | str:
@@ -185,31 +247,21 @@ def with_words(captions: Iterable[str]) -> list[str]:
     return [text for text in captions if "a" <= text[:1].lower() <= "z" or normalise(text)]
 
 
-def flag_of(record: dict[str, Any]) -> str | None:
-    """The field that marks this record as rejected, if there is one."""
-    for key, value in record.items():
-        bad = _bad_values(key)
-        if bad and isinstance(value, str | int | float) and bad.fullmatch(str(value).strip()):
-            return key
-    return None
-
-
-def is_flag(key: object) -> bool:
-    return _bad_values(key) is not None
-
-
-@functools.lru_cache(maxsize=4096)
-def _bad_values(key: object) -> re.Pattern[str] | None:
-    name = str(key).strip().lower()
-    for names, values in _FLAGS.items():
-        if re.fullmatch(names, name):
-            return re.compile(values, re.IGNORECASE)
-    return None
-
-
 def lacks_level(entry: Entry, level: str) -> bool:
     """A sample can carry sentences and paragraphs, and a model learns one of these two levels."""
     return not (entry.paragraphs if level == "paragraph" else entry.captions)
+
+
+def check_level(lacking: int, images: int, level: str, config: DataConfig) -> None:
+    """Stop if only some images have texts of that level, as a model would learn a mixture."""
+    others = "captions" if level == "paragraph" else "paragraphs' sentences"
+    if 0 < lacking < images and not config.mix_levels:
+        raise RaycapError(
+            f"{lacking:,} of {images:,} images have no {level}, which model.level asks for. "
+            f"Add theirs, or use their {others} with --set data.mix_levels=true."
+        )
+    if lacking:
+        say(f"data: {lacking:,} images have no {level}, so their {others} serve")
 
 
 def texts_at(entry: Entry, level: str) -> list[str]:

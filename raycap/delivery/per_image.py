@@ -6,7 +6,7 @@ from typing import NamedTuple
 from raycap.data import metadata
 from raycap.data.images import has_image_extension
 from raycap.data.metadata import PhotoCaption
-from raycap.data.readers.sidecars import pair_up, stem_of
+from raycap.data.readers.pairing import pair_up, stem_of
 from raycap.data.samples import BadSample
 from raycap.delivery.output import (
     Line,
@@ -81,11 +81,15 @@ class Sidecars(Output):
         assert image.file
         if self._kind == "xmp":
             return bool(_embedded_caption(image).text)
-        return "caption" in self._folder(image.file.parent).sidecars.get(image.file, {})
+        return bool(self._sidecar(image.file, "caption"))
+
+    def _sidecar(self, file: Location, kind: str) -> Location | None:
+        found = self._folder(file.parent).sidecars.get(file, {})
+        return found.get(f"{file.name.rpartition('.')[2].lower()}.{kind}") or found.get(kind)
 
     def _existing(self, file: Location) -> Location | None:
         if has_image_extension(file.name):
-            return self._folder(file.parent).sidecars.get(file, {}).get(self._kind)
+            return self._sidecar(file, self._kind)
         sidecar = Location(f"{file}.{self._kind}")
         return sidecar if sidecar.exists() else None
 

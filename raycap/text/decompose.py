@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from raycap.text.keyword_lists import cut_between_keywords, may_hold_list
 from raycap.text.lexicon import ACTOR, ACTORS, AMOUNTS, ARTICLES, NEVER_HEADS, WORN
 from raycap.text.tokens import tokenize
 
@@ -99,8 +100,16 @@ class Parser:
 
     def parse(self, captions: Sequence[str]) -> list[Decomposition]:
         """One decomposition per caption, whose `words()` are the normalised caption."""
-        chunked = self.chunk_all(list(map(tokenize, captions)))
-        return [decompose(words, phrases, self.english) for words, phrases in chunked]
+        tokenized = list(map(tokenize, captions))
+        parses = []
+        for caption, tokens, chunks in zip(
+            captions, tokenized, self.chunk_all(tokenized), strict=True
+        ):
+            words, phrases = chunks
+            if may_hold_list(caption):
+                phrases = cut_between_keywords(tokens, phrases)
+            parses.append(decompose(words, phrases, self.english))
+        return parses
 
 
 def decompose(words: Sequence[str], phrases: Iterable[Span], english: bool = True) -> Decomposition:

@@ -120,6 +120,11 @@ class WordRoles:
         return cls({word: [sum(x), 0] for word, x in words.items()} if flat else words, english)
 
 
+def is_mostly_attribute(word: str) -> bool:
+    """Whether English captions use it mostly before a noun, as they do an adjective."""
+    return _attribute_shares().get(word, 0) > 0.5
+
+
 def _all_words(counts: Counts) -> Counter[str]:
     return Counter(counts["skeleton"]) + Counter(counts["attributes"])
 

@@ -86,10 +86,6 @@ def test_masks_are_no_uncaptioned_images(tmp_path, texts):
     assert [problem.where.rpartition("/")[2] for problem in table.problems] == ["c_mask.jpg"]
 
 
-def test_two_images_with_one_text_are_told_of(tmp_path):
-    assert warned(read(tmp_path, {"a.jpg": None, "a.png": None, "a.txt": "words"}), "share a.txt")
-
-
 def test_an_id_finds_the_image_and_not_its_mask(tmp_path):
     table = read(tmp_path, each("rgb/{}.jpg") | each("masks/{}.png") | {"c.csv": rows(*STEMS)})
     assert files_of(table, tmp_path) == list(each("rgb/{}.jpg"))

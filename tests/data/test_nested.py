@@ -279,11 +279,11 @@ def test_a_bad_cell_in_parquet_costs_its_row(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["<start> {} <end>", "startseq {} endseq", "{} &amp; more"])
-def test_markup_in_captions_is_told_of(tmp_path, form):
+def test_markup_in_captions_is_cleaned_and_counted(tmp_path, form):
     def warnings(form):
         rows = [{"image": name, "caption": form.format(text)} for name, text in TEXTS.items()]
         data = write_files(tmp_path, PHOTOS | {"c.jsonl": lines(rows)})
         return " ".join(inspect_dataset(str(data), DataConfig()).summary()["warnings"])
 
-    assert "100% of the captions hold markup" in warnings(form)
-    assert "markup" not in warnings("{} R&D; 1 < 2 > 0")
+    assert "cleaned 2 texts" in warnings(form)
+    assert "cleaned" not in warnings("{} R&D; 1 < 2 > 0")

@@ -86,4 +86,4 @@ def test_folders_give_splits_and_links_cannot_lead_out(tmp_path):
 def test_iptc_may_be_in_a_code_page(tmp_path, text, codec, stated):
     write(tmp_path, {"1.jpg": photo(iptc={120: text.encode(codec)})})
     captions, table = read(tmp_path, encoding=stated)
-    assert captions == {"1.jpg": text} and len(table.warnings) == (not stated)
+    assert captions == {"1.jpg": text} and not table.warnings

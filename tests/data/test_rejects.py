@@ -3,8 +3,7 @@ import json
 import pytest
 
 from raycap.data.rejects import ReadStats, save_rejects_to
-from raycap.data.samples import Problem
-from raycap.data.shards.shard import NO_WORDS
+from raycap.data.samples import NO_WORDS, Problem
 from raycap.data.shards.shard_set import drop_damaged_shards, find_shards
 from raycap.errors import RaycapError
 from raycap.storage import Location

@@ -167,7 +167,7 @@ def test_no_image_is_lost_unreported(tmp_path):
 
 def test_the_caption_among_several_texts_is_named(tmp_path):
     names = ["1.de.txt", "1.en.txt", "1.jpg"]
-    assert outline(tmp_path, names) == ["has .de.txt "]
+    assert outline(tmp_path, names) == ["has differen"]
     assert outline(tmp_path, names, caption_fields=("en.txt",)) == [("1.jpg", "1.en.txt")]
 
 
@@ -178,7 +178,9 @@ def test_a_json_field_is_found_or_named(tmp_path):
     plain, named = (open_source(str(tar), config).shards[0] for config in configs)
     entries = [next(read_shard(shard)).entry for shard in (plain, named)]
     assert [(e.captions, e.split) for e in entries] == [(["found"], None), (["named"], "val")]
-    assert named.identity() != plain.identity() == Shard(Location.of(tar)).identity()
+    assert named.identity() != plain.identity() != Shard(Location.of(tar)).identity()
+    as_stored = open_source(str(tar), DataConfig(clean=False)).shards[0]
+    assert as_stored.identity() == Shard(Location.of(tar)).identity()
 
 
 def test_a_shards_identity_is_as_stored_caches_have_it():
@@ -269,7 +271,9 @@ def test_a_split_field_outranks_such_folders(tmp_path):
 
 
 def test_without_split_folders_shards_keep_their_identities(tmp_path):
-    found = open_source(data := year_folders(tmp_path, {}), DataConfig(split_folders=False))
+    found = open_source(
+        data := year_folders(tmp_path, {}), DataConfig(split_folders=False, clean=False)
+    )
     assert found.shards == [Shard(file) for file in Location(data).files()]
     assert found.shards == find_shards(data).shards, "caption-shards names its files by them"
 

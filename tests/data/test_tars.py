@@ -134,7 +134,7 @@ def test_large_members_that_are_of_no_use_are_not_held():
     tracemalloc.start()
     members, (_, peak) = read(content, max_member_size), tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert members == [("a.txt", b"", None, True)] and peak < size / 2
+    assert members == [(name, b"", None, True) for name in ("a.txt", "a.pkl")] and peak < size / 2
 
 
 @pytest.mark.parametrize("packer", PACKERS)
@@ -254,17 +254,6 @@ def test_a_sparse_file_in_pax_form_is_not_taken_for_its_packed_content():
     pax = {"GNU.sparse.major": "1", "GNU.sparse.name": "a.jpg"}
     content = written([("GNUSparseFile.0/a.jpg", b"1\n0\n4\n")], **pax)
     assert read(content) == [("a.jpg", b"", None, False)]
-
-
-def test_a_name_of_many_roles_is_matched_without_backtracking():
-    """Where the user's column is also a usual role, each repeat could double the time."""
-    members = [
-        ("a.jpg", b"x"),
-        ("a.caption.txt", b"a dog"),
-        (f"a{'.caption' * 99}.no.good.txt", b""),
-    ]
-    sample, problem = read_shard(Shard(Stream(written(members)), caption_fields=("caption.txt",)))
-    assert sample.entry.captions == ["a dog"] and "has no image" in problem.cause
 
 
 def test_a_file_name_that_is_no_unicode_is_refused_without_captions_too():

@@ -6,11 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 from raycap.cli import app
-from raycap.cli.inspect import inspect_dataset
 from raycap.config import DataConfig
 from raycap.data.readers import open_source
 from raycap.errors import RaycapError
-from tests.data.test_shards import outline
 from tests.data.test_tables import as_parquet, captions, read, splits
 from tests.datasets import image_bytes, plain_samples, write_files, write_tar
 
@@ -132,32 +130,6 @@ def test_two_stray_quotes_swallow_no_rows(tmp_path, ending, order):
     table = read(tmp_path, PHOTOS | {"c.csv": "\n".join(",".join(row[::order]) for row in cells)})
     assert list(captions(table).values()) == [[text] for text in texts]
     assert warned(table, "c.csv:2: a quote runs over")
-
-
-def test_dotted_keys_keep_their_own_parts(tmp_path):
-    names = ["cat.jpg", "cat.sleeping.jpg", "cat.txt", "st.john.jpg", "st.paul.txt"]
-    expected = [("cat.jpg", "cat.txt"), "has no capti", "has no capti", "has no image"]
-    assert outline(tmp_path, names) == expected
-    names = ["1.blip.txt", "1.jpg"]
-    assert outline(tmp_path, names) == ["has no image", "has no capti"]
-    assert outline(tmp_path, names, caption_fields=("blip.txt",)) == [("1.jpg", "1.blip.txt")]
-
-
-@pytest.mark.parametrize("first_unused", [0, 9])
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(("winner", "loser"), [("json", "txt"), ("txt", "caption")])
-def test_unused_captions_are_warned_of_once(tmp_path, winner, loser, packed, first_unused):
-    files = {}
-    for n in range(11):
-        files[f"{n}.png"] = image_bytes((n, 0, 0))
-        files[f"{n}.{winner}"] = b'{"caption": "a dog"}' if winner == "json" else b"a dog"
-        files[f"{n}.{loser}"] = b"a dog\n" if n < first_unused else b"a cat"
-    write_tar(tmp_path / "0.tar", files.items()) if packed else write_files(tmp_path, files)
-    found = inspect_dataset(str(tmp_path), DataConfig())
-    assert {text for entry in found.entries for text in entry.captions} == {"a dog"}
-    assert warned(found, f"--caption-column {loser}")
-    named = inspect_dataset(str(tmp_path), DataConfig(caption_column=[loser]))
-    assert ["a cat"] in [entry.captions for entry in named.entries] and not named.warnings
 
 
 def test_another_tables_repeated_columns_do_no_harm(tmp_path):

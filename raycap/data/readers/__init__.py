@@ -16,8 +16,8 @@ from raycap.data.readers.image_files import ImageFiles
 from raycap.data.readers.locate import locate_images
 from raycap.data.readers.streaming import image_digest, with_embedded
 from raycap.data.readers.table import CaptionTable
-from raycap.data.samples import DRAFT, Record, with_words
-from raycap.data.shards.shard_set import ENDINGS, ShardSet, detect_shards, unused_warnings
+from raycap.data.samples import DRAFT, Ambiguity, Record, with_words
+from raycap.data.shards.shard_set import ENDINGS, ShardSet, check_first_samples, detect_shards
 from raycap.errors import RaycapError
 from raycap.storage import Location, thread_map
 
@@ -32,8 +32,7 @@ def open_source(data: str, config: DataConfig, quick: bool = False) -> ShardSet 
     source = _detect_source(listing, images, config, quick)
     if isinstance(source, ShardSet):
         stated = {shard.split for shard in source.shards}
-        if source.shards:
-            source.warnings += unused_warnings(source.shards[0])
+        check_first_samples(source, listing, config)
     else:
         _require_records(source, "has no usable row", "")
         advice = " Name their folder with --images."
@@ -69,7 +68,7 @@ def _detect_source(
     if not found:
         table = read_captions(listing, images, config, quick)
         assert table
-        return table
+        return _settled(table, config)
     # Prefer captioned images to tars beside them, which are usually their download or old shards.
     is_foreign = listing.is_folder and not config.format and not found.shards[0].sha256
     loose = is_foreign and any(has_image_extension(file.name) for file in listing.files)
@@ -85,6 +84,17 @@ def _detect_source(
         f"Read {table.file.name} and its images, and not the tar files in the same folder, "
         f"such as {found.shards[0].location}. To use those, name them."
     )
+    return _settled(table, config)
+
+
+def _settled(table: CaptionTable, config: DataConfig) -> CaptionTable:
+    """Stop if a row needs a flag, and otherwise tell of what was cleaned."""
+    unclear = [problem for problem in table.problems if isinstance(problem, Ambiguity)]
+    if unclear and config.max_rejected is None:
+        more = f" It is the first of {len(unclear):,}." if len(unclear) > 1 else ""
+        start = "" if table.records else f"{table.file}: has no usable row. "
+        raise RaycapError(f"{start}{unclear[0].where}: {unclear[0].cause}.{more}")
+    table.warnings += table.cleaner.summary()
     return table
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from raycap.config import DataConfig
+from raycap.data.cleaning import Cleaner
 from raycap.data.image_names import is_image_name
 from raycap.data.images import has_image_extension
 from raycap.data.nested import steps_of
@@ -118,7 +119,9 @@ def read_delimited(file: Location, text: str, config: DataConfig) -> CaptionTabl
         is_exact = columns.match_header(names, config) is MatchLevel.EXACT
         error = RaycapError if is_exact else NotCaptions
         raise error(f"{file}: has two columns called '{repeated[0]}'. Rename one.")
-    table = CaptionTable(file, "TSV table" if header.delimiter == "\t" else "CSV table")
+    table = CaptionTable(
+        file, "TSV table" if header.delimiter == "\t" else "CSV table", cleaner=Cleaner.of(config)
+    )
     rows = _nonempty_rows(text, header)
     first_cells = rows[0].cells if rows else None
     if header.numbered and not any(map(is_image_name, first_cells or ())):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from raycap.config import DataConfig
 from raycap.data.image_names import loose_id
 from raycap.data.listing import Listing
-from raycap.data.readers import json_tables, published, sidecars
+from raycap.data.readers import json_tables, pairing, published, sidecars
 from raycap.data.readers.delimited import find_header, has_header, read_delimited
 from raycap.data.readers.image_files import ImageFiles, is_zip
 from raycap.data.readers.parquet import PARQUET_MAGIC, read_parquet, restore_image_names
@@ -23,7 +23,7 @@ from raycap.data.readers.table import (
     is_folder_metadata,
     merge_tables,
 )
-from raycap.data.samples import split_from_name
+from raycap.data.samples import Ambiguity, split_from_name
 from raycap.errors import RaycapError
 from raycap.plaintext import decode
 from raycap.storage import Location
@@ -76,7 +76,7 @@ def read_captions(
         table = _CaptionFinder(listing, images, config, quick).table(exact_only)
     else:
         table = merge_tables([read_file(file, config, quick) for file in listing.files], listing)
-        table.warnings += listing.gap_warnings()
+        table.warnings += listing.check_complete(config.max_rejected)
     if table:
         restore_image_names(table)
     return table
@@ -84,9 +84,7 @@ def read_captions(
 
 def read_file(file: Location, config: DataConfig, quick: bool = False) -> CaptionTable:
     """With `quick`, read only the beginning of a long file, unless it is one JSON document."""
-    table = _read_file(file, config, quick)
-    table.warn_of_left_out()
-    return table
+    return _read_file(file, config, quick)
 
 
 def _read_file(file: Location, config: DataConfig, quick: bool) -> CaptionTable:
@@ -114,7 +112,6 @@ def _read_file(file: Location, config: DataConfig, quick: bool) -> CaptionTable:
         return _read_file(file, config, quick=False)
     table = _read_text(file, text.rpartition("\n")[0] if is_partial else text, kind, config)
     table.is_partial = is_partial
-    table.warn_of_guess(decoded, file.name)
     return table
 
 
@@ -145,7 +142,7 @@ def _read_text(file: Location, text: str, kind: str | None, config: DataConfig) 
     if kind == "jsonl":
         return json_tables.read_json_lines(file, text, config)
     if kind == "flickr":
-        return published.read_flickr(file, text, config.encoding)
+        return published.read_flickr(file, text, config)
     try:
         content = json.loads(text, object_pairs_hook=json_tables.keep_repeats)
     except (ValueError, RecursionError) as error:
@@ -166,7 +163,7 @@ class _CaptionFinder:
     ) -> None:
         self.listing, self.images, self.config, self.quick = listing, images, config, quick
         self.visible = listing.visible()
-        self.pairs = sidecars.pair_up(self.visible)
+        self.pairs = pairing.pair_up(self.visible)
         self.paired = [files for files in self.pairs.values() if files]
         taken = set()
         if len(self.paired) > 1:  # A lone dataset.json beside dataset.png may be a caption file.
@@ -193,7 +190,10 @@ class _CaptionFinder:
         beside = None
         if self.paired and not self.config.format:
             beside = sidecars.read_text_files(self.listing, self.listing, self.pairs, self.config)
-        if beside and 2 * len(beside.records) > len(sidecars.without_masks(self.pairs)):
+        unclear_rows = beside and sum(isinstance(x, Ambiguity) for x in beside.problems)
+        if beside and 2 * (len(beside.records) + (unclear_rows or 0)) > len(
+            pairing.without_masks(self.pairs)
+        ):
             beside.warnings += self._unread_warnings(set())
             return beside
         if found := self._find(_ENDINGS, MatchLevel.LIKELY):
@@ -230,7 +230,7 @@ class _CaptionFinder:
         """Whether all the files that might be tables are named after images."""
         if len(self.files) < 2 or self.config.format:
             return False
-        stems = {sidecars.stem_of(image) for image in self.pairs}
+        stems = {pairing.stem_of(image) for image in self.pairs}
         return all(
             file.name.lower().endswith(".json") and file.name[:-5] in stems for file in self.files
         )
@@ -240,8 +240,8 @@ class _CaptionFinder:
         if not (listing := self.images.listing):
             return None
         images = self.images.loose or list(self.images.zipped)
-        pairs = sidecars.pair_apart(images, listing.root, self.visible, self.config)
-        if 2 * sum(map(bool, pairs.values())) <= len(sidecars.without_masks(pairs)):
+        pairs = pairing.pair_apart(images, listing.root, self.visible, self.config)
+        if 2 * sum(map(bool, pairs.values())) <= len(pairing.without_masks(pairs)):
             return None
         table = sidecars.read_text_files(self.listing, listing, pairs, self.config)
         # Such files may also be an object detector's labels, which are numbers.

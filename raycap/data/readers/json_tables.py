@@ -13,6 +13,7 @@ from typing import Any
 
 from raycap.config import DataConfig
 from raycap.data import nested
+from raycap.data.cleaning import Cleaner
 from raycap.data.image_names import is_image_name
 from raycap.data.readers import columns
 from raycap.data.readers.columns import Row, mostly
@@ -75,7 +76,7 @@ def is_json_lines(text: str, config: DataConfig) -> bool:
 
 
 def read_json_lines(file: Location, text: str, config: DataConfig) -> CaptionTable:
-    table = CaptionTable(file, "JSON Lines")
+    table = CaptionTable(file, "JSON Lines", cleaner=Cleaner.of(config))
     first = first_lines(text, columns.SAMPLE_ROWS)
     reader = RowReader(table, columns.choose_columns(table, _objects(first), config), config)
     for number, line in table.counted(numbered_lines(text)):
@@ -86,7 +87,9 @@ def read_json_lines(file: Location, text: str, config: DataConfig) -> CaptionTab
 
 def read_json(file: Location, content: Any, config: DataConfig) -> CaptionTable:
     found = _find_rows(file, content, config)
-    table = CaptionTable(file, "JSON table", match=found.match, warnings=found.warnings)
+    table = CaptionTable(
+        file, "JSON table", match=found.match, warnings=found.warnings, cleaner=Cleaner.of(config)
+    )
     if not (sample := found.sample()):
         raise NotCaptions(f"{file}: holds no list of rows, and no captions of a known format.")
     reader = RowReader(table, columns.choose_columns(table, sample, found.config), config)

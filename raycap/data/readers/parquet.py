@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from raycap.config import DataConfig
 from raycap.data.chats import is_chat
+from raycap.data.cleaning import Cleaner
 from raycap.data.image_names import is_mask_name
 from raycap.data.images import EXTENSIONS
 from raycap.data.nested import select
@@ -50,7 +51,7 @@ class EmbeddedImage:
 
 
 def read_parquet(file: Location, config: DataConfig, limit: int | None = None) -> CaptionTable:
-    table = CaptionTable(file, "Parquet table", match=MatchLevel.LIKELY)
+    table = CaptionTable(file, "Parquet table", match=MatchLevel.LIKELY, cleaner=Cleaner.of(config))
     rows = _rows(file)
     start = list(itertools.islice(rows, _BATCH_ROWS))
     sample = [row for row in start if isinstance(row, dict)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from raycap.config import DataConfig
 from raycap.data import nested
+from raycap.data.cleaning import Cleaner
 from raycap.data.image_names import is_image_name
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing
@@ -29,6 +30,7 @@ from raycap.data.samples import (
     split_field,
 )
 from raycap.errors import RaycapError
+from raycap.plaintext import decode_text
 from raycap.storage import Location
 
 _FLICKR_LINE = re.compile(r"\s*+([^\t]+?)#\d+\s*\t(.*)")
@@ -83,13 +85,13 @@ def coco_rows(content: dict[str, Any]) -> list[Any]:
 
 
 def read_coco(file: Location, content: dict[str, Any], config: DataConfig) -> CaptionTable:
-    table = CaptionTable(file, "COCO captions")
+    table = CaptionTable(file, "COCO captions", cleaner=Cleaner.of(config))
     images = _coco_images(content.get("images"))
     captioned = set()
     for index, annotation in table.counted(enumerate(content["annotations"])):
         with table.row(where := f"{file}: annotations[{index}]"):
             captioned.add(str(id_field(annotation)))
-            if not (config.skip_flagged and table.leave_out_if_flagged(annotation)):
+            if not table.cleaner.is_flagged(annotation):
                 table.add(
                     _coco_entry(annotation | {"image_id": id_field(annotation)}, images), where
                 )
@@ -154,12 +156,12 @@ def _has_sentences(image: dict[str, Any]) -> bool:
 
 
 def read_karpathy(file: Location, content: dict[str, Any], config: DataConfig) -> CaptionTable:
-    table = CaptionTable(file, "Karpathy split")
+    table = CaptionTable(file, "Karpathy split", cleaner=Cleaner.of(config))
     for index, image in table.counted(enumerate(content["images"])):
         with table.row(where := f"{file}: images[{index}]"):
             lines = image.get("sentences") if isinstance(image, dict) else None
             if config.skip_flagged and lines and isinstance(lines, list):
-                image["sentences"] = [x for x in lines if not table.leave_out_if_flagged(x)]
+                image["sentences"] = [x for x in lines if not table.cleaner.is_flagged(x)]
                 if not image["sentences"]:
                     continue
             table.add(_karpathy_entry(image), where)
@@ -184,7 +186,7 @@ def is_stanford(content: Any, config: DataConfig) -> bool:
 
 
 def read_stanford(file: Location, content: list[Any], config: DataConfig) -> CaptionTable:
-    table = CaptionTable(file, "Stanford paragraphs")
+    table = CaptionTable(file, "Stanford paragraphs", cleaner=Cleaner.of(config))
     splits = _stanford_splits(file.parent)
     for index, row in enumerate(content):
         with table.row(where := f"{file}: entry {index}"):
@@ -234,7 +236,7 @@ def _starts_with_id(line: str) -> bool:
     return is_image_name(match[1]) or bool(re.search(r"\d", match[1]))
 
 
-def read_flickr(file: Location, text: str, encoding: str | None) -> CaptionTable:
+def read_flickr(file: Location, text: str, config: DataConfig) -> CaptionTable:
     if is_flickr(text, loosely=False):
         level = MatchLevel.EXACT
     elif any(map(_RESAVED_LINE.match, text[:4096].lstrip().split("\n")[:10])):
@@ -242,8 +244,13 @@ def read_flickr(file: Location, text: str, encoding: str | None) -> CaptionTable
     else:
         level = MatchLevel.INFERRED
     is_plain = level is MatchLevel.INFERRED
-    table = CaptionTable(file, "ids and captions" if is_plain else "Flickr token file", match=level)
-    splits = _flickr_splits(file.parent, table, encoding)
+    table = CaptionTable(
+        file,
+        "ids and captions" if is_plain else "Flickr token file",
+        match=level,
+        cleaner=Cleaner.of(config),
+    )
+    splits = _flickr_splits(file.parent, table, config.encoding)
     parse = _parse_plain_line if is_plain else _parse_flickr_line
     first = first_lines(text, 10)
     if is_plain and mostly(first, _name_and_text):
@@ -303,7 +310,7 @@ def _flickr_splits(folder: Location, table: CaptionTable, encoding: str | None) 
     splits: dict[str, str] = {}
     for file in folder.children() if folder.is_dir() else ():
         if match := _FLICKR_SPLIT_LIST.fullmatch(file.name):
-            for number, line in numbered_lines(table.read_text(file, encoding)):
+            for number, line in numbered_lines(decode_text(file.read_bytes(), file, encoding)):
                 list_once(splits, line.strip(), str(parse_split(match[1])), f"{file}:{number}")
     return splits
 
@@ -321,9 +328,9 @@ def read_fscoco(place: Location, root: Location, config: DataConfig) -> CaptionT
     """FS-COCO has `raster_sketches/<drawer>/<id>.jpg`, and `text/<drawer>/<id>.txt` for each."""
     lists = [root / name for name in _FSCOCO_TEST_LISTS if (root / name).is_file()]
     chosen = next(iter(lists), None) if place == root else place
-    table = CaptionTable(root, "FS-COCO")
+    table = CaptionTable(root, "FS-COCO", cleaner=Cleaner.of(config))
     texts = _by_drawer_and_id(root / "text")
-    ids = table.read_text(chosen, config.encoding) if chosen else ""
+    ids = decode_text(chosen.read_bytes(), chosen, config.encoding) if chosen else ""
     held_out = {line.strip() for _, line in numbered_lines(ids)}
     sketches = _by_drawer_and_id(root / "raster_sketches")
     link_guard = LinkGuard.around(root, [*texts.values(), *sketches.values()], config.follow_links)
@@ -333,7 +340,7 @@ def read_fscoco(place: Location, root: Location, config: DataConfig) -> CaptionT
                 raise BadSample("has no .txt file under text/")
             link_guard.check(file)
             try:
-                caption = " ".join(table.read_text(file, config.encoding).split())
+                caption = " ".join(decode_text(file.read_bytes(), file, config.encoding).split())
             except RaycapError as error:
                 raise BadSample(str(error)) from error
             split = None

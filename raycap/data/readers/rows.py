@@ -61,14 +61,14 @@ class RowReader:
         if (names := tuple(row)) != self._names:
             self._names, self._keys = names, {column_key(name): name for name in names}
         fields = dict(row)
-        left_out = self.table.left_out.total()
+        left_out = self.table.cleaner.counts.total()
         if not (cell := self._take(row, fields, self.columns.image)):
             raise BadSample(_missing_cause(self.columns.image))
         name = _file_name(cell)
         cells = [one for names in self._groups for one in self._take(row, fields, names, True)]
         paragraphs = self._take(row, fields, PARAGRAPH_COLUMNS)
         captions = [text for one in cells for text in self._texts(nested.parsed(one))]
-        if not (captions or paragraphs) and self.table.left_out.total() > left_out:
+        if not (captions or paragraphs) and self.table.cleaner.counts.total() > left_out:
             return None
         if not (cells or paragraphs):
             others = () if self.columns.all_captions else PARAGRAPH_COLUMNS
@@ -113,14 +113,14 @@ class RowReader:
             cell, others = chats.answers(cell)
             if not cell:
                 raise BadSample("its chat has no answer")
-            self.table.left_out[_FOLLOW_UPS] += others
+            self.table.cleaner.counts[_FOLLOW_UPS] += others
         items = cell if isinstance(cell, list) else [cell]
         kept = [item for item in items if not self._is_flagged(item)]
         texts = [chats.text_of(item) if chats.role_of(item) else unwrap(item) for item in kept]
         return caption_list(texts if isinstance(cell, list) or not texts else texts[0])
 
     def _is_flagged(self, record: Any) -> bool:
-        return self.skip_flagged and self.table.leave_out_if_flagged(record)
+        return self.table.cleaner.is_flagged(record)
 
 
 def _missing_cause(names: tuple[str, ...]) -> str:

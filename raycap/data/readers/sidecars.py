@@ -1,82 +1,63 @@
-"""Images that each come with their own caption: in a text file, an .xmp file or their metadata.
-
-A text file has its image's name, and lies beside it or in a parallel folder.
-"""
+"""Images that each come with their own caption: in a text file, an .xmp file or their metadata."""
 
 import itertools
-import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import TypeVar
 
 from raycap.config import DataConfig
 from raycap.data import metadata
-from raycap.data.image_names import is_mask_name, masked_stem
-from raycap.data.images import has_image_extension
+from raycap.data.cleaning import Cleaner
 from raycap.data.listing import Listing, read_at_most
 from raycap.data.metadata import PhotoCaption
 from raycap.data.readers.image_files import LinkGuard
+from raycap.data.readers.pairing import Pairs, pair_up, without_masks
 from raycap.data.readers.table import CaptionTable
-from raycap.data.samples import BadSample, Entry, split_field, split_from_name
-from raycap.data.shards.members import (
-    MAX_TEXT_BYTES,
-    TEXT_EXTENSIONS,
-    describe,
-    find_unused_text,
-    unused_warning,
-)
-from raycap.data.shards.tars import Member
+from raycap.data.sample_files import MAX_TEXT_BYTES, Files, choose_image, describe
+from raycap.data.samples import Ambiguous, BadSample, Entry, split_in
 from raycap.errors import RaycapError
-from raycap.plaintext import NotText, Text, decode
+from raycap.plaintext import NotText, UnsureEncoding, decode_text, detect_encoding
 from raycap.progress import Progress
 from raycap.storage import Location, thread_map
 
+T = TypeVar("T")
 _NOT_CAPTIONS = ("readme", "license", "licence", "notes", "classes")
-_TEXTS_AT_ONCE = 1024
-_Texts = dict[str, tuple[Location, Text | None]]  # By extension. None if the file is too large.
-
-_PHOTOS_AT_ONCE = 256
-
-_Pairs = dict[Location, dict[str, Location]]  # Each image's text files, by extension.
-_Folders = dict[Location, dict[str, dict[str, Location]]]  # Text files by folder, stem, extension.
-_CAPTION_FOLDER = re.compile(r"caption|text|txt|descri", re.IGNORECASE)
-_MAX_RIVALS = 64
-_TEXT_FILES = (*TEXT_EXTENSIONS, "json")
+_FILES_AT_ONCE = 1024
+_MANY_PHOTOS = 3  # A text that is only in their EXIF, and the same in so many, is their camera's.
 
 
 def read_text_files(
-    listing: Listing, images: Listing, found: _Pairs, config: DataConfig
+    listing: Listing, images: Listing, found: Pairs, config: DataConfig
 ) -> CaptionTable:
     """`listing` has the text files, and `images` the images. They are mostly the same."""
-    table = CaptionTable(listing.root, "images with text files")
+    table = CaptionTable(listing.root, "images with text files", Cleaner.of(config))
     pairs = without_masks(found)
     splits = _folder_splits(images, list(pairs))
-    unused: list[str] = []
-    for image, texts in _loaded(pairs, listing.root, config):
+    apart = [file for x in pairs for file in pairs[x].values() if file.parent != x.parent]
+    link_guard = LinkGuard.around(listing.root, apart or list(pairs), config.follow_links)
+    loaded = _read_each(pairs, lambda image: _load(pairs[image], link_guard), "read captions")
+    to_utf8 = _transcoder(list(loaded.values()), listing.root, config.encoding)
+    sharers = _sharers(pairs)
+    for image in pairs:
         with table.row(where := str(image)):
-            if isinstance(texts, BadSample):
-                raise texts
-            parts = {}
-            for extension, (file, decoded) in texts.items():
-                content = decoded.text.encode(errors="surrogateescape") if decoded else b""
-                parts[extension] = Member(file.name, content, None, too_large=not decoded)
-                table.warn_of_guess(decoded or Text(""), file)
-            name = image.relative_to(images.root)
-            entry = describe(name, parts, _named_fields(config, pairs[image], image))
-            if config.skip_flagged and table.leave_out_if_flagged(entry.fields):
+            if image in sharers and not _is_chosen(image, sharers[image], config):
                 continue
-            entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
-            entry.file_name = name
-            entry.captions = [text.strip() for text in entry.captions]
-            stated = split_field(entry.fields.pop(config.split_column or "split", None))
-            entry.split = splits.get(image) or stated
-            looks_for_unused = not (unused or config.caption_column)
-            if looks_for_unused and (unused_text := find_unused_text(entry, parts)):
-                unused.append(unused_warning(where, unused_text))
-            table.add(entry, where)
+            if isinstance(contents := loaded.pop(image), BadSample):
+                raise contents
+            files = {x: text and to_utf8(text, pairs[image][x]) for x, text in contents.items()}
+            name = image.relative_to(images.root)
+            named = _named_fields(config, pairs[image], image)
+            if entry := describe(name, files, named, table.cleaner):
+                entry.image_id = name if entry.image_id == entry.file_name else entry.image_id
+                entry.file_name = name
+                entry.captions = [text.strip() for text in entry.captions]
+                column = config.split_column or "split"
+                stated = split_in(entry.fields, column, config.clean and not config.split_column)
+                entry.fields.pop(column, None)
+                entry.split = splits.get(image) or stated
+                table.add(entry, where)
     for file in _orphans(listing, pairs):
         table.note(file, "has no image of the same name")
-    table.warnings += unused + _shared_text_warnings(pairs)
-    table.warn_of_left_out()
     return table
 
 
@@ -85,6 +66,83 @@ def _folder_splits(listing: Listing, images: list[Location]) -> dict[Location, s
     splits = {image: split or listing.folder_split(image) for image, split in likely}
     # One folder called test is somebody's trial.
     return splits if len(set(splits.values())) > 1 else {}
+
+
+def _read_each(
+    pairs: Pairs, read: Callable[[Location], T], title: str
+) -> dict[Location, T | BadSample]:
+    def attempt(image: Location) -> T | BadSample:
+        try:
+            return read(image)
+        except BadSample as error:
+            return error.with_traceback(None)
+        except RaycapError as error:
+            if not image.is_local:
+                raise  # A failure of the remote store says nothing about the sample.
+            return BadSample(str(error).rstrip("."))
+
+    found: dict[Location, T | BadSample] = {}
+    rest = iter(pairs)
+    with Progress(title, len(pairs), "images") as progress:
+        while batch := list(itertools.islice(rest, _FILES_AT_ONCE)):
+            found |= zip(batch, thread_map(attempt, batch), strict=True)
+            progress.advance(len(batch))
+    return found
+
+
+def _load(files: dict[str, Location], link_guard: LinkGuard) -> Files:
+    if not files:
+        raise BadSample("has no .txt file of the same name")
+    for file in files.values():
+        link_guard.check(file)
+    return {name: read_at_most(file, MAX_TEXT_BYTES) for name, file in files.items()}
+
+
+def _transcoder(
+    loaded: list[Files | BadSample], folder: Location, stated: str | None
+) -> Callable[[bytes, Location], bytes]:
+    """One caption is too short to tell its code page, so those that have one are judged as one."""
+    contents = (x for files in loaded if isinstance(files, dict) for x in files.values() if x)
+    coded = list(filter(_is_in_code_page, contents))
+    pooled = None
+    if coded and not stated:
+        try:
+            pooled = detect_encoding(b"\n".join(coded), f"{folder}: one of its text files")
+        except UnsureEncoding:
+            raise
+        except NotText:
+            pass  # Each of them is then judged, and rejected, by itself.
+
+    def to_utf8(content: bytes, file: Location) -> bytes:
+        if not stated and b"\0" not in content and not _is_in_code_page(content):
+            return content
+        try:
+            encoding = stated or (pooled if b"\0" not in content else None)
+            return decode_text(content, file, encoding).encode(errors="surrogateescape")
+        except NotText as error:
+            kind = Ambiguous if isinstance(error, UnsureEncoding) else BadSample
+            raise kind(str(error).rstrip(".")) from error
+
+    return to_utf8
+
+
+def _is_in_code_page(content: bytes) -> bool:
+    is_utf8 = content.isascii() or content.decode(errors="ignore").encode() == content
+    return not (is_utf8 or b"\0" in content or content.startswith((b"\xff\xfe", b"\xfe\xff")))
+
+
+def _sharers(pairs: Pairs) -> dict[Location, list[Location]]:
+    """For each image that shares a text file, as 1.jpg and 1.png share 1.txt: all that do."""
+    owners = defaultdict(list)
+    for image, files in pairs.items():
+        for file in files.values():
+            owners[file].append(image)
+    return {image: group for group in owners.values() if len(group) > 1 for image in group}
+
+
+def _is_chosen(image: Location, sharers: list[Location], config: DataConfig) -> bool:
+    extensions = [one.name.rpartition(".")[2].lower() for one in sharers]
+    return sharers[extensions.index(choose_image(extensions, config.image_column))] == image
 
 
 def _named_fields(
@@ -98,46 +156,7 @@ def _named_fields(
     return tuple(name for name in config.caption_column if name.lower().strip("/") not in folders)
 
 
-def _loaded(
-    pairs: _Pairs, root: Location, config: DataConfig
-) -> Iterator[tuple[Location, _Texts | BadSample]]:
-    images = list(pairs)
-    texts_apart = [f for i in images for f in pairs[i].values() if f.parent != i.parent]
-    link_guard = LinkGuard.around(root, texts_apart or images, config.follow_links)
-    for start in range(0, len(images), _TEXTS_AT_ONCE):
-        batch = images[start : start + _TEXTS_AT_ONCE]
-        texts = thread_map(lambda image: _load(pairs[image], link_guard, config.encoding), batch)
-        yield from zip(batch, texts, strict=True)
-
-
-def _load(
-    files: dict[str, Location], link_guard: LinkGuard, encoding: str | None
-) -> _Texts | BadSample:
-    texts: _Texts = {}
-    try:
-        if not files:
-            raise BadSample("has no .txt file of the same name")
-        for extension, file in files.items():
-            link_guard.check(file)
-            content = read_at_most(file, MAX_TEXT_BYTES)
-            texts[extension] = file, None if content is None else decode(content, file, encoding)
-    except (BadSample, RaycapError) as error:
-        if isinstance(error, RaycapError) and not isinstance(error, NotText) and not file.is_local:
-            raise  # A failure of the remote store says nothing about the sample.
-        return BadSample(str(error).rstrip("."))
-    return texts
-
-
-def _shared_text_warnings(pairs: _Pairs) -> list[str]:
-    owners: dict[Location, Location] = {}
-    for image, texts in pairs.items():
-        for file in texts.values():
-            if (other := owners.setdefault(file, image)) != image:
-                return [f"{other} and {image.name} share {file.name}. If one is a mask, move it."]
-    return []
-
-
-def _orphans(listing: Listing, pairs: _Pairs) -> list[Location]:
+def _orphans(listing: Listing, pairs: Pairs) -> list[Location]:
     used = {file for files in pairs.values() for file in files.values()}
     folders = {file.parent for file in used}
     return [
@@ -149,10 +168,18 @@ def _orphans(listing: Listing, pairs: _Pairs) -> list[Location]:
 
 
 def read_photo_metadata(listing: Listing, config: DataConfig) -> CaptionTable:
-    table = CaptionTable(listing.root, "photos with captions in their metadata")
-    found = _photo_captions(listing, config)
-    captioned = {image for image, x in found.items() if isinstance(x, PhotoCaption) and x.text}
-    images = list(without_masks({x: {"xmp": x} if x in captioned else {} for x in found}))
+    table = CaptionTable(listing.root, "photos with captions in their metadata", Cleaner.of(config))
+    pairs = pair_up(listing.visible(), ("xmp",))
+    link_guard = LinkGuard.around(listing.root, list(pairs), config.follow_links)
+    found = _read_each(
+        pairs, lambda x: _caption_of(x, pairs[x], link_guard, config), "read metadata"
+    )
+    captions = {image: x for image, x in found.items() if isinstance(x, PhotoCaption) and x.text}
+    uses = Counter(caption.text for caption in captions.values() if caption.may_be_preset)
+    # What one photo's few bytes did not decide, all of them together may.
+    undecided = {x.uri: one.text.encode(errors="surrogateescape") for x, one in captions.items()}
+    to_utf8 = _transcoder([dict(undecided)], listing.root, config.encoding)
+    images = list(without_masks({x: {"xmp": x} if x in captions else {} for x in found}))
     splits = _folder_splits(listing, images)
     for image in images:
         with table.row(where := str(image)):
@@ -160,159 +187,29 @@ def read_photo_metadata(listing: Listing, config: DataConfig) -> CaptionTable:
                 raise caption
             if not caption.text:
                 raise BadSample("has no caption in its metadata, nor in an .xmp file")
-            table.warn_of_guess(Text(caption.text, caption.guess), f"The caption in {image}")
+            if caption.may_be_preset and config.clean and uses[caption.text] >= _MANY_PHOTOS:
+                raise BadSample(
+                    f"has no caption but {caption.text!r}, which a camera seems to have put in "
+                    "many photos (data.clean=false keeps it)"
+                )
             name = image.relative_to(listing.root)
             fields = {"keywords": caption.keywords} if caption.keywords else {}
-            table.add(Entry(name, name, [caption.text], splits.get(image), fields), where)
+            text = caption.text
+            if _is_in_code_page(undecided[image.uri]):
+                text = to_utf8(undecided[image.uri], image).decode(errors="surrogateescape")
+            table.add(Entry(name, name, [text], splits.get(image), fields), where)
     return table
 
 
-def _photo_captions(
-    listing: Listing, config: DataConfig
-) -> dict[Location, PhotoCaption | BadSample]:
-    pairs = pair_up(listing.visible(), ("xmp",))
-    link_guard = LinkGuard.around(listing.root, list(pairs), config.follow_links)
-
-    def attempt(image: Location) -> PhotoCaption | BadSample:
-        try:
-            for file in (image, *pairs[image].values()):
-                link_guard.check(file)
-            return _photo_caption(image, pairs[image].get("xmp"), config.encoding)
-        except (BadSample, RaycapError) as error:
-            if isinstance(error, RaycapError) and not image.is_local:
-                raise  # A failure of the remote store says nothing about the photo.
-            return BadSample(str(error).rstrip("."))
-
-    found: dict[Location, PhotoCaption | BadSample] = {}
-    rest = iter(pairs)
-    with Progress("read metadata", len(pairs), "images") as progress:
-        while batch := list(itertools.islice(rest, _PHOTOS_AT_ONCE)):
-            found |= zip(batch, thread_map(attempt, batch), strict=True)
-            progress.advance(len(batch))
-    return found
-
-
-def _photo_caption(image: Location, sidecar: Location | None, encoding: str | None) -> PhotoCaption:
-    """A sidecar comes first: programs write to it, and leave the photo as it was."""
-    if sidecar:
-        with metadata.open_xmp_sidecar(sidecar) as packet:
+def _caption_of(
+    image: Location, sidecars: dict[str, Location], link_guard: LinkGuard, config: DataConfig
+) -> PhotoCaption:
+    """Sidecars come first, the longer name before the shorter. Programs leave the photo alone."""
+    link_guard.check(image)
+    for name in sorted(sidecars, key=len, reverse=True):
+        link_guard.check(sidecars[name])
+        with metadata.open_xmp_sidecar(sidecars[name]) as packet:
             fields = metadata.read_xmp(packet)
         if text := metadata.first_caption([*fields.descriptions, *fields.alt_texts]):
             return PhotoCaption(text, fields.keywords)
-    return metadata.read_embedded_caption(image, encoding)
-
-
-def pair_up(files: list[Location], extensions: tuple[str, ...] = _TEXT_FILES) -> _Pairs:
-    """photo.jpg goes with photo.txt or photo.jpg.txt."""
-    texts = _by_folder(files, extensions)
-    images = (file for file in files if has_image_extension(file.name))
-    return {image: _texts_of(image, texts.get(image.parent, {})) for image in images}
-
-
-def without_masks(pairs: _Pairs) -> _Pairs:
-    """Leave out masks and the like: they have no text, and are named after an image that has."""
-    captioned = {(image.parent, stem_of(image)) for image, texts in pairs.items() if texts}
-    stems = {stem for _, stem in captioned}
-
-    def is_mask(image: Location) -> bool:
-        stem = masked_stem(stem_of(image))
-        if stem != stem_of(image) and (image.parent, stem.removesuffix(".jpg")) in captioned:
-            return True
-        return stem in stems and is_mask_name(image.parent.name)
-
-    return {image: texts for image, texts in pairs.items() if texts or not is_mask(image)}
-
-
-def pair_apart(
-    images: list[Location], root: Location, files: list[Location], config: DataConfig
-) -> _Pairs:
-    """images/photo.jpg goes with texts/photo.txt, if the folders share most of their names."""
-    texts = _by_folder(files)
-    by_folder: dict[Location, list[Location]] = defaultdict(list)
-    for image in images:
-        by_folder[image.parent].append(image)
-    holders: dict[str, list[Location]] = defaultdict(list)
-    # Where each of many folders has a 1.txt, compare only those that are one step away.
-    near: dict[str, list[Location]] = defaultdict(list)
-    for folder, stems in texts.items():
-        if folder not in by_folder:
-            for stem in stems:
-                holders[stem].append(folder)
-            for key in _neighbourhood(folder):
-                near[key].append(folder)
-    pairs: _Pairs = {image: {} for image in images}
-    masks = {folder for folder in by_folder if folder != root and is_mask_name(folder.name)}
-    photos = {stem_of(image) for image in images if image.parent not in masks}
-    for folder, its_images in by_folder.items():
-        if folder in masks and masked_stem(stem_of(its_images[0])) in photos:
-            continue
-        groups = [
-            holders.get(name, []) for one in its_images[:20] for name in (stem_of(one), one.name)
-        ]
-        groups += [near.get(key, []) for key in _neighbourhood(folder)]
-        rivals = {one for group in groups if len(group) <= _MAX_RIVALS for one in group}
-        fitting = [
-            one
-            for one in sorted(rivals)
-            if _may_pair(folder, one, by_folder, len(rivals))
-            and 2 * sum(bool(_texts_of(image, texts[one])) for image in its_images)
-            > len(texts[one])
-        ]
-        if fitting:
-            chosen = texts[_choose_folder(folder, fitting, config)]
-            pairs |= {image: _texts_of(image, chosen) for image in its_images}
-    return pairs
-
-
-def _may_pair(
-    images: Location, texts: Location, image_folders: dict[Location, list[Location]], rivals: int
-) -> bool:
-    """Folders pair neither across splits, nor as cats/images and dogs/texts would."""
-    image_path, text_path = ({*folder.uri.split("/")} for folder in (images, texts))
-    splits = [
-        split_from_name("/".join(sorted(names)))
-        for names in (image_path - text_path, text_path - image_path)
-    ]
-    if all(splits) and splits[0] != splits[1]:
-        return False
-    is_only = rivals == 1 and len(image_folders) == 1
-    return is_only or not _neighbourhood(images).isdisjoint(_neighbourhood(texts))
-
-
-def _choose_folder(images: Location, folders: list[Location], config: DataConfig) -> Location:
-    def differing(folder: Location) -> set[str]:
-        return {*folder.uri.lower().split("/")} - {*images.uri.lower().split("/")}
-
-    named = {name.lower().strip("/") for name in config.caption_column or ()}
-    for test in (named.intersection, lambda names: any(map(_CAPTION_FOLDER.search, names))):
-        folders = [folder for folder in folders if test(differing(folder))] or folders
-    if len(folders) > 1:
-        example = min(differing(folders[0]), default=folders[0].name)
-        raise RaycapError(
-            f"{folders[0]} and {folders[1]} could both hold the captions of {images}. "
-            f"Choose with --caption-column, as in --caption-column {example}."
-        )
-    return folders[0]
-
-
-def _neighbourhood(folder: Location) -> set[str]:
-    """A folder's path, whole and without each of its names. Parallel folders share one of these."""
-    names = folder.uri.split("/")
-    return {folder.uri, *("/".join(names[:at] + names[at + 1 :]) for at in range(len(names)))}
-
-
-def _by_folder(files: list[Location], extensions: tuple[str, ...] = _TEXT_FILES) -> _Folders:
-    texts: _Folders = {}
-    for file in files:
-        stem, _, extension = file.name.rpartition(".")
-        if extension.lower() in extensions:
-            texts.setdefault(file.parent, {}).setdefault(stem, {})[extension.lower()] = file
-    return texts
-
-
-def _texts_of(image: Location, texts: dict[str, dict[str, Location]]) -> dict[str, Location]:
-    return texts.get(stem_of(image), {}) | texts.get(image.name, {})
-
-
-def stem_of(file: Location) -> str:
-    return file.name.rpartition(".")[0]
+    return metadata.read_embedded_caption(image, config.encoding)

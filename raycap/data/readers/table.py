@@ -12,20 +12,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from raycap.data.cleaning import Cleaner
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing
 from raycap.data.rejects import ReadStats
-from raycap.data.samples import (
-    BadSample,
-    Entry,
-    ImageFile,
-    Problem,
-    Record,
-    flag_of,
-    split_from_name,
-)
+from raycap.data.samples import BadSample, Entry, ImageFile, Problem, Record, split_from_name
 from raycap.errors import RaycapError
-from raycap.plaintext import Text, decode
 from raycap.progress import Progress
 from raycap.storage import Location
 
@@ -82,6 +74,7 @@ def list_once(splits: dict[str, str], name: str, split: str, where: object) -> N
 class CaptionTable:
     file: Location
     format: str
+    cleaner: Cleaner = field(default_factory=Cleaner)
     records: dict[str, Record] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -91,24 +84,11 @@ class CaptionTable:
     # Counts of captions. An unreadable row, or an image without captions, counts as one.
     read: int = 0
     rejected: int = 0
-    left_out: Counter[str] = field(default_factory=Counter)  # Texts that are no captions, by kind.
     _tags: dict[str, set[str]] = field(default_factory=dict)  # Of images that have several rows.
-    _guesses: set[str] = field(default_factory=set)  # The code pages that were warned of.
 
     def read_stats(self) -> ReadStats:
         used = sum(record.entry.text_count for record in self.records.values())
         return ReadStats("captions", self.read, used, self.rejected)
-
-    def read_text(self, file: Location, encoding: str | None) -> str:
-        decoded = decode(file.read_bytes(), file, encoding)
-        self.warn_of_guess(decoded, file)
-        return decoded.text
-
-    def warn_of_guess(self, decoded: Text, name: object) -> None:
-        """Once for each code page, since a dataset may have thousands of text files."""
-        if decoded.guess and decoded.guess not in self._guesses:
-            self._guesses.add(decoded.guess)
-            self.warnings.append(decoded.warning(name))
 
     def counted(self, rows: Iterable[T]) -> Iterator[T]:
         """The same rows, with progress shown if they are many."""
@@ -122,17 +102,6 @@ class CaptionTable:
                     yield row
                     progress.advance()
 
-    def leave_out_if_flagged(self, record: object) -> bool:
-        flag = flag_of(record) if isinstance(record, dict) else None
-        if flag:
-            self.left_out[f"marked by '{flag}'; data.skip_flagged=false keeps them"] += 1
-        return bool(flag)
-
-    def warn_of_left_out(self) -> None:
-        for reason, count in self.left_out.items():
-            if count:
-                self.warnings.append(f"{self.file.name}: left out {count:,} texts: {reason}.")
-
     @contextlib.contextmanager
     def row(self, where: str) -> Iterator[None]:
         """A BadSample in the block rejects this row alone."""
@@ -142,7 +111,7 @@ class CaptionTable:
         except BadSample as error:
             self.read = max(self.read, read + 1)
             self.rejected = self.read - kept
-            self.problems.append(Problem(where, str(error)))
+            self.problems.append(error.at(where))
 
     def note(self, where: object, cause: str) -> None:
         """Reject something that has no row, such as an image without captions."""
@@ -155,9 +124,11 @@ class CaptionTable:
 
     def add(self, entry: Entry, where: str, image: ImageFile | None = None) -> None:
         """Count and add a row. Rows of the same image are merged, even if they are not adjacent."""
-        self.read += entry.text_count
-        entry.check_limits()
-        dropped = entry.drop_wordless()
+        self.read += (given := entry.text_count)
+        dropped = self.cleaner.clean(entry)
+        self.read -= given - dropped - entry.text_count  # What was left out is no bad input.
+        if given and not (entry.text_count or dropped):
+            return
         if not entry.text_count:
             raise BadSample(f"{entry.file_name} has no caption with words")
         self.rejected += dropped
@@ -215,6 +186,7 @@ def merge_tables(tables: list[CaptionTable], listing: Listing) -> CaptionTable:
     pairs = {(name, split) for t, split in zip(tables, splits, strict=True) for name in t.records}
     splits_with = Counter(name for name, _ in pairs)
     for table, split in zip(tables, splits, strict=True):
+        whole.cleaner.counts += table.cleaner.counts
         whole.read += table.read
         whole.rejected += table.rejected
         whole.is_partial |= table.is_partial

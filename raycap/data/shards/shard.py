@@ -7,15 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raycap.data import images
-from raycap.data.samples import NO_WORDS, BadSample, Entry, Problem, Sample, split_field
-from raycap.data.shards.members import (
-    Group,
-    describe,
-    find_unused_text,
-    group_members,
-    max_member_size,
-)
-from raycap.data.shards.tars import DamagedShard, read_members
+from raycap.data.cleaning import Cleaner
+from raycap.data.image_names import is_mask_name
+from raycap.data.sample_files import Files, choose_image, describe, describe_image
+from raycap.data.samples import NO_WORDS, BadSample, Entry, Problem, Sample, split_in
+from raycap.data.shards.members import Group, group_members, max_member_size
+from raycap.data.shards.tars import DamagedShard, Member, read_members
 from raycap.storage import Location, fingerprint
 
 _HEAD_BYTES = 1 << 16
@@ -33,6 +30,10 @@ class Shard:
     caption_fields: tuple[str, ...] = ()  # JSON fields or extensions, instead of the usual ones.
     split_field: str = "split"
     prefix: str = ""  # Put before image names, if keys restart in each shard.
+    image_member: str | None = None  # Which image to take, of a sample that has several.
+    excluded: tuple[str, ...] = ()  # Keys that a file beside the shard rules out.
+    clean: bool = False
+    skip_flagged: bool = False
 
     def identity(self) -> str:
         """A cache key that changes whenever the samples may have changed."""
@@ -40,6 +41,8 @@ class Shard:
         unusual = [] if reading == ((), "split", "") else [reading]
         if self.sha256:
             return fingerprint(self.sha256, self.split, *unusual)
+        if self.clean or self.image_member or self.excluded:
+            unusual.append((self.image_member or "", self.excluded, self.skip_flagged))
         # Hashing the whole file would read the dataset on every resume. The path is left out so
         # that the file can move; the first bytes tell apart shards of the same size and age.
         head = hashlib.sha256(self.location.read_range(0, _HEAD_BYTES)).hexdigest()
@@ -47,13 +50,21 @@ class Shard:
 
 
 def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Problem]:
-    """Yield each sample, or a Problem for an unusable one. A truncated tar raises DamagedShard."""
+    """Yield each sample or a Problem, and last the notes of what was cleaned.
+
+    A truncated tar raises DamagedShard.
+    """
+    cleaner = Cleaner(shard.clean, shard.skip_flagged)
     seen: set[str] = set()
-    count = 0
+    excluded, location, count = set(shard.excluded), str(shard.location), 0
     members = read_members(shard.location, shard.sha256, max_member_size)
-    for group in group_members(members, shard.caption_fields):
+    named = tuple(name.lower().lstrip(".") for name in shard.caption_fields)
+    for group in group_members(members, named):
         count += 1
-        where = f"{shard.location}: {group.key}"
+        where = f"{location}: {group.key}"
+        if group.key in excluded:
+            cleaner.counts["of samples that the file of splits excludes"] += 1
+            continue
         for _ in range(group.replaced):
             yield Problem(where, "a later image of the same name replaces it")
         try:
@@ -63,40 +74,74 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
                     "as `tar --sort=name` puts them"
                 )
             seen.add(group.key)
-            sample = _sample(group, shard, need_captions)
+            if not group.images:
+                raise BadSample("has no image next to it in the tar")
             if need_captions:
-                sample.entry.check_limits()
-                dropped = sample.entry.drop_wordless()
-                if not sample.entry.text_count:
-                    raise BadSample(
-                        "has no caption with words, in a .txt or a `captions` field of a .json "
-                        "(--caption-column names another)"
-                    )
-                yield from (Problem(where, NO_WORDS) for _ in range(dropped))
-            elif not sample.entry.file_name.isascii():
-                # Only the name is used, and it must fit into UTF-8.
-                Entry("", sample.entry.file_name, []).check_limits()
-            yield sample
+                yield from _captioned(group, shard, cleaner, where)
+            else:
+                yield from _pictures(group, shard)
         except BadSample as error:
-            yield Problem(where, str(error))
+            yield error.at(where)
     if shard.samples is not None and count != shard.samples:
         cause = f"it holds {count:,} samples and the manifest says {shard.samples:,}"
         raise DamagedShard(shard.location, cause)
+    yield from cleaner.notes(f"{location}: all samples")
 
 
-def _sample(group: Group, shard: Shard, need_captions: bool) -> Sample:
-    extension = group.image
-    if extension is None:
-        raise BadSample("has no image next to it in the tar")
-    name = f"{shard.prefix}{group.key}.{extension}"
-    entry = describe(name, group.parts, shard.caption_fields, need_captions)
-    entry.split = shard.split or split_field(entry.fields.get(shard.split_field))
+def _captioned(
+    group: Group, shard: Shard, cleaner: Cleaner, where: str
+) -> Iterator[Sample | Problem]:
+    """The group's sample, unless its captions are all left out."""
+    image, files = group.images[choose_image(group.images, shard.image_member)], _files(group)
+    if shard.sha256 and not shard.caption_fields:
+        files.pop("txt", None)  # raycap wrote it, from the .json.
+    if not (entry := describe(_name(image, shard), files, shard.caption_fields, cleaner)):
+        return
+    sample, had_text = _sample(image, entry, shard), bool(entry.text_count)
+    wordless = cleaner.clean(entry)
+    if entry.text_count:
+        for _ in range(wordless):
+            yield Problem(where, NO_WORDS)
+        yield sample
+    elif wordless or not had_text:
+        others = [name for name in files if name not in ("txt", "json")]
+        example = f", such as {others[0]}" if others else ""
+        raise BadSample(
+            "has no caption with words, in a .txt or a `captions` field of a .json "
+            f"(--caption-column names another{example})"
+        )
+
+
+def _pictures(group: Group, shard: Shard) -> Iterator[Sample]:
+    """Where no caption says which image is meant, each view is a sample. Masks are none."""
+    by_stem: dict[str, list[str]] = {}
+    for name in group.images:
+        if name in images.EXTENSIONS or not is_mask_name(name):
+            by_stem.setdefault(name.rpartition(".")[0], []).append(name)
+    for stem, names in by_stem.items():
+        name = min(names, key=lambda x: (x != shard.image_member, x in images.HEIF_EXTENSIONS))
+        files = _files(group) if len(by_stem) == 1 or not stem else {}
+        entry = describe_image(_name(group.images[name], shard), files)
+        if not entry.file_name.isascii():  # Only the name is used, and it must fit into UTF-8.
+            Entry("", entry.file_name, []).check_limits()
+        yield _sample(group.images[name], entry, shard)
+
+
+def _files(group: Group) -> Files:
+    return {name: None if x.too_large else x.content for name, x in group.parts.items()}
+
+
+def _name(image: Member, shard: Shard) -> str:
+    stem, _, extension = image.name.rpartition(".")
+    return f"{shard.prefix}{stem}.{extension.lower()}"
+
+
+def _sample(image: Member, entry: Entry, shard: Shard) -> Sample:
+    search = shard.clean and shard.split_field == "split"
+    entry.split = shard.split or split_in(entry.fields, shard.split_field, search)
     entry.fields.pop("split", None)
-    _, image, offset, _ = group.parts[extension]
-    extent = None if offset is None else (offset, len(image))
-    captions_are_certain = shard.sha256 or shard.caption_fields
-    unused_text = None if captions_are_certain else find_unused_text(entry, group.parts)
-    return Sample(group.key, entry, image, extent, unused_text)
+    extent = None if image.offset is None else (image.offset, len(image.content))
+    return Sample(image.name.rpartition(".")[0], entry, image.content, extent)
 
 
 def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Shard:

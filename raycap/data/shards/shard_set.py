@@ -2,18 +2,20 @@
 
 import contextlib
 import itertools
+import math
 import posixpath
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from raycap.config import DataConfig
 from raycap.data.listing import Listing, list_files
 from raycap.data.rejects import ReadStats
-from raycap.data.samples import Problem, Sample
-from raycap.data.shards.members import unused_warning
+from raycap.data.samples import Ambiguity, Problem, Sample, is_rejection
 from raycap.data.shards.shard import Shard, read_shard
+from raycap.data.shards.split_files import read_split_files, refuse_unread_splits
 from raycap.data.shards.tars import DamagedShard, is_tar
 from raycap.errors import RaycapError
 from raycap.migrations import read_stored, write_stored
@@ -24,6 +26,7 @@ MANIFEST_VERSION = 1  # In the keys of ingested shards.
 # Present while shards are being written. It also tells an interrupted ingest from a user's files.
 UNFINISHED = "ingest-unfinished"
 ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_PROBED_SHARDS, _PROBED_SAMPLES = 4, 32
 _MANIFEST_FORMAT = "raycap-shards"
 # An ordered `map` of a check over shards, which may run on a cluster.
 MapFn = Callable[[Callable[[Shard], Problem | None], list[Shard]], Iterable[Problem | None]]
@@ -37,17 +40,20 @@ class ShardSet:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     read_stats: ReadStats | None = None  # Of the caption file that they were written from.
+    missing: float = 0.0  # The share of a pattern's shards that are not there.
 
     def joined(self, other: "ShardSet") -> "ShardSet":
         """Both sets as one, with this one's `read_stats`."""
         problems, warnings = self.problems + other.problems, self.warnings + other.warnings
-        return ShardSet(self.shards + other.shards, problems, warnings, self.read_stats)
+        return ShardSet(
+            self.shards + other.shards, problems, warnings, self.read_stats, self.missing
+        )
 
 
 def find_shards(data: str) -> ShardSet | None:
     """The shards that `data` names, or None if it names something else."""
     # Captioning needs no splits, and finds its finished files by identities that include them.
-    config = DataConfig(split_folders=False)
+    config = DataConfig(split_folders=False, split_files=False, clean=False, max_rejected=1)
     return detect_shards(list_files(Location.of(data), gaps=True), config)
 
 
@@ -58,7 +64,7 @@ def detect_shards(listing: Listing, config: DataConfig) -> ShardSet | None:
     if listing.is_folder and root / UNFINISHED in listing.files:
         raise RaycapError(f"{root}: its ingest did not finish. Run `raycap ingest` again.")
     tars = [file for file in listing.files if file.name.lower().endswith(ENDINGS)]
-    tars = [file for file in tars if not file.name.startswith(".")]
+    tars = replace(listing, files=tars).without_litter()
     if not tars and not listing.is_folder:
         named = config.format == "webdataset" or is_tar(listing.files[0].read_range(0, 512))
         tars = listing.files if named else []
@@ -68,15 +74,39 @@ def detect_shards(listing: Listing, config: DataConfig) -> ShardSet | None:
         if tar.uri.encode(errors="replace").decode() != tar.uri:
             raise RaycapError(f"{tar}: this shard's path is not UTF-8. Rename it.")
     shards = list(map(Shard, tars, listing.splits_of(tars)))
-    found = _apply_config(ShardSet(shards, warnings=listing.gap_warnings()), config)
+    warnings = listing.check_complete(config.max_rejected)
+    found = _apply_config(ShardSet(shards, [], warnings, missing=listing.missing_share), config)
+    if config.split_files:
+        _split_by_files(found, listing)
     if config.split_folders:
-        found.shards = _split_by_folders(found.shards, listing.likely_splits(tars))
+        likely = listing.likely_splits([shard.location for shard in found.shards])
+        found.shards = _split_by_folders(found.shards, likely)
     if config.prefix_keys or (config.prefix_keys is None and _keys_restart(found.shards)):
         above = Location(posixpath.commonprefix([tar.uri for tar in tars]).rpartition("/")[0])
         found.shards = [
             replace(shard, prefix=f"{shard.location.relative_to(above)}/") for shard in found.shards
         ]
     return found
+
+
+def _split_by_files(found: ShardSet, listing: Listing) -> None:
+    stated = read_split_files(listing, [shard.location for shard in found.shards])
+    if unused := [shard.location for shard in found.shards if stated.leaves_out(shard.location)]:
+        found.warnings.append(
+            f"{len(unused):,} shards, such as {unused[0]}, are left out, as "
+            f"{stated.file or 'a file beside them'} excludes them or lists them for no split."
+        )
+    found.shards = [
+        replace(
+            shard,
+            split=stated.splits.get(shard.location, shard.split),
+            excluded=tuple(sorted(map(str, stated.excluded.get(shard.location, ())))),
+        )
+        for shard in found.shards
+        if not stated.leaves_out(shard.location)
+    ]
+    if not found.shards:
+        raise RaycapError(f"{found.warnings[-1]} To use them, add --set data.split_files=false.")
 
 
 def _split_by_folders(shards: list[Shard], likely: list[str | None]) -> list[Shard]:
@@ -88,19 +118,36 @@ def _split_by_folders(shards: list[Shard], likely: list[str | None]) -> list[Sha
     return [replace(shard, split=shard.split or split) for shard, split in pairs]
 
 
-def unused_warnings(shard: Shard) -> list[str]:
-    """Warn if one of the first samples of another tool's shard has captions that go unused."""
-    if shard.sha256:
-        return []
-    for sample in _first_samples(shard):
-        if sample.unused_text:
-            return [unused_warning(f"{shard.location}: {sample.key}", sample.unused_text)]
-    return []
+def check_first_samples(found: ShardSet, listing: Listing, config: DataConfig) -> None:
+    """Stop in seconds, and not after a pass over the data, if the shards need a flag.
+
+    Such a sample that comes later is rejected, and counts towards data.max_rejected.
+    """
+    if not found.shards or found.shards[0].sha256:
+        return
+    probed = found.shards[:: math.ceil(len(found.shards) / _PROBED_SHARDS)]
+    heads = thread_map(partial(_first_items, count=_PROBED_SAMPLES, need_captions=True), probed)
+    items = [item for head in heads for item in head]
+    samples = [item for item in items if isinstance(item, Sample)]
+    problems = [item for item in items if isinstance(item, Problem) and is_rejection(item)]
+    stops = [one for one in problems if isinstance(one, Ambiguity)] if samples else problems
+    if stops and config.clean and config.max_rejected is None:
+        stop = max(stops, key=lambda one: ("--" in one.cause, isinstance(one, Ambiguity)))
+        raise RaycapError(f"{stop.where}: {stop.cause}.")
+    has_splits = any(x.split for x in found.shards) or any(x.entry.split for x in samples)
+    if config.split_files and listing.is_folder and not has_splits:
+        refuse_unread_splits(listing)
 
 
 def _apply_config(found: ShardSet, config: DataConfig) -> ShardSet:
-    fields, split = tuple(config.caption_column or ()), config.split_column or "split"
-    found.shards = [replace(s, caption_fields=fields, split_field=split) for s in found.shards]
+    reading: dict[str, Any] = {
+        "caption_fields": tuple(config.caption_column or ()),
+        "split_field": config.split_column or "split",
+        "image_member": config.image_column,
+        "clean": config.clean,
+        "skip_flagged": config.clean and config.skip_flagged,
+    }
+    found.shards = [replace(shard, **reading) for shard in found.shards]
     return found
 
 
@@ -116,10 +163,14 @@ def _keys_restart(shards: list[Shard]) -> bool:
 
 def _first_samples(shard: Shard) -> list[Sample]:
     # Several, because img2dataset leaves out the key of each download that failed.
+    return [item for item in _first_items(shard, 8, False) if isinstance(item, Sample)]
+
+
+def _first_items(shard: Shard, count: int, need_captions: bool) -> list[Sample | Problem]:
     # An unreadable file is reported when it is read in full, but a store that is down at once.
     with contextlib.suppress(RaycapError if shard.location.is_local else DamagedShard):
-        items = itertools.islice(read_shard(shard, need_captions=False), 8)
-        return [replace(item, image=b"") for item in items if isinstance(item, Sample)]
+        items = itertools.islice(read_shard(shard, need_captions), count)
+        return [replace(item, image=b"") if isinstance(item, Sample) else item for item in items]
     return []
 
 

@@ -30,7 +30,17 @@ from raycap.data.rejects import (
     save_rejects_to,
     write_rejects,
 )
-from raycap.data.samples import DRAFT, SPLITS, BadSample, Entry, ImageFile, Problem, Record, Sample
+from raycap.data.samples import (
+    DRAFT,
+    SPLITS,
+    BadSample,
+    Entry,
+    ImageFile,
+    Problem,
+    Record,
+    Sample,
+    is_rejection,
+)
 from raycap.data.shards import DamagedShard, Shard, ShardSet, shard_set
 from raycap.data.shards.shard import write_shard
 from raycap.data.shards.shard_set import MANIFEST, MANIFEST_VERSION, UNFINISHED, MapFn, has_manifest
@@ -313,7 +323,8 @@ def _survey(dataset: Any, config: DataConfig, spool: Location | None) -> _Survey
     if not len(rows):
         example = f" {problems[0].where}: {problems[0].cause}." if problems else ""
         raise TooManyRejects(f"The Dataset has no usable row.{example}", problems)
-    stats = ReadStats("rows", len(rows) + len(problems), len(rows), len(problems))
+    rejected = sum(map(is_rejection, problems))
+    stats = ReadStats("rows", len(rows) + rejected, len(rows), rejected)
     stats.check_limit("The Dataset", problems, config.max_rejected)
     content = [hashlib.sha256(rows[name].tobytes()).hexdigest() for name in _CONTENT_HASHES]
     settings = config.model_dump(include=_KEY_SETTINGS)
@@ -331,7 +342,9 @@ def _check_rows(
     for cells in zip(*batch.values(), strict=True):
         row = dict(zip(batch, cells, strict=True))
         try:
-            entry, image = columns.sample(row)
+            if not (sample := columns.sample(row)):
+                continue
+            entry, image = sample
             group = entry.split_hash(config.group)
         except BadSample as error:
             problems.append(Problem(columns.name_of(row) or "a row without a key", str(error)))
@@ -345,7 +358,7 @@ def _check_rows(
     if spool and parts:
         with (spool / str(file)).writing() as stream:
             stream.writelines(parts)
-    return np.array(rows, _ROW), problems
+    return np.array(rows, _ROW), problems + columns.cleaner.notes(DATASET_NAME)
 
 
 def _hash(content: bytes) -> int:
