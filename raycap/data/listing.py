@@ -80,7 +80,9 @@ class Listing:
     def missing_share(self) -> float:
         """How much of the data is out of reach, if each such file or folder is an average one."""
         if self.closed:
-            return len(self.closed) / (len(self.closed) + len({x.parent for x in self.files}))
+            return len(self.closed) / (
+                len(self.closed) + max(len({x.parent for x in self.files}), 1)
+            )
         return len(self.missing) / max(len(self.missing) + len(self.files), 1)
 
     def check_complete(self, limit: float | None) -> list[str]:
@@ -98,7 +100,7 @@ class Listing:
                 f"{allowed * 100:g}%. Mend that, or go on without it with "
                 f"--set data.max_rejected={math.ceil(100 * share) / 100:g}."
             )
-        return [f"{cause}."]
+        return [] if self.closed else [f"{cause}."]  # Listing has told of closed folders.
 
 
 def _counted(places: Sequence[object]) -> str:
@@ -153,7 +155,10 @@ def _without_extension(file: Location) -> str:
 
 def _list_literal(place: Location) -> Listing | None:
     if place.is_dir():
-        return Listing(place, _without_runs(place, place.files()), is_folder=True)
+        closed: list[str] = []
+        files = _without_runs(place, place.files(closed))
+        closed = [x for x in closed if not _LITTER.search(f"{x.removeprefix(place.path)}/")]
+        return Listing(place, files, is_folder=True, closed=closed)
     return Listing(place.parent, [place]) if place.exists() else None
 
 

@@ -132,6 +132,8 @@ class _Texts:
         for name in sorted(names, key=lambda name: name != "txt") if len(names) > 1 else names:
             with contextlib.suppress(BadSample) if offers else contextlib.nullcontext():
                 offers[f".{name}"] = self._of_file(name)
+        if not self.cleaner.repairs:
+            return next(filter(None, offers.values()), [])
         return self._agreed(offers)
 
     def found(self) -> list[str]:
@@ -169,7 +171,7 @@ class _Texts:
             if texts:
                 kinds.setdefault(_FILE_NUMBER.sub("#", name), (name, []))[1].extend(texts)
         for _, texts in kinds.values():
-            if not self.cleaner.repairs or all(_covers(texts, x) for _, x in kinds.values()):
+            if all(_covers(texts, x) for _, x in kinds.values()):
                 return texts
         if not kinds:
             return []

@@ -136,9 +136,12 @@ class Location:
         found = self.store.entries(self.path, recursive=False)
         return [Location(self.scheme + path) for path in sorted(found)]
 
-    def files(self) -> list["Location"]:
-        """Every file below this folder, in sorted order."""
+    def files(self, closed: list[str] | None = None) -> list["Location"]:
+        """Every file below this folder, in sorted order. `closed` gets the unreadable folders."""
         found = self.store.entries(self.path, recursive=True)
+        if closed is not None and self.is_local:
+            folders = (path for path in sorted(found) if found[path].is_dir)
+            closed += [path for path in folders if not os.access(path, os.R_OK | os.X_OK)]
         return [Location(self.scheme + path) for path in sorted(found) if found[path].is_file]
 
     def relative_to(self, folder: "Location") -> str:

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from raycap.cli.inspect import inspect_dataset
 from raycap.config import DataConfig
 from raycap.data.listing import list_files
 from raycap.data.readers import open_source
@@ -195,6 +196,11 @@ def test_img2datasets_folder_with_a_gap(tmp_path):
     whole, numbered = (find_shards(f"{tmp_path}/{end}") for end in ("", "{00000..00002}.tar"))
     assert whole.shards == numbered.shards and len(whole.shards) == 2
     assert not whole.warnings and "00001.tar" in numbered.warnings[0]
+    pattern = f"{tmp_path}/{{00000..00002}}.tar"
+    with pytest.raises(RaycapError, match=r"00001\.tar.*33\.3% .*max_rejected=0\.34"):
+        open_source(pattern, DataConfig())
+    counted = inspect_dataset(pattern, DataConfig(max_rejected=0.34)).read_stats
+    assert (counted.used, counted.rejected) == (4, 2)
 
 
 def test_keys_that_restart_in_each_shard_get_its_name(tmp_path):

@@ -68,7 +68,7 @@ def _detect_source(
     if not found:
         table = read_captions(listing, images, config, quick)
         assert table
-        return _settled(table, config)
+        return _settled(table, listing, config)
     # Prefer captioned images to tars beside them, which are usually their download or old shards.
     is_foreign = listing.is_folder and not config.format and not found.shards[0].sha256
     loose = is_foreign and any(has_image_extension(file.name) for file in listing.files)
@@ -84,16 +84,18 @@ def _detect_source(
         f"Read {table.file.name} and its images, and not the tar files in the same folder, "
         f"such as {found.shards[0].location}. To use those, name them."
     )
-    return _settled(table, config)
+    return _settled(table, listing, config)
 
 
-def _settled(table: CaptionTable, config: DataConfig) -> CaptionTable:
+def _settled(table: CaptionTable, listing: Listing, config: DataConfig) -> CaptionTable:
     """Stop if a row needs a flag, and otherwise tell of what was cleaned."""
     unclear = [problem for problem in table.problems if isinstance(problem, Ambiguity)]
     if unclear and config.max_rejected is None:
         more = f" It is the first of {len(unclear):,}." if len(unclear) > 1 else ""
         start = "" if table.records else f"{table.file}: has no usable row. "
         raise RaycapError(f"{start}{unclear[0].where}: {unclear[0].cause}.{more}")
+    if listing.missing or table.file == listing.root:  # One table's rows count a closed folder.
+        table.warnings += listing.check_complete(config.max_rejected)
     table.warnings += table.cleaner.summary()
     return table
 

@@ -76,7 +76,6 @@ def read_captions(
         table = _CaptionFinder(listing, images, config, quick).table(exact_only)
     else:
         table = merge_tables([read_file(file, config, quick) for file in listing.files], listing)
-        table.warnings += listing.check_complete(config.max_rejected)
     if table:
         restore_image_names(table)
     return table
