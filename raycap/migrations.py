@@ -18,7 +18,13 @@ Content = dict[str, Any]
 # A fingerprint leaves out a setting that has this value, so that stored keys still match. These
 # values are no defaults, and never change.
 WHEN_ABSENT: dict[str, Content] = {
-    "data": {"split_folders": False, "skip_flagged": False},
+    "data": {
+        "split_folders": False,
+        "skip_flagged": False,
+        "clean": False,
+        "split_files": False,
+        "mix_levels": True,
+    },
     "text": {"language": "en", "written": False, "rare_words": False},
     "encoder": {"pooled": False, "bf16": False, "int8": False},
     "skeleton_key": {
