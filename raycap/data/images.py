@@ -41,6 +41,7 @@ _LARGE_LOCK = threading.RLock()
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
+_EXACT_BOX = "exact box"  # Of a JPEG that is decoded smaller, and so has its size rounded up.
 _STRIP_PIXELS = 1 << 20
 # By EXIF orientation: what turns the stored image upright, and whether that makes its last
 # column, and its last row, the first.
@@ -190,6 +191,16 @@ def check(content: bytes) -> str:
         return _USUAL_EXTENSIONS.get(str(image.format), str(image.format).lower())
 
 
+def thumbnail(content: bytes, side: int) -> Image.Image:
+    """A small upright RGB square, in which a picture lies at the same place whatever its size."""
+    with _decoded(content, 2 * side) as image:
+        if image.format in ("JPEG", "MPO"):
+            image = image.resize(
+                (side, side), Image.Resampling.BILINEAR, image.info.get(_EXACT_BOX)
+            )
+        return UprightImage(image).resize((side, side), Image.Resampling.BILINEAR)
+
+
 def pixels(
     image: bytes | Image.Image, config: EncoderConfig, random: np.random.Generator | None = None
 ) -> np.ndarray:
@@ -218,7 +229,8 @@ def _decoded(content: bytes, size: int) -> Iterator[Image.Image]:
             _check_size(image)
             if image.format != "HEIF":  # Whose draft is a thumbnail, which may be out of date.
                 # JPEG decodes faster at a half, a quarter or an eighth of its size.
-                image.draft("RGB", (size, size))
+                if drafted := image.draft("RGB", (size, size)):
+                    image.info[_EXACT_BOX] = drafted[1]
             if image.width * image.height > _LARGE_PIXELS:
                 stack.enter_context(_LARGE_LOCK)
                 stack.callback(release_freed_memory)  # Or each thread's arena keeps it.
