@@ -52,6 +52,7 @@ def through_actors(items: Sequence[Any], *steps: ActorStep, name: str) -> Iterat
             type(title, (_Actor,), {}),
             fn_constructor_args=(step.build,),
             compute=compute,
+            batch_size=1,  # A block has one row. With GPUs, Ray refuses to go without a size.
             num_cpus=step.pool.cpus,
             num_gpus=step.pool.gpus,
         )
@@ -179,7 +180,7 @@ def _dataset(items: Sequence[Any]) -> Any:
     return dataset
 
 
-def _map(dataset: Any, work: Any, batch_format: str = "pyarrow", **options: Any) -> Any:
+def _map(dataset: Any, work: Any, **options: Any) -> Any:
     """`map_batches` on whole blocks, which gives up on a block after RETRIES crashes."""
     limit = "max_task_retries" if isinstance(work, type) else "max_retries"
     # Ray has announced the end of the only way to set this limit. Without it, Ray tries for good.
@@ -187,7 +188,8 @@ def _map(dataset: Any, work: Any, batch_format: str = "pyarrow", **options: Any)
         options[limit] = RETRIES
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
-        return dataset.map_batches(work, batch_size=None, batch_format=batch_format, **options)
+        defaults = {"batch_size": None, "batch_format": "pyarrow"}
+        return dataset.map_batches(work, **defaults | options)
 
 
 def _results(dataset: Any, name: str) -> Iterator[Any]:

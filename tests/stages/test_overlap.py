@@ -1,5 +1,6 @@
 """`prepare` keeps its encoder busy. Each encoder here waits until other work has gone on."""
 
+import inspect
 import os
 import threading
 from functools import partial
@@ -14,6 +15,7 @@ from raycap.data.images import pixels
 from raycap.data.shards import Shard
 from raycap.runtime import ActorStep, Capacity, Pool, pools
 from raycap.runtime.pools import Nodes
+from raycap.runtime.streaming import through_actors
 from raycap.stages.prepare.actors import EncodeImages, ShardJob
 from raycap.storage import Location
 from tests.datasets import noise_bytes, plain_samples, write_tar
@@ -59,6 +61,12 @@ def test_an_actor_can_have_two_shards_in_hand(cluster):
     step = ActorStep(build, Pool(1, 0.5, 0, 1), at_once=2)
     cluster.start()
     assert sorted(cluster.actors("test", ["a", "b"], step)) == [0, 1]
+
+
+def test_ray_data_accepts_a_step_on_a_gpu(shared_ray):
+    """Ray checks a step when it is added. The results are not asked for, as no GPU is there."""
+    results = through_actors(["a"], ActorStep(dict, Pool(1, 0, 1, 1), at_once=4), name="test")
+    assert inspect.isgenerator(results)
 
 
 def test_tasks_decode_for_an_actor_and_a_task_that_dies_is_repeated(cluster, tmp_path):
