@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import ExifTags, Image, ImageCms
 
 from raycap.config import EncoderConfig
 from raycap.data.images import pixels
@@ -72,6 +72,16 @@ def test_a_wide_gamut_gives_the_colour_of_its_srgb_twin(space, mode, kind):
     opened = pixels(Image.open(io.BytesIO(content)), SMALL)
     for found in (pixels(content, SMALL), fit(content, 20), thickened, opened):
         assert np.abs(found - RED).max() <= 4
+
+
+@pytest.mark.parametrize(("index", "is_adobe"), [("R03", True), ("R98", False)])
+def test_a_camera_names_adobe_rgb_in_its_exif_data(index, is_adobe):
+    image, exif = Image.new("RGB", (64, 48), (170, 60, 50)), Image.Exif()
+    exif[ExifTags.Base.Model] = "R03"
+    exif[ExifTags.IFD.Exif] = {ExifTags.IFD.Interop: {ExifTags.Interop.InteropIndex: index}}
+    found = pixels(saved(image, "JPEG", None, exif=exif), SMALL)
+    twin = saved(image, "JPEG", rgb_profile(*SPACES["Adobe"]) if is_adobe else None)
+    assert np.abs(found.astype(int) - pixels(twin, SMALL)).max() <= 1
 
 
 @pytest.mark.parametrize(("mode", "value"), [("L", 100), ("LA", (100, 255)), ("I;16", 25700)])
