@@ -9,8 +9,8 @@ from raycap.cli import app
 from raycap.config import DataConfig
 from raycap.data.readers import open_source
 from raycap.errors import RaycapError
-from tests.data.test_tables import as_parquet, captions, read, splits
-from tests.datasets import image_bytes, plain_samples, write_files, write_tar
+from tests.data.test_tables import captions, read, splits
+from tests.datasets import plain_samples, write_files, write_tar
 
 PHOTOS = dict.fromkeys(["1.jpg", "2.jpg", "3.jpg"])
 
@@ -83,16 +83,6 @@ def test_a_vague_image_column_is_told_of(tmp_path):
 def test_splits_of_different_kinds_are_read_together(tmp_path, tables):
     table = read(tmp_path, tables | {"train/1.jpg": None, "test/2.jpg": None})
     assert sorted(splits(table).values()) == ["test", "train"] and not table.problems
-
-
-def test_other_caption_files_and_folders_of_images_are_told_of(tmp_path):
-    hub = as_parquet([{"image": {"bytes": image_bytes(), "path": None}, "text": "words"}])
-    files = {"metadata.csv": rows("1.jpg"), "more/metadata.csv": rows("2.jpg")}
-    others = {"data/train-00000-of-00001.parquet": hub, "sizes.csv": "w,h\n1,2"}
-    table = read(tmp_path, files | others | {"1.jpg": None, "more/2.jpg": None})
-    assert list(table.records) == ["1.jpg"] and warned(table, "more/2.jpg, are in no usable row")
-    assert warned(table, ": data/train-00000-of-00001.parquet, more/metadata.csv. ")
-    assert len(read(tmp_path, {}, "{metadata.csv,more/*.csv,data/*.parquet}").records) == 3
 
 
 def test_folders_that_look_like_splits(tmp_path):

@@ -10,14 +10,23 @@ from collections import defaultdict
 from raycap.config import DataConfig
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing, list_files
+from raycap.data.readers import rivals
 from raycap.data.readers.columns import column_key
 from raycap.data.readers.discovery import read_captions
 from raycap.data.readers.image_files import ImageFiles
 from raycap.data.readers.locate import locate_images
+from raycap.data.readers.pairing import pair_up
+from raycap.data.readers.sidecars import read_text_files
 from raycap.data.readers.streaming import image_digest, with_embedded
 from raycap.data.readers.table import CaptionTable
-from raycap.data.samples import DRAFT, Ambiguity, Record, with_words
-from raycap.data.shards.shard_set import ENDINGS, ShardSet, check_first_samples, detect_shards
+from raycap.data.samples import DRAFT, Ambiguity, Record, Sample, with_words
+from raycap.data.shards.shard_set import (
+    ENDINGS,
+    ShardSet,
+    check_first_samples,
+    detect_shards,
+    first_items,
+)
 from raycap.errors import RaycapError
 from raycap.storage import Location, thread_map
 
@@ -69,22 +78,28 @@ def _detect_source(
         table = read_captions(listing, images, config, quick)
         assert table
         return _settled(table, listing, config)
-    # Prefer captioned images to tars beside them, which are usually their download or old shards.
     is_foreign = listing.is_folder and not config.format and not found.shards[0].sha256
     loose = is_foreign and any(has_image_extension(file.name) for file in listing.files)
     if not loose:
         return found
-    if not (table := read_captions(listing, images, config, quick, exact_only=True)):
-        found.warnings.append(
-            f"Read the shards in {listing.root}, and not its loose images. To use those, name "
-            "their caption file, or add --format txt."
-        )
+    return _shards_or_loose_images(found, listing, images, config, quick)
+
+
+def _shards_or_loose_images(
+    found: ShardSet, listing: Listing, images: ImageFiles, config: DataConfig, quick: bool
+) -> ShardSet | CaptionTable:
+    """Tars beside captioned images are mostly their download or their old shards. Make sure."""
+    table = read_captions(listing, images, config, quick, exact_only=True)
+    source = rivals.as_source(table.file, listing.root) if table else rivals.TEXT_FILES
+    pairs = {} if table else pair_up(listing.visible())
+    loose = read_text_files(listing, listing, pairs, config) if any(pairs.values()) else table
+    if not (loose and loose.records):
         return found
-    table.warnings.append(
-        f"Read {table.file.name} and its images, and not the tar files in the same folder, "
-        f"such as {found.shards[0].location}. To use those, name them."
-    )
-    return _settled(table, listing, config)
+    items = first_items(found.shards[0])
+    packed = [item.entry for item in items if isinstance(item, Sample)]
+    if rivals.adds_captions(packed, loose):
+        raise rivals.two_sources(listing.root, source, rivals.SHARDS)
+    return found if packed and not table else _settled(loose, listing, config)
 
 
 def _settled(table: CaptionTable, listing: Listing, config: DataConfig) -> CaptionTable:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from raycap.config import DataConfig
 from raycap.data.image_names import loose_id
 from raycap.data.listing import Listing
-from raycap.data.readers import json_tables, pairing, published, sidecars
+from raycap.data.readers import json_tables, pairing, published, rivals, sidecars
 from raycap.data.readers.delimited import find_header, has_header, read_delimited
 from raycap.data.readers.image_files import ImageFiles, is_zip
 from raycap.data.readers.parquet import PARQUET_MAGIC, read_parquet, restore_image_names
@@ -39,7 +39,7 @@ _IGNORED = re.compile(
 _CAPTION_NAME = re.compile(r"cap|descri|sentence|text|token|annot", re.IGNORECASE)
 _MAX_DEPTH = 3
 _MAX_TEXT_FILES = 30  # More .txt files in one folder are sidecars, not caption tables.
-_MAX_PROBED, _MAX_PROBE_BYTES = 16, 16 << 20  # Limits on files opened only for a warning.
+_MAX_PROBED, _MAX_PROBE_BYTES = 16, 16 << 20  # Limits on the files that are only compared.
 
 _KNOWN_FORMATS = (
     "raycap reads COCO captions JSON, Karpathy's split JSON, Flickr token files, FS-COCO, Stanford "
@@ -175,47 +175,51 @@ class _CaptionFinder:
     def table(self, exact_only: bool) -> CaptionTable | None:
         if self.config.format == "txt":
             apart = None if self.paired else self._texts_apart()
-            return apart or sidecars.read_text_files(
-                self.listing, self.listing, self.pairs, self.config
-            )
+            return apart or self._texts_beside(self.pairs)
         # A JSON file for each image would pass for a table of one row.
         if not exact_only and self._has_json_for_each() and (apart := self._texts_apart()):
             return apart
         # A CSV file beside another caption file is mostly a list of credits or sizes.
         found = self._find(_CAPTION_ENDINGS, MatchLevel.EXACT, 1)
         found = found or self._find(_TABLE_ENDINGS, MatchLevel.EXACT, 1)
-        if found or exact_only:
-            return found
-        beside = None
-        if self.paired and not self.config.format:
-            beside = sidecars.read_text_files(self.listing, self.listing, self.pairs, self.config)
-        unclear_rows = beside and sum(isinstance(x, Ambiguity) for x in beside.problems)
-        if beside and 2 * (len(beside.records) + (unclear_rows or 0)) > len(
-            pairing.without_masks(self.pairs)
-        ):
-            beside.warnings += self._unread_warnings(set())
+        return found if found or exact_only else self._less_usual()
+
+    def _less_usual(self) -> CaptionTable:
+        """Text files, a table with other columns, the photos' own captions, or a model's."""
+        may_be_any = not self.config.format
+        beside = self._texts_beside(self.pairs) if self.paired and may_be_any else None
+        if beside and _are_captions(beside, self.pairs):
+            self._refuse_other_tables(beside, rivals.TEXT_FILES, set())
             return beside
         if found := self._find(_ENDINGS, MatchLevel.LIKELY):
             return found
         if damaged := self._damaged():  # A broken caption file is likelier than any guess.
             raise next(iter(damaged.values()))
-        found = self._find(_ENDINGS, MatchLevel.GUESSED, test=self._names_images)
-        found = found or self._find(_ENDINGS, MatchLevel.INFERRED, test=self._names_images)
-        if not self.config.format:
-            found = found or self._texts_apart() or beside
-        if found:
+        for level in (MatchLevel.GUESSED, MatchLevel.INFERRED):
+            if found := self._find(_ENDINGS, level, test=self._names_images):
+                return found
+        if may_be_any and (found := self._texts_apart()):
             return found
         if unclear := [e for e in self.results.values() if isinstance(e, UnclearColumns)]:
             raise unclear[0]
+        if beside and _has_words(beside):
+            return beside
         # A table whose images are missing gives the more useful message.
         if found := self._find(_ENDINGS, MatchLevel.INFERRED):
             return found
         # Last, as it opens every image, and photos often keep the captions of their source.
-        if not self.config.format:
-            photos = sidecars.read_photo_metadata(self.listing, self.config)
-            if photos.records:
-                return photos
+        photos = sidecars.read_photo_metadata(self.listing, self.config) if may_be_any else None
+        if photos and photos.records:
+            return photos
+        if found := self._find(_ENDINGS, MatchLevel.LIKELY, of_models=True):
+            found.warnings.append(f"{found.file.name} looks like a model's captions.")
+            return found
+        if beside and not beside.records:  # Its problems say why.
+            return beside
         raise self._nothing_found()
+
+    def _texts_beside(self, pairs: pairing.Pairs) -> CaptionTable:
+        return sidecars.read_text_files(self.listing, self.listing, pairs, self.config)
 
     def _nothing_found(self) -> RaycapError:
         errors = [e for e in self.results.values() if isinstance(e, NotCaptions)]
@@ -243,9 +247,7 @@ class _CaptionFinder:
         if 2 * sum(map(bool, pairs.values())) <= len(pairing.without_masks(pairs)):
             return None
         table = sidecars.read_text_files(self.listing, listing, pairs, self.config)
-        # Such files may also be an object detector's labels, which are numbers.
-        texts = (text for record in table.records.values() for text in record.entry.captions)
-        return table if any(re.search(r"[^\W\d]{2}", text) for text in texts) else None
+        return table if _has_words(table) else None
 
     def _names_images(self, table: CaptionTable) -> bool:
         """Whether any of a table's first rows has an image, as far as that can be told."""
@@ -265,6 +267,7 @@ class _CaptionFinder:
         match: MatchLevel,
         max_depth: int = _MAX_DEPTH,
         test: Callable[[CaptionTable], bool] = bool,
+        of_models: bool = False,
     ) -> CaptionTable | None:
         """Merge the matching tables of the shallowest folder level that has any."""
         for depth in range(max_depth + 1):
@@ -278,21 +281,13 @@ class _CaptionFinder:
             ]
             if match is MatchLevel.INFERRED:  # Not the keywords or licences beside the captions.
                 tables = [t for t in tables if _CAPTION_NAME.search(t.file.name)] or tables
-            # A model's captions never join the real ones unasked.
-            if tables := [t for t in tables if not _has_field(t, "calibrated")] or tables:
-                return self._warn_if_generated(self._merge_siblings(tables))
+            # A model's captions neither join a person's nor stand in their way.
+            if tables := [table for table in tables if rivals.is_models(table) == of_models]:
+                return self._merge_siblings(tables)
         return None
 
-    def _warn_if_generated(self, table: CaptionTable) -> CaptionTable:
-        if _has_field(table, "calibrated") or (self.paired and _has_field(table, "confidence")):
-            table.warnings.append(
-                f"Read {table.file.name}, which looks like a model's captions. If the real ones "
-                "are elsewhere in this folder, name their file, or add --format txt or xmp."
-            )
-        return table
-
     def _merge_siblings(self, tables: list[CaptionTable]) -> CaptionTable:
-        """Merge `tables` with the files of the other splits and parts, and warn of unread files."""
+        """Merge `tables` with the files of the other splits and parts. Stop if others differ."""
         found = {table.file for table in tables}
         siblings = [
             f for f in self.files if f not in found and any(self._is_sibling(f, g) for g in found)
@@ -308,7 +303,9 @@ class _CaptionFinder:
             for file in dict.fromkeys([*self._damaged(), *siblings])
             if isinstance(self.results[file], RaycapError)
         ]
-        table.warnings += self._unread_warnings({table.file for table in tables})
+        source = rivals.as_source(table.file, self.listing.root)
+        self._refuse_other_tables(table, source, {one.file for one in tables})
+        self._refuse_text_files(table, source)
         return table
 
     def _other_splits(self, tables: list[CaptionTable]) -> list[CaptionTable]:
@@ -326,24 +323,36 @@ class _CaptionFinder:
                         known.add(split)
         return others
 
-    def _unread_warnings(self, read: set[Location]) -> list[str]:
-        """A warning of the other files that look like captions."""
+    def _refuse_other_tables(
+        self, table: CaptionTable, source: tuple[str, str], read: set[Location]
+    ) -> None:
         # Check only one of the files whose names differ only in their numbers.
-        kinds = {
-            re.sub(r"\d+", "", file.uri): file for file in self.files[::-1] if file not in read
-        }
-        files = sorted(kinds.values(), key=lambda file: (self._depth(file), file))[:_MAX_PROBED]
-        names = [f.relative_to(self.listing.root) for f in files if self._may_hold_captions(f)]
-        warning = (
-            f"Not read, though there may be captions in it: {', '.join(names[:5])}. To read other "
-            "files or several, name them with a pattern such as '{a.csv,b/*.parquet}'."
-        )
-        return [warning] if names else []
+        unread = (file for file in self.files[::-1] if file not in read)
+        kinds = {re.sub(r"\d+", "", file.uri): file for file in unread}
+        for file in sorted(kinds.values(), key=lambda x: (self._depth(x), x))[:_MAX_PROBED]:
+            if self._adds_captions(file, table):
+                root = self.listing.root
+                raise rivals.two_sources(root, source, rivals.as_source(file, root))
 
-    def _may_hold_captions(self, file: Location) -> bool:
-        if file not in self.results and (file.info().size or 0) > _MAX_PROBE_BYTES:
-            return True
-        return any(map(self._is_convincing, self._tables([file])))
+    def _adds_captions(self, file: Location, table: CaptionTable) -> bool:
+        is_large = file not in self.results and (file.info().size or 0) > _MAX_PROBE_BYTES
+        if is_large and file.name.lower().endswith(".json"):
+            return rivals.seems_to_hold_captions(file)
+        for other in self._tables([file], quick=True):
+            if self._is_convincing(other) and self._names_images(other):
+                records = itertools.islice(other.records.values(), rivals.COMPARED_IMAGES)
+                entries = (record.entry for record in records)
+                return not rivals.is_models(other) and rivals.adds_captions(entries, table)
+        return False
+
+    def _refuse_text_files(self, table: CaptionTable, source: tuple[str, str]) -> None:
+        if len(self.paired) < 2 or self.config.format or self.config.caption_column:
+            return
+        paired = ((image, files) for image, files in self.pairs.items() if files.keys() - {"json"})
+        beside = self._texts_beside(dict(itertools.islice(paired, rivals.COMPARED_IMAGES)))
+        entries = (record.entry for record in beside.records.values())
+        if _has_words(beside) and rivals.adds_captions(entries, table):
+            raise rivals.two_sources(self.listing.root, source, rivals.TEXT_FILES)
 
     def _is_convincing(self, table: CaptionTable) -> bool:
         if table.match is MatchLevel.INFERRED:
@@ -373,19 +382,30 @@ class _CaptionFinder:
     def _depth(self, file: Location) -> int:
         return file.relative_to(self.listing.root).count("/")
 
-    def _tables(self, files: list[Location]) -> Iterator[CaptionTable]:
+    def _tables(self, files: list[Location], quick: bool = False) -> Iterator[CaptionTable]:
         for file in files:
             if file not in self.results:
                 try:
-                    self.results[file] = read_file(file, self.config, self.quick)
+                    self.results[file] = read_file(file, self.config, self.quick or quick)
                 except RaycapError as error:
                     self.results[file] = error
             if isinstance(table := self.results[file], CaptionTable):
                 yield table
 
 
-def _has_field(table: CaptionTable, name: str) -> bool:
-    return any(name in first.entry.fields for first in itertools.islice(table.records.values(), 1))
+def _are_captions(table: CaptionTable, pairs: pairing.Pairs) -> bool:
+    """Whether most images have one in their text files, or would have with a flag."""
+    unclear = sum(isinstance(problem, Ambiguity) for problem in table.problems)
+    is_most = 2 * (len(table.records) + unclear) > len(pairing.without_masks(pairs))
+    return is_most and _has_words(table)
+
+
+def _has_words(table: CaptionTable) -> bool:
+    """Text files may also be an object detector's labels, which are numbers."""
+    entries = (record.entry for record in table.records.values())
+    texts = (text for entry in entries for text in entry.captions + entry.paragraphs)
+    is_unclear = any(isinstance(problem, Ambiguity) for problem in table.problems)
+    return is_unclear or any(re.search(r"[^\W\d]{2}|^[^\W\d]", text) for text in texts)
 
 
 def _candidates(files: list[Location]) -> list[Location]:

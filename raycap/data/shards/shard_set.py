@@ -126,7 +126,7 @@ def check_first_samples(found: ShardSet, listing: Listing, config: DataConfig) -
     if not found.shards or found.shards[0].sha256:
         return
     probed = found.shards[:: math.ceil(len(found.shards) / _PROBED_SHARDS)]
-    heads = thread_map(partial(_first_items, count=_PROBED_SAMPLES, need_captions=True), probed)
+    heads = thread_map(first_items, probed)
     items = [item for head in heads for item in head]
     samples = [item for item in items if isinstance(item, Sample)]
     problems = [item for item in items if isinstance(item, Problem) and is_rejection(item)]
@@ -163,10 +163,12 @@ def _keys_restart(shards: list[Shard]) -> bool:
 
 def _first_samples(shard: Shard) -> list[Sample]:
     # Several, because img2dataset leaves out the key of each download that failed.
-    return [item for item in _first_items(shard, 8, False) if isinstance(item, Sample)]
+    return [item for item in first_items(shard, 8, need_captions=False) if isinstance(item, Sample)]
 
 
-def _first_items(shard: Shard, count: int, need_captions: bool) -> list[Sample | Problem]:
+def first_items(
+    shard: Shard, count: int = _PROBED_SAMPLES, need_captions: bool = True
+) -> list[Sample | Problem]:
     # An unreadable file is reported when it is read in full, but a store that is down at once.
     with contextlib.suppress(RaycapError if shard.location.is_local else DamagedShard):
         items = itertools.islice(read_shard(shard, need_captions), count)
