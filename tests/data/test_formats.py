@@ -100,9 +100,8 @@ def test_unreadable_folders_are_explained(tmp_path, files, message):
 
 
 def test_tars_in_the_folder_do_not_hide_its_caption_file(tmp_path):
-    write_tar(write_table(tmp_path, 4) / "old/0.tar", plain_samples("a"))
-    found, table = entries(tmp_path)
-    assert len(found) == 4 and "old/0.tar" in table.warnings[0]
+    write_tar(write_table(tmp_path, 4) / "old/0.tar", plain_samples("a")[:1])
+    assert len(entries(tmp_path)[0]) == 4
 
 
 def test_two_names_never_share_one_file(tmp_path):

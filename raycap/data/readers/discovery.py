@@ -182,7 +182,15 @@ class _CaptionFinder:
         # A CSV file beside another caption file is mostly a list of credits or sizes.
         found = self._find(_CAPTION_ENDINGS, MatchLevel.EXACT, 1)
         found = found or self._find(_TABLE_ENDINGS, MatchLevel.EXACT, 1)
-        return found if found or exact_only else self._less_usual()
+        if not (found or exact_only):
+            found = self._less_usual()
+        for file, other in self.results.items():
+            if found and isinstance(other, CaptionTable) and rivals.is_models(other):
+                use = (
+                    "is read, as there are no others" if rivals.is_models(found) else "is not read"
+                )
+                found.warnings.append(f"{file.name} looks like a model's captions. It {use}.")
+        return found
 
     def _less_usual(self) -> CaptionTable:
         """Text files, a table with other columns, the photos' own captions, or a model's."""
@@ -212,7 +220,6 @@ class _CaptionFinder:
         if photos and photos.records:
             return photos
         if found := self._find(_ENDINGS, MatchLevel.LIKELY, of_models=True):
-            found.warnings.append(f"{found.file.name} looks like a model's captions.")
             return found
         if beside and not beside.records:  # Its problems say why.
             return beside
@@ -338,12 +345,19 @@ class _CaptionFinder:
         is_large = file not in self.results and (file.info().size or 0) > _MAX_PROBE_BYTES
         if is_large and file.name.lower().endswith(".json"):
             return rivals.seems_to_hold_captions(file)
-        for other in self._tables([file], quick=True):
-            if self._is_convincing(other) and self._names_images(other):
-                records = itertools.islice(other.records.values(), rivals.COMPARED_IMAGES)
-                entries = (record.entry for record in records)
-                return not rivals.is_models(other) and rivals.adds_captions(entries, table)
-        return False
+        other = next(self._tables([file], quick=True), None)
+        if not other or rivals.is_models(other):
+            return False
+        if not (self._is_convincing(other) and self._names_images(other)):
+            return False
+        entries = [
+            x.entry for x in itertools.islice(other.records.values(), rivals.COMPARED_IMAGES)
+        ]
+        # Any list of ids and words passes for such a table, the images' licences too.
+        if other.match is MatchLevel.INFERRED and not _CAPTION_NAME.search(file.name):
+            known = set(map(loose_id, table.records))
+            entries = [entry for entry in entries if loose_id(entry.file_name) not in known]
+        return rivals.adds_captions(entries, table)
 
     def _refuse_text_files(self, table: CaptionTable, source: tuple[str, str]) -> None:
         if len(self.paired) < 2 or self.config.format or self.config.caption_column:
