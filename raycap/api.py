@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ray.tune.schedulers import TrialScheduler
     from ray.tune.search import Searcher
 
+    Data = str | os.PathLike[str] | Dataset
+
 
 @dataclass(frozen=True)
 class RunResult:
@@ -69,8 +71,8 @@ def read(
 
 
 def run(
-    data: "str | os.PathLike[str] | Dataset",
-    *,
+    data: "Data | Sequence[Data]",
+    *more: "Data",
     recipe: str | os.PathLike[str] = "default",
     storage: str | os.PathLike[str] = "runs",
     name: str | None = None,
@@ -82,16 +84,17 @@ def run(
 ) -> RunResult:
     """Train, tune and score a model on `data`, as `raycap run` does. Calling it again resumes.
 
-    `data` is a location, or a Dataset with the columns of `read`. `settings` maps dotted names to
-    values, like `--set`. Tune's domains among them are searched, by any `searcher` and `scheduler`.
-    A Ray that the caller has started is used and left running. Raises RaycapError for what the
-    caller can fix.
+    `data` is a location, or a Dataset with the columns of `read`. Several, as arguments or as a
+    list, are trained on together. `settings` maps dotted names to values, like `--set`. Tune's
+    domains among them are searched, by any `searcher` and `scheduler`. A Ray that the caller has
+    started is used and left running. Raises RaycapError for what the caller can fix.
     """
     from raycap.stages.pipeline import run_stages
     from raycap.stages.settings import settings_for
     from raycap.stages.train.tune_objects import TuneObjects
 
-    source: Any = data if hasattr(data, "map_batches") else _as_location(data)
+    listed = [*data, *more] if isinstance(data, list | tuple) and data else [data, *more]
+    source = list(map(_as_source, listed))
     objects, settings = TuneObjects.take_from(settings or {}, searcher, scheduler)
     folder = RunFolder.named(Location.of(storage), run_name(str(recipe)) if name is None else name)
     chosen = settings_for(folder, str(recipe), settings, overwrite)
@@ -101,8 +104,11 @@ def run(
     return RunResult(str(folder.place), str(folder.model), scores)
 
 
-def _as_location(data: object) -> str:
-    if isinstance(data, list | dict) or hasattr(data, "column_names") or hasattr(data, "columns"):
+def _as_source(data: Any) -> "str | Dataset":
+    if hasattr(data, "map_batches"):
+        return data
+    is_table = hasattr(data, "column_names") or hasattr(data, "columns")
+    if is_table or isinstance(data, list | tuple | dict):
         raise RaycapError(
             f"data: a {type(data).__name__} is neither a location nor a Ray Dataset. Make one with "
             "ray.data.from_items, from_pandas, from_arrow or from_huggingface."

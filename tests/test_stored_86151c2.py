@@ -107,11 +107,18 @@ def test_an_encoder_has_the_same_identity_and_features(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_new_run_finds_all_its_data_in_the_cache(project, name):
+def test_a_new_run_takes_the_cached_encoder_but_no_feature(project, name, monkeypatch):
+    """Those features are of unconverted colours, and of 16-bit images as flat black."""
+
+    def stop(work, _):
+        assert not any(job.files.features.exists() for job in work.jobs)
+        raise InterruptedError
+
+    monkeypatch.setattr("raycap.stages.prepare.stage.prepare", stop)
     before = stamps(project / "storage/cache")
-    cli("prepare", *same_command(name), "--name", "new")
+    with pytest.raises(InterruptedError):
+        cli("prepare", *same_command(name), "--name", "new")
     assert stamps(project / "storage/cache") == before
-    assert not list(project.rglob("*ray.log"))  # A Ray that is already running needs no `init`.
 
 
 @pytest.mark.parametrize("name", ["skeleton", "vlm"])

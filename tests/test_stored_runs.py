@@ -44,12 +44,11 @@ def cli(*arguments):
     return result.stdout
 
 
-def test_a_new_run_finds_all_its_data_in_the_cache(run):
+def test_a_run_finds_all_its_data_in_the_cache_and_pruning_leaves_that(run):
     before = stamps(run.parent / "cache")
-    recipe = ["--recipe", run / "config.yaml", "--set", "seed=7"]
-    cli("prepare", "shards", *recipe, "--storage", run.parent, "--name", "new")
+    cli("cache", "--storage", run.parent, "--prune")
+    cli("prepare", *same_command(run))
     assert stamps(run.parent / "cache") == before
-    assert read(run.parent / "new/run.json")["dataset"] == read(run / "run.json")["dataset"]
 
 
 def test_a_finished_run_repeats_no_work(run):

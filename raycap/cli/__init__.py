@@ -30,6 +30,7 @@ _COMMANDS = {
     "caption-shards": ("caption_shards", "Caption WebDataset shards in bulk, on Ray Data."),
     "serve": ("serve", "Serve a model as a web page and an HTTP API."),
     "export": ("tools", "Merge a vlm model into a folder that transformers loads."),
+    "cache": ("cache", "List the cache's entries, or delete those that no run uses."),
     "ingest": ("tools", "Convert a dataset to WebDataset shards."),
     "inspect": ("inspect", "Check a dataset before training."),
     "audit": ("audit", "List a dataset's captions, the most suspect first."),

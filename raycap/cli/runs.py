@@ -8,9 +8,7 @@ from typer import Argument, Option
 
 from raycap.cli.options import (
     Address,
-    Data,
     DataOptions,
-    Images,
     Json,
     Prompt,
     Run,
@@ -26,7 +24,13 @@ from raycap.storage import Location
 
 def _stages_until(last: Literal["prepare", "train", "evaluate"], help: str) -> Callable[..., None]:
     def command(
-        data: Data,
+        data: Annotated[
+            list[str],
+            Argument(
+                help="A folder, a caption file or shards. May be a glob or a URI. Several are "
+                "trained on together."
+            ),
+        ],
         options: DataOptions,
         recipe: Annotated[
             str,
@@ -101,10 +105,10 @@ def tune(run: Run, address: Address = None) -> None:
 
 def evaluate(
     run: Annotated[str, Argument(help="A run. With --data, any model that `caption` takes.")],
+    options: DataOptions,
     data: Annotated[
         str | None, Option(help="Score every image of this dataset instead.", metavar="DATA")
     ] = None,
-    images: Images = None,
     prompt: Prompt = None,
     storage: Annotated[
         str, Option(help="For a model that is no run: where the cache goes.", metavar="URI")
@@ -119,9 +123,11 @@ def evaluate(
     from raycap.stages.pipeline import evaluate_again, evaluate_on
 
     if data:
-        scores = evaluate_on(run, data, images, address, storage, prompt)
+        scores = evaluate_on(run, data, options.config().data, address, storage, prompt)
     elif prompt is not None:
         raise RaycapError("--prompt needs --data: a run's saved scores are of its own prompt.")
+    elif options.overrides():
+        raise RaycapError("--set and the flags for reading data need --data.")
     else:
         try:
             folder = RunFolder.existing(run)

@@ -42,7 +42,7 @@ class DataConfig(Section):
     group: str | None = None
     """A column or field. Images with the same value stay in the same split."""
     shard_size: Count | None = None
-    """Images per ingested shard. Null: a thousandth of the dataset, from 128 to 2,048."""
+    """The most images in an ingested shard. Null: from 128 to 2,048, more as the data grows."""
     format: DataFormat | None = None
     """The data's [format](data.md#formats). Null: detect it. Also `--format`."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
@@ -80,11 +80,12 @@ class DataConfig(Section):
     skip_damaged: bool = False
     """Skip damaged shards instead of stopping. Also `--skip-damaged`."""
     drafts: str | None = None
-    """A table of [model-written captions](teaching.md) of more images, for training only"""
+    """[Model-written captions](teaching.md) of more images, for training only: a table, or a
+    folder of `caption-shards`"""
     drafts_keep: Annotated[float, Field(gt=0, le=1)] = 0.8
     """The most confident share of the drafts, which is kept"""
     drafts_images: str | None = None
-    """Folder of the drafts' images, if not near their table"""
+    """Folder of the drafts' images, if not near their table, or of their shards if those moved"""
 
 
 class TextConfig(Section):

@@ -20,6 +20,7 @@ from raycap.text.tokens import normalise, split_sentences
 
 SPLITS = ("train", "val", "test")
 DRAFT = "draft"  # As a stated split: train, from which no val or test image is taken.
+DROPPED = "dropped"  # The split of an image that has features, but no caption to train on.
 MAX_CAPTION_LENGTH = 20_000
 MAX_NESTING = 64
 NO_WORDS = "a caption has no words"  # Its sample is still used.

@@ -3,22 +3,22 @@
 import contextlib
 import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import yaml
+from pydantic import TypeAdapter, ValidationError
 
 from raycap.config import Config, DecodeConfig
 from raycap.data.cache import DatasetIndex
 from raycap.data.shards.shard import Shard
-from raycap.data.shards.shard_set import read_manifest
+from raycap.data.shards.shard_set import check_size, read_manifest
 from raycap.errors import RaycapError
 from raycap.migrations import format_version, read_stored, write_stored
 from raycap.recipes import changed, load_config
-from raycap.storage import Location, fingerprint
+from raycap.storage import Location, fingerprint, thread_map
 from raycap.storage.lock import Busy, locked
 
-# These read a table, and would be misapplied to the shards that were made of it.
 _TABLE_SETTINGS = ("format", "encoding", "image_column", "caption_column", "split_column")
 _PATHS = ("images", "drafts", "drafts_images")
 _TOLERANCES = ("max_rejected", "skip_damaged", "follow_links", "prefix_keys")
@@ -31,6 +31,7 @@ _FREE_ON_RESUME: dict[str, Any] = {
     "tracking": True,
 }
 _CACHE_VERSION = 2
+_SHARDS = TypeAdapter(list[Shard])
 _HINT = "Choose another --name, or replace that run with --overwrite."
 
 
@@ -41,6 +42,8 @@ class RunFolder:
     def __post_init__(self) -> None:
         self.cache = self.place.parent / "cache"
         self.record = self.place / "run.json"
+        self.lock = self.place / ".lock"
+        self.shard_list = self.place / "shards.json"
         self.config = self.place / "config.yaml"
         self.checkpoints = self.place / "checkpoints"
         self.train_results = self.place / "checkpoint_manager_snapshot.json"  # Ray Train's.
@@ -128,16 +131,53 @@ class RunFolder:
         """The data as the run began with it, before any fine-tuning of the encoder."""
         return self.load_index(self.read(self.record)["dataset"])
 
-    def ingested_shards(self) -> list[Shard] | None:
-        """The shards that the run began with, if they were made from a table and are cached."""
+    def shards(self) -> list[Shard]:
+        """The shards that the run trains on, in the order of its index. Empty if unknown."""
+        if not self.shard_list.exists():
+            return self._legacy_shards()
+        try:
+            listed = _SHARDS.validate_python(self.read(self.shard_list)["shards"])
+        except (KeyError, ValidationError) as error:
+            raise RaycapError(f"{self.shard_list}: is damaged. Delete it.") from error
+        return [replace(shard, location=self._absolute(shard.location)) for shard in listed]
+
+    def _absolute(self, place: Location) -> Location:
+        return place if "://" in place.uri or place.uri.startswith("/") else self.cache / place.uri
+
+    def _legacy_shards(self) -> list[Shard]:
+        """A run under the first keys lists none, but those of a table are found in the cache."""
+        if not self.is_legacy() or not (index := self.first_index()):
+            return []
         cached: dict[str, Shard] = {}
         for folder in (self.cache / "shards").children():
-            with contextlib.suppress(RaycapError):  # Another run may be writing it.
-                cached |= {shard.identity(): shard for shard in read_manifest(folder).shards}
-        if not (index := self.first_index()):
-            return None
+            if "." not in folder.name:
+                with contextlib.suppress(RaycapError):  # Another run may be writing it.
+                    cached |= {shard.identity(): shard for shard in read_manifest(folder).shards}
         identities = [files.features.name.removesuffix(".parquet") for files in index.shards]
-        return [cached[name] for name in identities] if cached.keys() >= set(identities) else None
+        return [cached[name] for name in identities] if cached.keys() >= set(identities) else []
+
+    def intact_shards(self) -> list[Shard]:
+        """The run's shards if they are all still there and as they were, or else none."""
+        with contextlib.suppress(RaycapError):
+            shards, index = self.shards(), self.first_index()
+            thread_map(check_size, shards)
+            names = [f"{name}.parquet" for name in thread_map(Shard.identity, shards)]
+            if not index or names == [files.captions.name for files in index.shards]:
+                return shards
+        return []
+
+    def record_shards(self, shards: list[Shard], chunker: dict[str, Any] | None = None) -> None:
+        """`chunker` says which of them the chunker of `text.distill` was trained on."""
+        # Those in the cache get relative paths, so that the storage folder can move.
+        inside = f"{self.cache}/"
+        listed = [
+            replace(x, location=Location(x.location.uri.removeprefix(inside))) for x in shards
+        ]
+        rows = _SHARDS.dump_python(listed, exclude_defaults=True)
+        write_stored(self.shard_list, {"shards": rows, "chunker": chunker}, indent=None)
+
+    def chunker_sample(self) -> dict[str, Any] | None:
+        return self.read(self.shard_list).get("chunker")
 
     def is_legacy(self) -> bool:
         """Whether the run began under the cache's first keys, which decide its order and splits."""
@@ -169,20 +209,22 @@ class RunFolder:
         )
 
     def refuse_other_data(self, dataset: str) -> None:
-        if self.read(self.record).get("dataset", dataset) == dataset:
-            return
-        message = (
+        if self.read(self.record).get("dataset", dataset) != dataset:
+            raise self.other_data()
+
+    def other_data(self) -> RaycapError:
+        return RaycapError(
             f"{self.place}: holds a run on other data (the images, captions, parser model or "
-            f"encoder weights differ). {_HINT}"
+            f"encoder weights differ). {_HINT}{self.advice_to_go_on()}"
         )
-        if shards := self.ingested_shards():
-            command = ["raycap", "run", str(shards[0].location.parent.parent)]
-            command += ["--storage", str(self.place.parent), "--name", self.place.name]
-            for name, value in self.load_config().data:
-                if name in _TABLE_SETTINGS and value:
-                    command += ["--set", f"data.{name}=null"]
-            message += f" Or go on with the data that it recorded:\n{shlex.join(command)}"
-        raise RaycapError(message)
+
+    def advice_to_go_on(self) -> str:
+        """The command that resumes the run without its data's source, if there is one."""
+        if not self.intact_shards():
+            return ""
+        command = ["raycap", "run", str(self.record)]
+        command += ["--storage", str(self.place.parent), "--name", self.place.name]
+        return f" Or go on with the data that it recorded:\n{shlex.join(command)}"
 
     def refuse_other_start(self, checksum: str | None) -> None:
         if self.record.exists() and self.read(self.record).get("start") != checksum:
@@ -221,7 +263,7 @@ class RunFolder:
             "from the storage, so this one has stopped."
         )
         try:
-            with locked(self.place / ".lock", on_loss=lambda: stop(lost)):
+            with locked(self.lock, on_loss=lambda: stop(lost)):
                 yield
         except Busy as holder:
             raise RaycapError(
@@ -240,7 +282,7 @@ class RunFolder:
         self.clear_results()
         model = self.model / "model.json", self.model, self.checkpoints, self.tensorboard
         earlier = self.search_results, self.search, self.stages, self.problems, self.agreement
-        for output in (self.train_results, *model, *earlier):
+        for output in (self.train_results, *model, *earlier, self.shard_list):
             output.remove()
 
 

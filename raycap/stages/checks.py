@@ -18,6 +18,7 @@ from raycap.recipes import trial_configs
 from raycap.runs import RunFolder
 from raycap.runtime import Capacity, parallelism, pools, refuse_job_folder
 from raycap.stages.prepare.plan import PreparePlan
+from raycap.stages.prepare.sources import Sources
 from raycap.stages.tracking import check_tracking
 from raycap.storage import Location
 from raycap.text.parsers import parser_identity
@@ -53,6 +54,12 @@ def _flags_to_match(start: ModelFolder, config: Config) -> list[str]:
         for name, value in start.settings_to_match(config.model).items()
         if value != operator.attrgetter(name)(config)
     ]
+
+
+def ignored_by_all(sources: Sources) -> Ignored:
+    """The settings that have no effect on any of the datasets."""
+    first, *others = map(ignored_by_data, [*sources.real, *[None] * len(sources.datasets)])
+    return {name: why for name, why in first.items() if all(name in other for other in others)}
 
 
 def ignored_by_data(source: ShardSet | CaptionTable | None) -> Ignored:

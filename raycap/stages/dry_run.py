@@ -7,7 +7,6 @@ from typing import Any
 
 from raycap.config import Config, DataConfig, ResourceConfig
 from raycap.config.decoding import combinations
-from raycap.data.readers import open_source
 from raycap.data.readers.table import CaptionTable
 from raycap.data.samples import Sample
 from raycap.data.shards import DamagedShard, Shard, check_size, read_shard
@@ -17,14 +16,15 @@ from raycap.models.vision.siglip import check_siglip
 from raycap.progress import warn_of_ignored
 from raycap.runs import RunFolder
 from raycap.runtime import Capacity, Cluster, parallelism, pools
-from raycap.stages.checks import check_setup, ignored_by_data
-from raycap.stages.prepare.ingest import Source, count_shards, open_drafts
+from raycap.stages.checks import check_setup, ignored_by_all
+from raycap.stages.prepare.ingest import count_shards
+from raycap.stages.prepare.sources import Source, open_sources
 from raycap.storage import Location, thread_map
 from raycap.text.parsers import try_parser
 
 
 def describe_run(
-    data: str,
+    data: str | list[str],
     config: Config,
     run: RunFolder,
     overwrite: bool,
@@ -36,11 +36,15 @@ def describe_run(
     if config.audit.drop:
         check_siglip(config.audit.model)
     try_parser(*config.text.parser_arguments)
-    source = open_source(data, config.data)
-    warn_of_ignored(ignored_by_data(source), given)
+    sources = open_sources(data, config.data)
+    warn_of_ignored(ignored_by_all(sources), given)
     if not overwrite:
         run.refuse_other_settings(config)
-    shards, images, is_estimate, found = _measure(source, config.data)
+    counts, sizes_of, guesses, found = zip(
+        *(_measure(source, config.data) for source in sources.all), strict=True
+    )
+    shards, images, is_estimate = sum(counts), sum(sizes_of), any(guesses)
+    described = filter(None, [*found[: len(sources.real)], sources.drafts_summary])
     action = "start"
     if run.record.exists():
         action = "replace" if overwrite else "resume"
@@ -49,9 +53,9 @@ def describe_run(
     return {
         "run": str(run.place),
         "action": action,
-        "data": found,
-        "problems": len(source.problems),
-        "warnings": source.warnings,
+        "data": "; ".join(described),
+        "problems": sum(len(source.problems) for source in sources.real),
+        "warnings": [warning for source in sources.real for warning in source.warnings],
         "plan": sizes | _workers(_capacity(address, config.resources), config, shards, images),
         "config": config.model_dump(),
     }
@@ -59,7 +63,6 @@ def describe_run(
 
 def _measure(source: Source, config: DataConfig) -> tuple[int, int, bool, str]:
     """The counts of shards and images, whether the latter is an estimate, and a description."""
-    drafts = open_drafts(source, config) if config.drafts else None
     if isinstance(source, CaptionTable):
         listed = len(source.records)
         shards = count_shards(source, config)
@@ -73,11 +76,6 @@ def _measure(source: Source, config: DataConfig) -> tuple[int, int, bool, str]:
         shards = len(source.shards)
         images, is_estimate = _count_images(source.shards, config.skip_damaged)
         found = f"{shards:,} shards, read in place"
-    if drafts:
-        table, settings, summary = drafts
-        shards += count_shards(table, settings)
-        images += len(table.records)
-        found += f"; {summary}"
     return shards, images, is_estimate, found
 
 

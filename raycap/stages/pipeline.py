@@ -1,5 +1,7 @@
 """The stages in order, and single later stages again."""
 
+import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -7,24 +9,27 @@ from typing import TYPE_CHECKING, Any, Literal
 from raycap.config import Config, DataConfig, EvaluateConfig, ResourceConfig, TextConfig
 from raycap.data.cache import DatasetIndex
 from raycap.data.readers import open_source
-from raycap.data.rejects import save_rejects_to, write_rejects
+from raycap.data.rejects import ReadStats, save_rejects_to, write_rejects
 from raycap.data.samples import warn_problems
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
 from raycap.models.folder import ModelFolder
+from raycap.models.vision import int8
 from raycap.models.vision.encoder import DESCRIPTION, worker_memory
 from raycap.progress import say, warn_of_ignored
 from raycap.recipes import changed
 from raycap.runs import RunFolder
 from raycap.runs.loading import find_model, is_downloaded
+from raycap.runs.pruning import keeping_cache
 from raycap.runtime import Cluster
 from raycap.stages import checks
 from raycap.stages.context import working_on
 from raycap.stages.evaluate import caption_blocks, evaluate, score_captions, seen_in_training
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.dropping import CaptionFilter
-from raycap.stages.prepare.ingest import DATASET_NAME, ensure_shards, ingest_dataset
 from raycap.stages.prepare.plan import plan_prepare
+from raycap.stages.prepare.shard_store import ShardStore
+from raycap.stages.prepare.sources import Sources, ensure_shards, gather_shards, open_sources
 from raycap.stages.report import write_model_card, write_report
 from raycap.stages.settings import RunSettings, changes_for_data
 from raycap.stages.tracking import Tracker, check_tracking
@@ -44,7 +49,7 @@ LastStage = Literal["prepare", "train", "evaluate"]
 
 
 def run_stages(
-    data: "str | Dataset",
+    data: "str | Dataset | Sequence[str | Dataset]",
     settings: RunSettings,
     run: RunFolder,
     last: LastStage = "evaluate",
@@ -57,12 +62,17 @@ def run_stages(
     start = checks.check_setup(config, run)
     if not run.search_results.exists() or overwrite:
         objects.check_can_search(config)
-    source = open_source(data, config.data) if isinstance(data, str) else None
-    name = data if isinstance(data, str) else DATASET_NAME
-    location = str(Location.of(data)) if isinstance(data, str) else name
-    warn_of_ignored(checks.ignored_by_data(source), settings.given)
+    is_new = overwrite or not run.record.exists()
+    sources = _open_data(data, config.data, None if is_new else run)
+    name, location = sources.name, sources.location
+    warn_of_ignored(checks.ignored_by_all(sources), settings.given)
     start_key = start.checksum() if start else None
-    with working_on(run, config, address, overwrite) as context:
+    with contextlib.ExitStack() as stack:
+        # Until the run's record says what it uses.
+        unrecorded = stack.enter_context(contextlib.ExitStack())
+        if is_new:
+            unrecorded.enter_context(keeping_cache(run.cache))
+        context = stack.enter_context(working_on(run, config, address, overwrite))
         cluster, profiler = context.cluster, context.profiler
         resumes = run.record.exists() and not overwrite
         if resumes:
@@ -72,23 +82,21 @@ def run_stages(
             checks.check_capacity(config, cluster.capacity())
 
         with profiler.of("prepare"):  # Before ingest, so that a wrong name fails in seconds.
-            encoder = _recorded_encoder(run, config) if resumes else None
-            encoder = encoder or _new_encoder(run, config, start)
+            encoder = encoder_for(run, config, start, resumes, cluster)
             cluster.worker_memory = worker_memory(encoder)
             dropping = CaptionFilter.of(config.audit)
+        store = ShardStore(run.cache, run if resumes else None)
         with profiler.of("ingest"), save_rejects_to(run.problems):
-            if source is None:
-                found = ingest_dataset(data, run, config.data, cluster)
-            else:
-                found = ensure_shards(source, run.cache, config.data, partial(cluster.map, "check"))
-            del source  # The caption table of a large set is worth freeing.
+            found = gather_shards(sources, store, run.spool, config.data, cluster)
+            del sources  # The caption table of a large set is worth freeing.
 
-        sections = config.data, config.text, config.model, resumes and run.is_legacy()
+        sections = config.data, config.text, config.model
         with profiler.of("prepare"):
-            work = plan_prepare(found.shards, encoder, run.cache, *sections)
+            work = plan_prepare(found.shards, encoder, run.cache, *sections, store.resumed)
             key = dropping.key(work) if dropping else work.key
             if resumes:
                 run.refuse_other_data(key)
+                store.commit()
             checks.check_disk_for_features(work)
             index = prepare.prepare(work, cluster)
         with save_rejects_to(run.problems):
@@ -106,6 +114,9 @@ def run_stages(
         checks.check_trainable(name, index, config)
         # Only now is an old run replaced: a mistake in the data or settings must not cost it.
         run.claim(settings.config, location, key, start_key, overwrite, adapted, settings.recipe)
+        if not work.legacy:
+            run.record_shards(found.shards, work.distillation and vars(work.distillation.sample))
+        unrecorded.close()
         write_rejects(run.problems, problems)
         if work.distillation and work.distillation.agreement.exists():
             run.agreement.write_bytes(work.distillation.agreement.read_bytes())
@@ -113,7 +124,7 @@ def run_stages(
             return None
 
         def prepare_with(tuned: Location) -> DatasetIndex:
-            again = plan_prepare(found.shards, tuned, run.cache, *sections)
+            again = plan_prepare(found.shards, tuned, run.cache, *sections, run)
             whole = prepare.prepare(again, cluster)
             return dropping.apply(again, whole, cluster)[0] if dropping else whole
 
@@ -145,11 +156,27 @@ def run_stages(
     return scores
 
 
-def _new_encoder(run: RunFolder, config: Config, start: ModelFolder | None) -> Location:
+def _open_data(data: Any, config: DataConfig, resumed: RunFolder | None) -> Sources:
+    try:
+        return open_sources(data, config)
+    except RaycapError as error:
+        if advice := resumed and resumed.advice_to_go_on():
+            raise RaycapError(f"{error}{advice}") from error
+        raise
+
+
+def encoder_for(
+    run: RunFolder, config: Config, start: ModelFolder | None, resumes: bool, cluster: Cluster
+) -> Location:
     """The folder in the cache from which the workers load the encoder."""
+    if resumes and (recorded := _recorded_encoder(run, config)):
+        return recorded
     if start:
         return prepare.adopt_encoder(start.encoder, run.cache)
-    encoder = model_class(config.model).encoder_class.from_config(config.encoder, config.model)
+    settings = config.encoder
+    if not resumes:
+        settings = int8.where_faster(settings, cluster.capacity().uses_gpus(config.resources.gpu))
+    encoder = model_class(config.model).encoder_class.from_config(settings, config.model)
     checks.check_disk_for_model(encoder, run)
     return prepare.publish_encoder(encoder, run.cache)
 
@@ -189,7 +216,7 @@ def evaluate_again(run: RunFolder, address: str | None = None) -> dict[str, Any]
 def evaluate_on(
     name: str,
     data: str,
-    images: str | None = None,
+    reading: DataConfig | None = None,
     address: str | None = None,
     storage: str = "runs",
     prompt: str | None = None,
@@ -198,7 +225,7 @@ def evaluate_on(
 
     `name` is a run, or any other model, which uses the cache of `storage`.
     """
-    run, reading = RunFolder(Location.of(name)), DataConfig(images=images, max_rejected=1)
+    run, reading = RunFolder(Location.of(name)), reading or DataConfig()
     source = open_source(data, reading)
     if is_run := run.record.is_file():
         model, config, cache = find_model(run.place.uri), run.load_config(), run.cache
@@ -209,11 +236,11 @@ def evaluate_on(
     settings, family = model.decoding().updated(prompt=prompt), model.config()
     if prompt is not None:
         model.load_model().check_settings(settings)
-    found = ensure_shards(source, cache, reading)
-    encoder = prepare.adopt_encoder(model.encoder, cache)
-    work = plan_prepare(found.shards, encoder, cache, reading, _WORDS_ONLY, family)
-    checks.check_disk_for_features(work)
-    with Cluster(address, log, resources) as cluster:
+    with keeping_cache(cache), Cluster(address, log, resources) as cluster:
+        found = ensure_shards(source, ShardStore(cache), reading)
+        encoder = prepare.adopt_encoder(model.encoder, cache)
+        work = plan_prepare(found.shards, encoder, cache, reading, _WORDS_ONLY, family)
+        checks.check_disk_for_features(work)
         cluster.worker_memory = worker_memory(encoder)
         if is_downloaded(name) and not cluster.one_node:
             shared = ModelFolder(cache / "models" / fingerprint(encoder.name, model.checksum()))
@@ -221,6 +248,8 @@ def evaluate_on(
             fill_once(cache, shared.description, "the same model", copy)
             model = shared
         index = prepare.prepare(work, cluster)
+        read = ReadStats.of_shards(index.size(None), index.problems, found.missing)
+        read.check_limit(data, index.problems + found.problems, reading.max_rejected)
         warnings = found.warnings + checks.level_warnings(index, family.level)
         warn_problems(found.problems + index.problems, warnings)
         captioned = caption_blocks(model, index.blocks(None), cluster, settings)

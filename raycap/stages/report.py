@@ -248,7 +248,7 @@ def _add_references(index: DatasetIndex, examples: list[Example]) -> _Rows:
 
 def _find_shards(summary: RunSummary, run: RunFolder) -> list[Shard]:
     # The cache comes first, since opening a folder of loose images means listing them all.
-    if shards := run.ingested_shards():
+    if shards := run.intact_shards():
         return shards
     with contextlib.suppress(RaycapError):
         if isinstance(source := open_source(summary.data, summary.config.data), ShardSet):

@@ -1,21 +1,34 @@
 """A model's captions of more images join the training split, and no other."""
 
 import json
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from raycap.cli.caption_shards import _file_for
 from raycap.config import DataConfig
 from raycap.data.readers import open_source
-from raycap.data.shards import read_shard
+from raycap.data.shards import find_shards, read_shard
+from raycap.data.shards.captioned import least_confidence, open_captioned
 from raycap.data.splits import make_rule
 from raycap.errors import RaycapError
 from raycap.recipes import load_config
 from raycap.runs import RunFolder
 from raycap.stages.dry_run import describe_run
-from raycap.stages.prepare.ingest import ensure_shards
+from raycap.stages.prepare.shard_store import ShardStore
+from raycap.stages.prepare.sources import gather_shards, open_sources
 from raycap.storage import Location
 from tests.datasets import TINY_RUN, noise_bytes, plain_samples, write_files, write_table, write_tar
+from tests.stages.test_shared_cache import InProcess
+from tests.test_stored_86151c2 import STORED
+
+
+def gathered(real, cache, config):
+    sources, store = open_sources(str(real), config), ShardStore(Location.of(cache))
+    return gather_shards(sources, store, store.cache / "spool", config, InProcess())
 
 
 @pytest.fixture
@@ -27,8 +40,7 @@ def ingest(tmp_path):
     def call(table, name="drafts.csv", real="real", **settings):
         (tmp_path / name).write_text(table)
         config = DataConfig(drafts=table and str(tmp_path / name), **settings)
-        source = open_source(str(tmp_path / real), config)
-        shards = ensure_shards(source, Location.of(tmp_path / "cache"), config).shards
+        shards = gathered(tmp_path / real, tmp_path / "cache", config).shards
         entries = [x.entry for one in shards if one.split == "draft" for x in read_shard(one)]
         return shards, {entry.file_name: entry.captions for entry in entries}
 
@@ -120,3 +132,90 @@ def test_a_models_table_never_stands_in_for_real_captions_unseen(tmp_path):
     write_files(tmp_path, {"captions.jsonl": json.dumps({"image": "1.png", "caption": "Real"})})
     found = open_source(folder, DataConfig())
     assert list(found.records) == ["1.png"] and "drafts.jsonl" in " ".join(found.warnings)
+
+
+# What caption-shards wrote
+
+
+@pytest.fixture
+def captioned(tmp_path):
+    """Three shards without captions, and drafts whose confidence is their number in hundredths."""
+
+    def call(kind="parquet", numbers=(0, 1, 2)):
+        for number in numbers:
+            keys = range(10 * number, 10 * number + 10)
+            write_tar(tmp_path / f"new/{number}.tar", [(f"{n}.png", noise_bytes(n)) for n in keys])
+        out = Location.of(tmp_path / "drafts")
+        (out / "_captions.json").write_json({"format_version": 1, "counts": {}})
+        for shard in find_shards(str(tmp_path / "new")).shards:
+            rows = [
+                {"shard": shard.location.uri, "key": x.key, "caption": f"Draft {x.key}"}
+                | {"confidence": int(x.key) / 100}
+                for x in read_shard(shard, need_captions=False)
+            ]
+            file = Path(_file_for(out, kind, shard).path)
+            if kind == "parquet":
+                pq.write_table(pa.Table.from_pylist(rows), file)
+            else:
+                file.write_text("\n".join(map(json.dumps, rows)))
+
+    write_table(tmp_path / "real", 20)
+    return call
+
+
+def drafts_of(tmp_path, **settings):
+    config = DataConfig(drafts=str(tmp_path / "drafts"), **settings)
+    found = gathered(tmp_path / "real", tmp_path / "cache", config)
+    return [shard for shard in found.shards if shard.split == "draft"]
+
+
+def kept_in(shards):
+    samples = (sample for shard in shards for sample in read_shard(shard))
+    return {int(x.key): (x.entry.captions, x.image) for x in samples if x.entry.split == "draft"}
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+def test_captioned_shards_are_read_in_place_without_the_least_confident(tmp_path, captioned, kind):
+    captioned(kind)
+    shards = drafts_of(tmp_path)
+    assert [shard.location.uri for shard in shards] == sorted(map(str, tmp_path.glob("new/*")))
+    assert kept_in(shards) == {n: ([f"Draft {n}"], noise_bytes(n)) for n in range(6, 30)}
+    fewer = drafts_of(tmp_path, drafts_keep=0.5)
+    assert list(kept_in(fewer)) == list(range(15, 30))
+    assert [x.images_identity() for x in fewer] == [x.images_identity() for x in shards]
+    same = [x.identity() == y.identity() for x, y in zip(fewer, shards, strict=True)]
+    assert same == [False, False, True]
+
+
+def test_drafts_never_go_to_the_images_of_another_shard(tmp_path, captioned):
+    captioned()
+    write_tar(tmp_path / "new/1.tar", [(f"{n}.png", noise_bytes(n + 50)) for n in range(10, 20)])
+    with pytest.raises(RaycapError, match=r"1\.tar: has changed"):
+        drafts_of(tmp_path)
+
+
+def test_shards_that_have_moved_are_found_in_drafts_images(tmp_path, captioned):
+    captioned()
+    moved = str((tmp_path / "new").rename(tmp_path / "moved"))
+    with pytest.raises(RaycapError, match=r"data\.drafts_images"):
+        drafts_of(tmp_path)
+    assert len(kept_in(drafts_of(tmp_path, drafts_images=moved))) == 24
+    write_tar(tmp_path / "moved/1.tar", [("other.png", noise_bytes(1))])
+    with pytest.raises(RaycapError, match="is another shard"):
+        kept_in(drafts_of(tmp_path, drafts_images=moved))
+
+
+def test_the_folder_of_a_stored_release_is_read():
+    config = DataConfig(drafts=str(STORED / "captioned"), drafts_images=str(STORED / "shards"))
+    found, summary = open_captioned(config)
+    entries = [sample.entry for shard in found.shards for sample in read_shard(shard)]
+    assert summary.startswith("48 drafts read = 39 for training") and len(entries) == 48
+    assert all(len(entry.captions) == 1 and not entry.paragraphs for entry in entries)
+
+
+def test_the_threshold_keeps_the_share_and_seldom_moves_as_drafts_are_added():
+    confidences = np.random.default_rng(0).beta(5, 3, 120_000)
+    sizes = range(100_000, 120_000, 1000)
+    thresholds = [least_confidence(confidences[:size], 0.8) for size in sizes]
+    assert abs((confidences[: sizes[-1]] >= thresholds[-1]).mean() - 0.8) <= 0.005
+    assert len(set(thresholds)) <= 3

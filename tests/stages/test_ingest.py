@@ -13,6 +13,9 @@ from raycap.recipes import load_config
 from raycap.runs import RunFolder
 from raycap.stages.dry_run import describe_run
 from raycap.stages.prepare import ingest as stage
+from raycap.stages.prepare import ingest_dataset
+from raycap.stages.prepare.shard_store import ShardStore
+from raycap.stages.prepare.sources import ensure_shards
 from raycap.storage import Location, fingerprint
 from tests.datasets import TINY_RUN, write_files, write_table
 
@@ -100,7 +103,7 @@ def test_an_interrupted_ingest_is_no_dataset_and_can_be_repeated(data, tmp_path,
 def test_cached_shards_are_rewritten_when_lost_and_when_a_bad_row_is_added(data, tmp_path):
     def cached():
         source = open_source(str(data), DataConfig())
-        return stage.ensure_shards(source, Location.of(tmp_path / "cache"), DataConfig())
+        return ensure_shards(source, ShardStore(Location.of(tmp_path / "cache")), DataConfig())
 
     first = cached()
     first.shards[0].location.remove()
@@ -160,14 +163,14 @@ def test_inspect_describes_the_captions_and_finds_a_leak(tmp_path, cli):
 
 
 def test_inspect_can_skip_damage_and_look_at_a_sample(data, tmp_path, cli, monkeypatch):
-    ingest(data, tmp_path / "out")
+    shards = ingest(data, tmp_path / "out").shards
     (tmp_path / "out/train/000001.tar").write_bytes(b"")
     status, printed, _ = cli("inspect", tmp_path / "out", "--skip-damaged", "--json")
-    assert (status, json.loads(printed)["images"]) == (0, 22)
+    assert (status, json.loads(printed)["images"]) == (0, 30 - shards[1].samples)
     monkeypatch.setattr("raycap.cli.inspect.QUICK_IMAGES", 10)
     assert "10 of 30 images were opened" in cli("inspect", data, "--quick")[1]
     printed = cli("inspect", tmp_path / "out", "--quick", "--json")[1]
-    assert json.loads(printed)["images"] == 8
+    assert json.loads(printed)["images"] == (len(shards) - 1) * (10 // len(shards))
 
 
 def test_a_datasets_key_and_shards_are_as_stored_caches_have_them(tmp_path, monkeypatch):
@@ -177,12 +180,14 @@ def test_a_datasets_key_and_shards_are_as_stored_caches_have_them(tmp_path, monk
         "image": [PIXEL] * 20,
         "captions": [f"dog {n}" for n in range(20)],
     }
-    monkeypatch.setattr(stage, "over_batches", lambda rows, check, _: [check(rows)])
+    monkeypatch.setattr(ingest_dataset, "over_batches", lambda rows, check, _: [check(rows)])
     cluster = SimpleNamespace(
         start=lambda: None, tasks=lambda _, jobs, work: [x for job in jobs for x in work(job)]
     )
     run = RunFolder(Location.of(tmp_path / "run"))
-    shards = stage.ingest_dataset(batch, run, DataConfig(shard_size=4), cluster).shards
+    run.record.write_json({"format_version": 1, "dataset": "of a run that has lost its cache"})
+    store, config = ShardStore(run.cache, run), DataConfig(shard_size=4)
+    shards = ingest_dataset.ingest_dataset(batch, store, run.spool, config, cluster).shards
     key = shards[0].location.parent.parent.name
     assert (key, fingerprint([shard.sha256 for shard in shards])) == (
         "c3e7cb9f19845209",
@@ -196,7 +201,7 @@ def test_a_dry_run_plans_the_shards_that_ingest_writes(tmp_path, settings):
     config = load_config("default", TINY_RUN | {"data.shard_size": 4} | settings)
     run = RunFolder.named(Location.of(tmp_path / "runs"), "run")
     described = describe_run(str(data), config, run, overwrite=False)
-    written = stage.ingest(str(data), Location.of(tmp_path / "out"), config.data)
+    written = ensure_shards(open_source(str(data), config.data), ShardStore(run.cache), config.data)
     assert described["plan"]["shards"] == len(written.shards)
     assert described["plan"]["images"] == sum(shard.samples for shard in written.shards)
     assert described["problems"] == len(written.problems)

@@ -23,7 +23,9 @@ from raycap.config import DataConfig
 from raycap.data.shards import read_shard
 from raycap.errors import RaycapError
 from raycap.runs import RunFolder
-from raycap.stages.prepare.ingest import ingest, ingest_dataset
+from raycap.stages.prepare.ingest import ingest
+from raycap.stages.prepare.ingest_dataset import ingest_dataset
+from raycap.stages.prepare.shard_store import ShardStore
 from raycap.storage import Location
 from tests.datasets import TINY_RUN, image_bytes, noise_bytes, write_table
 
@@ -46,7 +48,8 @@ def stored(found):
 @pytest.fixture
 def ingested(cluster, tmp_path):
     run = RunFolder(Location.of(tmp_path / "runs/run"))
-    return lambda rows, **more: ingest_dataset(rows, run, DataConfig(shard_size=6, **more), cluster)
+    store, config = ShardStore(run.cache), DataConfig(shard_size=6)
+    return lambda rows: ingest_dataset(rows, store, run.spool, config, cluster)
 
 
 def test_the_program_in_the_docs_runs_and_then_resumes(shared_ray, scenes, tmp_path, monkeypatch):
@@ -117,16 +120,15 @@ def test_images_in_a_zip_or_a_parquet_file_are_read(shared_ray, tmp_path):
 
 def test_shards_depend_on_the_rows_and_not_on_their_order(ingested, tmp_path):
     first = ingested(dataset(ROWS))
-    assert [(x.split, x.samples) for x in first.shards] == [
-        *[("train", 6), ("train", 6), ("train", 4), ("val", 2), ("test", 2)]
-    ]
+    assert len(first.shards) > 3 and max(shard.samples for shard in first.shards) <= 6
     assert {k: x[:2] for k, x in stored(first).items()} == {
         row["key"]: (row["image"], row["captions"]) for row in ROWS
     }
     shutil.rmtree(tmp_path / "runs/cache")
     assert ingested(dataset(ROWS[::-1], 3)).shards == first.shards
     edited = ingested(dataset([ROWS[0] | {"captions": ["cat"]}, *ROWS[1:]]))
-    assert edited.shards[0].location != first.shards[0].location
+    assert len(set(edited.shards) - set(first.shards)) == 1
+    assert [x.images_key for x in edited.shards] == [x.images_key for x in first.shards]
 
 
 def test_rows_of_one_image_are_joined_and_bad_rows_are_counted(ingested):

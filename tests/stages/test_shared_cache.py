@@ -14,10 +14,12 @@ from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.runs import RunFolder
 from raycap.runtime.pools import Capacity, Nodes
-from raycap.stages.prepare import actors, distill, ingest
+from raycap.stages.prepare import actors, distill, pieces
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.indexing import held_out
 from raycap.stages.prepare.plan import plan_prepare
+from raycap.stages.prepare.shard_store import ShardStore
+from raycap.stages.prepare.sources import ensure_shards
 from raycap.stages.train.stage import reuse_phases
 from raycap.storage import Location
 from raycap.storage.lock import cached_folder
@@ -81,7 +83,7 @@ def race(monkeypatch):
 
 def ingested(folder):
     source = open_source(str(folder / "data"), DATA)
-    return ingest.ensure_shards(source, Location.of(folder / "cache"), DATA)
+    return ensure_shards(source, ShardStore(Location.of(folder / "cache")), DATA)
 
 
 def once_each(committed):
@@ -101,11 +103,11 @@ def test_replacing_a_lost_shard_never_takes_the_others_away(tmp_path, monkeypatc
     lost, *others = ingested(tmp_path).shards
     lost.location.remove()
 
-    def write_shard(*arguments, write=ingest.write_shard):
+    def write_shard(*arguments, write=pieces.write_shard):
         assert all(shard.location.exists() for shard in others)
         return write(*arguments)
 
-    monkeypatch.setattr(ingest, "write_shard", write_shard)
+    monkeypatch.setattr(pieces, "write_shard", write_shard)
     assert ingested(tmp_path).shards == [lost, *others]
 
 
@@ -172,8 +174,10 @@ def test_a_chunker_is_distilled_once_for_two_sets_with_the_same_sample(race, pre
     monkeypatch.setattr(distill, "load_parser", lambda x, *rest: x == "chunker" and load(x, *rest))
     monkeypatch.setattr(actors, "label_with_teacher", teach)
     settings = {"text.parser": "stanza", "text.distill": 300}
+    *training, last = prepared.shards
+    with_test = [*training, replace(last, split="test")]
     first, second, committed = race(
-        lambda: prepared(settings), lambda: prepared(settings, prepared.shards[:-1]), at=3
+        lambda: prepared(settings, with_test), lambda: prepared(settings, training), at=3
     )
     assert first.shards[0] == second.shards[0]
     assert once_each([path for path in committed if "/chunkers/" in path])

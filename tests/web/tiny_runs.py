@@ -14,10 +14,11 @@ from raycap.runtime.cluster import Cluster
 from raycap.runtime.pools import Pool
 from raycap.stages import evaluate
 from raycap.stages.context import Context, StageProfiler
-from raycap.stages.prepare import ingest
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.actors import EncodeImages, ParseCaptions
 from raycap.stages.prepare.plan import plan_prepare
+from raycap.stages.prepare.shard_store import ShardStore
+from raycap.stages.prepare.sources import ensure_shards
 from raycap.stages.tune import stage as tune
 from raycap.storage import Location
 from raycap.text.parsers import load_parser
@@ -71,9 +72,10 @@ def write_data(folder, test_images=30, val_images=4):
 def make_run(data, storage, name, settings=None, scored=True):
     config = load_config("default", TINY_RUN | {"data.shard_size": 8} | (settings or {}))
     run, usage = RunFolder.named(Location.of(storage), name), StageProfiler()
-    found = ingest.ensure_shards(open_source(str(data), DataConfig()), run.cache, config.data)
+    found = ensure_shards(open_source(str(data), DataConfig()), ShardStore(run.cache), config.data)
     index = _prepared(found.shards, config, run)
     run.claim(config, str(data), index.key, None, overwrite=False)
+    run.record_shards(found.shards)
     run.problems.write_json(list(map(vars, found.problems)))
     training = plan_of(config, index, run.checkpoints)
     with usage.of("train"):

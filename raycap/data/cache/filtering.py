@@ -14,7 +14,8 @@ from operator import itemgetter
 from typing import Any
 
 from raycap.data.cache.files import CachedSample, ShardReader, read_cosines
-from raycap.data.cache.index import DROPPED, Block
+from raycap.data.cache.index import Block
+from raycap.data.samples import DROPPED
 from raycap.storage import Location
 from raycap.text.boilerplate import judge
 

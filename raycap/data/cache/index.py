@@ -22,7 +22,7 @@ from raycap.data.cache.files import (
     write_captions,
     write_features,
 )
-from raycap.data.samples import BadSample, Entry, Problem
+from raycap.data.samples import DROPPED, BadSample, Entry, Problem
 from raycap.data.splits import SplitRule
 from raycap.errors import RaycapError
 from raycap.migrations import read_stored, write_stored
@@ -31,7 +31,6 @@ from raycap.text.decompose import FULL_STOP, ParsedCaption
 from raycap.text.style import align, count_forms
 
 FORMAT_VERSION = 1  # In an index's key.
-DROPPED = "dropped"  # The split of an image whose captions `audit.drop` has all left out.
 # Fewer blocks than this are quickly read as they are, and so are fuller ones.
 _MIN_BLOCKS_TO_COMPACT = 64
 _MAX_IMAGES_PER_SPARSE_BLOCK = BLOCK_ROWS // 4

@@ -97,13 +97,18 @@ def check_images(
     return digests
 
 
-def split_records(table: CaptionTable, config: DataConfig) -> list[Record]:
-    """Give each record its final split, and drop those that lack data.group's field."""
+def drop_ungrouped(table: CaptionTable, config: DataConfig) -> None:
+    """Reject the records that lack data.group's field."""
     for name, record in list(table.records.items()) if config.group else ():
         try:
             record.entry.split_hash(config.group)
         except BadSample as error:
             table.drop(name, str(error))
+
+
+def split_records(table: CaptionTable, config: DataConfig) -> list[Record]:
+    """Give each record its final split, and drop those that lack data.group's field."""
+    drop_ungrouped(table, config)
     assign_splits([record.entry for record in table.records.values()], config)
     return list(table.records.values())
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raycap.data import images
@@ -11,6 +11,7 @@ from raycap.data.cleaning import Cleaner
 from raycap.data.image_names import is_mask_name
 from raycap.data.sample_files import Files, choose_image, describe, describe_image
 from raycap.data.samples import NO_WORDS, BadSample, Entry, Problem, Sample, split_in
+from raycap.data.shards.drafts import Drafts
 from raycap.data.shards.members import Group, group_members, max_member_size
 from raycap.data.shards.tars import DamagedShard, Member, read_members
 from raycap.storage import Location, fingerprint
@@ -34,9 +35,18 @@ class Shard:
     excluded: tuple[str, ...] = ()  # Keys that a file beside the shard rules out.
     clean: bool = False
     skip_flagged: bool = False
+    images_key: str | None = None  # A fingerprint of its images without their captions.
+    drafts: Drafts | None = None  # A model's captions, which replace any that it has.
+
+    def images_identity(self) -> str:
+        """A cache key for features. Where raycap can tell, other captions leave it as it is."""
+        key = self.images_key if self.images_key and not self.caption_fields else self.identity()
+        return fingerprint(key, self.clean, self.skip_flagged)  # These may leave images out.
 
     def identity(self) -> str:
         """A cache key that changes whenever the samples may have changed."""
+        if self.drafts:
+            return fingerprint(self.images_key, self.drafts.key)
         reading = (self.caption_fields, self.split_field, self.prefix)
         unusual = [] if reading == ((), "split", "") else [reading]
         if self.sha256:
@@ -54,6 +64,10 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
 
     A truncated tar raises DamagedShard.
     """
+    if shard.drafts:
+        pictures = read_shard(replace(shard, drafts=None), need_captions=False)
+        yield from shard.drafts.captioned(shard.location, pictures)
+        return
     cleaner = Cleaner(shard.clean, shard.skip_flagged)
     seen: set[str] = set()
     excluded, location, count = set(shard.excluded), str(shard.location), 0
@@ -144,7 +158,7 @@ def _sample(image: Member, entry: Entry, shard: Shard) -> Sample:
     return Sample(image.name.rpartition(".")[0], entry, image.content, extent)
 
 
-def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Shard:
+def write_shard(location: Location, split: str | None, samples: Iterable[Sample]) -> Shard:
     """Write one tar. The same samples give the same bytes, so its cached features survive."""
     # Imported here: webdataset loads torch, which readers should not wait for.
     from webdataset import TarWriter
@@ -162,7 +176,7 @@ def write_shard(location: Location, split: str, samples: Iterable[Sample]) -> Sh
     return Shard(location, split, count, sha256, size)
 
 
-def _sample_files(sample: Sample, split: str) -> dict[str, str | bytes]:
+def _sample_files(sample: Sample, split: str | None) -> dict[str, str | bytes]:
     entry = sample.entry
     meta = {"image_id": entry.image_id, "file_name": entry.file_name, "split": split}
     more = {name: texts for name in ("paragraphs", "tags") if (texts := getattr(entry, name))}

@@ -186,7 +186,7 @@ def has_manifest(folder: Location) -> bool:
 def read_manifest(folder: Location) -> ShardSet:
     manifest = read_stored(folder / MANIFEST)
     try:
-        shards = [_listed_shard(folder, row) for row in manifest["shards"]]
+        shards = [listed_shard(folder, row) for row in manifest["shards"]]
         problems = [Problem(**row) for row in manifest["problems"]]
         stats = ReadStats(**manifest["account"]) if manifest.get("account") else None
         return ShardSet(shards, problems, list(manifest["warnings"]), stats)
@@ -194,10 +194,22 @@ def read_manifest(folder: Location) -> ShardSet:
         raise RaycapError(f"{folder / MANIFEST}: damaged ({error!r}). Ingest again.") from error
 
 
-def _listed_shard(folder: Location, row: dict) -> Shard:
+def listed_shard(folder: Location, row: dict) -> Shard:
     if ".." in row["path"].split("/"):
         raise RaycapError(f"{folder / MANIFEST}: {row['path']} leaves its folder. Ingest again.")
-    return Shard(folder / row["path"], row["split"], row["samples"], row["sha256"], row["bytes"])
+    facts = row["split"], row["samples"], row["sha256"], row["bytes"]
+    return Shard(folder / row["path"], *facts, images_key=row.get("images"))
+
+
+def manifest_row(folder: Location, shard: Shard) -> dict:
+    return {
+        "path": shard.location.relative_to(folder),
+        "split": shard.split,
+        "samples": shard.samples,
+        "bytes": shard.size,
+        "sha256": shard.sha256,
+        "images": shard.images_key,
+    }
 
 
 def check_size(shard: Shard) -> None:
@@ -211,20 +223,10 @@ def check_size(shard: Shard) -> None:
 
 
 def write_manifest(folder: Location, found: ShardSet, source: str) -> None:
-    rows = [
-        {
-            "path": shard.location.relative_to(folder),
-            "split": shard.split,
-            "samples": shard.samples,
-            "bytes": shard.size,
-            "sha256": shard.sha256,
-        }
-        for shard in found.shards
-    ]
     manifest = {
         "format": _MANIFEST_FORMAT,
         "source": source,
-        "shards": rows,
+        "shards": [manifest_row(folder, shard) for shard in found.shards],
         "problems": [asdict(problem) for problem in found.problems],
         "warnings": found.warnings,
         "account": found.read_stats and asdict(found.read_stats),

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from raycap.config import DataConfig, ModelConfig, TextConfig
+from raycap.data import cleaning
 from raycap.data.cache import ShardFiles, index
 from raycap.data.cache import files as cached
+from raycap.data.images import PIXELS_VERSION
 from raycap.data.shards import Shard
+from raycap.runs import RunFolder
 from raycap.stages.prepare import distill
 from raycap.stages.prepare.actors import ShardJob
 from raycap.storage import Location, fingerprint, thread_map
@@ -34,20 +37,31 @@ def plan_prepare(
     data: DataConfig,
     text: TextConfig,
     model: ModelConfig,
-    legacy: bool = False,
+    resumed: RunFolder | None = None,
 ) -> PreparePlan:
+    """A run that is `resumed` keeps the keys and the chunker that it began with."""
+    legacy = bool(resumed and resumed.is_legacy())
+    names = thread_map(Shard.identity, shards)
+    cleaned = [cleaning.VERSION] if data.clean else []
     distillation, labels = None, {}
     if text.distill:
-        distillation = distill.Distillation.plan(shards, text, model.level, cache)
+        named = dict(zip(names, shards, strict=True))
+        distillation = distill.Distillation.plan(named, text, model.level, cleaned, cache, resumed)
         labels = distillation.labels
         parser = fingerprint(distillation.folder.name)
     else:
-        parser = fingerprint(parser_identity(*text.parser_arguments))
-    names = thread_map(Shard.identity, shards)
+        parser = fingerprint(parser_identity(*text.parser_arguments), *cleaned)
     version = f"v{cached.FORMAT_VERSION}"
     captions = cache / "captions" / f"{version}-{model.level}-{parser}"
-    features = cache / "features" / f"{version}-{encoder.name}"
-    files = [ShardFiles(captions / f"{n}.parquet", features / f"{n}.parquet") for n in names]
+    if legacy:
+        features, images = cache / "features" / f"{version}-{encoder.name}", names
+    else:
+        features = cache / "features" / f"{version}-{encoder.name}-p{PIXELS_VERSION}"
+        images = thread_map(Shard.images_identity, shards)
+    files = [
+        ShardFiles(captions / f"{name}.parquet", features / f"{of_images}.parquet")
+        for name, of_images in zip(names, images, strict=True)
+    ]
     jobs = list(map(ShardJob, shards, files, map(labels.get, shards)))
     splitting = data.model_dump(include={"val", "test", "group"})
     key = fingerprint(index.FORMAT_VERSION, names, captions.name, features.name, splitting)
