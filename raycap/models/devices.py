@@ -32,10 +32,14 @@ def runs_on_bf16_cpu() -> bool:
     return not torch.cuda.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether it is a GPU that computes in bf16."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def autocast(device: torch.device, on_cpu: bool = False) -> torch.autocast:
     """bf16 on GPUs that have it. On CPUs, casting weights costs a decoder more than it saves."""
-    enabled = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    enabled |= on_cpu and runs_on_bf16_cpu()
+    enabled = has_bf16(device) or (on_cpu and runs_on_bf16_cpu())
     return torch.autocast(device.type, dtype=torch.bfloat16, enabled=enabled)
 
 

@@ -24,9 +24,16 @@ Checksums = dict[Annotated[str, Field(pattern=r"^[^/]+\.safetensors$")], str]  #
 
 def write_tensors(target: Location, tensors: dict[str, Tensor]) -> str:
     """Returns the file's checksum."""
-    # Copies, as safetensors refuses tensors that share memory, and tied embeddings do.
-    on_cpu = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
-    content = safetensors.torch.save(on_cpu)
+    return write_snapshot(target, snapshot(tensors))
+
+
+def snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the host. safetensors refuses tensors that share memory, as tied embeddings do."""
+    return {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
+
+
+def write_snapshot(target: Location, copies: dict[str, Tensor]) -> str:
+    content = safetensors.torch.save(copies)
     target.write_bytes(content)
     return hashlib.sha256(content).hexdigest()
 

@@ -11,6 +11,8 @@ from raycap.migrations import read_stored
 from raycap.models.weights import read_tensors, with_prefix
 from raycap.storage import Location
 
+_STEPS_BETWEEN_LOG_LINES = 10
+
 
 @dataclass
 class TrainerState:
@@ -24,6 +26,12 @@ class TrainerState:
     loss_sums: list[list[float]] = field(default_factory=list)  # This epoch's losses and tokens.
     history: list[dict[str, float]] = field(default_factory=list)  # A row for each epoch.
     finished: bool = False
+    # How many each worker cuts its share of a batch into, on which its dropout depends.
+    micro_batches: list[int] = field(default_factory=list)
+
+    @property
+    def is_at_log_line(self) -> bool:
+        return self.total_steps % _STEPS_BETWEEN_LOG_LINES == 1
 
     @property
     def best_epoch(self) -> int | None:
@@ -46,9 +54,9 @@ class TrainerState:
         return any(later >= earlier for earlier, later in itertools.pairwise(losses))
 
 
-@dataclass(frozen=True)
 class CheckpointFiles:
-    folder: Location
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
 
     @property
     def state_file(self) -> Location:

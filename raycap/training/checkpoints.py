@@ -1,67 +1,63 @@
-"""What a phase trains, as one module for DDP, and saving and restoring it at any step."""
+"""Saving a phase at any step, and restoring it.
 
-from collections.abc import Mapping
+Training stops only while the tensors are copied to the host. A thread then writes that snapshot,
+and there is never more than one.
+"""
+
+import copy
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from raycap.data.loader import Batch
 from raycap.migrations import write_stored
-from raycap.models.base import CaptionModel
-from raycap.models.outputs import Losses
-from raycap.models.vision.encoder import ImageEncoder
-from raycap.models.weights import read_tensors, with_prefix, write_tensors
+from raycap.models.weights import read_tensors, snapshot, write_snapshot
 from raycap.runs.checkpoints import CheckpointFiles, TrainerState
+from raycap.storage import Location
 from raycap.training.optimization import EMA, averaged
-
-
-class TrainModule(nn.Module):
-    """A configured model, and the encoder if that learns too.
-
-    The encoder stays in evaluation mode. Batch statistics would differ from worker to worker, and
-    from the features that are cached afterwards.
-    """
-
-    def __init__(self, model: CaptionModel, encoder: ImageEncoder | None) -> None:
-        super().__init__()
-        self.model, self.encoder = model, encoder
-        if encoder:
-            encoder.unfreeze()
-
-    def parameter_groups(self) -> list[list[nn.Parameter]]:
-        """The model's, and then the encoder's: each has its own learning rate."""
-        return [[x for x in child.parameters() if x.requires_grad] for child in self.children()]
-
-    def forward(self, batch: Batch, inputs: Tensor) -> Losses:
-        """`inputs` are features, or pixels for an encoder that learns."""
-        return self.model(batch, self.encoder(inputs) if self.encoder else inputs)
-
-    def checkpoint_weights(self) -> dict[str, Tensor]:
-        encoder = self.encoder.state_dict(prefix="encoder.") if self.encoder else {}
-        return {f"decoder.{k}": x for k, x in self.model.trained_state_dict().items()} | encoder
-
-    def load_checkpoint_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self.model.load_trained_state_dict(with_prefix("decoder.", weights))
-        if self.encoder:
-            self.encoder.load_state_dict(with_prefix("encoder.", weights))
+from raycap.training.step import TrainModule
 
 
 class Checkpoints(CheckpointFiles):
+    def __init__(self, folder: Location) -> None:
+        super().__init__(folder)
+        self._writing: Future[None] | None = None
+
     def save(
         self, state: TrainerState, module: TrainModule, optimizer: Optimizer, ema: EMA | None
     ) -> None:
-        best, latest = self._best(state), self._latest(state)
-        checksums = {name: x for name, x in self._load()[1].items() if name == best.name}
+        """Starts to write a checkpoint. It is there once `wait` has returned."""
+        self.wait()
+        files = {}
         if state.step == 0 and state.best_epoch == state.epoch - 1:
             with averaged(ema):
-                checksums[best.name] = write_tensors(best, module.checkpoint_weights())
+                files[self._best(state)] = snapshot(module.checkpoint_weights())
         if not state.finished:
             tensors = {f"model/{name}": x for name, x in module.checkpoint_weights().items()}
             for index, moments in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer/{index}/{name}": value for name, value in moments.items()}
             tensors |= {f"average/{n}": x for n, x in enumerate(ema.means if ema else ())}
-            checksums[latest.name] = write_tensors(latest, tensors)
+            files[self._latest(state)] = snapshot(tensors)
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing = thread.submit(self._write, copy.deepcopy(state), files)
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is written. Raises the error that kept it from that."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def raise_if_failed(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def _write(self, state: TrainerState, files: dict[Location, dict[str, Tensor]]) -> None:
+        best, latest = self._best(state), self._latest(state)
+        checksums = {name: x for name, x in self._load()[1].items() if name == best.name}
+        for file, tensors in files.items():
+            checksums[file.name] = write_snapshot(file, tensors)
         write_stored(self.state_file, {"position": asdict(state), "sha256": checksums})
         needed = [self.state_file, best] if state.finished else [self.state_file, best, latest]
         for file in self.folder.files():

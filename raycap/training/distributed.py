@@ -1,10 +1,10 @@
-"""The few collective operations of the loop. Without a process group they are trivial."""
+"""The few collective operations of data-parallel training. With one worker they are trivial."""
 
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -17,13 +17,26 @@ def get_world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def wrap_ddp(model: nn.Module) -> nn.Module:
-    if get_world_size() == 1:
-        return model
-    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # No buffer changes in training. The argument for this has different names in torch's releases.
-    ddp.broadcast_buffers = False
-    return ddp
+class GradientExchange:
+    """Sums the workers' gradients in one all-reduce, in bf16 on GPUs that have it.
+
+    DistributedDataParallel would overlap that with the backward pass. But a worker that ran out of
+    memory there would have sent only some buckets, and could not repeat the step in smaller parts.
+    """
+
+    def __init__(self, weights: list[Tensor], in_bf16: bool) -> None:
+        """Every worker also takes the `weights` of rank 0."""
+        for tensor in weights:
+            dist.broadcast(tensor.detach(), 0)
+        sizes = [tensor.numel() for tensor in weights]
+        # Allocated now, so that no worker can run out of memory while the others wait for it.
+        self.buffer = weights[0].new_empty(sum(sizes), dtype=torch.bfloat16 if in_bf16 else None)
+        self.views = list(map(Tensor.view_as, self.buffer.split(sizes), weights))
+
+    def sum_(self, gradients: list[Tensor]) -> None:
+        torch._foreach_copy_(self.views, gradients)
+        dist.all_reduce(self.buffer)
+        torch._foreach_copy_(gradients, self.views)
 
 
 def all_reduce(values: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
-"""The one training loop: a list of phases, each resumable at any step."""
+"""The one training loop: a list of phases, each resumable at any step.
+
+The host runs ahead of the device. It reads the steps' losses only for a log line or a checkpoint,
+and that is where it finds a NaN: a few steps late, but before anything is stored.
+"""
 
 import math
 import time
-from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -12,13 +15,13 @@ from torch import Tensor
 from raycap.config import Phase
 from raycap.data.loader import Batch
 from raycap.errors import Diverged
-from raycap.models.devices import autocast, to_device
 from raycap.training import distributed as dist
-from raycap.training.checkpoints import TrainerState, TrainModule
+from raycap.training.checkpoints import TrainerState
 from raycap.training.feed import Feed, epoch_batches, prefetched
-from raycap.training.optimization import EMA, LRSchedule, averaged, new_optimizer
+from raycap.training.optimization import EMA, LRSchedule, averaged
 from raycap.training.plan import TrainingPlan
 from raycap.training.self_critical import Reward, SelfCritical
+from raycap.training.step import StepResult, TrainModule, TrainStep, encode_on_device, seed_dropout
 from raycap.training.validation import validate, validation_share
 
 Values = dict[str, float]
@@ -27,7 +30,8 @@ Values = dict[str, float]
 class Callback(Protocol):
     """Every worker calls its own, at the same points."""
 
-    def on_step_end(self, phase: Phase, state: TrainerState, values: Values) -> None: ...
+    def on_step_end(self, phase: Phase, state: TrainerState, values: Values) -> None:
+        """`values` is empty if the device may still be at work, which is between log lines."""
 
     def on_epoch_end(self, phase: Phase, state: TrainerState, speed: Values) -> None: ...
 
@@ -48,108 +52,118 @@ class PhaseTrainer:
     ) -> None:
         self.plan, self.number, self.device, self.callback = plan, number, device, callback
         self.phase = phase = plan.args.phases[number]
-        self.state = state = plan.checkpoints(phase).load_state()
+        self.checkpoints = plan.checkpoints(phase)
+        self.state = state = self.checkpoints.load_state()
         state.key, state.metric = plan.key(number), plan.args.train.select_by
         self.args, self.data = plan.args.of_phase(phase), plan.data
 
         self.model = plan.model_before(number).to(device)
         self.encoder = plan.encoder_before(number).to(device) if phase.features == "live" else None
         self.module = TrainModule(self.model, self.encoder if phase.tunes_encoder else None)
-        self.loss_weights = torch.tensor(list(self.model.loss_weights.values()), device=device)
-        groups = self.module.parameter_groups()
-        self.parameters = [tensor for group in groups for tensor in group]
-        self.optimizer = new_optimizer(phase, groups, device)
+        is_cut_as_before = len(state.micro_batches) == dist.get_world_size()
+        micro_batches = state.micro_batches[dist.get_rank()] if is_cut_as_before else None
+        self.step = TrainStep(self.module, phase, micro_batches)
+        self.unread: list[Tensor] = []  # The last steps' results, on the device.
         self.batch_size = self.args.train.images_per_step(self.data.size("train"))
         self.schedule = LRSchedule(phase, math.ceil(self.data.size("train") / self.batch_size))
         horizon = phase.average * self.schedule.steps
-        self.ema = EMA(self.parameters, horizon) if horizon else None
+        self.ema = EMA(self.step.parameters, horizon) if horizon else None
         self.self_critical = None
         if phase.is_self_critical:
             reward = Reward(self.data.blocks("train"), phase.pairs_weight)
             self.self_critical = SelfCritical(self.model, reward, phase, self.args)
         if state.total_steps:
-            plan.checkpoints(phase).restore(state, self.module, self.optimizer, self.ema)
-        self.ddp = dist.wrap_ddp(self.module)
+            self.checkpoints.restore(state, self.module, self.step.optimizer, self.ema)
         self.saved_at = time.monotonic()
 
     def run(self, feed: Feed) -> None:
-        while not self.state.finished:
-            self._end_epoch(self._train_epoch(feed))
+        try:
+            while not self.state.finished:
+                self._end_epoch(self._train_epoch(feed))
+        finally:
+            self.checkpoints.wait()
 
     def _train_epoch(self, feed: Feed) -> Values:
         """Returns the speed of its steps. `waiting` is the share of the worker that waited most."""
         state, images, waited = self.state, 0, 0.0
         started = requested = time.monotonic()
-        self.model.on_epoch_begin(self.phase, state.epoch)
+        self.model.train().on_epoch_begin(self.phase, state.epoch)
         batches = epoch_batches(
             self.plan, self.number, state, self.batch_size, self.model, self.encoder, feed
         )
         for batch, inputs in prefetched(batches, self.device):
             waited += time.monotonic() - requested
             images += len(inputs) if batch.weight else 0
-            values = self._step(batch, inputs)
-            state.step += 1
-            state.total_steps += 1
-            if time.monotonic() - self.saved_at >= self.plan.checkpoint_seconds:
+            self._step(batch, inputs)
+            self.checkpoints.raise_if_failed()
+            saves = time.monotonic() - self.saved_at >= self.plan.checkpoint_seconds
+            # The next samples would meet a NaN first, and they wait for the device anyway.
+            reads = saves or state.is_at_log_line or self.self_critical
+            values = self._read_results() if reads else {}
+            if saves:
+                self._check_weights()
                 self._save()
             self.callback.on_step_end(self.phase, state, values)
             requested = time.monotonic()
         assert state.step == self.schedule.steps
+        if self.unread:
+            self._read_results()
         seconds = max(time.monotonic() - started, 1e-9)
         counts, waits = zip(*dist.all_gather([(images, waited)]), strict=True)
         return {"images_per_second": sum(counts) / seconds, "waiting": min(max(waits) / seconds, 1)}
 
-    def _step(self, batch: Batch, inputs: Tensor) -> Values:
-        state, device, terms = self.state, self.device, len(self.loss_weights)
+    def _step(self, batch: Batch, inputs: Tensor) -> None:
+        state, rewards = self.state, None
         # Dropout and samples then depend on the step alone, so a resumed run repeats them.
         entropy = [self.args.seed, self.number, state.total_steps, dist.get_rank()]
-        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        seed, of_samples = np.random.SeedSequence(entropy).generate_state(2).tolist()
         if self.encoder and not self.phase.tunes_encoder:
-            batch = replace(batch, features=self.encoder.encode(inputs))
-            inputs = to_device(batch.features, device)
-        rewards = []
+            inputs = encode_on_device(self.encoder, inputs)
         if self.self_critical:
-            features = self.module.encoder.encode(inputs) if self.module.encoder else inputs
-            batch, earned = self.self_critical.sample_batch(batch, features)
-            rewards.append((torch.tensor(earned.sum(), device=device).float(), earned.size))
-        self.model.train()
-        with autocast(device):
-            losses = self.ddp(batch, inputs)
-        columns = [losses[name] for name in self.model.loss_weights] + rewards
-        summed = batch.weight * torch.stack([total for total, _ in columns])
-        counts = batch.weight * summed.new_tensor([count for _, count in columns])
-        totals = dist.all_reduce(torch.stack([summed.detach(), counts]))
-        # DDP averages over workers; this makes it the mean over the global batch's real tokens.
-        loss = (summed[:terms] * self.loss_weights).sum() * dist.get_world_size()
-        (loss / totals[1, :terms].sum()).backward()
-        norm = self._update(totals)
-        sums = np.array(totals.tolist())
-        state.loss_sums = (sums + (state.loss_sums or 0)).tolist()
-        return self._means(sums) | {"gradient_norm": norm}
-
-    def _update(self, totals: Tensor) -> float:
-        state, phase = self.state, self.phase
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters, phase.clip)
-        if not (norm.isfinite() and totals.isfinite().all()):
-            raise Diverged(
-                f"Training stopped at step {state.step + 1} of epoch {state.epoch + 1} in "
-                f"phase '{phase.name}': the loss or its gradient is not finite (NaN). "
-                f"Lower train.phases.{self.args.train.phases.index(phase)}.learning_rate."
-            )
-        rates = (phase.learning_rate, phase.encoder_learning_rate)
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
-            group["lr"] = rate * self.schedule.factor(state, state.step)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+            tuned = self.module.encoder
+            features = encode_on_device(tuned, inputs) if tuned else inputs
+            seed_dropout(of_samples, self.device)
+            batch, rewards = self.self_critical.sample_batch(batch, features)
+            self.model.train()
+        rate = self.schedule.factor(state, state.step)
+        self.unread.append(self.step(batch, inputs, seed, rate, rewards))
         if self.ema:
             self.ema.update(state.total_steps)
-        return float(norm)
+        state.step += 1
+        state.total_steps += 1
+
+    def _read_results(self) -> Values:
+        """Waits for the device, and brings the state up to date. Returns the last step's values."""
+        state, results = self.state, StepResult.read(self.unread)
+        self.unread = []
+        for step, result in enumerate(results, state.step + 1 - len(results)):
+            if not result.is_finite:
+                raise self._diverged(step, "the loss or its gradient is")
+            sums = result.sums if self.self_critical else result.sums[:, :-1]
+            state.loss_sums = (sums + (state.loss_sums or 0)).tolist()
+        state.micro_batches = result.micro_batches
+        return self._means(sums) | {"gradient_norm": result.gradient_norm}
+
+    def _check_weights(self) -> None:
+        """A finite gradient can still overflow them, which only the next step's loss shows."""
+        if not torch.nn.utils.get_total_norm(self.step.parameters, math.inf).isfinite():
+            raise self._diverged(self.state.step, "the weights are")
+
+    def _diverged(self, step: int, what: str) -> Diverged:
+        return Diverged(
+            f"Training stopped at step {step} of epoch {self.state.epoch + 1} in "
+            f"phase '{self.phase.name}': {what} not finite (NaN). "
+            f"Lower train.phases.{self.args.train.phases.index(self.phase)}.learning_rate."
+        )
 
     def _end_epoch(self, speed: Values) -> None:
         state, phase, args = self.state, self.phase, self.args
+        self._check_weights()
+        parts = dist.get_world_size() * (self.step.micro_batches or 1)
+        at_once = math.ceil(self.batch_size / parts)  # As many images as are known to fit.
         with averaged(self.ema):
-            share = validation_share(self.plan, args, self.module.encoder, self.batch_size)
-            scores = validate(self.model, share, args.decode, args.train.max_words)
+            share = validation_share(self.plan, args, self.module.encoder, at_once)
+            scores = validate(self.model, share, args.decode, args.train.max_words, at_once)
         self.model.on_epoch_end(dist.all_gather)
         midway = self.schedule.factor(state, self.schedule.steps // 2)
         rate = {"learning_rate": phase.learning_rate * midway}
@@ -158,6 +172,7 @@ class PhaseTrainer:
         since_best = state.epoch - 1 - (state.best_epoch or 0)
         state.finished = state.epoch >= phase.epochs or since_best >= phase.patience
         self._save()
+        self.checkpoints.wait()  # The callback may report it to Ray.
         self.callback.on_epoch_end(phase, state, speed)
 
     def _means(self, sums: np.ndarray) -> Values:
@@ -169,6 +184,5 @@ class PhaseTrainer:
 
     def _save(self) -> None:
         if dist.get_rank() == 0:
-            checkpoints = self.plan.checkpoints(self.phase)
-            checkpoints.save(self.state, self.module, self.optimizer, self.ema)
+            self.checkpoints.save(self.state, self.module, self.step.optimizer, self.ema)
         self.saved_at = time.monotonic()

@@ -19,7 +19,6 @@ from raycap.storage.location import explain_full_disk
 from raycap.training.checkpoints import TrainerState
 
 _OF_VALIDATION = (*VALIDATION_METRICS, "validation_loss", "bad_endings")
-_STEPS_BETWEEN_POINTS = 10
 _SECONDS_BETWEEN_FLUSHES = 60.0
 
 
@@ -33,8 +32,8 @@ class TensorBoardLogger:
         self._flushed_at = time.monotonic()
 
     def on_step_end(self, phase: Phase, state: TrainerState, values: dict[str, float]) -> None:
-        due = state.total_steps % _STEPS_BETWEEN_POINTS == 1
-        self._add(phase, state, {f"train/{k}": value for k, value in values.items() if due})
+        if state.is_at_log_line:
+            self._add(phase, state, {f"train/{name}": value for name, value in values.items()})
         if time.monotonic() - self._flushed_at >= _SECONDS_BETWEEN_FLUSHES:
             self._flush()
 

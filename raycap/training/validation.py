@@ -17,8 +17,6 @@ from raycap.text.tokens import ends_badly
 from raycap.training import distributed as dist
 from raycap.training.plan import TrainingPlan
 
-_VALIDATION_LOSS_BATCH = 32
-
 
 def validation_share(
     plan: TrainingPlan, args: TrainingArguments, encoder: ImageEncoder | None, batch_size: int
@@ -39,22 +37,28 @@ def validation_share(
 
 @torch.no_grad()
 def validate(
-    model: CaptionModel, shares: Iterable[Samples], decode: DecodeConfig, max_words: int
+    model: CaptionModel,
+    shares: Iterable[Samples],
+    decode: DecodeConfig,
+    max_words: int,
+    batch_size: int,
 ) -> dict[str, float]:
     collator = model.eval().collator(max_words)
-    results, losses = [], []
+    results = []
+    losses: list[tuple[torch.Tensor, int]] = []
     for samples in shares:
         settings, references = model.for_validation(decode.updated(plain=True), samples.captions)
         captions = model.generate_best(samples.features, settings)
         for caption, texts in zip(captions, references, strict=True):
             parts = caption.parts
             results.append((parts.words(), [x.parts for x in texts], ends_badly(parts.text())))
-        for some in samples.in_batches(_VALIDATION_LOSS_BATCH):
+        for some in samples.in_batches(batch_size):
             batch = Batch(some.features, collator(some.captions))
             with autocast(model.device):
                 found = model(batch, to_device(batch.features, model.device))
-            losses += [(float(total), tokens) for total, tokens in found.values()]
+            losses += found.values()
     candidates, truths, bad_endings = zip(*dist.all_gather(results), strict=True)
-    total, tokens = np.sum(dist.all_gather(losses), axis=0).tolist()
+    sums = [(float(total), tokens) for total, tokens in losses]
+    total, tokens = np.sum(dist.all_gather(sums), axis=0).tolist()
     scores = ValidationScorer(truths).score(candidates)
     return {"validation_loss": total / tokens, **scores, "bad_endings": fmean(bad_endings)}

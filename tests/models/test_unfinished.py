@@ -18,7 +18,7 @@ from raycap.runs.loading import is_downloaded, load_model
 from raycap.stages.prepare.stage import publish_encoder
 from raycap.storage import Location
 from raycap.training import TrainerState
-from raycap.training.checkpoints import TrainModule
+from raycap.training.step import TrainModule
 from tests.datasets import TINY_RUN, image_bytes, photo_training, plan_of, prepared_index
 from tests.models.vlm.tiny import SIZE, saved
 from tests.stored_runs import IMAGES, PROJECT, enter_project, n_best, stamps
@@ -112,7 +112,9 @@ def test_a_vlm_gets_its_adapters_so_far(tmp_path):
         torch.nn.init.normal_(weights, std=0.1)
     state = TrainerState(epoch=1, history=[{"CIDEr": 0.5}])
     optimizer = torch.optim.SGD(module.parameters())
-    training.checkpoints(config.train.phases[0]).save(state, module, optimizer, None)
+    checkpoints = training.checkpoints(config.train.phases[0])
+    checkpoints.save(state, module, optimizer, None)
+    checkpoints.wait()
     loaded = load_model(folder.place.path, "cpu").model
     torch.testing.assert_close(loaded.trained_state_dict(), model.trained_state_dict())
     assert Captioner.load(folder.place.path).caption(image_bytes(), max_tokens=4)

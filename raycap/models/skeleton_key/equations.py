@@ -5,7 +5,7 @@ caption or one beam, and `layout` says which image it describes, so no row copie
 An LSTM's gates are a sum with a term for each input, which lets Eq. 6 reuse the terms.
 
 From `layers.py`: WordGates is an nn.Embedding and an nn.Linear, OutputLayer is an nn.Linear,
-`tanh_` is tanh in place, and `in_pieces(f, size, *inputs)` is `f(*inputs)`.
+`packed_lstm` is nn.LSTM, `tanh_` is tanh in place, and `in_pieces(f, size, *xs)` is `f(*xs)`.
 
 Shapes: L locations (the paper's L × L), D channels, E the embedding size, H hidden units, A the
 width of the attention MLP, and V words (the paper's Q).
@@ -14,10 +14,11 @@ width of the attention MLP, and V words (the paper's Q).
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from raycap.models.outputs import Shape
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
-from raycap.models.skeleton_key.layers import OutputLayer, WordGates, in_pieces, tanh_
+from raycap.models.skeleton_key.layers import OutputLayer, WordGates, in_pieces, packed_lstm, tanh_
 from raycap.models.skeleton_key.sequences import (
     AttendingModel,
     LanguageModel,
@@ -159,10 +160,18 @@ class ShowAndTellLSTM(LanguageModel):
         """One time step: the gates of x_t [rows, 4H], h_{t-1} and c_{t-1} -> h_t and c_t."""
         return lstm_cell(input_gates + self.hidden_gates(hidden), cell)
 
-    def unroll(self, input_gates: Tensor, sizes: list[int], hidden: Tensor, cell: Tensor) -> Tensor:
-        """All steps of a packed batch: the gates of each x_t [tokens, 4H] -> h_t [tokens, H]."""
+    def input_weights(self) -> Tensor:
+        """Those from x_t to the gates [4H, E]."""
+        return self.word_gates.gates.weight
+
+    def unroll(self, inputs: Tensor, sizes: list[int], hidden: Tensor, cell: Tensor) -> Tensor:
+        """All steps of a packed batch: each x_t [tokens, E] -> h_t [tokens, H]."""
+        weights, bias = self.input_weights(), self.word_gates.gates.bias
+        if not inputs.is_cpu:  # On a CPU, nn.LSTM takes a fifth to a third longer than this loop.
+            all_weights = [weights, self.hidden_gates.weight, bias]
+            return packed_lstm(inputs, sizes, (hidden, cell), all_weights)
         steps = []
-        for gates in input_gates.split(sizes):
+        for gates in F.linear(inputs, weights, bias).split(sizes):
             hidden, cell = self.advance(gates, hidden[: len(gates)], cell[: len(gates)])
             steps.append(hidden)
         return torch.cat(steps)
@@ -198,7 +207,7 @@ class AttrLSTM(ShowAndTellLSTM):
         """attributes [words, steps] -> each token's h_t, its target and its skeleton word."""
         packed = PackedTokens.of(attributes, words.apart().image, words.first_inputs.device)
         hidden, cell = self.first_state(take(words.first_inputs, packed.order))
-        hidden = self.unroll(self.word_gates(packed.inputs), packed.sizes, hidden, cell)
+        hidden = self.unroll(self.word_gates.embed(packed.inputs), packed.sizes, hidden, cell)
         return hidden, packed.targets, packed.row
 
     def start(self, words: SkeletonWords) -> State:

@@ -51,6 +51,28 @@ def in_pieces(function: Callable[..., Tensor], numbers_per_row: int, *inputs: Te
     return torch.cat(list(map(function, *(x.split(size) for x in inputs))))
 
 
+def packed_lstm(
+    inputs: Tensor, sizes: list[int], state: tuple[Tensor, Tensor], weights: list[Tensor]
+) -> Tensor:
+    """What nn.LSTM runs on a PackedSequence, which is one cuDNN call. [tokens, E] -> [tokens, H].
+
+    `weights` are those of the inputs, those of h, and the bias. They are not held by an nn.LSTM,
+    since a search needs the gates' terms apart, and its second bias would double the first's rate.
+    """
+    is_cast = inputs.is_cuda and torch.is_autocast_enabled("cuda")
+    dtype = torch.get_autocast_dtype("cuda") if is_cast else weights[0].dtype
+    # Autocast gives cuDNN's LSTM fp16 even if asked for bf16, and gradients would leave its range.
+    with torch.autocast("cuda", enabled=False):
+        weights = [*weights, torch.zeros_like(weights[-1])]
+        # cuDNN wants them in this order in one buffer, or it warns and copies them itself.
+        buffer = torch.cat([x.flatten() for x in weights]).to(dtype)
+        views = list(map(Tensor.view_as, buffer.split([x.numel() for x in weights]), weights))
+        first = [x[None].to(dtype).contiguous() for x in state]
+        # Biases, layers, dropout, whether a backward pass may follow, and two directions.
+        options = True, 1, 0.0, torch.is_grad_enabled(), False
+        return torch.lstm(inputs.to(dtype), torch.tensor(sizes), first, views, *options)[0]
+
+
 class WordGates(nn.Module):
     """A word's embedding, and its term in an LSTM's gates. Decoding looks that up in a table."""
 
@@ -63,9 +85,12 @@ class WordGates(nn.Module):
         self._table: Tensor | None = None
         self.register_load_state_dict_post_hook(WordGates._forget_table)
 
+    def embed(self, words: Tensor) -> Tensor:
+        return self.dropout(self.embedding(words))
+
     def forward(self, words: Tensor) -> Tensor:
         if self.training or torch.is_grad_enabled():
-            return self.gates(self.dropout(self.embedding(words)))
+            return self.gates(self.embed(words))
         if self._table is None or self._table.device != words.device:
             self._table = self.gates(self.embedding.weight)
         return self._table.index_select(0, words)

@@ -24,7 +24,7 @@ from raycap.models.skeleton_key.constrained import generate_constrained
 from raycap.models.skeleton_key.decoder import Decoder, TeacherForcingOptions
 from raycap.models.skeleton_key.ensemble import Features
 from raycap.models.skeleton_key.equations import SkelLSTM, post_word_alpha
-from raycap.models.skeleton_key.sequences import Trace, grid_cells
+from raycap.models.skeleton_key.sequences import Trace, grid_cells, places_in_groups, take
 from raycap.models.skeleton_key.variants import new_decoder, new_generator
 from raycap.models.skeleton_key.vocabulary import (
     END,
@@ -293,43 +293,56 @@ class SkeletonKeyModel(CaptionModel):
 class _MapCache:
     """The post-word α of captions that were seen before. Eq. 6 costs far more than the step.
 
-    It stops growing when full. Every epoch visits every caption, so evicting would gain nothing.
+    It is on the device, so no step waits for it, and it stops growing when full. Every epoch visits
+    every caption, so evicting would gain nothing.
     """
 
     def __init__(self) -> None:
-        self._maps: dict[bytes, np.ndarray] = {}  # By caption: [words, L]
-        self._unshared: dict[bytes, np.ndarray] = {}
-        self._room = _CACHED_MAP_BYTES
+        self._table: Tensor | None = None  # [words, L]
+        self._rows: dict[bytes, slice] = {}  # Of each caption's words.
+        self._used = self._shared = 0  # Rows, and captions.
 
     def post_word_alpha(
         self, batch: Batch, lstm: SkelLSTM, trace: Trace, tokens: np.ndarray
     ) -> Tensor:
-        """`tokens` are those of all the batch's words."""
+        """`tokens` are those of all the batch's words, in reading order."""
+        if self._table is None:
+            locations = trace.alpha.shape[1]
+            rows = max(_CACHED_MAP_BYTES // (4 * locations), 1)
+            self._table = trace.alpha.new_empty(rows, locations, dtype=torch.float32)
         keys, caption = _caption_keys(batch), trace.packed.row[tokens]
-        maps = np.empty((len(tokens), trace.alpha.shape[1]), np.float32)
-        is_new = np.array([key not in self._maps for key in keys])
+        starts = np.array([self._rows[key].start if key in self._rows else -1 for key in keys])
+        is_new = starts[caption] < 0
+        maps = take(self._table, np.where(is_new, 0, starts[caption] + places_in_groups(caption)))
         if is_new.any():
-            wanted = is_new[caption]
-            maps[wanted] = post_word_alpha(lstm, trace, tokens[wanted]).float().cpu().numpy()
-        for number, key in enumerate(keys):
-            if not is_new[number]:
-                maps[caption == number] = self._maps[key]
-            elif self._keep(key, maps[caption == number]):
-                self._unshared[key] = self._maps[key]
-        return to_device(maps, trace.alpha.device).to(trace.alpha.dtype)
+            fresh = post_word_alpha(lstm, trace, tokens[is_new]).float()
+            maps.index_copy_(0, to_device(np.flatnonzero(is_new), maps.device), fresh)
+            new, lengths = np.unique(caption[is_new], return_counts=True)
+            self._append([keys[n] for n in new], lengths.tolist(), fresh)
+        return maps.to(trace.alpha.dtype)
 
     def share(self, all_gather: AllGather) -> None:
         """Exchange new maps, since the next epoch deals the images to other workers."""
-        for key, maps in all_gather(list(self._unshared.items())):
-            self._keep(key, maps)
-        self._unshared = {}
+        if self._table is None:  # Its peers may have validated images, and wait for it.
+            all_gather([])
+            return
+        table = self._table[: self._used].cpu().numpy()
+        unshared = list(self._rows.items())[self._shared :]
+        gathered = all_gather([(key, table[rows]) for key, rows in unshared])
+        if others := {key: maps for key, maps in gathered if key not in self._rows}:
+            joined = to_device(np.concatenate(list(others.values())), self._table.device)
+            self._append(list(others), list(map(len, others.values())), joined)
+        self._shared = len(self._rows)
 
-    def _keep(self, key: bytes, maps: np.ndarray) -> bool:
-        if key in self._maps or maps.nbytes > self._room:
-            return False
-        self._maps[key] = maps
-        self._room -= maps.nbytes
-        return True
+    def _append(self, keys: list[bytes], lengths: list[int], maps: Tensor) -> None:
+        assert self._table is not None
+        first = self._used
+        for key, length in zip(keys, lengths, strict=True):
+            if self._used + length > len(self._table):
+                break
+            self._rows[key] = slice(self._used, self._used + length)
+            self._used += length
+        self._table[first : self._used] = maps[: self._used - first]
 
 
 def _caption_keys(batch: Batch) -> list[bytes]:

@@ -94,14 +94,13 @@ class NoAttentionLSTM(ShowAndTellLSTM):
         return self.output(hidden), state.with_rows(hidden, cell)
 
     def forward(self, state: State, packed: PackedTokens) -> Trace:
-        hidden = self.unroll(self.word_gates(packed.inputs), packed.sizes, *state.rows)
+        hidden = self.unroll(self.word_gates.embed(packed.inputs), packed.sizes, *state.rows)
         before = packed.shifted(state.rows[0], hidden)
         return Trace(packed, state.memory, hidden, hidden, hidden[:, :0], before)
 
 
 class _Context(NamedTuple):
     slots: Tensor  # [words, E] For each skeleton word: itself, and the words after it.
-    slot_gates: Tensor  # [words, 4H]
     values: Tensor  # [images, L, D]
     keys: Tensor | None  # [images, L, A]
 
@@ -123,6 +122,10 @@ class ContextLSTM(AttrLSTM):
         seen = hidden + config.embedding + (size if config.attention else 0)
         self.deep_output = nn.Linear(seen, hidden, bias=False)
 
+    def input_weights(self) -> Tensor:
+        """Its x_t is a word's embedding, and then the slot of the word that it describes."""
+        return torch.cat([super().input_weights(), self.slot_gates.weight], dim=1)
+
     def forward(
         self, words: SkeletonWords, attributes: np.ndarray
     ) -> tuple[Tensor, Tensor, np.ndarray]:
@@ -137,22 +140,25 @@ class ContextLSTM(AttrLSTM):
         context, device = self._context(words), words.values.device
         packed = PackedTokens.of(targets, words.image, device)
         word = described[packed.row, packed.time]
-        gates = self.word_gates(packed.inputs) + take(context.slot_gates, word)
-        zeros = gates.new_zeros(packed.sizes[0], self.hidden_gates.in_features)
-        hidden = self.unroll(gates, packed.sizes, zeros, zeros)
+        slots = take(context.slots, word)
+        inputs = torch.cat([self.word_gates.embed(packed.inputs), slots], dim=1)
+        zeros = inputs.new_zeros(packed.sizes[0], self.hidden_gates.in_features)
+        hidden = self.unroll(inputs, packed.sizes, zeros, zeros)
         layout = RowLayout.of(packed.image, len(words.values), device)
-        readout = self._readout(context, hidden, take(context.slots, word), layout)
+        readout = self._readout(context, hidden, slots, layout)
         return readout, packed.targets, word
 
     def start(self, words: SkeletonWords) -> State:
         zeros = words.first_inputs.new_zeros(len(words.lengths), self.hidden_gates.in_features)
-        return State(self._context(words), words.layout, (zeros, zeros, words.first_word))
+        context = self._context(words)
+        memory = context, self.slot_gates(context.slots)
+        return State(memory, words.layout, (zeros, zeros, words.first_word))
 
     def step(self, state: State, tokens: Tensor) -> tuple[Tensor, State]:
-        context = state.memory
+        context, slot_gates = state.memory
         hidden, cell, word = state.rows
         word = (word + (tokens == END)).clamp(max=len(context.slots) - 1)
-        gates = self.word_gates(tokens) + context.slot_gates[word]
+        gates = self.word_gates(tokens) + slot_gates[word]
         hidden, cell = self.advance(gates, hidden, cell)
         readout = self._readout(context, hidden, context.slots[word], state.layout)
         return self.output(readout), state.with_rows(hidden, cell, word)
@@ -169,7 +175,7 @@ class ContextLSTM(AttrLSTM):
         rest = self.from_rest(torch.cat([layout.to_rows(following), means], dim=1))
         slots = self.dropout(first_inputs + rest)
         keys = self.attention.keys(words.values) if self.attention else None
-        return _Context(slots, self.slot_gates(slots), words.values, keys)
+        return _Context(slots, words.values, keys)
 
     def _readout(
         self, context: _Context, hidden: Tensor, slot: Tensor, layout: RowLayout

@@ -11,15 +11,17 @@ import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn import functional as F
 from transformers import DynamicCache
 
+from raycap.models.devices import to_device
 from raycap.models.generation.config import PAD
 from raycap.models.generation.constrained_search import ConstrainedSearch
 from raycap.models.generation.search import NEG_INF, NucleusSampler, beam_search, sample
@@ -63,10 +65,9 @@ def to_rows(recorded: dict[str, Any], span: slice) -> Tensor:
     return torch.cat([embeddings[span], torch.ones_like(steps[:, :1]), steps], dim=1)
 
 
-def from_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Embeddings [image tokens, hidden], and positions [image tokens, 3] from the first one's."""
-    rows = rows[rows[:, -_EXTRA_CHANNELS] > 0]
-    return rows[:, :-_EXTRA_CHANNELS], rows[:, 1 - _EXTRA_CHANNELS :].long().cumsum(0)
+def image_tokens(rows: Tensor) -> Tensor:
+    """The embeddings [image tokens, hidden] in one image's cached rows."""
+    return rows[rows[:, -_EXTRA_CHANNELS] > 0, :-_EXTRA_CHANNELS]
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ class DecodingState:
 class FastPath:
     def __init__(self, decoder: Any, head: nn.Module, template: Template, axes: int) -> None:
         self.decoder, self.head, self.template, self.axes = decoder, head, template, axes
-        self._around_image = lru_cache(_PROMPTS_KEPT)(self._split_prompt)
+        # A cached method would be a reference cycle, and keep the base model in memory.
+        self._around_image = lru_cache(_PROMPTS_KEPT)(partial(_split_prompt, template))
 
     def logits(
         self, features: Tensor, captions: list[list[list[int]]], prompt: str | None
@@ -100,19 +102,24 @@ class FastPath:
         self, features: Tensor, captions: list[list[list[int]]], prompt: str | None
     ) -> Tensor:
         """[tokens, hidden] Segment 0 of an image's sequence is the prompt, and n its caption n."""
-        embed, device = self.decoder.get_input_embeddings(), features.device
-        embeddings, positions, segments = [], [], []
-        for rows, group in zip(features, captions, strict=True):
-            prefix, places, last = self._prefix(rows, prompt)
-            tokens = torch.tensor([x for ids in group for x in (last, *ids[:-1])], device=device)
-            steps = torch.tensor([n for ids in group for n in range(len(ids))], device=device)
-            numbers = [0] * len(prefix) + [n for n, ids in enumerate(group, 1) for _ in ids]
-            embeddings.append(torch.cat([prefix, embed(tokens)]))
-            positions.append(torch.cat([places, (places.max() + 1 + steps)[:, None].expand(-1, 3)]))
-            segments.append(torch.tensor(numbers, device=device))
-        segment = pad_sequence(segments, batch_first=True, padding_value=PAD)
+        if features.is_cpu:  # A GPU would be waited for.
+            features = _trimmed(features)
+        prefix, places, real, last = self._prefix(features, prompt)
+        width = max(sum(map(len, group)) for group in captions)
+        layout = np.zeros((3, len(captions), width), np.int64)
+        layout[2] = PAD
+        for image, group in enumerate(captions):
+            fed = [[last, *ids[:-1]] for ids in group]
+            columns = [(x, step, n) for n, ids in enumerate(fed, 1) for step, x in enumerate(ids)]
+            layout[:, image, : len(columns)] = np.array(columns).T
+        tokens, steps, numbers = to_device(layout, features.device)
+        embeddings = torch.cat([prefix, self.decoder.get_input_embeddings()(tokens)], dim=1)
+        later = places.amax((1, 2))[:, None] + 1 + steps
+        positions = torch.cat([places, later[:, :, None].expand(-1, -1, 3)], dim=1)
+        segment = torch.cat([torch.where(real, 0, PAD), numbers], dim=1)
         visible = ((segment[:, :, None] == segment[:, None]) | (segment[:, None] == 0)).tril()
-        return self._run(_padded(embeddings), _padded(positions), visible)[segment > 0]
+        hidden = self._run(embeddings, positions, visible)[:, -width:].flatten(0, 1)
+        return hidden.index_select(0, to_device(np.flatnonzero(layout[2] > 0), hidden.device))
 
     def generate(
         self, features: Tensor, searches: Sequence[Steering], count: int
@@ -161,30 +168,30 @@ class FastPath:
         return DecodingState(state.cache, visible, state.position[groups])
 
     def _prefill(self, features: Tensor, prompt: str | None) -> tuple[DecodingState, Tensor]:
-        prefixes, places, last = zip(*(self._prefix(x, prompt) for x in features), strict=True)
-        real = _padded([torch.ones_like(x[:, 0], dtype=torch.bool) for x in places])[:, None]
-        positions = _padded(places)
-        cache = DynamicCache()
-        self._run(_padded(prefixes), positions, real.expand(-1, real.shape[2], -1).tril(), cache)
+        prefix, positions, real, last = self._prefix(_trimmed(features), prompt)
+        cache, real = DynamicCache(), real[:, None]
+        self._run(prefix, positions, real.expand(-1, real.shape[2], -1).tril(), cache)
         state = DecodingState(cache, real, positions.amax((1, 2)) + 1)
-        return state, torch.tensor(last, device=features.device)
+        return state, torch.full_like(state.position, last)
 
-    def _prefix(self, rows: Tensor, prompt: str | None) -> tuple[Tensor, Tensor, int]:
-        """Embeddings and positions [tokens, 3] of the prompt, and its last token, left out."""
+    def _prefix(self, features: Tensor, prompt: str | None) -> tuple[Tensor, Tensor, Tensor, int]:
+        """The prompts' embeddings, positions [images, tokens, 3] and which tokens are no padding.
+
+        The prompt's last token is left out, and returned. An image's padding stays in its place,
+        as dropping it would wait for a GPU.
+        """
         before, after = self._around_image(prompt)
-        image, within = from_rows(rows)
-        ids = torch.tensor(before + after[:-1], dtype=torch.long, device=rows.device)
-        text = self.decoder.get_input_embeddings()(ids)
-        cut = len(before)
-        places = torch.arange(len(ids), device=rows.device)[:, None].expand(-1, 3)
-        extent = within.max() + 1 if len(within) else 0
-        embeddings = torch.cat([text[:cut], image.to(text.dtype), text[cut:]])
-        return embeddings, torch.cat([places[:cut], cut + within, places[cut:] + extent]), after[-1]
-
-    def _split_prompt(self, prompt: str | None) -> tuple[list[int], list[int]]:
-        inputs = self.template.inputs(Image.new("RGB", (224, 224), "gray"), prompt)
-        span, ids = self.template.image_span(inputs), inputs["input_ids"][0]
-        return ids[: span.start].tolist(), ids[span.stop :].tolist()
+        images, cut = len(features), len(before)
+        ids = to_device(np.array(before + after[:-1], np.int64), features.device)
+        text = self.decoder.get_input_embeddings()(ids).expand(images, -1, -1)
+        places = torch.arange(len(ids), device=ids.device)[None, :, None].expand(images, -1, 3)
+        is_real = features[..., -_EXTRA_CHANNELS] > 0
+        within = features[..., 1 - _EXTRA_CHANNELS :].long().cumsum(1)
+        extent = within.amax((1, 2), keepdim=True) + 1
+        image = features[..., :-_EXTRA_CHANNELS].to(text.dtype)
+        embeddings = torch.cat([text[:, :cut], image, text[:, cut:]], dim=1)
+        positions = torch.cat([places[:, :cut], cut + within, places[:, cut:] + extent], dim=1)
+        return embeddings, positions, F.pad(is_real, (cut, len(ids) - cut), value=True), after[-1]
 
     def _run(
         self, embeddings: Tensor, positions: Tensor, visible: Tensor, cache: Any = None
@@ -206,5 +213,12 @@ def _pieces(count: int, size: int, device: torch.device) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def _padded(sequences: Sequence[Tensor]) -> Tensor:
-    return pad_sequence(list(sequences), batch_first=True)
+def _trimmed(features: Tensor) -> Tensor:
+    """Without the padding that all of these images have. A placeholder keeps one row."""
+    return features[:, : max(int((features[..., -_EXTRA_CHANNELS] > 0).sum(1).max()), 1)]
+
+
+def _split_prompt(template: Template, prompt: str | None) -> tuple[list[int], list[int]]:
+    inputs = template.inputs(Image.new("RGB", (224, 224), "gray"), prompt)
+    span, ids = template.image_span(inputs), inputs["input_ids"][0]
+    return ids[: span.start].tolist(), ids[span.stop :].tolist()

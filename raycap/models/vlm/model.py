@@ -29,7 +29,7 @@ from raycap.models.vlm.backbone import Backbone, add_adapters
 from raycap.models.vlm.config import VLMConfig
 from raycap.models.vlm.decoding import Scored, Steering, TokenConstraints, token_roles
 from raycap.models.vlm.encoder import VLMEncoder
-from raycap.models.vlm.fast_path import FastPath, from_rows
+from raycap.models.vlm.fast_path import FastPath, image_tokens
 from raycap.models.vlm.inputs import collate
 from raycap.models.vlm.plain_path import PlainPath
 from raycap.storage import Location
@@ -133,7 +133,7 @@ class VLM(CaptionModel):
         images, limit = batch.targets
         captions = [[self.template.encode(text)[:limit] for text in texts] for texts in images]
         rows = list(chain.from_iterable(captions))
-        targets = torch.tensor(list(chain.from_iterable(rows)), device=self.device)
+        targets = to_device(np.concatenate(rows), self.device)
         smoothing = self._smoothing if self.training else 0.0
         cross_entropy = partial(F.cross_entropy, reduction="none", label_smoothing=smoothing)
         losses, start = [], 0
@@ -144,11 +144,7 @@ class VLM(CaptionModel):
         loss = torch.cat(losses)
         if batch.advantages is not None:
             loss = loss * to_device(batch.advantages.repeat(list(map(len, rows))), self.device)
-        total = loss.sum()
-        if self.training and not self.backbone.is_fast:
-            # DDP waits for every adapter's gradient, and some layers may not have run.
-            total = total + 0 * sum(x.sum() for x in self.parameters() if x.requires_grad)
-        return {"caption": (total, len(targets))}
+        return {"caption": (loss.sum(), len(targets))}
 
     # Generation
 
@@ -225,7 +221,7 @@ class VLM(CaptionModel):
     def embed(self, features: np.ndarray) -> np.ndarray | None:
         if not self.backbone.is_fast:
             return None  # Its features are pixels.
-        means = [from_rows(torch.tensor(rows).float())[0].mean(0) for rows in features]
+        means = [image_tokens(torch.tensor(rows).float()).mean(0) for rows in features]
         return torch.stack(means).numpy()
 
     def _steering(self, settings: DecodeConfig) -> Steering:

@@ -5,10 +5,10 @@ times slower than the fast path.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
@@ -41,7 +41,7 @@ class _Rescoring(LogitsProcessor):
 class PlainPath:
     def __init__(self, network: Any, template: Template) -> None:
         self.network, self.template = network, template
-        self._context = lru_cache(_PROMPTS_KEPT)(self._find_context)
+        self._contexts = LRUCache[str | None, Tensor](_PROMPTS_KEPT)
         network.generation_config.eos_token_id = template.ends
         network.generation_config.pad_token_id = template.ends[0]
 
@@ -150,12 +150,15 @@ class PlainPath:
             stopping_criteria=StoppingCriteriaList([is_done]),
         )
 
-    def _find_context(self, prompt: str | None) -> Tensor:
+    def _context(self, prompt: str | None) -> Tensor:
         """The tokens before a caption. Without a chat template, only `generate` knows them."""
-        blank = Image.new("RGB", (224, 224), "gray")
-        with torch.random.fork_rng():  # It runs once a process, so it must not shift dropout.
-            found = self._generate(blank, prompt, [], max_new_tokens=1, num_beams=1)
-        return found.sequences[:1, :-1]
+        if prompt not in self._contexts:
+            blank, device = Image.new("RGB", (224, 224), "gray"), self.network.device
+            # It runs once a process, so it must not shift dropout.
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                found = self._generate(blank, prompt, [], max_new_tokens=1, num_beams=1)
+            self._contexts[prompt] = found.sequences[:1, :-1]
+        return self._contexts[prompt]
 
     def _generate(
         self, image: Image.Image, prompt: str | None, processors: list[Any], **options: Any

@@ -2,7 +2,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from raycap.models.skeleton_key.layers import OutputLayer, tanh_
+from raycap.models.skeleton_key.config import SkeletonKeyConfig
+from raycap.models.skeleton_key.layers import OutputLayer, packed_lstm, tanh_
+from raycap.models.skeleton_key.variants import ContextLSTM
 
 
 @pytest.mark.parametrize("spread", [1, 3000])  # The second makes most probabilities underflow.
@@ -29,3 +31,24 @@ def test_tanh_and_its_gradient_are_torchs():
     ours, theirs = tanh_(x.clone()), x.tanh()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-7)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)))
+
+
+def test_the_packed_lstm_equals_the_loop_in_states_and_gradients():
+    torch.manual_seed(0)
+    config = SkeletonKeyConfig(embedding=5, attribute_hidden=7, attention=None)
+    lstm, sizes = ContextLSTM(9, 4, config), [4, 4, 2, 1]
+    inputs, hidden, cell = (torch.randn(x, requires_grad=True) for x in [(11, 10), (4, 7), (4, 7)])
+    weights = [lstm.input_weights(), lstm.hidden_gates.weight, lstm.word_gates.gates.bias]
+    leaves = (
+        inputs,
+        hidden,
+        cell,
+        lstm.word_gates.gates.weight,
+        lstm.slot_gates.weight,
+        *weights[1:],
+    )
+    packed = packed_lstm(inputs, sizes, (hidden, cell), weights)
+    looped = lstm.unroll(inputs, sizes, hidden, cell)
+    torch.testing.assert_close(packed, looped)
+    gradients = (torch.autograd.grad(x.square().sum(), leaves) for x in (packed, looped))
+    torch.testing.assert_close(*gradients)

@@ -53,6 +53,8 @@ def test_cached_post_word_maps_equal_fresh_ones_and_are_computed_once(tmp_path, 
         lambda *_, **__: {"CIDEr": next(scores), "validation_loss": 1.0},
     )
     monkeypatch.setattr(family, "post_word_alpha", counting)
+    # So would measuring the memory.
+    monkeypatch.setattr("raycap.training.step.TrainStep._micro_batches_on_cpu", lambda *_: 1)
     words = sum(index.word_counts["skeleton"].values())
     run(cached)
     assert sum(refined) == words
