@@ -8,7 +8,8 @@ from statistics import fmean
 import pytest
 import torch
 
-from benchmarks.speed import beam_search, refinement, train_step, workload
+from benchmarks import gpu_check
+from benchmarks.speed import beam_search, large_step, refinement, train_step, workload
 from benchmarks.speed.__main__ import main
 from benchmarks.speed.textbook import Textbook
 from benchmarks.speed.timing import Options
@@ -20,6 +21,8 @@ QUICK = Options(torch.device("cpu"), quick=True)
 def small(monkeypatch):
     for name, value in {"WORDS": 1500, "SHAPE": (4, 24), "SIZE": 32}.items():
         monkeypatch.setattr(workload, name, value)
+    monkeypatch.setattr(large_step, "WORDS", 50)
+    monkeypatch.setattr(large_step, "SIZES", {"embedding": 8, "hidden": 16, "attribute_hidden": 8})
 
 
 def results_of_both_sides(row, monkeypatch):
@@ -34,6 +37,30 @@ def test_both_sides_train_alike_without_dropout(small):
     ours, theirs = ([step() for _ in range(4)] for step in steps)
     assert ours == pytest.approx(theirs, rel=1e-5)
     assert ours[-1] < ours[0] - 0.01
+
+
+def test_larges_step_trains_as_the_padded_one(small):
+    model = large_step.new_model(QUICK.device, dropout=0.0)
+    batch, padded = large_step.new_batch(model, 5), large_step.PaddedDecoder(model)
+    steps = large_step.our_step(model, batch), large_step.padded_step(padded, batch)
+    ours, theirs = ([step() for _ in range(4)] for step in steps)
+    assert ours == pytest.approx(theirs, rel=1e-5)
+    assert ours[-1] < ours[0] - 0.001
+
+
+def test_the_gpu_check_runs_its_parts_and_goes_on_after_a_failure(small, monkeypatch, capsys):
+    tower = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1, "patch_size": 56}
+    monkeypatch.setattr(gpu_check, "VISION_TOWER", tower)
+    monkeypatch.setattr(gpu_check.Check, "waits", lambda _: 1 / 0)
+    assert gpu_check.main(["--device", "cpu", "--seconds", "0", "--batch", "4"]) == 1
+    printed = capsys.readouterr().out
+    assert printed.count("FAILED") == printed.count("skipped") == 1
+    assert printed.count("images/s") == 4
+
+
+def test_the_gpu_check_needs_no_ray(pytestconfig):
+    code = "import sys; sys.modules['ray'] = None; import benchmarks.gpu_check"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=pytestconfig.rootpath)
 
 
 def test_both_searches_find_the_same_captions_of_realistic_length(monkeypatch):

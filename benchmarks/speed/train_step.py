@@ -25,7 +25,7 @@ def our_step(decoder: Decoder, batch: Any) -> Work:
     def step() -> float:
         with autocast(decoder.device):
             total, tokens = decoder(batch.features, batch.targets)["skeleton"]
-        return _update(total / tokens, optimizer)
+        return update(total / tokens, optimizer)
 
     return step
 
@@ -39,12 +39,12 @@ def textbook_step(model: Textbook, batch: Any) -> Work:
     def step() -> float:
         with autocast(device):
             loss = model.loss(features.to(device), targets.to(device))
-        return _update(loss, optimizer)
+        return update(loss, optimizer)
 
     return step
 
 
-def _update(loss: Tensor, optimizer: torch.optim.Optimizer) -> float:
+def update(loss: Tensor, optimizer: torch.optim.Optimizer) -> float:
     loss.backward()
     torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
     optimizer.step()

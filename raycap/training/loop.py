@@ -6,6 +6,7 @@ and that is where it finds a NaN: a few steps late, but before anything is store
 
 import math
 import time
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -17,7 +18,7 @@ from raycap.data.loader import Batch
 from raycap.errors import Diverged
 from raycap.training import distributed as dist
 from raycap.training.checkpoints import TrainerState
-from raycap.training.feed import Feed, epoch_batches, prefetched
+from raycap.training.feed import Feed, phase_batches, prefetched
 from raycap.training.optimization import EMA, LRSchedule, averaged
 from raycap.training.plan import TrainingPlan
 from raycap.training.self_critical import Reward, SelfCritical
@@ -77,20 +78,20 @@ class PhaseTrainer:
         self.saved_at = time.monotonic()
 
     def run(self, feed: Feed) -> None:
+        epochs = phase_batches(
+            self.plan, self.number, self.state, self.batch_size, self.model, self.encoder, feed
+        )
         try:
             while not self.state.finished:
-                self._end_epoch(self._train_epoch(feed))
+                self._end_epoch(self._train_epoch(next(epochs)))
         finally:
             self.checkpoints.wait()
 
-    def _train_epoch(self, feed: Feed) -> Values:
+    def _train_epoch(self, batches: Iterator[Batch]) -> Values:
         """Returns the speed of its steps. `waiting` is the share of the worker that waited most."""
         state, images, waited = self.state, 0, 0.0
         started = requested = time.monotonic()
         self.model.train().on_epoch_begin(self.phase, state.epoch)
-        batches = epoch_batches(
-            self.plan, self.number, state, self.batch_size, self.model, self.encoder, feed
-        )
         for batch, inputs in prefetched(batches, self.device):
             waited += time.monotonic() - requested
             images += len(inputs) if batch.weight else 0

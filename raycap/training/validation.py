@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from raycap.config import DecodeConfig, TrainingArguments
-from raycap.data.cache import Samples, first_images, with_readers
+from raycap.data.cache import Samples, first_images
+from raycap.data.cache.files import ShardReader
 from raycap.data.loader import Batch, PixelLoader
 from raycap.metrics.scorer import ValidationScorer
 from raycap.models.base import CaptionModel
@@ -26,11 +27,12 @@ def validation_share(
     if encoder or not blocks:  # Compacted blocks do not say in which shard their images lie.
         blocks = plan.data.blocks("val")
     blocks = first_images(blocks, args.train.validation_images)
-    for block, reader in with_readers(blocks[dist.get_rank() :: dist.get_world_size()]):
+    for block in blocks[dist.get_rank() :: dist.get_world_size()]:
         if not encoder:
-            yield block.read(reader)
+            yield block.read(ShardReader(block.files, plan.cache))
             continue
-        live = PixelLoader(plan.shards, encoder.transform).read(block, range(block.count))
+        photos = PixelLoader(plan.shards, encoder.transform, cache=plan.cache)
+        live = photos.read(block, range(block.count))
         encoded = [encoder.encode(some.features) for some in live.in_batches(batch_size)]
         yield Samples(live.parsed, np.concatenate(encoded))
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from raycap.models.devices import to_device
 from raycap.training import loop, optimization
-from raycap.training.feed import epoch_batches, read_locally
+from raycap.training.feed import phase_batches, read_locally
 from tests.datasets import photo_training, plan_of, prepared_index, small_config
 from tests.gpu.test_cuda import NO_GPU
 from tests.models.vlm.tiny import SIZE, saved
@@ -59,10 +59,12 @@ def device(request, monkeypatch):
         for name, kind in optimization._OPTIMIZERS.items():
             unfused = lambda *args, fused, kind=kind: kind(*args)  # noqa: E731
             monkeypatch.setitem(optimization._OPTIMIZERS, name, unfused)
-    was = torch._C._only_lift_cpu_tensors()
-    torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor(..., device=)` then copies visibly.
-    yield torch.device(request.param)
-    torch._C._set_only_lift_cpu_tensors(was)
+    # These two copy behind the dispatcher's back.
+    tensor = torch.tensor
+    visible = lambda data, device=None, **more: tensor(data, **more).to(device)  # noqa: E731
+    monkeypatch.setattr(torch, "tensor", visible)
+    monkeypatch.setattr(torch.Tensor, "new_tensor", lambda x, data: tensor(data).to(x))
+    return torch.device(request.param)
 
 
 def waits_in_steps(plan, device):
@@ -71,7 +73,7 @@ def waits_in_steps(plan, device):
     trainer = loop.PhaseTrainer(plan, number, device, None)
     model, state = trainer.model.train(), trainer.state
     model.on_epoch_begin(trainer.phase, 1)
-    [batch, *_] = epoch_batches(plan, number, state, 4, model, trainer.encoder, read_locally)
+    [batch, *_] = next(phase_batches(plan, number, state, 4, model, trainer.encoder, read_locally))
     inputs = to_device(batch.features, device)
     with Waits() as waits:
         for trainer.step.micro_batches in (1, 2):

@@ -127,7 +127,7 @@ def test_a_nan_between_log_lines_is_named_by_its_step_and_never_stored(
 
 def test_weights_that_overflow_are_never_stored(index, tmp_path):
     phase, settings = {"learning_rate": 1e39}, {"resources.checkpoint_seconds": 0}
-    with pytest.raises(Diverged, match="at step 1 of epoch 1.*the weights"):
+    with pytest.raises(Diverged, match=r"at step 1 of epoch 1.*the weights"):
         run(new_plan(index, tmp_path, phase, **settings))
     assert not list(tmp_path.rglob("*.safetensors"))
 
