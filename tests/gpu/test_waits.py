@@ -8,6 +8,7 @@ import traceback
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -36,6 +37,18 @@ class Waits(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+class VisibleCopies(TorchFunctionMode):
+    """These two functions would copy to the device behind the dispatcher's back."""
+
+    def __torch_function__(self, func, _, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        if func is torch.tensor and (device := kwargs.pop("device", None)):
+            return func(*args, **kwargs).to(device)
+        if func is torch.Tensor.new_tensor:
+            return torch.tensor(args[1]).to(args[0])
+        return func(*args, **kwargs)
+
+
 def _waits(operator, args, kwargs):
     if operator in _READS:
         return not args[0].is_cpu
@@ -59,11 +72,6 @@ def device(request, monkeypatch):
         for name, kind in optimization._OPTIMIZERS.items():
             unfused = lambda *args, fused, kind=kind: kind(*args)  # noqa: E731
             monkeypatch.setitem(optimization._OPTIMIZERS, name, unfused)
-    # These two copy behind the dispatcher's back.
-    tensor = torch.tensor
-    visible = lambda data, device=None, **more: tensor(data, **more).to(device)  # noqa: E731
-    monkeypatch.setattr(torch, "tensor", visible)
-    monkeypatch.setattr(torch.Tensor, "new_tensor", lambda x, data: tensor(data).to(x))
     return torch.device(request.param)
 
 
@@ -75,7 +83,7 @@ def waits_in_steps(plan, device):
     model.on_epoch_begin(trainer.phase, 1)
     [batch, *_] = next(phase_batches(plan, number, state, 4, model, trainer.encoder, read_locally))
     inputs = to_device(batch.features, device)
-    with Waits() as waits:
+    with VisibleCopies(), Waits() as waits:
         for trainer.step.micro_batches in (1, 2):
             trainer._step(batch, inputs)
     assert len(trainer.unread) == 2
@@ -119,7 +127,7 @@ def test_a_step_of_a_vlm_on_the_fast_path_never_waits(tmp_path, device):
 
 
 def test_the_count_finds_reads_and_pageable_copies(device):
-    with Waits() as waits:
+    with VisibleCopies(), Waits() as waits:
         there = torch.tensor([1.0, 2.0], device=device)
         there[torch.tensor([0])]
         with contextlib.suppress(RuntimeError):
