@@ -11,7 +11,6 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import chardet
 
@@ -23,7 +22,7 @@ _BYTE_ORDER_MARKS: dict[str, tuple[bytes, ...]] = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
-_SETTING, _FLAG = "data.encoding, if it is part of a dataset", "--encoding"
+DATASET_SETTING, _FLAG = "data.encoding, if it is part of a dataset", "--encoding"
 # Five times a dataset's longest caption. Parsing takes about 400 bytes for each character.
 MAX_LINE_LENGTH = 100_000
 _BLOCK = 4096  # In bytes. A whole number of characters in UTF-16 and UTF-32.
@@ -43,20 +42,8 @@ class UnsureEncoding(NotText):
     """A file reads differently in two encodings, and either could be meant."""
 
 
-class Text(NamedTuple):
-    text: str
-    guess: str | None = None
-
-    def warning(self, name: object) -> str:
-        return ""
-
-
-def decode(content: bytes, name: object, encoding: str | None = None) -> Text:
-    return Text(decode_text(content, name, encoding))
-
-
 def decode_text(
-    content: bytes, name: object, encoding: str | None = None, setting: str = _SETTING
+    content: bytes, name: object, encoding: str | None = None, setting: str = DATASET_SETTING
 ) -> str:
     """The text, with Unix line ends. A byte-order mark overrules `encoding`.
 
@@ -73,7 +60,7 @@ def decode_text(
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def detect_encoding(content: bytes, name: object, setting: str = _SETTING) -> str:
+def detect_encoding(content: bytes, name: object, setting: str = DATASET_SETTING) -> str:
     """The encoding of text without a byte-order mark, unless that is in doubt."""
     guess = _detect(content)
     if guess and (guess.startswith("utf") or content.isascii()):

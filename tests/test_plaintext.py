@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from raycap.config import DataConfig
 from raycap.data.cleaning import Cleaner
-from raycap.data.readers.discovery import read_file
 from raycap.data.readers.published import read_fscoco
+from raycap.data.readers.records import read_file
 from raycap.data.sample_files import describe
 from raycap.data.samples import BadSample
 from raycap.plaintext import NotText, UnsureEncoding, decode_text, read_lines

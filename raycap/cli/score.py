@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import fmean
 from typing import Annotated
 
 from typer import Argument, Option
@@ -11,11 +10,13 @@ from typer import Argument, Option
 from raycap.cli.options import DataOptions, Json, SkipDamaged
 from raycap.cli.output import print_json, print_scores
 from raycap.config import AuditConfig, DataConfig
+from raycap.data.cleaning import clean_text
 from raycap.data.listing import list_files
 from raycap.data.readers import open_captions, open_source
 from raycap.data.readers.image_files import ImageFiles
 from raycap.data.readers.streaming import stream_samples, whole_shards
 from raycap.data.readers.table import CaptionTable
+from raycap.data.rejects import ReadStats
 from raycap.data.samples import Entry, Problem, Record, Sample, warn_problems
 from raycap.data.shards import ShardSet
 from raycap.errors import RaycapError
@@ -76,6 +77,8 @@ def score(
         raise RaycapError(f"--time-limit: {time_limit} is not a finite number of seconds.")
     stated = ResultsOptions(results_image_column, results_caption_column, results_encoding)
     captions = read_results(Location.of(results), stated)
+    if config.data.clean:
+        captions = _cleaned(captions)
     images = None
     if siglip or _SIGLIP in named:
         images = _find_images(captions, results, references, config.data)
@@ -113,19 +116,30 @@ def _parse_metrics(metrics: list[str]) -> list[str]:
     return chosen
 
 
+def _cleaned(captions: dict[str, str]) -> dict[str, str]:
+    """As the references are, so that a model's </s> is scored as no word."""
+    cleaned = {image: clean_text(text) for image, text in captions.items()}
+    if changed := sum(text != captions[image] for image, text in cleaned.items()):
+        say(f"score: removed special tokens, markup or mojibake from {changed:,} results")
+    return cleaned
+
+
 def _entries(references: str, config: DataConfig) -> Iterator[Entry]:
     source = open_captions(references, config)
     if isinstance(source, CaptionTable):
+        source.read_stats().check_limit(references, source.problems, config.max_rejected)
         warn_problems(source.problems, source.warnings)
         yield from (record.entry for record in source.records.values())
         return
     source = whole_shards(source, config.skip_damaged)
-    problems = list(source.problems)
+    problems, used = list(source.problems), 0
     for item in stream_samples(source):
         if isinstance(item, Problem):
             problems.append(item)
         else:
+            used += 1
             yield item.entry
+    ReadStats.of_shards(used, problems).check_limit(references, problems, config.max_rejected)
     warn_problems(problems, source.warnings)
 
 
@@ -185,17 +199,18 @@ def _mean_cosine(
     from raycap.models.vision.siglip import SiglipScorer, download_siglip
 
     scorer = SiglipScorer(download_siglip(config.model), best_device())
-    cosines = []
+    said = {key: text for key, text in captions.items() if text.strip()}
+    total = 0.0
     samples = (
         replace(x, entry=replace(x.entry, captions=[captions[x.key]]))
         if isinstance(x, Sample)
         else x
-        for x in stream_samples(source, captions, need_captions=False)
+        for x in stream_samples(source, said, need_captions=False)
     )
-    with Progress("score", len(captions), "images") as progress:
-        for item in scorer.score(samples, lambda entry: list(filter(str.strip, entry.captions))):
+    with Progress("score", len(said), "images") as progress:
+        for item in scorer.score(samples, lambda entry: entry.captions):
             if isinstance(item, Problem):
                 raise RaycapError(f"{item.where}: {item.cause}. Take it out of the results.")
-            cosines.append(sum(item[1]))
+            total += sum(item[1])
             progress.advance()
-    return fmean(cosines)
+    return total / len(captions)

@@ -11,6 +11,7 @@ from raycap.data.images import has_image_extension
 _NUMBER = re.compile(r"(?:#[a-z]{2,4})?#\d+\s*$")
 # Label Studio puts eight hex digits before an uploaded file's name. Others use a whole UUID.
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(?:(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})?[-_](?=.)")
+_PADDING = re.compile(r"^(coco_[a-z]+\d{4}_)?0*(?=\d+$)")
 _ROLE = (
     r"(?:mask(?:label)?|condlabel|conditioning|seg(?:mentation)?|depth|alpha|matte"
     r"|thumb(?:nail)?)s?"
@@ -39,9 +40,15 @@ def from_url(name: str) -> str:
     return inner if inner and not has_image_extension(path) else unquote(path)
 
 
-def without_upload_prefix(path: str) -> str:
-    folder, slash, name = path.rpartition("/")
-    return folder + slash + _UPLOAD_PREFIX.sub("", name)
+def plain_name(name: str) -> str:
+    """Without a caption's number, a URL's escapes, or the .0 that pandas puts after a number."""
+    if "#" in name or "%" in name or "?" in name:
+        name = from_url(without_number(name))
+    return name[:-2] if name.endswith(".0") and name[:-2].isdecimal() else name
+
+
+def without_upload_prefix(name: str) -> str:
+    return _UPLOAD_PREFIX.sub("", name)
 
 
 def fold_case(path: str) -> str:
@@ -49,17 +56,16 @@ def fold_case(path: str) -> str:
     return unicodedata.normalize("NFKC", path).casefold()
 
 
-def as_id(path: str) -> str:
-    """Drop the extension, COCO's prefix and leading zeros: COCO_val2014_0042.jpg becomes 42."""
-    folder, slash, name = fold_case(path).rpartition("/")
-    stem = name.rpartition(".")[0] if has_image_extension(name) else name
-    return folder + slash + re.sub(r"^(coco_[a-z]+\d{4}_)?0*(?=\d+$)", "", stem)
+def as_id(stem: str) -> str:
+    """Drop case, COCO's prefix and leading zeros: COCO_val2014_0042 becomes 42."""
+    return _PADDING.sub("", fold_case(stem))
 
 
 def loose_id(name: str) -> str:
     """What is left of a name after everything that may differ between two spellings of it."""
-    base = posixpath.basename(from_url(without_number(name)))
-    return as_id(without_upload_prefix(base)).replace(" ", "_").replace("+", "_")
+    base = without_upload_prefix(posixpath.basename(plain_name(name)))
+    stem = base.rpartition(".")[0] if has_image_extension(base) else base
+    return as_id(stem).replace(" ", "_").replace("+", "_")
 
 
 def is_same_path(one: str, other: str) -> bool:

@@ -35,9 +35,9 @@ class Sidecars(Output):
         self._kind, self._overwrite = kind, overwrite
         self._folders: dict[Location, _Folder] = {}
         self._has_warned = False
-        self.skip_reason = f"have a .{kind} file"
+        self.skip_reason = "have a .txt file"
         if kind == "xmp":
-            self.skip_reason += " or a caption inside them"
+            self.skip_reason = "have a caption in an .xmp file or inside them"
 
     def check(self, sources: Sources) -> None:
         if sources.archives:
@@ -48,7 +48,7 @@ class Sidecars(Output):
 
     def wants(self, image: SourceImage) -> bool:
         assert image.file
-        if not self._overwrite and (self._existing(image.file) or self._is_described(image)):
+        if not self._overwrite and self._is_described(image):
             return False
         try:
             check_writable(image.file.parent)
@@ -60,7 +60,7 @@ class Sidecars(Output):
         assert image.file
         target = self._target(image.file)
         exists = target.exists()
-        if exists and not self._overwrite:
+        if exists and not self._overwrite and self._has_caption(target):
             raise BadSample(f"{target.name} appeared in the meantime, and is kept")
         if self._kind == "txt":
             # Readers take each line for a caption.
@@ -79,9 +79,24 @@ class Sidecars(Output):
     def _is_described(self, image: SourceImage) -> bool:
         """Readers prefer an .xmp file to the photo's own caption, and .txt to .caption."""
         assert image.file
+        if any(map(self._has_caption, self._sidecars(image.file))):
+            return True
         if self._kind == "xmp":
             return bool(_embedded_caption(image).text)
         return bool(self._sidecar(image.file, "caption"))
+
+    def _has_caption(self, sidecar: Location) -> bool:
+        """A raw developer writes an .xmp file for every photo, with only its rating and edits."""
+        if self._kind == "txt":
+            return True
+        with metadata.open_xmp_sidecar(sidecar) as packet:
+            fields = metadata.read_xmp(packet)
+        return bool(metadata.first_caption([*fields.descriptions, *fields.alt_texts]))
+
+    def _sidecars(self, file: Location) -> list[Location]:
+        """Both 1.jpg.xmp and 1.xmp may be there."""
+        short = self._folder(file.parent).sidecars.get(file, {}).get(self._kind)
+        return list(filter(None, {self._existing(file), short}))
 
     def _sidecar(self, file: Location, kind: str) -> Location | None:
         found = self._folder(file.parent).sidecars.get(file, {})

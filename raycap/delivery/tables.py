@@ -13,26 +13,33 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raycap.data.listing import is_below
-from raycap.data.readers.delimited import DELIVERED_COLUMNS, escape_formula, unescape_formula
+from raycap.data.readers.delimited import escape_formula, find_header
+from raycap.data.readers.formats import read_rows
+from raycap.data.readers.rows import TableOptions
 from raycap.data.samples import BadSample
 from raycap.delivery.output import Line, Output, SourceImage, real_name, resolved
 from raycap.errors import RaycapError, first_line
 from raycap.progress import say
 from raycap.storage import Location
 
+# The server's page writes the same.
+DELIVERED_COLUMNS = ("image", "caption", "confidence", "calibrated", "keywords")
+_OTHER_COLUMNS = f"its columns are not {', '.join(DELIVERED_COLUMNS)}"
+_READING = TableOptions(encoding="utf-8")
 _WORK_PER_SAVE = 20  # So saving takes at most a twentieth of the time, however long the table.
 
 
 class _TableFormat(NamedTuple):
-    """Reading raises ValueError. Appending keeps the earlier rows, to the byte in a text file."""
+    """Appending keeps the earlier rows, to the byte in a text file, or raises ValueError."""
 
-    read: Callable[[bytes], list[Line]]
+    name: str
     append: Callable[[bytes, list[Line]], bytes]
 
 
@@ -45,13 +52,25 @@ class Table(Output):
         self._has_warned = False
         self.skip_reason = f"have a row in {file}"
         with self._as_user_error():
-            content = self._content()
-            rows = kind.read(content) if content else []
-            if not all(
-                isinstance(row, dict) and row.keys() >= {*DELIVERED_COLUMNS} for row in rows
-            ):
-                raise ValueError(f"its columns are not {', '.join(DELIVERED_COLUMNS)}")
-        self._present = Counter(self._key(str(row["image"])) for row in rows)
+            self._present = Counter(map(self._key, self._listed_images()))
+
+    def _listed_images(self) -> Iterator[str]:
+        if not (content := self._content()):
+            return
+        if self._format.name != "parquet":
+            content.decode()  # New rows would be in another encoding than the old.
+        try:
+            rows = read_rows(self._file, replace(_READING, format=self._format.name))
+            for where, row in rows:
+                if isinstance(row, BadSample):
+                    raise ValueError(f"{where}: {row}")
+                if not {*DELIVERED_COLUMNS} <= {*(rows.header or row)}:
+                    raise ValueError(_OTHER_COLUMNS)
+                yield str(row.get("image", ""))
+        except RaycapError as error:
+            raise ValueError(str(error).removeprefix(f"{self._file}: ").rstrip(".")) from error
+        if rows.header and not {*DELIVERED_COLUMNS} <= {*rows.header}:
+            raise ValueError(_OTHER_COLUMNS)
 
     def wants(self, image: SourceImage) -> bool:
         name = self._name(image)
@@ -115,29 +134,14 @@ class Table(Output):
         return real_name(Location(name) if is_whole else self._folder / name)
 
 
-def _csv_reader(content: bytes) -> csv.DictReader:
-    text = io.StringIO(content.decode("utf-8-sig"), newline="")
-    # Spreadsheets save with semicolons where a comma is the decimal mark.
-    delimiter = max(",;", key=text.readline().count)
-    text.seek(0)
-    reader = csv.DictReader(text, restval="", delimiter=delimiter, strict=True)
-    if not {*DELIVERED_COLUMNS} <= {*(reader.fieldnames or ())}:
-        raise ValueError(f"its columns are not {', '.join(DELIVERED_COLUMNS)}")
-    return reader
-
-
-def _read_csv(content: bytes) -> list[Line]:
-    try:
-        return [row | {"image": unescape_formula(row["image"])} for row in _csv_reader(content)]
-    except csv.Error as error:
-        raise ValueError(error) from error
-
-
 def _append_csv(content: bytes, rows: list[Line]) -> bytes:
     # Without the byte-order mark, Excel reads a file in the system's code page.
     content = content or codecs.BOM_UTF8 + ",".join(DELIVERED_COLUMNS).encode() + b"\r\n"
-    reader, text = _csv_reader(content), io.StringIO()
-    writer = csv.DictWriter(text, reader.fieldnames or (), dialect=reader.reader.dialect)
+    # A spreadsheet may have added columns, or changed the delimiter.
+    if not (header := find_header(content.decode("utf-8-sig").replace("\r", "\n"), _READING)):
+        raise ValueError(_OTHER_COLUMNS)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, header.names, delimiter=header.delimiter)
     writer.writerows({name: _cell(row[name]) for name in DELIVERED_COLUMNS} for row in rows)
     return _with_line_end(content, b"\r\n") + text.getvalue().encode()
 
@@ -145,10 +149,6 @@ def _append_csv(content: bytes, rows: list[Line]) -> bytes:
 def _cell(value: object) -> str:
     text = ", ".join(value) if isinstance(value, list) else value
     return escape_formula(text) if isinstance(text, str) else json.dumps(text)
-
-
-def _read_jsonl(content: bytes) -> list[Line]:
-    return [json.loads(line) for line in content.splitlines() if line.strip()]
 
 
 def _append_jsonl(content: bytes, rows: list[Line]) -> bytes:
@@ -160,26 +160,14 @@ def _with_line_end(content: bytes, end: bytes) -> bytes:
     return content + end if content and not content.endswith(b"\n") else content
 
 
-def _parquet_table(content: bytes) -> pa.Table:
-    try:
-        return pq.ParquetFile(pa.BufferReader(content)).read()
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(error) from error
-
-
-def _read_parquet(content: bytes) -> list[Line]:
-    table = _parquet_table(content)
-    return list(
-        table.select([name for name in DELIVERED_COLUMNS if name in table.column_names]).to_pylist()
-    )
-
-
 def _append_parquet(content: bytes, rows: list[Line]) -> bytes:
-    tables = [*([_parquet_table(content)] if content else []), pa.Table.from_pylist(rows)]
     try:
+        earlier = [pq.ParquetFile(pa.BufferReader(content)).read()] if content else []
         # Permissive: a column of empty lists has no type yet, and a later run may add --n-best.
-        whole = pa.concat_tables(tables, promote_options="permissive")
-    except pa.ArrowException as error:
+        whole = pa.concat_tables(
+            [*earlier, pa.Table.from_pylist(rows)], promote_options="permissive"
+        )
+    except (pa.ArrowException, OSError) as error:
         raise ValueError(error) from error
     file = io.BytesIO()
     pq.write_table(whole, file)
@@ -187,9 +175,9 @@ def _append_parquet(content: bytes, rows: list[Line]) -> bytes:
 
 
 FORMATS = {
-    ".csv": _TableFormat(_read_csv, _append_csv),
-    ".jsonl": _TableFormat(_read_jsonl, _append_jsonl),
-    ".parquet": _TableFormat(_read_parquet, _append_parquet),
+    ".csv": _TableFormat("csv", _append_csv),
+    ".jsonl": _TableFormat("jsonl", _append_jsonl),
+    ".parquet": _TableFormat("parquet", _append_parquet),
 }
 
 

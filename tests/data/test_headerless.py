@@ -78,7 +78,6 @@ def test_folders_of_splits_and_subjects_each_with_several_lists(tmp_path):
     table = read(tmp_path, files)
     assert list(captions(table).values()) == [[f"A view of {folder}"] for folder in folders]
     assert list(splits(table).values()) == ["train", "train", "val"]
-    assert sum("took column" in warning for warning in table.warnings) == 1
 
 
 def test_notes_in_the_folder_hide_no_table(tmp_path):

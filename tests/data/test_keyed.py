@@ -7,7 +7,6 @@ import pytest
 from raycap.errors import RaycapError
 from tests.data.test_nested import EXPECTED, PHOTOS, TEXTS, by_file
 from tests.data.test_tables import as_csv, read, splits
-from tests.data.test_warnings import warned
 
 ROWS = [{"image": name, "caption": text} for name, text in TEXTS.items()]
 BY_ID = {name.removesuffix(".jpg"): text for name, text in TEXTS.items()}
@@ -87,9 +86,12 @@ def test_rows_are_found(tmp_path, shape, indent):
 def test_rows_under_each_splits_name(tmp_path, part):
     first, second = (part(*pair) for pair in TEXTS.items())
     content = INFO | {"Train": first, "validation": second, "extra": first}
-    table = read(tmp_path, PHOTOS | {"c.json": json.dumps(content)})
-    assert by_file(table) == EXPECTED and list(splits(table).values()) == ["train", "val"]
-    assert warned(table, "'extra' is not train, val or test")
+    with pytest.raises(RaycapError, match=r"'extra' holds captions.*--caption-column Train --cap"):
+        read(tmp_path, PHOTOS | {"c.json": json.dumps(content)})
+    named = read(tmp_path, {}, caption_column=["Train", "validation"])
+    del content["extra"]
+    for table in (named, read(tmp_path, {"c.json": json.dumps(content)})):
+        assert by_file(table) == EXPECTED and list(splits(table).values()) == ["train", "val"]
 
 
 @pytest.mark.parametrize("indent", [None, 1])

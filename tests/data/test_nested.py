@@ -49,7 +49,10 @@ SHAPES = {
         ),
     },
     "system prompt and a list of one image": lambda image, text: {
-        "messages": [{"role": "system", "content": "You are terse."}, *turns("<image>Hm?", text)],
+        "messages": [
+            {"role": "system", "content": "You are terse."},
+            *turns("<image>What is this?", text),
+        ],
         "images": [image],
     },
     "image among the parts": lambda image, text: {
@@ -207,12 +210,19 @@ def test_a_generators_prompts_are_captions(tmp_path):
     assert captions(read(tmp_path, PHOTOS | {"c.jsonl": lines(rows)})) == EXPECTED
 
 
-def test_what_may_be_no_caption_is_told_of(tmp_path):
-    rows = [{"image": name, "text": ASK} for name in TEXTS]
-    assert warned(read(tmp_path, PHOTOS | {"c.jsonl": lines(rows)}), "reads like prompts")
-    rows = [{"image": n, "messages": turns(f"Is {n} wet?", "Yes.", "Why?", "Rain.")} for n in TEXTS]
-    table = read(tmp_path, {"c.jsonl": lines(rows)})
-    assert warned(table, "may be no captions") and warned(table, "left out 2 texts: answers to")
+@pytest.mark.parametrize(
+    ("fields", "column", "text"),
+    [
+        ({"text": ASK}, "text", ASK),
+        ({"messages": turns("Is there a dog?", "Yes", "Why?", "Rain.")}, "messages", "Yes"),
+        ({"question": "Is there a dog?", "answer": "Yes"}, "answer", "Yes"),
+    ],
+)
+def test_what_may_be_no_caption_is_read_only_if_a_flag_names_it(tmp_path, fields, column, text):
+    files = PHOTOS | {"c.jsonl": lines({"image": name} | fields for name in TEXTS)}
+    with pytest.raises(RaycapError, match=f"--caption-column.*{column}"):
+        read(tmp_path, files)
+    assert list(captions(read(tmp_path, files, caption_column=[column])).values()) == [[text]] * 2
 
 
 def test_rows_without_one_image_or_an_answer_are_rejected(tmp_path):

@@ -106,5 +106,5 @@ def test_rows_that_each_reopen_a_quote_are_parsed_a_few_times_only():
             return super().__getitem__(index)
 
     lines = Counting(f'{n}.jpg,a pipe of 12","steel' for n in range(500))
-    assert len(delimited.read_rows(lines, 0, ",", None)) == 500
+    assert len(delimited.split_lines(lines, 0, ",", lambda *_: False)) == 500
     assert Counting.reads < 5 * 500

@@ -7,7 +7,7 @@ import pytest
 
 from raycap.cli.inspect import inspect_dataset
 from raycap.config import DataConfig
-from raycap.data.readers import delimited, discovery, open_captions, table
+from raycap.data.readers import delimited, formats, open_captions, table
 from raycap.data.samples import Entry
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -29,9 +29,9 @@ PHOTOS = dict.fromkeys(f"{n}.jpg" for n in range(5))
 @pytest.mark.parametrize("name", FILES)
 def test_quick_reads_whole_rows_from_the_beginning(tmp_path, monkeypatch, name):
     data = str(write_files(tmp_path, PHOTOS | {name: FILES[name]}))
-    monkeypatch.setattr(discovery, "_QUICK_ROWS", 30)
+    monkeypatch.setattr(formats, "_QUICK_ROWS", 30)
     for size in range(1000, 1120, 4):
-        monkeypatch.setattr(discovery, "_QUICK_BYTES", size)
+        monkeypatch.setattr(formats, "_QUICK_BYTES", size)
         found = inspect_dataset(data, DataConfig(), quick=True)
         texts = [text for entry in found.entries for text in entry.captions]
         assert 5 < len(texts) < 50 and texts == [row["caption"] for row in ROWS[: len(texts)]]
@@ -40,7 +40,7 @@ def test_quick_reads_whole_rows_from_the_beginning(tmp_path, monkeypatch, name):
 
 
 def test_quick_reads_all_of_a_json_document(tmp_path, monkeypatch):
-    monkeypatch.setattr(discovery, "_QUICK_BYTES", 1000)
+    monkeypatch.setattr(formats, "_QUICK_BYTES", 1000)
     data = write_files(tmp_path, PHOTOS | {"c.json": json.dumps(ROWS, indent=1)})
     assert inspect_dataset(str(data), DataConfig(), quick=True).read_stats.used == 100
 
@@ -54,7 +54,7 @@ def test_a_long_file_shows_progress(tmp_path, monkeypatch, capsys):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     file = write_files(tmp_path, {"c.jsonl": LINES}) / "c.jsonl"
-    os.truncate(file, discovery._MAX_TEXT_FILE_BYTES + 1)
+    os.truncate(file, formats._MAX_TEXT_FILE_BYTES + 1)
     with pytest.raises(RaycapError, match=r"c\.jsonl: is over 16 GiB"):
         open_captions(str(file))
 

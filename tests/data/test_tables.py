@@ -124,7 +124,6 @@ def test_unclear_columns_are_named_by_flags(tmp_path):
         read(tmp_path, files)
     with pytest.raises(RaycapError, match=r"no column 'fr'.*'pic', 'en'"):
         read(tmp_path, files, caption_column=["fr"])
-    assert "--split-column" in read(tmp_path, files, caption_column=["de"]).warnings[0]
     table = read(tmp_path, files, caption_column=["DE", "en"], split_column="set")
     assert (captions(table), splits(table)) == ({"a.jpg": ["ein Hund", "a dog"]}, {"a.jpg": "val"})
 

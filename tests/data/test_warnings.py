@@ -1,4 +1,4 @@
-"""No caption is lost, or goes to the wrong image or split, without a warning."""
+"""No caption is lost, or goes to the wrong image or split."""
 
 import json
 
@@ -53,10 +53,12 @@ def test_splits_may_be_taken_from_another_splits_folder(tmp_path):
     assert (files_of(table, tmp_path), table.warnings) == (images, [])
 
 
-def test_a_lone_table_keeps_a_namesake_with_a_warning(tmp_path):
-    text = "image,caption,split\n1.jpg,x,train\n2.jpg,x,train"
-    table = read(tmp_path, {"c.csv": text, "train/1.jpg": None, "test/2.jpg": None})
-    assert len(table.records) == 2 and warned(table, "may be the wrong ones")
+def test_a_lone_table_may_split_anew_unless_names_repeat(tmp_path):
+    text = "image,caption,split\n1.jpg,x,train\n2.jpg,x,train\n3.jpg,x,train"
+    images = dict.fromkeys(["train/1.jpg", "test/2.jpg", "test/3.jpg"])
+    assert len(read(tmp_path, images | {"c.csv": text}).records) == 3
+    table = read(tmp_path, {"test/1.jpg": None})
+    assert list(table.records) == ["1.jpg"] and "found only as" in table.problems[0].cause
 
 
 @pytest.mark.parametrize(
@@ -67,10 +69,11 @@ def test_a_rows_number_is_not_its_image(tmp_path, rest):
     assert files_of(table, tmp_path) == ["2.jpg"]
 
 
-def test_a_vague_image_column_is_told_of(tmp_path):
-    files = PHOTOS | {"c.csv": "id,text\n1,words"}
-    assert warned(read(tmp_path, files), "'text' for the captions and 'id' for the images")
-    assert not warned(read(tmp_path, files, image_column="id"), "--image-column")
+def test_ids_that_may_only_count_the_rows_must_fit_the_images(tmp_path):
+    assert len(read(tmp_path, PHOTOS | {"c.csv": "id,text\n1,x\n2,y\n3,z"}).records) == 3
+    with pytest.raises(RaycapError, match=r"'id' may only count the rows.*--image-column id"):
+        read(tmp_path, {"c.csv": "id,text\n0,x\n1,y\n2,z"})
+    assert list(read(tmp_path, {}, image_column="id").records) == ["1.jpg", "2.jpg"]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +93,7 @@ def test_folders_that_look_like_splits(tmp_path):
     table = read(tmp_path / "table", images | {"metadata.csv": rows(*images)})
     assert list(splits(table).values()) == ["train", "val"]
     table = read(tmp_path / "table", {}, split_folders=False)
-    assert set(splits(table).values()) == {None} and warned(table, "mixed and split anew")
+    assert set(splits(table).values()) == {None}
     texts = {name.replace("jpg", "txt"): "words" for name in images}
     assert list(splits(read(tmp_path / "texts", images | texts)).values()) == ["train", "val"]
     for name in images:
@@ -119,7 +122,6 @@ def test_two_stray_quotes_swallow_no_rows(tmp_path, ending, order):
     cells = [("image_id", "caption"), *((f"{n}{ending}", t) for n, t in enumerate(texts, 1))]
     table = read(tmp_path, PHOTOS | {"c.csv": "\n".join(",".join(row[::order]) for row in cells)})
     assert list(captions(table).values()) == [[text] for text in texts]
-    assert warned(table, "c.csv:2: a quote runs over")
 
 
 def test_another_tables_repeated_columns_do_no_harm(tmp_path):
@@ -144,8 +146,10 @@ def test_an_id_stays_the_id_and_is_scored(tmp_path, ending):
 def test_repeated_names_lose_no_caption_silently(tmp_path):
     table = read(tmp_path / "a", PHOTOS | {"c.json": '{"1.jpg": "a dog", "1.jpg": "a pup"}'})
     assert captions(table) == {"1.jpg": ["a dog", "a pup"]}
-    table = read(tmp_path / "b", PHOTOS | {"c.csv": "image,Caption,caption\n1.jpg,a dog,a pup"})
-    assert captions(table) == {"1.jpg": ["a pup"]} and warned(table, "'Caption' is not used")
+    with pytest.raises(RaycapError, match=r"differ only in case.*--caption-column from 'Caption'"):
+        read(tmp_path / "b", PHOTOS | {"c.csv": "image,Caption,caption\n1.jpg,a dog,a pup"})
+    for name, text in (("Caption", "a dog"), ("caption", "a pup")):
+        assert captions(read(tmp_path / "b", {}, caption_column=[name])) == {"1.jpg": [text]}
 
 
 def test_a_paragraph_of_several_lines_gives_no_warning(tmp_path):

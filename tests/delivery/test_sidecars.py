@@ -64,6 +64,17 @@ def test_a_sidecar_is_kept_and_with_overwrite_its_other_fields(tmp_path, cli, mo
     assert RAW_EDITS in (folder / name).read_text() and snapshot(folder).keys() == before.keys()
 
 
+def test_a_sidecar_without_a_description_gets_one(tmp_path, cli, model, script):
+    edits, mine = packet(RAW_EDITS), packet(described("Mine"))
+    files = {"1.jpg.xmp": edits, "2.jpg.xmp": edits, "2.xmp": mine}
+    folder = write(tmp_path / "a", files | {"1.jpg": photo(), "2.jpg": photo()})
+    before = snapshot(folder)
+    cli("caption", model, folder, "--sidecar", "xmp")
+    assert xmp_of(folder / "1.jpg.xmp")["description"] == script.captions[:1]
+    assert RAW_EDITS in (folder / "1.jpg.xmp").read_text()
+    assert snapshot(folder) | {"1.jpg.xmp": before["1.jpg.xmp"]} == before
+
+
 def test_a_damaged_sidecar_survives_overwrite(cli, model, photos):
     write(photos, {"1.xmp": b"<x:xmpmeta"})
     status, _, said = cli("caption", model, photos, "--sidecar", "xmp", "--overwrite")

@@ -22,7 +22,7 @@ def as_results(file):
 
 
 def as_dataset(data, **settings):
-    table = open_source(str(data), DataConfig(**settings))
+    table = open_source(str(data), DataConfig(clean=False, **settings))
     assert not table.problems
     return {record.image.uri: record.entry.captions for record in table.records.values()}
 

@@ -86,7 +86,7 @@ def test_each_shape_gives_the_same_results(tmp_path, shape, capsys):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("// run 3\n[]", "not valid JSON"), ("3", "no results")]
+    ("text", "cause"), [("// run 3\n[]", "not valid JSON"), ("3", "no list of rows")]
 )
 def test_a_file_that_is_called_json_is_judged_as_json(tmp_path, text, cause):
     (tmp_path / "out.json").write_text(text)
@@ -117,21 +117,32 @@ def test_folders_of_texts_and_of_parts_are_read(tmp_path, capsys):
         (parts / f"{image}.jsonl").write_bytes(lines([row, failed]).encode())
     (texts / "settings.json").write_json({})
     (parts / "_captions.json").write_json({})
-    assert read_results(texts, ResultsOptions()) == read_results(parts, ResultsOptions()) == SAID
-    assert "1 images have an error" in capsys.readouterr().err
+    assert read_results(texts, ResultsOptions()) == SAID
+    assert read_results(parts, ResultsOptions()) == SAID | {f"9{image}": "" for image in SAID}
+    assert "4 of its 6 captions are empty" in capsys.readouterr().err
 
 
-def test_cocos_own_keys_win_with_a_warning(tmp_path, capsys):
-    assert read(tmp_path, rows(prediction="dog")) == SAID
-    assert "not 'prediction'" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"1": None, "2": "a dog"},
+        [{"image_id": 1, "error": "timeout"}, {"image_id": 2, "caption": "a dog"}],
+        [{"image_id": 1, "caption": float("nan")}, {"image_id": 2, "caption": "a dog"}],
+        "1,\n2,a dog",
+        "1\t\n2\ta dog",
+    ],
+)
+def test_a_failed_image_has_an_empty_caption(tmp_path, content):
+    assert read(tmp_path, content) == {"1": "", "2": "a dog"}
 
 
 @pytest.mark.parametrize(
     ("content", "message", "settled_by"),
     [
         (rows("id", "beam", greedy="a dog"), "'greedy' and 'beam'", {"caption_column": "Beam"}),
+        (rows(prediction="dog"), "'caption' and 'prediction'", {"caption_column": "caption"}),
         (rows("id", key="k1"), "'key' and 'id'.*--results-image-column", {"image_column": "id"}),
-        (rows("id", "reference"), "lacks a caption", {"caption_column": "reference"}),
+        (rows("id", "reference"), "no column clearly", {"caption_column": "reference"}),
         (table((n, "a dog", x) for n, x in PAIRS), "'2' and '3'", {"caption_column": "3"}),
     ],
 )
@@ -151,20 +162,20 @@ def test_another_encoding_is_guessed_or_settled_by_a_flag(tmp_path):
 
 REFUSED = {
     "image 1 has two captions": '{"1": "a dog", "1": "a cat"}',
-    "line 3: image 1 has two captions": "id,caption\n1,a dog\n1,a cat",
-    "entry 0 has 2 captions": {"1": ["a dog", "a cat"]},
-    "entry 1 lacks": {"1": "a dog", "2": None},
+    "out:3: image 1 has two captions": "id,caption\n1,a dog\n1,a cat",
+    "entry 0: has 2 captions": {"1": ["a dog", "a cat"]},
+    "entry 1: its 'caption' is missing": [*rows()[:1], {"image_id": 2, "txt": "a cat"}],
     "'val' and 'test'": {"val": rows(), "test": rows()},
-    "lacks an image_id": ["a dog", "a cat"],
-    "no line begins with an image": "a dog, running\na cat",
+    "no list of rows": ["a dog", "a cat"],
+    "out:2: its .* is missing": "a dog, running\na cat",
     "out:2: has 3 cells": "id,caption\n1,a dog, running",
-    "not valid JSON.*line 2": lines(rows())[:70],
+    "out:2: not valid JSON": lines(rows())[:70],
     "nested too deeply": "[" * 100_000,
     "entry 0: its caption is over 20,000": {"1": "dog " * 5001},
-    "line 1: its caption is over 20,000": "1\t" + "dog " * 50_000,
-    "holds no results": "\n",
+    "out:1: its caption is over 20,000": "1\t" + "dog " * 50_000,
+    "is empty": "\n",
     "a workbook": b"PK\x03\x04",
-    "not valid Parquet": b"PAR1",
+    "not a whole Parquet": b"PAR1",
 }
 
 

@@ -60,3 +60,27 @@ def test_shards_take_a_caption_field_and_may_be_damaged(tmp_path, score):
 def test_a_time_limit_is_finite(score):
     with pytest.raises(RaycapError, match="--time-limit: inf is not a finite"):
         score("out.json", "out.json", "--time-limit", "inf")
+
+
+def test_failed_images_lower_the_mean_and_special_tokens_do_not(tmp_path, score):
+    rows = [{"image": n, "caption": f"<start> {text} </s>"} for n, text in enumerate(TEXTS)]
+    rows[0] |= {"caption": None, "error": "truncated"}
+    (tmp_path / "out.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert score("out.jsonl", "out.json") == pytest.approx(2 / 3)
+
+
+def test_references_that_are_largely_unreadable_are_a_stop(tmp_path, score):
+    rows = "".join(f"\n{n},{text}\n{n},a,b\n{n},a,b" for n, text in enumerate(TEXTS))
+    (tmp_path / "refs.csv").write_text(f"image_id,caption{rows}", "utf-8")
+    with pytest.raises(RaycapError, match=r"6 of 9 captions.*data\.max_rejected"):
+        score("out.json", "refs.csv")
+
+
+def test_shards_that_reuse_keys_are_not_merged(tmp_path, score):
+    for name, keys in (("a", "012"), ("b", "32")):
+        members = [
+            (f"{n}.{x}", y) for n in keys for x, y in (("png", image_bytes()), ("txt", b"x"))
+        ]
+        write_tar(tmp_path / f"shards/{name}.tar", members)
+    with pytest.raises(RaycapError, match=r"several images match 2.*data\.prefix_keys=true"):
+        score("out.json", "shards", "--set", "data.prefix_keys=false")

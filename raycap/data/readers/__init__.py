@@ -11,7 +11,6 @@ from raycap.config import DataConfig
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing, list_files
 from raycap.data.readers import rivals
-from raycap.data.readers.columns import column_key
 from raycap.data.readers.discovery import read_captions
 from raycap.data.readers.image_files import ImageFiles
 from raycap.data.readers.locate import locate_images
@@ -19,6 +18,7 @@ from raycap.data.readers.pairing import pair_up
 from raycap.data.readers.sidecars import read_text_files
 from raycap.data.readers.streaming import image_digest, with_embedded
 from raycap.data.readers.table import CaptionTable
+from raycap.data.readers.values import column_key
 from raycap.data.samples import DRAFT, Ambiguity, Record, Sample, with_words
 from raycap.data.shards.shard_set import (
     ENDINGS,

@@ -1,8 +1,7 @@
-"""Find the caption files among a folder's other files, and tell each one's format by content."""
+"""Find the caption files among a folder's other files."""
 
 import functools
 import itertools
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,10 +9,9 @@ from collections.abc import Callable, Iterator
 from raycap.config import DataConfig
 from raycap.data.image_names import loose_id
 from raycap.data.listing import Listing
-from raycap.data.readers import json_tables, pairing, published, rivals, sidecars
-from raycap.data.readers.delimited import find_header, has_header, read_delimited
+from raycap.data.readers import pairing, published, rivals, sidecars
 from raycap.data.readers.image_files import ImageFiles, is_zip
-from raycap.data.readers.parquet import PARQUET_MAGIC, read_parquet, restore_image_names
+from raycap.data.readers.records import read_file, restore_image_names
 from raycap.data.readers.table import (
     CaptionTable,
     MatchLevel,
@@ -25,7 +23,6 @@ from raycap.data.readers.table import (
 )
 from raycap.data.samples import Ambiguity, split_from_name
 from raycap.errors import RaycapError
-from raycap.plaintext import decode
 from raycap.storage import Location
 
 _CAPTION_ENDINGS = (".json", ".jsonl", ".jsonlines", ".ndjson", ".token.txt", ".token")
@@ -46,20 +43,6 @@ _KNOWN_FORMATS = (
     "paragraphs, CSV, TSV, JSON Lines and Parquet tables, images with .txt or .xmp files beside "
     "them or captions inside them, and WebDataset shards."
 )
-_MAX_TEXT_FILE_BYTES = 16 << 30
-_QUICK_ROWS, _QUICK_BYTES = 50_000, 8 << 20
-_JSON_FORMATS: dict[str, tuple[Callable[..., bool], Callable[..., CaptionTable]]] = {
-    "coco": (published.is_coco, published.read_coco),
-    "stanford": (published.is_stanford, published.read_stanford),
-    "karpathy": (published.is_karpathy, published.read_karpathy),
-}
-
-_NOT_TEXT = {
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a zip file or a workbook. Unpack it, or save it as CSV",
-    (b"\x1f\x8b",): "compressed. Unpack it, or if it is a shard, add --format webdataset",
-    (b"\xff\xd8\xff", b"\x89PNG"): "an image. Name its folder, or the file of captions",
-    (b"version https://git-lfs",): "a Git LFS pointer. Run `git lfs pull`",
-}
 
 
 def read_captions(
@@ -79,81 +62,6 @@ def read_captions(
     if table:
         restore_image_names(table)
     return table
-
-
-def read_file(file: Location, config: DataConfig, quick: bool = False) -> CaptionTable:
-    """With `quick`, read only the beginning of a long file, unless it is one JSON document."""
-    return _read_file(file, config, quick)
-
-
-def _read_file(file: Location, config: DataConfig, quick: bool) -> CaptionTable:
-    head = file.read_range(0, 32)
-    if config.format == "parquet" or (not config.format and head.startswith(PARQUET_MAGIC)):
-        return read_parquet(file, config, _QUICK_ROWS if quick else None)
-    for marks, what in _NOT_TEXT.items():
-        if head.startswith(marks):
-            raise NotCaptions(f"{file}: is {what}.")
-    if head.startswith(PARQUET_MAGIC):
-        raise NotCaptions(f"{file}: is Parquet, not {config.format}.")
-    if (size := file.info().size or 0) > _MAX_TEXT_FILE_BYTES:
-        limit = f"{_MAX_TEXT_FILE_BYTES >> 30} GiB"
-        raise RaycapError(
-            f"{file}: is over {limit}. Split it into parts, or use Parquet or shards."
-        )
-    start = _read_start(file) if quick and size > _QUICK_BYTES else b""
-    is_partial = bool(start)
-    decoded = decode(start or file.read_bytes(), file, config.encoding)
-    text = decoded.text
-    if not text or text.isspace():
-        raise NotCaptions(f"{file}: is empty.")
-    kind = config.format or _text_format(file, text, config)
-    if is_partial and kind not in ("csv", "tsv", "jsonl", "flickr"):
-        return _read_file(file, config, quick=False)
-    table = _read_text(file, text.rpartition("\n")[0] if is_partial else text, kind, config)
-    table.is_partial = is_partial
-    return table
-
-
-def _read_start(file: Location) -> bytes:
-    """Cut between two characters, in any encoding. The last line may be incomplete."""
-    head = file.read_range(0, _QUICK_BYTES)
-    while b"\0" in head and any(0xD8 <= byte <= 0xDB for byte in head[-2:]):
-        head = head[:-4]  # Half of a UTF-16 surrogate pair.
-    return head if b"\0" in head else head[: head.rfind(b"\n") + 1]
-
-
-def _text_format(file: Location, text: str, config: DataConfig) -> str | None:
-    """Detect the format from the content. None stands for JSON of any kind."""
-    if json_tables.is_json_lines(text, config):
-        return "jsonl"
-    if json_tables.is_json(file, text):
-        return None
-    if published.is_flickr(text, loosely=not has_header(text, config)):
-        return "flickr"
-    if find_header(text, config):
-        return "csv"
-    raise UnknownFormat(f"{file}: not a caption file of a known format. {_KNOWN_FORMATS}")
-
-
-def _read_text(file: Location, text: str, kind: str | None, config: DataConfig) -> CaptionTable:
-    if kind in ("csv", "tsv"):
-        return read_delimited(file, text, config)
-    if kind == "jsonl":
-        return json_tables.read_json_lines(file, text, config)
-    if kind == "flickr":
-        return published.read_flickr(file, text, config)
-    try:
-        content = json.loads(text, object_pairs_hook=json_tables.keep_repeats)
-    except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply." if isinstance(error, RecursionError) else error
-        raise RaycapError(f"{file}: not valid JSON: {cause}") from error
-    for name, (matches, read) in _JSON_FORMATS.items():
-        if kind in (None, name) and matches(content, config):
-            return read(file, content, config)
-    is_coco_table = kind == "coco" and isinstance(content, dict) and "annotations" in content
-    if kind not in (None, "json") and not is_coco_table:
-        raise NotCaptions(f"{file}: is not in the format {kind}. Leave --format out.")
-    return json_tables.read_json(file, content, config)
 
 
 class _CaptionFinder:

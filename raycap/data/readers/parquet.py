@@ -2,31 +2,29 @@
 
 import hashlib
 import itertools
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raycap.config import DataConfig
 from raycap.data.chats import is_chat
-from raycap.data.cleaning import Cleaner
 from raycap.data.image_names import is_mask_name
 from raycap.data.images import EXTENSIONS
 from raycap.data.nested import select
-from raycap.data.readers.columns import IMAGE_COLUMNS, Row, choose_columns, column_key, first_item
-from raycap.data.readers.rows import RowReader
-from raycap.data.readers.table import CaptionTable, MatchLevel, UnclearColumns
+from raycap.data.readers.columns import IMAGE_COLUMNS
+from raycap.data.readers.rows import PlacedRows, Row, Rows, TableOptions
+from raycap.data.readers.table import MatchLevel, UnclearColumns
+from raycap.data.readers.values import column_key, first_item
 from raycap.data.samples import BadSample
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
-PARQUET_MAGIC = b"PAR1"
+MAGIC, PARQUET_TABLE = b"PAR1", "Parquet table"
 _BATCH_ROWS = 32
-_KEY_COLUMN = "embedded image"
+_IMAGE_COLUMN = "embedded image"  # A new one, as a chat holds both the image and the captions.
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,11 @@ class EmbeddedImage:
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def key(self) -> str:
+        """Rows merge only if both name and bytes are the same."""
+        return self.digest if self.name == self.digest else f"{self.digest}/{self.name}"
+
     def stamp(self) -> tuple[int, str]:
         return self.size, self.digest
 
@@ -50,46 +53,31 @@ class EmbeddedImage:
         return next(read_images([self]))
 
 
-def read_parquet(file: Location, config: DataConfig, limit: int | None = None) -> CaptionTable:
-    table = CaptionTable(file, "Parquet table", match=MatchLevel.LIKELY, cleaner=Cleaner.of(config))
-    rows = _rows(file)
-    start = list(itertools.islice(rows, _BATCH_ROWS))
-    sample = [row for row in start if isinstance(row, dict)]
-    embedded = _embedded_column(file, sample, config)
-    # A chat that holds the image holds the captions too, so the image's key gets its own column.
-    is_in_chat = embedded and any(is_chat(row[embedded]) for row in sample)
-    key_column = _KEY_COLUMN if is_in_chat else embedded
-    sample = [row | {_KEY_COLUMN: ""} for row in sample] if is_in_chat else sample
-    named = config.model_copy(update={"image_column": key_column}) if embedded else config
-    reader = RowReader(table, choose_columns(table, sample, named), config)
-    for index, row in table.counted(enumerate(itertools.chain(start, rows))):
-        if index == limit:
-            table.is_partial = True
-            break
-        with table.row(where := f"{file}: row {index}"):
-            if isinstance(row, BadSample):
-                raise row
-            image = _take_image(file, index, row, embedded, str(key_column)) if embedded else None
-            if entry := reader.add(row, where, image):
-                # Embeddings, masks and the like would swell the table and the shards.
-                entry.fields = {
-                    name: value if isinstance(value, str | int | float) else str(value)
-                    for name, value in entry.fields.items()
-                    if not isinstance(value, bytes | list | dict | None)
-                }
-    return table
+def read_parquet(file: Location, options: TableOptions, limit: int | None) -> Rows:
+    def read(names: Sequence[str] | None) -> PlacedRows:
+        for index, row in enumerate(itertools.islice(_rows(file, names), limit)):
+            yield f"{file}: row {index}", row
+
+    rows = Rows(file, PARQUET_TABLE, options, read, [], MatchLevel.LIKELY, sample_size=_BATCH_ROWS)
+    rows.is_partial = bool(limit and list(itertools.islice(_rows(file, []), limit, limit + 1)))
+    return rows
 
 
-def restore_image_names(table: CaptionTable) -> None:
-    """Give each embedded image the name that the table has for it, where that is unique."""
-    records = list(table.records.values())
-    names = Counter(r.image.name for r in records if isinstance(r.image, EmbeddedImage))
-    if not names:
-        return
-    table.records = {}
-    for record in records:
-        unique = isinstance(record.image, EmbeddedImage) and names[record.image.name] == 1
-        table.put(record, str(record.image) if unique else record.entry.file_name)
+def with_embedded_images(rows: Rows) -> Rows:
+    """If a column holds images, the rows get another, with an EmbeddedImage for each."""
+    if not (column := _embedded_column(rows)):
+        return rows
+
+    def read(names: Sequence[str] | None) -> PlacedRows:
+        for index, (where, row) in enumerate(rows.read(names)):
+            try:
+                if isinstance(row, dict) and column in row:
+                    row[_IMAGE_COLUMN] = _image(rows.file, index, row, column)
+                yield where, row
+            except BadSample as error:
+                yield where, error
+
+    return replace(rows, read=read, options=replace(rows.options, image_column=_IMAGE_COLUMN))
 
 
 def read_images(images: list[EmbeddedImage]) -> Iterator[bytes]:
@@ -101,7 +89,7 @@ def read_images(images: list[EmbeddedImage]) -> Iterator[bytes]:
             yield (_bytes(row.get(column)) if isinstance(row, dict) else None) or b""
 
 
-def _rows(file: Location, names: list[str] | None = None) -> Iterator[Row | BadSample]:
+def _rows(file: Location, names: Sequence[str] | None) -> Iterator[Row | BadSample]:
     try:
         with file.open() as opened:
             reader = pq.ParquetFile(opened, buffer_size=8 << 20, pre_buffer=False)
@@ -124,11 +112,12 @@ def _converted(batch: pa.RecordBatch) -> list[Row | BadSample]:
     return [row for index in range(batch.num_rows) for row in _converted(batch.slice(index, 1))]
 
 
-def _embedded_column(file: Location, sample: list[Row], config: DataConfig) -> str | None:
+def _embedded_column(rows: Rows) -> str | None:
+    sample, stated = rows.sample(), rows.options.image_column
     found = [name for row in sample[:1] for name in row if any(_bytes(r[name]) for r in sample)]
-    wanted = [column_key(config.image_column)] if config.image_column else IMAGE_COLUMNS
+    wanted = [column_key(stated)] if stated else IMAGE_COLUMNS
     named = [name for name in found if column_key(name) in wanted]
-    if named or config.image_column:
+    if named or stated:
         return next(iter(named), None)
     # Beside a column of file names, bytes are more likely a hash or a mask.
     if found and any(column_key(name) in IMAGE_COLUMNS for name in sample[0]):
@@ -136,15 +125,13 @@ def _embedded_column(file: Location, sample: list[Row], config: DataConfig) -> s
     found = [name for name in found if not is_mask_name(name)] or found
     if len(found) > 1:
         raise UnclearColumns(
-            f"{file}: {' and '.join(found)} hold images. Choose with --image-column."
+            f"{rows.file}: {' and '.join(found)} hold images. Choose with --image-column."
         )
     return next(iter(found), None)
 
 
-def _take_image(
-    file: Location, index: int, row: Row, column: str, key_column: str
-) -> EmbeddedImage | None:
-    """Replace the cell by a key, so that rows merge only if both name and bytes are the same."""
+def _image(file: Location, index: int, row: Row, column: str) -> EmbeddedImage | str:
+    """A cell without bytes may still have a path."""
     if isinstance(cell := row[column], list):
         if len(cells := _image_cells(cell)) != 1:
             raise BadSample(f"has {len(cells)} images, and a caption describes one")
@@ -153,12 +140,11 @@ def _take_image(
     if not (content := _bytes(cell)):
         if not path:
             raise BadSample(f"its '{column}' is empty")
-        return None
+        return str(path)
     digest = hashlib.sha256(content).hexdigest()[:16]
     names = [path, *(row.get(name) for name in IMAGE_COLUMNS)]
-    name = next((name for name in names if name and isinstance(name, str)), None)
-    row[key_column] = f"{digest}/{name}" if name else digest
-    return EmbeddedImage(file, column, index, len(content), digest, name or digest)
+    name = next((name for name in names if name and isinstance(name, str)), digest)
+    return EmbeddedImage(file, column, index, len(content), digest, name)
 
 
 def _image_cells(items: list[Any]) -> list[Any]:

@@ -1,166 +1,94 @@
-"""Turn the rows of a table, whose columns are chosen, into its records."""
+"""A file's rows, in the one form in which every format gives them to every command."""
 
-import base64
-import binascii
-import hashlib
+import itertools
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from raycap.config import DataConfig
-from raycap.data import chats, nested
-from raycap.data.image_names import is_image_name, without_number
-from raycap.data.readers.columns import PARAGRAPH_COLUMNS, Columns, Row, column_key, unwrap
-from raycap.data.readers.table import CaptionTable
-from raycap.data.samples import (
-    BadSample,
-    Entry,
-    ImageFile,
-    caption_list,
-    parse_split,
-    split_field,
-    tag_list,
-)
+from raycap.data.nested import steps_of
+from raycap.data.readers.table import MatchLevel
+from raycap.data.samples import BadSample
+from raycap.storage import Location
 
-# SketchyScene restarts its numbering in each split's folder.
-_SKETCHY_SCENE = re.compile(r"(?:(?:.*/)?(\w+)/DRAWING_GT/)?L0_sample\d+\.png")
-_FOLLOW_UPS = "answers to further questions in a chat"
+SAMPLE_ROWS = 200
+
+Row = dict[str, Any]
+# Each row with its place, for messages. One that cannot be read is there as the reason why.
+PlacedRows = Iterator[tuple[str, Row | BadSample]]
 
 
 @dataclass(frozen=True)
-class InlineImage:
-    """An image that a row holds as a data: URL."""
+class TableOptions:
+    """What the user states about a table. The rest is inferred."""
 
-    name: str
-    content: bytes
+    image_column: str | None = None
+    caption_columns: tuple[str, ...] = ()
+    split_column: str | None = None
+    encoding: str | None = None
+    format: str | None = None
+    is_results: bool = False  # A model's, where `caption` beside `prediction` is the reference.
+    is_strict: bool = True  # Without data.clean, take the texts and splits as they stand.
 
-    def __str__(self) -> str:
-        return self.name
+    @classmethod
+    def of(cls, config: DataConfig) -> Self:
+        captions = tuple(config.caption_column or ())
+        columns = config.image_column, captions, config.split_column
+        return cls(*columns, config.encoding, config.format, is_strict=config.clean)
 
-    def read_bytes(self) -> bytes:
-        return self.content
+    @property
+    def named(self) -> list[str]:
+        return [*filter(None, [self.image_column]), *self.caption_columns]
 
-    def stamp(self) -> tuple[int, str]:
-        return len(self.content), self.name
+    def flag(self, name: str) -> str:
+        return f"--results-{name}" if self.is_results else f"--{name}"
 
+    def below(self, keys: list[str]) -> Self:
+        """The columns without a first step among `keys`, which leads to the rows."""
 
-class RowReader:
-    def __init__(self, table: CaptionTable, columns: Columns, config: DataConfig) -> None:
-        self.table, self.columns, self.skip_flagged = table, columns, config.skip_flagged
-        captions = columns.captions
-        self._groups = [(name,) for name in captions] if columns.all_captions else [captions]
-        named = (*columns.image, *captions, columns.split)
-        self._steps = {name: steps for name in named if len(steps := nested.steps_of(name)) > 1}
-        self._names: tuple[str, ...] = ()
-        self._keys: dict[str, str] = {}
+        def rest(path: str | None) -> str | None:
+            steps = steps_of(path or "")
+            is_below = steps and steps[0] in map(str.lower, keys)
+            return (".".join(steps[1:]) or None) if is_below else path
 
-    def add(self, row: Row, where: str, image: ImageFile | None = None) -> Entry | None:
-        """Add a row, unless it is flagged. Columns that raycap does not know become `fields`."""
-        if self._is_flagged(row):
-            return None
-        if (names := tuple(row)) != self._names:
-            self._names, self._keys = names, {column_key(name): name for name in names}
-        fields = dict(row)
-        left_out = self.table.cleaner.counts.total()
-        if not (cell := self._take(row, fields, self.columns.image)):
-            raise BadSample(_missing_cause(self.columns.image))
-        name = _file_name(cell)
-        cells = [one for names in self._groups for one in self._take(row, fields, names, True)]
-        paragraphs = self._take(row, fields, PARAGRAPH_COLUMNS)
-        captions = [text for one in cells for text in self._texts(nested.parsed(one))]
-        if not (captions or paragraphs) and self.table.cleaner.counts.total() > left_out:
-            return None
-        if not (cells or paragraphs):
-            others = () if self.columns.all_captions else PARAGRAPH_COLUMNS
-            raise BadSample(_missing_cause(self.columns.captions + others))
-        if name.startswith("data:image/"):
-            image = _inline(name)
-            name = str(image)
-        split, image_id, tags = (
-            next(iter(self._take(row, fields, (one,))), None)
-            for one in (self.columns.split, "image_id", "tags")
-        )
-        name, split = _resolve_sketchy_scene(name, split_field(split))
-        if not isinstance(image_id, int | str):
-            image_id = cell[0] if isinstance(cell[0], int) else name
-        texts = caption_list(paragraphs[0]) if paragraphs else []
-        entry = Entry(
-            image_id, name, captions, split, fields, texts, tag_list(tags) if tags else []
-        )
-        self.table.add(entry, where, image)
-        return entry
-
-    def _take(
-        self, row: Row, fields: Row, names: tuple[str, ...], texts: bool = False
-    ) -> list[Any]:
-        """The values of the first of these columns that the row has, which then is no field."""
-        for name in names:
-            if name in self._keys:
-                if (cell := row[self._keys[name]]) is not None:
-                    fields.pop(self._keys[name], None)
-                    return [cell]
-            elif steps := self._steps.get(name):
-                if texts:
-                    fields.pop(self._keys.get(steps[0], ""), None)
-                if found := nested.select(row, steps, self._is_flagged if texts else None):
-                    return found
-        return []
-
-    def _texts(self, cell: Any) -> list[str]:
-        if isinstance(cell, str):
-            return caption_list(cell)
-        if chats.is_chat(cell):
-            cell, others = chats.answers(cell)
-            if not cell:
-                raise BadSample("its chat has no answer")
-            self.table.cleaner.counts[_FOLLOW_UPS] += others
-        items = cell if isinstance(cell, list) else [cell]
-        kept = [item for item in items if not self._is_flagged(item)]
-        texts = [chats.text_of(item) if chats.role_of(item) else unwrap(item) for item in kept]
-        return caption_list(texts if isinstance(cell, list) or not texts else texts[0])
-
-    def _is_flagged(self, record: Any) -> bool:
-        return self.table.cleaner.is_flagged(record)
+        captions = tuple(dict.fromkeys(filter(None, map(rest, self.caption_columns))))
+        image, split = rest(self.image_column), rest(self.split_column)
+        return replace(self, image_column=image, caption_columns=captions, split_column=split)
 
 
-def _missing_cause(names: tuple[str, ...]) -> str:
-    if len(names) == 1:
-        return f"its '{names[0]}' is missing or empty"
-    return f"has none of the fields {', '.join(names)}"
+@dataclass
+class Rows:
+    file: Location
+    format: str
+    options: TableOptions  # Its columns are relative to a row, wherever that lies in the file.
+    # Reads from the start. A format may leave out the columns that the argument does not name.
+    read: Callable[[Sequence[str] | None], PlacedRows]
+    header: list[str] = field(default_factory=list)
+    match: MatchLevel = MatchLevel.EXACT  # As far as the layout tells. The columns may lower it.
+    is_partial: bool = False
+    sample_size: int = SAMPLE_ROWS
+
+    def __iter__(self) -> PlacedRows:
+        return self.read(None)
+
+    def sample(self) -> list[Row]:
+        first = itertools.islice(self, self.sample_size)
+        return [row for _, row in first if isinstance(row, dict)]
 
 
-def _file_name(cells: list[Any]) -> str:
-    names = cells
-    if len(cells) > 1 or not isinstance(cells[0], str) or cells[0].startswith("[{"):
-        groups = (chats.images_in(c) if chats.is_chat(c) else c for c in map(nested.parsed, cells))
-        names = [name for one in groups for name in (one if isinstance(one, list) else [one])]
-    if len(names) != 1:
-        raise BadSample(f"has {len(names)} images, and a caption describes one")
-    name = names[0].get("path") if isinstance(names[0], dict) else names[0]
-    if isinstance(name, float) and name.is_integer():  # As pandas writes ids beside an empty cell.
-        name = int(name)
-    if type(name) not in (str, int):
-        raise BadSample("its image is not a file name")
-    text = str(name)
-    # As in a Flickr token file that was given headings.
-    if "#" in text and is_image_name(without_number(text)):
-        return without_number(text)
-    return text
+def numbered_cells(cells: Sequence[Any]) -> Row:
+    """A row without headings, whose columns are called 1, 2 and so on."""
+    return {str(number): cell for number, cell in enumerate(cells, 1)}
 
 
-def _inline(url: str) -> InlineImage:
-    try:
-        content = base64.b64decode(url.partition(",")[2])
-    except (binascii.Error, ValueError) as error:
-        raise BadSample("its image is not valid base64") from error
-    return InlineImage(hashlib.sha256(content).hexdigest()[:16], content)
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank."""
+    # Not splitlines(), which breaks at characters that a caption may hold, and copies the text.
+    for number, line in enumerate(re.finditer(r"(?m)^.*", text), 1):
+        if line[0].strip():
+            yield number, line[0]
 
 
-def _resolve_sketchy_scene(name: str, split: str | None) -> tuple[str, str | None]:
-    """For SketchyScene's names, infer the split from the folder, or the folder from the split."""
-    found = "L0_" in name and _SKETCHY_SCENE.fullmatch(name.strip().replace("\\", "/"))
-    if found and found[1]:
-        return name, split or parse_split(found[1])
-    if found and split:
-        return f"{split}/DRAWING_GT/{found[0]}", split
-    return name, split
+def first_lines(text: str, count: int) -> list[str]:
+    return [line for _, line in itertools.islice(numbered_lines(text), count)]

@@ -51,25 +51,6 @@ class UnclearColumns(NotCaptions):
     """A table names images, but only a flag can say which of its columns to use."""
 
 
-def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank."""
-    # Not splitlines(), which breaks at characters that a caption may hold, and copies the text.
-    for number, line in enumerate(re.finditer(r"(?m)^.*", text), 1):
-        if line[0].strip():
-            yield number, line[0]
-
-
-def first_lines(text: str, count: int) -> list[str]:
-    return [line for _, line in itertools.islice(numbered_lines(text), count)]
-
-
-def list_once(splits: dict[str, str], name: str, split: str, where: object) -> None:
-    """Record an image that a split's list names, unless another split's list names it too."""
-    if (other := splits.setdefault(name, split)) != split:
-        cause = f"{name} is also listed for {other}. Keep each image in one list."
-        raise RaycapError(f"{where}: {cause}")
-
-
 @dataclass
 class CaptionTable:
     file: Location
@@ -81,6 +62,7 @@ class CaptionTable:
     only_listed: bool = False  # Images that the source puts in no split are left out.
     is_partial: bool = False  # Only the beginning of the file was read.
     match: MatchLevel = MatchLevel.EXACT
+    row_numbers: str | None = None  # The column of ids, if that may only count the rows.
     # Counts of captions. An unreadable row, or an image without captions, counts as one.
     read: int = 0
     rejected: int = 0
