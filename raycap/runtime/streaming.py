@@ -116,7 +116,7 @@ def _as_task(work: Callable[..., Any], cpus: float) -> Callable[..., Any]:
     import ray
 
     # Tasks that reserve less than they use would crowd onto one node.
-    strategy = "SPREAD" if cpus < 1 else "DEFAULT"
+    strategy: Any = "SPREAD" if cpus < 1 else "DEFAULT"
     task: Any = ray.remote(num_cpus=cpus, max_retries=RETRIES, scheduling_strategy=strategy)(work)
     return lambda *arguments: ray.get(task.remote(*arguments))
 
