@@ -12,7 +12,7 @@ from typing import Self
 
 from raycap.config import Config
 from raycap.data.cache import DatasetIndex
-from raycap.data.shards.shard_set import has_manifest, read_manifest
+from raycap.data.shards.shard_set import read_manifest
 from raycap.errors import RaycapError
 from raycap.migrations import read_stored
 from raycap.runs.folder import RunFolder
@@ -164,22 +164,16 @@ class _Use:
             self.shards["whole"].add(_stem(one.captions))
 
     def _add_shards(self, run: RunFolder, identities: set[str]) -> None:
-        if not run.is_legacy() and not run.shards():
-            self.paths.add("shards")  # It was stopped before it recorded which.
-        self.paths.update(shard.location.relative_to(run.cache) for shard in run.shards())
-        for folder in (run.cache / "shards").children():
-            if "." in folder.name or folder.name == "stamps":
-                continue
-            try:
-                listed = read_manifest(folder).shards if has_manifest(folder) else None
-            except RaycapError:
-                listed = None
-            if listed is None:  # Unfinished or damaged. Only a legacy run writes such a folder.
-                is_used = run.is_legacy()
-            else:
-                is_used = any(shard.identity() in identities for shard in listed)
-            if is_used:
-                self.paths.add(folder.relative_to(run.cache))
+        if run.is_legacy():
+            folders = (run.cache / "shards").children()
+            used = (x for x in folders if re.fullmatch(_KEY, x.name) and _may_hold(x, identities))
+            self.paths.update(folder.relative_to(run.cache) for folder in used)
+        elif shards := run.shards():
+            paths = (shard.location.relative_to(run.cache) for shard in shards)
+            # A shard in a legacy run's folder keeps that folder whole.
+            self.paths.update("/".join(path.split("/")[:2]) for path in paths)
+        else:  # It was stopped before it recorded which.
+            self.paths.add("shards")
 
     def _add_parsers(self, cache: Location, config: Config) -> None:
         """A distilled chunker's name is hashed into that of its captions' folder."""
@@ -205,6 +199,14 @@ def _uses_of_runs(storage: Location) -> tuple[dict[str, _Use], list[str]]:
             cause = error if isinstance(error, RaycapError) else f"a record is damaged ({error!r})"
             troubles.append(f"{run.place}: {cause}")
     return uses, troubles
+
+
+def _may_hold(folder: Location, identities: set[str]) -> bool:
+    """Whether a folder of shards has any of those. An unfinished or damaged one may."""
+    try:
+        return any(shard.identity() in identities for shard in read_manifest(folder).shards)
+    except RaycapError:
+        return True
 
 
 def _sharing(kind: str, known: list[DatasetIndex], cache: Location) -> list[DatasetIndex]:

@@ -135,6 +135,12 @@ def test_each_change_to_a_table_costs_its_own_shard(tmp_path, prepare):
     }
 
 
+def test_splits_that_are_too_large_stop_a_run_before_any_work(tmp_path, prepare):
+    data = write_photos(tmp_path / "data", 10)
+    assert not prepare("run", data, "--set", "data.val=10", status=1)[1]
+    assert "leaves none to train on" in prepare.messages
+
+
 def test_a_rejected_image_is_named_again_and_used_once_it_is_mended(tmp_path, prepare):
     data = write_photos(tmp_path / "data", 20)
     (data / "4.png").write_text("junk")

@@ -3,10 +3,13 @@
 Each dataset has the shards, and so the cache entries, that it has when it is trained on alone.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from raycap.config import DataConfig
 from raycap.data.readers import open_source, read_drafts
@@ -16,6 +19,7 @@ from raycap.data.samples import DRAFT
 from raycap.data.shards import Shard, ShardSet, shard_set
 from raycap.data.shards.captioned import is_captioned, open_captioned
 from raycap.data.shards.shard_set import MapFn
+from raycap.data.splits import make_rule
 from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.runs import RunFolder
@@ -58,9 +62,12 @@ def open_sources(data: "str | Dataset | Sequence[str | Dataset]", config: DataCo
         real=[_open(name, config) for name in places.values()],
         datasets=datasets,
     )
+    tables = [source for source in sources.real if isinstance(source, CaptionTable)]
+    if len(tables) == len(sources.real) and not datasets:
+        _check_split_sizes(tables, config)
     shards = (shard for x in sources.real if isinstance(x, ShardSet) for shard in x.shards)
     if config.drafts and not any(shard.split == DRAFT for shard in shards):
-        sources.drafts, sources.drafts_summary = _open_drafts(sources.real, config)
+        sources.drafts, sources.drafts_summary = _open_drafts(tables, config)
     return sources
 
 
@@ -75,11 +82,16 @@ def _open(data: str, config: DataConfig) -> Source:
     return open_source(data, config)
 
 
-def _open_drafts(real: list[Source], config: DataConfig) -> tuple[Source, str]:
+def _check_split_sizes(tables: list[CaptionTable], config: DataConfig) -> None:
+    """The splits are decided after encoding, but tables show at once if too much is asked."""
+    stated = Counter(record.entry.split for table in tables for record in table.records.values())
+    make_rule(np.arange(stated[None] + stated["train"]), set(stated), config)
+
+
+def _open_drafts(tables: list[CaptionTable], config: DataConfig) -> tuple[Source, str]:
     assert config.drafts
     if is_captioned(Location.of(config.drafts)):
         return open_captioned(config)
-    tables = [source for source in real if isinstance(source, CaptionTable)]
     return read_drafts(config, [record for table in tables for record in table.records.values()])
 
 
