@@ -8,8 +8,7 @@ Finished work is kept under RUN/ingredients, and the table lists all of it.
 """
 
 import argparse
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
@@ -21,7 +20,7 @@ from filelock import FileLock
 
 from raycap.config import Config, Phase
 from raycap.data.cache.files import CachedSample
-from raycap.data.cache.index import DatasetIndex, shard_stats
+from raycap.data.cache.index import DatasetIndex
 from raycap.metrics.coco_eval import bootstrap_scores, confidence_interval, mean_counts
 from raycap.metrics.scorer import ValidationScorer
 from raycap.models.skeleton_key.decoder import Decoder
@@ -136,12 +135,13 @@ def _cut(table: Table, index: DatasetIndex, name: str) -> DatasetIndex:
     if "shards" not in (row := table[name]):
         return _cut(table, index, row["from"]) if "from" in row else index
     training = list(dict.fromkeys(block.files for block in index.blocks("train")))
-    kept = [files for files in index.shards if files not in training[row["shards"] :]]
-    tallies = [shard_stats(files, index.rule, index.group) for files in kept]
-    parts = ("skeleton", "attributes", "forms")
-    words = {part: dict(sum((getattr(x, part) for x in tallies), Counter())) for part in parts}
-    key, counts = fingerprint(index.key, row["shards"]), [x.blocks for x in tallies]
-    return replace(index, key=key, shards=kept, counts=counts, word_counts=words)
+    kept = {
+        files: letters
+        for files, letters in zip(index.shards, index.all_letters(), strict=True)
+        if files not in training[row["shards"] :]
+    }
+    key = fingerprint(index.key, row["shards"])
+    return DatasetIndex.of(key, list(kept), index.encoder, index.shape, list(kept.values()))
 
 
 def _config(table: Table, name: str, run: RunFolder, seed: int) -> Config:

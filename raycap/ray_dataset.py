@@ -10,11 +10,13 @@ import pyarrow as pa
 from raycap.config import DataConfig
 from raycap.data import images
 from raycap.data.batching import sample_batches
+from raycap.data.duplicates import DuplicateFinder
+from raycap.data.findings import stated_split
 from raycap.data.readers import open_source
 from raycap.data.readers.parquet import EmbeddedImage
-from raycap.data.readers.streaming import split_records, with_embedded
+from raycap.data.readers.streaming import check_images, split_records, with_embedded
 from raycap.data.readers.table import CaptionTable
-from raycap.data.samples import BadSample, Problem, Record, Sample, warn_problems
+from raycap.data.samples import BadSample, Entry, Problem, Record, Sample, warn_problems
 from raycap.data.shards import Shard, ShardSet, check_size, read_shard
 from raycap.errors import RaycapError
 from raycap.runtime.cluster import keep_ray_running
@@ -70,11 +72,22 @@ def _unknown_fields(source: CaptionTable | ShardSet, columns: list[str]) -> list
 def _pieces(table: CaptionTable, config: DataConfig) -> list[list[Record]]:
     """A Parquet file is read from its start, so its images are one piece."""
     pieces = []
-    for file, group in itertools.groupby(split_records(table, config), _embedding_file):
+    for file, group in itertools.groupby(_with_splits(table, config), _embedding_file):
         records = list(group)
         size = len(records) if file else _ROWS_A_BLOCK
         pieces += [records[start : start + size] for start in range(0, len(records), size)]
     return pieces
+
+
+def _with_splits(table: CaptionTable, config: DataConfig) -> list[Record]:
+    """Copies must share a split, so choosing one takes a look at every image."""
+    finder = DuplicateFinder[Entry]()
+    if not {"val", "test"} <= {record.entry.split for record in table.records.values()}:
+        check_images(table, list(table.records.values()), finder=finder)
+    records = split_records(table, config, finder.groups())
+    for record in records:
+        record.entry.split = stated_split(record.entry)  # A run leaves these out itself.
+    return records
 
 
 def _embedding_file(record: Record) -> object:

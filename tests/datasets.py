@@ -7,17 +7,17 @@ import tarfile
 import numpy as np
 from PIL import Image
 
+from raycap.config import ResourceConfig
 from raycap.data.cache.files import CachedSample, ShardFiles, write_captions, write_features
-from raycap.data.cache.index import DatasetIndex, shard_stats
+from raycap.data.cache.index import DatasetIndex
 from raycap.data.samples import Entry
 from raycap.data.shards.shard import Shard
-from raycap.data.splits import SplitRule
 from raycap.models.base import model_class
 from raycap.recipes import load_config
-from raycap.runtime.pools import Pool
+from raycap.runtime.pools import Capacity, Nodes, Pool
 from raycap.stages.prepare.actors import EncodeImages, ParseCaptions, ShardJob
 from raycap.stages.prepare.stage import publish_encoder
-from raycap.storage import Location
+from raycap.storage import Location, stable_hash
 from raycap.text.decompose import Decomposition
 from raycap.text.parsers import load_parser
 from raycap.training.plan import TrainingPlan
@@ -43,6 +43,29 @@ TINY_RUN = SMALL_MODEL | {
     "tune": {"skeleton_beam": [1, 2], "skeleton_gamma": [0, 1], "attribute_gamma": [0, 1]},
     "evaluate.java": False,
 }
+
+
+class InProcess:
+    """A cluster whose tasks and actors run in this process."""
+
+    resources, one_node = ResourceConfig(), False
+
+    def start(self):
+        return Capacity((Nodes(1),))
+
+    def require_shared(self, *places):
+        pass
+
+    def tasks(self, name, items, work):
+        return (result for item in items for result in work(item))
+
+    def map(self, name, work, items):
+        return map(work, items)
+
+    def actors(self, name, items, *steps):
+        for step in steps:
+            items = map(step.build(), items)
+        return items
 
 
 def as_flags(settings):
@@ -75,6 +98,17 @@ def noise_bytes(seed):
     return file.getvalue()
 
 
+def photo(seed, size=(320, 240)):
+    """Smooth patches of colour, which survive shrinking as a photo does."""
+    cells = np.random.default_rng(seed).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    return Image.fromarray(cells).resize(size, Image.Resampling.BICUBIC)
+
+
+def saved(image, kind="JPEG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
 def write_images(folder, names):
     for number, name in enumerate(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -103,9 +137,9 @@ def write_tar(path, members, mode="w"):
 
 
 def plain_samples(keys):
-    """Members as img2dataset writes them."""
+    """Members as img2dataset writes them. Each key has a colour, so that no image is a copy."""
     for key in keys:
-        yield f"{key}.png", image_bytes()
+        yield f"{key}.png", image_bytes(tuple(stable_hash(ascii(key)).to_bytes(8)[-3:]))
         yield f"{key}.txt", f"a picture of {key}".encode()
 
 
@@ -118,7 +152,7 @@ def prepared_index(folder, sizes=(9, 14, 6, 11), held_out=8, paragraphs=False):
         files.append(ShardFiles(cache / f"c{shard}.parquet", cache / f"f{shard}.parquet"))
         write_captions(files[-1].captions, [row for row, _ in made], [])
         write_features(files[-1].features, [(row.key, grid) for row, grid in made], SHAPE, [])
-    return _index(files, cache / "enc", SHAPE)
+    return DatasetIndex.of("key", files, cache / "enc", SHAPE)
 
 
 def photo_training(folder, settings, recipe="default"):
@@ -145,19 +179,9 @@ def photo_training(folder, settings, recipe="default"):
         )
         for step in steps:
             step(jobs[-1])
-    index = _index([job.files for job in jobs], encoder, steps[1].shape)
+    index = DatasetIndex.of("key", [job.files for job in jobs], encoder, steps[1].shape)
     shards = {job.files.captions: job.shard for job in jobs}
     return plan_of(config, index, cache / "checkpoints", shards=shards)
-
-
-def _index(files, encoder, shape):
-    tallies = [shard_stats(shard, SplitRule(), None) for shard in files]
-    words = {
-        part: dict(sum((getattr(t, part) for t in tallies[1:]), getattr(tallies[0], part)))
-        for part in ("skeleton", "attributes", "forms")
-    }
-    counts = [t.blocks for t in tallies]
-    return DatasetIndex("key", files, counts, SplitRule(), None, encoder, shape, words, [])
 
 
 def _image(rng, key, split, paragraphs):

@@ -11,9 +11,8 @@ from benchmarks.speed.workload import CAPTIONS_PER_IMAGE, caption_lengths
 from raycap.config import Phase
 from raycap.data.cache import NodeCache
 from raycap.data.cache.files import CachedSample, ShardFiles, write_captions, write_features
-from raycap.data.cache.index import DatasetIndex, shard_stats
+from raycap.data.cache.index import DatasetIndex
 from raycap.data.samples import Entry
-from raycap.data.splits import SplitRule
 from raycap.models.devices import setup_device
 from raycap.recipes import load_config
 from raycap.storage import Location
@@ -40,10 +39,10 @@ def generated_training(
         write_captions(files[-1].captions, rows, [])
         grids = ((row.key, rng.standard_normal(shape).astype(np.float16)) for row in rows)
         write_features(files[-1].features, grids, shape, [])
-    counts = [shard_stats(shard, SplitRule(), None).blocks for shard in files]
     sizes = {"skeleton": _SKELETON_WORDS, "attributes": _ATTRIBUTE_WORDS}
     words = {part: {f"w{n}": 10 for n in range(size)} for part, size in sizes.items()}
-    index = DatasetIndex("bench", files, counts, SplitRule(), None, folder, shape, words, [])
+    index = DatasetIndex.of("bench", files, folder, shape)
+    index.word_counts = words
     return TrainingPlan(load_config("paper", {"train.batch_size": 32}).training, index, folder)
 
 

@@ -1,9 +1,8 @@
-"""`raycap audit`: a dataset's captions by how badly they fit, and its images in two splits.
+"""`raycap audit`: a dataset's captions by how badly they fit, and its images that are copies.
 
 Images are streamed. What is held is the captions, as in `inspect`.
 """
 
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
@@ -13,13 +12,13 @@ from typer import Option
 from raycap.cli.options import Data, DataOptions, SkipDamaged
 from raycap.cli.output import plain, print_json
 from raycap.config import AuditConfig, DataConfig
-from raycap.data.duplicates import DuplicateFinder
-from raycap.data.findings import Audit, AuditedImage, Finding
+from raycap.data.duplicates import DuplicateFinder, thumbnail
+from raycap.data.findings import Audit, AuditedImage, Finding, stated_split
 from raycap.data.readers import open_source
 from raycap.data.readers.streaming import stream_samples, whole_shards
 from raycap.data.samples import BadSample, Entry, Problem, Record, Sample, warn_problems
 from raycap.data.shards import ShardSet
-from raycap.data.splits import assign_splits
+from raycap.data.splits import assign_splits, count_groups
 from raycap.errors import RaycapError
 from raycap.progress import Progress, say
 from raycap.text.boilerplate import canonical, judge
@@ -43,7 +42,7 @@ def audit(
 
     The score is the cosine between a caption and its image under SigLIP 2, a download of 1.5 GB.
     File names and boilerplate score 0.1 less. Texts that are on many images are noted, and so are
-    images that are in two splits. `raycap run --set audit.drop=0.05` trains without the worst 5%.
+    copies of an image. `raycap run --set audit.drop=0.05` trains without the worst 5%.
     """
     from raycap.web.report.pages import audit_page, check_page_file
 
@@ -77,32 +76,27 @@ def audit_dataset(data: str, reading: DataConfig, config: AuditConfig) -> Audit:
     problems = list(opened.problems)
     images: list[AuditedImage] = []
     findings: list[Finding] = []
-    with tempfile.TemporaryFile() as spool, Progress("audit", total, "images") as progress:
-        finder = DuplicateFinder(spool)
+    finder = DuplicateFinder[AuditedImage]()
+    with Progress("audit", total, "images") as progress:
         for item in scorer.score(_grouped(stream_samples(source), reading.group), _texts):
             if isinstance(item, Problem):
                 problems.append(item)
                 continue
             sample, cosines = item
-            finder.add(sample.image)
             images.append(AuditedImage(sample.key, sample.entry))
+            finder.add(images[-1], thumbnail(sample.image))
             findings += _judged(images[-1], cosines, scorer.poor_cosine)
             progress.advance()
-        warn_problems(problems, opened.warnings)
-        if not images:
-            raise RaycapError(f"{data}: holds no usable sample.")
-        assign_splits([image.entry for image in images], reading)
-        twins = finder.twins([image.entry.split for image in images])
-    repeats = _note_repeats(findings, len(images))
-    pairs = {images[one]: images[other] for one, other in twins.items()}
-    for finding in findings:
-        if twin := pairs.get(finding.image):
-            name, split = twin.entry.file_name, twin.entry.split
-            finding.reasons.append(f"its image is a near-duplicate of {name} in {split}")
+    warn_problems(problems, opened.warnings)
+    if not images:
+        raise RaycapError(f"{data}: holds no usable sample.")
+    groups = finder.groups()
+    entries = [[image.entry for image in group] for group in groups]
+    assign_splits([image.entry for image in images], reading, entries)
+    repeats, pairs = _note_repeats(findings, len(images)), _note_copies(findings, groups)
     findings.sort(key=lambda finding: finding.score)
-    once = sorted({(min(pair), max(pair)) for pair in twins.items()})
-    duplicates = [(images[one], images[other]) for one, other in once]
-    return Audit(data, config.model, source, len(images), findings, repeats, duplicates)
+    copies = count_groups(entries)
+    return Audit(data, config.model, source, len(images), findings, repeats, pairs, copies)
 
 
 def _texts(entry: Entry) -> list[str]:
@@ -140,6 +134,26 @@ def _note_repeats(findings: list[Finding], images: int) -> dict[str, int]:
     return {text: count for text, count in sorted(counts.items()) if count >= many}
 
 
+def _note_copies(
+    findings: list[Finding], groups: list[list[AuditedImage]]
+) -> list[tuple[AuditedImage, AuditedImage]]:
+    """Pair each copy with its picture's first image, and note the pairs that span two splits."""
+    within, across = [], []
+    for first, *others in groups:
+        for other in others:
+            pairs = within if other.entry.split == first.entry.split else across
+            pairs.append((first, other))
+    twins = dict(across) | {other: first for first, other in across}
+    for finding in findings:
+        if twin := twins.get(finding.image):
+            finding.reasons.append(f"its image is a near-duplicate of {_placed(twin)}")
+    return across + within
+
+
+def _placed(image: AuditedImage) -> str:
+    return f"{image.entry.file_name} in {stated_split(image.entry)}"
+
+
 def _print_audit(audit: Audit) -> None:
     counts = f"{len(audit.findings):,} captions of {audit.images:,} images"
     print(f"{counts}, of which {audit.flagged:,} have a reason for doubt\n\n score")
@@ -150,6 +164,6 @@ def _print_audit(audit: Audit) -> None:
             print(f"{'':8}  {plain('; '.join(finding.reasons))}")
     if len(audit.findings) > _MOST_PRINTED:
         print(f"and {len(audit.findings) - _MOST_PRINTED:,} more, which --json lists")
-    print(f"\nNear-duplicate pairs across splits: {len(audit.duplicates):,}")
+    print(f"\n{audit.copies}" if audit.duplicates else "\nNo image is a copy of another.")
     for pair in audit.duplicates[:_MOST_PRINTED]:
-        print("  " + " and ".join(f"{plain(x.entry.file_name)} in {x.entry.split}" for x in pair))
+        print("  " + " and ".join(plain(_placed(x)) for x in pair))

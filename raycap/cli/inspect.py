@@ -11,10 +11,11 @@ from typer import Option
 from raycap.cli.options import Data, DataOptions, Json, SkipDamaged
 from raycap.cli.output import plain, print_json
 from raycap.config import DataConfig, TextConfig
-from raycap.data import findings, images
+from raycap.data import findings
 from raycap.data.batching import sample_batches
+from raycap.data.duplicates import DuplicateFinder, thumbnail
 from raycap.data.readers import open_source
-from raycap.data.readers.streaming import check_images, image_digest, split_records
+from raycap.data.readers.streaming import check_images, split_records
 from raycap.data.readers.table import CaptionTable
 from raycap.data.rejects import ReadStats
 from raycap.data.samples import (
@@ -29,7 +30,7 @@ from raycap.data.samples import (
 )
 from raycap.data.shards import DamagedShard, Shard, read_shard
 from raycap.data.shards.shard_set import ShardSet, as_problem, check_size
-from raycap.data.splits import assign_splits
+from raycap.data.splits import LEFT_OUT, CopyCounts, assign_splits, count_groups
 from raycap.errors import RaycapError
 from raycap.progress import Progress
 from raycap.storage import thread_map
@@ -49,7 +50,7 @@ class Inspection:
     problems: list[Problem]
     warnings: list[str]
     read_stats: ReadStats
-    shared: list[dict[str, list[str]]]  # Images that are in several splits.
+    copies: list[list[Entry]]  # Each picture that is there more than once.
     damage: DamagedShard | None = None  # The error of the first damaged shard.
 
     def summary(self, text: TextConfig | None = None) -> dict[str, Any]:
@@ -65,7 +66,6 @@ class Inspection:
         warnings = [
             english_warning(trained + held_out),
             None if text.rare_words else unknown_warning(trained, threshold),
-            findings.leak_warning(self.shared),
         ]
         return {
             "format": self.format,
@@ -78,7 +78,8 @@ class Inspection:
             "caption_words": findings.length_stats(lengths),
             "vocabulary": coverage(trained, threshold),
             "decompositions": findings.example_parses(self.entries),
-            "in_several_splits": self.shared,
+            "copies": asdict(count_groups(self.copies)),
+            "in_several_splits": findings.in_several_splits(self.copies),
             "problems": list(map(asdict, self.problems)),
             "warnings": [*self.warnings, *filter(None, warnings)],
         }
@@ -129,15 +130,14 @@ def _inspect_table(table: CaptionTable, config: DataConfig, quick: bool) -> Insp
     if quick and len(records) > QUICK_IMAGES:
         table.warnings.append(f"--quick: {QUICK_IMAGES:,} of {len(records):,} images were opened.")
         records = _sample_evenly(records, QUICK_IMAGES)
-    digests = check_images(table, records)
-    entries = [record.entry for record in split_records(table, config)]
-    shared = findings.find_split_leaks(
-        [(entry, digests[entry.file_name]) for entry in entries if entry.file_name in digests]
-    )
+    finder = DuplicateFinder[Entry]()
+    check_images(table, records, finder=finder)
+    copies = finder.groups()
+    entries = [x.entry for x in split_records(table, config, copies) if x.entry.split != LEFT_OUT]
     stats = table.read_stats()
     if excess := stats.limit_error(table.problems, config.max_rejected):
         table.warnings.append(f"A run would stop: {excess}")
-    return Inspection(table.format, entries, table.problems, table.warnings, stats, shared)
+    return Inspection(table.format, entries, table.problems, table.warnings, stats, copies)
 
 
 def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspection:
@@ -148,22 +148,28 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
             f"--quick: the counts are of up to {QUICK_IMAGES:,} samples from the beginnings of "
             f"{len(shards):,} of the {len(found.shards):,} shards."
         )
-    items, damages = [], []
+    entries: list[Entry] = []
+    reported, damages, finder = [], [], DuplicateFinder[Entry]()
     limit = QUICK_IMAGES // len(shards) if quick else None
     with Progress("inspect", len(shards), "shards") as progress:
         for shard in shards:
             try:
                 # A damaged shard is dropped whole, however much of it could be read.
-                items += list(_read(shard, config, limit))
+                items = list(_read(shard, config, limit))
             except DamagedShard as error:
+                items = []
                 damages.append(error)
+            for item in items:
+                if isinstance(item, Problem):
+                    reported.append(item)
+                else:
+                    entries.append(item[0])
+                    finder.add(*item)
             progress.advance()
-    usable = [item for item in items if not isinstance(item, Problem)]
-    reported = [item for item in items if isinstance(item, Problem)]
     rejects = list(filter(is_rejection, reported))
     warnings += cleaning_summary(reported)
-    entries = [entry for entry, _ in usable]
-    assign_splits(entries, config)
+    copies = finder.groups()
+    assign_splits(entries, config, copies)
     stats = ReadStats.of_shards(len(entries), rejects, found.missing)
     if excess := stats.limit_error(rejects, config.max_rejected):
         warnings.append(f"A run would stop: {excess}")
@@ -171,24 +177,24 @@ def _inspect_shards(found: ShardSet, config: DataConfig, quick: bool) -> Inspect
         stats = found.read_stats
     problems = [*found.problems, *map(as_problem, damages), *rejects]
     damage = damages[0] if damages and not config.skip_damaged else None
-    shared = findings.find_split_leaks(usable)
-    return Inspection("WebDataset shards", entries, problems, warnings, stats, shared, damage)
+    entries = [entry for entry in entries if entry.split != LEFT_OUT]
+    return Inspection("WebDataset shards", entries, problems, warnings, stats, copies, damage)
 
 
 def _read(
     shard: Shard, config: DataConfig, limit: int | None
 ) -> Iterator[tuple[Entry, bytes] | Problem]:
-    """Yield (entry, image digest) or a Problem."""
+    """Yield (entry, thumbnail) or a Problem."""
 
     def checked(item: Sample | Problem) -> tuple[Entry, bytes] | Problem:
         if isinstance(item, Problem):
             return item
         try:
-            images.check(item.image)
+            small = thumbnail(item.image)
             item.entry.split_hash(config.group)
         except BadSample as error:
             return Problem(f"{shard.location}: {item.key}", str(error))
-        return item.entry, image_digest(item.image)
+        return item.entry, small
 
     check_size(shard)
     items = itertools.islice(read_shard(shard), limit)
@@ -205,6 +211,8 @@ def _print_summary(summary: dict[str, Any]) -> None:
     print(f"format:   {summary['format']}")
     splits = ", ".join(f"{count:,} {split}" for split, count in summary["splits"].items())
     print(f"images:   {summary['images']:,} ({splits})")
+    if summary["copies"]["images"]:
+        print(f"copies:   {CopyCounts(**summary['copies'])}")
     print(f"captions: {summary['captions']:,}")
     if summary["paragraphs"] or summary["tagged_images"]:
         also = "{paragraphs:,} paragraphs, {tagged_images:,} images with tags"

@@ -5,8 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from raycap.data.samples import SPLITS, Entry, Record, sentences_to_parse
+from raycap.data.samples import Entry, Record, sentences_to_parse
 from raycap.data.shards import ShardSet
+from raycap.data.splits import LEFT_OUT, CopyCounts
 from raycap.storage import stable_hash
 from raycap.text.parsers import load_parser
 
@@ -39,7 +40,8 @@ class Audit:
     images: int
     findings: list[Finding]  # One for each caption, the most suspect first.
     repeats: dict[str, int]  # Texts that are on many images, and on how many.
-    duplicates: list[tuple[AuditedImage, AuditedImage]]  # Each pair spans two splits.
+    duplicates: list[tuple[AuditedImage, AuditedImage]]  # First those in two splits.
+    copies: CopyCounts
 
     @property
     def flagged(self) -> int:
@@ -68,26 +70,18 @@ def example_parses(entries: list[Entry]) -> list[dict[str, Any]]:
     ]
 
 
-def find_split_leaks(digests: list[tuple[Entry, bytes]]) -> list[dict[str, list[str]]]:
-    """From (entry, image digest) pairs: each image in several splits, with its names by split."""
-    copies = Counter(digest for _, digest in digests)
-    groups: dict[bytes, dict[str | None, list[str]]] = {}
-    for entry, digest in digests:
-        if copies[digest] > 1:
-            groups.setdefault(digest, {}).setdefault(entry.split, []).append(entry.file_name)
-    return [
-        {split: sorted(groups[digest][split]) for split in SPLITS if split in groups[digest]}
-        for digest in sorted(groups)
-        if len(groups[digest]) > 1
-    ]
+def in_several_splits(copies: list[list[Entry]]) -> list[dict[str, list[str]]]:
+    """Each picture that the data puts in several splits, with its copies' names by split."""
+    found = []
+    for group in copies:
+        names: dict[str, list[str]] = {}
+        for entry in sorted(group, key=lambda entry: entry.file_name):
+            names.setdefault(stated_split(entry), []).append(entry.file_name)
+        if len(names) > 1:
+            found.append(names)
+    return found
 
 
-def leak_warning(shared: list[dict[str, list[str]]]) -> str | None:
-    if not shared:
-        return None
-    example = " and ".join(f"{names[0]} in {split}" for split, names in shared[0].items())
-    if len(shared) > 1:
-        example += f", and {len(shared) - 1:,} more"
-    return (
-        f"The same image is in two splits, which inflates the scores: {example}. Remove the copies."
-    )
+def stated_split(entry: Entry) -> str:
+    """An entry's split, or the one that it is left out of."""
+    return "train" if entry.split == LEFT_OUT else str(entry.split)

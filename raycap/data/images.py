@@ -65,14 +65,14 @@ def has_image_extension(name: str) -> bool:
 class UprightImage:
     """Rotated as its EXIF data says, in sRGB, with white behind what is transparent."""
 
-    def __init__(self, image: Image.Image) -> None:
+    def __init__(self, image: Image.Image, use_profile: bool = True) -> None:
         image.load()  # Which turns a TIFF upright, and drops its orientation.
         self._image, self._orientation = image, 1
         with contextlib.suppress(Exception):  # Damaged EXIF data does not spoil the pixels.
             if (stated := image.getexif().get(ExifTags.Base.Orientation)) in _ORIENTATIONS:
                 self._orientation = stated
         self._crop: Crop = grey_cropper(image) if is_deep_grey(image) else image.crop
-        self._to_srgb = srgb_transform(image)
+        self._to_srgb = srgb_transform(image) if use_profile else None
         # Only its profile tells what CMYK looks like, so that is resized as it is.
         self._mode = "CMYK" if self._to_srgb and image.mode == "CMYK" else "RGB"
         self.width, self.height = image.size[::-1] if self._orientation in _SIDEWAYS else image.size
@@ -192,13 +192,15 @@ def check(content: bytes) -> str:
 
 
 def thumbnail(content: bytes, side: int) -> Image.Image:
-    """A small upright RGB square, in which a picture lies at the same place whatever its size."""
+    """A small upright RGB square, in which a picture lies at the same place whatever its size.
+
+    A colour profile is ignored, since most programs that shrink a photo just drop it.
+    """
+    size, resample = (side, side), Image.Resampling.BILINEAR
     with _decoded(content, 2 * side) as image:
         if image.format in ("JPEG", "MPO"):
-            image = image.resize(
-                (side, side), Image.Resampling.BILINEAR, image.info.get(_EXACT_BOX)
-            )
-        return UprightImage(image).resize((side, side), Image.Resampling.BILINEAR)
+            image = image.resize(size, resample, image.info.get(_EXACT_BOX))
+        return UprightImage(image, use_profile=False).resize(size, resample)
 
 
 def pixels(
@@ -227,10 +229,10 @@ def _decoded(content: bytes, size: int) -> Iterator[Image.Image]:
         try:
             image = _open(content)
             _check_size(image)
-            if image.format != "HEIF":  # Whose draft is a thumbnail, which may be out of date.
-                # JPEG decodes faster at a half, a quarter or an eighth of its size.
-                if drafted := image.draft("RGB", (size, size)):
-                    image.info[_EXACT_BOX] = drafted[1]
+            # JPEG decodes faster at a half, a quarter or an eighth of its size. HEIF's draft is a
+            # thumbnail, which may be out of date.
+            if image.format != "HEIF" and (drafted := image.draft("RGB", (size, size))):
+                image.info[_EXACT_BOX] = drafted[1]
             if image.width * image.height > _LARGE_PIXELS:
                 stack.enter_context(_LARGE_LOCK)
                 stack.callback(release_freed_memory)  # Or each thread's arena keeps it.

@@ -1,16 +1,36 @@
-"""Train, val and test: the splits that the dataset states, or else ranges of a stable hash."""
+"""Train, val and test: the splits that the dataset states, or else ranges of a stable hash.
 
+Copies of a picture share a hash, and so a split. Where the dataset holds one of them out, the
+others are left out of training. A split is a letter here, so that millions fit in an array.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from raycap.config import DataConfig
-from raycap.data.samples import DRAFT, Entry
+from raycap.data.duplicates import connected
+from raycap.data.samples import DRAFT, DROPPED, SPLITS, Entry
 from raycap.errors import RaycapError
 
 DEFAULT_FRACTION = 0.1
 DEFAULT_LIMIT = 5000
+LEFT_OUT = "left out"  # The split of a copy that may not be trained on.
+UNGROUPED = "ungrouped"  # The split of an image that lacks the field which `data.group` names.
+LETTERS: dict[str | None, bytes] = {
+    "train": b"t",
+    "val": b"v",
+    "test": b"e",
+    None: b"-",
+    DRAFT: b"d",
+    DROPPED: b"x",
+    LEFT_OUT: b"c",
+    UNGROUPED: b"g",
+}
+NAMES = {letter: name for name, letter in LETTERS.items()}
 _HASH_LIMIT = 2**63
+_FEW_COPIES = 16
 
 
 @dataclass(frozen=True)
@@ -21,13 +41,45 @@ class SplitRule:
     val_from: int = _HASH_LIMIT
 
     def split_of(self, stated: str | None, split_hash: int) -> str:
-        if stated == DRAFT:
-            return "train"
-        if stated in ("val", "test"):
-            return stated
-        if split_hash < self.test_below:
-            return "test"
-        return "val" if split_hash >= self.val_from else "train"
+        return str(NAMES[self.apply(letters([stated]), np.array([split_hash]))[0]])
+
+    def apply(self, stated: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+        """The final split of each image, whatever it shows."""
+        splits = stated.copy()
+        pool = among(stated, None, "train")
+        splits[among(stated, None, DRAFT)] = LETTERS["train"]
+        splits[pool & (hashes >= self.val_from)] = LETTERS["val"]
+        splits[pool & (hashes < self.test_below)] = LETTERS["test"]
+        return splits
+
+
+@dataclass(frozen=True)
+class CopyCounts:
+    pictures: int = 0  # That are in the data more than once.
+    images: int = 0  # That show those pictures.
+    left_out: int = 0
+    in_val_and_test: int = 0  # Pictures that the data itself puts in both.
+
+    def __str__(self) -> str:
+        text = f"{self.images:,} images are copies of {self.pictures:,} pictures"
+        if self.left_out:
+            text += f", and {self.left_out:,} of them are left out of training"
+        text += ". No picture is both trained on and held out."
+        if self.in_val_and_test:
+            text += f" The data itself puts {self.in_val_and_test:,} in both val and test."
+        return text
+
+
+def letters(splits: Iterable[str | None]) -> np.ndarray:
+    return np.frombuffer(b"".join(map(LETTERS.__getitem__, splits)), "S1")
+
+
+def among(splits: np.ndarray, *names: str | None) -> np.ndarray:
+    return np.isin(splits.view(np.uint8), letters(names).view(np.uint8))
+
+
+def names_in(splits: np.ndarray) -> set[str | None]:
+    return {NAMES[bytes([code])] for code in np.unique(splits.view(np.uint8))}
 
 
 def make_rule(pool: np.ndarray, stated: set[str | None], config: DataConfig) -> SplitRule:
@@ -36,7 +88,7 @@ def make_rule(pool: np.ndarray, stated: set[str | None], config: DataConfig) -> 
     tests = 0 if "test" in stated else _count(config.test, len(hashes))
     vals = 0 if "val" in stated else _count(config.val, len(hashes))
     if tests + vals >= len(hashes):
-        if config.test is None and config.val is None:
+        if (config.test is None and config.val is None) or not tests + vals:
             return SplitRule()  # Too few to train on, which training reports; reading is fine.
         raise RaycapError(
             f"data.val and data.test ask for {vals:,} and {tests:,} of {len(hashes):,} images, "
@@ -48,13 +100,70 @@ def make_rule(pool: np.ndarray, stated: set[str | None], config: DataConfig) -> 
     )
 
 
-def assign_splits(entries: list[Entry], config: DataConfig) -> None:
-    """Replace each entry's stated split by its final one."""
-    hashed = [(one, one.split_hash(config.group)) for one in entries if one.split != DRAFT]
-    pool = [value for entry, value in hashed if entry.split in (None, "train")]
-    rule = make_rule(np.array(pool, np.int64), {entry.split for entry in entries}, config)
-    for entry, value in hashed:
-        entry.split = rule.split_of(entry.split, value)
+def decide_splits(
+    stated: np.ndarray, hashes: np.ndarray, pictures: np.ndarray, config: DataConfig
+) -> np.ndarray:
+    """Each image's final split, from its stated one, its split hash and the picture it shows."""
+    splits = stated.copy()
+    is_held_out = np.isin(pictures, pictures[among(stated, "val", "test")])
+    has_captions = np.isin(pictures, pictures[among(stated, None, *SPLITS)])
+    splits[among(stated, None, "train") & is_held_out] = LETTERS[LEFT_OUT]
+    splits[among(stated, DRAFT) & has_captions] = LETTERS[LEFT_OUT]
+
+    pool = np.flatnonzero(among(splits, None, "train"))
+    shared = hashes.copy()
+    shared[pool] = _shared_hashes(hashes[pool], pictures[pool])
+    # A picture with thousands of copies, such as a site's placeholder, would fill a split alone.
+    sizes = [_count(share, len(pool)) for share in (config.val, config.test)]
+    is_common = np.bincount(pictures[pool])[pictures[pool]] > max(min(sizes), _FEW_COPIES)
+    is_free = ~np.isin(shared[pool], shared[pool[is_common]])
+    splits = make_rule(shared[pool[is_free]], names_in(stated), config).apply(splits, shared)
+    splits[pool[~is_free]] = LETTERS["train"]
+    return splits
+
+
+def count_copies(splits: np.ndarray, pictures: np.ndarray) -> CopyCounts:
+    sizes = np.bincount(pictures)
+    both = np.intersect1d(pictures[among(splits, "val")], pictures[among(splits, "test")])
+    left_out = among(splits, LEFT_OUT).sum()
+    return CopyCounts(int(np.sum(sizes > 1)), int(sizes[sizes > 1].sum()), int(left_out), len(both))
+
+
+def assign_splits(
+    entries: list[Entry], config: DataConfig, copies: Sequence[Sequence[Entry]] = ()
+) -> None:
+    """Replace each entry's stated split by its final one. Each of `copies` shows one picture."""
+    stated = letters(entry.split for entry in entries)
+    hashes = [0 if one.split == DRAFT else one.split_hash(config.group) for one in entries]
+    splits = decide_splits(stated, np.array(hashes, np.int64), _pictures(entries, copies), config)
+    for entry, letter in zip(entries, splits.tolist(), strict=True):
+        if entry.split != DRAFT or NAMES[letter] == LEFT_OUT:
+            entry.split = NAMES[letter]
+
+
+def count_groups(copies: Sequence[Sequence[Entry]]) -> CopyCounts:
+    """`count_copies` for entries that have their final splits."""
+    entries = [entry for group in copies for entry in group]
+    return count_copies(letters(entry.split for entry in entries), _pictures(entries, copies))
+
+
+def _pictures(entries: list[Entry], copies: Sequence[Sequence[Entry]]) -> np.ndarray:
+    numbers = {id(one): len(entries) + n for n, group in enumerate(copies) for one in group}
+    return np.array([numbers.get(id(one), n) for n, one in enumerate(entries)], np.int64)
+
+
+def _shared_hashes(hashes: np.ndarray, pictures: np.ndarray) -> np.ndarray:
+    """One hash for all the images that equal hashes or equal pictures connect."""
+    copies = np.flatnonzero(np.bincount(pictures)[pictures] > 1)
+    copies = copies[np.argsort(pictures[copies])]
+    is_pair = pictures[copies[1:]] == pictures[copies[:-1]]
+    # Ranked by their low bits: the lowest hash of a group would put it into test too often.
+    unsigned = hashes.astype(np.uint64)
+    _, firsts, nodes = np.unique(
+        unsigned << 32 | unsigned >> 32, return_index=True, return_inverse=True
+    )
+    edges = np.stack([nodes[copies[1:]], nodes[copies[:-1]]], axis=1)[is_pair]
+    return hashes[firsts[connected(len(firsts), edges)[nodes]]]
 
 
 def _count(share: float | None, images: int) -> int:

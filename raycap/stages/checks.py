@@ -7,7 +7,7 @@ from raycap.config import Config, DataConfig, Ignored
 from raycap.data.cache import DatasetIndex
 from raycap.data.readers.table import CaptionTable
 from raycap.data.rejects import ReadStats
-from raycap.data.samples import SPLITS, warn_problems
+from raycap.data.samples import SPLITS, check_level, warn_problems
 from raycap.data.shards import ShardSet
 from raycap.errors import RaycapError
 from raycap.machine import require_disk
@@ -69,7 +69,7 @@ def ignored_by_data(source: ShardSet | CaptionTable | None) -> Ignored:
         stated, found = set[str | None](), dict.fromkeys(unread, "the data is a Ray Dataset")
     elif isinstance(source, ShardSet):
         stated = {shard.split for shard in source.shards}
-        names = "images", "image_column", "encoding", "shard_size", "follow_links"
+        names = "images", "encoding", "shard_size", "follow_links"
         found = dict.fromkeys(names, "shards are read as they are")
     else:
         stated = {record.entry.split for record in source.records.values()}
@@ -104,27 +104,26 @@ def report_data(
     data: str, found: ShardSet, index: DatasetIndex, config: DataConfig, level: str
 ) -> None:
     """Raises if too much was rejected."""
-    of_shards = ReadStats.of_shards(sum(map(index.size, SPLITS)), index.problems)
+    usable = index.size(None)
+    of_shards = ReadStats.of_shards(usable, index.problems, found.missing)
     of_shards.check_limit(data, index.problems + found.problems, config.max_rejected)
     # A table's rows say more than its shards do, unless those had problems of their own.
-    shown = found.read_stats if found.read_stats and not index.problems else of_shards
+    shown = found.read_stats if found.read_stats and not of_shards.rejected else of_shards
     say(f"data: {shown}")
     say("data: " + ", ".join(f"{index.size(split):,} {split}" for split in SPLITS) + " images")
-    warn_problems(found.problems + index.problems, found.warnings + level_warnings(index, level))
-
-
-def level_warnings(index: DatasetIndex, level: str) -> list[str]:
-    others = "captions" if level == "paragraph" else "paragraphs' sentences"
-    warning = f"{index.other_level:,} images have no {level}, so their {others} serve."
-    return [warning] if index.other_level else []
+    if index.copies.images:
+        say(f"data: {index.copies}")
+    warn_problems(found.problems + index.problems, found.warnings)
+    check_level(index.other_level, usable, level, config)
 
 
 def check_splits(data: str, index: DatasetIndex) -> None:
     for split in SPLITS:
         if not index.size(split):
+            copies = f" {index.copies}" if index.copies.images else ""
             raise RaycapError(
                 f"{data}: no image is in the {split} split. A run needs train, val and test "
-                "images: add data, or check the splits that the source states."
+                f"images: add data, or check the splits that the source states.{copies}"
             )
 
 

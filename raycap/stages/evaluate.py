@@ -1,17 +1,20 @@
 """Evaluate: caption every image on Ray Data, then score them all at once."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 import raycap
 from raycap.captioner import CaptionEngine, CaptionJob
 from raycap.config import DecodeConfig, EvaluateConfig
 from raycap.data.cache import Block, DatasetIndex, with_readers
+from raycap.data.cache.counting import captions_among
 from raycap.data.samples import Entry
 from raycap.metrics.coco_eval import (
     JAVA_TOOLS,
@@ -78,8 +81,6 @@ def evaluate(
             return scores
     blocks = held_out(data, "test", cluster)
     captioned = caption_blocks(model, blocks, cluster, settings)
-    if len({row.entry.image_id for row in captioned}) < len(captioned):
-        say("Warning: test images share ids, so other tools cannot score captions-test.json.")
     seen = seen_in_training(captioned, data, cluster)
     scores, counts = score_captions(captioned, seen, data.word_counts["tags"], settings, config)
     before = []
@@ -88,13 +89,26 @@ def evaluate(
         before = caption_blocks(model, blocks, cluster, family.untrained_decoding, trained=False)
         scores["before"] = _scores_before(before, family.untrained_decoding, config)
     run.scores.remove()
+    ids = distinct_ids([row.entry for row in captioned])
     for file, rows in ((run.test_captions, captioned), (run.captions_before, before)):
         if rows:
-            file.write_json([{"image_id": x.entry.image_id, "caption": x.caption} for x in rows])
+            pairs = zip(ids, rows, strict=True)
+            file.write_json([{"image_id": name, "caption": row.caption} for name, row in pairs])
     write_counts(run, [row.entry for row in captioned], counts)
     scores["key"] = key
     run.scores.write_json(scores)
     return scores
+
+
+def distinct_ids(entries: list[Entry]) -> list[int | str]:
+    """Shards and datasets may each number their images anew. Equal ids get #1, #2 and so on."""
+    uses, so_far = Counter(str(entry.image_id) for entry in entries), Counter[str]()
+    ids: list[int | str] = []
+    for entry in entries:
+        name = str(entry.image_id)
+        so_far[name] += 1
+        ids.append(entry.image_id if uses[name] == 1 else f"{name}#{so_far[name]}")
+    return ids
 
 
 def _scores_before(
@@ -129,13 +143,12 @@ def caption_blocks(
 
 def seen_in_training(captioned: list[Captioned], data: DatasetIndex, cluster: Cluster) -> set[str]:
     """The captions that are, word for word, a training caption."""
-    wanted = {row.caption for row in captioned}
+    wanted = pa.array({row.caption for row in captioned}, pa.string())
     blocks = data.blocks("train")
 
-    def search(some: list[Block]) -> list[set[str]]:
-        rows = (row for block, reader in with_readers(some) for row in block.read_parsed(reader))
-        captions = (caption for row in rows for caption in row.captions)
-        return [wanted.intersection(text for x in captions for text in (x.text, x.parts.text()))]
+    def search(some: list[Block]) -> Iterator[set[str]]:
+        tables = (reader.read_table(x.number).take(x.rows) for x, reader in with_readers(some))
+        yield captions_among(pa.concat_tables(tables), wanted)
 
     groups = [blocks[i : i + _BLOCKS_A_TASK] for i in range(0, len(blocks), _BLOCKS_A_TASK)]
     return set().union(*cluster.tasks("seen-in-training", groups, search))

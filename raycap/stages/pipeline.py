@@ -10,7 +10,7 @@ from raycap.config import Config, DataConfig, EvaluateConfig, ResourceConfig, Te
 from raycap.data.cache import DatasetIndex
 from raycap.data.readers import open_source
 from raycap.data.rejects import ReadStats, save_rejects_to, write_rejects
-from raycap.data.samples import warn_problems
+from raycap.data.samples import check_level, warn_problems
 from raycap.errors import RaycapError
 from raycap.models.base import model_class
 from raycap.models.folder import ModelFolder
@@ -250,8 +250,8 @@ def evaluate_on(
         index = prepare.prepare(work, cluster)
         read = ReadStats.of_shards(index.size(None), index.problems, found.missing)
         read.check_limit(data, index.problems + found.problems, reading.max_rejected)
-        warnings = found.warnings + checks.level_warnings(index, family.level)
-        warn_problems(found.problems + index.problems, warnings)
+        warn_problems(found.problems + index.problems, found.warnings)
+        check_level(index.other_level, index.size(None), family.level, reading)
         captioned = caption_blocks(model, index.blocks(None), cluster, settings)
         trained_on = run.load_index() if is_run else None
         seen = seen_in_training(captioned, trained_on, cluster) if trained_on else None

@@ -10,6 +10,7 @@ from raycap.text.boilerplate import boilerplate_reasons
 from raycap.web.report import pages
 from tests.datasets import image_bytes, write_tar
 
+AS_WRITTEN = "--set", "data.clean=false"
 MARKUP = '<script>alert("blue")</script> \x1b[2J {{ 7 * 7 }}'
 
 
@@ -33,7 +34,7 @@ def data(tmp_path):
 
 
 def test_captions_come_worst_first_with_their_reasons(cli, data):
-    done = cli("audit", data, "--json")
+    done = cli("audit", data, "--json", *AS_WRITTEN)
     lines = list(map(json.loads, done.stdout.splitlines()))
     copy = "its image is a near-duplicate of 3.png in test"
     wrong = {"key": "0.png", "caption": "A green field", "score": 0}
@@ -48,7 +49,7 @@ def test_captions_come_worst_first_with_their_reasons(cli, data):
 
 def test_the_page_is_bounded_and_keeps_text_as_text(cli, data, monkeypatch):
     monkeypatch.setattr(pages, "MOST_CAPTIONS", 3)
-    cli("audit", data, "--out", data / "audit.html")
+    cli("audit", data, "--out", data / "audit.html", *AS_WRITTEN)
     written = (data / "audit.html").read_text()
     assert "<script" not in written and MARKUP.replace("\x1b", "�") in html.unescape(written)
     assert re.findall(r'<img src="(\w+):', written) == ["data"] * (3 + 2)

@@ -8,23 +8,22 @@ import numpy as np
 import pytest
 import yaml
 
-from raycap.config import AuditConfig, ResourceConfig
+from raycap.config import AuditConfig
 from raycap.data.cache.filtering import lowest_kept_bin
 from raycap.data.images import pixels
-from raycap.data.loader import EpochSampler, PixelLoader
+from raycap.data.loader import PixelLoader
 from raycap.data.shards import find_shards
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.models.vision.siglip import SiglipScorer
 from raycap.recipes import load_config
-from raycap.runtime.pools import Capacity, Nodes
 from raycap.stages.prepare.dropping import CaptionFilter
 from raycap.stages.prepare.plan import plan_prepare
 from raycap.stages.prepare.stage import prepare, publish_encoder
 from raycap.storage import Location
-from tests.datasets import TINY_RUN, image_bytes, write_table, write_tar
+from tests.datasets import TINY_RUN, InProcess, image_bytes, write_table, write_tar
 
 CONFIG = load_config("default", TINY_RUN)
-# All images are red. One shard has all three splits.
+# Each image is another shade of red. One shard has all three splits.
 SHARDS = [
     {
         "a": ("train", ["A red wall", "A blue whale"]),
@@ -38,31 +37,14 @@ SHARDS = [
 ]
 
 
-class InProcess:
-    resources, one_node = ResourceConfig(), False
-
-    def start(self):
-        return Capacity((Nodes(1),))
-
-    def require_shared(self, *places):
-        pass
-
-    def map(self, name, work, items):
-        return map(work, items)
-
-    def actors(self, name, items, *steps):
-        for step in steps:
-            items = map(step.build(), items)
-        return items
-
-
 @pytest.fixture
 def work(tmp_path):
     for number, samples in enumerate(SHARDS):
         members = []
         for key, (split, captions) in samples.items():
             fields = json.dumps({"split": split, "captions": captions}).encode()
-            members += [(f"{key}.png", image_bytes()), (f"{key}.json", fields)]
+            image = image_bytes((255, 0, ord(key) - ord("a")))
+            members += [(f"{key}.png", image), (f"{key}.json", fields)]
         write_tar(tmp_path / f"shards/{number}.tar", members)
     shards, cache = find_shards(str(tmp_path / "shards")).shards, Location.of(tmp_path / "cache")
     encoder = publish_encoder(GridEncoder.from_config(CONFIG.encoder), cache)
@@ -103,11 +85,9 @@ def test_the_worst_training_captions_go_and_nothing_else_changes(work, drop):
 
     shards = {x.captions: job.shard for x, job in zip(index.shards, work.jobs, strict=True)}
     live = PixelLoader(shards, partial(pixels, config=CONFIG.encoder))
-    sampler = EpochSampler.of(index.blocks("train"), 2, seed=0, epoch=1)
-    cached, decoded = (
-        [row for task in sampler.tasks(0, 1) for step in task.read(loader) for row in step.parsed]
-        for loader in (None, live)
-    )
+    blocks = index.blocks("train")
+    cached = [row for block in blocks for row in block.read().parsed]
+    decoded = [row for block in blocks for row in live.read(block, range(block.count)).parsed]
     assert cached == decoded and sorted(row.key for row in cached) == list("acde")
 
 

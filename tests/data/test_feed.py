@@ -12,7 +12,6 @@ from raycap.config import TextConfig
 from raycap.data.cache import NO_CACHE, NodeCache
 from raycap.data.cache.files import ShardReader
 from raycap.data.loader import Batch, EpochSampler, TableReader
-from raycap.data.splits import SplitRule
 from raycap.models.generation.config import PAD
 from raycap.models.skeleton_key.vocabulary import END, WordCollator, build_vocabularies
 from tests.datasets import SHAPE, prepared_index
@@ -112,8 +111,7 @@ def test_batches_are_those_of_a_plain_loop(index, cache, size, workers, flat):
 
 def test_any_function_collates_and_splits_may_share_a_block(tmp_path):
     blocks = prepared_index(tmp_path, [40, 30]).blocks("train")
-    odd = type("Odd", (SplitRule,), {"split_of": lambda _, __, hashed, *___: f"{hashed % 2}"})
-    blocks = [replace(block, rule=odd(), split="1", count=8) for block in blocks]
+    blocks = [replace(x, letters=("tvv" * 20)[: x.count], count=8) for x in blocks]
     reader = TableReader.of(list, SHAPE, NO_CACHE)
     batches = fed(reader, list, EpochSampler.of(blocks, 6, 0, 0))
     found = [

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from raycap.config import DataConfig
-from raycap.data.samples import Entry
-from raycap.data.splits import assign_splits
+from raycap.data.samples import DRAFT, Entry
+from raycap.data.splits import LEFT_OUT, assign_splits
 from raycap.errors import RaycapError
 
 
@@ -49,3 +49,35 @@ def test_stated_splits_stay_and_a_missing_one_comes_out_of_train():
 def test_asking_for_too_many_is_refused():
     with pytest.raises(RaycapError, match="none to train on"):
         splits(20, val=10, test=10)
+
+
+def with_copies(stated, groups, **config):
+    entries = [Entry(i, f"{i}.jpg", ["x"], x, {"set": i // 10}) for i, x in enumerate(stated)]
+    assign_splits(entries, DataConfig(**config), [[entries[i] for i in x] for x in groups])
+    return [entry.split for entry in entries]
+
+
+def test_copies_share_a_split_and_are_held_out_as_often_as_other_images():
+    found = with_copies([None] * 6000, [(n, n + 1, n + 2) for n in range(0, 3000, 3)])
+    assert found[0:3000:3] == found[1:3000:3] == found[2:3000:3]
+    assert all(240 < Counter(found[:3000])[split] < 360 for split in ("val", "test"))
+
+
+def test_a_copy_joins_the_groups_of_both_its_images():
+    found = with_copies([None] * 600, [(n, n + 10) for n in range(0, 600, 20)], group="set")
+    assert all(len(set(found[n : n + 20])) == 1 for n in range(0, 600, 20))
+    assert len(set(found)) == 3
+
+
+def test_copies_of_stated_held_out_images_and_drafts_of_captioned_ones_are_left_out():
+    stated = ["test", "train", "val", None, DRAFT, "train", DRAFT, DRAFT, DRAFT, "train", "train"]
+    found = with_copies(stated, [(0, 1), (2, 3, 4), (5, 6), (7, 8), (9, 10)])
+    assert found[:7] == ["test", LEFT_OUT, "val", LEFT_OUT, LEFT_OUT, "train", LEFT_OUT]
+    assert found[7:] == [DRAFT, DRAFT, "train", "train"]
+
+
+def test_a_picture_with_very_many_copies_fills_no_held_out_split():
+    for first in range(0, 100, 5):
+        found = with_copies([None] * 200, [range(first, first + 100)])
+        assert set(found[first : first + 100]) == {"train"}
+        assert Counter(found) == {"train": 180, "val": 10, "test": 10}

@@ -150,14 +150,19 @@ def test_inspect_describes_the_captions_and_finds_a_leak(tmp_path, cli):
     ]
     summary = json.loads(cli("inspect", tmp_path, "--json", *flags)[1])
     assert summary["account"] == {"unit": "captions", "read": 3, "used": 3, "rejected": 0}
-    assert summary["caption_words"] == {"min": 2, "median": 3, "mean": 3, "p99": 4, "max": 4}
+    assert summary["caption_words"] == {"min": 3, "median": 4, "mean": 3.5, "p99": 4, "max": 4}
     assert summary["vocabulary"]["kept"] == 0 and summary["vocabulary"]["unknown_share"] == 1
-    parse = {"caption": "A cat", "skeleton": ["cat"], "attributes": [["a"]]}
+    parse = {"caption": "A red dog runs", "skeleton": ["dog", "runs"]}
+    parse["attributes"] = [["a", "red"], []]
     assert parse in summary["decompositions"]
-    [shared] = summary["in_several_splits"]
-    assert sorted(shared.values()) == [["b.png"], ["c.png"]]
+    assert summary["in_several_splits"] == [{"train": ["b.png"], "test": ["c.png"]}]
+    assert (summary["images"], summary["copies"]["left_out"]) == (2, 1)
     printed = cli("inspect", tmp_path, *flags)[1]
-    assert "[a cat]" in printed and "two splits" in printed and "unknown" not in printed
+    assert (
+        "[a red dog]" in printed
+        and "1 of them are left out" in printed
+        and "unknown" not in printed
+    )
     printed = cli("inspect", tmp_path, *flags, "--set", "text.rare_words=false")[1]
     assert "100% of the words in the training captions are unknown" in printed
 

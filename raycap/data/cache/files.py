@@ -29,7 +29,7 @@ BLOCK_ROWS = 256
 _TWO_PAGES_OVERHEAD = 46
 
 _WORDS = pa.list_(pa.string())
-_CAPTIONS_SCHEMA = pa.schema(
+CAPTIONS_SCHEMA = pa.schema(
     {
         "key": pa.string(),
         "image_id": pa.string(),  # JSON, since an id may be a number or text.
@@ -132,15 +132,15 @@ class ShardReader:
         # It is always read whole, which is one request.
         place = self.files.captions
         cache = NO_CACHE if place.is_local else self.cache
-        return _open(place, pa.BufferReader(cache.get(place.uri, place.read_bytes)))
+        return open_parquet(place, pa.BufferReader(cache.get(place.uri, place.read_bytes)))
 
     @cached_property
     def _features(self) -> pq.ParquetFile:
         place = self.files.features
         if place.is_local:
-            return _open(place, place.open())
+            return open_parquet(place, place.open())
         file = _RemoteFile(place, self.cache)
-        return _open(place, pa.PythonFile(file, "r"), file.footer())
+        return open_parquet(place, pa.PythonFile(file, "r"), file.footer())
 
     @cached_property
     def _table(self) -> pa.Table:
@@ -183,7 +183,7 @@ def write_captions(
     target: Location, rows: list[CachedSample], problems: list[Problem], other_level: int = 0
 ) -> None:
     """`other_level` counts the rows that lack the level, and hold texts of the other."""
-    table = pa.Table.from_pylist([_to_row(parsed) for parsed in rows], _CAPTIONS_SCHEMA)
+    table = pa.Table.from_pylist([_to_row(parsed) for parsed in rows], CAPTIONS_SCHEMA)
     with target.writing() as file, pq.ParquetWriter(file, table.schema) as writer:
         writer.write_table(table)
         writer.add_key_value_metadata(_metadata(problems, other_level=other_level))
@@ -215,7 +215,7 @@ def write_cosines(target: Location, cosines: Mapping[str, list[float]]) -> None:
 
 
 def read_cosines(place: Location) -> dict[str, list[float]]:
-    table = _open(place, pa.BufferReader(place.read_bytes())).read(use_threads=False)
+    table = open_parquet(place, pa.BufferReader(place.read_bytes())).read(use_threads=False)
     return {row["key"]: row["cosines"] for row in table.to_pylist()}
 
 
@@ -232,7 +232,7 @@ def _read_problems(file: pq.ParquetFile) -> list[Problem]:
     return [Problem(**problem) for problem in _read_metadata(file)["problems"]]
 
 
-def _open(
+def open_parquet(
     place: Location, file: pa.NativeFile, footer: pa.NativeFile | None = None
 ) -> pq.ParquetFile:
     try:

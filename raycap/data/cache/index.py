@@ -1,19 +1,20 @@
 """The index of a prepared dataset, and the blocks in which later stages read it.
 
-It has each block's counts by split, and the words of the training split. Tasks gather those for
-each shard. Held-out images that lie scattered are copied together, since a block is read whole.
+It has a letter for each image's split, and the words of the training split. Held-out images that
+lie scattered are copied together, since a block is read whole.
 """
 
-import contextlib
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
 
+from raycap.data.cache.counting import count_words, read_rows, sum_words
 from raycap.data.cache.files import (
     BLOCK_ROWS,
     CachedSample,
@@ -22,13 +23,12 @@ from raycap.data.cache.files import (
     write_captions,
     write_features,
 )
-from raycap.data.samples import DROPPED, BadSample, Entry, Problem
-from raycap.data.splits import SplitRule
+from raycap.data.samples import Problem
+from raycap.data.splits import LETTERS, NAMES, UNGROUPED, CopyCounts, SplitRule
 from raycap.errors import RaycapError
 from raycap.migrations import read_stored, write_stored
-from raycap.storage import Location
-from raycap.text.decompose import FULL_STOP, ParsedCaption
-from raycap.text.style import align, count_forms
+from raycap.storage import Location, thread_map
+from raycap.text.decompose import ParsedCaption
 
 FORMAT_VERSION = 1  # In an index's key.
 # Fewer blocks than this are quickly read as they are, and so are fuller ones.
@@ -60,29 +60,26 @@ class Block:
     number: int
     split: str | None
     count: int
-    rule: SplitRule
-    group: str | None
+    letters: str  # The split of each image of the row group.
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The positions in the row group of the split's first `count` images."""
+        splits = np.frombuffer(self.letters.encode(), "S1")
+        is_ours = splits == LETTERS[self.split] if self.split else splits != LETTERS[UNGROUPED]
+        return np.flatnonzero(is_ours)[: self.count]
 
     def read(self, reader: ShardReader | None = None) -> Samples:
-        """Read the first `count` images. Blocks of one shard can share a `reader`."""
+        """Blocks of one shard can share a `reader`."""
         reader = reader or ShardReader(self.files)
-        chosen = self._choose(reader)
-        return Samples(list(chosen.values()), reader.read_features(self.number)[list(chosen)])
+        return Samples(self.read_parsed(reader), reader.read_features(self.number)[self.rows])
 
     def read_parsed(self, reader: ShardReader | None = None) -> list[CachedSample]:
         """Read the images' captions without their features."""
-        return list(self._choose(reader or ShardReader(self.files)).values())
-
-    def _choose(self, reader: ShardReader) -> dict[int, CachedSample]:
-        """This block's images, by their positions in the row group."""
-        chosen = [
-            (position, sample)
-            for position, sample in enumerate(reader.read_parsed(self.number))
-            if self.split is None or self.split == _split_of(sample.entry, self.rule, self.group)
-        ]
-        if len(chosen) < self.count:
-            raise RaycapError(f"{self.files.features}: holds fewer images than when indexed.")
-        return dict(chosen[: self.count])
+        reader = reader or ShardReader(self.files)
+        if len(reader.keys(self.number)) != len(self.letters):
+            raise RaycapError(f"{self.files.features}: holds other images than when indexed.")
+        return reader.read_parsed(self.number, self.rows)
 
 
 @dataclass
@@ -90,7 +87,7 @@ class DatasetIndex:
     key: str
     shards: list[ShardFiles]
     counts: list[list[dict[str, int]]]  # [shard][block][split]
-    rule: SplitRule
+    rule: SplitRule  # It gives the splits of an index that has no `letters`.
     group: str | None
     encoder: Location
     shape: tuple[int, int]
@@ -98,18 +95,41 @@ class DatasetIndex:
     word_counts: dict[str, dict[str, int]]
     problems: list[Problem]
     other_level: int = 0  # How many images lack the model's level of text.
+    letters: list[list[str]] | None = None  # [shard][block] Each image's split.
+    copies: CopyCounts = field(default_factory=CopyCounts)
+
+    @classmethod
+    def of(
+        cls,
+        key: str,
+        shards: list[ShardFiles],
+        encoder: Location,
+        shape: tuple[int, int],
+        letters: list[list[str]] | None = None,
+    ) -> Self:
+        """An index that this process makes, by default with the splits that the files state."""
+        letters = letters or [letters_by_rule(files, SplitRule(), None) for files in shards]
+        counted = map(count_words, map(ShardReader, shards), map(joined, letters))
+        words = {kind: dict(counts) for kind, counts in sum_words(counted).items()}
+        counts = count_splits(letters)
+        return cls(key, shards, counts, SplitRule(), None, encoder, shape, words, [], 0, letters)
+
+    def all_letters(self) -> list[list[str]]:
+        if self.letters is None:
+            by_rule = partial(letters_by_rule, rule=self.rule, group=self.group)
+            self.letters = thread_map(by_rule, self.shards)
+        return self.letters
 
     def blocks(self, split: str | None) -> list[Block]:
         found = []
-        for files, shard in zip(self.shards, self.counts, strict=True):
+        for files, shard, letters in zip(self.shards, self.counts, self.all_letters(), strict=True):
             for number, counts in enumerate(shard):
-                count = sum(counts.values()) if split is None else counts.get(split, 0)
-                if count:
-                    found.append(Block(files, number, split, count, self.rule, self.group))
+                if count := _size(counts, split):
+                    found.append(Block(files, number, split, count, letters[number]))
         return found
 
     def size(self, split: str | None) -> int:
-        return sum(block.count for block in self.blocks(split))
+        return sum(_size(counts, split) for shard in self.counts for counts in shard)
 
     def all_words(self) -> Counter[str]:
         return Counter(self.word_counts["skeleton"]) + Counter(self.word_counts["attributes"])
@@ -123,6 +143,7 @@ class DatasetIndex:
         plain = {
             "shards": shards,
             "rule": asdict(self.rule),
+            "copies": asdict(self.copies),
             "encoder": self.encoder.relative_to(cache),
             "problems": list(map(asdict, self.problems)),
         }
@@ -138,6 +159,7 @@ class DatasetIndex:
         rows = stored["shards"]
         stored["shards"] = [ShardFiles(cache / x["captions"], cache / x["features"]) for x in rows]
         stored["rule"] = SplitRule(**stored["rule"])
+        stored["copies"] = CopyCounts(**stored.get("copies", {}))
         stored["encoder"] = cache / stored["encoder"]
         stored["shape"] = tuple(stored["shape"])
         stored["problems"] = [Problem(**row) for row in stored["problems"]]
@@ -167,61 +189,26 @@ def first_images(blocks: list[Block], limit: int) -> list[Block]:
     return kept
 
 
-def split_hashes(files: ShardFiles, group: str | None) -> tuple[np.ndarray, set[str | None]]:
-    """The hashes of the images that validation and test may be carved from, and stated splits."""
-    reader = ShardReader(files)
-    pool, stated = [], set()
-    for entry in (row.entry for block in reader.blocks for row in reader.read_parsed(block)):
-        stated.add(entry.split)
-        if entry.split in (None, "train"):
-            with contextlib.suppress(BadSample):  # `shard_stats` reports it.
-                pool.append(entry.split_hash(group))
-    return np.array(pool, dtype=np.int64), stated
+def letters_by_rule(files: ShardFiles, rule: SplitRule, group: str | None) -> list[str]:
+    rows, _ = read_rows(ShardReader(files), group)
+    return rows.by_block(rule.apply(rows.stated, rows.hashes))
 
 
-@dataclass
-class ShardStats:
-    """What one shard adds to the index."""
-
-    blocks: list[dict[str, int]] = field(default_factory=list)
-    skeleton: Counter[str] = field(default_factory=Counter)
-    attributes: Counter[str] = field(default_factory=Counter)
-    tags: Counter[str] = field(default_factory=Counter)
-    forms: Counter[str] = field(default_factory=Counter)  # Words as they were written.
-    other_level: int = 0
-    problems: list[Problem] = field(default_factory=list)
+def joined(blocks: list[str]) -> np.ndarray:
+    """The letters of a shard's blocks as one array."""
+    return np.frombuffer("".join(blocks).encode(), "S1")
 
 
-def shard_stats(files: ShardFiles, rule: SplitRule, group: str | None) -> ShardStats:
-    reader = ShardReader(files)
-    result = ShardStats(problems=reader.problems(), other_level=reader.rows_of_other_level())
-    training = []
-    for block in reader.blocks:
-        counts = Counter[str]()
-        for row in reader.read_parsed(block):
-            split = _split_of(row.entry, rule, group)
-            if split is None:
-                result.problems.append(Problem(row.key, f"has no field '{group}' (data.group)"))
-                continue
-            counts[split] += 1
-            if split == "train":
-                training.append(row)
-        result.blocks.append(dict(counts))
-    captions = [caption for row in training for caption in row.captions]
-    result.skeleton.update(word for x in captions for word in x.parts.skeleton if word != FULL_STOP)
-    result.attributes.update(word for x in captions for some in x.parts.attributes for word in some)
-    result.tags.update(tag for row in training for tag in row.entry.tags)
-    result.forms = count_forms(align(x.text, x.parts.words()) for x in captions)
-    return result
+def count_splits(letters: list[list[str]]) -> list[list[dict[str, int]]]:
+    names = {letter.decode(): str(name) for letter, name in NAMES.items() if name != UNGROUPED}
+    return [
+        [{name: block.count(x) for x, name in names.items() if x in block} for block in shard]
+        for shard in letters
+    ]
 
 
-def _split_of(entry: Entry, rule: SplitRule, group: str | None) -> str | None:
-    if entry.split == DROPPED:
-        return DROPPED
-    try:
-        return rule.split_of(entry.split, entry.split_hash(group))
-    except BadSample:
-        return None
+def _size(counts: dict[str, int], split: str | None) -> int:
+    return sum(counts.values()) if split is None else counts.get(split, 0)
 
 
 @dataclass(frozen=True)
@@ -235,7 +222,7 @@ class Compaction:
     def block(self) -> Block:
         """The images of all sources, in their order."""
         count = sum(source.count for source in self.sources)
-        return Block(self.files, 0, None, count, SplitRule(), None)
+        return Block(self.files, 0, None, count, LETTERS[None].decode() * count)
 
     def write(self) -> None:
         """Copy the images. The features file comes last, and so marks the copy as complete."""

@@ -3,17 +3,19 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import IO
 
 from raycap.config import DataConfig
 from raycap.data import images
 from raycap.data.batching import bounded_batches
+from raycap.data.duplicates import DuplicateFinder, thumbnail
 from raycap.data.listing import read_at_most
 from raycap.data.readers.parquet import EmbeddedImage, read_images
 from raycap.data.readers.table import CaptionTable
-from raycap.data.samples import BadSample, Problem, Record, Sample
+from raycap.data.samples import BadSample, Entry, Problem, Record, Sample
 from raycap.data.shards import ShardSet, check_size, read_shard
 from raycap.data.shards.shard_set import drop_damaged_shards
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
@@ -73,21 +75,28 @@ def image_digest(content: bytes) -> bytes:
 
 
 def check_images(
-    table: CaptionTable, records: list[Record], spool: IO[bytes] | None = None
+    table: CaptionTable,
+    records: list[Record],
+    spool: IO[bytes] | None = None,
+    finder: DuplicateFinder[Entry] | None = None,
 ) -> dict[str, bytes]:
     """Drop the records whose image does not decode, and return the others' digests by name.
 
+    Those are also added to `finder`.
     Parquet is fast only in row order, so its images are copied to `spool` for random access.
     """
     digests = {}
+    check = partial(_check, wants_thumbnail=finder is not None)
     loaded = with_embedded(records)
     with Progress("check", len(records), "images") as progress:
         for batch in bounded_batches(loaded, _BATCH, lambda item: len(item[1] or b"")):
-            for (record, content), result in zip(batch, thread_map(_check, batch), strict=True):
+            for (record, content), result in zip(batch, thread_map(check, batch), strict=True):
                 if isinstance(result, str):
                     table.drop(record.entry.file_name, result)
                     continue
-                digests[record.entry.file_name] = result
+                digests[record.entry.file_name], small = result
+                if finder:
+                    finder.add(record.entry, small)
                 if spool and content:
                     record.image = _SpooledImage(spool, spool.tell(), len(content))
                     spool.write(content)
@@ -106,10 +115,12 @@ def drop_ungrouped(table: CaptionTable, config: DataConfig) -> None:
             table.drop(name, str(error))
 
 
-def split_records(table: CaptionTable, config: DataConfig) -> list[Record]:
+def split_records(
+    table: CaptionTable, config: DataConfig, copies: Sequence[Sequence[Entry]] = ()
+) -> list[Record]:
     """Give each record its final split, and drop those that lack data.group's field."""
     drop_ungrouped(table, config)
-    assign_splits([record.entry for record in table.records.values()], config)
+    assign_splits([record.entry for record in table.records.values()], config, copies)
     return list(table.records.values())
 
 
@@ -121,15 +132,17 @@ def with_embedded(records: list[Record]) -> Iterator[tuple[Record, bytes | None]
     yield from zip(map(cells.__getitem__, in_order), read_images(in_order), strict=True)
 
 
-def _check(item: tuple[Record, bytes | None]) -> bytes | str:
-    """The image's digest, or why it is unusable."""
+def _check(item: tuple[Record, bytes | None], wants_thumbnail: bool) -> tuple[bytes, bytes] | str:
+    """The image's digest and any thumbnail, or why it is unusable."""
     record, embedded = item
     try:
         content = _read_image(record, embedded)
+        if wants_thumbnail:
+            return image_digest(content), thumbnail(content)
         images.check(content)
     except BadSample as error:
         return f"{record.image}: {error}"
-    return image_digest(content)
+    return image_digest(content), b""
 
 
 def _read_image(record: Record, embedded: bytes | None) -> bytes:

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Self
 
 from raycap.config import AuditConfig
+from raycap.data import duplicates
 from raycap.data.cache import DatasetIndex
 from raycap.data.cache.files import FORMAT_VERSION
 from raycap.data.cache.filtering import BINS_PER_UNIT, Dropped, ShardFilter, lowest_kept_bin
+from raycap.data.images import PIXELS_VERSION
 from raycap.data.samples import Problem
 from raycap.machine import process_memory
 from raycap.migrations import read_stored, write_stored
@@ -22,7 +24,7 @@ from raycap.models.vision.siglip import download_siglip, siglip_files, siglip_id
 from raycap.progress import say
 from raycap.runtime import ActorStep, Cluster, pools
 from raycap.stages.prepare.actors import ScoreCaptions, ShardJob, run_jobs
-from raycap.stages.prepare.indexing import write_index
+from raycap.stages.prepare.indexing import write_filtered_index
 from raycap.stages.prepare.plan import PreparePlan
 from raycap.storage import Location, fingerprint
 from raycap.storage.lock import fill_missing, fill_once
@@ -76,7 +78,8 @@ class CaptionFilter:
     ) -> tuple[DatasetIndex, DropSummary]:
         """Filter the `index` that `work` gave. Shards without training images stay as they are."""
         folder = self._folder(work)
-        cosines = work.cache / "cosines" / f"v{FORMAT_VERSION}-{work.model.level}-{self.identity}"
+        scorer = self.identity if work.legacy else fingerprint(self.identity, PIXELS_VERSION)
+        cosines = work.cache / "cosines" / f"v{FORMAT_VERSION}-{work.model.level}-{scorer}"
         filters = {}
         for shard, blocks in itertools.groupby(index.blocks("train"), lambda block: block.files):
             name = shard.captions.name
@@ -94,7 +97,7 @@ class CaptionFilter:
             if missing.intersection(filtered):
                 self._score(work, [x for x in work.jobs if x.files in filters], cosines, cluster)
                 self._filter(list(filters.values()), folder, cluster)
-            write_index(kept, index.rule, cluster)
+            write_filtered_index(index, kept, cluster)
 
         files = [*filtered, DatasetIndex.place(work.cache, kept.key)]
         fill_missing(work.cache, folder.name, "the same filtered captions", files, write)
@@ -120,6 +123,8 @@ class CaptionFilter:
         captions = [job.files.captions.relative_to(work.cache) for job in work.jobs]
         splitting = work.data.model_dump(include={"val", "test", "group"})
         key = fingerprint(captions, splitting, self.identity, RULES_VERSION, self.share)
+        if not work.legacy:
+            key = fingerprint(key, PIXELS_VERSION, duplicates.VERSION)
         return work.cache / "captions" / f"v{FORMAT_VERSION}-kept-{key}"
 
     def _score(

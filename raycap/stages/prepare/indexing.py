@@ -1,57 +1,130 @@
-"""The last step of `prepare`: tasks decide the splits and count each shard, for the index."""
+"""The last step of `prepare`: find the copies, decide the splits and count words, for the index.
 
-from collections import Counter
+Tasks read the shards' cached files, and the driver holds only hashes of the images. Thumbnails
+and word counts are cached for each shard, so a new shard repeats neither for the others.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from raycap.config import DataConfig
-from raycap.data.cache import Block, index
-from raycap.data.cache.index import Compaction, DatasetIndex, plan_compaction
-from raycap.data.samples import Problem
-from raycap.data.splits import SplitRule, make_rule
+from raycap.data.cache import Block, ShardFiles
+from raycap.data.cache.counting import ShardRows, WordCounts, count_words, read_rows, sum_words
+from raycap.data.cache.files import ShardReader
+from raycap.data.cache.index import (
+    Compaction,
+    DatasetIndex,
+    count_splits,
+    joined,
+    plan_compaction,
+)
+from raycap.data.cache.thumbnails import read_hashes, read_thumbnails, thumbnails_file
+from raycap.data.duplicates import find_pictures
+from raycap.data.samples import DROPPED
+from raycap.data.splits import (
+    LETTERS,
+    CopyCounts,
+    SplitRule,
+    among,
+    count_copies,
+    decide_splits,
+    make_rule,
+    names_in,
+)
 from raycap.errors import RaycapError
+from raycap.migrations import read_stored, write_stored
 from raycap.models.vision.encoder import EncoderDescription
+from raycap.progress import Progress
 from raycap.runtime import Cluster
 from raycap.stages.prepare.actors import ShardJob
 from raycap.stages.prepare.plan import PreparePlan
-from raycap.storage import Location
+from raycap.storage import Location, fingerprint
 from raycap.storage.lock import fill_missing
 
+_COUNTS_VERSION = 1
+# Most shards take less time than starting a task does.
+_MOST_SHARDS_A_TASK, _FEWEST_TASKS = 16, 16
 
-def write_index(work: PreparePlan, rule: SplitRule, cluster: Cluster) -> DatasetIndex:
-    files = [job.files for job in work.jobs]
-    group = work.data.group
-    counts, problems = [], []
-    other_level = 0
-    totals = {name: Counter[str]() for name in ("skeleton", "attributes", "tags", "forms")}
-    stats = cluster.map("index", partial(index.shard_stats, rule=rule, group=group), files)
-    for job, shard_stats in zip(work.jobs, stats, strict=True):
-        counts.append(shard_stats.blocks)
-        other_level += shard_stats.other_level
-        for name, total in totals.items():
-            total.update(getattr(shard_stats, name))
-        place = job.shard.location
-        problems += [Problem(f"{place}: {p.where}", p.cause) for p in shard_stats.problems]
-    if not any(block for shard in counts for block in shard):
+
+@dataclass(frozen=True)
+class ImageHashes:
+    """Those of one shard's images, in the order of their features."""
+
+    file: Location  # The shard's thumbnails.
+    hashes: np.ndarray
+    rows: np.ndarray  # Where each image is in that file.
+
+
+def write_index(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
+    survey = partial(_survey, work.data.group, work.cache, work.legacy)
+    surveyed = _for_each(cluster, "splits", survey, work.jobs)
+    shards = [rows for rows, _ in surveyed]
+    problems = [
+        replace(problem, where=f"{job.shard.location}: {problem.where}")
+        for job, rows in zip(work.jobs, shards, strict=True)
+        for problem in rows.problems
+    ]
+    stated = np.concatenate([rows.stated for rows in shards])
+    hashes = np.concatenate([rows.hashes for rows in shards])
+    rule, copies = SplitRule(), CopyCounts()
+    if work.legacy:
+        rule = make_rule(hashes[among(stated, None, "train")], names_in(stated), work.data)
+        splits = rule.apply(stated, hashes)
+    else:
+        pictures = pictures_in([images for _, images in surveyed if images], cluster)
+        splits = decide_splits(stated, hashes, pictures, work.data)
+        copies = count_copies(splits, pictures)
+    pieces = np.split(splits, np.cumsum([len(rows.stated) for rows in shards])[:-1])
+    letters = list(map(ShardRows.by_block, shards, pieces))
+    if not any(block for shard in count_splits(letters) for block in shard):
         example = f" {problems[0].where}: {problems[0].cause}." if problems else ""
         raise RaycapError(f"{work.jobs[0].shard.location.parent}: no usable sample.{example}")
-    shape = EncoderDescription.read(work.encoder).shape
-    words = {name: dict(total) for name, total in totals.items()}
-    built = DatasetIndex(
-        work.key, files, counts, rule, group, work.encoder, shape, words, problems, other_level
+    uncounted = DatasetIndex(
+        key=work.key,
+        shards=[job.files for job in work.jobs],
+        counts=[],
+        rule=rule,
+        group=work.data.group,
+        encoder=work.encoder,
+        shape=EncoderDescription.read(work.encoder).shape,
+        word_counts={},
+        problems=problems,
+        other_level=sum(rows.other_level for rows in shards),
+        copies=copies,
     )
-    built.save(work.cache)
-    return built
+    return _count_and_save(uncounted, letters, work.cache, cluster)
 
 
-def split_rule(jobs: list[ShardJob], data: DataConfig, cluster: Cluster) -> SplitRule:
-    if {"val", "test"} <= {job.shard.split for job in jobs}:
-        return SplitRule()
-    files = [job.files for job in jobs]
-    found = cluster.map("splits", partial(index.split_hashes, group=data.group), files)
-    hashes, stated = zip(*found, strict=True)
-    return make_rule(np.concatenate(hashes), set().union(*stated), data)
+def write_filtered_index(whole: DatasetIndex, kept: PreparePlan, cluster: Cluster) -> DatasetIndex:
+    """The index of `whole` with other captions files. Images keep their splits, or are dropped."""
+    files = [job.files for job in kept.jobs]
+    shards = _for_each(cluster, "splits", lambda x: read_rows(ShardReader(x), None)[0], files)
+    letters = [
+        rows.by_block(np.where(among(rows.stated, DROPPED), LETTERS[DROPPED], joined(before)))
+        for rows, before in zip(shards, whole.all_letters(), strict=True)
+    ]
+    return _count_and_save(replace(whole, key=kept.key, shards=files), letters, kept.cache, cluster)
+
+
+def pictures_in(shards: list[ImageHashes], cluster: Cluster) -> np.ndarray:
+    """For each image of the shards a number, which it shares with its copies."""
+    starts = np.cumsum([0, *(len(shard.rows) for shard in shards)])
+
+    def read(images: np.ndarray) -> Iterator[bytes]:
+        pieces = np.split(images, np.searchsorted(images, starts[1:-1]))
+        wanted = [
+            (shard.file, shard.rows[some - start])
+            for shard, start, some in zip(shards, starts, pieces, strict=False)
+            if len(some)
+        ]
+        return _in_tasks(cluster, "copies", _read_thumbnails, wanted)
+
+    return find_pictures(np.concatenate([shard.hashes for shard in shards]), read)
 
 
 def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
@@ -66,3 +139,62 @@ def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
     folder = next(iter(planned)).parent
     fill_missing(folder, split, f"the same {split} images", planned, write)
     return [one.block for one in planned.values()]
+
+
+def _survey(
+    group: str | None, cache: Location, legacy: bool, job: ShardJob
+) -> tuple[ShardRows, ImageHashes | None]:
+    rows, keys = read_rows(ShardReader(job.files), group)
+    if legacy:
+        return rows, None
+    file = thumbnails_file(cache, job.files.features)
+    return rows, ImageHashes(file, *read_hashes(file, keys, job.shard))
+
+
+def _read_thumbnails(wanted: Sequence[tuple[Location, np.ndarray]]) -> bytes:
+    return b"".join(itertools.starmap(read_thumbnails, wanted))
+
+
+def _count_and_save(
+    index: DatasetIndex, letters: list[list[str]], cache: Location, cluster: Cluster
+) -> DatasetIndex:
+    def count(some: Sequence[tuple[ShardFiles, list[str]]]) -> WordCounts:
+        return sum_words(_cached_words(cache, files, blocks) for files, blocks in some)
+
+    shards = list(zip(index.shards, letters, strict=True))
+    totals = sum_words(_in_tasks(cluster, "index", count, shards))
+    words = {kind: dict(total) for kind, total in totals.items()}
+    counted = replace(index, letters=letters, counts=count_splits(letters), word_counts=words)
+    counted.save(cache)
+    return counted
+
+
+def _cached_words(cache: Location, files: ShardFiles, letters: list[str]) -> WordCounts:
+    is_trained = among(joined(letters), "train").tobytes().hex()
+    key = fingerprint([file.relative_to(cache) for file in vars(files).values()], is_trained)
+    name = files.captions.name.removesuffix(".parquet")
+    file = cache / "counts" / f"v{_COUNTS_VERSION}" / f"{name}.{key}.json"
+    with contextlib.suppress(RaycapError):  # It is missing, or damaged.
+        return read_stored(file)
+    words = count_words(ShardReader(files), joined(letters))
+    write_stored(file, words, indent=None)
+    return words
+
+
+def _for_each(
+    cluster: Cluster, name: str, work: Callable[[Any], Any], items: Sequence[Any]
+) -> list[Any]:
+    results = _in_tasks(cluster, name, lambda some: list(map(work, some)), items)
+    return list(itertools.chain.from_iterable(results))
+
+
+def _in_tasks(
+    cluster: Cluster, name: str, work: Callable[[Sequence[Any]], Any], items: Sequence[Any]
+) -> Iterator[Any]:
+    """The result of `work` for each run of a few items, in order."""
+    size = min(len(items) // _FEWEST_TASKS + 1, _MOST_SHARDS_A_TASK)
+    runs = [items[start : start + size] for start in range(0, len(items), size)]
+    with Progress(name, len(items), "shards") as progress:
+        for some, result in zip(runs, cluster.tasks(name, runs, lambda x: [work(x)]), strict=True):
+            progress.advance(len(some))
+            yield result

@@ -16,15 +16,18 @@ from typing import IO
 import numpy as np
 
 from raycap.config import DataConfig
+from raycap.data.duplicates import DuplicateFinder
 from raycap.data.readers import open_source
 from raycap.data.readers.streaming import check_images, drop_ungrouped, split_records
 from raycap.data.readers.table import CaptionTable
 from raycap.data.rejects import REJECTS_FILE, TooManyRejects, save_rejects_to, write_rejects
-from raycap.data.samples import DRAFT, ImageFile, Record, Sample
+from raycap.data.samples import DRAFT, Entry, ImageFile, Record, Sample
 from raycap.data.shards import Shard, ShardSet, shard_set
 from raycap.data.shards.shard import write_shard
 from raycap.data.shards.shard_set import MANIFEST, MANIFEST_VERSION, UNFINISHED, has_manifest
+from raycap.data.splits import count_groups
 from raycap.errors import RaycapError
+from raycap.progress import say
 from raycap.runtime import Cluster
 from raycap.stages.prepare.pieces import Piece, cut, numbered, sample_key, write_pieces
 from raycap.stages.prepare.shard_store import Recalled, ShardStore, intact_shards
@@ -203,8 +206,12 @@ def _final_pieces(
     table: CaptionTable, config: DataConfig, spool: IO[bytes], legacy: bool = False
 ) -> list[Piece]:
     """`spool` takes the images from inside Parquet files, until the pieces have been read."""
-    digests = check_images(table, list(table.records.values()), spool)
-    split_records(table, config)
+    finder = None if legacy else DuplicateFinder[Entry]()
+    digests = check_images(table, list(table.records.values()), spool, finder)
+    copies = finder.groups() if finder else []
+    split_records(table, config, copies)
+    if copies:
+        say(f"data: {count_groups(copies)}")
     return [_piece(records, digests) for records in _cut(table, config, legacy)]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from raycap.config import DataConfig, ModelConfig, TextConfig
-from raycap.data import cleaning
+from raycap.data import cleaning, duplicates
 from raycap.data.cache import ShardFiles, index
 from raycap.data.cache import files as cached
 from raycap.data.images import PIXELS_VERSION
@@ -65,4 +65,6 @@ def plan_prepare(
     jobs = list(map(ShardJob, shards, files, map(labels.get, shards)))
     splitting = data.model_dump(include={"val", "test", "group"})
     key = fingerprint(index.FORMAT_VERSION, names, captions.name, features.name, splitting)
+    if not legacy:
+        key = fingerprint(key, "copies", duplicates.VERSION)
     return PreparePlan(key, jobs, encoder, cache, distillation, data, text, model, legacy)

@@ -7,7 +7,7 @@ from raycap.models.vision.encoder import DESCRIPTION, EncoderDescription, ImageE
 from raycap.progress import say
 from raycap.runtime import Cluster
 from raycap.stages.prepare.actors import run_jobs
-from raycap.stages.prepare.indexing import split_rule, write_index
+from raycap.stages.prepare.indexing import write_index
 from raycap.stages.prepare.plan import PreparePlan
 from raycap.stages.prepare.steps import actor_steps
 from raycap.storage import Location, fingerprint
@@ -40,7 +40,7 @@ def prepare(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
     found = DatasetIndex.load(work.cache, work.key)
     if work.text.written and "forms" not in found.word_counts:
         # An index from before spellings were counted is built again if the run needs them.
-        return write_index(work, found.rule, cluster)
+        return write_index(work, cluster)
     return found
 
 
@@ -54,4 +54,4 @@ def _fill_cache(work: PreparePlan, cluster: Cluster, missing: set[Location]) -> 
     if pending := [x for x in work.jobs if {x.files.captions, x.files.features} & missing]:
         run_jobs("prepare", pending, actor_steps(work, cluster, unparsed, unencoded), cluster)
     if DatasetIndex.place(work.cache, work.key) in missing:
-        write_index(work, split_rule(work.jobs, work.data, cluster), cluster)
+        write_index(work, cluster)

@@ -1,0 +1,81 @@
+"""A shard's thumbnails file: by each image's key, what `duplicates.py` compares it by.
+
+It depends on the images alone, so that every encoder and model gets the same splits. It takes
+1.5 kB an image, of which indexing reads 24 bytes, and the rest only for likely copies.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from raycap.data.cache.files import BLOCK_ROWS, open_parquet
+from raycap.data.duplicates import HASH, THUMBNAIL_BYTES, VERSION, hashes_of, thumbnail
+from raycap.data.samples import BadSample, Sample
+from raycap.data.shards import Shard, read_shard
+from raycap.errors import RaycapError
+from raycap.storage import Location
+
+T = TypeVar("T")
+
+_SCHEMA = pa.schema(
+    {"key": pa.string(), "hash": pa.binary(HASH.itemsize), "thumbnail": pa.binary(THUMBNAIL_BYTES)}
+)
+
+
+def thumbnails_file(cache: Location, features: Location) -> Location:
+    """Where the thumbnails are of the shard that has this features file."""
+    return cache / "thumbnails" / f"v{VERSION}" / features.name
+
+
+def with_thumbnail(decode: Callable[[bytes], T], content: bytes) -> tuple[T, bytes]:
+    """For whatever decodes a shard anyway, which saves reading it again."""
+    return decode(content), thumbnail(content)
+
+
+def write_thumbnails(target: Location, thumbnails: Mapping[str, bytes]) -> None:
+    values = list(thumbnails.values())
+    hashes = [one.tobytes() for one in hashes_of(values)]
+    table = pa.table([list(thumbnails), hashes, values], schema=_SCHEMA)
+    with target.writing() as file:
+        pq.write_table(table, file, BLOCK_ROWS, use_dictionary=False, write_statistics=False)
+
+
+def read_hashes(file: Location, keys: pa.Array, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
+    """The hashes of those images, and their rows in the file. It is made if it lacks any."""
+    if not file.exists() or (found := _look_up(file, keys)) is None:
+        write_thumbnails(file, _thumbnails_of(shard))
+        found = _look_up(file, keys)
+    if found is None:
+        raise RaycapError(f"{shard.location}: has changed since it was prepared. Copy it again.")
+    return found
+
+
+def read_thumbnails(file: Location, rows: np.ndarray) -> bytes:
+    groups, group_of_row = np.unique(rows // BLOCK_ROWS, return_inverse=True)
+    table = open_parquet(file, file.open()).read_row_groups(
+        groups.tolist(), ["thumbnail"], use_threads=False
+    )
+    return b"".join(table[0].take(group_of_row * BLOCK_ROWS + rows % BLOCK_ROWS).to_pylist())
+
+
+def _look_up(file: Location, keys: pa.Array) -> tuple[np.ndarray, np.ndarray] | None:
+    table = open_parquet(file, file.open()).read(["key", "hash"], use_threads=False)
+    rows = pc.index_in(keys, table["key"])
+    if rows.null_count:
+        return None
+    hashes = np.frombuffer(b"".join(table["hash"].to_pylist()), HASH)
+    return hashes[rows.to_numpy()], rows.to_numpy()
+
+
+def _thumbnails_of(shard: Shard) -> dict[str, bytes]:
+    found = {}
+    for item in read_shard(shard):
+        if isinstance(item, Sample):
+            with contextlib.suppress(BadSample):  # Which encoding has reported.
+                found[item.key] = thumbnail(item.image)
+    return found
