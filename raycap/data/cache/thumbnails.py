@@ -32,9 +32,9 @@ def thumbnails_file(cache: Location, features: Location) -> Location:
     return cache / "thumbnails" / f"v{VERSION}" / features.name
 
 
-def with_thumbnail(decode: Callable[[bytes], T], content: bytes) -> tuple[T, bytes]:
+def with_thumbnail(decode: Callable[[bytes], T], content: bytes, wanted: bool) -> tuple[T, bytes]:
     """For whatever decodes a shard anyway, which saves reading it again."""
-    return decode(content), thumbnail(content)
+    return decode(content), thumbnail(content) if wanted else b""
 
 
 def write_thumbnails(target: Location, thumbnails: Mapping[str, bytes]) -> None:
