@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from raycap.data.samples import NO_WORDS, Problem, is_rejection
+from raycap.data.samples import NO_WORDS, Ambiguity, Problem, is_rejection
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
@@ -53,12 +53,21 @@ class ReadStats:
         )
 
     def check_limit(self, data: object, problems: list[Problem], limit: float | None) -> None:
+        refuse_ambiguity(problems, limit)
         if excess := self.limit_error(problems, limit):
             # Problems come in the order of the reading steps, so the first few are of one kind.
             problems = list(filter(is_rejection, problems))
             spread = problems[:: max(math.ceil(len(problems) / 3), 1)]
             examples = "".join(f"\n  {problem.where}: {problem.cause}" for problem in spread)
             raise TooManyRejects(f"{data}: {excess}{examples}", problems)
+
+
+def refuse_ambiguity(problems: list[Problem], limit: float | None, start: str = "") -> None:
+    """Stop if a sample needs a flag, unless the user has set a `limit` for what is left out."""
+    unclear = [problem for problem in problems if isinstance(problem, Ambiguity)]
+    if unclear and limit is None:
+        more = f" At least {len(unclear):,} need a flag." if len(unclear) > 1 else ""
+        raise RaycapError(f"{start}{unclear[0].where}: {unclear[0].cause}.{more}")
 
 
 class TooManyRejects(RaycapError):

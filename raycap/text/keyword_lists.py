@@ -65,6 +65,7 @@ def _joins_adjectives(
     words: list[str], start: int, end: int, commas: list[int], separators: set[int]
 ) -> bool:
     """Whether the phrase is like that in "a man with long, dark, curly hair"."""
-    is_in_sentence = words[start] in DETERMINERS or (start > 0 and start not in separators)
+    edges = {0, *separators, len(words)}
+    is_in_sentence = words[start] in DETERMINERS or not {start, end} <= edges
     has_adjectives = all(is_mostly_attribute(words[at - 1]) for at in commas)
     return is_in_sentence and has_adjectives and end - commas[-1] > 1

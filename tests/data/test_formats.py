@@ -100,7 +100,7 @@ def test_unreadable_folders_are_explained(tmp_path, files, message):
 
 
 def test_tars_in_the_folder_do_not_hide_its_caption_file(tmp_path):
-    write_tar(write_table(tmp_path, 4) / "old/0.tar", plain_samples("a")[:1])
+    write_tar(write_table(tmp_path, 4) / "old/0.tar", [next(plain_samples("a"))])
     assert len(entries(tmp_path)[0]) == 4
 
 

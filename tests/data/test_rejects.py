@@ -3,7 +3,7 @@ import json
 import pytest
 
 from raycap.data.rejects import ReadStats, save_rejects_to
-from raycap.data.samples import NO_WORDS, Problem
+from raycap.data.samples import NO_WORDS, Ambiguous, Problem
 from raycap.data.shards.shard_set import drop_damaged_shards, find_shards
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -28,6 +28,13 @@ def test_the_limit_and_its_grace(used, rejected, limit, stops):
     problems = [BAD] * rejected + [Problem("0.tar: 8", NO_WORDS)] * 9
     stats = ReadStats.of_shards(used, problems)
     assert (stats.read, bool(stats.limit_error(problems, limit))) == (used + rejected, stops)
+
+
+def test_a_sample_that_needs_a_flag_stops_unless_a_limit_is_set():
+    problems = [Ambiguous("Choose with --flag").at("row 3")]
+    ReadStats.of_shards(999, problems).check_limit("data", problems, 0.01)
+    with pytest.raises(RaycapError, match="row 3: Choose with --flag"):
+        ReadStats.of_shards(999, problems).check_limit("data", problems, None)
 
 
 def test_a_stop_gives_examples_from_all_through_the_rejects():

@@ -33,6 +33,7 @@ def test_no_phrase_joins_two_keywords(caption):
         ("A big, brown dog runs", (0, 4)),
         ("a large, brown, furry dog", (0, 5)),
         ("a man with long, dark, curly hair", (3, 7)),
+        ("Blue, white, and green bus at a stop", (0, 5)),
         ("Two young, white males are outside", (0, 4)),
     ],
 )

@@ -19,7 +19,8 @@ from raycap.data.readers.sidecars import read_text_files
 from raycap.data.readers.streaming import image_digest, with_embedded
 from raycap.data.readers.table import CaptionTable
 from raycap.data.readers.values import column_key
-from raycap.data.samples import DRAFT, Ambiguity, Record, Sample, with_words
+from raycap.data.rejects import refuse_ambiguity
+from raycap.data.samples import DRAFT, Record, Sample, with_words
 from raycap.data.shards.shard_set import (
     ENDINGS,
     ShardSet,
@@ -104,11 +105,8 @@ def _shards_or_loose_images(
 
 def _settled(table: CaptionTable, listing: Listing, config: DataConfig) -> CaptionTable:
     """Stop if a row needs a flag, and otherwise tell of what was cleaned."""
-    unclear = [problem for problem in table.problems if isinstance(problem, Ambiguity)]
-    if unclear and config.max_rejected is None:
-        more = f" It is the first of {len(unclear):,}." if len(unclear) > 1 else ""
-        start = "" if table.records else f"{table.file}: has no usable row. "
-        raise RaycapError(f"{start}{unclear[0].where}: {unclear[0].cause}.{more}")
+    start = "" if table.records else f"{table.file}: has no usable row. "
+    refuse_ambiguity(table.problems, config.max_rejected, start)
     if listing.missing or table.file == listing.root:  # One table's rows count a closed folder.
         table.warnings += listing.check_complete(config.max_rejected)
     table.warnings += table.cleaner.summary()

@@ -12,8 +12,8 @@ from typing import Any
 
 from raycap.config import DataConfig
 from raycap.data.listing import Listing, list_files
-from raycap.data.rejects import ReadStats
-from raycap.data.samples import Ambiguity, Problem, Sample, is_rejection
+from raycap.data.rejects import ReadStats, refuse_ambiguity
+from raycap.data.samples import Problem, Sample, is_rejection
 from raycap.data.shards.shard import Shard, read_shard
 from raycap.data.shards.split_files import read_split_files, refuse_unread_splits
 from raycap.data.shards.tars import DamagedShard, is_tar
@@ -130,10 +130,12 @@ def check_first_samples(found: ShardSet, listing: Listing, config: DataConfig) -
     items = [item for head in heads for item in head]
     samples = [item for item in items if isinstance(item, Sample)]
     problems = [item for item in items if isinstance(item, Problem) and is_rejection(item)]
-    stops = [one for one in problems if isinstance(one, Ambiguity)] if samples else problems
-    if stops and config.clean and config.max_rejected is None:
-        stop = max(stops, key=lambda one: ("--" in one.cause, isinstance(one, Ambiguity)))
-        raise RaycapError(f"{stop.where}: {stop.cause}.")
+    if config.clean:
+        refuse_ambiguity(problems, config.max_rejected)
+    if problems and not samples and config.max_rejected is None:
+        # A text without its image is less to the point than an image without its text.
+        first = max(problems, key=lambda problem: "--" in problem.cause)
+        raise RaycapError(f"{first.where}: {first.cause}. None of the first samples is usable.")
     has_splits = any(x.split for x in found.shards) or any(x.entry.split for x in samples)
     if config.split_files and listing.is_folder and not has_splits:
         refuse_unread_splits(listing)
