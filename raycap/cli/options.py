@@ -77,7 +77,10 @@ class DataOptions:
         """By dotted name: what `--set` gives, the flags above, and a command's further flags."""
         from raycap.recipes import parse_overrides
 
-        flags = {f"data.{k}": value for k, value in (vars(self) | data_settings).items() if value}
+        given = vars(self) | data_settings
+        flags = {f"data.{name}": value for name, value in given.items() if value}
+        if self.split_column == "":  # It means that no column is to be inferred.
+            flags["data.split_column"] = ""
         flags.pop("data.set", None)
         return parse_overrides(self.set or []) | flags
 

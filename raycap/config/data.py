@@ -55,15 +55,16 @@ class DataConfig(Section):
     """The columns or paths that hold captions; for shards and text files, JSON fields, file
     extensions or a folder. Also `--caption-column`."""
     split_column: str | None = None
-    """The column or JSON field that holds the split. Null: `split`. Also `--split-column`."""
+    """The column or JSON field that holds the split. Null: `split`, or else a column whose values
+    are splits. Empty: only `split`. Also `--split-column`."""
     split_folders: bool = True
     """If the data states no splits, take them from [folders](data.md#splits) such as `train2017`
     and `val2017`"""
     split_files: bool = True
     """Take the splits of shards from a [file beside them](data.md#splits), such as `split.yaml`"""
     clean: bool = True
-    """[Clean the texts](data.md#cleaning). False: take them as they stand, even where a sample has
-    texts that disagree."""
+    """[Clean the texts](data.md#cleaning). False: take them as they stand, and take the first
+    of several possible captions instead of stopping."""
     mix_levels: bool = False
     """If only some images have the text that `model.level` names, use the [other
     kind](data.md#sentences-paragraphs-and-tags) for the rest instead of stopping"""

@@ -35,6 +35,7 @@ class Columns:
     split: str | None
     group: str | None
     cleaner: Cleaner
+    seeks_split: bool  # In a column such as `subset`, if there is none called `split`.
 
     @classmethod
     def among(cls, present: Collection[str], config: DataConfig) -> Self:
@@ -57,7 +58,8 @@ class Columns:
         split = config.split_column or first("split")
         cleaner = Cleaner(config.clean, config.clean and config.skip_flagged)
         key = first("key", "file_name", "path")
-        return cls(key, image, list(captions), split, config.group, cleaner)
+        seeks_split = config.clean and config.split_column is None
+        return cls(key, image, list(captions), split, config.group, cleaner, seeks_split)
 
     def name_of(self, row: dict[str, Any]) -> str | None:
         key = _plain(row[self.key]) if self.key else None
@@ -71,7 +73,7 @@ class Columns:
         if self.cleaner.is_flagged(cells):
             return None
         image = _image_file(image_of(row[self.image]))
-        split = split_in(cells, self.split, search=self.cleaner.repairs)
+        split = split_in(cells, self.split, self.seeks_split)
         # Copies of an image in two splits or groups stay two images, as in a caption file.
         place = f"{split} {self.group and cells[self.group]}".encode()
         name = self.name_of(row) or hashlib.sha256(place + image).hexdigest()[:16]

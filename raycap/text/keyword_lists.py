@@ -37,7 +37,7 @@ def cut_between_keywords(
             if token in _BARS:  # As a word, it stands alone.
                 bars.add(len(words))
     listing = _list_commas(words, commas | bars)
-    pieces = []
+    pieces: list[tuple[int, int]] = []
     for start, end in phrases:
         inside = [at for at in range(start + 1, end) if at in listing or at in bars]
         if inside and _joins_adjectives(words, start, end, inside, commas | bars):

@@ -44,12 +44,14 @@ HUB = as_parquet([{"image": {"bytes": image_bytes(), "path": None}, "text": "wor
         ({"more/c.csv": csv({"3.jpg": "A hen."}), "more/3.jpg": None}, "c.csv as DATA, with --im"),
         ({"data/train-00000-of-00001.parquet": HUB}, r"00001\.parquet as DATA"),
         (sidecars(OTHER), "--format txt"),
+        ({"captions.csv": "image,en,de\n1.jpg,A wet dog runs,Ein nasser Hund rennt"}, "could both"),
     ],
 )
 def test_other_captions_stop_with_the_choice(tmp_path, more, advice):
     with pytest.raises(RaycapError, match=advice):
         read(tmp_path, PHOTOS | {"a.jsonl": lines(TEXTS)} | more)
     assert captions(read(tmp_path, {}, "a.jsonl")) == EXPECTED
+    assert captions(read(tmp_path, {}, clean=False)) == EXPECTED, "as a stored run reads it"
 
 
 def test_a_large_json_file_is_judged_by_its_beginning(tmp_path, monkeypatch):

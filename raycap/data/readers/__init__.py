@@ -98,7 +98,7 @@ def _shards_or_loose_images(
         return found
     items = first_items(found.shards[0])
     packed = [item.entry for item in items if isinstance(item, Sample)]
-    if rivals.adds_captions(packed, loose):
+    if config.clean and rivals.adds_captions(packed, loose):
         raise rivals.two_sources(listing.root, source, rivals.SHARDS)
     return found if packed and not table else _settled(loose, listing, config)
 

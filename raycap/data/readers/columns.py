@@ -74,6 +74,10 @@ _REFERENCE = re.compile(
 )
 
 
+class NoCaptionColumn(UnclearColumns):
+    """A table names images, and may only list their sizes or credits."""
+
+
 class RivalColumns(UnclearColumns):
     """Two columns could both hold the captions."""
 
@@ -271,7 +275,7 @@ class _Chooser:
             cause = f"'{found[0]}' and '{found[1]}' could both hold the captions"
             raise RivalColumns(self._message(cause, "caption"))
         if not found:
-            raise UnclearColumns(self._message("no column clearly holds captions", "caption"))
+            raise NoCaptionColumn(self._message("no column clearly holds captions", "caption"))
         return found[0]
 
     def refuse_twins(self, used: list[str]) -> None:

@@ -10,6 +10,7 @@ from raycap.config import DataConfig
 from raycap.data.image_names import loose_id
 from raycap.data.listing import Listing
 from raycap.data.readers import pairing, published, rivals, sidecars
+from raycap.data.readers.columns import NoCaptionColumn
 from raycap.data.readers.image_files import ImageFiles, is_zip
 from raycap.data.readers.records import read_file, restore_image_names
 from raycap.data.readers.table import (
@@ -211,6 +212,8 @@ class _CaptionFinder:
         for file, error in self._damaged().items():
             if file in siblings or re.search("caption|dataset|token", file.name.lower()):
                 raise error
+        for file in siblings:
+            self._refuse_if_unclear(file)
         tables += self._other_splits(tables)
         table = merge_tables(tables, self.listing)
         table.warnings += [
@@ -241,6 +244,8 @@ class _CaptionFinder:
     def _refuse_other_tables(
         self, table: CaptionTable, source: tuple[str, str], read: set[Location]
     ) -> None:
+        if not self.config.clean:
+            return
         # Check only one of the files whose names differ only in their numbers.
         unread = (file for file in self.files[::-1] if file not in read)
         kinds = {re.sub(r"\d+", "", file.uri): file for file in unread}
@@ -248,6 +253,16 @@ class _CaptionFinder:
             if self._adds_captions(file, table):
                 root = self.listing.root
                 raise rivals.two_sources(root, source, rivals.as_source(file, root))
+            if table.file == self.listing.root or _CAPTION_NAME.search(file.name):
+                self._refuse_if_unclear(file)
+
+    def _refuse_if_unclear(self, file: Location) -> None:
+        """Stop if the file does hold captions, and only a flag can say where."""
+        error = self.results.get(file)
+        has_flag = self.config.caption_column or self.config.image_column
+        is_unclear = isinstance(error, UnclearColumns) and not isinstance(error, NoCaptionColumn)
+        if is_unclear and self.config.clean and not has_flag:
+            raise RaycapError(f"{error} Or give another file as DATA, or add --format txt.")
 
     def _adds_captions(self, file: Location, table: CaptionTable) -> bool:
         is_large = file not in self.results and (file.info().size or 0) > _MAX_PROBE_BYTES
@@ -268,7 +283,8 @@ class _CaptionFinder:
         return rivals.adds_captions(entries, table)
 
     def _refuse_text_files(self, table: CaptionTable, source: tuple[str, str]) -> None:
-        if len(self.paired) < 2 or self.config.format or self.config.caption_column:
+        is_settled = self.config.format or self.config.caption_column or not self.config.clean
+        if len(self.paired) < 2 or is_settled:
             return
         paired = ((image, files) for image, files in self.pairs.items() if files.keys() - {"json"})
         beside = self._texts_beside(dict(itertools.islice(paired, rivals.COMPARED_IMAGES)))

@@ -37,7 +37,7 @@ def read_text_files(
     link_guard = LinkGuard.around(listing.root, apart or list(pairs), config.follow_links)
     loaded = _read_each(pairs, lambda image: _load(pairs[image], link_guard), "read captions")
     to_utf8 = _transcoder(list(loaded.values()), listing.root, config.encoding)
-    sharers = _sharers(pairs)
+    sharers = _sharers(pairs) if config.clean or config.image_column else {}
     for image in pairs:
         with table.row(where := str(image)):
             if image in sharers and not _is_chosen(image, sharers[image], config):
@@ -52,7 +52,9 @@ def read_text_files(
                 entry.file_name = name
                 entry.captions = [text.strip() for text in entry.captions]
                 column = config.split_column or "split"
-                stated = split_in(entry.fields, column, config.clean and not config.split_column)
+                stated = split_in(
+                    entry.fields, column, config.clean and config.split_column is None
+                )
                 entry.fields.pop(column, None)
                 entry.split = splits.get(image) or stated
                 table.add(entry, where)

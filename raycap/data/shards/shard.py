@@ -48,7 +48,7 @@ class Shard:
         if self.drafts:
             return fingerprint(self.images_key, self.drafts.key)
         reading = (self.caption_fields, self.split_field, self.prefix)
-        unusual = [] if reading == ((), "split", "") else [reading]
+        unusual: list[tuple] = [] if reading == ((), "split", "") else [reading]
         if self.sha256:
             return fingerprint(self.sha256, self.split, *unusual)
         if self.clean or self.image_member or self.excluded:
@@ -152,7 +152,7 @@ def _name(image: Member, shard: Shard) -> str:
 
 def _sample(image: Member, entry: Entry, shard: Shard) -> Sample:
     search = shard.clean and shard.split_field == "split"
-    entry.split = shard.split or split_in(entry.fields, shard.split_field, search)
+    entry.split = shard.split or split_in(entry.fields, shard.split_field or "split", search)
     entry.fields.pop("split", None)
     extent = None if image.offset is None else (image.offset, len(image.content))
     return Sample(image.name.rpartition(".")[0], entry, image.content, extent)

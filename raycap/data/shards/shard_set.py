@@ -144,7 +144,7 @@ def check_first_samples(found: ShardSet, listing: Listing, config: DataConfig) -
 def _apply_config(found: ShardSet, config: DataConfig) -> ShardSet:
     reading: dict[str, Any] = {
         "caption_fields": tuple(config.caption_column or ()),
-        "split_field": config.split_column or "split",
+        "split_field": "split" if config.split_column is None else config.split_column,
         "image_member": config.image_column,
         "clean": config.clean,
         "skip_flagged": config.clean and config.skip_flagged,
