@@ -1,6 +1,8 @@
 """After each epoch, the workers share out the validation images, and each scores the whole set."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
 from statistics import fmean
 
 import numpy as np
@@ -13,6 +15,7 @@ from raycap.data.loader import Batch, PixelLoader
 from raycap.metrics.scorer import ValidationScorer
 from raycap.models.base import CaptionModel
 from raycap.models.devices import autocast, to_device
+from raycap.models.out_of_memory import in_parts_that_fit
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.text.tokens import ends_badly
 from raycap.training import distributed as dist
@@ -50,7 +53,8 @@ def validate(
     losses: list[tuple[torch.Tensor, int]] = []
     for samples in shares:
         settings, references = model.for_validation(decode.updated(plain=True), samples.captions)
-        captions = model.generate_best(samples.features, settings)
+        search = partial(model.generate_best, settings=settings)
+        captions = chain.from_iterable(in_parts_that_fit(search, samples.features))
         for caption, texts in zip(captions, references, strict=True):
             parts = caption.parts
             results.append((parts.words(), [x.parts for x in texts], ends_badly(parts.text())))

@@ -8,7 +8,7 @@ Without each, the benchmarks take this much longer on one core of an AMD EPYC:
     in_pieces           4% in `beam_search`, and 10% in a training step of the default model
     _CrossEntropy      13% in `train_step`
 
-A GPU uses the table too, and otherwise torch's own operations.
+A GPU uses the table too, and otherwise torch's own operations, with `packed_lstm` for nn.LSTM.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from torch.nn import functional as F
 
 _CACHED_NUMBERS = 1 << 20  # As many as stay in a CPU's cache.
 _BLOCK_WORDS = 1024
+_NARROW = 64  # MKL takes up to four times as long over a product with so few columns.
 
 
 def _is_plain_cpu(x: Tensor) -> bool:
@@ -129,11 +130,12 @@ class OutputLayer(nn.Linear):
 
 def _linear_in_blocks(readout: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """F.linear. MKL's product slows down when the rows of its result are long."""
-    logits = readout.new_empty(*readout.shape[:-1], len(weight))
+    rows = readout.flatten(0, -2)
+    logits = rows.new_empty(len(rows), len(weight))
     for start in range(0, len(weight), _BLOCK_WORDS):
         words = slice(start, start + _BLOCK_WORDS)
-        logits[..., words] = F.linear(readout, weight[words], bias[words])
-    return logits
+        torch.addmm(bias[words], rows, weight[words].T, out=logits[:, words])
+    return logits.unflatten(0, readout.shape[:-1])
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -158,4 +160,6 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         readout, weight, error = ctx.saved_tensors
         by_readout = (error @ weight) * scale[:, None]
-        return by_readout, error.T @ (readout * scale[:, None]), scale @ error, None, None
+        scaled = readout * scale[:, None]
+        by_weight = (scaled.T @ error).T if weight.shape[1] < _NARROW else error.T @ scaled
+        return by_readout, by_weight, scale @ error, None, None

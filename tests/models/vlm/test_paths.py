@@ -1,6 +1,8 @@
 """Both paths against the model's own `forward` and `generate`, as an exported model runs them."""
 
+import gc
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -170,6 +172,20 @@ def test_checkpointing_and_bfloat16_give_nearly_the_same_gradients():
     torch.testing.assert_close(gradients(gradient_checkpointing=True), expected)
     large = gradients(gradient_checkpointing=True, dtype="bfloat16")
     assert large.dtype == torch.float32 and torch.cosine_similarity(large, expected, 0) > 0.98
+
+
+@pytest.mark.parametrize("name", ["qwen", "blip"])
+def test_a_dropped_model_frees_its_base_weights_at_once(name):
+    encoder, model = build(name)
+    model(*batch_of(model, encoded(encoder)[:1], CAPTIONS[:1]))
+    weights = weakref.ref(model.decoder.get_input_embeddings().weight)
+    gc.collect()  # Loading leaves cycles of transformers' own.
+    gc.disable()
+    try:
+        del model
+        assert weights() is None
+    finally:
+        gc.enable()
 
 
 def test_a_caption_that_looks_like_a_special_token_is_text():
