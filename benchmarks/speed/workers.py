@@ -85,6 +85,6 @@ class Worker:
 
 
 def together(workers: list[ray.actor.ActorHandle]) -> Speed:
-    """Two workers under DDP."""
+    """Two workers that train one model."""
     meeting = uuid.uuid4().hex
     return ray.get([one.train.remote(meeting, n) for n, one in enumerate(workers)])[0]

@@ -55,8 +55,10 @@ def _work(run: RunFolder, plan: TrainingPlan, numbers: range, pool: Pool, post: 
         with plan.cache.held():
             loop.train(plan, numbers, device, ray_feed(parallelism.readers(pool)), callback)
     except torch.OutOfMemoryError as error:
-        hint = "Add workers, or lower train.batch_size under a new --name."
-        raise RaycapError(f"Training ran out of GPU memory. {hint}") from error
+        raise RaycapError(
+            "Training ran out of GPU memory, even with one image at a time. Choose a smaller "
+            "model, or a GPU with more memory."
+        ) from error
     callback.close()
 
 
