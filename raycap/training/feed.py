@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import pyarrow as pa
 import torch
@@ -61,10 +60,6 @@ def phase_batches(
     batches = (batch for table in read_ahead(tables()) for batch in reader.batches(table, collator))
     steps = BatchLayout(plan.data.size("train"), batch_size).steps
     return (itertools.islice(batches, steps - first) for first in first_steps.values())
-
-
-def epoch_batches(*arguments: Any) -> Iterator[Batch]:
-    return next(phase_batches(*arguments))
 
 
 def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[tuple[Batch, Tensor]]:
