@@ -106,9 +106,9 @@ class TableReader:
             reader = ShardReader(files, self.cache)
             for block, rows, places in selections:
                 arrays = _BlockArrays(block, reader)
-                self._fill(inputs, places, arrays, rows)
                 for name, tokenizer in self.tokenizers.items():
                     columns[name].append(arrays.get(tokenizer.key, tokenizer))
+                self._fill(inputs, places, arrays, rows)
                 order[places] = count + rows
                 count += block.count
         offsets = pa.py_buffer(edges * self.image_bytes)
@@ -132,7 +132,7 @@ class TableReader:
             return
         features = arrays.reader.read_features(arrays.block.number)
         stored = features.reshape(len(features), -1).view(np.uint8)
-        rows = arrays.get("positions", arrays.positions).to_numpy()[rows]
+        rows = arrays.block.rows[rows]
         length = max(_COPY_BYTES // self.image_bytes, 1)
         for start in range(0, len(rows), length):
             inputs[places[start : start + length]] = stored[rows[start : start + length]]
@@ -166,16 +166,11 @@ class _BlockArrays:
 
     def get(self, name: str, make: Callable[[list[CachedSample]], pa.Array]) -> pa.Array:
         block = self.block
-        key = f"{block.files} {block.number} {block.split} {block.count} {name}"
+        key = f"{block.files.captions} {block.files.features} {block.number} {name}"
+        key += f" {block.split} {block.count} {block.letters}"
         stored = self.reader.cache.get(key, lambda: _serialized(make(self._samples)))
         # Copied, since a task may have more blocks than a process may have open files.
         return pa.ipc.open_stream(bytes(stored)).read_next_batch().column(0)
-
-    def positions(self, samples: list[CachedSample]) -> pa.Array:
-        """Where the images lie in their row group, which may hold other splits too."""
-        keys = self.reader.keys(self.block.number).to_pylist()
-        position = {key: n for n, key in enumerate(keys)}
-        return pa.array([position[sample.key] for sample in samples], pa.int32())
 
     @functools.cached_property
     def _samples(self) -> list[CachedSample]:
