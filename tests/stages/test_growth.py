@@ -141,6 +141,11 @@ def test_splits_that_are_too_large_stop_a_run_before_any_work(tmp_path, prepare)
     assert "leaves none to train on" in prepare.messages
 
 
+def test_a_storage_inside_the_data_is_no_part_of_it(tmp_path, prepare):
+    prepare("run", write_photos(tmp_path, 10))
+    assert not prepare("run", tmp_path)[1]
+
+
 def test_a_rejected_image_is_named_again_and_used_once_it_is_mended(tmp_path, prepare):
     data = write_photos(tmp_path / "data", 20)
     (data / "4.png").write_text("junk")

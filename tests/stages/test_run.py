@@ -167,7 +167,7 @@ def test_the_caption_command_goes_on_past_a_bad_image(finished, scenes, tmp_path
 
 
 def test_the_caption_command_reads_shards(finished, cli, no_ray):
-    shards = Path(finished.path).parent / "cache/shards/*/test/*.tar"
+    shards = Path(finished.path).parent / "cache/shards/*.tar"
     lines = cli("caption", finished.path, shards)[1].splitlines()
     expected = {f"{r['image_id']}\t{r['caption']}" for r in load(finished, "captions-test.json")}
     assert expected <= set(lines)
@@ -234,6 +234,15 @@ def test_evaluating_other_data_scores_every_image_and_leaves_the_run(finished, t
     )
     assert status == 0 and json.loads(printed)["images"] == 7
     assert modified(finished.path, "*.json") == before
+
+
+def test_evaluating_other_data_has_the_usual_limit_on_rejects(finished, tmp_path, cli):
+    bad = [(f"bad{n}.{kind}", b"a caption") for n in range(6) for kind in ("jpg", "txt")]
+    command = ["evaluate", finished.path, "--json", "--data"]
+    shard = write_tar(tmp_path / "0.tar", [*plain_samples("abcdefg"), *bad])
+    status, _, messages = cli(*command, shard)
+    assert status == 1 and "--set data.max_rejected=0.47" in messages
+    assert json.loads(cli(*command, shard, "--set", "data.max_rejected=0.47")[1])["images"] == 7
 
 
 def test_single_stages_again_give_the_same_results(finished, cli):

@@ -154,7 +154,7 @@ def test_a_model_as_it_is_is_scored_and_captions_shards(tuned, tmp_path, cli):
     storage = ["--storage", tmp_path, "--json"]
     _, out, _ = cli("evaluate", base, "--data", data, *storage, *prompt)
     assert json.loads(out)["samples"][0]["caption"] == expected.caption
-    [shards] = (tmp_path / "cache/shards").iterdir()
+    [shards] = tmp_path.glob("cache/shards/*.tar")
     assert cli("caption-shards", base, shards, "--out", tmp_path / "out", *prompt)[0] == 0
     assert pq.read_table(tmp_path / "out")["caption"].to_pylist() == [expected.caption]
     assert "add --data" in cli("evaluate", base)[2]
@@ -165,4 +165,4 @@ def test_a_full_disk_is_reported_before_any_work(scenes, tmp_path, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: usage)
     with pytest.raises(raycap.RaycapError, match=r"the pretrained model needs .* --storage"):
         raycap.run(scenes, recipe="vlm", storage=tmp_path, settings=settings())
-    assert not (tmp_path / "cache").exists()
+    assert not any(file.stat().st_size for file in tmp_path.glob("cache/**/*") if file.is_file())
