@@ -16,6 +16,7 @@ from raycap.data.cache.files import (
     write_cosines,
     write_features,
 )
+from raycap.data.cache.thumbnails import with_thumbnail, write_thumbnails
 from raycap.data.samples import (
     BadSample,
     Problem,
@@ -47,6 +48,7 @@ class ShardJob:
     shard: Shard
     files: ShardFiles
     labels: Location | None = None  # A teacher's parses of the shard's first captions.
+    thumbnails: Location | None = None  # For finding copies. Indexing makes those that are missing.
 
 
 def run_jobs(
@@ -131,19 +133,25 @@ class EncodeImages:
     def __call__(self, job: ShardJob) -> ShardJob:
         if not job.files.features.exists():
             problems: list[Problem] = []
-            rows = self._encode(job.shard, problems)
+            rows = self._encode(job, problems)
             write_features(job.files.features, rows, self.shape, problems)
         return job
 
-    def _encode(self, shard: Shard, problems: list[Problem]) -> Iterator[tuple[str, np.ndarray]]:
+    def _encode(self, job: ShardJob, problems: list[Problem]) -> Iterator[tuple[str, np.ndarray]]:
         """The features of the usable images, by their keys. The others are added to `problems`."""
-        files = ((sample.key, sample.image) for sample in _samples(shard))
-        for batch in self.decoders.batches(self.encoder.transform, files, self.batch_size):
+        target = job.thumbnails if job.thumbnails and not job.thumbnails.exists() else None
+        decode = partial(with_thumbnail, self.encoder.transform, wanted=bool(target))
+        files = ((sample.key, sample.image) for sample in _samples(job.shard))
+        thumbnails = {}
+        for batch in self.decoders.batches(decode, files, self.batch_size):
             problems += [Problem(key, str(x)) for key, x in batch if isinstance(x, BadSample)]
-            if pixels := {key: x for key, x in batch if not isinstance(x, BadSample)}:
+            if usable := {key: x for key, x in batch if not isinstance(x, BadSample)}:
+                thumbnails.update((key, small) for key, (_, small) in usable.items())
                 with self.device_in_use:
-                    features = self.encoder.encode(list(pixels.values()))
-                yield from zip(pixels, features, strict=True)
+                    features = self.encoder.encode([pixels for pixels, _ in usable.values()])
+                yield from zip(usable, features, strict=True)
+        if target:
+            write_thumbnails(target, thumbnails)
 
 
 class ScoreCaptions:

@@ -6,6 +6,7 @@ from raycap.config import DataConfig, ModelConfig, TextConfig
 from raycap.data import cleaning, duplicates
 from raycap.data.cache import ShardFiles, index
 from raycap.data.cache import files as cached
+from raycap.data.cache.thumbnails import thumbnails_file
 from raycap.data.images import PIXELS_VERSION
 from raycap.data.shards import Shard
 from raycap.runs import RunFolder
@@ -62,7 +63,8 @@ def plan_prepare(
         ShardFiles(captions / f"{name}.parquet", features / f"{of_images}.parquet")
         for name, of_images in zip(names, images, strict=True)
     ]
-    jobs = list(map(ShardJob, shards, files, map(labels.get, shards)))
+    thumbnails = [None if legacy else thumbnails_file(cache, one.features) for one in files]
+    jobs = list(map(ShardJob, shards, files, map(labels.get, shards), thumbnails))
     splitting = data.model_dump(include={"val", "test", "group"})
     key = fingerprint(index.FORMAT_VERSION, names, captions.name, features.name, splitting)
     if not legacy:
