@@ -17,9 +17,12 @@ from raycap.data.splits import make_rule
 from raycap.errors import RaycapError
 from raycap.recipes import load_config
 from raycap.runs import RunFolder
+from raycap.runtime import Cluster
 from raycap.stages.dry_run import describe_run
+from raycap.stages.pipeline import run_stages
 from raycap.stages.prepare.shard_store import ShardStore
 from raycap.stages.prepare.sources import gather_shards, open_sources
+from raycap.stages.settings import settings_for
 from raycap.storage import Location
 from tests.datasets import TINY_RUN, noise_bytes, plain_samples, write_files, write_table, write_tar
 from tests.stages.test_shared_cache import InProcess
@@ -187,6 +190,16 @@ def test_captioned_shards_are_read_in_place_without_the_least_confident(tmp_path
     assert same == [False, False, True]
 
 
+def test_a_file_of_drafts_may_be_corrected_in_an_editor(tmp_path, captioned):
+    captioned("jsonl")
+    [file] = tmp_path.glob("drafts/0-*")
+    first, _, *others = file.read_text().splitlines()
+    first = first.replace("Draft 0", "Un café").replace("0.0", "null")
+    file.write_bytes("\r\n".join([first, *others, "", ""]).encode("utf-8-sig"))
+    kept = kept_in(drafts_of(tmp_path))
+    assert kept[0][0] == ["Un café"] and sorted(kept) == [0, *range(7, 30)]
+
+
 def test_drafts_never_go_to_the_images_of_another_shard(tmp_path, captioned):
     captioned()
     write_tar(tmp_path / "new/1.tar", [(f"{n}.png", noise_bytes(n + 50)) for n in range(10, 20)])
@@ -219,3 +232,14 @@ def test_the_threshold_keeps_the_share_and_seldom_moves_as_drafts_are_added():
     thresholds = [least_confidence(confidences[:size], 0.8) for size in sizes]
     assert abs((confidences[: sizes[-1]] >= thresholds[-1]).mean() - 0.8) <= 0.005
     assert len(set(thresholds)) <= 3
+
+
+def test_a_run_trains_on_the_confident_drafts_and_stores_no_image(tmp_path, captioned, monkeypatch):
+    for name in ("start", "require_shared", "map", "tasks", "actors"):
+        monkeypatch.setattr(Cluster, name, getattr(InProcess, name))
+    captioned()
+    run = RunFolder(Location.of(tmp_path / "runs/run"))
+    settings = settings_for(run, "default", TINY_RUN | {"data.drafts": str(tmp_path / "drafts")})
+    run_stages(str(STORED / "shards"), settings, run, "prepare")
+    assert [run.load_index().size(split) for split in ("train", "val", "test")] == [48, 21, 3]
+    assert not list(tmp_path.glob("runs/**/*.tar")) and len(run.intact_shards()) == 6

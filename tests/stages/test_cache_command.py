@@ -16,8 +16,9 @@ from tests.test_stored_86151c2 import STORED
 
 
 def files_in(storage):
+    """Without their endings: a shard keeps its small files of word counts, of whichever run."""
     found = (file.relative_to(storage) for file in stamps(storage / "cache"))
-    return {str(file) for file in found if "locks" not in file.parts}
+    return {str(file).partition(".")[0] for file in found if "locks" not in file.parts}
 
 
 @pytest.fixture

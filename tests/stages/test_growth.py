@@ -12,10 +12,13 @@ from PIL import Image
 
 from raycap.config import DataConfig
 from raycap.data.shards import read_shard
+from raycap.errors import RaycapError
 from raycap.runs import RunFolder
 from raycap.runtime import Cluster
-from raycap.stages.prepare import actors, distill
+from raycap.stages.pipeline import run_stages
+from raycap.stages.prepare import actors, distill, ingest_dataset
 from raycap.stages.prepare.pieces import cut
+from raycap.stages.settings import settings_for
 from raycap.storage import Location
 from raycap.text.distill import Example
 from tests.datasets import TINY_RUN, as_flags, write_tar
@@ -226,6 +229,14 @@ def test_one_more_shard_is_parsed_by_the_chunker_that_is_there(tmp_path, prepare
     assert prepare("third", *command)[1]["captions"] == 5
 
 
+def test_a_draft_of_a_test_image_is_left_out_when_the_real_data_is_shards(tmp_path, prepare):
+    for split, seeds in {"train": range(10), "val": [10, 11], "test": [12, 13]}.items():
+        write_photo_shard(tmp_path / f"real/{split}/0.tar", seeds)
+    drafts = write_photos(tmp_path / "new", 4, seed=13) / "captions.jsonl"
+    run, _ = prepare("run", tmp_path / "real", "--set", f"data.drafts={drafts}")
+    assert [run.load_index().size(split) for split in ("train", "val", "test")] == [13, 2, 2]
+
+
 def test_datasets_keep_their_entries_and_their_images_in_any_order(tmp_path, prepare, cli):
     one, other = write_photos(tmp_path / "one", 20), write_photos(tmp_path / "other", 20, seed=50)
     shard = write_photo_shard(tmp_path / "shards/0.tar", range(100, 110))
@@ -239,3 +250,26 @@ def test_datasets_keep_their_entries_and_their_images_in_any_order(tmp_path, pre
     assert len(images) == 50
     status, printed, _ = cli("run", one, other, shard, "--dry-run", "--storage", tmp_path, *FLAGS)
     assert status == 0 and "images: 50" in printed
+
+
+def test_a_corrected_row_of_a_dataset_costs_its_shard(tmp_path, without_ray, monkeypatch):
+    """One batch in this process stands for Ray's tasks."""
+    monkeypatch.setattr(ingest_dataset, "over_batches", lambda rows, check, _: [check(rows)])
+    storage = Location.of(tmp_path)
+
+    def prepared(name, fifth="a dog"):
+        texts = [fifth if n == 5 else f"a red boat is on the water {n}" for n in range(30)]
+        rows = {"key": [*map(str, range(30))], "image": [*map(photo, range(30))], "text": texts}
+        before, run = stamps(tmp_path), RunFolder.named(storage, name)
+        settings = settings_for(run, "default", TINY_RUN | {"data.shard_size": 8})
+        run_stages(rows, settings, run, "prepare")
+        return [file for file in stamps(tmp_path) if file not in before]
+
+    assert prepared("first") and not prepared("first")
+    before = stamps(tmp_path)
+    with pytest.raises(RaycapError, match="other data"):
+        prepared("first", "a cat")
+    assert stamps(tmp_path) == before
+    written = prepared("second", "a cat")
+    assert sum(file.suffix == ".tar" for file in written) == 1
+    assert not any("features" in file.parts for file in written)

@@ -30,13 +30,11 @@ class Drafts:
         for item in items:
             if isinstance(item, Problem):
                 yield item
-            elif row := rows.pop(item.key, None):
+            elif row := rows.pop(item.key, None):  # Otherwise somebody has deleted it.
                 try:
                     yield replace(item, entry=self._entry(item.entry, row))
                 except BadSample as error:
                     yield Problem(f"{shard}: {item.key}", str(error))
-            else:
-                raise not_its_shard(self.file, shard)
         if any(map(has_caption, rows.values())):
             raise not_its_shard(self.file, shard)
 
