@@ -128,12 +128,11 @@ def _stock_lstm(ours: Any) -> nn.LSTM:
         ours.hidden_gates.weight,
         ours.word_gates.gates.bias,
     )
-    lstm = nn.LSTM(inputs.shape[1], hidden.shape[1], batch_first=True)
-    lstm.load_state_dict(
-        dict(zip(lstm.state_dict(), [inputs, hidden, bias, 0 * bias], strict=True))
-    )
+    lstm = nn.LSTM(inputs.shape[1], hidden.shape[1], batch_first=True, device=inputs.device)
+    for weights, source in zip(lstm.parameters(), [inputs, hidden, bias, 0 * bias], strict=True):
+        weights.detach().copy_(source.detach())
     lstm.get_parameter("bias_hh_l0").requires_grad_(False)
-    return lstm.to(inputs.device)
+    return lstm
 
 
 def _shifted(targets: Tensor) -> Tensor:
