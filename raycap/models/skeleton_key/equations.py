@@ -167,9 +167,10 @@ class ShowAndTellLSTM(LanguageModel):
     def unroll(self, inputs: Tensor, sizes: list[int], hidden: Tensor, cell: Tensor) -> Tensor:
         """All steps of a packed batch: each x_t [tokens, E] -> h_t [tokens, H]."""
         weights, bias = self.input_weights(), self.word_gates.gates.bias
-        if not inputs.is_cpu:  # On a CPU, nn.LSTM takes a fifth to a third longer than this loop.
+        if torch.backends.cudnn.is_acceptable(weights):
             all_weights = [weights, self.hidden_gates.weight, bias]
             return packed_lstm(inputs, sizes, (hidden, cell), all_weights)
+        # Without cuDNN, nn.LSTM loops too, and on a CPU it takes a fifth to a third longer.
         steps = []
         for gates in F.linear(inputs, weights, bias).split(sizes):
             hidden, cell = self.advance(gates, hidden[: len(gates)], cell[: len(gates)])
