@@ -12,7 +12,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet
 pinned = $(UV_INSTALL) --constraint constraints.txt $(1) \
 	|| { echo "uv failed, so pip installs instead."; $(PIP_INSTALL) --constraint constraints.txt $(1); }
 
-.PHONY: install dev demo test test-all drills s3 bench docs lint
+.PHONY: install dev demo test test-all drills s3 bench gpu-check docs lint
 
 install: .venv/installed
 
@@ -66,6 +66,10 @@ s3: $(MINIO)
 
 bench: install
 	$(BIN)/python -m benchmarks.speed
+
+# Needs no Ray and no download, so it also runs on a machine's own Python.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
 
 docs: install
 	$(BIN)/python docs/settings.py

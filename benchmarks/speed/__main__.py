@@ -15,6 +15,7 @@ from benchmarks.speed.timing import Options, Result
 # Each row is a module here with `measure(Options) -> Result`. It is imported only if it runs.
 ROWS = (
     "train_step",
+    "large_step",
     "beam_search",
     "refinement",
     "vlm_caption",
