@@ -197,7 +197,7 @@ class Resolver:
             if not (key := key_of(name)) or not (alike := self._index(known_key_of).get(key)):
                 continue
             is_loose = loosely or spelling in _UPLOADS
-            found = self._nearest(alike, beside + name.folders)
+            found = self._nearest(alike, beside, name.folders)
             if name.extension and key_of not in (_BASE, _any_case):
                 # 1.png is neither the id 1, nor the 1.jpg that may be its photo or its mask.
                 found = [x for x in found if not x.is_id]
@@ -208,20 +208,20 @@ class Resolver:
                 return Match(list(dict.fromkeys(one.image for one in best)), is_loose or is_padded)
         return Match([])
 
-    def _nearest(self, alike: list[_Known], folders: tuple[str, ...]) -> list[_Known]:
+    def _nearest(
+        self, alike: list[_Known], beside: tuple[str, ...], folders: tuple[str, ...]
+    ) -> list[_Known]:
         """Thousands of folders may have a 1.jpg, and to compare with each takes quadratic time."""
         if len(alike) <= _MAX_SCANNED:
             return alike
         if id(alike) not in self._by_folders:
-            endings = self._by_folders[id(alike)] = defaultdict(list)
+            index = self._by_folders[id(alike)] = defaultdict(list)
             for one in alike:
                 for start in range(max(len(one.name.folders), 1)):
-                    endings[one.name.folders[start:]].append(one)
-        near = (self._by_folders[id(alike)].get(folders[at:]) for at in range(len(folders)))
-        if nearest := next(filter(None, near), None):
-            return nearest
-        # Its own folder lacks it, or else any folder could be meant.
-        return [] if folders[-1:] in self._known_folders and folders[1:] else alike
+                    index[one.name.folders[start:]].append(one)
+        endings, path = self._by_folders[id(alike)], beside + folders
+        nearest = next(filter(None, (endings.get(path[at:]) for at in range(len(path)))), None)
+        return nearest or (endings.get((), []) if folders else alike)
 
     def _folders_fit(self, name: _Name, known: _Name, is_loose: bool) -> bool:
         """Whether one path ends with the other, or else the image has surely only been moved."""

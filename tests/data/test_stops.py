@@ -51,6 +51,25 @@ def test_which_values_are_splits(tmp_path, values, expected):
 
 
 @pytest.mark.parametrize(
+    ("names", "cells", "expected"),
+    [
+        ("train,test,val", ["TRUE,FALSE,FALSE", "no,yes,no", "0,0,1"], [None, "test", "val"]),
+        ("is_valid", ["False", "False", "True"], [None, None, "val"]),
+        ("is_valid", ["True", "True", "False"], [None] * 3),
+        ("bus,train", ["1,0", "0,1", "1,0"], [None] * 3),
+    ],
+)
+def test_columns_that_mark_held_out_rows(tmp_path, names, cells, expected):
+    rows = "".join(f"\n{name},words,{cell}" for name, cell in zip(PHOTOS, cells, strict=True))
+    assert split_values(tmp_path, "c.csv", f"image,text,{names}{rows}") == expected
+
+
+def test_the_second_column_of_a_token_file_need_not_be_its_captions(tmp_path):
+    table = read(tmp_path, PHOTOS | {"c.txt": "1.jpg#0\ten\tA dog runs.\n2.jpg#0\ten\tA cat sits."})
+    assert captions(table) == {"1.jpg": ["A dog runs."], "2.jpg": ["A cat sits."]}
+
+
+@pytest.mark.parametrize(
     ("rows", "cause"),
     [
         ("train,test\n2.jpg,x,test,train", "'a' and 'b' could both hold the splits"),

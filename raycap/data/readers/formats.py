@@ -72,9 +72,8 @@ def _detect_format(file: Location, text: str, options: TableOptions) -> str:
         return "jsonl"
     if json_tables.is_json(file, text):
         return "json"
-    if lines.is_token_file(text):
-        return "flickr"
-    if not delimited.has_usual_header(text, options) and lines.has_ids_and_texts(text):
+    has_ids = lines.has_ids_and_texts(text) and not delimited.has_usual_header(text, options)
+    if (has_ids or lines.is_token_file(text)) and not lines.has_several_texts(text):
         return "flickr"
     if delimited.find_header(text, options):
         return "csv"

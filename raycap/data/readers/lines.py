@@ -6,7 +6,7 @@ from collections.abc import Callable
 from raycap.data.image_names import is_image_name
 from raycap.data.readers.rows import PlacedRows, Rows, TableOptions, first_lines, numbered_lines
 from raycap.data.readers.table import MatchLevel
-from raycap.data.readers.values import mostly
+from raycap.data.readers.values import is_prose, mostly
 from raycap.data.samples import BadSample
 from raycap.storage import Location
 
@@ -33,6 +33,11 @@ _Parser = Callable[[str], re.Match[str] | None]
 
 def is_token_file(text: str) -> bool:
     return any(map(_TOKEN_LINE.match, _start(text)))
+
+
+def has_several_texts(text: str) -> bool:
+    """Whether a third column holds prose, so that the captions' column has to be chosen."""
+    return mostly(_start(text), lambda line: any(map(is_prose, line.split("\t")[2:])))
 
 
 def has_ids_and_texts(text: str) -> bool:

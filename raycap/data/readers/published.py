@@ -72,7 +72,7 @@ class _ImageSplits:
     def take(self, image: Row) -> tuple[str | None, Row]:
         """Its split, and its other fields."""
         self.cells.start(image)
-        return split_field(next(iter(self.cells.take((self.column,))), None)), self.cells.rest
+        return self.column.take(self.cells), self.cells.rest
 
 
 def _is_coco(document: Document) -> bool:

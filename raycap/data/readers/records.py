@@ -23,7 +23,6 @@ from raycap.data.samples import (
     Entry,
     caption_list,
     parse_split,
-    split_field,
     tag_list,
 )
 from raycap.storage import Location
@@ -75,8 +74,11 @@ class _RowReader:
         }
         self.split = find_split_column(rows, taken)
         table.match, table.row_numbers = self.columns.match, self.columns.row_numbers
-        if self.split not in ("split", rows.options.split_column):
-            table.warnings.append(f"The splits are those of column '{self.split}'.")
+        if inferred := {self.split.name, *self.split.marks.values()} - {
+            "split",
+            rows.options.split_column,
+        }:
+            table.warnings.append(f"The splits are those of column '{min(inferred)}'.")
 
     def add(self, row: Row, where: str) -> None:
         """Add a row, unless it is flagged. Columns that raycap does not know become `fields`."""
@@ -96,10 +98,8 @@ class _RowReader:
         for name in columns.prompts:
             for prompt in nested.select(row, nested.steps_of(name))[:1]:
                 self._refuse_question(prompt if chats.is_chat(prompt) else _asking(prompt))
-        split, image_id, tags = (
-            next(iter(cells.take((one,))), None) for one in (self.split, "image_id", "tags")
-        )
-        name, split = _resolve_sketchy_scene(str(typed), split_field(split))
+        name, split = _resolve_sketchy_scene(str(typed), self.split.take(cells))
+        image_id, tags = (next(iter(cells.take((one,))), None) for one in ("image_id", "tags"))
         if not isinstance(image_id, int | str):
             image_id = typed if isinstance(typed, int) else name
         tags = tag_list(tags) if tags else []
