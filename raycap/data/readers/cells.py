@@ -47,6 +47,13 @@ class Cells:
             self._names = names
             self._keys = {column_key(name): name for name in names} | {n: n for n in names}
 
+    def has(self, name: str) -> bool:
+        return name in self._keys
+
+    def first(self, name: str) -> Any:
+        """The first value of a column or path, or None."""
+        return next(iter(self.take((name,))), None)
+
     def take(self, names: tuple[str, ...], skip: Callable[[Any], bool] | None = None) -> list[Any]:
         """The values of the first of these columns that the row has. `skip` is for texts."""
         for name in names:

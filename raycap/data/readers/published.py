@@ -87,23 +87,30 @@ def _is_coco(document: Document) -> bool:
 
 def _read_coco(document: Document, table: CaptionTable) -> None:
     images, splits = coco_images(document.content), _ImageSplits(document, {"id", "file_name"})
-    captioned = set()
+    described: dict[str, Entry | None] = {}  # None if its entry of `images` is unusable.
     for index, annotation in table.counted(enumerate(document.content["annotations"])):
         with table.row(where := f"{table.file}: annotations[{index}]"):
-            captioned.add(str(id_field(annotation)))
-            if not table.cleaner.is_flagged(annotation):
-                table.add(_coco_entry(annotation, images, splits), where)
+            image = described.setdefault(key := str(id_field(annotation)), None)
+            if table.cleaner.is_flagged(annotation):
+                continue
+            if annotation.get("caption") is None:
+                raise BadSample("its 'caption' is missing or empty")
+            captions = caption_list(annotation["caption"])
+            if not (image and images):
+                image = described[key] = _coco_image(annotation, images, splits)
+            table.add(
+                Entry(image.image_id, image.file_name, captions, image.split, image.fields), where
+            )
     for image_id, group in images.items():
-        for image in group if image_id not in captioned else ():
-            table.note(f"{table.file}: image {image_id}", f"{image['file_name']} has no caption")
+        for one in group if image_id not in described else ():
+            table.note(f"{table.file}: image {image_id}", f"{one['file_name']} has no caption")
 
 
-def _coco_entry(annotation: Row, images: dict[str, list[Row]], splits: _ImageSplits) -> Entry:
-    if annotation.get("caption") is None:
-        raise BadSample("its 'caption' is missing or empty")
-    image_id, captions = id_field(annotation), caption_list(annotation["caption"])
+def _coco_image(annotation: Row, images: dict[str, list[Row]], splits: _ImageSplits) -> Entry:
+    """The annotation's image, as an entry without captions."""
+    image_id = id_field(annotation)
     if not images:  # References for scoring often name no files.
-        return Entry(image_id, str(coco_file_name(annotation) or image_id), captions)
+        return Entry(image_id, str(coco_file_name(annotation) or image_id), [])
     if (group := images.get(str(image_id))) is None:
         raise BadSample(f"no entry of `images` has id {image_id!r} and a file_name")
     image = group[0]
@@ -111,7 +118,7 @@ def _coco_entry(annotation: Row, images: dict[str, list[Row]], splits: _ImageSpl
         raise BadSample(f"{image['file_name']} and {others[0]} both have id {image['id']!r}")
     split, rest = splits.take(image)
     fields = {key: value for key, value in rest.items() if key not in ("id", "file_name", "split")}
-    return Entry(image["id"], str(image["file_name"]), captions, split, fields)
+    return Entry(image["id"], str(image["file_name"]), [], split, fields)
 
 
 def _is_karpathy(document: Document) -> bool:

@@ -89,8 +89,9 @@ class _RowReader:
         typed, image = cells.image(columns.image)
         left_out = cleaner.counts.total()
         found = [one for names in columns.captions for one in cells.take(names, cleaner.is_flagged)]
-        paragraphs = [text for one in cells.take(PARAGRAPH_COLUMNS) for text in caption_list(one)]
         captions = [text for one in found for text in self._texts(nested.parsed(one))]
+        longer = cells.take(PARAGRAPH_COLUMNS)
+        paragraphs = caption_list(longer[0]) if longer else []
         if not (captions or paragraphs) and cleaner.counts.total() > left_out:
             return
         if not (found or paragraphs):
@@ -99,10 +100,10 @@ class _RowReader:
             for prompt in nested.select(row, nested.steps_of(name))[:1]:
                 self._refuse_question(prompt if chats.is_chat(prompt) else _asking(prompt))
         name, split = _resolve_sketchy_scene(str(typed), self.split.take(cells))
-        image_id, tags = (next(iter(cells.take((one,))), None) for one in ("image_id", "tags"))
+        image_id = cells.first("image_id") if cells.has("image_id") else None
         if not isinstance(image_id, int | str):
             image_id = typed if isinstance(typed, int) else name
-        tags = tag_list(tags) if tags else []
+        tags = tag_list(cells.first("tags")) if cells.has("tags") else []
         entry = Entry(image_id, name, captions, split, cells.rest, paragraphs, tags)
         if entry.fields and self.rows.format == PARQUET_TABLE:
             entry.fields = _scalars(entry.fields)

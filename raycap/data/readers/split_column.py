@@ -23,9 +23,9 @@ class SplitColumn:
 
     def take(self, cells: Cells) -> str | None:
         for split, name in self.marks.items():
-            if any(str(cell).strip().lower() in _YES for cell in cells.take((name,))):
+            if str(cells.first(name)).strip().lower() in _YES:
                 return split
-        return split_field(next(iter(cells.take((self.name,))), None))
+        return split_field(cells.first(self.name))
 
 
 def find_split_column(rows: Rows, taken: set[str]) -> SplitColumn:
@@ -73,7 +73,7 @@ def _differ(rows: Rows, names: list[str]) -> bool:
     cells = Cells()
     for _, row in rows:
         cells.start(row if isinstance(row, dict) else {})
-        if len({_split_of(next(iter(cells.take((name,))), None)) for name in names}) > 1:
+        if len({_split_of(cells.first(name)) for name in names}) > 1:
             return True
     return False
 
