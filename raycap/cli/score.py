@@ -127,20 +127,27 @@ def _cleaned(captions: dict[str, str]) -> dict[str, str]:
 def _entries(references: str, config: DataConfig) -> Iterator[Entry]:
     source = open_captions(references, config)
     if isinstance(source, CaptionTable):
-        source.read_stats().check_limit(references, source.problems, config.max_rejected)
+        _check_rows(source, config)
         warn_problems(source.problems, source.warnings)
         yield from (record.entry for record in source.records.values())
         return
     source = whole_shards(source, config.skip_damaged)
-    problems, used = list(source.problems), 0
+    problems = list(source.problems)
     for item in stream_samples(source):
         if isinstance(item, Problem):
             problems.append(item)
         else:
-            used += 1
             yield item.entry
-    ReadStats.of_shards(used, problems).check_limit(references, problems, config.max_rejected)
     warn_problems(problems, source.warnings)
+
+
+def _check_rows(table: CaptionTable, config: DataConfig) -> None:
+    """A rejected row leaves its image fewer references. One that has none cannot be matched."""
+    has_rows = not table.file.is_dir() or any(record.origin for record in table.records.values())
+    if has_rows:
+        used, rejected = table.read_stats().used, table.rejected - table.rowless
+        stats = ReadStats("captions", used + rejected, used, rejected)
+        stats.check_limit(table.file, table.problems, config.max_rejected)
 
 
 def _against_references(

@@ -76,6 +76,13 @@ def test_references_that_are_largely_unreadable_are_a_stop(tmp_path, score):
         score("out.json", "refs.csv")
 
 
+def test_references_may_list_images_without_captions(tmp_path, score):
+    images = [{"id": n, "file_name": f"{n}.jpg"} for n in range(20)]
+    notes = [{"image_id": n, "caption": text} for n, text in enumerate(TEXTS)]
+    (tmp_path / "refs.json").write_text(json.dumps({"images": images, "annotations": notes}))
+    assert score("out.json", "refs.json") == 1
+
+
 def test_shards_that_reuse_keys_are_not_merged(tmp_path, score):
     for name, keys in (("a", "012"), ("b", "32")):
         members = [

@@ -66,6 +66,7 @@ class CaptionTable:
     # Counts of captions. An unreadable row, or an image without captions, counts as one.
     read: int = 0
     rejected: int = 0
+    rowless: int = 0  # Of the rejected, those that `note` counted.
     _tags: dict[str, set[str]] = field(default_factory=dict)  # Of images that have several rows.
 
     def read_stats(self) -> ReadStats:
@@ -97,6 +98,7 @@ class CaptionTable:
 
     def note(self, where: object, cause: str) -> None:
         """Reject something that has no row, such as an image without captions."""
+        self.rowless += 1
         with self.row(str(where)):
             raise BadSample(cause)
 
@@ -171,6 +173,7 @@ def merge_tables(tables: list[CaptionTable], listing: Listing) -> CaptionTable:
         whole.cleaner.counts += table.cleaner.counts
         whole.read += table.read
         whole.rejected += table.rejected
+        whole.rowless += table.rowless
         whole.is_partial |= table.is_partial
         whole.problems += table.problems
         whole.warnings += [one for one in table.warnings if one not in whole.warnings]
