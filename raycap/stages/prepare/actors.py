@@ -142,7 +142,7 @@ class EncodeImages:
         target = job.thumbnails if job.thumbnails and not job.thumbnails.exists() else None
         decode = partial(with_thumbnail, self.encoder.transform, wanted=bool(target))
         files = ((sample.key, sample.image) for sample in _samples(job.shard))
-        thumbnails = {}
+        thumbnails: dict[str, bytes] = {}
         for batch in self.decoders.batches(decode, files, self.batch_size):
             problems += [Problem(key, str(x)) for key, x in batch if isinstance(x, BadSample)]
             if usable := {key: x for key, x in batch if not isinstance(x, BadSample)}:
