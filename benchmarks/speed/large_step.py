@@ -99,7 +99,7 @@ class PaddedDecoder(nn.Module):
 
     def __init__(self, model: SkeletonKeyModel) -> None:
         super().__init__()
-        self.decoder = copy.deepcopy(model.decoder)
+        self.decoder: Any = copy.deepcopy(model.decoder)
         self.first, self.second = map(_stock_lstm, self.decoder.children())
 
     def forward(self, features: Tensor, skeleton: Tensor, wanted: Tensor, word: Tensor) -> Tensor:

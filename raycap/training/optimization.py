@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 
 from raycap.config import Phase
 from raycap.runs.checkpoints import TrainerState
@@ -51,7 +51,7 @@ class LRSchedule:
 class EMA:
     """An exponential moving average of the weights that learn."""
 
-    def __init__(self, weights: list[nn.Parameter], horizon: float) -> None:
+    def __init__(self, weights: list[Tensor], horizon: float) -> None:
         """`horizon` is in steps."""
         self.weights: list[Tensor] = [tensor.detach() for tensor in weights]
         self.means = [tensor.clone() for tensor in self.weights]
