@@ -1,7 +1,7 @@
 """Commands that make a run, or work on one."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
 from typer import Argument, Option
@@ -47,6 +47,10 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"], help: str) -> C
         dry_run: Annotated[
             bool, Option("--dry-run", help="Check everything, print the plan, write nothing.")
         ] = False,
+        estimate: Annotated[
+            bool,
+            Option("--estimate", help="As --dry-run, and time a sample to predict each stage."),
+        ] = False,
         overwrite: Annotated[
             bool, Option("--overwrite", help="Replace a run of this name instead of resuming it.")
         ] = False,
@@ -55,13 +59,17 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"], help: str) -> C
         run = RunFolder.named(Location.of(storage), run_name(recipe) if name is None else name)
         overrides = options.overrides(skip_damaged=skip_damaged)
         settings = settings_for(run, recipe, overrides, overwrite)
+        if estimate:
+            from raycap.stages.estimate.stages import estimate_run
+
+            _print_plan(estimate_run(data, settings, run, last, overwrite, address))
+            return
         if dry_run:
             from raycap.stages.dry_run import describe_run
 
-            plan = describe_run(data, settings.config, run, overwrite, address, settings.given)
-            resolved = {"config": plan.pop("config")}
-            print(yaml.safe_dump(plan, sort_keys=False), end="")
-            print(yaml.safe_dump(resolved, sort_keys=False, default_flow_style=None), end="")
+            _print_plan(
+                describe_run(data, settings.config, run, overwrite, address, settings.given)
+            )
             return
         from raycap.stages.pipeline import run_stages
 
@@ -72,6 +80,13 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"], help: str) -> C
 
     command.__doc__ = help
     return command
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
+    """The long config is written compactly. What follows it stays on the screen."""
+    for name, value in plan.items():
+        style = None if name == "config" else False
+        print(yaml.safe_dump({name: value}, sort_keys=False, default_flow_style=style), end="")
 
 
 run = _stages_until(

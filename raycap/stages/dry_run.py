@@ -2,36 +2,84 @@
 
 import math
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from raycap.config import Config, DataConfig, ResourceConfig
+from raycap.config import Config
 from raycap.config.decoding import combinations
-from raycap.data.readers.table import CaptionTable
-from raycap.data.samples import Sample
-from raycap.data.shards import DamagedShard, Shard, check_size, read_shard
-from raycap.errors import RaycapError
+from raycap.data.cache import DatasetIndex, ShardFiles
+from raycap.data.splits import SplitRule
+from raycap.errors import RaycapError, first_line
 from raycap.models.base import model_class
+from raycap.models.folder import ModelFolder
 from raycap.models.vision.siglip import check_siglip
 from raycap.progress import warn_of_ignored
+from raycap.recipes import changed
 from raycap.runs import RunFolder
 from raycap.runtime import Capacity, Cluster, parallelism, pools
+from raycap.runtime.parallelism import StepCost
 from raycap.stages.checks import check_setup, ignored_by_all
-from raycap.stages.prepare.ingest import count_shards
-from raycap.stages.prepare.sources import Source, open_sources
-from raycap.storage import Location, thread_map
+from raycap.stages.prepare.sources import Sources, open_sources
+from raycap.stages.settings import choose_for_data
+from raycap.stages.survey import Survey, survey_data
+from raycap.stages.train.stage import step_costs
+from raycap.storage import Location
 from raycap.text.parsers import try_parser
+from raycap.training import TrainingPlan
+
+
+@dataclass(frozen=True)
+class CheckedRun:
+    """A run that could start, as far as a look at its data shows."""
+
+    folder: RunFolder
+    config: Config
+    overwrite: bool
+    given: Collection[str]
+    start: ModelFolder | None  # train.start_from
+    sources: Sources
+    survey: Survey
+
+    @property
+    def resumes(self) -> bool:
+        return self.folder.record.exists() and not self.overwrite
+
+    def for_data(self) -> tuple[Config, list[str]]:
+        """The config with what the data decides, and the reasons."""
+        if self.resumes:
+            return self.folder.trained_config(), []
+        survey = self.survey
+        images, words = survey.sizes["train"], survey.word_counts
+        changes, reasons = choose_for_data(self.config, images, words, self.given, survey.captions)
+        return changed(self.config, changes, self.sources.name), reasons
 
 
 def describe_run(
-    data: str | list[str],
+    data: str | Sequence[str],
     config: Config,
     run: RunFolder,
     overwrite: bool,
     address: str | None = None,
     given: Collection[str] = (),
 ) -> dict[str, Any]:
-    if not check_setup(config, run):
+    checked = check_run(data, config, run, overwrite, given)
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        Cluster(address, Location(logs) / "log", config.resources) as cluster,
+    ):
+        capacity = cluster.capacity()
+    return describe(checked, capacity)
+
+
+def check_run(
+    data: str | Sequence[str],
+    config: Config,
+    run: RunFolder,
+    overwrite: bool,
+    given: Collection[str],
+) -> CheckedRun:
+    if not (start := check_setup(config, run)):
         model_class(config.model).encoder_class.check_config(config.encoder, config.model)
     if config.audit.drop:
         check_siglip(config.audit.model)
@@ -40,71 +88,75 @@ def describe_run(
     warn_of_ignored(ignored_by_all(sources), given)
     if not overwrite:
         run.refuse_other_settings(config)
-    counts, sizes_of, guesses, found = zip(
-        *(_measure(source, config.data) for source in sources.all), strict=True
-    )
-    shards, images, is_estimate = sum(counts), sum(sizes_of), any(guesses)
-    described = filter(None, [*found[: len(sources.real)], sources.drafts_summary])
+    return CheckedRun(run, config, overwrite, given, start, sources, survey_data(sources, config))
+
+
+def describe(
+    run: CheckedRun, capacity: Capacity, data: DatasetIndex | None = None
+) -> dict[str, Any]:
+    """`data` is a prepared sample with the size of the whole, if there is one."""
+    survey, sources = run.survey, run.sources
+    config, reasons = run.for_data()
     action = "start"
-    if run.record.exists():
-        action = "replace" if overwrite else "resume"
-    shown = f"about {images:,}" if is_estimate else images
-    sizes = {"shards": shards, "images": shown, "cache": _cache(config, images)}
+    if run.folder.record.exists():
+        action = "replace" if run.overwrite else "resume"
+    shape = data.shape if data else _feature_shape(config)
+    batch_size = config.train.images_per_step(survey.sizes["train"])
+    costs = _step_costs(config, survey, shape, data)
+    job = capacity, config.resources, batch_size, costs
+    trainers = str(parallelism.trainers(*job))
+    if not costs and not config.resources.workers:
+        trainers = f"up to {trainers}"
+    if why_fewer := parallelism.describe_choice(*job):
+        reasons.append(why_fewer)
+    plan = {
+        "shards": survey.shards,
+        "images": f"about {survey.images:,}" if survey.is_estimate else survey.images,
+        "cache": shape if isinstance(shape, str) else _cache(config, survey.images, shape),
+        **_workers(capacity, config, survey.shards, trainers),
+        "batch_size": batch_size,
+        "learning_rate": {phase.name: phase.learning_rate for phase in config.training.phases},
+    }
     return {
-        "run": str(run.place),
+        "run": str(run.folder.place),
         "action": action,
-        "data": "; ".join(described),
+        "data": "; ".join(survey.descriptions),
         "problems": sum(len(source.problems) for source in sources.real),
         "warnings": [warning for source in sources.real for warning in source.warnings],
-        "plan": sizes | _workers(_capacity(address, config.resources), config, shards, images),
-        "config": config.model_dump(),
+        "plan": plan | ({"reasons": reasons} if reasons else {}),
+        "config": run.config.model_dump(),
     }
 
 
-def _measure(source: Source, config: DataConfig) -> tuple[int, int, bool, str]:
-    """The counts of shards and images, whether the latter is an estimate, and a description."""
-    if isinstance(source, CaptionTable):
-        listed = len(source.records)
-        shards = count_shards(source, config)
-        images, is_estimate = len(source.records), False
-        if images < listed:  # Those that lack data.group's field.
-            source.warnings.append(f"An image {source.problems[-1].cause}.")
-        if excess := source.read_stats().limit_error(source.problems, config.max_rejected):
-            source.warnings.append(f"The run would stop: {excess}")
-        found = f"{source.format}, {images:,} images, to be written as shards"
-    else:
-        shards = len(source.shards)
-        images, is_estimate = _count_images(source.shards, config.skip_damaged)
-        found = f"{shards:,} shards, read in place"
-    return shards, images, is_estimate, found
-
-
-def _count_images(shards: list[Shard], skip_damaged: bool) -> tuple[int, bool]:
-    """Without a manifest, the count is estimated from the first shard and the sizes of all."""
-    if not skip_damaged:
-        thread_map(check_size, shards)
-    if all(shard.samples is not None for shard in shards):
-        return sum(shard.samples or 0 for shard in shards), False
-    sizes = thread_map(lambda shard: shard.location.info().size or 0, shards)
-    for shard, size in zip(shards, sizes, strict=True):
-        try:
-            first = sum(isinstance(item, Sample) for item in read_shard(shard))
-            return round(first * sum(sizes) / size), len(shards) > 1
-        except DamagedShard:
-            if not skip_damaged:
-                raise
-    raise RaycapError(f"{shards[0].location.parent}: every shard is damaged.")
-
-
-def _cache(config: Config, images: int) -> str:
+def _feature_shape(config: Config) -> tuple[int, int] | str:
+    """That of an image's features, or why it is unknown."""
     if config.model.capabilities.pretrained:
         return "known once the model is downloaded"
     try:
         # The shape needs no weights, so none are downloaded.
         untrained = config.encoder.model_copy(update={"pretrained": False})
-        shape = model_class(config.model).encoder_class.from_config(untrained, config.model).shape()
+        return model_class(config.model).encoder_class.from_config(untrained, config.model).shape()
     except RaycapError as error:
-        return f"unknown. {str(error).splitlines()[0]}"
+        return f"unknown. {first_line(error)}"
+
+
+def _step_costs(
+    config: Config, survey: Survey, shape: tuple[int, int] | str, data: DatasetIndex | None
+) -> list[StepCost]:
+    """Those of the last round of phases. There are none if they need the encoder's weights."""
+    nowhere = Location("nowhere")
+    if not data:
+        is_live = any(phase.features == "live" for phase in config.training.phases)
+        if isinstance(shape, str) or is_live or not survey.sizes["train"]:
+            return []
+        files, counts = [ShardFiles(nowhere, nowhere)], [[{"train": survey.sizes["train"]}]]
+        words = survey.word_counts
+        data = DatasetIndex("", files, counts, SplitRule(), None, nowhere, shape, words, [])
+    plan = TrainingPlan(config.training, data, nowhere)
+    return step_costs(plan, plan.rounds()[-1])
+
+
+def _cache(config: Config, images: int, shape: tuple[int, int]) -> str:
     # Features are cached before fine-tuning, and again after each round of it.
     tunes = [phase.tunes_encoder for phase in config.training.phases]
     copies = 1 + sum(now and not then for now, then in zip(tunes, [*tunes[1:], False], strict=True))
@@ -114,22 +166,14 @@ def _cache(config: Config, images: int) -> str:
     return f"{amount} of features, {shape[0]} x {shape[1]} an image{again}"
 
 
-def _capacity(address: str | None, resources: ResourceConfig) -> Capacity:
-    with (
-        tempfile.TemporaryDirectory() as logs,
-        Cluster(address, Location(logs) / "log", resources) as cluster,
-    ):
-        return cluster.capacity()
-
-
-def _workers(capacity: Capacity, config: Config, shards: int, images: int) -> dict[str, str]:
+def _workers(capacity: Capacity, config: Config, shards: int, trainers: str) -> dict[str, str]:
     resources = config.resources
     space, _ = config.model.search_space(config.tune, config.decode)
     planned = {
         "cluster": capacity,
         "parsers": pools.parsers(capacity, resources, config.text, shards),
         "encoders": pools.encoders(capacity, resources, shards),
-        "train": parallelism.trainers(capacity, resources, config.train.images_per_step(images)),
+        "train": trainers,
         "tune": pools.decoders(capacity, resources, len(combinations(space))),
     }
     if share := config.audit.drop:
