@@ -20,9 +20,12 @@ from raycap.metrics import java_tools
 from raycap.metrics.scorer import bleu_from_counts, score_in_parts
 from raycap.text.lexicon import plural
 from raycap.text.tokens import NORMALISER_VERSION, ends_badly, normalise
+from raycap.text.word_counts import english_warning
 
 METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr", "SPICE")
 JAVA_TOOLS = ("PTB", "METEOR", "SPICE")
+_ENGLISH_TOOLS = ("METEOR", "SPICE")
+_NOT_ENGLISH = "The references are not English, which is all that METEOR and SPICE know."
 RESAMPLES = 2000
 _RESAMPLES_AT_ONCE = 100
 MIN_IMAGES = 10  # For `quality_by_confidence`.
@@ -70,8 +73,12 @@ def compute_metrics(
     tools: Collection[str] = JAVA_TOOLS,
     time_limit: float | None = None,
     without_a: bool = True,
+    language: str = "auto",
 ) -> MetricResults:
-    """`time_limit` is for each tool. By default it is ten minutes and a second for each caption."""
+    """`time_limit` is for each tool. By default it is ten minutes and a second for each caption.
+
+    Scores for English alone are left out in another `language`. The references decide "auto".
+    """
     results = MetricResults()
     seconds = time_limit or 600 + len(candidates) + sum(map(len, references))
     texts = [*candidates, *itertools.chain.from_iterable(references)]
@@ -84,6 +91,12 @@ def compute_metrics(
     generated = list(itertools.islice(words, len(candidates)))
     expected = [list(itertools.islice(words, len(group))) for group in references]
     corpora = {"test": (generated, expected)}
+    is_english = language == "en"
+    if language == "auto":
+        is_english = not english_warning(Counter(w for x in expected for words in x for w in words))
+    if not is_english:
+        results.missing |= {tool: _NOT_ENGLISH for tool in _ENGLISH_TOOLS if tool in tools}
+        tools = ()
     if without_a:
         corpora["without_a"] = _without_a(generated), list(map(_without_a, expected))
     for section, corpus in corpora.items():
@@ -107,7 +120,8 @@ def compute_metrics(
     copies = Counter(candidates)
     results.add("captions.unique", mean_counts([1 / copies[text] for text in candidates]))
     results.add("captions.mean_length", mean_counts(list(map(len, generated))))
-    results.add("captions.bad_endings", mean_counts(list(map(ends_badly, candidates))))
+    if is_english:
+        results.add("captions.bad_endings", mean_counts(list(map(ends_badly, candidates))))
     return results
 
 

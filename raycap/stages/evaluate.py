@@ -15,7 +15,10 @@ from raycap.captioner import CaptionEngine, CaptionJob
 from raycap.config import DecodeConfig, EvaluateConfig
 from raycap.data.cache import Block, DatasetIndex, with_readers
 from raycap.data.cache.counting import captions_among
+from raycap.data.cache.index import joined
 from raycap.data.samples import Entry
+from raycap.data.splits import LEFT_OUT, LETTERS, among
+from raycap.errors import RaycapError
 from raycap.metrics.coco_eval import (
     JAVA_TOOLS,
     MIN_IMAGES,
@@ -31,10 +34,13 @@ from raycap.models.confidence import Calibration
 from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import Progress, say
+from raycap.runs import RunFolder
 from raycap.runs.scores import SECTIONS, write_counts
 from raycap.runtime import ActorStep, Cluster, Pool, pools
 from raycap.stages.context import Context
-from raycap.stages.prepare.indexing import held_out
+from raycap.stages.prepare.indexing import held_out, pictures_of
+from raycap.stages.prepare.plan import PreparePlan
+from raycap.stages.report import find_shards
 from raycap.storage import fingerprint
 
 _BLOCKS_A_TASK = 32
@@ -82,7 +88,8 @@ def evaluate(
     blocks = held_out(data, "test", cluster)
     captioned = caption_blocks(model, blocks, cluster, settings)
     seen = seen_in_training(captioned, data, cluster)
-    scores, counts = score_captions(captioned, seen, data.word_counts["tags"], settings, config)
+    tags, language = data.word_counts["tags"], run.load_config().text.language
+    scores, counts = score_captions(captioned, seen, tags, settings, config, language)
     before = []
     family = model.config()
     if family.capabilities.pretrained:
@@ -141,6 +148,29 @@ def caption_blocks(
     return [row for number in range(len(blocks)) for row in done[number]]
 
 
+def untrained_blocks(
+    run: RunFolder, work: PreparePlan, data: DatasetIndex, cluster: Cluster
+) -> list[Block]:
+    """The images of other `data`, less those of which the run trained on a copy."""
+    score_all = f"To score every image, name the model: raycap evaluate {run.model} --data ..."
+    if not (trained := run.first_index()):
+        raise RaycapError(
+            f"{run.cache}: no longer tells which images this run trained on. "
+            f"Repeat the `raycap run` command, which keeps the model. {score_all}"
+        )
+    shards = [*(find_shards(run) or [None] * len(trained.shards)), *(x.shard for x in work.jobs)]
+    files = [*trained.shards, *data.shards]
+    pictures = pictures_of(list(zip(files, shards, strict=True)), run.cache, cluster)
+    is_trained = among(np.concatenate(list(map(joined, trained.all_letters()))), "train")
+    of_run, of_data = np.split(pictures, [len(is_trained)])
+    is_seen = np.isin(of_data, of_run[is_trained])
+    if is_seen.all():
+        raise RaycapError(f"{run.place}: was trained on all of these images. {score_all}")
+    if is_seen.any():
+        say(f"evaluate: leaving out {is_seen.sum():,} images that this run was trained on")
+    return data.with_splits(np.where(is_seen, LETTERS[LEFT_OUT], LETTERS["test"])).blocks("test")
+
+
 def seen_in_training(captioned: list[Captioned], data: DatasetIndex, cluster: Cluster) -> set[str]:
     """The captions that are, word for word, a training caption."""
     wanted = pa.array({row.caption for row in captioned}, pa.string())
@@ -160,14 +190,14 @@ def score_captions(
     known_tags: Iterable[str],
     decoding: DecodeConfig,
     config: EvaluateConfig,
+    language: str = "auto",
 ) -> tuple[dict[str, Any], Counts]:
     if len(captioned) == 1:
         say(f"Warning: {ONE_IMAGE_WARNING}")
     captions = [row.caption for row in captioned]
     references = [row.entry.captions for row in captioned]
-    measures = compute_metrics(
-        captions, references, JAVA_TOOLS if config.java else (), config.time_limit
-    )
+    tools = JAVA_TOOLS if config.java else ()
+    measures = compute_metrics(captions, references, tools, config.time_limit, language=language)
     if not config.java:
         measures.missing = dict.fromkeys(JAVA_TOOLS, "Set evaluate.java to true.")
     if seen is not None:

@@ -24,7 +24,13 @@ from raycap.runs.pruning import keeping_cache
 from raycap.runtime import Cluster
 from raycap.stages import checks
 from raycap.stages.context import working_on
-from raycap.stages.evaluate import caption_blocks, evaluate, score_captions, seen_in_training
+from raycap.stages.evaluate import (
+    caption_blocks,
+    evaluate,
+    score_captions,
+    seen_in_training,
+    untrained_blocks,
+)
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.dropping import CaptionFilter
 from raycap.stages.prepare.plan import plan_prepare
@@ -221,7 +227,7 @@ def evaluate_on(
     storage: str = "runs",
     prompt: str | None = None,
 ) -> dict[str, Any]:
-    """Score every image of a dataset. Only the cache and the log are written to.
+    """Score a dataset, less a run's training images. Only the cache and the log are written to.
 
     `name` is a run, or any other model, which uses the cache of `storage`.
     """
@@ -252,7 +258,8 @@ def evaluate_on(
         read.check_limit(data, index.problems + found.problems, reading.max_rejected)
         warn_problems(found.problems + index.problems, found.warnings)
         check_level(index.other_level, index.size(None), family.level, reading)
-        captioned = caption_blocks(model, index.blocks(None), cluster, settings)
+        blocks = untrained_blocks(run, work, index, cluster) if is_run else index.blocks(None)
+        captioned = caption_blocks(model, blocks, cluster, settings)
         trained_on = run.load_index() if is_run else None
         seen = seen_in_training(captioned, trained_on, cluster) if trained_on else None
     tags = (trained_on or index).word_counts["tags"]

@@ -195,7 +195,7 @@ def _fill_gallery(summary: RunSummary, run: RunFolder, shards: list[Shard] | Non
     if summary.index and examples:
         with _noting_gaps(summary, "The test images"):
             rows = _add_references(summary.index, examples)
-            contents = _read_images(summary, rows, shards or _find_shards(summary, run))
+            contents = _read_images(summary, rows, shards or find_shards(run))
             _add_pictures(summary, run, examples, contents)
     for example in examples:
         if example.caption and not example.parsed:
@@ -246,13 +246,17 @@ def _add_references(index: DatasetIndex, examples: list[Example]) -> _Rows:
     return found
 
 
-def _find_shards(summary: RunSummary, run: RunFolder) -> list[Shard]:
+def find_shards(run: RunFolder) -> list[Shard]:
+    """The shards that the run was prepared from, or none if they are gone or have changed."""
     # The cache comes first, since opening a folder of loose images means listing them all.
     if shards := run.intact_shards():
         return shards
     with contextlib.suppress(RaycapError):
-        if isinstance(source := open_source(summary.data, summary.config.data), ShardSet):
-            return source.shards
+        source = open_source(run.read(run.record)["data"], run.load_config().data)
+        if isinstance(source, ShardSet) and (index := run.first_index()):
+            names = [f"{shard.identity()}.parquet" for shard in source.shards]
+            if names == [files.captions.name for files in index.shards]:
+                return source.shards
     return []
 
 

@@ -27,6 +27,17 @@ def words(texts):
     return [text.split() for text in texts]
 
 
+@pytest.mark.parametrize(
+    ("text", "language"),
+    [("ein Hund läuft auf der Wiese mit einem Ball", "auto"), ("mbwa anakimbia", "sw")],
+)
+def test_other_languages_get_no_score_that_knows_only_english(text, language):
+    found = compute_metrics([text] * 3, [[text]] * 3, ["METEOR", "SPICE"], language=language)
+    assert found.missing.keys() == {"METEOR", "SPICE"} and "not English" in found.missing["SPICE"]
+    assert found.scores["test.ROUGE_L"] == 1
+    assert not {"test.METEOR", "test.SPICE", "captions.bad_endings"} & found.scores.keys()
+
+
 def test_scores_without_a_are_those_of_texts_without_it():
     found = compute_metrics(GUESSES, TRUTHS, tools=())
     bare = [[text.removeprefix("a ").replace(" a ", " ") for text in group] for group in TRUTHS]

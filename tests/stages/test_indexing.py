@@ -9,12 +9,14 @@ import pytest
 from raycap.cli.inspect import inspect_dataset
 from raycap.data.cache import DatasetIndex, thumbnails
 from raycap.data.readers import open_source
-from raycap.data.samples import SPLITS
-from raycap.data.shards import find_shards
+from raycap.data.samples import SPLITS, Entry
 from raycap.data.splits import CopyCounts
+from raycap.errors import RaycapError
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.ray_dataset import _with_splits
 from raycap.recipes import load_config
+from raycap.runs import RunFolder
+from raycap.stages.evaluate import distinct_ids, untrained_blocks
 from raycap.stages.prepare import indexing
 from raycap.stages.prepare.ingest import ingest
 from raycap.stages.prepare.plan import plan_prepare
@@ -40,7 +42,9 @@ def planned(folder, cache, legacy=False):
     encoder = publish_encoder(GridEncoder.from_config(CONFIG.encoder), cache)
     resumed = SimpleNamespace(is_legacy=lambda: legacy)
     sections = CONFIG.data, CONFIG.text, CONFIG.model
-    return plan_prepare(find_shards(str(folder)).shards, encoder, cache, *sections, resumed)
+    return plan_prepare(
+        open_source(str(folder), CONFIG.data).shards, encoder, cache, *sections, resumed
+    )
 
 
 def splits_of(index):
@@ -101,6 +105,31 @@ def test_a_run_that_exists_keeps_its_splits_by_name(data, tmp_path):
     assert work.key != planned(data, tmp_path / "cache").key
     replace(index, letters=None).save(work.cache)  # Stored indexes may have only the rule.
     assert splits_of(DatasetIndex.load(work.cache, work.key)) == found
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_other_data_is_scored_without_copies_of_the_training_images(data, tmp_path, legacy):
+    work = planned(data, tmp_path / "cache", legacy)
+    index, run = prepare(work, InProcess()), RunFolder(Location.of(tmp_path / "run"))
+    run.claim(CONFIG, str(data), work.key, None, overwrite=False)
+    write_photos(tmp_path / "other/x.tar", range(20, 35), size=(150, 110))
+
+    def scored(folder):
+        other = planned(folder, tmp_path / "cache")
+        blocks = untrained_blocks(run, other, prepare(other, InProcess()), InProcess())
+        return {row.key for block in blocks for row in block.read_parsed()}
+
+    trained = {name for name, split in splits_of(index).items() if split == "train"}
+    unseen = {n for n in range(20, 35) if not trained & {f"big{n}.jpg", f"small{n}.jpg"}}
+    assert scored(tmp_path / "other") == {f"x{n}" for n in unseen} and 5 <= len(unseen) < 15
+    write_photos(tmp_path / "seen/x.tar", set(range(20, 35)) - unseen)
+    with pytest.raises(RaycapError, match="trained on all of these"):
+        scored(tmp_path / "seen")
+
+
+def test_equal_ids_of_test_images_are_told_apart():
+    entries = [Entry(image_id, "", []) for image_id in (7, 8, "7", "a")]
+    assert distinct_ids(entries) == ["7#1", 8, "7#2", "a"]
 
 
 def test_a_new_shard_repeats_no_thumbnail_and_no_count(tmp_path, monkeypatch):

@@ -160,6 +160,9 @@ def test_no_secret_reaches_the_report_or_the_card(run, capsys):
 
 
 def test_without_the_cache_the_scored_captions_remain(run):
+    run.test_captions.write_json(
+        [x | {"caption": "a red dog"} for x in run.test_captions.read_json()]
+    )
     run.cache.remove()
     page = Page(write_report(run))
     assert page.sections == ["scores", "confidence", "gallery", "training", "search", "inputs"]

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from unittest import mock
 
-from raycap.config import DataConfig
+from raycap.data.cache import DatasetIndex
 from raycap.data.readers import open_source
 from raycap.models.folder import ModelFolder
 from raycap.models.vision.grid_encoder import GridEncoder
@@ -22,10 +22,11 @@ from raycap.stages.prepare.sources import ensure_shards
 from raycap.stages.tune import stage as tune
 from raycap.storage import Location
 from raycap.text.parsers import load_parser
-from tests.datasets import COLOURS, NOUNS, TINY_RUN, _index, image_bytes, plan_of
+from tests.datasets import COLOURS, NOUNS, TINY_RUN, image_bytes, plan_of
 from tests.training import runner
 
 MARKUP = '<img src=x onerror="alert(1)">'
+_AS_WRITTEN = {"data.shard_size": 8, "data.clean": False}  # So that markup reaches the pages.
 POOL = Pool(1, 1, 0, 1)
 KINDS = {
     "skeleton": {},
@@ -70,9 +71,9 @@ def write_data(folder, test_images=30, val_images=4):
 
 
 def make_run(data, storage, name, settings=None, scored=True):
-    config = load_config("default", TINY_RUN | {"data.shard_size": 8} | (settings or {}))
+    config = load_config("default", TINY_RUN | _AS_WRITTEN | (settings or {}))
     run, usage = RunFolder.named(Location.of(storage), name), StageProfiler()
-    found = ensure_shards(open_source(str(data), DataConfig()), ShardStore(run.cache), config.data)
+    found = ensure_shards(open_source(str(data), config.data), ShardStore(run.cache), config.data)
     index = _prepared(found.shards, config, run)
     run.claim(config, str(data), index.key, None, overwrite=False)
     run.record_shards(found.shards)
@@ -99,7 +100,7 @@ def _prepared(shards, config, run):
     encode = EncodeImages(lambda: GridEncoder.load(encoder), POOL)
     for job in work.jobs:
         encode(parse(job))
-    index = _index([job.files for job in work.jobs], encoder, encode.shape)
+    index = DatasetIndex.of("key", [job.files for job in work.jobs], encoder, encode.shape)
     index = replace(index, key=work.key, word_counts=index.word_counts | {"tags": {}})
     index.save(run.cache)
     return index

@@ -4,6 +4,7 @@ It has a letter for each image's split, and the words of the training split. Hel
 lie scattered are copied together, since a block is read whole.
 """
 
+import io
 import itertools
 import math
 from collections import Counter
@@ -127,6 +128,12 @@ class DatasetIndex:
                 if count := _size(counts, split):
                     found.append(Block(files, number, split, count, letters[number]))
         return found
+
+    def with_splits(self, splits: np.ndarray) -> Self:
+        """The same images in other splits: a letter for each, through all shards and blocks."""
+        text = io.StringIO(splits.tobytes().decode())
+        letters = [[text.read(len(block)) for block in shard] for shard in self.all_letters()]
+        return replace(self, letters=letters, counts=count_splits(letters))
 
     def size(self, split: str | None) -> int:
         return sum(_size(counts, split) for shard in self.counts for counts in shard)

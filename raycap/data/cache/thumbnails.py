@@ -45,13 +45,19 @@ def write_thumbnails(target: Location, thumbnails: Mapping[str, bytes]) -> None:
         pq.write_table(table, file, BLOCK_ROWS, use_dictionary=False, write_statistics=False)
 
 
-def read_hashes(file: Location, keys: pa.Array, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
+def read_hashes(
+    file: Location, keys: pa.Array, shard: Shard | None
+) -> tuple[np.ndarray, np.ndarray]:
     """The hashes of those images, and their rows in the file. It is made if it lacks any."""
-    if not file.exists() or (found := _look_up(file, keys)) is None:
+    found = _look_up(file, keys) if file.exists() else None
+    if not found and shard:
         write_thumbnails(file, _thumbnails_of(shard))
         found = _look_up(file, keys)
-    if found is None:
-        raise RaycapError(f"{shard.location}: has changed since it was prepared. Copy it again.")
+    if not found:
+        raise RaycapError(
+            f"{file}: cannot be made, as its shard is gone or has changed since it was prepared. "
+            "Repeat the `raycap run` command on the same data, which keeps any model."
+        )
     return found
 
 

@@ -26,6 +26,7 @@ from raycap.data.cache.index import (
 from raycap.data.cache.thumbnails import read_hashes, read_thumbnails, thumbnails_file
 from raycap.data.duplicates import find_pictures
 from raycap.data.samples import DROPPED
+from raycap.data.shards import Shard
 from raycap.data.splits import (
     LETTERS,
     CopyCounts,
@@ -61,7 +62,7 @@ class ImageHashes:
 
 
 def write_index(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
-    survey = partial(_survey, work.data.group, work.cache, work.legacy)
+    survey = partial(_survey, work.data.group)
     surveyed = _for_each(cluster, "splits", survey, work.jobs)
     shards = [rows for rows, _ in surveyed]
     problems = [
@@ -76,7 +77,7 @@ def write_index(work: PreparePlan, cluster: Cluster) -> DatasetIndex:
         rule = make_rule(hashes[among(stated, None, "train")], names_in(stated), work.data)
         splits = rule.apply(stated, hashes)
     else:
-        pictures = pictures_in([images for _, images in surveyed if images], cluster)
+        pictures = _pictures([images for _, images in surveyed if images], cluster)
         splits = decide_splits(stated, hashes, pictures, work.data)
         copies = count_copies(splits, pictures)
     pieces = np.split(splits, np.cumsum([len(rows.stated) for rows in shards])[:-1])
@@ -111,8 +112,21 @@ def write_filtered_index(whole: DatasetIndex, kept: PreparePlan, cluster: Cluste
     return _count_and_save(replace(whole, key=kept.key, shards=files), letters, kept.cache, cluster)
 
 
-def pictures_in(shards: list[ImageHashes], cluster: Cluster) -> np.ndarray:
-    """For each image of the shards a number, which it shares with its copies."""
+def pictures_of(
+    shards: list[tuple[ShardFiles, Shard | None]], cache: Location, cluster: Cluster
+) -> np.ndarray:
+    """For each image of these prepared shards a number, which it shares with its copies."""
+
+    def hashes(item: tuple[ShardFiles, Shard | None]) -> ImageHashes:
+        files, shard = item
+        _, keys = read_rows(ShardReader(files), None)
+        file = thumbnails_file(cache, files.features)
+        return ImageHashes(file, *read_hashes(file, keys, shard))
+
+    return _pictures(_for_each(cluster, "hashes", hashes, shards), cluster)
+
+
+def _pictures(shards: list[ImageHashes], cluster: Cluster) -> np.ndarray:
     starts = np.cumsum([0, *(len(shard.rows) for shard in shards)])
 
     def read(images: np.ndarray) -> Iterator[bytes]:
@@ -141,14 +155,11 @@ def held_out(index: DatasetIndex, split: str, cluster: Cluster) -> list[Block]:
     return [one.block for one in planned.values()]
 
 
-def _survey(
-    group: str | None, cache: Location, legacy: bool, job: ShardJob
-) -> tuple[ShardRows, ImageHashes | None]:
+def _survey(group: str | None, job: ShardJob) -> tuple[ShardRows, ImageHashes | None]:
     rows, keys = read_rows(ShardReader(job.files), group)
-    if legacy:
+    if not job.thumbnails:
         return rows, None
-    file = thumbnails_file(cache, job.files.features)
-    return rows, ImageHashes(file, *read_hashes(file, keys, job.shard))
+    return rows, ImageHashes(job.thumbnails, *read_hashes(job.thumbnails, keys, job.shard))
 
 
 def _read_thumbnails(wanted: Sequence[tuple[Location, np.ndarray]]) -> bytes:
