@@ -121,7 +121,8 @@ def run_stages(
         # Only now is an old run replaced: a mistake in the data or settings must not cost it.
         run.claim(settings.config, location, key, start_key, overwrite, adapted, settings.recipe)
         if not work.legacy:
-            run.record_shards(found.shards, work.distillation and vars(work.distillation.sample))
+            sample = vars(work.distillation.sample) if work.distillation else None
+            run.record_shards(found.shards, sample)
         unrecorded.close()
         write_rejects(run.problems, problems)
         if work.distillation and work.distillation.agreement.exists():
