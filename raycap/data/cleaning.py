@@ -154,7 +154,8 @@ def _without_mojibake(text: str) -> str:
 
 
 def _without_markup(text: str) -> str:
-    return _BOLD.sub(r"\1", _TAG.sub(_in_place_of_tag, ftfy.fixes.unescape_html(text)))
+    text = ftfy.fixes.remove_terminal_escapes(ftfy.fixes.unescape_html(text))
+    return _BOLD.sub(r"\1", _TAG.sub(_in_place_of_tag, text))
 
 
 def _in_place_of_tag(tag: re.Match[str]) -> str:
@@ -175,7 +176,7 @@ def _without_tokens(text: str) -> str:
 _REPAIRS: dict[str, Callable[[str], str]] = {
     "mojibake": _without_mojibake,
     "a model's special tokens": _without_tokens,
-    "HTML or Markdown": _without_markup,
+    "HTML or other markup": _without_markup,
 }
 
 

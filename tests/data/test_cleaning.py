@@ -32,6 +32,7 @@ from tests.datasets import image_bytes, write_files, write_tar
         "&amp;lt;div&amp;gt;{}&amp;lt;/div&amp;gt;&nbsp;",
         "<a href='http://x.invalid/?a=1'>{}</a><!-- end -->",
         "**{}**",
+        "\x1b[32m{}\x1b[0m",
     ],
 )
 def test_marks_are_removed(form):

@@ -67,6 +67,11 @@ def test_splits_that_cannot_be_followed_stop(tmp_path, files, cause):
         opened(tmp_path, files)
 
 
+def test_shards_of_an_unknown_split_are_not_trained_on(tmp_path):
+    found = opened(tmp_path, {"split.yaml": "train: [p0.tar, p1.tar]\nblind: [p2.tar, p3.tar]"})
+    assert [shard.location.name for shard in found.shards] == ["p0.tar", "p1.tar"]
+
+
 def test_other_files_state_nothing(tmp_path):
     card = "---\nconfigs: [{split: train, path: parts/*.tar}]\n---"
     files = {"README.md": card, "config.yaml": "a: &a [*a]", "dataset_info.json": "{"}

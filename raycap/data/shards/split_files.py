@@ -63,7 +63,7 @@ def read_split_files(listing: Listing, tars: list[Location]) -> StatedSplits:
                             f"Keep each shard in one list. {_WITHOUT_IT}"
                         )
     # The Hub's cards call the whole of an unsplit dataset train.
-    if set(stated.splits.values()) == {"train"}:
+    if all(stated.splits.get(tar) == "train" for tar in tars):
         stated.splits.clear()
     return stated
 
