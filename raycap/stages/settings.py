@@ -4,6 +4,7 @@ It also warns of settings that the user gave and that have no effect.
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -18,6 +19,7 @@ from raycap.runs.folder import RunFolder, differences
 from raycap.stages import scaling
 from raycap.storage import Location
 from raycap.text.decompose import ParsedCaption
+from raycap.text.word_counts import english_warning
 
 _MOST_LISTED = 3
 _IMAGES_FOR_LENGTHS = 6000
@@ -108,7 +110,7 @@ def choose_for_data(
     for_language, language_reason = config.model.changes_for_data(config.text, word_counts)
     if language_reason and "model.decoder" in given:
         for_language, language_reason = {}, ""
-    for_language = _without(for_language, given)
+    for_language = _without(for_language | _without_pairs(config, word_counts), given)
     config = changed(config, for_language, "the captions' language")
 
     needed = config.model.lengths_needed(captions)
@@ -121,6 +123,20 @@ def choose_for_data(
     for_images, images_reason = scaling.changes_for_size(config, images, given)
     reasons = [x for x in (language_reason, words_reason if for_words else "", images_reason) if x]
     return for_language | for_words | for_images, reasons
+
+
+def _without_pairs(config: Config, word_counts: WordCounts) -> dict[str, Any]:
+    """Pairs comes from the parses, and so means nothing if the parser knows only English."""
+    text = config.text
+    words = Counter(word_counts["skeleton"]) + Counter(word_counts["attributes"])
+    is_foreign = text.language != "auto" or english_warning(words)
+    if text.language == "en" or text.has_own_parser or not is_foreign:
+        return {}
+    rewarded = (number for number, phase in enumerate(config.train.phases) if phase.pairs_weight)
+    changes: dict[str, Any] = {f"train.phases.{number}.pairs_weight": 0.0 for number in rewarded}
+    if "Pairs" in config.train.select_by:
+        changes["train.select_by"] = "CIDEr"
+    return changes
 
 
 def _without(changes: dict[str, Any], given: Collection[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from raycap.errors import RaycapError
-from raycap.recipes import load_config
+from raycap.recipes import changed, load_config
 from raycap.runs import RunFolder
 from raycap.stages.checks import check_setup
 from raycap.stages.settings import choose_for_data, settings_for
@@ -145,3 +145,19 @@ def test_captions_that_no_parser_knows_get_a_flat_model(text, settings, flat, wo
     assert (changes.get("model.decoder") == "flat") == flat
     assert ("trains a flat model" in "".join(reasons)) == flat
     assert changes.get("decode.skeleton_words") == words
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_pairs"),
+    [
+        ({}, False),
+        ({"text.language": "en"}, True),
+        ({"text.language": "de", "text.parser": "stanza"}, True),
+    ],
+)
+def test_pairs_choose_and_reward_only_where_the_parser_knows_the_language(settings, has_pairs):
+    counts = {"skeleton": {"ein": 50, "hund": 50}, "attributes": {}}
+    config = load_config("best", settings)
+    config = changed(config, choose_for_data(config, 100, counts, settings)[0], "the data")
+    assert ("Pairs" in config.train.select_by) == has_pairs
+    assert any(phase.pairs_weight for phase in config.train.phases) == has_pairs
