@@ -106,6 +106,8 @@ def _table(file: Location, stated: ResultsOptions) -> Iterator[_Result]:
             if isinstance(row, BadSample):
                 raise row
             cells.start(row)
+            if row.get("error") and not nested.select(row, nested.steps_of(columns.image[0])):
+                continue  # As caption-shards reports a sample that has no image.
             image = str(cells.image(columns.image)[0]).strip()
             found = cells.take(columns.captions[0])
             # A failure leaves an empty cell, a null or an error. Any other row is of another shape.

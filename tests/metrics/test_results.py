@@ -114,7 +114,9 @@ def test_folders_of_texts_and_of_parts_are_read(tmp_path, capsys):
     for (image, text), row in zip(PAIRS, rows("image", error=None, key="0"), strict=True):
         (texts / f"{image}.txt").write_bytes(f"{text}\n".encode())
         failed = {"image": f"9{image}", "caption": None, "error": "truncated"}
-        (parts / f"{image}.jsonl").write_bytes(lines([row, failed]).encode())
+        (parts / f"{image}.jsonl").write_bytes(
+            lines([row, failed, {"key": "x", "error": "no image"}]).encode()
+        )
     (texts / "settings.json").write_json({})
     (parts / "_captions.json").write_json({})
     assert read_results(texts, ResultsOptions()) == SAID
@@ -141,6 +143,7 @@ def test_a_failed_image_has_an_empty_caption(tmp_path, content):
     [
         (rows("id", "beam", greedy="a dog"), "'greedy' and 'beam'", {"caption_column": "Beam"}),
         (rows(prediction="dog"), "'caption' and 'prediction'", {"caption_column": "caption"}),
+        (rows("id", result="ok"), "'caption' and 'result'", {"caption_column": "caption"}),
         (rows("id", key="k1"), "'key' and 'id'.*--results-image-column", {"image_column": "id"}),
         (rows("id", "reference"), "no column clearly", {"caption_column": "reference"}),
         (table((n, "a dog", x) for n, x in PAIRS), "'2' and '3'", {"caption_column": "3"}),

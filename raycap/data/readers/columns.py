@@ -258,13 +258,15 @@ class _Chooser:
 
     def _result_candidates(self, rest: Samples) -> Iterator[list[str]]:
         texts = [name for name, v in rest.items() if may_be_text(v) and not is_reference(name)]
-        # Every other tool reads COCO's format by its `caption`.
-        is_coco = self.rows.format.startswith("JSON") and "image_id" in self.top
-        predicted = _matching(texts, _PREDICTIONS[:1], last_step=True)
         predicted = (
-            _matching(texts, _PREDICTIONS[:1]) or predicted or _matching(texts, _PREDICTIONS)
+            _matching(texts, _PREDICTIONS[:1])
+            or _matching(texts, _PREDICTIONS[:1], last_step=True)
+            or _matching(texts, _PREDICTIONS)
         )
-        yield [name for name in texts if is_coco and name == "caption"] + predicted
+        # Every other tool reads COCO's format by its `caption`. And a `result` may just say "ok".
+        is_coco = self.rows.format.startswith("JSON") and "image_id" in self.top
+        is_doubtful = is_coco or not any(any(map(is_prose, rest[name])) for name in predicted)
+        yield ["caption", *predicted] if is_doubtful and "caption" in texts else predicted
         yield _matching(texts, _RESULTS) or _matching(texts, _RESULTS, last_step=True)
         yield [name for name in texts if any(map(is_prose, rest[name]))]
         yield [name for name in texts if not mostly(rest[name], is_number)]

@@ -60,11 +60,11 @@ def _list_under(content: Any, key: str) -> list[Any]:
 class _ImageSplits:
     """The splits of the entries of `images`, from whichever field holds them."""
 
-    def __init__(self, document: Document, taken: set[str]) -> None:
+    def __init__(self, document: Document, table: CaptionTable) -> None:
         images = _list_under(document.content, "images")
         options = document.options.below(["images"])
         rows = Rows(document.file, "", options, lambda _: (("", image) for image in images))
-        self.column, self.cells = find_split_column(rows, taken), Cells()
+        self.column, self.cells = find_split_column(rows, {"filepath"}, table.warnings), Cells()
         stated = options.split_column
         if stated and not any(nested.select(images, nested.steps_of(stated))):
             raise RaycapError(f"{document.file}: no entry of `images` has the field '{stated}'.")
@@ -86,7 +86,7 @@ def _is_coco(document: Document) -> bool:
 
 
 def _read_coco(document: Document, table: CaptionTable) -> None:
-    images, splits = coco_images(document.content), _ImageSplits(document, {"id", "file_name"})
+    images, splits = coco_images(document.content), _ImageSplits(document, table)
     described: dict[str, Entry | None] = {}  # None if its entry of `images` is unusable.
     for index, annotation in table.counted(enumerate(document.content["annotations"])):
         with table.row(where := f"{table.file}: annotations[{index}]"):
@@ -131,7 +131,7 @@ def _is_karpathy(document: Document) -> bool:
 
 
 def _read_karpathy(document: Document, table: CaptionTable) -> None:
-    splits = _ImageSplits(document, {"filepath", "filename"})
+    splits = _ImageSplits(document, table)
     for index, image in table.counted(enumerate(document.content["images"])):
         with table.row(where := f"{table.file}: images[{index}]"):
             try:

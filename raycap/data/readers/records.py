@@ -1,5 +1,6 @@
 """Read one caption file into a CaptionTable: a published layout, or any table's rows."""
 
+import itertools
 import re
 from collections import Counter
 from typing import Any
@@ -69,16 +70,9 @@ class _RowReader:
     def __init__(self, rows: Rows, table: CaptionTable) -> None:
         self.rows, self.table, self.cells = rows, table, Cells()
         self.columns = choose_columns(rows)
-        taken = {
-            column_key(x) for group in (self.columns.image, *self.columns.captions) for x in group
-        }
-        self.split = find_split_column(rows, taken)
+        chosen = itertools.chain(self.columns.image, *self.columns.captions)
+        self.split = find_split_column(rows, set(map(column_key, chosen)), table.warnings)
         table.match, table.row_numbers = self.columns.match, self.columns.row_numbers
-        if inferred := {self.split.name, *self.split.marks.values()} - {
-            "split",
-            rows.options.split_column,
-        }:
-            table.warnings.append(f"The splits are those of column '{min(inferred)}'.")
 
     def add(self, row: Row, where: str) -> None:
         """Add a row, unless it is flagged. Columns that raycap does not know become `fields`."""

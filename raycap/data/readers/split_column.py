@@ -28,7 +28,16 @@ class SplitColumn:
         return split_field(cells.first(self.name))
 
 
-def find_split_column(rows: Rows, taken: set[str]) -> SplitColumn:
+def find_split_column(rows: Rows, taken: set[str], warnings: list[str]) -> SplitColumn:
+    """Among the columns that are not `taken`. One that was inferred is told of in `warnings`."""
+    found = _find(rows, taken)
+    name = next(iter(found.marks.values()), found.name)
+    if name not in ("split", rows.options.split_column):
+        warnings.append(f"The splits come from '{name}'. --split-column '' ignores that column.")
+    return found
+
+
+def _find(rows: Rows, taken: set[str]) -> SplitColumn:
     """A table may be sorted, so a candidate's values are counted in all its rows."""
     sample = rows.sample()
     top, paths = sample_cells(sample, rows.header)
