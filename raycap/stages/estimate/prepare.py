@@ -27,10 +27,10 @@ from raycap.errors import RaycapError
 from raycap.models.base import model_class
 from raycap.runtime import ActorStep, Cluster, Pool
 from raycap.stages.prepare.actors import ShardJob
+from raycap.stages.prepare.indexing import write_index
 from raycap.stages.prepare.plan import plan_prepare
 from raycap.stages.prepare.shard_store import ShardStore
 from raycap.stages.prepare.sources import ensure_shards
-from raycap.stages.prepare.stage import prepare
 from raycap.stages.prepare.steps import actor_steps
 from raycap.stages.survey import Survey, read_heads, spread
 from raycap.storage import Location
@@ -105,7 +105,8 @@ def time_prepare(
 
     shards = [trip.job.shard for trip in trips]
     started, cluster.task_seconds = time.monotonic(), 0.0
-    index = prepare(plan(shards), cluster)
+    # Its stored copy is of no use, since it names the encoder as if that were in the same cache.
+    index = write_index(plan(shards), cluster)
     start_up = max(elapsed - busiest, 0) + time.monotonic() - started
     growth = survey.images / index.size(None)
     indexing = cluster.task_seconds * max(growth - 1, 0) / cluster.start().cpus_per_node

@@ -166,8 +166,8 @@ class _Estimator:
         times, index, shards = time_prepare(
             samples, run.survey, encoder, self.scratch, config, self.cluster
         )
-        fields = vars(index) | {"word_counts": index.word_counts | run.survey.word_counts}
-        self.sample = RepeatedIndex(**fields, sizes=dict(run.survey.sizes))
+        index.word_counts |= run.survey.word_counts
+        self.sample = RepeatedIndex(**vars(index), sizes=dict(run.survey.sizes))
         if not uncached.index:
             stages["prepare"] = self._prepare(times, uncached.captions, uncached.features)
         if left:
@@ -237,7 +237,7 @@ class _Estimator:
             epochs += [times.epochs[n] for n in numbers for _ in range(whole.args.phases[n].epochs)]
         export = {"start-up": times.export}
         seconds.update(export)
-        stages = {"train": dict(seconds)}
+        stages: dict[str, Seconds] = {"train": dict(seconds)}
         if "search" in left:
             searching = _search(config, epochs, capacity, pool) | {"start-up": times.start_up}
             stages = {"search": searching, "train": export}
