@@ -111,6 +111,13 @@ def _vocabularies_1_to_2(vocabularies: Content) -> Content:
     return {"rare": {}, "style": None} | vocabularies
 
 
+def _state_1_to_2(state: Content) -> Content:
+    match state:
+        case {"position": dict(position)}:
+            return state | {"position": {"micro_batches": []} | position}
+    return state  # Damaged, which its reader will explain.
+
+
 # By file name. The first function makes version 2 of version 1, and so on. Other files are at 1.
 _MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "config.yaml": [_config_1_to_2],
@@ -119,6 +126,7 @@ _MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "decoding.json": [_decoding_1_to_2],
     "encoder.json": [_encoder_1_to_2],
     "vocabularies.json": [_vocabularies_1_to_2],
+    "state.json": [_state_1_to_2],
 }
 
 
