@@ -122,7 +122,8 @@ def evaluate(
     run: Annotated[str, Argument(help="A run. With --data, any model that `caption` takes.")],
     options: DataOptions,
     data: Annotated[
-        str | None, Option(help="Score every image of this dataset instead.", metavar="DATA")
+        str | None,
+        Option(help="Score this dataset instead, less a run's training images.", metavar="DATA"),
     ] = None,
     prompt: Prompt = None,
     storage: Annotated[
