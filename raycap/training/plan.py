@@ -78,6 +78,7 @@ class TrainingPlan:
             encoder.load_state_dict(self.checkpoints(earlier).best_weights("encoder"))
         return encoder
 
-    def best_model(self) -> CaptionModel:
-        """The result: the best epoch of the last phase."""
-        return self.new_model(len(self.args.phases) - 1, self.args.phases[-1]).eval()
+    def best_model(self, number: int = -1) -> CaptionModel:
+        """The best epoch of that phase, or of the last."""
+        phases = self.args.phases
+        return self.new_model(number % len(phases), phases[number]).eval()

@@ -60,8 +60,7 @@ def train(
     if best != len(phases) - 1:
         say(f"train: the model is that of phase '{phases[best].name}', which no later one improved")
     plan = after(best)
-    exported = plan.new_model(best, phases[best]).eval()
-    model.save(exported, plan.data.encoder, run.tuned(plan.args.decode))
+    model.save(plan.best_model(best), plan.data.encoder, run.tuned(plan.args.decode))
     return plan.data
 
 
