@@ -35,7 +35,7 @@ _DEVICE_TEXT = re.compile(
       | DCIM[\\/].* | DCF\ \d\.\d | <[^<>]*(/\ Samsung|Samsung\ \#)[^<>]*> | (?i:(exif_)?jpeg_\w+)
       | (oz|r|bt?f)?(cof|dav|edf|hdr|mde|nor|ptr|sdr)(_\w+)?  # The modes of Huawei's phones.
       | (?i: _?(img|dsc[fn]?|mg|pxl|dji|gopr|pict|imag)[_-]?\d{4}[\d_()-]*
-           | [\w()-]+\.(jpe?g|png|gif|webp|tiff?|heic)
+           | (?=.*\d)[\w()-]+\.(jpe?g|png|gif|webp|tiff?|heic)
            | (created|processed|edited)\ (with|by)\ (gimp|imlib|vsco|moldiv|snapseed).{0,30}
            | no\ (photo\ |image\ )?(description|caption|alt\ text)\ (available|provided).{0,20} )
     """,

@@ -60,6 +60,7 @@ def test_entities_and_mojibake_are_repaired():
         "AN OLD DIGITAL CAMERA",
         "Sony digital camera",
         "007",
+        "red-boat.jpg",
     ],
 )
 def test_what_people_write_stays(text):
