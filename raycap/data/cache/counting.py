@@ -108,15 +108,18 @@ def _counts(words: pa.ChunkedArray) -> Counter[str]:
 
 def _count_forms(texts: list[str]) -> Counter[str]:
     """`count_forms` of the texts. Words never span a space, so equal pieces are aligned once."""
-    pieces = "\n".join(["", *texts]).replace("\n", " . ").split()
-    stops = {piece: _ends_sentence(piece) for piece in set(pieces)}
-    if passed_over := {piece for piece, stop in stops.items() if stop is None}:
-        pieces = list(itertools.filterfalse(passed_over.__contains__, pieces))
-    firsts = Counter(itertools.compress(pieces[1:], map(stops.__getitem__, pieces)))
+    text = "\n".join(["", *texts]).replace("\n", " . ")
+    split = pc.utf8_split_whitespace(pa.array([text], pa.large_string()))
+    encoded = split.flatten().dictionary_encode()
+    pieces, numbers = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    stops = np.array(list(map(_ends_sentence, pieces)), float)
+    numbers = numbers[~np.isnan(stops)[numbers]]
+    is_first = stops[numbers[:-1]] == 1
     counts = Counter[str]()
-    for is_first, some in ((True, firsts), (False, Counter(pieces[1:]) - firsts)):
-        for piece, count in some.items():
-            for form in _forms(piece, is_first):
+    for first in (True, False):
+        uses = np.bincount(numbers[1:][is_first == first]).tolist()
+        for piece, count in itertools.compress(zip(pieces, uses, strict=False), uses):
+            for form in _forms(piece, first):
                 counts[form] += count
     return counts
 
