@@ -40,7 +40,7 @@ _AT_ONCE = 2048
 # In grey levels: the span below which an image shows nothing, and the noise of a poor JPEG.
 _BLANK_SPAN, _NOISE = 8, 4
 # Differences between copies, against their own contrast: overall, and at the worst place.
-_MOST_DIFFERENCE, _MOST_LOCAL_DIFFERENCE = 0.2, 0.2
+_MOST_DIFFERENCE, _MOST_LOCAL_DIFFERENCE = 0.2, 0.15
 
 # From ascending numbers of images to their thumbnails, in pieces of any length.
 ThumbnailReader = Callable[[np.ndarray], Iterable[bytes]]

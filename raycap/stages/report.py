@@ -15,7 +15,7 @@ from PIL import Image
 from raycap.data.cache import CachedSample, DatasetIndex, first_images, with_readers
 from raycap.data.loader import read_images
 from raycap.data.readers import open_source
-from raycap.data.samples import BadSample
+from raycap.data.samples import BadSample, Problem, is_rejection
 from raycap.data.shards import Shard
 from raycap.data.shards.shard_set import ShardSet
 from raycap.errors import RaycapError
@@ -99,7 +99,8 @@ def _gather(run: RunFolder) -> RunSummary:
     with _noting_gaps(summary, "The scores"):
         _read_scores(summary, run)
     with _noting_gaps(summary, "The data's counts"):
-        summary.problems = run.problems.read_json() if run.problems.exists() else []
+        listed = run.problems.read_json() if run.problems.exists() else []
+        summary.problems = [row for row in listed if is_rejection(Problem(**row))]
         summary.agreement = run.agreement.read_json() if run.agreement.exists() else None
         summary.index = run.load_index()
         if not summary.index:
