@@ -73,12 +73,12 @@ def describe_choice(
     """Why some devices stay unused, if they do."""
     chosen = trainers(capacity, resources, batch_size, phases)
     largest = trainers(capacity, resources, batch_size)
-    if chosen == largest:
+    if chosen.size * chosen.threads >= largest.size * largest.threads:
         return None
     ours, theirs = (1000 * step_seconds(capacity, x, batch_size, phases) for x in (chosen, largest))
     return (
-        f"A step should take about {ours:,.0f} ms on {chosen}, and {theirs:,.0f} ms on {largest}, "
-        "which must exchange more gradients. resources.workers sets the number."
+        f"More workers would gain little or nothing: a step should take about {ours:,.0f} ms on "
+        f"{chosen}, and {theirs:,.0f} ms on {largest}. resources.workers sets the number."
     )
 
 

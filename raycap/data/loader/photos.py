@@ -96,7 +96,7 @@ def _runs(extents: Mapping[str, Sequence[int]], max_gap: int) -> list[list[str]]
     """The keys in the shard's order, in groups that are each worth one request."""
     runs: list[list[str]] = []
     start = end = 0
-    for key, (offset, size) in sorted(extents.items(), key=lambda item: item[1]):
+    for key, (offset, size) in sorted(extents.items(), key=lambda item: item[1][0]):
         if not runs or offset - end > max_gap or offset - start > MAX_BATCH_BYTES:
             runs.append([])
             start = offset

@@ -77,7 +77,7 @@ class TableReader:
         photos: PixelLoader | None = None,
         references: bool = False,
     ) -> Self:
-        tokenizers = {}
+        tokenizers: dict[str, Tokenizer] = {}
         if isinstance(collator, TokenCollator):
             tokenizers["tokens"] = Tokenizer.of(collator.tokenize)
         if references or not tokenizers:

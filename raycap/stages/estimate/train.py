@@ -17,7 +17,6 @@ import torch
 from raycap.config import Config, Phase
 from raycap.config.decoding import combinations
 from raycap.data.cache import Block, DatasetIndex, first_images
-from raycap.models.base import CaptionModel
 from raycap.models.devices import setup_device
 from raycap.models.folder import ModelFolder
 from raycap.runtime import Cluster, Pool, parallelism
@@ -102,13 +101,9 @@ def time_training(
     times.start_up = time.monotonic() - started - working
     if numbers.stop == len(plan.args.phases):
         started, model = time.monotonic(), ModelFolder(plan.folder.parent / "model")
-        model.save(_last_model(plan), plan.data.encoder, plan.args.decode)
+        model.save(plan.best_model(), plan.data.encoder, plan.args.decode)
         times.export = time.monotonic() - started
     return times
-
-
-def _last_model(plan: TrainingPlan) -> CaptionModel:
-    return plan.new_model(len(plan.args.phases) - 1, plan.args.phases[-1]).eval()
 
 
 def tuning_grids(config: Config, lengths: dict[str, Any]) -> Grids:
@@ -213,7 +208,7 @@ def _time_decoding(
     plan: TrainingPlan, grids: Grids, device: torch.device, guess: float
 ) -> tuple[float, float]:
     """Seconds an image for the mean trial, and for one setting. `guess` is roughly the latter."""
-    model, decode = _last_model(plan).to(device), plan.args.decode.updated(plain=True)
+    model, decode = plan.best_model().to(device), plan.args.decode.updated(plain=True)
     features = plan.data.blocks("train")[0].read().features
 
     def seconds(grid: list[dict[str, Any]]) -> float:
