@@ -138,7 +138,8 @@ def _note_copies(
     findings: list[Finding], groups: list[list[AuditedImage]]
 ) -> list[tuple[AuditedImage, AuditedImage]]:
     """Pair each copy with its picture's first image, and note the pairs that span two splits."""
-    within, across = [], []
+    within: list[tuple[AuditedImage, AuditedImage]] = []
+    across: list[tuple[AuditedImage, AuditedImage]] = []
     for first, *others in groups:
         for other in others:
             pairs = within if other.entry.split == first.entry.split else across

@@ -27,7 +27,7 @@ HASH = np.dtype([("digest", "<u8"), ("spectrum", "u1", 16)])
 
 _COSINES = np.cos(np.outer(np.arange(4), np.arange(_SIDE) + 0.5) * np.pi / _SIDE)
 _COSINES /= np.sqrt(_SIDE) * np.linalg.norm(_COSINES, axis=1, keepdims=True)
-_BASIS = 4 * np.kron(_COSINES, _COSINES).T
+_BASIS: np.ndarray = 4 * np.kron(_COSINES, _COSINES).T
 _BASIS[:, 0] /= 4  # Recompression changes the mean most.
 _MOST_DISTANCE = 10  # Between the spectra of copies.
 _CURVES = 16

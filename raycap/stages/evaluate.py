@@ -1,7 +1,7 @@
 """Evaluate: caption every image on Ray Data, then score them all at once."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -17,6 +17,7 @@ from raycap.data.cache import Block, DatasetIndex, with_readers
 from raycap.data.cache.counting import captions_among
 from raycap.data.cache.index import joined
 from raycap.data.samples import Entry
+from raycap.data.shards import Shard
 from raycap.data.splits import LEFT_OUT, LETTERS, among
 from raycap.errors import RaycapError
 from raycap.metrics.coco_eval import (
@@ -158,7 +159,9 @@ def untrained_blocks(
             f"{run.cache}: no longer tells which images this run trained on. "
             f"Repeat the `raycap run` command, which keeps the model. {score_all}"
         )
-    shards = [*(find_shards(run) or [None] * len(trained.shards)), *(x.shard for x in work.jobs)]
+    known: Sequence[Shard | None] = find_shards(run)
+    unknown: Sequence[Shard | None] = [None] * len(trained.shards)
+    shards = [*(known or unknown), *(job.shard for job in work.jobs)]
     files = [*trained.shards, *data.shards]
     pictures = pictures_of(list(zip(files, shards, strict=True)), run.cache, cluster)
     is_trained = among(np.concatenate(list(map(joined, trained.all_letters()))), "train")

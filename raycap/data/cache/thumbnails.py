@@ -1,7 +1,8 @@
 """A shard's thumbnails file: by each image's key, what `duplicates.py` compares it by.
 
 It depends on the images alone, so that every encoder and model gets the same splits. It takes
-1.5 kB an image, of which indexing reads 24 bytes, and the rest only for likely copies.
+1.5 kB an image, of which indexing reads 24 bytes, and the rest only where the shard has likely
+copies. It is one row group, so that either takes few requests.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from raycap.data.cache.files import BLOCK_ROWS, open_parquet
+from raycap.data.cache.files import open_parquet
 from raycap.data.duplicates import HASH, THUMBNAIL_BYTES, VERSION, hashes_of, thumbnail
 from raycap.data.samples import BadSample, Sample
 from raycap.data.shards import Shard, read_shard
@@ -42,7 +43,7 @@ def write_thumbnails(target: Location, thumbnails: Mapping[str, bytes]) -> None:
     hashes = [one.tobytes() for one in hashes_of(values)]
     table = pa.table([list(thumbnails), hashes, values], schema=_SCHEMA)
     with target.writing() as file:
-        pq.write_table(table, file, BLOCK_ROWS, use_dictionary=False, write_statistics=False)
+        pq.write_table(table, file, use_dictionary=False, write_statistics=False)
 
 
 def read_hashes(
@@ -62,11 +63,8 @@ def read_hashes(
 
 
 def read_thumbnails(file: Location, rows: np.ndarray) -> bytes:
-    groups, group_of_row = np.unique(rows // BLOCK_ROWS, return_inverse=True)
-    table = open_parquet(file, file.open()).read_row_groups(
-        groups.tolist(), ["thumbnail"], use_threads=False
-    )
-    return b"".join(table[0].take(group_of_row * BLOCK_ROWS + rows % BLOCK_ROWS).to_pylist())
+    table = open_parquet(file, file.open()).read(["thumbnail"], use_threads=False)
+    return b"".join(table[0].take(rows).to_pylist())
 
 
 def _look_up(file: Location, keys: pa.Array) -> tuple[np.ndarray, np.ndarray] | None:

@@ -44,11 +44,12 @@ from raycap.progress import Progress
 from raycap.runtime import Cluster
 from raycap.stages.prepare.actors import ShardJob
 from raycap.stages.prepare.plan import PreparePlan
-from raycap.storage import Location, fingerprint
+from raycap.storage import Location, fingerprint, thread_map
 from raycap.storage.lock import fill_missing
 
 _COUNTS_VERSION = 1
-# Most shards take less time than starting a task does.
+# Most shards take less time than starting a task does. A task reads its shards at the same time,
+# as each takes a dozen small requests.
 _MOST_SHARDS_A_TASK, _FEWEST_TASKS = 16, 16
 
 
@@ -170,7 +171,7 @@ def _count_and_save(
     index: DatasetIndex, letters: list[list[str]], cache: Location, cluster: Cluster
 ) -> DatasetIndex:
     def count(some: Sequence[tuple[ShardFiles, list[str]]]) -> WordCounts:
-        return sum_words(_cached_words(cache, files, blocks) for files, blocks in some)
+        return sum_words(thread_map(lambda shard: _cached_words(cache, *shard), some))
 
     shards = list(zip(index.shards, letters, strict=True))
     totals = sum_words(_in_tasks(cluster, "index", count, shards))
@@ -195,7 +196,7 @@ def _cached_words(cache: Location, files: ShardFiles, letters: list[str]) -> Wor
 def _for_each(
     cluster: Cluster, name: str, work: Callable[[Any], Any], items: Sequence[Any]
 ) -> list[Any]:
-    results = _in_tasks(cluster, name, lambda some: list(map(work, some)), items)
+    results = _in_tasks(cluster, name, partial(thread_map, work), items)
     return list(itertools.chain.from_iterable(results))
 
 
