@@ -45,6 +45,8 @@ _DEVICE_TEXT = re.compile(
 _CONTROL = "s|bos|eos|sos|eot|pad|unk|sep|cls|mask|start|end|stop|image|inst|caption"
 _SPECIAL_TOKEN = re.compile(
     rf"""<think>(?:(?!<think>).)*?</think>
+       | (?:<\|(?:im_start|start_header_id)\|>|<start_of_turn>)(?:assistant|model)(?=[\n<])
+       | <(?:more_)?detailed_caption>
        | <[|\uff5c][^<>\s]{{1,40}}[|\uff5c]>
        | </?(?:{_CONTROL}|(?:start|end)[_ ]?(?:seq|token|sentence))>
        | </?(?:loc|seg|unused|[a-z]+(?:_[a-z]+){{0,3}}_)\d{{1,5}}>

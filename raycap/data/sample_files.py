@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from raycap.data import chats, images, nested
-from raycap.data.cleaning import Cleaner
+from raycap.data.cleaning import Cleaner, clean_text, is_device_text
 from raycap.data.image_names import is_mask_name
 from raycap.data.samples import Ambiguous, BadSample, Entry, caption_list, tag_list
 from raycap.plaintext import NotText, decode_text
@@ -33,6 +33,8 @@ _QUESTION_FIELDS = ("question", "prompt", "instruction", "query", "prefix")
 _ANSWER_FIELDS = ("response", "suffix", "answer")
 _PARAGRAPH_FIELDS = ("paragraphs", "paragraph")
 _ENTRY_FIELDS = {"image_id", "file_name", "tags", *_CAPTION_FIELDS, *_PARAGRAPH_FIELDS}
+_METADATA_NAME = re.compile(rf"(meta(data)?|info|{'|'.join(images.EXTENSIONS)})\.json")
+_LIST_ITEM = re.compile(r"\s*([-*•]|\d+[.)]) ")
 _MARKDOWN_LINE = re.compile(r"^(#+ |\*\*)|:$", re.MULTILINE)
 _FILE_NUMBER = re.compile(r"(?:(?<=[._-])|(?<=caption))\d+")
 _WRAPPED_LINE = 55  # Characters. An editor wraps no shorter line.
@@ -85,6 +87,9 @@ def describe(name: str, files: Files, named: tuple[str, ...], cleaner: Cleaner) 
         return None
     left_out = cleaner.counts.total()
     entry = _entry_of(name, meta)
+    if cleaner.repairs and not meta:  # 1.jpg.json or 1.meta.json may state the split.
+        for other in filter(_METADATA_NAME.fullmatch, files):
+            entry.fields |= _entry_of(name, _json_fields(files, other)).fields
     texts = _Texts(files, meta, cleaner)
     entry.paragraphs = texts.first_field(meta, _PARAGRAPH_FIELDS)
     if named:
@@ -248,6 +253,8 @@ def _is_one_text(text: str, lines: list[str]) -> bool:
         long = sum(len(sentence_ends(block[:2000])) > 1 for block in blocks)
         if 2 * long >= len(blocks) or _MARKDOWN_LINE.search(text):
             return True
+    if lines[0].rstrip().endswith(":") and _LIST_ITEM.match(lines[1]):
+        return True
     # A sentence begins with a capital, runs over the ends of long lines, and has a full stop.
     unended = [at for at, line in enumerate(lines[:-1]) if line.rstrip()[-1] not in ".!?"]
     runs_on = any(lines[at + 1].lstrip()[0].islower() for at in unended)
@@ -256,10 +263,17 @@ def _is_one_text(text: str, lines: list[str]) -> bool:
 
 
 def _covers(texts: list[str], others: list[str]) -> bool:
+    """Whether `texts` say all that `others` do, once both are cleaned."""
     if texts == others:
         return True
-    words = " ".join(normalise(" ".join(texts)))
-    return all(f" {' '.join(normalise(other))} " in f" {words} " for other in others)
+    words = " ".join(_cleaned_words(texts))
+    return all(f" {other} " in f" {words} " for other in _cleaned_words(others))
+
+
+def _cleaned_words(texts: list[str]) -> list[str]:
+    """The words of each text that cleaning keeps."""
+    kept = (text for text in map(clean_text, texts) if not is_device_text(text))
+    return [" ".join(words) for words in map(normalise, kept) if words]
 
 
 def _is_prose(lines: list[str]) -> bool:

@@ -33,6 +33,8 @@ _SPLIT_NAMES = {
 }
 # These are splits only in a field for one. A folder called eval may hold anything.
 _OTHER_SPLIT_NAMES = {"eval": "val", "evaluation": "val"}
+_SPLIT_FIELD = re.compile(r"split|subset$|partition|^set$", re.IGNORECASE)
+_VAGUE_SPLIT_FIELD = re.compile(r"(?<![a-z])((data)?set$|phase|stage)|fold$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -203,18 +205,20 @@ def split_in(fields: dict[str, Any], name: str | None, search: bool) -> str | No
     """The split in the field `name`. Without that field, `search` tries such as `subset`."""
     if name in fields or not search:
         return split_field(fields.get(name or ""))
-    for other, value in fields.items():
-        if isinstance(value, str) and _is_split_field(other) and (split := stated_split(value)):
-            return split
+    for record in (fields, *(value for value in fields.values() if isinstance(value, dict))):
+        for other, value in record.items():
+            if isinstance(value, str) and is_split_field(other):
+                # A `dataset` of coco_val2014 only says where the image is from.
+                split = stated_split(value) if _SPLIT_FIELD.search(other) else parse_split(value)
+                if split:
+                    return split
     return None
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_split_field(name: str) -> bool:
+def is_split_field(name: str) -> bool:
     """Not `label` or `category`, in which a train is a vehicle."""
-    return bool(
-        re.search(r"split|(?<![a-z])(sub|data)?set$|partition|fold$|phase|stage", name, re.I)
-    )
+    return bool(_SPLIT_FIELD.search(name) or _VAGUE_SPLIT_FIELD.search(name))
 
 
 def id_field(fields: object, name: str = "image_id") -> int | str:

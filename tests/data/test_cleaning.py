@@ -10,6 +10,7 @@ from raycap.cli.inspect import inspect_dataset
 from raycap.config import DataConfig
 from raycap.data.cleaning import clean_text, is_device_text
 from raycap.data.dataset_rows import Columns
+from raycap.data.readers import open_captions
 from raycap.data.samples import Ambiguous, BadSample, check_level, split_field
 from raycap.errors import RaycapError
 from tests.datasets import image_bytes, write_files, write_tar
@@ -149,3 +150,24 @@ def test_levels_are_not_mixed_unasked():
     with pytest.raises(RaycapError, match=r"4 of 10 .*data\.mix_levels=true"):
         check_level(4, 10, "paragraph", DataConfig())
     check_level(4, 10, "paragraph", DataConfig(mix_levels=True))
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "<|im_start|>assistant\n",
+        "<start_of_turn>model\n",
+        "<|start_header_id|>assistant<|end_header_id|>\n\n",
+        "<MORE_DETAILED_CAPTION>",
+    ],
+)
+def test_a_role_or_a_task_goes_with_its_token(start):
+    assert clean_text(f"{start}A dog") == "A dog"
+
+
+@pytest.mark.parametrize("last", ["valid", "invalid"])
+def test_the_verdict_of_a_check_is_no_split(tmp_path, last):
+    rows = f"image,caption,check\n1.jpg,a dog,valid\n2.jpg,a cat,valid\n3.jpg,a cow,{last}\n"
+    write_files(tmp_path, {"captions.csv": rows})
+    table = open_captions(str(tmp_path / "captions.csv"))
+    assert [record.entry.split for record in table.records.values()] == [None] * 3

@@ -150,3 +150,32 @@ WRAPPED = "A brown dog with a red collar runs along the wet sand of a long\nbeac
 def test_a_text_of_several_lines(tmp_path, text, count, packed):
     _, captions = first(tmp_path, {"jpg": IMAGE, "txt": text}, packed)
     assert len(captions) == count and " ".join(captions).split() == text.split()
+
+
+@pytest.mark.parametrize("other", ["<b>a</b> dog</s>", "OLYMPUS DIGITAL CAMERA", "-"])
+def test_texts_are_compared_as_they_are_cleaned(tmp_path, other):
+    found = inspected(tmp_path, {"jpg": IMAGE, "txt": other, "caption": "a dog"})
+    assert [entry.captions for entry in found.entries] == [["a dog"]] * 2
+
+
+def test_a_list_after_a_colon_is_one_text(tmp_path):
+    parts = {"jpg": IMAGE, "txt": "It shows:\n- a dog\n- a tree"}
+    assert first(tmp_path, parts) == ("jpg", ["It shows: - a dog - a tree"])
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "split"),
+    [
+        ("jpg.json", {"split": "test"}, "test"),
+        ("meta.json", {"subset": "qual_dev"}, "val"),
+        ("json", {"meta": {"split": "test"}}, "test"),
+        ("json", {"dataset": "test"}, "test"),
+        ("json", {"dataset": "coco_val2014"}, None),
+        ("json", {"backstage": "test"}, None),
+    ],
+)
+def test_where_a_sample_states_its_split(tmp_path, name, fields, split):
+    members = [("1.jpg", image_bytes()), ("1.txt", b"a dog")]
+    write_tar(tmp_path / "0.tar", [*members, (f"1.{name}", json.dumps(fields).encode())])
+    (sample,) = read_shard(Shard(Location.of(str(tmp_path / "0.tar")), clean=True))
+    assert sample.entry.split == split
