@@ -20,7 +20,8 @@ _MAX_NAMES = 1_000_000
 # What macOS, git and Office hide, and the folders of a NAS, a recycle bin or a photo catalogue.
 # The mark alone is not enough: @name and #topic are how downloads from social media are filed.
 _LITTER = re.compile(
-    r"(^|/)(\.|~\$|([@#$]|__)[^/]*(eadir|macosx|recycle|snapshot|thumb|trash|transcode|tmp)[^/]*/"
+    r"(^|/)(\.|~\$|([@#$]|__)[^/]*"
+    r"(eadir|macosx|recycle(bin)?|snapshot|thumb(nail)?|trash|transcode|tmp)s?(?![a-z])[^/]*/"
     r"|(lost\+found|System Volume Information|[^/]*\.lrdata)/)",
     re.IGNORECASE,
 )

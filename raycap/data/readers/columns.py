@@ -161,8 +161,12 @@ class _Chooser:
         found = self._distinct(next(filter(None, self._image_candidates(usual)), []))
         if len(found) != 1:
             cause = f"'{found[0]}' and '{found[1]}' could both name" if found else "no column names"
-            error = UnclearColumns if self._file_columns(self.cells) else NotCaptions
-            raise error(self._message(f"{cause} the images", "image"))
+            message = self._message(f"{cause} the images", "image")
+            if not self._file_columns(self.cells):
+                raise NotCaptions(message)
+            # Flickr8k's ratings have two columns of images, and no text.
+            has_prose = any(mostly(values, is_prose) for values in self.cells.values())
+            raise UnclearColumns(message) if has_prose else NoCaptionColumn(message)
         return (found[0],)
 
     def _image_candidates(self, usual: list[str]) -> Iterator[list[str]]:
@@ -212,7 +216,8 @@ class _Chooser:
         rest = {n: v for n, v in rest.items() if n not in self.prompts and not _UNWANTED.search(n)}
         groups = self._usual_groups(rest) or ((self._only(self._caption_candidates(rest)),),)
         values = rest.get(name := groups[0][0], [])
-        if self.options.is_strict and mostly(values, is_prompt):
+        may_ask = "caption" in name and not is_constant(values)  # As a post's caption does.
+        if self.options.is_strict and mostly(values, is_prompt) and not may_ask:
             cause = f"'{name}' holds prompts, such as {str(first_item(values[0]))[:60]!r}"
             raise UnclearColumns(self._message(f"{cause}, and no captions", "caption"))
         return groups

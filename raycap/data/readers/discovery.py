@@ -247,7 +247,7 @@ class _CaptionFinder:
         if not self.config.clean:
             return
         # Check only one of the files whose names differ only in their numbers.
-        unread = (file for file in self.files[::-1] if file not in read)
+        unread = (x for x in self.files[::-1] if x not in read and not rivals.is_results_file(x))
         kinds = {re.sub(r"\d+", "", file.uri): file for file in unread}
         for file in sorted(kinds.values(), key=lambda x: (self._depth(x), x))[:_MAX_PROBED]:
             if self._adds_captions(file, table):

@@ -25,6 +25,11 @@ def is_models(table: CaptionTable) -> bool:
     return any("calibrated" in record.entry.fields for record in first)
 
 
+def is_results_file(file: Location) -> bool:
+    """Whether it is named as a model's COCO results are. Flickr30k's results.csv is people's."""
+    return bool(re.search(r"(result|pred(iction)?)s?(?![a-z]).*\.json$", file.name.lower()))
+
+
 def adds_captions(entries: Iterable[Entry], table: CaptionTable) -> bool:
     """Whether `entries` have a text that `table` lacks. Images may be named differently."""
     wanted = {_words(text) for entry in entries for text in entry.captions + entry.paragraphs}

@@ -10,7 +10,13 @@ from raycap.data.readers.cells import Cells
 from raycap.data.readers.rows import Row, Rows
 from raycap.data.readers.table import UnclearColumns
 from raycap.data.readers.values import column_key, sample_cells
-from raycap.data.samples import is_split_field, parse_split, split_field, stated_split
+from raycap.data.samples import (
+    is_split_field,
+    parse_split,
+    split_field,
+    split_from_folder,
+    stated_split,
+)
 
 _MAX_VALUES = 8  # A column with more holds ids or labels, such as train_0001.
 _YES, _NO = {"true", "yes", "1", "1.0"}, {"false", "no", "0", "0.0"}
@@ -92,8 +98,8 @@ def _split_of(value: object) -> str | None:
 
 
 def _holds_splits(rows: Rows, name: str, counts: Counter[str]) -> bool:
-    if {x.lower() for x in counts if _split_of(x)} == {"valid"} and not is_split_field(name):
-        return False  # The verdict of a check.
+    if not is_split_field(name) and all(map(_is_everyday_word, filter(_split_of, counts))):
+        return False
     splits = set(map(_split_of, counts))
     others = [value for value in counts if not _split_of(value)]
     stated = sum(count for value, count in counts.items() if parse_split(value))
@@ -104,6 +110,11 @@ def _holds_splits(rows: Rows, name: str, counts: Counter[str]) -> bool:
         )
     # One of a table's parts may be all test. But val2014 in every row is only where they are from.
     return not others and (len(splits) > 1 or (stated > 0 and splits != {"train"}))
+
+
+def _is_everyday_word(value: str) -> bool:
+    """Such as a check's "valid" or a scene's "train station", unlike "test set"."""
+    return value.lower() == "valid" or (" " in value and not split_from_folder(value))
 
 
 def _marked_split(name: str) -> str | None:

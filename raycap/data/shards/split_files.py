@@ -24,6 +24,7 @@ from raycap.storage import Location
 _EXCLUDED = "exclude"
 _ENDINGS = (".yaml", ".yml", ".json", ".jsonl", ".md", ".txt", ".csv", ".tsv", ".lst")
 _LIKELY_NAME = re.compile(r"split|info|dataset|config|readme|shards|index|meta", re.IGNORECASE)
+_OF_A_RUN = re.compile(r"(?<![a-z])(log|config|result|metric|stat|arg)s?(?![a-z])", re.IGNORECASE)
 _SHARD_AND_KEY = re.compile(r"(.+\.t(?:ar|gz)(?:\.(?:gz|bz2|xz|zst))?)(?:/(.+))?|.*\*")
 _MAX_FILES, _MAX_BYTES, _MAX_VALUES = 16, 16 << 20, 1_000_000
 _WITHOUT_IT = "To split the images anew, add --set data.split_files=false."
@@ -49,7 +50,7 @@ def read_split_files(listing: Listing, tars: list[Location]) -> StatedSplits:
         by_name[tar.name].append(tar)
     stated = StatedSplits()
     for file in _candidates(listing):
-        for split, text in _mentions(_values(file), split_from_name(file.name)):
+        for split, text in _mentions(_values(file), _split_of_file(file)):
             if not (named := _SHARD_AND_KEY.fullmatch(text.strip())):
                 continue
             for tar in _matching(named[1] or named[0], file.parent, by_name):
@@ -71,7 +72,7 @@ def read_split_files(listing: Listing, tars: list[Location]) -> StatedSplits:
 def refuse_unread_splits(listing: Listing) -> None:
     """Stop if shards that have no splits lie beside a file that seems to state some."""
     files = [x for x in listing.files if x.name.lower().endswith((*_ENDINGS, ".parquet"))]
-    by_split = {split_from_name(file.name): file for file in files}
+    by_split = {_split_of_file(file): file for file in files}
     by_split.pop(None, None)
     seeming = [file for file in files if re.search(r"(?<![a-z])splits?\.", file.name.lower())]
     seeming = [file for file in seeming if _names_held_out_split(file)]
@@ -80,6 +81,11 @@ def refuse_unread_splits(listing: Listing) -> None:
             f"{seeming[0]}: seems to state splits, but names none of the shards. List each "
             f"split's shards in it, or put them in folders train, val and test. {_WITHOUT_IT}"
         )
+
+
+def _split_of_file(file: Location) -> str | None:
+    """train.txt may list that split, but train_log.txt and train_config.yaml are of a run."""
+    return None if _OF_A_RUN.search(file.name) else split_from_name(file.name)
 
 
 def _names_held_out_split(file: Location) -> bool:
@@ -93,7 +99,7 @@ def _candidates(listing: Listing) -> list[Location]:
         file
         for file in files
         if file.name.lower().endswith(_ENDINGS)
-        if _LIKELY_NAME.search(file.name) or split_from_name(file.name)
+        if _LIKELY_NAME.search(file.name) or _split_of_file(file)
     ]
     return sorted(likely, key=lambda file: "split" not in file.name.lower())[:_MAX_FILES]
 
