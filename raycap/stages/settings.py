@@ -14,8 +14,17 @@ from raycap.config import Config, WordCounts
 from raycap.data.cache import DatasetIndex, sample_of
 from raycap.errors import RaycapError
 from raycap.progress import describe_settings, say, warn_of_ignored
-from raycap.recipes import Layer, assigned, changed, from_layers, read_layers, trial_configs
-from raycap.runs.folder import RunFolder, differences
+from raycap.recipes import (
+    Layer,
+    assigned,
+    changed,
+    from_layers,
+    load_config,
+    read_layers,
+    recipe_names,
+    trial_configs,
+)
+from raycap.runs.folder import RunFolder, differences, dotted_settings
 from raycap.stages import scaling
 from raycap.storage import Location
 from raycap.text.decompose import ParsedCaption
@@ -155,9 +164,14 @@ def _given_names(layers: list[Layer]) -> list[str]:
 
 
 def _unlike_defaults(layer: Layer) -> list[str]:
-    config = from_layers([layer])
+    """What a person chose in a run's config.yaml: not a default, nor a value of its recipe."""
+    config, run = from_layers([layer]), RunFolder(Location.of(layer.source).parent)
     names = _dotted_names(config.model_dump(exclude_defaults=True))
-    return [name for name in names if name not in config.model.other_defaults]
+    unchosen = set(config.model.other_defaults)
+    if (recipe := run.read(run.record).get("recipe")) in recipe_names():
+        of_recipe = load_config(recipe)
+        unchosen |= dotted_settings(of_recipe, {}).keys() - differences(of_recipe, config, {})
+    return [name for name in names if name not in unchosen]
 
 
 def _dotted_names(values: dict[Any, Any], prefix: str = "") -> Iterator[str]:

@@ -13,7 +13,7 @@ from raycap.runtime.nodes import stated_nodes
 from raycap.runtime.parallelism import StepCost, describe_choice, trainers
 from raycap.runtime.pools import Capacity, Nodes
 from raycap.stages.context import Context
-from raycap.stages.settings import choose_for_data
+from raycap.stages.settings import choose_for_data, settings_for
 from raycap.stages.train import stage
 from raycap.stages.train.stage import step_costs
 from raycap.storage import Location
@@ -65,6 +65,16 @@ def test_what_the_user_set_or_searches_stays():
     config, _ = chosen("default", STOCK3M, {"train.phases.0.learning_rate": 1e-3})
     assert (config.train.batch_size, config.train.phases[0].learning_rate) == (1024, 1e-3)
     assert chosen("default", STOCK3M, {"train.batch_size": None})[0].train.batch_size == 1024
+
+
+def test_a_runs_config_as_a_recipe_chooses_as_that_run_did(tmp_path):
+    first, again = (RunFolder(Location.of(tmp_path / name)) for name in ("first", "again"))
+    settings = {"model.embedding": 100}
+    first.claim(load_config("large", settings), "data", "key", None, False, {}, "large")
+    repeated = settings_for(again, str(first.config), {})
+    words = {"skeleton": {"the": 9_000_000}, "attributes": {"a": 9}}
+    changes, _ = choose_for_data(repeated.config, STOCK3M, words, repeated.given)
+    assert changed(repeated.config, changes, "") == chosen("large", STOCK3M, settings, words)[0]
 
 
 @pytest.mark.parametrize("recipe", recipe_names())
