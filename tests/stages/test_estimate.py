@@ -1,5 +1,6 @@
 """`--estimate`. Its arithmetic runs on a scripted clock, and no test asserts a real time."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,7 +9,9 @@ import pytest
 import torch
 import yaml
 
+from raycap.data.cache import NodeCache
 from raycap.data.shards import Shard
+from raycap.recipes import load_config
 from raycap.runtime import ActorStep, Pool
 from raycap.runtime.pools import Capacity, Nodes
 from raycap.stages.estimate import prepare, stages, train
@@ -18,12 +21,14 @@ from raycap.training.feed import read_locally
 from tests.datasets import (
     TINY_RUN,
     as_flags,
+    photo_training,
     plain_samples,
     plan_of,
     prepared_index,
     small_config,
     write_tar,
 )
+from tests.models.vlm.tiny import SIZE, saved
 
 ONE_CPU = Pool(1, 1, 0, 1)
 
@@ -141,6 +146,21 @@ def test_short_epochs_give_the_time_of_a_whole_one(clock, tmp_path, monkeypatch)
     assert set_up == 7 and clock.now < 40
     wanted = {"the step": 5000, "validation": 50, "the feed": 0, "exchanging gradients": 0}
     assert epoch == pytest.approx(wanted)
+
+
+def test_a_vlm_is_timed_through_training_export_and_decoding(tmp_path, monkeypatch):
+    settings = {"model.name": str(saved("qwen")), "encoder.size": SIZE, "decode.max_tokens": 2}
+    settings |= {"train.phases.0.epochs": 1, "train.batch_size": 2}
+    plan = photo_training(tmp_path, settings, "vlm")
+    data = train.RepeatedIndex(**vars(plan.data), sizes={"train": 6, "val": 2})
+    config = load_config("vlm", settings)
+    grids = train.tuning_grids(config, train.fixed_lengths(config, []))
+    monkeypatch.setattr(train, "ray_feed", lambda _: read_locally)
+    monkeypatch.setattr(train, "node_cache", lambda: nullcontext(NodeCache.new()))
+    monkeypatch.setattr(train, "run_workers", lambda _, pool, folder, work, post: work(post))
+    monkeypatch.setenv("RAYCAP_NODE_CACHE", str(tmp_path / "node"))
+    times = train.time_training(replace(plan, data=data), range(1), ONE_CPU, None, grids[:1])
+    assert min(times.epochs[0]["validation"], times.trial, times.caption, times.export) > 0
 
 
 @pytest.mark.parametrize("end_bias", [-8, 8])

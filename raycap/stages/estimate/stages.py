@@ -155,7 +155,6 @@ class _Estimator:
         started = time.monotonic()
         self.cluster.start()
         start_up = loading + time.monotonic() - started
-        say("estimate: preparing a sample")
         samples = [sample for head in run.survey.heads for sample in head.samples]
         tables = [x for x in run.sources.all if isinstance(x, CaptionTable) and x.records]
         ingest = 0.0
@@ -163,6 +162,7 @@ class _Estimator:
             seconds, some = time_ingest(table, config.data, self.scratch)
             ingest, samples = ingest + seconds, samples + some
         stages["ingest"] = {"reading": ingest * uncached.ingest}
+        say("estimate: a sample is prepared, to find how long these would take:")
         times, index, shards = time_prepare(
             samples, run.survey, encoder, self.scratch, config, self.cluster
         )
@@ -222,6 +222,7 @@ class _Estimator:
         data = replace(self.sample, sizes=self.sample.sizes | {"val": validation})
         whole = TrainingPlan(config.training, data, run.folder.checkpoints, shards, run.start)
         capacity, resources = cluster.start(), config.resources
+        cluster.require_shared(*whole.inputs())
         grids = tuning_grids(config, lengths) if {"tune", "evaluate"} & set(left) else []
 
         seconds, epochs = Counter[str](), []

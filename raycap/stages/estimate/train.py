@@ -17,7 +17,7 @@ import torch
 from raycap.config import Config, Phase
 from raycap.config.decoding import combinations
 from raycap.data.cache import Block, DatasetIndex, first_images
-from raycap.models.devices import setup_device
+from raycap.models.devices import has_bf16, setup_device
 from raycap.models.folder import ModelFolder
 from raycap.runtime import Cluster, Pool, parallelism
 from raycap.runtime.feed import node_cache
@@ -195,7 +195,7 @@ def _time_exchange(plan: TrainingPlan, number: int, device: torch.device) -> flo
     if distributed.get_world_size() == 1:
         return 0.0
     weights = step_costs(plan, range(number, number + 1))[0].trained_weights
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = torch.bfloat16 if has_bf16(device) else torch.float32
     gradients, seconds = torch.zeros(weights, dtype=dtype, device=device), []
     for _ in range(_EXCHANGES_TIMED):
         started = time.monotonic()
