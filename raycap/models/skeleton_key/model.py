@@ -241,7 +241,7 @@ class SkeletonKeyModel(CaptionModel):
 
     @property
     def _has_post_word_maps(self) -> bool:
-        return not self.config.is_flat and self.config.sequence == "lstm"
+        return self.has_attention and not self.config.is_flat and self.config.sequence == "lstm"
 
     @torch.no_grad()
     def _both_alphas(self, features: np.ndarray, skeleton: list[str]) -> np.ndarray:
