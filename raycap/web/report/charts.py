@@ -137,8 +137,10 @@ def _curves(state: TrainerState, partial: str | None) -> list[Chart]:
     names = [name for name in ("Bleu_4", "Bleu_1", "ROUGE_L") if name != metric]
     others = chart(f"Other validation scores{scope}", names)
     if "reward" in state.history[0]:
-        endings = chart("Share of captions that break off", ["bad_endings"])
-        return [selected, chart("Mean reward of a sample", ["reward"]), others, endings]
+        charts = [selected, chart("Mean reward of a sample", ["reward"]), others]
+        if all("bad_endings" in row for row in state.history):  # Only English has them.
+            charts.append(chart("Share of captions that break off", ["bad_endings"]))
+        return charts
     losses = [name for name in state.history[0] if name.endswith("_loss")]
     # Validation comes first, so that it has the same look in every chart.
     losses.sort(key=lambda name: name != "validation_loss")
