@@ -77,7 +77,7 @@ def compute_metrics(
 ) -> MetricResults:
     """`time_limit` is for each tool. By default it is ten minutes and a second for each caption.
 
-    Scores for English alone are left out in another `language`. The references decide "auto".
+    Scores for English alone are left out if `language` names another, or the references show one.
     """
     results = MetricResults()
     seconds = time_limit or 600 + len(candidates) + sum(map(len, references))
@@ -91,9 +91,8 @@ def compute_metrics(
     generated = list(itertools.islice(words, len(candidates)))
     expected = [list(itertools.islice(words, len(group))) for group in references]
     corpora = {"test": (generated, expected)}
-    is_english = language == "en"
-    if language == "auto":
-        is_english = not english_warning(Counter(w for x in expected for words in x for w in words))
+    vocabulary = Counter(word for group in expected for text in group for word in text)
+    is_english = language in ("auto", "en") and not english_warning(vocabulary)
     if not is_english:
         results.missing |= {tool: _NOT_ENGLISH for tool in _ENGLISH_TOOLS if tool in tools}
         tools = ()

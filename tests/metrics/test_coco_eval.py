@@ -29,7 +29,11 @@ def words(texts):
 
 @pytest.mark.parametrize(
     ("text", "language"),
-    [("ein Hund läuft auf der Wiese mit einem Ball", "auto"), ("mbwa anakimbia", "sw")],
+    [
+        ("ein Hund läuft auf der Wiese mit einem Ball", "auto"),
+        ("ein Hund läuft auf der Wiese mit einem Ball", "en"),  # A vlm's default.
+        ("mbwa anakimbia", "sw"),
+    ],
 )
 def test_other_languages_get_no_score_that_knows_only_english(text, language):
     found = compute_metrics([text] * 3, [[text]] * 3, ["METEOR", "SPICE"], language=language)
