@@ -23,7 +23,7 @@ from raycap.models.vision.encoder import DESCRIPTION, ImageEncoder
 from raycap.models.vision.int8 import note_fallback
 from raycap.models.weights import with_prefix
 from raycap.progress import say
-from raycap.runs.checkpoints import CheckpointFiles
+from raycap.runs.checkpoints import CheckpointFiles, TrainerState
 from raycap.runs.folder import RunFolder
 from raycap.storage import Location, fingerprint
 from raycap.storage.lock import local_copy
@@ -141,7 +141,7 @@ def is_unfinished(run: RunFolder) -> bool:
 
 
 def best_so_far(run: RunFolder, until: str | None = None) -> ModelFolder:
-    """The model of the best epoch of the last phase that has one, or of the phase `until`."""
+    """The model of the best epoch of the best phase so far, or of the phase `until`."""
     args = run.trained_config().training
     states = {phase.name: _checkpoints(run, phase).load_state() for phase in args.phases}
     phases = [phase for phase in args.phases if states[phase.name].history]
@@ -150,6 +150,8 @@ def best_so_far(run: RunFolder, until: str | None = None) -> ModelFolder:
     if not phases:
         why = "its search has no winner" if run.search.is_dir() else "no epoch has ended"
         raise RaycapError(f"{run.place}: holds no trained model yet, as {why}.")
+    if not until:
+        phases = phases[: best_phase(args, [states[phase.name] for phase in phases]) + 1]
     last = states[phases[-1].name]
     key = fingerprint(run.place.uri, last.key, last.history[: (last.best_epoch or 0) + 1])
     if key not in _made:
@@ -157,6 +159,20 @@ def best_so_far(run: RunFolder, until: str | None = None) -> ModelFolder:
         _write(ModelFolder(Location.of(made.name)), run, args.of_phase(phases[-1]), phases)
         _made[key] = made
     return ModelFolder(Location.of(_made[key].name))
+
+
+def best_phase(args: TrainingArguments, states: list[TrainerState]) -> int:
+    """Of the first phases, whose `states` these are, the best that gives a whole model.
+
+    Of equals it is the later one, and if none gives a whole model, the last.
+    """
+    metric, phases = args.train.select_by, args.phases
+    scores = {
+        number: max(row[metric] for row in state.history)
+        for number, state in enumerate(states)
+        if not (phases[number].is_scaffold or args.model.partial_scores(phases[: number + 1]))
+    }
+    return max(reversed(scores), key=scores.__getitem__, default=len(states) - 1)
 
 
 def _write(

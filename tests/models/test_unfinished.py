@@ -14,7 +14,7 @@ from raycap.models.vlm.encoder import VLMEncoder
 from raycap.recipes import load_config
 from raycap.runs import RunFolder
 from raycap.runs.checkpoints import CheckpointFiles
-from raycap.runs.loading import is_downloaded, load_model
+from raycap.runs.loading import find_model, is_downloaded, load_model
 from raycap.stages.prepare.stage import publish_encoder
 from raycap.storage import Location
 from raycap.training import TrainerState
@@ -98,6 +98,25 @@ def test_it_follows_the_run_and_has_the_encoder_as_fine_tuned_so_far(tmp_path):
     run(training)
     tuned = load_model(folder.place.path, "cpu").encoder.identity()
     assert tuned == training.encoder_before(2).identity() != early.encoder.identity()
+
+
+def test_a_later_phase_that_scores_worse_is_used_only_if_it_is_named(tmp_path, capsys):
+    phases = [{"name": "first", "epochs": 1}, {"name": "second", "epochs": 1}]
+    config = load_config("default", TINY_RUN | {"train.phases": phases})
+    index = photo_training(tmp_path / "cache", {}).data
+    folder = claimed(tmp_path, config, index)
+    training = plan_of(config, index, folder.checkpoints)
+    module = TrainModule(training.new_model(0), None)
+    for phase, score in zip(training.args.phases, (0.5, 0.4), strict=True):
+        metric = config.train.select_by
+        state = TrainerState(metric=metric, epoch=1, history=[{metric: score}], finished=True)
+        checkpoints = training.checkpoints(phase)
+        checkpoints.save(state, module, torch.optim.SGD(module.parameters()), None)
+        checkpoints.wait()
+    find_model(folder.place.path)
+    assert "phase 'first'" in capsys.readouterr().err
+    find_model((folder.checkpoints / "second").path)
+    assert "phase 'second'" in capsys.readouterr().err
 
 
 def test_a_vlm_gets_its_adapters_so_far(tmp_path):

@@ -17,6 +17,7 @@ from raycap.migrations import write_stored
 from raycap.models.folder import ModelFolder
 from raycap.progress import describe_settings, say
 from raycap.runs import RunFolder
+from raycap.runs.loading import best_phase
 from raycap.runtime import parallelism
 from raycap.runtime.parallelism import StepCost
 from raycap.stages.context import Context
@@ -56,7 +57,7 @@ def train(
         if not plan.checkpoints(phases[numbers[-1]]).load_state().finished:
             run.clear_results()
             _fit(context, plan, numbers)
-    best = best_phase(plan)
+    best = best_phase(plan.args, [plan.checkpoints(phase).load_state() for phase in phases])
     if best != len(phases) - 1:
         say(f"train: the model is that of phase '{phases[best].name}', which no later one improved")
     plan = after(best)
@@ -135,17 +136,6 @@ def _has_finished(run: RunFolder, phase: str, key: str) -> bool:
     except (RaycapError, OSError):  # Another run's trouble is no reason to stop this one.
         return False
     return state.finished and state.key == key
-
-
-def best_phase(plan: TrainingPlan) -> int:
-    """Of the phases that give a whole model, that with the best validation score, or the later."""
-    metric, phases = plan.args.train.select_by, plan.args.phases
-    scores = {
-        number: max(row[metric] for row in plan.checkpoints(phase).load_state().history)
-        for number, phase in enumerate(phases)
-        if not (phase.is_scaffold or plan.args.model.partial_scores(phases[: number + 1]))
-    }
-    return max(reversed(scores), key=scores.__getitem__, default=len(phases) - 1)
 
 
 def search(context: Context, config: Config, plan: TrainingPlan, objects: TuneObjects) -> None:
