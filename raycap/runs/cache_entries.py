@@ -132,14 +132,14 @@ class _Use:
         if not first or not final:
             raise RaycapError("the cache has lost its index")
         indexes = [first, final]
+        if config.audit.drop:  # The data before it was filtered.
+            indexes += [x for x in _sharing("features", indexes, run.cache) if not _filtered(x)]
         # Until training ends, the keys of a fine-tuned encoder and its features are not recorded.
         is_tuning = "final" not in record and any(x.tunes_encoder for x in config.train.phases)
         if is_tuning:
             indexes += _sharing("captions", indexes, run.cache)
             use.paths.add("encoders")
             use.shards["features"] = {_stem(files.features) for files in first.shards}
-        if config.audit.drop:  # The data before it was filtered.
-            indexes += _sharing("features", indexes, run.cache)
         for index in indexes:
             use._add_index(index, run.cache)
         use._add_shards(run, {_stem(files.captions) for files in first.shards})
@@ -154,9 +154,7 @@ class _Use:
         files += [index.encoder, DatasetIndex.place(cache, index.key)]
         for folder in {one.features.parent for one in index.shards}:
             files += [folder / f"{index.key}-{split}" for split in ("val", "test")]
-        files += {
-            one.captions.parent for one in index.shards if "-kept-" in one.captions.parent.name
-        }
+        files += _filtered(index)
         self.paths.update(file.relative_to(cache) for file in files)
         for one in index.shards:
             self.shards["thumbnails"].add(_stem(one.features))
@@ -220,6 +218,11 @@ def _sharing(kind: str, known: list[DatasetIndex], cache: Location) -> list[Data
     wanted = list(map(files_of, known))
     indexes = (DatasetIndex.load(cache, key) for key in keys)
     return [index for index in indexes if files_of(index) in wanted]
+
+
+def _filtered(index: DatasetIndex) -> set[Location]:
+    """The folders of its captions that `audit.drop` wrote."""
+    return {one.captions.parent for one in index.shards if "-kept-" in one.captions.parent.name}
 
 
 def _stem(file: Location) -> str:

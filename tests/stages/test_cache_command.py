@@ -5,14 +5,19 @@ import threading
 
 import pytest
 
+from raycap.models.base import model_class
 from raycap.runs import RunFolder
 from raycap.runs.cache_entries import list_entries
 from raycap.runs.pruning import keeping_cache, prune_cache
 from raycap.stages.prepare import stage
+from raycap.stages.prepare.indexing import held_out
+from raycap.stages.prepare.plan import plan_prepare
 from raycap.storage import Location
 from tests.stages.test_growth import prepare, without_ray, write_photos  # noqa: F401
+from tests.stages.test_shared_cache import InProcess
 from tests.stored_runs import stamps
 from tests.test_stored_86151c2 import STORED
+from tests.tiny_siglip import build_siglip
 
 
 def files_in(storage):
@@ -43,6 +48,38 @@ def test_what_is_left_is_what_the_remaining_run_would_have_cached(tmp_path, prep
     shutil.rmtree(storage / "kept")
     cli("cache", "--storage", storage, "--prune")
     assert not files_in(storage)
+
+
+def test_pruning_keeps_the_scores_and_both_indexes_of_audit_drop(tmp_path, prepare):  # noqa: F811
+    storage, siglip = tmp_path / "runs", build_siglip(tmp_path / "siglip")
+    command = write_photos(tmp_path / "data", 30), "--set", f"audit.model={siglip}", "--set"
+    prepare("kept", *command, "audit.drop=0.2")
+    alone = files_in(storage)
+    assert prune_cache(Location.of(storage)) == []
+    assert all(entry.is_known for entry in list_entries(Location.of(storage))[0])
+    prepare("gone", *command, "audit.drop=0.4")
+    shutil.rmtree(storage / "gone")
+    assert prune_cache(Location.of(storage))
+    assert alone <= files_in(storage) and len(list(storage.glob("cache/captions/*kept*"))) == 1
+    assert not prepare("kept", *command, "audit.drop=0.2")[1]
+
+
+def test_pruning_keeps_a_tuned_encoder_and_its_gathered_images(tmp_path, prepare, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("raycap.data.cache.index._MIN_BLOCKS_TO_COMPACT", 1)
+    phases = "train.phases=[{trains: [skeleton, attributes, encoder], features: live}]"
+    run, _ = prepare("run", write_photos(tmp_path / "data", 20), "--set", phases)
+    config = run.load_config()
+    other = config.encoder.model_copy(update={"size": 48})  # As if fine-tuned.
+    tuned = model_class(config.model).encoder_class.from_config(other, config.model)
+    sections = config.data, config.text, config.model
+    encoder = stage.publish_encoder(tuned, run.cache)
+    work = plan_prepare(run.shards(), encoder, run.cache, *sections, run)
+    index = stage.prepare(work, InProcess())
+    assert held_out(index, "val", InProcess()) != index.blocks("val")
+    assert prune_cache(run.place.parent) == []
+    run.record_final_dataset(index.key)
+    assert prune_cache(run.place.parent) == []
+    assert all(entry.is_known for entry in list_entries(run.place.parent)[0])
 
 
 def test_a_run_that_is_starting_loses_nothing(tmp_path, prepare, monkeypatch):  # noqa: F811

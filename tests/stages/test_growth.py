@@ -14,6 +14,7 @@ from raycap.config import DataConfig
 from raycap.data.shards import read_shard
 from raycap.errors import RaycapError
 from raycap.runs import RunFolder
+from raycap.runs.pruning import prune_cache
 from raycap.runtime import Cluster
 from raycap.stages.pipeline import run_stages
 from raycap.stages.prepare import actors, distill, ingest_dataset
@@ -222,6 +223,7 @@ def test_one_more_shard_is_parsed_by_the_chunker_that_is_there(tmp_path, prepare
     add_shards(0)
     _, written = prepare("second", *command)
     assert (written["captions"], written["features"], written["chunkers"]) == (1, 1, 0)
+    assert prune_cache(Location.of(tmp_path / "runs")) == []
     for kind in ("chunkers", "captions"):
         shutil.rmtree(tmp_path / "runs/cache" / kind)
     assert prepare("second", *command)[1]["captions"] == 3
