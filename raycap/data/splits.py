@@ -1,7 +1,8 @@
 """Train, val and test: the splits that the dataset states, or else ranges of a stable hash.
 
 Copies of a picture share a hash, and so a split. Where the dataset holds one of them out, the
-others are left out of training. A split is a letter here, so that millions fit in an array.
+others are left out of training, and a test image's also of validation. A split is a letter here,
+so that millions fit in an array.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,7 +17,7 @@ from raycap.errors import RaycapError
 
 DEFAULT_FRACTION = 0.1
 DEFAULT_LIMIT = 5000
-LEFT_OUT = "left out"  # The split of a copy that may not be trained on.
+LEFT_OUT = "left out"  # The split of a copy that would leak a held-out picture.
 UNGROUPED = "ungrouped"  # The split of an image that lacks the field which `data.group` names.
 LETTERS: dict[str | None, bytes] = {
     "train": b"t",
@@ -58,16 +59,12 @@ class CopyCounts:
     pictures: int = 0  # That are in the data more than once.
     images: int = 0  # That show those pictures.
     left_out: int = 0
-    in_val_and_test: int = 0  # Pictures that the data itself puts in both.
 
     def __str__(self) -> str:
         text = f"{self.images:,} images are copies of {self.pictures:,} pictures"
         if self.left_out:
-            text += f", and {self.left_out:,} of them are left out of training"
-        text += ". No picture is both trained on and held out."
-        if self.in_val_and_test:
-            text += f" The data itself puts {self.in_val_and_test:,} in both val and test."
-        return text
+            text += f", and {self.left_out:,} of them are left out"
+        return f"{text}. No picture is in two splits."
 
 
 def letters(splits: Iterable[str | None]) -> np.ndarray:
@@ -108,6 +105,8 @@ def decide_splits(
     is_held_out = np.isin(pictures, pictures[among(stated, "val", "test")])
     has_captions = np.isin(pictures, pictures[among(stated, None, *SPLITS)])
     splits[among(stated, None, "train") & is_held_out] = LETTERS[LEFT_OUT]
+    is_tested = np.isin(pictures, pictures[among(stated, "test")])
+    splits[among(stated, "val") & is_tested] = LETTERS[LEFT_OUT]
     splits[among(stated, DRAFT) & has_captions] = LETTERS[LEFT_OUT]
 
     pool = np.flatnonzero(among(splits, None, "train"))
@@ -117,16 +116,15 @@ def decide_splits(
     sizes = [_count(share, len(pool)) for share in (config.val, config.test)]
     is_common = np.bincount(pictures[pool])[pictures[pool]] > max(min(sizes), _FEW_COPIES)
     is_free = ~np.isin(shared[pool], shared[pool[is_common]])
-    splits = make_rule(shared[pool[is_free]], names_in(stated), config).apply(splits, shared)
+    splits = make_rule(shared[pool[is_free]], names_in(splits), config).apply(splits, shared)
     splits[pool[~is_free]] = LETTERS["train"]
     return splits
 
 
 def count_copies(splits: np.ndarray, pictures: np.ndarray) -> CopyCounts:
     sizes = np.bincount(pictures)
-    both = np.intersect1d(pictures[among(splits, "val")], pictures[among(splits, "test")])
     left_out = among(splits, LEFT_OUT).sum()
-    return CopyCounts(int(np.sum(sizes > 1)), int(sizes[sizes > 1].sum()), int(left_out), len(both))
+    return CopyCounts(int(np.sum(sizes > 1)), int(sizes[sizes > 1].sum()), int(left_out))
 
 
 def assign_splits(

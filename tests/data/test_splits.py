@@ -81,3 +81,11 @@ def test_a_picture_with_very_many_copies_fills_no_held_out_split():
         found = with_copies([None] * 200, [range(first, first + 100)])
         assert set(found[first : first + 100]) == {"train"}
         assert Counter(found) == {"train": 180, "val": 10, "test": 10}
+
+
+def test_a_picture_that_is_tested_on_is_not_validated_on():
+    stated = ["test", "val", "val", *["train"] * 10]
+    assert with_copies(stated, [(0, 1)]) == ["test", LEFT_OUT, *stated[2:]]
+    found = with_copies(stated, [(0, 1, 2)])
+    assert found[:3] == ["test", LEFT_OUT, LEFT_OUT]
+    assert Counter(found[3:]) == {"train": 9, "val": 1}

@@ -135,7 +135,7 @@ class RunSummary:
             counts = dict(sizes) | {"Training words": words.total(), "Distinct words": len(words)}
             if index.copies.images:
                 counts["Pictures with copies"] = index.copies.pictures
-                counts["Copies left out of training"] = index.copies.left_out
+                counts["Copies left out"] = index.copies.left_out
             rows = {label: f"{count:,}" for label, count in counts.items()}
         if share := self.config.audit.drop:  # Then `problems` also lists dropped captions.
             return rows | {"Training captions dropped": f"the worst {100 * share:g}%"}
