@@ -1,7 +1,8 @@
 """A worker's batches of one phase, and their way to its device."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
 
 import pyarrow as pa
@@ -34,11 +35,11 @@ def phase_batches(
     model: CaptionModel,
     encoder: ImageEncoder | None,
     feed: Feed,
-) -> Iterator[Iterator[Batch]]:
+) -> Generator[Iterator[Batch], None, None]:
     """The batches of each epoch that is left of phase `number`. With `encoder`, they hold pixels.
 
     All epochs are one stream, which is read ahead, so the next epoch's feed starts during this
-    one's last steps. Use up each epoch before taking the next.
+    one's last steps. Use up each epoch before taking the next. Closing it stops the reading.
     """
     phase, seed = plan.args.phases[number], plan.args.seed
     blocks, rank, workers = plan.data.blocks("train"), dist.get_rank(), dist.get_world_size()
@@ -57,9 +58,11 @@ def phase_batches(
                 cropping = photos and replace(photos, crop_seed=(seed, epoch))
                 yield from feed(tasks, replace(reader, photos=cropping))
 
-    batches = (batch for table in read_ahead(tables()) for batch in reader.batches(table, collator))
     steps = BatchLayout(plan.data.size("train"), batch_size).steps
-    return (itertools.islice(batches, steps - first) for first in first_steps.values())
+    batches = (batch for table in read_ahead(tables()) for batch in reader.batches(table, collator))
+    with closing(batches):
+        for first_step in first_steps.values():
+            yield itertools.islice(batches, steps - first_step)
 
 
 def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[tuple[Batch, Tensor]]:

@@ -85,6 +85,7 @@ class PhaseTrainer:
             while not self.state.finished:
                 self._end_epoch(self._train_epoch(next(epochs)))
         finally:
+            epochs.close()
             self.checkpoints.wait()
 
     def _train_epoch(self, batches: Iterator[Batch]) -> Values:
@@ -164,7 +165,7 @@ class PhaseTrainer:
         at_once = math.ceil(self.batch_size / parts)  # As many images as are known to fit.
         with averaged(self.ema):
             share = validation_share(self.plan, args, self.module.encoder, at_once)
-            scores = validate(self.model, share, args.decode, args.train.max_words, at_once)
+            scores = validate(self.model, share, args, at_once)
         self.model.on_epoch_end(dist.all_gather)
         midway = self.schedule.factor(state, self.schedule.steps // 2)
         rate = {"learning_rate": phase.learning_rate * midway}

@@ -1,5 +1,6 @@
 """After each epoch, the workers share out the validation images, and each scores the whole set."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -8,7 +9,7 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from raycap.config import DecodeConfig, TrainingArguments
+from raycap.config import TrainingArguments
 from raycap.data.cache import Samples, first_images
 from raycap.data.cache.files import ShardReader
 from raycap.data.loader import Batch, PixelLoader
@@ -18,6 +19,7 @@ from raycap.models.devices import autocast, to_device
 from raycap.models.out_of_memory import in_parts_that_fit
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.text.tokens import ends_badly
+from raycap.text.word_counts import english_warning
 from raycap.training import distributed as dist
 from raycap.training.plan import TrainingPlan
 
@@ -42,17 +44,14 @@ def validation_share(
 
 @torch.no_grad()
 def validate(
-    model: CaptionModel,
-    shares: Iterable[Samples],
-    decode: DecodeConfig,
-    max_words: int,
-    batch_size: int,
+    model: CaptionModel, shares: Iterable[Samples], args: TrainingArguments, batch_size: int
 ) -> dict[str, float]:
-    collator = model.eval().collator(max_words)
+    """Bad endings are counted only for English, as their rule knows no other language."""
+    collator, decode = model.eval().collator(args.train.max_words), args.decode.updated(plain=True)
     results = []
     losses: list[tuple[torch.Tensor, int]] = []
     for samples in shares:
-        settings, references = model.for_validation(decode.updated(plain=True), samples.captions)
+        settings, references = model.for_validation(decode, samples.captions)
         search = partial(model.generate_best, settings=settings)
         captions = chain.from_iterable(in_parts_that_fit(search, samples.features))
         for caption, texts in zip(captions, references, strict=True):
@@ -66,5 +65,8 @@ def validate(
     candidates, truths, bad_endings = zip(*dist.all_gather(results), strict=True)
     sums = [(float(total), tokens) for total, tokens in losses]
     total, tokens = np.sum(dist.all_gather(sums), axis=0).tolist()
-    scores = ValidationScorer(truths).score(candidates)
-    return {"validation_loss": total / tokens, **scores, "bad_endings": fmean(bad_endings)}
+    scores = {"validation_loss": total / tokens, **ValidationScorer(truths).score(candidates)}
+    words = Counter(word for texts in truths for parts in texts for word in parts.words())
+    if args.text.language in ("auto", "en") and not english_warning(words):
+        scores["bad_endings"] = fmean(bad_endings)
+    return scores

@@ -81,7 +81,8 @@ def waits_in_steps(plan, device):
     trainer = loop.PhaseTrainer(plan, number, device, None)
     model, state = trainer.model.train(), trainer.state
     model.on_epoch_begin(trainer.phase, 1)
-    [batch, *_] = next(phase_batches(plan, number, state, 4, model, trainer.encoder, read_locally))
+    epochs = phase_batches(plan, number, state, 4, model, trainer.encoder, read_locally)
+    [batch, *_] = next(epochs)
     inputs = to_device(batch.features, device)
     with VisibleCopies(), Waits() as waits:
         for trainer.step.micro_batches in (1, 2):

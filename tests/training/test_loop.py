@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 
@@ -158,3 +160,20 @@ def test_nan_stops_training_before_it_reaches_a_checkpoint(index, tmp_path):
     with pytest.raises(RaycapError, match=r"NaN.*train\.phases\.0\.learning_rate"):
         run(training)
     assert not training.checkpoints(training.args.phases[0]).load_state().finished
+
+
+def test_a_phase_that_fails_stops_reading_while_its_error_is_held(index, tmp_path):
+    before = set(threading.enumerate())
+    with pytest.raises(Killed) as held:
+        run(setup(index, tmp_path, [{"epochs": 3}]), kill_after=2)
+    started = {thread.name for thread in set(threading.enumerate()) - before}
+    assert held.traceback and not [name for name in started if name.startswith("ThreadPool")]
+
+
+@pytest.mark.parametrize(("language", "is_counted"), [("auto", True), ("de", False)])
+def test_bad_endings_are_counted_only_in_english(index, tmp_path, language, is_counted):
+    text = {"text.parser": "stanza", "text.language": language}
+    training = setup(index, tmp_path, [{"epochs": 1}], **text)
+    run(training)
+    [[row]] = histories(training)
+    assert ("bad_endings" in row) == is_counted

@@ -157,7 +157,7 @@ def _describe_epoch(phase: Phase, state: TrainerState, speed: dict[str, float]) 
     row, best = state.history[-1], (state.best_epoch or 0) + 1
     shown = (name for name in row if name.endswith(("_loss", "reward")))
     losses = ", ".join(f"{name.replace('_', ' ')} {row[name]:.3f}" for name in shown)
-    if phase.is_self_critical:
+    if phase.is_self_critical and "bad_endings" in row:
         losses += f", bad endings {row['bad_endings']:.1%}"
     remark = " (best)" if best == state.epoch else ""
     if state.epoch - best >= phase.patience:
