@@ -116,7 +116,13 @@ def decide_splits(
     sizes = [_count(share, len(pool)) for share in (config.val, config.test)]
     is_common = np.bincount(pictures[pool])[pictures[pool]] > max(min(sizes), _FEW_COPIES)
     is_free = ~np.isin(shared[pool], shared[pool[is_common]])
-    splits = make_rule(shared[pool[is_free]], names_in(splits), config).apply(splits, shared)
+    try:
+        rule = make_rule(shared[pool[is_free]], names_in(splits), config)
+    except RaycapError as error:
+        if copies := np.sum(among(splits, LEFT_OUT)) + np.sum(~is_free):
+            raise RaycapError(f"{error} Another {copies:,} images are copies.") from None
+        raise
+    splits = rule.apply(splits, shared)
     splits[pool[~is_free]] = LETTERS["train"]
     return splits
 

@@ -89,3 +89,8 @@ def test_a_picture_that_is_tested_on_is_not_validated_on():
     found = with_copies(stated, [(0, 1, 2)])
     assert found[:3] == ["test", LEFT_OUT, LEFT_OUT]
     assert Counter(found[3:]) == {"train": 9, "val": 1}
+
+
+def test_too_few_images_to_hold_out_are_explained_by_the_copies():
+    with pytest.raises(RaycapError, match=r"of 3 images.*Another 17 images are copies"):
+        with_copies([None] * 20, [range(17)], val=2, test=2)
