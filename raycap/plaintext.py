@@ -75,6 +75,8 @@ def detect_encoding(content: bytes, name: object, setting: str = DATASET_SETTING
             f"Save it as UTF-8, or name its encoding with {setting}."
         )
     best, *rivals = likeliest
+    if best == "cp1252":  # Turkish differs from it in six letters, which are Icelandic there.
+        rivals.append("cp1254")
     if _high_bytes(sample) >= _MANY_BYTES:
         rivals = []
     else:

@@ -92,10 +92,11 @@ def test_western_text_stays_windows_1252(caption, padding):
     [
         ("a.jpg,A dog runs on the grass.\n" * 30 + "b.jpg,Pies biegnie po łące.", "cp1250"),
         ("a.jpg,A dog runs on the grass.\n" * 30 + "b.jpg,Кошка спит на диване.", "cp1251"),
+        ("a.jpg,Dağda bir ağaç.", "cp1254"),
         ("a.jpg,Il cane è nero.", "cp1252"),
         ("0.jpg,It costs £5.\n1.jpg,A café at night.\n2.jpg,A 45° slope.", "cp1252"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_code_page_in_doubt_is_a_stop_that_shows_both_readings(text, encoding):
     with pytest.raises(UnsureEncoding, match=r"reads '.*' in \S+ but '.*' in .*data\.encoding"):

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,7 +16,7 @@ from raycap.config.decoding import DecodeConfig, Setting
 from raycap.data.batching import take_batch
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing, list_files, read_at_most
-from raycap.data.samples import BadSample, Problem
+from raycap.data.samples import BadSample, Problem, Sample
 from raycap.data.shards import DamagedShard, Shard, find_shards, read_shard
 from raycap.data.shards.shard_set import as_problem
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
@@ -40,6 +41,22 @@ class _Image:
     source: SourceImage  # With its content.
     where: str  # Its name in an error message.
     outputs: list[Output]  # The outputs that lack its caption.
+
+
+class _ShardNames:
+    """Shards may reuse a name at any point. An image that does is named by its shard and key."""
+
+    def __init__(self, shards: list[Shard]) -> None:
+        self._top = common_folder(shard.location.parent for shard in shards)
+        self._taken: set[str] = set()
+
+    def source(self, shard: Shard, sample: Sample) -> SourceImage:
+        name, image_id = sample.entry.file_name, sample.entry.image_id
+        if name in self._taken:
+            ending = PurePosixPath(name).suffix
+            name = image_id = f"{shard.location.relative_to(self._top)}/{sample.key}{ending}"
+        self._taken.add(name)
+        return SourceImage(name, image_id, name, content=sample.image)
 
 
 def caption(
@@ -162,7 +179,8 @@ def _caption_sources(
     counts = [source.samples if isinstance(source, Shard) else 1 for source, _ in planned]
     total = None if None in counts else sum(filter(None, counts))
 
-    stream = (item for source, outputs in planned for item in _read(source, outputs, delivery))
+    names = _ShardNames([source for source in sources if isinstance(source, Shard)])
+    stream = (x for source, outputs in planned for x in _read(source, outputs, delivery, names))
     first_sizes = _FIRST_BATCHES if engine.model.config.capabilities.pretrained else ()
     sizes = itertools.chain(first_sizes, itertools.repeat(BATCH_SIZE))
     with Progress("caption", total, "images", bar=False) as progress:
@@ -241,12 +259,14 @@ def _location_of(source: _Source) -> Location:
     return source.location if isinstance(source, Shard) else Location.of(source.name)
 
 
-def _read(source: _Source, outputs: list[Output], delivery: Delivery) -> Iterator[_Image | Problem]:
+def _read(
+    source: _Source, outputs: list[Output], delivery: Delivery, names: _ShardNames
+) -> Iterator[_Image | Problem]:
     """An unreadable file or shard is reported, and costs the others nothing."""
     place = _location_of(source)
     try:
         if isinstance(source, Shard):
-            yield from _read_shard(source, delivery)
+            yield from _read_shard(source, delivery, names)
         elif (content := read_at_most(place, MAX_MEMBER_BYTES)) is None:
             yield Problem(source.name, f"the file is over {MAX_MEMBER_BYTES >> 20} MiB")
         else:
@@ -260,13 +280,12 @@ def _read(source: _Source, outputs: list[Output], delivery: Delivery) -> Iterato
         yield Problem(where, str(error).removeprefix(f"{place}: ").rstrip("."))
 
 
-def _read_shard(shard: Shard, delivery: Delivery) -> Iterator[_Image | Problem]:
+def _read_shard(shard: Shard, delivery: Delivery, names: _ShardNames) -> Iterator[_Image | Problem]:
     for item in read_shard(shard, need_captions=False):
         if isinstance(item, Problem):
             yield item
             continue
-        name = item.entry.file_name
-        source = SourceImage(name, item.entry.image_id, name, content=item.image)
+        source = names.source(shard, item)
         outputs, problems = delivery.wanting(source)
         yield from problems
         if outputs or not delivery.outputs:

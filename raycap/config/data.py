@@ -65,6 +65,9 @@ class DataConfig(Section):
     clean: bool = True
     """[Clean the texts](data.md#cleaning). False: take them as they stand, and take the first
     of several possible captions instead of stopping."""
+    text_lines: Literal["captions", "paragraphs"] | None = None
+    """Whether the lines of an image's [text file](data.md#text-files) are `captions`, or the
+    `paragraphs` of one text. Null: judge each file."""
     mix_levels: bool = False
     """If only some images have the text that `model.level` names, use the [other
     kind](data.md#sentences-paragraphs-and-tags) for the rest instead of stopping"""

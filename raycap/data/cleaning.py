@@ -1,7 +1,7 @@
 """The one cleaning step: every source's captions pass through it, and it counts what it changes.
 
 ftfy repairs mojibake and HTML entities. Tags are found by a pattern, because an HTML parser takes
-"x<y and z" for a tag and loses the rest. Plain ASCII text costs three quick searches, and no copy.
+"x<y and z" for a tag and loses the rest. Plain ASCII text costs three quick searches.
 """
 
 import functools
@@ -51,13 +51,15 @@ _SPECIAL_TOKEN = re.compile(
        | </?(?:{_CONTROL}|(?:start|end)[_ ]?(?:seq|token|sentence))>
        | </?(?:loc|seg|unused|[a-z]+(?:_[a-z]+){{0,3}}_)\d{{1,5}}>
        | </?\w{{1,20}}_(?:of|around)_\w{{1,20}}>
-       | \[/?(?:{_CONTROL})\](?<!\[s\])
+       | \[(?!s\])(?:{_CONTROL})\]
+       | \A(?:\#\#\#\ ?)?assistant(?:\ ?:|\n)
        | \b(?:start|end)_?seq\b""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 # Whatever a trainer calls its marks, they enclose the text: <go> … <done>, or startcap … endcap.
 _ENCLOSED = re.compile(
-    r"<[a-z_]{1,20}>(?P<a>[^<>]+)<[a-z_]{1,20}>"
+    r"<(?P<first>[a-z_]{1,20})>(?P<a>[^<>]+)"
+    r"(?<!\ba )(?<!\ban )(?<!\bthe )<(?!(?P=first)>)[a-z_]{1,20}>"
     r"|start(?P<x>[a-z_]{3,8})(?<!ing) (?P<b>.+) end(?P=x)"
     r"|[sb]os(?P<y>[a-z_]{0,5}) (?P<c>.+) eos(?P=y)"
 )
@@ -68,8 +70,16 @@ _TAG = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _WITHIN_WORDS = defs.font_style_tags | defs.phrase_tags | {"a", "span", "font", "sub", "sup"}
+# A bare tag that stands where a word does: after a word, or before one in lower case.
+_BEFORE_WORD, _AFTER_WORD = re.compile(r"\w{3,}> [a-z]"), re.compile(r"[\w,] ")
+_BBCODE = re.compile(
+    r"\[img\][^\[\]\s]*\[/img\]|\[(?P<closes>/?)(?P<name>[a-z]{1,10})(?:[= ][^\[\]]*)?\]",
+    re.IGNORECASE,
+)
+_CDATA = re.compile(r"<!\[CDATA\[|\]\]>")
 _BOLD = re.compile(r"\*\*(?=\w)([^*\n]+)\*\*|^#{2,4} ", re.MULTILINE)
 _MAY_HOLD_MARKUP = re.compile(r"[<\[&*#]")
+_MARKED_STARTS = ("start", "sos", "bos", "assistant")
 _MAX_ROUNDS = 4  # Text that went through a web form twice says &amp;lt;b&amp;gt;.
 
 
@@ -77,11 +87,12 @@ _MAX_ROUNDS = 4  # Text that went through a web form twice says &amp;lt;b&amp;gt
 class Cleaner:
     repairs: bool = True
     skips_flagged: bool = True
+    text_lines: str | None = None  # As data.text_lines.
     counts: Counter[str] = field(default_factory=Counter)  # Of texts, by the reason.
 
     @classmethod
     def of(cls, config: DataConfig) -> Self:
-        return cls(config.clean, config.skip_flagged)
+        return cls(config.clean, config.skip_flagged, config.text_lines)
 
     def is_flagged(self, record: object) -> bool:
         """Whether the data marks this row, annotation or sentence as rejected."""
@@ -137,7 +148,8 @@ def is_device_text(text: str) -> bool:
 def _repair(text: str) -> tuple[str, list[str]]:
     """The repaired text, and the kinds of repair."""
     is_plain = text.isascii() and not _MAY_HOLD_MARKUP.search(text)
-    if is_plain and "seq" not in text.lower() and not text.startswith(("start", "sos", "bos")):
+    lowered = text.lower()
+    if is_plain and "seq" not in lowered and not lowered.startswith(_MARKED_STARTS):
         return text, []
     kinds: dict[str, None] = {}
     for _ in range(_MAX_ROUNDS):
@@ -157,16 +169,39 @@ def _without_mojibake(text: str) -> str:
 
 def _without_markup(text: str) -> str:
     text = ftfy.fixes.remove_terminal_escapes(ftfy.fixes.unescape_html(text))
-    return _BOLD.sub(r"\1", _TAG.sub(_in_place_of_tag, text))
+    return _BOLD.sub(r"\1", _without_html(_without_bbcode(_CDATA.sub("", text))))
 
 
-def _in_place_of_tag(tag: re.Match[str]) -> str:
-    name = (tag["name"] or "p").lower()
-    if name in _WITHIN_WORDS:
-        return ""
-    is_paired = f"</{name}>" in tag.string
-    # Any other stands for a word, as in "Press <Enter>" and "<PERSON> on a beach".
-    return " " if name in defs.tags or tag["closes"] or tag["attributes"] or is_paired else tag[0]
+def _without_bbcode(text: str) -> str:
+    """Square brackets are markup only in pairs: [b]…[/b], but not [left]."""
+    closed = set(re.findall(r"\[/(\w+)\]", text.lower()))
+
+    def replacement(tag: re.Match[str]) -> str:
+        name = (tag["name"] or "img").lower()
+        if name not in closed:
+            return tag[0]
+        return "" if name in _WITHIN_WORDS | {"url", "color", "size"} else " "
+
+    return _BBCODE.sub(replacement, text) if closed else text
+
+
+def _without_html(text: str) -> str:
+    """A bare tag may stand for a word, as in "Press <Enter>" and "A <table> and a <button>"."""
+    tags = list(_TAG.finditer(text))
+    closed = {tag["name"].lower() for tag in tags if tag["closes"]}
+
+    def replacement(tag: re.Match[str]) -> str:
+        name, start = (tag["name"] or "br").lower(), tag.start()
+        is_bare = tag[0].lower() == f"<{name}>" and name not in closed
+        in_sentence = _AFTER_WORD.match(text[start - 2 : start]) or _BEFORE_WORD.match(
+            text, start + 1
+        )
+        may_be_word = in_sentence and not closed and name not in ("br", "hr", "p")
+        if is_bare and (may_be_word or name not in defs.tags):
+            return tag[0]
+        return "" if name in _WITHIN_WORDS else " "
+
+    return _TAG.sub(replacement, text)
 
 
 def _without_tokens(text: str) -> str:

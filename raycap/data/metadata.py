@@ -41,7 +41,7 @@ _MAY_BE_MEANT = re.compile(r"(sample|test|figure|fig|slide)?\W*\d+")
 # Firmware fills EXIF's description with a shooting mode, as sdr_HDRB, with a name in capitals, or
 # with words about the picture as such. A program that people type into fills XMP or IPTC too.
 _PRESET = re.compile(
-    r"(?![A-Z][a-z]+[.!]?$)[!-~]*[A-Za-z][!-~]*|(?=.*[A-Z])[ -`]{1,30}"
+    r"(?![A-Z][a-z]+[.!]?$)(?=.*[A-Za-z])[!-~]+|(?=.*[A-Z])[ -`]{1,30}"
     r"|(?i:(?!an? |the )(\S+ ){0,3}(picture|photo|image|camera|comment))"
 )
 _MAX_PRESET_WORDS = 4

@@ -16,8 +16,9 @@ from raycap.data import chats, images, nested
 from raycap.data.cleaning import Cleaner, clean_text, is_device_text
 from raycap.data.image_names import is_mask_name
 from raycap.data.samples import Ambiguous, BadSample, Entry, caption_list, tag_list
+from raycap.data.text_lines import is_one_text
 from raycap.plaintext import NotText, decode_text
-from raycap.text.tokens import normalise, sentence_ends
+from raycap.text.tokens import normalise
 
 TEXT_EXTENSIONS = ("txt", "caption", "text", "captions")
 TEXT_FILES = (*TEXT_EXTENSIONS, "json")
@@ -34,10 +35,7 @@ _ANSWER_FIELDS = ("response", "suffix", "answer")
 _PARAGRAPH_FIELDS = ("paragraphs", "paragraph")
 _ENTRY_FIELDS = {"image_id", "file_name", "tags", *_CAPTION_FIELDS, *_PARAGRAPH_FIELDS}
 _METADATA_NAME = re.compile(rf"(meta(data)?|info|{'|'.join(images.EXTENSIONS)})\.json")
-_LIST_ITEM = re.compile(r"\s*([-*•]|\d+[.)]) ")
-_MARKDOWN_LINE = re.compile(r"^(#+ |\*\*)|:$", re.MULTILINE)
 _FILE_NUMBER = re.compile(r"(?:(?<=[._-])|(?<=caption))\d+")
-_WRAPPED_LINE = 55  # Characters. An editor wraps no shorter line.
 
 
 def is_picture_name(name: str) -> bool:
@@ -240,26 +238,14 @@ class _Texts:
             raise BadSample(f"its .{name} cannot be decoded: {error.__cause__}") from error
         if "\0" in text and name not in TEXT_EXTENSIONS:
             return []  # Such as a caption's embedding.
+        if self.cleaner.repairs and (chat := chats.from_text(text)):
+            return self._captions_in(chat)
         lines = [line for line in text.splitlines() if line.strip()]
-        if len(lines) > 1 and self.cleaner.repairs and _is_one_text(text, lines):
-            return [" ".join(text.split())]
-        return lines
-
-
-def _is_one_text(text: str, lines: list[str]) -> bool:
-    """Whether the lines are one text's paragraphs, or wrapped, rather than a caption each."""
-    blocks = re.split(r"\n\s*\n", text.strip())
-    if len(blocks) > 1:
-        long = sum(len(sentence_ends(block[:2000])) > 1 for block in blocks)
-        if 2 * long >= len(blocks) or _MARKDOWN_LINE.search(text):
-            return True
-    if lines[0].rstrip().endswith(":") and _LIST_ITEM.match(lines[1]):
-        return True
-    # A sentence begins with a capital, runs over the ends of long lines, and has a full stop.
-    unended = [at for at, line in enumerate(lines[:-1]) if line.rstrip()[-1] not in ".!?"]
-    runs_on = any(lines[at + 1].lstrip()[0].islower() for at in unended)
-    is_full = all(len(lines[at]) >= _WRAPPED_LINE for at in unended)
-    return runs_on and is_full and lines[0][0].isupper() and text.rstrip().endswith(".")
+        if stated := self.cleaner.text_lines:
+            is_one = stated == "paragraphs"
+        else:
+            is_one = len(lines) > 1 and self.cleaner.repairs and is_one_text(text, lines)
+        return [" ".join(text.split())] if is_one and lines else lines
 
 
 def _covers(texts: list[str], others: list[str]) -> bool:

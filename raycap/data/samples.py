@@ -202,9 +202,9 @@ def split_field(value: object) -> str | None:
 
 
 def split_in(fields: dict[str, Any], name: str | None, search: bool) -> str | None:
-    """The split in the field `name`. Without that field, `search` tries such as `subset`."""
-    if name in fields or not search:
-        return split_field(fields.get(name or ""))
+    """The split in the field `name`. If that is empty, `search` tries such as `subset`."""
+    if (stated := split_field(fields.get(name or ""))) or not search:
+        return stated
     for record in (fields, *(value for value in fields.values() if isinstance(value, dict))):
         for other, value in record.items():
             if isinstance(value, str) and is_split_field(other):

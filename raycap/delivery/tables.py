@@ -76,7 +76,7 @@ class Table(Output):
         name = self._name(image)
         if name.encode(errors="replace").decode() != name:
             raise BadSample("its name is not UTF-8, so a table cannot hold it. Rename it")
-        # Counted, because images in different shards may share a name.
+        # Counted, because an image in a shard may have the name of a file.
         key = self._key(name)
         self._present[key] -= 1
         return self._present[key] < 0

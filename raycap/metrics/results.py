@@ -83,6 +83,12 @@ def _results(place: Location, options: ResultsOptions) -> Iterator[_Result]:
         kinds = {file: x for file, x in kinds.items() if file.name[0] != "_" or x in _BESIDE_IMAGES}
         counts = Counter(kind for kind in kinds.values() if kind in _ENDINGS)
         ending = max(counts, key=counts.__getitem__, default=None)
+        tied = [kind for kind in counts if counts[kind] == counts[str(ending)]]
+        if len(tables := [kind for kind in tied if kind not in _BESIDE_IMAGES]) > 1:
+            raise RaycapError(
+                f"{place}: its {tables[0]} and its {tables[1]} files could both be the results. "
+                f"Name one file, or a pattern such as '{place}/*{tables[0]}'."
+            )
         files = [file for file, kind in kinds.items() if kind == ending]
     if ending in _BESIDE_IMAGES and len(files) > 1:
         for file, content in zip(files, thread_map(Location.read_bytes, files), strict=True):

@@ -33,6 +33,14 @@ from tests.datasets import image_bytes, write_files, write_tar
         "&amp;lt;div&amp;gt;{}&amp;lt;/div&amp;gt;&nbsp;",
         "<a href='http://x.invalid/?a=1'>{}</a><!-- end -->",
         "**{}**",
+        "[quote][B]{}[/b][/quote] [img]http://x.invalid/1.jpg[/img]",
+        "[url=http://x.invalid][s]{}[/s][/url]",
+        "[INST] [/INST] {}",
+        "<![CDATA[{}]]>",
+        "ASSISTANT: {}</s>",
+        "### Assistant: {}",
+        "<p> {} <br>",
+        "<table><tr><td>{} <td> </table>",
         "\x1b[32m{}\x1b[0m",
     ],
 )
@@ -61,6 +69,10 @@ def test_entities_and_mojibake_are_repaired():
         "AN OLD DIGITAL CAMERA",
         "Sony digital camera",
         "007",
+        "A <table> and a <button>",
+        "<table> beside a <button>",
+        "<person> walks with <person>",
+        "Assistant coach: on the field",
         "red-boat.jpg",
     ],
 )
@@ -171,3 +183,12 @@ def test_the_verdict_of_a_check_is_no_split(tmp_path, last):
     write_files(tmp_path, {"captions.csv": rows})
     table = open_captions(str(tmp_path / "captions.csv"))
     assert [record.entry.split for record in table.records.values()] == [None] * 3
+
+
+def test_an_empty_split_column_hides_no_other(tmp_path):
+    rows = [
+        {"image": f"{x}.jpg", "caption": "a", "split": "", "subset": x} for x in ("train", "test")
+    ]
+    write_files(tmp_path, {"c.json": json.dumps(rows)})
+    table = open_captions(str(tmp_path / "c.json"))
+    assert [record.entry.split for record in table.records.values()] == ["train", "test"]

@@ -170,6 +170,8 @@ def test_a_list_after_a_colon_is_one_text(tmp_path):
         ("meta.json", {"subset": "qual_dev"}, "val"),
         ("json", {"meta": {"split": "test"}}, "test"),
         ("json", {"dataset": "test"}, "test"),
+        ("json", {"split": None, "subset": "test"}, "test"),
+        ("json", {"split": "", "subset": "test"}, "test"),
         ("json", {"dataset": "coco_val2014"}, None),
         ("json", {"backstage": "test"}, None),
     ],

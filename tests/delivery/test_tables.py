@@ -134,3 +134,12 @@ def test_other_tables_cannot_lead_out_of_their_folder(tmp_path, photos):
     (file := tmp_path / "data/a.csv").write_text(f"image,caption,confidence\n{photos}/1.png,A,1\n")
     with pytest.raises(RaycapError, match="none of its images was found"):
         as_dataset(file)
+
+
+def test_shards_that_reuse_a_key_late_give_rows_of_two_names(tmp_path, cli, model, script):
+    for number, keys in enumerate(["a", "b", "ca"]):
+        write_tar(tmp_path / f"shards/{number}.tar", plain_samples(keys))
+    for _ in range(2):
+        assert cli("caption", model, tmp_path / "shards", "--out", tmp_path / "out.csv")[0] == 0
+    assert list(as_results(tmp_path / "out.csv")) == ["a.png", "b.png", "c.png", "2.tar/a.png"]
+    assert script.calls == 4

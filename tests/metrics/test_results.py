@@ -221,3 +221,10 @@ def test_anything_gives_results_or_one_error(folder, contents):
     for content in contents:
         with contextlib.suppress(RaycapError):
             assert all(isinstance(text, str) for text in read(folder, content).values())
+
+
+def test_a_folder_with_two_kinds_of_results_is_a_stop(tmp_path):
+    (tmp_path / "a.csv").write_text("image_id,caption\n1,a dog\n")
+    (tmp_path / "b.json").write_text('{"1": "a cat"}')
+    with pytest.raises(RaycapError, match=r"\.csv and its \.json files could both"):
+        read_results(Location.of(tmp_path), ResultsOptions())

@@ -47,7 +47,8 @@ def _find(rows: Rows, taken: set[str]) -> SplitColumn:
     """A table may be sorted, so a candidate's values are counted in all its rows."""
     sample = rows.sample()
     top, paths = sample_cells(sample, rows.header)
-    if rows.options.split_column is not None or top.get("split") or not rows.options.is_strict:
+    is_filled = any(top.get("split", ()))
+    if rows.options.split_column is not None or is_filled or not rows.options.is_strict:
         return SplitColumn(rows.options.split_column or "split")
     names = [
         name

@@ -35,6 +35,7 @@ class Shard:
     excluded: tuple[str, ...] = ()  # Keys that a file beside the shard rules out.
     clean: bool = False
     skip_flagged: bool = False
+    text_lines: str | None = None
     images_key: str | None = None  # A fingerprint of its images without their captions.
     drafts: Drafts | None = None  # A model's captions, which replace any that it has.
 
@@ -49,6 +50,8 @@ class Shard:
             return fingerprint(self.images_key, self.drafts.key)
         reading = (self.caption_fields, self.split_field, self.prefix)
         unusual: list[tuple] = [] if reading == ((), "split", "") else [reading]
+        if self.text_lines:
+            unusual.append((self.text_lines,))
         if self.sha256:
             return fingerprint(self.sha256, self.split, *unusual)
         if self.clean or self.image_member or self.excluded:
@@ -68,7 +71,7 @@ def read_shard(shard: Shard, need_captions: bool = True) -> Iterator[Sample | Pr
         pictures = read_shard(replace(shard, drafts=None), need_captions=False)
         yield from shard.drafts.captioned(shard.location, pictures)
         return
-    cleaner = Cleaner(shard.clean, shard.skip_flagged)
+    cleaner = Cleaner(shard.clean, shard.skip_flagged, shard.text_lines)
     seen: set[str] = set()
     excluded, location, count = set(shard.excluded), str(shard.location), 0
     members = read_members(shard.location, shard.sha256, max_member_size)
@@ -151,7 +154,8 @@ def _name(image: Member, shard: Shard) -> str:
 
 
 def _sample(image: Member, entry: Entry, shard: Shard) -> Sample:
-    search = shard.clean and shard.split_field == "split"
+    # In raycap's own shards, the splits were settled when they were written.
+    search = shard.clean and shard.split_field == "split" and not shard.sha256
     entry.split = shard.split or split_in(entry.fields, shard.split_field or "split", search)
     entry.fields.pop("split", None)
     extent = None if image.offset is None else (image.offset, len(image.content))

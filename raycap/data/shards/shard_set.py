@@ -146,6 +146,7 @@ def _apply_config(found: ShardSet, config: DataConfig) -> ShardSet:
         "caption_fields": tuple(config.caption_column or ()),
         "split_field": "split" if config.split_column is None else config.split_column,
         "image_member": config.image_column,
+        "text_lines": config.text_lines,
         "clean": config.clean,
         "skip_flagged": config.clean and config.skip_flagged,
     }
