@@ -61,6 +61,8 @@ def is_one_text(text: str, lines: list[str]) -> bool:
 def _is_wrapped(lines: list[str]) -> bool:
     """A sentence begins with a capital, runs over the ends of long lines, and has a full stop."""
     unended = [at for at, line in enumerate(lines[:-1]) if line.rstrip()[-1] not in ".!?"]
+    if 2 * len(unended) < len(lines) - 1:
+        return False
     runs_on = any(_runs_on(lines[at], lines[at + 1].lstrip()) for at in unended)
     width = max(_WRAPPED_LINE, _RAGGED * max(map(len, lines)))
     is_full = all(len(lines[at]) >= width for at in unended)
