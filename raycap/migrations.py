@@ -23,6 +23,7 @@ WHEN_ABSENT: dict[str, Content] = {
         "skip_flagged": False,
         "clean": False,
         "split_files": False,
+        "text_lines": None,
         "mix_levels": True,
     },
     "text": {"language": "en", "written": False, "rare_words": False},

@@ -35,7 +35,7 @@ def test_it_resumes_if_the_samples_are_the_same(rows):
     assert resume(rows).scores == read(STORED / "storage/skeleton/scores.json")
 
 
-@pytest.mark.parametrize("rejected", [1])
+@pytest.mark.parametrize("rejected", [1, 12])
 def test_otherwise_it_prints_a_command_that_goes_on(rows, rejected):
     for row in rows[:rejected]:
         row.update(captions=[], paragraphs=[])

@@ -225,16 +225,17 @@ def _legacy_shards(table: CaptionTable, store: ShardStore, config: DataConfig) -
         return _within_reject_limit(found, table, config)
     with tempfile.TemporaryFile() as spool, tempfile.TemporaryDirectory() as trial:
         pieces = _final_pieces(table, config, spool, legacy=True)
-        report = _with_shards(table, config, [])
         if not (recorded := {x.sha256: x for x in store.resumed.intact_shards()}):
+            report = _with_shards(table, config, [])
             return store.legacy_folder(key, partial(write_folder, key, pieces, report))
         # The files may only have been touched. Then they give the same bytes again.
+        shards = []
         for piece in pieces:
             again = write_shard(Location.of(trial) / "shard.tar", piece.split, piece.read())
             if again.sha256 not in recorded:
                 raise store.resumed.other_data()
-            report.shards.append(recorded[again.sha256])
-    return report
+            shards.append(recorded[again.sha256])
+    return _with_shards(table, config, shards)
 
 
 def _table_key(table: CaptionTable, config: DataConfig) -> str:
