@@ -14,6 +14,7 @@ from raycap.data.cleaning import clean_text
 from raycap.data.listing import list_files
 from raycap.data.readers import open_captions, open_source
 from raycap.data.readers.image_files import ImageFiles
+from raycap.data.readers.rows import TableOptions
 from raycap.data.readers.streaming import stream_samples, whole_shards
 from raycap.data.readers.table import CaptionTable
 from raycap.data.rejects import ReadStats
@@ -21,7 +22,7 @@ from raycap.data.samples import Entry, Problem, Record, Sample, warn_problems
 from raycap.data.shards import ShardSet
 from raycap.errors import RaycapError
 from raycap.metrics.coco_eval import JAVA_TOOLS, METRICS, compute_metrics
-from raycap.metrics.results import Reference, ResultsOptions, match_references, read_results
+from raycap.metrics.results import Reference, match_references, read_results
 from raycap.metrics.scorer import ONE_IMAGE_WARNING
 from raycap.progress import Progress, say
 from raycap.storage import Location
@@ -75,7 +76,8 @@ def score(
     named = _parse_metrics(metrics or [])
     if time_limit is not None and not math.isfinite(time_limit):
         raise RaycapError(f"--time-limit: {time_limit} is not a finite number of seconds.")
-    stated = ResultsOptions(results_image_column, results_caption_column, results_encoding)
+    columns = (results_caption_column,) if results_caption_column else ()
+    stated = TableOptions(results_image_column, columns, encoding=results_encoding)
     captions = read_results(Location.of(results), stated)
     if config.data.clean:
         captions = _cleaned(captions)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Self
@@ -28,15 +28,6 @@ _ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", *_BESIDE_I
 _Result = tuple[str, str, str]  # Its place, its image and its caption.
 
 
-@dataclass(frozen=True)
-class ResultsOptions:
-    """What the user states about a results file. What is None is detected."""
-
-    image_column: str | None = None
-    caption_column: str | None = None
-    encoding: str | None = None
-
-
 class Reference(NamedTuple):
     image_id: str
     file_name: str
@@ -55,11 +46,11 @@ class Reference(NamedTuple):
         return f"{self.file_name} (id {self.image_id})" if has_id else self.file_name
 
 
-def read_results(place: Location, options: ResultsOptions) -> dict[str, str]:
+def read_results(place: Location, options: TableOptions) -> dict[str, str]:
     """Each image's caption, from a file, a pattern, or a folder of tables or of text files."""
     check_encoding(options.encoding, _ENCODING_FLAG)
     results: dict[str, str] = {}
-    for where, image, caption in _results(place, options):
+    for where, image, caption in _results(place, replace(options, is_results=True)):
         try:
             Entry(image, image, [caption]).check_limits()
         except BadSample as error:
@@ -74,7 +65,7 @@ def read_results(place: Location, options: ResultsOptions) -> dict[str, str]:
     return results
 
 
-def _results(place: Location, options: ResultsOptions) -> Iterator[_Result]:
+def _results(place: Location, options: TableOptions) -> Iterator[_Result]:
     listing = list_files(place)
     files, ending = listing.files, None
     if listing.is_folder:
@@ -100,9 +91,7 @@ def _results(place: Location, options: ResultsOptions) -> Iterator[_Result]:
                 yield from _table(file, options)
 
 
-def _table(file: Location, stated: ResultsOptions) -> Iterator[_Result]:
-    captions = (stated.caption_column,) if stated.caption_column else ()
-    options = TableOptions(stated.image_column, captions, None, stated.encoding, is_results=True)
+def _table(file: Location, options: TableOptions) -> Iterator[_Result]:
     rows = read_rows(file, options)
     if not next(iter(rows), None):
         return

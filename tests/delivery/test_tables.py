@@ -9,8 +9,9 @@ import pytest
 from raycap.cli import caption
 from raycap.config import DataConfig
 from raycap.data.readers import open_source
+from raycap.data.readers.rows import TableOptions
 from raycap.errors import RaycapError
-from raycap.metrics.results import ResultsOptions, read_results
+from raycap.metrics.results import read_results
 from raycap.storage import Location
 from tests.datasets import image_bytes, plain_samples, write_images, write_tar
 
@@ -18,7 +19,7 @@ NAMES = ["out.CSV", "out.jsonl", "out.parquet"]
 
 
 def as_results(file):
-    return read_results(Location.of(file), ResultsOptions())
+    return read_results(Location.of(file), TableOptions())
 
 
 def as_dataset(data, **settings):

@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raycap.data.readers.rows import TableOptions
 from raycap.errors import RaycapError
-from raycap.metrics.results import ResultsOptions, read_results
+from raycap.metrics.results import read_results
 from raycap.storage import Location
 
 SAID = {"7": "a café, at night", "8": "", "12": 'a "stop" sign'}
@@ -32,10 +33,11 @@ def table(items, **options):
     return out.getvalue()
 
 
-def read(folder, content, **options):
+def read(folder, content, caption_column=None, **options):
+    options["caption_columns"] = (caption_column,) if caption_column else ()
     text = content if isinstance(content, str | bytes) else json.dumps(content)
     (folder / "out").write_bytes(text.encode() if isinstance(text, str) else text)
-    return read_results(Location.of(folder / "out"), ResultsOptions(**options))
+    return read_results(Location.of(folder / "out"), TableOptions(**options))
 
 
 SHAPES = {
@@ -91,7 +93,7 @@ def test_each_shape_gives_the_same_results(tmp_path, shape, capsys):
 def test_a_file_that_is_called_json_is_judged_as_json(tmp_path, text, cause):
     (tmp_path / "out.json").write_text(text)
     with pytest.raises(RaycapError, match=cause):
-        read_results(Location.of(tmp_path / "out.json"), ResultsOptions())
+        read_results(Location.of(tmp_path / "out.json"), TableOptions())
 
 
 def test_images_may_be_named_by_words(tmp_path):
@@ -119,8 +121,8 @@ def test_folders_of_texts_and_of_parts_are_read(tmp_path, capsys):
         )
     (texts / "settings.json").write_json({})
     (parts / "_captions.json").write_json({})
-    assert read_results(texts, ResultsOptions()) == SAID
-    assert read_results(parts, ResultsOptions()) == SAID | {f"9{image}": "" for image in SAID}
+    assert read_results(texts, TableOptions()) == SAID
+    assert read_results(parts, TableOptions()) == SAID | {f"9{image}": "" for image in SAID}
     assert "4 of its 6 captions are empty" in capsys.readouterr().err
 
 
@@ -227,4 +229,4 @@ def test_a_folder_with_two_kinds_of_results_is_a_stop(tmp_path):
     (tmp_path / "a.csv").write_text("image_id,caption\n1,a dog\n")
     (tmp_path / "b.json").write_text('{"1": "a cat"}')
     with pytest.raises(RaycapError, match=r"\.csv and its \.json files could both"):
-        read_results(Location.of(tmp_path), ResultsOptions())
+        read_results(Location.of(tmp_path), TableOptions())
