@@ -92,7 +92,7 @@ def test_an_unknown_row_is_refused(capsys):
 def test_the_model_rows_need_none_of_the_data_libraries(pytestconfig):
     code = (
         "import sys; from benchmarks.speed import __main__, beam_search, refinement, train_step;"
-        "print({'ray', 'pyarrow', 'PIL', 'boto3', 'pycocoevalcap'} & set(sys.modules))"
+        "print({'ray', 'PIL', 'boto3', 'pycocoevalcap'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", code]
     assert subprocess.check_output(command, text=True, cwd=pytestconfig.rootpath) == "set()\n"

@@ -50,8 +50,8 @@ def thumbnail(content: bytes) -> bytes:
     """What an image file is compared by. It raises BadSample if the file does not decode."""
     small = images.thumbnail(content, _SIDE)
     if all(high - low < _BLANK_SPAN for low, high in small.getextrema()):  # type: ignore[misc]
-        # Blank images all look alike, so noise stands in, which only the very same pixels share.
-        return hashlib.shake_128(small.tobytes()).digest(THUMBNAIL_BYTES)
+        # Blank images all look alike, so noise stands in, which only the very same file shares.
+        return hashlib.shake_128(content).digest(THUMBNAIL_BYTES)
     small = small.convert("YCbCr")
     half = small.reduce(2)
     return small.tobytes("raw", "Y") + half.tobytes("raw", "Cb") + half.tobytes("raw", "Cr")

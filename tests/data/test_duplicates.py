@@ -48,9 +48,9 @@ def test_similar_sketches_and_scenes_are_no_copies():
     assert groups(saved(image, "PNG") for image in images) == []
 
 
-def test_blank_images_are_copies_only_with_the_very_same_pixels():
+def test_blank_images_are_copies_only_as_the_very_same_file():
     files = [image_bytes((red, 40, 90)) for red in range(50)]
-    assert groups([*files, image_bytes((7, 40, 90), size=(50, 50))]) == [[7, 50]]
+    assert groups([*files, files[7], image_bytes((7, 40, 90), size=(50, 50))]) == [[7, 50]]
 
 
 def test_equal_images_take_no_comparison():

@@ -95,8 +95,8 @@ def test_score_uses_ptb_tokens_with_java(results, cli):
     [
         ([{"image_id": "9.png", "caption": "x"}], "such as 9.png, have no caption"),
         ([{"image_id": "1.png", "caption": "x"}] * 2, "two captions"),
-        ([{"id": 1}], "entry 0 lacks"),
-        ({}, "holds no results"),
+        ([{"id": 1}], "no column clearly holds captions"),
+        ({}, "holds no list of rows"),
     ],
 )
 def test_score_refuses_results_that_it_cannot_pair(results, cli, rows, message):

@@ -28,7 +28,7 @@ RATE = "train.phases.0.learning_rate"
 def test_a_run_searches_keeps_the_winner_and_writes_the_wanted_length(finished, scenes):
     settings = TINY_RUN | {"search": {"space": {"model.hidden": [8, 32]}, "grace": 9}}
     settings |= {"tune": {"skeleton_beam": [2], "attribute_beam": [1], "words": 4}}
-    settings |= {"tune.skeleton_gamma": [1], "tune.attribute_gamma": [1], "tune.words_within": 2}
+    settings |= {"tune.skeleton_gamma": [-4], "tune.attribute_gamma": [-4], "tune.words_within": 2}
     options = {"storage": Path(finished.path).parent, "name": "searched", "settings": settings}
     result = raycap.run(scenes, **options)
     found = json.loads(Path(result.path, "search/results.json").read_text())

@@ -17,7 +17,7 @@ from raycap.runs.folder import RunFolder
 from raycap.runtime.cluster import Cluster
 from raycap.stages.evaluate import Captioned, seen_in_training
 from raycap.text.tokens import normalise
-from tests.datasets import TINY_RUN, as_flags, image_bytes, plain_samples, write_table, write_tar
+from tests.datasets import TINY_RUN, as_flags, plain_samples, write_table, write_tar
 
 
 def load(result, name):
@@ -126,7 +126,7 @@ def test_shards_are_captioned_once_with_a_row_for_each_bad_image(finished, tmp_p
     assert len(first) == 1 and first.items() < modified(out, "*.jsonl").items()
     rows = [json.loads(x) for f in sorted(out.glob("*.jsonl")) for x in f.read_text().splitlines()]
     assert [row["key"] for row in rows] == ["a1", "a2", "a3", "b1", "b2", "b3"]
-    [alone] = raycap.Captioner.load(finished.path).caption(image_bytes())
+    [alone] = raycap.Captioner.load(finished.path).caption(dict(plain_samples(["a1"]))["a1.png"])
     assert rows[0]["caption"] == alone.caption
     assert rows[2]["caption"] is None and rows[2]["error"].startswith("not an image")
     before = modified(out, "*")

@@ -88,7 +88,7 @@ def test_a_paragraph_has_a_step_for_each_sentence(models):
     )
     stops = np.array(decoded.parts.skeleton) == "."
     assert np.array_equal([step.maps["topic"] for step in shown.steps], decoded.attention[stops])
-    assert " ".join(text for text, _ in text_spans(shown.caption)) == decoded.parts.text()
+    assert " ".join(text for text, _ in text_spans(shown.caption)) == decoded.text
 
 
 @pytest.mark.parametrize("kind", ["skeleton", "flat", "no-attention", "paragraph"])

@@ -5,7 +5,6 @@ from dataclasses import replace
 from unittest import mock
 
 from raycap.data.cache import DatasetIndex
-from raycap.data.readers import open_source
 from raycap.models.folder import ModelFolder
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
@@ -18,11 +17,11 @@ from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.actors import EncodeImages, ParseCaptions
 from raycap.stages.prepare.plan import plan_prepare
 from raycap.stages.prepare.shard_store import ShardStore
-from raycap.stages.prepare.sources import ensure_shards
+from raycap.stages.prepare.sources import gather_shards, open_sources
 from raycap.stages.tune import stage as tune
 from raycap.storage import Location
 from raycap.text.parsers import load_parser
-from tests.datasets import COLOURS, NOUNS, TINY_RUN, image_bytes, plan_of
+from tests.datasets import COLOURS, NOUNS, TINY_RUN, InProcess, image_bytes, plan_of
 from tests.training import runner
 
 MARKUP = '<img src=x onerror="alert(1)">'
@@ -73,7 +72,8 @@ def write_data(folder, test_images=30, val_images=4):
 def make_run(data, storage, name, settings=None, scored=True):
     config = load_config("default", TINY_RUN | _AS_WRITTEN | (settings or {}))
     run, usage = RunFolder.named(Location.of(storage), name), StageProfiler()
-    found = ensure_shards(open_source(str(data), config.data), ShardStore(run.cache), config.data)
+    sources = open_sources(str(data), config.data)
+    found = gather_shards(sources, ShardStore(run.cache), run.spool, config.data, InProcess())
     index = _prepared(found.shards, config, run)
     run.claim(config, str(data), index.key, None, overwrite=False)
     run.record_shards(found.shards)
