@@ -1,6 +1,5 @@
 # The decoder of `large` on the encoder of `demo`, for generated scenes. See docs/performance.md.
 extends: large
-data: {val: 2000, test: 2000}
 encoder: {name: timm/resnet18.a1_in1k, size: 128, stage: 3, grid: 8, output: grid, bf16: false}
 train.phases.0.epochs: 3
 evaluate: {java: false}

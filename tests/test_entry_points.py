@@ -1,5 +1,6 @@
 """The names that users' job commands and Serve configs hold."""
 
+import os
 import pkgutil
 import runpy
 import sys
@@ -34,3 +35,15 @@ def test_a_serve_config_builds_its_application():
     assert application._bound_deployment.name == "captioner"
     [shipped] = yaml.safe_load((ROOT / "cluster/serve.yaml").read_text())["applications"]
     assert shipped["import_path"] == APPLICATION
+
+
+def test_a_command_keeps_torchs_threads_from_spinning_unless_the_user_chose(monkeypatch):
+    from raycap import cli
+
+    monkeypatch.setattr(cli, "app", lambda *_, **__: None)
+    monkeypatch.setenv("GOMP_SPINCOUNT", "7")
+    cli.main()
+    assert os.environ["GOMP_SPINCOUNT"] == "7"
+    monkeypatch.delenv("GOMP_SPINCOUNT")
+    cli.main()
+    assert os.environ["GOMP_SPINCOUNT"] == "1000"

@@ -4,6 +4,7 @@ A command is the function of its name. Its module is imported only when it is na
 `raycap --help` answers at once, and imports torch and Ray only once the flags have been read.
 """
 
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from importlib import import_module
@@ -95,6 +96,8 @@ def _options(version: Annotated[bool, _VERSION] = False) -> None:
 
 
 def main(*command: str) -> None:
+    # torch's threads would spin 300 times as long for work, on cores that another command needs.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     try:
         app([*command, *sys.argv[1:]], prog_name="raycap")
     except (RaycapError, OSError) as error:  # The latter: a full disk or a missing permission.
