@@ -24,7 +24,7 @@ def data(tmp_path):
     ]
     lines = []
     for number, (colour, split, captions) in enumerate(rows):
-        content = image_bytes(colour.replace("green", "lime"), size=(24 + number, 16))
+        content = image_bytes(colour.replace("green", "lime"))
         (tmp_path / f"{number}.png").write_bytes(content)
         lines.append({"image": f"{number}.png", "split": split, "captions": captions})
     (tmp_path / "cut.png").write_bytes(b"junk")

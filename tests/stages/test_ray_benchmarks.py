@@ -27,5 +27,5 @@ def test_the_feed_and_the_data_loader_deliver_the_same_images_and_ids(tmp_path, 
                 found += [row[row != PAD].tobytes() for row in ids if row[0] != PAD]
         return sorted(found)
 
-    ours = next(ray_feed.ours(plan, 1))
-    assert contents(ours) == contents(ray_feed.data_loader(arrays, workers=0))
+    [ours] = map(contents, ray_feed.ours(plan, 1))
+    assert ours == contents(ray_feed.data_loader(arrays, workers=0))
