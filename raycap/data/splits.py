@@ -61,7 +61,8 @@ class CopyCounts:
     left_out: int = 0
 
     def __str__(self) -> str:
-        text = f"{self.images:,} images are copies of {self.pictures:,} pictures"
+        pictures = "one picture" if self.pictures == 1 else f"{self.pictures:,} pictures"
+        text = f"{self.images:,} images are copies of {pictures}"
         if self.left_out:
             text += f", and {self.left_out:,} of them are left out"
         return f"{text}. No picture is in two splits."
