@@ -138,7 +138,7 @@ class ImageEncoder(nn.Module, ABC):
         return self
 
     def unfreeze(self) -> None:
-        """Let the weights that make the grid learn. DDP would wait for the others' gradients."""
+        """Let the weights that make the grid learn. The others would get no gradient."""
         weights = list(self.requires_grad_().parameters())
         gradients = torch.autograd.grad(self(self.blank).sum(), weights, allow_unused=True)
         for tensor, gradient in zip(weights, gradients, strict=True):
