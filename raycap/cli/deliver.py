@@ -74,15 +74,17 @@ def _deliver_all(data: str, config: DataConfig, delivery: Delivery) -> Iterator[
             yield from problems
             if outputs:
                 texts = entry.captions or entry.paragraphs
-                words = _stated_keywords(entry) or entry.tags or keywords(*parser.parse(texts[:1]))
+                outdated = _stale_keywords(entry)
+                stated = [] if outdated else _stated_keywords(entry)
+                words = stated or entry.tags or keywords(*parser.parse(texts[:1]))
                 line = {"caption": texts[0], "captions": texts, "keywords": words}
                 yield from delivery.write(outputs, image, line)
                 if delivery.has_keywords:
-                    stale += _stale_keywords(entry)[:1]
+                    stale += outdated[:1]
     if stale:
         say(
-            f"Warning: {len(stale):,} rows have a keyword that is not in their caption, such as "
-            f"{stale[0]}. Where a `keywords` cell is empty, they are taken from the caption."
+            f"Note: {len(stale):,} rows have a keyword that is not in their caption, such as "
+            f"{stale[0]}. Their keywords were taken from the caption instead."
         )
 
 

@@ -43,7 +43,7 @@ class Delivery:
         self.resumes = not all(isinstance(output, CocoResults) for output in self.outputs)
         self._minimum = options.min_confidence
         self._skipped: Counter[Output] = Counter()
-        self._captions = self._unsure = self._recaptioned = 0
+        self._captions = self._unsure = 0
         self._has_warned = False
 
     def __enter__(self) -> Self:
@@ -57,12 +57,6 @@ class Delivery:
             say(
                 f"Skipped {count:,} images that {output.skip_reason}. "
                 "--overwrite replaces their captions."
-            )
-        if self._recaptioned:
-            say(
-                f"Warning: {self._recaptioned:,} images that have a row in the table were "
-                "captioned anew for the other outputs. To write the table's own captions, "
-                "corrections included, use `raycap deliver TABLE --overwrite`."
             )
         if self._minimum is not None and self._captions:
             say(
@@ -87,7 +81,9 @@ class Delivery:
                 problems.append(Problem(image.name, str(error)))
         table = self.outputs[0] if self.outputs else None
         if isinstance(table, Table) and outputs and table not in outputs:
-            self._recaptioned += 1
+            # A new caption would pass over the row, which a person may have corrected.
+            cause = "has a row in the table. Write its caption with `raycap deliver TABLE`"
+            return [], [*problems, Problem(image.name, cause)]
         return outputs, problems
 
     def write(self, outputs: list[Output], image: SourceImage, line: Line) -> list[Problem]:

@@ -31,6 +31,7 @@ def test_a_corrected_table_becomes_copies(tmp_path, cli, model, photos, script):
     status, _, said = cli("deliver", table, "--images", photos, "--copy-to", copies)
     assert status == 0 and snapshot(copies).keys() == snapshot(photos).keys()
     assert xmp_of(copies / "1.png")["description"] == ["A cat with a red ball."]
+    assert xmp_of(copies / "1.png")["subject"] == ["cat", "ball"]
     assert "1 rows have a keyword that is not in their caption, such as 'dog'" in said
     assert "among the originals" in cli("deliver", table, "--copy-to", photos, "--overwrite")[2]
 
