@@ -9,8 +9,22 @@ class Diverged(RaycapError):
     """Training met a NaN. In a search, that ends only its own trial."""
 
 
-class ConstraintsNotMet(RaycapError):
-    """The search found no caption for some image. It may find one for another."""
+class NoCaption(RaycapError):
+    """The model gave some image no caption. It may give one to another."""
+
+
+class ConstraintsNotMet(NoCaption):
+    """The search found no caption that meets the constraints."""
+
+
+class EmptyCaption(NoCaption):
+    """The model wrote nothing, or only spaces and punctuation."""
+
+    def __init__(self, what: str = "an empty caption") -> None:
+        super().__init__(what)
+
+    def __str__(self) -> str:
+        return f"The model wrote {self.args[0]}. Try another prompt, higher dials or another model."
 
 
 def first_line(error: Exception) -> str:
