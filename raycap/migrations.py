@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # The config imports this, and a model should not need pyarro
 Content = dict[str, Any]
 
 # For each setting that stored files may lack: the value that does what raycap did without it.
+# Every migration of a file with settings fills them in, so a new one needs only its entry here and
+# a version of those files that no release has written.
 # A fingerprint leaves out a setting that has this value, so that stored keys still match. These
 # values are no defaults, and never change.
 WHEN_ABSENT: dict[str, Content] = {
@@ -69,22 +71,23 @@ WHEN_ABSENT: dict[str, Content] = {
 _REMOVED_IN_2 = {"data": {"heic"}, "encoder": {"vision_only", "as_published"}}
 
 
-def _section_1_to_2(name: str, settings: Any) -> Any:
+def _section(name: str, settings: Any) -> Any:
+    """A stored section, with the settings that came later and without those that are gone."""
     if not isinstance(settings, dict):
         return settings  # Damaged, which validation will explain.
     removed = _REMOVED_IN_2.get(name, ())
     return WHEN_ABSENT.get(name, {}) | {k: x for k, x in settings.items() if k not in removed}
 
 
-def _config_1_to_2(config: Content) -> Content:
+def _config_settings(config: Content) -> Content:
     names = ("data", "text", "encoder", "decode", "tune")
-    migrated = config | {name: _section_1_to_2(name, config.get(name, {})) for name in names}
+    migrated = config | {name: _section(name, config.get(name, {})) for name in names}
     match config:
         case {"model": dict(model)}:
-            migrated["model"] = _section_1_to_2(model.get("family", "skeleton_key"), model)
+            migrated["model"] = _section(model.get("family", "skeleton_key"), model)
     match config:
         case {"train": {"phases": list(phases)} as train}:
-            migrated["train"] = train | {"phases": [_section_1_to_2("phase", x) for x in phases]}
+            migrated["train"] = train | {"phases": [_section("phase", x) for x in phases]}
     return migrated
 
 
@@ -92,20 +95,20 @@ def _run_1_to_2(record: Content) -> Content:
     return {"adapted": {}, "recipe": None, "settings": None} | record
 
 
-def _model_1_to_2(description: Content) -> Content:
+def _model_settings(description: Content) -> Content:
     family = description.get("family", "skeleton_key")
-    settings = _section_1_to_2(str(family), description.get("model"))
+    settings = _section(str(family), description.get("model"))
     return description | {"family": family, "model": settings}
 
 
-def _decoding_1_to_2(settings: Content) -> Content:
-    return dict(_section_1_to_2("decode", settings))
+def _decoding_settings(settings: Content) -> Content:
+    return dict(_section("decode", settings))
 
 
 def _encoder_1_to_2(description: Content) -> Content:
     is_vlm = "why_plain" in description
     added = {"quantizes": False} if is_vlm else {}
-    return added | description | {"config": _section_1_to_2("encoder", description.get("config"))}
+    return added | description | {"config": _section("encoder", description.get("config"))}
 
 
 def _vocabularies_1_to_2(vocabularies: Content) -> Content:
@@ -121,10 +124,10 @@ def _state_1_to_2(state: Content) -> Content:
 
 # By file name. The first function makes version 2 of version 1, and so on. Other files are at 1.
 _MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
-    "config.yaml": [_config_1_to_2],
+    "config.yaml": [_config_settings, _config_settings],
     "run.json": [_run_1_to_2],
-    "model.json": [_model_1_to_2],
-    "decoding.json": [_decoding_1_to_2],
+    "model.json": [_model_settings, _model_settings],
+    "decoding.json": [_decoding_settings, _decoding_settings],
     "encoder.json": [_encoder_1_to_2],
     "vocabularies.json": [_vocabularies_1_to_2],
     "state.json": [_state_1_to_2],
@@ -154,7 +157,7 @@ def migrate(name: str, content: Any, source: object) -> Content:
 
 def scored_decoding(scores: Content) -> Content:
     """The decoding settings in a `scores.json`, which may lack those that came later."""
-    return _decoding_1_to_2(scores["decoding"])
+    return _decoding_settings(scores["decoding"])
 
 
 def read_stored(file: "Location") -> Content:

@@ -80,7 +80,7 @@ def test_tuning_and_scoring_again_give_the_same_results_and_keys(tmp_path, monke
     for name in [*outputs, "model/decoding.json"]:
         expected = read(stored / name)
         if name == "model/decoding.json":
-            expected["format_version"] = 2
+            expected["format_version"] = 3
         if name == scored:
             del expected["versions"], expected["missing"]
         assert_holds(read(run / name), expected, name)
