@@ -241,14 +241,20 @@ class RunFolder:
         overwrite: bool,
         adapted: dict[str, Any] | None = None,
         recipe: str = "default",
+        choice: dict[str, Any] | None = None,
     ) -> None:
-        """Record that this is the run of `config` on `data`, whose fingerprint is `dataset`."""
+        """Record that this is the run of `config` on `data`, whose fingerprint is `dataset`.
+
+        `choice` says why raycap chose the recipe, if it did.
+        """
         if overwrite:
             self._clear()
         values = {"format_version": format_version(self.config.name)} | config.model_dump()
         self.config.write_bytes(yaml.safe_dump(values, sort_keys=False).encode())
         record: dict[str, Any] = {"dataset": dataset, "start": start, "recipe": recipe}
         record["adapted"] = adapted or {}
+        if choice:
+            record["choice"] = choice
         earlier = {} if overwrite else self.read(self.record)
         if not earlier:
             record["cache_version"] = _CACHE_VERSION
