@@ -36,6 +36,9 @@ _MIN_WORDS = 20
 _MAX_OOV_RATE = 0.4
 # Captions in other languages share a few short words with English. Lists of names and tags more.
 _LEAST_ENGLISH = 0.35
+# French shares "un", "la" and "de" with its neighbours, but not these.
+_FRENCH_WORDS = ("le", "une", "du", "et", "dans", "sur", "avec", "est", "deux", "au", "aux")
+_LEAST_FRENCH = 0.05
 
 SHIPPED_ROLES = Path(__file__).with_name("model") / "english-roles.tsv"
 _PRIOR_WEIGHT = 2  # The shipped share counts as this many uses of a word.
@@ -92,6 +95,11 @@ def is_english(counts: Counts) -> bool:
     words = Counter({w: n for w, n in _all_words(counts).items() if any(map(str.isalpha, w))})
     known = sum(n for word, n in words.items() if word in _attribute_shares() or word in ARTICLES)
     return known >= _LEAST_ENGLISH * words.total() and not english_warning(words)
+
+
+def is_french(counts: Counts) -> bool:
+    words = _all_words(counts)
+    return sum(words[word] for word in _FRENCH_WORDS) > _LEAST_FRENCH * words.total()
 
 
 @dataclass(frozen=True)
