@@ -1,5 +1,6 @@
 """What a model returns: losses, captions, attention maps and a description of itself."""
 
+import unicodedata
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -7,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from raycap.config import DecodeConfig
+from raycap.errors import EmptyCaption
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.tokens import normalise
 
@@ -53,6 +55,18 @@ def best_first(captions: list[Hypothesis]) -> list[Hypothesis]:
     for caption in sorted(captions, key=lambda caption: -caption.score):
         distinct.setdefault(caption.text, caption)
     return list(distinct.values())
+
+
+def non_empty(captions: list[Hypothesis]) -> list[Hypothesis]:
+    """Those with a letter, a digit or a symbol. Raises EmptyCaption if there is none."""
+    kept = [
+        caption
+        for caption in captions
+        if any(unicodedata.category(character)[0] in "LNS" for character in caption.text)
+    ]
+    if not kept:
+        raise EmptyCaption
+    return kept
 
 
 def as_asked(captions: list[Hypothesis], settings: DecodeConfig) -> list[Hypothesis]:
