@@ -86,7 +86,8 @@ def generate_constrained(
         return [(writer.write(caption), rank) for caption, rank in found]
 
     # A label goes before the ordinary captions, as the decoder would not read it anyway.
-    write = writer.write if constraints.prefix and not writer.start else styled
+    is_label = writer.prefix.unread and not (writer.prefix.lead_in or writer.prefix.start)
+    write = writer.write if is_label else styled
     ordinary = [list(map(write, some)) for some in generator.generate(features, settings, count)]
     return enforce(constraints, ordinary, search, count)
 
@@ -166,6 +167,8 @@ class PartialSkeleton(_PartialWords):
     def _with_chosen(self, word: str) -> Self | None:
         if any(reading.words == (word,) for reading in self.unmet):
             return None  # It is a move.
+        if not self.writer.prefix.allows([x.word for x in self.slots], word, self.vocabulary):
+            return None
         described = (*self.described, word) if self.rest.words else self.described
         room = self.room - _size_of([word])
         return self._with_reading(Reading((Slot(word),)), room=room, described=described)
@@ -251,7 +254,7 @@ class _SentenceSearch:
         """Captions that are not yet written. Each way to read the user's words has its search."""
         reader = Reader(self.generator.vocabularies, self.generator.decoders.config)
         phrases = map(reader.readings, self.writer.constraints.required)
-        ways = product(reader.readings(self.writer.start, is_prefix=True), *phrases)
+        ways = product(reader.readings(self.writer.prefix.start, is_prefix=True), *phrases)
         return [caption for prefix, *others in ways for caption in self._captions(prefix, others)]
 
     def _captions(self, prefix: Reading, phrases: list[Reading]) -> list[Ranked]:

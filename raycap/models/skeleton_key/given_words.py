@@ -22,6 +22,7 @@ from raycap.models.generation.constraints import Constraints, Words, shown, word
 from raycap.models.outputs import Hypothesis
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.ensemble import DecoderEnsemble
+from raycap.models.skeleton_key.starts import NUMBERS, is_english, split_prefix
 from raycap.models.skeleton_key.vocabulary import UNKNOWN, Vocabularies, Vocabulary
 from raycap.text import lexicon
 from raycap.text.decompose import TRAILING_WORDS, Decomposition, with_trailing_attributes
@@ -33,12 +34,9 @@ from raycap.text.word_counts import FUNCTION_WORDS
 
 _PARTS = "skeleton", "attributes"
 _NEXT = "dog"  # Stands for the skeleton word that the model will add.
-# Up to the last colon, dash, closing bracket or sentence's end.
-_LABEL = re.compile(r".*(?:[:;|.!?\u2013\u2014)\]]\s|\s-\s|[\u3002\uff1a])")
 _VOWEL_SOUND = re.compile(r"(?!eu|one\b|uni|us[eu]|uk|uti)[aeiou]|hour|honest|8")
 _GROUPS = lexicon.ACTORS | {"couple", "crowd", "family", "group"}
 _NO_NOUNS = lexicon.VERB | lexicon.VERBS | lexicon.TRAILERS | {"off", "out", "front", "as", "it"}
-_NUMBERS = frozenset({"one", "two", "three", "four", "five", "six", "many", "each"})
 Styled = Callable[[Hypothesis], Hypothesis]  # Writes a caption as the model does by itself.
 NOUNS = "actor", "group", "thing"
 
@@ -46,7 +44,7 @@ NOUNS = "actor", "group", "thing"
 def kind_of(word: str) -> str:
     if word in FUNCTION_WORDS or word in _NO_NOUNS:
         return "other"
-    if word in _NUMBERS or word.isdigit():
+    if word in NUMBERS or word.isdigit():
         return "number"
     if word in lexicon.MODIFIERS:
         return "modifier"
@@ -218,14 +216,14 @@ def _parser() -> Parser:
 class Writer:
     def __init__(self, settings: DecodeConfig, styled: Styled, decoders: DecoderEnsemble) -> None:
         self.constraints, self.config, self._styled = Constraints(settings), decoders.config, styled
-        self._english = any("the" in x.words for x in decoders.vocabularies.values())
-        label, self.start = _split_label(settings.prefix or "")
-        self.label, self._started = normalise(label), len(normalise(self.start))
+        self._english = is_english(decoders.vocabularies)
+        self.prefix = split_prefix(settings.prefix or "", decoders.vocabularies)
+        self.label, self._started = normalise(self.prefix.unread), len(normalise(self.prefix.start))
         self.label_words = words_of(" ".join(self.label))  # As bans are matched.
         self._phrases = [(phrase, normalise(phrase)) for phrase in self.constraints.required]
 
     def write(self, caption: Hypothesis) -> Hypothesis:
-        """`caption` starts with the words of `start`. The label gets the mean attention."""
+        """`caption` starts with the words of the start. The unread words get the mean attention."""
         caption = self._styled(replace(caption, parts=self._with_agreement(caption.parts)))
         parts, attention = caption.parts, caption.attention
         text = self._as_typed(caption.text, parts.words())
@@ -289,12 +287,3 @@ class Writer:
             inner = self._styled(Hypothesis(Decomposition.flat(["x", found.words[0]]), 0))
             if again := align(inner.text, inner.parts.words()):
                 pieces[1] = again.forms[1]
-
-
-def _split_label(prefix: str) -> tuple[str, str]:
-    """A label such as "Alt text:", which the decoder does not read, and the caption's start."""
-    if prefix and not words_of(prefix[-1]):  # It ends in punctuation.
-        return prefix, ""
-    found = _LABEL.match(prefix)
-    label = found[0] if found else ""
-    return label, prefix[len(label) :]
