@@ -126,6 +126,8 @@ def _decoding_flags() -> Iterator[Parameter]:
         if get_origin(kind) is tuple:
             kind = list[str]
             option.metavar = "WORDS"
-            option.help += " Repeat the flag, or put commas between them."
+            option.help += (
+                " Repeat the flag, or give a list with commas, semicolons or line breaks."
+            )
         flag = Annotated[kind | None, option]
         yield Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=flag)

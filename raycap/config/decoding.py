@@ -29,7 +29,10 @@ Setting = float | str | Sequence[str] | None  # A value for `DecodeConfig.update
 CONSTRAINTS = frozenset({"max_chars", "ban", "require", "prefix"})
 MOST_BANNED, MOST_REQUIRED = 1000, 4  # Each required phrase widens the search.
 LONGEST_PHRASE, LONGEST_PREFIX = 60, 200  # In characters.
-_COMMA = re.compile(r"(?<!\d),|,(?!\d)")  # Not the one in 1,000.
+# Line breaks, tabs, semicolons and commas of any script, but not the comma in 1,000.
+_SEPARATOR = re.compile(r"[\n\r\t;\u2028\u3001\uff0c\uff1b\u060c\u061b]|(?<!\d),|,(?!\d)")
+_BULLET = re.compile(r"^(?:[-*\u2022\u2013] |\d{1,3}[.)] )+")
+_QUOTED = re.compile(r"""["'\u2018\u201c]+([^"\u201c\u201d]*?)["'\u2019\u201d]+""")
 
 
 def _one_line(text: str, longest: int) -> str:
@@ -45,9 +48,16 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
 
+def _entry(text: str) -> str:
+    """Without what a pasted list adds: a byte order mark, a bullet or a number, and quotes."""
+    text = _BULLET.sub("", _one_line(text.replace("\ufeff", ""), LONGEST_PHRASE))
+    quoted = _QUOTED.fullmatch(text)
+    return _entry(quoted[1]) if quoted else text
+
+
 def _phrases(most: int) -> AfterValidator:
     def split(given: tuple[str, ...]) -> tuple[str, ...]:
-        parts = (_one_line(part, LONGEST_PHRASE) for text in given for part in _COMMA.split(text))
+        parts = (_entry(part) for text in given for part in _SEPARATOR.split(text))
         phrases = tuple(dict.fromkeys(filter(None, parts)))
         if len(phrases) > most:
             raise ValueError(f"{len(phrases):,} words or phrases, and {most:,} is the most.")
@@ -116,7 +126,7 @@ class DecodeConfig(Section):
     """Maximum characters of the caption as it is written. Like every
     [constraint](constraints.md), it is only for captioning: a run refuses it."""
     ban: Annotated[Phrases, _phrases(MOST_BANNED)] = ()
-    """Words or phrases that no caption holds, in any case"""
+    """Words or phrases that no caption holds, in any case or as a plural"""
     require: Annotated[Phrases, _phrases(MOST_REQUIRED)] = ()
     """Words or phrases that every caption holds"""
     prefix: Annotated[str | None, AfterValidator(_prefix)] = None

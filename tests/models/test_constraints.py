@@ -35,6 +35,24 @@ def test_commas_part_phrases_but_not_numbers():
     assert given.updated(ban=[], require="", prefix="") == DecodeConfig()
 
 
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "kites; red flowers",
+        "kites\nred flowers\n",
+        "\ufeffkites\r\n\r\nred flowers\r\n",
+        "kites\tred flowers",
+        "kites\uff0cred flowers\u3001",
+        "\"kites\", 'red flowers'",
+        "- kites\n- \u201cred flowers\u201d",
+        "1. kites\n2) red flowers",
+    ],
+)
+def test_a_list_is_read_as_people_type_it(typed):
+    given = settings(ban=typed, require=[typed])
+    assert given.ban == given.require == ("kites", "red flowers")
+
+
 def test_they_change_a_fingerprint_only_when_set_and_never_reach_training_samples():
     assert not {"max_chars", "ban", "require", "prefix"} & DecodeConfig().for_key().keys()
     assert settings(ban="a").for_key() != settings(ban="b").for_key()
@@ -58,7 +76,7 @@ def test_a_run_refuses_them():
         ({"ban": "dog", "require": "dog"}, "require: 'dog' is also banned"),
         ({"ban": "RED", "require": "red hat"}, "'red hat' holds 'RED', which is also banned"),
         ({"ban": "photo", "prefix": "A Photo of"}, "prefix: 'A Photo of' holds 'photo'"),
-        ({"max_chars": 5, "prefix": "A photo"}, "5 is less than the prefix's 7 characters"),
+        ({"max_chars": 5, "prefix": "A photo"}, "5 is less than the start's 7 characters"),
         ({"max_chars": 10, "prefix": "A photo", "require": "dog"}, "no room .* take 11"),
     ],
 )
@@ -71,6 +89,9 @@ def test_what_cannot_hold_is_named(given, message):
     ("given", "allowed", "refused"),
     [
         ({"ban": "man"}, ["A mango.", "A woman."], ["A MAN.", "A man's hat", "A m\u00adan"]),
+        ({"ban": "kite"}, ["A kitesurfer."], ["A kite.", "Two Kites."]),
+        ({"ban": "puppy;bus;man;knife"}, ["Mend"], ["puppies", "buses", "men", "knives"]),
+        ({"ban": "red shoe, a, it"}, ["Reds shoe as its"], ["Red shoes"]),
         ({"ban": "red hat"}, ["A red old hat"], ["A Red  hat.", "A red-hat"]),
         ({"ban": "isn't"}, ["It is"], ["It isn\u2019t", "it is n't"]),
         ({"ban": "STRASSE"}, ["Eine Hauptstraße"], ["Eine Straße"]),

@@ -3,6 +3,7 @@
 The ordinary search runs first, and `enforce` searches again only where a caption breaks them.
 """
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
@@ -10,6 +11,7 @@ from functools import lru_cache
 from raycap.config import DecodeConfig
 from raycap.errors import ConstraintsNotMet, RaycapError
 from raycap.models.outputs import Hypothesis, as_asked, best_first
+from raycap.text.lexicon import plural
 from raycap.text.tokens import comparable, is_unspaced, normalise
 from raycap.text.word_counts import FUNCTION_WORDS
 
@@ -19,6 +21,9 @@ Ranked = tuple[Hypothesis, float]  # A caption, and its rank in a constrained se
 _NEVER_LAST = FUNCTION_WORDS | {"as", "that", "which", "who"}
 _MOST_ROWS = 100  # As many as the widest beam, so memory is bounded as it is without constraints.
 _LISTED = 5  # Banned words in a message.
+# English plurals that `plural` lacks. A form that is no word bans nothing.
+_NO_PLURAL = FUNCTION_WORDS | {"it", "hi", "do", "go", "new"}
+_OTHER_PLURALS = {"man$": "men", "person$": "people", "o$": "oes", "(?<=[ailr])fe?$": "ves"}
 
 
 @lru_cache(maxsize=1 << 14)
@@ -51,7 +56,8 @@ class Constraints:
         self.settings, self.max_chars = settings, settings.max_chars
         self.prefix = self.as_shown(settings.prefix or "")
         # Normalising splits "isn't" elsewhere, and a model may write either.
-        self._banned = {words_of(y): x for x in settings.ban for y in (x, _plain(x))}
+        typed = {words_of(y): x for x in settings.ban for y in (x, _plain(x))}
+        self._banned = {form: x for words, x in typed.items() for form in _plurals(words)} | typed
         self._sizes = sorted(set(map(len, self._banned)) - {0})
         self.required: list[str] = []  # As typed, without those that come with another.
         for phrase in sorted(settings.require, key=len, reverse=True):
@@ -92,14 +98,16 @@ class Constraints:
 
     def not_met(self) -> ConstraintsNotMet:
         settings = self.settings
-        banned = ", ".join(settings.ban[:_LISTED]) + (", …" if len(settings.ban) > _LISTED else "")
-        values = {"max_chars": settings.max_chars, "ban": banned, "prefix": settings.prefix}
-        values["require"] = ", ".join(settings.require)
-        given = " and ".join(f"{name} ({values[name]})" for name in settings.constraints)
-        fix = "Raise max_chars" if self.max_chars else "Raise skeleton_beam"
-        return ConstraintsNotMet(
-            f"The model found no caption that meets {given}. {fix}, or ask less."
-        )
+        banned = _quoted(settings.ban[:_LISTED]) + (", …" if len(settings.ban) > _LISTED else "")
+        clauses = {
+            "max_chars": f"has at most {settings.max_chars} characters",
+            "ban": f"avoids {banned}",
+            "require": f"holds {_quoted(settings.require)}",
+            "prefix": f"starts with '{settings.prefix}'",
+        }
+        asked = " and ".join(clauses[name] for name in settings.constraints)
+        fix = "Allow more characters, or ask less" if self.max_chars else "Ask less"
+        return ConstraintsNotMet(f"The model found no caption that {asked}. {fix}.")
 
     def _check(self) -> None:
         if banned := self.banned_in(words_of(self.prefix)):
@@ -112,12 +120,12 @@ class Constraints:
             return
         limit = f"max_chars: {self.max_chars}"
         if len(self.prefix) > self.max_chars:
-            raise RaycapError(f"{limit} is less than the prefix's {len(self.prefix)} characters.")
+            raise RaycapError(f"{limit} is less than the start's {len(self.prefix)} characters.")
         given = [text for text in (self.prefix, *map(self.as_shown, self.required)) if text]
         spaces = sum(not is_unspaced(text[0]) for text in given[1:])
         least = sum(map(len, given)) + spaces
         if least > self.max_chars:
-            what = "the prefix and the required words" if self.prefix else "the required words"
+            what = "the start and the required words" if self.prefix else "the required words"
             raise RaycapError(f"{limit} leaves no room for {what}, which take {least} characters.")
 
 
@@ -160,6 +168,19 @@ def enforce(
             raise constraints.not_met()
         results.append(kept)
     return results
+
+
+@lru_cache(maxsize=1 << 12)
+def _plurals(phrase: Words) -> list[Words]:
+    """The phrase with each plural that its last word may have. "As" is no plural of "a"."""
+    if not phrase or len(word := phrase[-1]) < 2 or word in _NO_PLURAL:
+        return []
+    others = (re.sub(ending, instead, word) for ending, instead in _OTHER_PLURALS.items())
+    return [(*phrase[:-1], form) for form in {plural(word), f"{word}s", *others}]
+
+
+def _quoted(phrases: Iterable[str]) -> str:
+    return ", ".join(f"'{phrase}'" for phrase in phrases)
 
 
 def _plain(text: str) -> str:

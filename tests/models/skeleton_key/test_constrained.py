@@ -203,7 +203,7 @@ def test_with_plain_the_limit_is_on_the_plain_text(features):
     settings = SETTINGS.updated(require="surfboard", max_chars=9)
     [found] = make(features).generate(features[:1], settings.updated(plain=True))
     assert as_asked(found, settings.updated(plain=True))[0].text == "surfboard"
-    with pytest.raises(RaycapError, match=r"no caption that meets max_chars \(9\) and require"):
+    with pytest.raises(RaycapError, match="has at most 9 characters and holds 'surfboard'"):
         make(features).generate(features[:1], settings)
 
 
