@@ -2,7 +2,8 @@
 #   serve deploy cluster/serve.yaml
 proxy_location: EveryNode
 http_options:
-  # The server has no authentication. Behind a load balancer or in Kubernetes, write 0.0.0.0.
+  # Behind a load balancer or in Kubernetes, write 0.0.0.0. Requests then need a token: the
+  # nodes' RAYCAP_TOKEN, or else a new one, which each replica prints in its log.
   host: 127.0.0.1
   port: 8000
 applications:
@@ -14,7 +15,7 @@ applications:
       batch_size: 16
       max_requests: 64
       max_upload_mb: 20
-      allow_host: []  # On 127.0.0.1: the names under which a proxy offers the server.
+      allow_host: []  # Without a token: the names under which a proxy offers the server.
     deployments:
       - name: captioner
         ray_actor_options:

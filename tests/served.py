@@ -59,10 +59,18 @@ def stalled_uploads(url, count, content=b""):
 
 
 @contextlib.contextmanager
-def serving(model, host="127.0.0.1", **options):
-    """Yields the URL and the service. It listens on loopback, whatever `host` it is told."""
+def unanswered(url, path, headers=""):
+    """A client that asks for `path`, and hangs up when the block ends."""
+    with socket.create_connection(url.removeprefix("http://").split(":")) as link:
+        link.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n".encode())
+        yield
+
+
+@contextlib.contextmanager
+def serving(model, **options):
+    """Yields the URL and the service."""
     service = Service(ServerOptions(model=str(model), **options), "cpu")
-    server = uvicorn.Server(uvicorn.Config(create_app(service, host), log_config=None))
+    server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -18,7 +18,7 @@ from raycap.runtime import Cluster, Pool
 from raycap.runtime.internals import serve_http_address
 from raycap.runtime.nodes import require_shared
 from raycap.storage import Location
-from raycap.web.server.schema import ServerOptions
+from raycap.web.server.schema import TOKEN_VARIABLE, ServerOptions
 
 _APPLICATION = "raycap"
 _SECONDS_TO_FINISH = 10  # For the requests in progress, when the command is ended.
@@ -33,6 +33,14 @@ def serve(
     batch_size: Annotated[int | None, Option(help="Requests per batch. Default: 16.")] = None,
     max_requests: Annotated[int | None, Option(help="More at once get a 503. Default: 64.")] = None,
     max_upload_mb: Annotated[float | None, Option(help="Largest image. Default: 20.")] = None,
+    max_seconds: Annotated[
+        float | None,
+        Option(help="Limit of a constrained or widened search. Default: 10, or 60 for a vlm."),
+    ] = None,
+    token: Annotated[
+        str | None,
+        Option(help=f"Require this token. Default: ${TOKEN_VARIABLE}, or off loopback a new one."),
+    ] = None,
     prompt: Prompt = None,
     address: Address = None,
     allow_host: Annotated[
@@ -43,7 +51,7 @@ def serve(
     """Serve a model as a web page and an HTTP API.
 
     Runs until Ctrl-C, in this process or on a cluster's Ray Serve. POST an image to /caption, or
-    open the page. There is no authentication and no TLS.
+    open the page. Off loopback it requires a token. There is no TLS.
     """
     flags = {name: context.params[name] for name in ServerOptions.model_fields}
     options = ServerOptions.checked({k: x for k, x in flags.items() if x is not None}, "serve")
@@ -62,16 +70,28 @@ def _serve_here(options: ServerOptions, host: str, port: int) -> None:
         from raycap.web.server.app import create_app
         from raycap.web.server.service import Service
 
+        url = _url(*listener.getsockname()[:2])
+        options, notice = _with_token(options, host, url)
         config = uvicorn.Config(
-            create_app(Service(options), host),
+            create_app(Service(options)),
             log_config=None,
             timeout_keep_alive=_SECONDS_TO_KEEP_ALIVE,
             timeout_graceful_shutdown=_SECONDS_TO_FINISH,
         )
         # uvicorn shuts down first, and then passes the signal on to this handler.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        say(f"Serving at {_url(*listener.getsockname()[:2])}. Ctrl-C ends it.")
+        say(f"Serving at {url}. Ctrl-C ends it.{notice}")
         uvicorn.Server(config).run([listener])
+
+
+def _with_token(options: ServerOptions, host: str | None, url: str) -> tuple[ServerOptions, str]:
+    """The options with a new token if `host` needs one, and the line that then tells the user."""
+    from raycap.web.server.access import lacks_token, new_token, token_notice
+
+    if not lacks_token(options, host):
+        return options, ""
+    token = new_token()
+    return options.model_copy(update={"token": token}), f"\n{token_notice(token, url)}"
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -101,6 +121,7 @@ def _serve_on(cluster: Cluster, options: ServerOptions, host: str, port: int) ->
     from ray import serve
     from ray.exceptions import RayError
 
+    from raycap.web.server.access import new_token
     from raycap.web.server.deployment import deployment
 
     logging.getLogger("ray.serve").handlers = logging.getLogger("ray").handlers
@@ -117,15 +138,16 @@ def _serve_on(cluster: Cluster, options: ServerOptions, host: str, port: int) ->
     try:
         if not was_running:
             serve.start("HeadOnly", {"host": host, "port": port})
+        # A Serve that was running keeps its address, whatever --host and --port say.
+        address = serve_http_address()
+        url = _url(*address) if address else "http://HOST:PORT"
+        options, notice = _with_token(options, address[0] if address else None, url)
         with cluster.needing(Pool(1, 1, gpus, 1)):
-            serve.run(replica.bind(options), name=_APPLICATION)
+            serve.run(replica.bind(options, new_token()), name=_APPLICATION)
     except (RuntimeError, TimeoutError, serve.exceptions.RayServeException, RayError) as error:
         cause = str(error).strip().rpartition("\n")[2]
         raise RaycapError(f"Ray Serve could not start the server: {cause}") from error
-    # A Serve that was running keeps its address, whatever --host and --port say.
-    address = serve_http_address() if was_running else (host, port)
-    url = _url(*address) if address else "Ray Serve's address"
-    say(f"Serving at {url} on the cluster's head node. Ctrl-C ends it.")
+    say(f"Serving at {url} on the cluster's head node. Ctrl-C ends it.{notice}")
     while True:
         time.sleep(1)
 

@@ -18,6 +18,7 @@ from PIL import Image
 from raycap import Captioner, RaycapError
 from raycap.config import DecodeConfig
 from raycap.config.decoding import CONSTRAINTS
+from raycap.data.metadata import image_with_caption
 from raycap.models.confidence import Probit
 from raycap.runs.loading import load_model
 from raycap.storage import Location
@@ -123,22 +124,38 @@ def test_a_bad_upload_is_refused_with_its_cause(url, sent, status, cause):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("skeleton_beam", 11, "skeleton_beam: Input should be less than or equal to 10"),
-        ("skeleton_words", 1.5, "skeleton_words: Input should be a valid integer"),
-        ("attribute_gamma", "nan", "attribute_gamma: Input should be"),
-        ("skeleton_gamma", "1e300", "skeleton_gamma: Input should be less"),
-        ("skeleton_gama", 1, "Did you mean 'skeleton_gamma'?"),
-        ("sentences", "9" * 5000, "sentences: too long"),
-        ("max_tokens", 257, "max_tokens: Input should be less than or equal to 256"),
-        ("prompt", "x" * 1001, "at most 1000 characters"),
-        ("ban", "!?", "ban: '!?' holds no word"),
-        ("prefix", "x" * 201, "200 is the most"),
+        ("max_chars", "abc", "'abc' is not a whole number from 1 to 10,000."),
+        ("skeleton_beam", 11, "'11' is not a whole number from 1 to 10."),
+        ("skeleton_words", 1.5, "'1.5' is not a whole number from 1 to 40."),
+        ("attribute_gamma", "nan", "'nan' is not a number from -10 to 10."),
+        ("skeleton_gamma", "1e300", "'1e300' is not a number from -10 to 10."),
+        ("plain", "maybe", "'maybe' is neither true nor false."),
+        ("sentences", "9" * 5000, "too long, at 5,000 characters."),
+        ("max_tokens", 257, "'257' is not a whole number from 1 to 256."),
+        ("prompt", "x" * 1001, "it has 1,001 characters, and 1,000 is the most."),
+        ("prompt", "Describe it.", "a skeleton_key model takes none."),
+        ("require", "a,b,c,d,e", "5 words or phrases, and 4 is the most."),
+        ("ban", "!?", "'!?' holds no word."),
+        ("prefix", "x" * 201, f"'{'x' * 20}…' has 201 characters, and 200 is the most."),
     ],
     ids=lambda value: str(value)[:16],
 )
 def test_a_bad_setting_is_refused_by_name(url, name, value, cause):
     answer = post(url, **{name: value})
-    assert answer.status_code == 422 and cause in answer.json()["detail"]
+    assert answer.status_code == 422
+    assert answer.json() == {"detail": f"{name}: {cause}", "field": name}
+
+
+def test_an_unknown_setting_is_refused_with_the_nearest_name(url):
+    answer = post(url, skeleton_gama=1).json()
+    assert answer["detail"].endswith("Did you mean 'skeleton_gamma'?") and answer["field"] is None
+
+
+def test_the_caption_in_the_file_is_given_if_asked_for(url):
+    captioned = image_with_caption(IMAGE, "A kite at dusk.", [])
+    found = [post(url, x, embedded_caption=True).json() for x in (captioned, IMAGE)]
+    assert [one["embedded_caption"] for one in found] == ["A kite at dusk.", ""]
+    assert post(url, captioned).json()["embedded_caption"] is None
 
 
 def test_constraints_hold_from_the_form_and_from_the_query(url, model):
@@ -293,11 +310,12 @@ def test_requests_that_wait_for_the_model_share_batches_of_a_bounded_size(model,
         free.set()
         return await asyncio.gather(*tasks)
 
-    queue = service._waiting
+    queue = service.batcher.ordinary
     monkeypatch.setattr(service.engine, "run", held)
     answers = asyncio.run(crowd())
     assert list(filter(None, sizes)) == [1, 3, 2], "the cancelled request is dropped"
-    assert (service.images_encoded, service.encoder_batches, service.requests) == (6, 3, 0)
+    assert (service.batcher.images_encoded, service.batcher.encoder_batches) == (6, 3)
+    assert service.requests == 0
     expected = Captioner.load(model).caption(images)
     assert [answer.caption for answer in answers] == [found.caption for found in expected]
 
@@ -321,7 +339,8 @@ def test_openapi_describes_the_form_and_the_answer(url):
     description = requests.get(f"{url}/openapi.json").json()
     route = description["paths"]["/caption"]["post"]
     form = route["requestBody"]["content"]["multipart/form-data"]["schema"]
-    assert set(form["properties"]) == {"image", "attention", "n_best", *DecodeConfig.model_fields}
+    extras = {"image", "attention", "n_best", "embedded_caption"}
+    assert set(form["properties"]) == extras | set(DecodeConfig.model_fields)
     for answer in (post(url, attention=True), post(url, b"junk")):
         schema = route["responses"][str(answer.status_code)]["content"]["application/json"]
         jsonschema.validate(answer.json(), description | schema["schema"])

@@ -16,6 +16,7 @@ import ray
 import requests
 import torch
 import yaml
+from fastapi.testclient import TestClient
 from ray._common.utils import import_attr
 from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 from ray.serve._private.build_app import build_app
@@ -25,13 +26,20 @@ from typer.testing import CliRunner
 
 from raycap import Captioner, RaycapError
 from raycap.cli import app
-from raycap.web.server.deployment import Replica
+from raycap.web.server.deployment import Replica, application
 from raycap.web.server.schema import ServerOptions
 from tests.clusters import BIN, LocalCluster
-from tests.served import noise, png, stalled_uploads, tiny_model
+from tests.served import noise, png, stalled_uploads, tiny_model, unanswered
 from tests.servers import free_port, wait_until
 
 CONFIG = Path(__file__).parents[2] / "cluster" / "serve.yaml"
+# It is 127.0.0.1 to the system but not to raycap, so a test of an open server opens no port.
+SEEMS_OPEN = "127.1"
+# Minutes of work for the tiny paragraph model.
+LONG_SEARCH = (
+    "require=red,ball,grass,small&max_chars=9000&stop_threshold=1&sentences=10&skeleton_words=40"
+    "&skeleton_gamma=10&attribute_gamma=10&n_best=6"
+)
 
 
 @pytest.fixture
@@ -99,6 +107,27 @@ def test_the_command_batches_refuses_keeps_to_loopback_and_ends(command, model, 
     assert len(log.read_text().splitlines()) == 1
 
 
+@pytest.mark.parametrize("given", [None, "s3cret"])
+def test_off_loopback_the_command_requires_a_token_and_prints_one_that_it_made(
+    model, monkeypatch, given
+):
+    apps = []
+    monkeypatch.setattr("uvicorn.Server.run", lambda server, _: apps.append(server.config.app))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    arguments = ["serve", str(model), "--port=0", "--address=local", f"--host={SEEMS_OPEN}"]
+    said = CliRunner().invoke(app, arguments, env={"RAYCAP_TOKEN": given}).output
+    token = given or re.search(r"http://127\.0\.0\.1:\d+/#token=(\w{32}) ", said)[1]
+    assert "Serving at" in said and "s3cret" not in said
+    assert statuses(apps[0], token) == (401, 200)
+
+
+def statuses(asgi_app, token):
+    """Without the token, and with it."""
+    client = TestClient(asgi_app, "http://localhost")
+    headers = {}, {"Authorization": f"Bearer {token}"}
+    return tuple(client.get("/model", headers=one).status_code for one in headers)
+
+
 def test_on_a_cluster_it_is_a_serve_application_until_the_command_ends(model):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
@@ -120,11 +149,11 @@ def test_on_a_cluster_it_is_a_serve_application_until_the_command_ends(model):
 
 def test_the_config_deploys_and_the_command_joins_that_serve(model, tmp_path):
     config, port = yaml.safe_load(CONFIG.read_text()), free_port()
-    config["http_options"] = {"host": "127.0.0.1", "port": port}
+    config["http_options"] = {"host": SEEMS_OPEN, "port": port}
     config["proxy_location"] = "HeadOnly"
     [application] = config["applications"]
     application |= {"name": "deployed", "route_prefix": "/deployed"}
-    application["args"]["model"] = str(model)
+    application["args"] |= {"model": str(model), "max_seconds": 3600}
     application["deployments"][0]["ray_actor_options"]["num_cpus"] = 0
     (file := tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
     url = f"http://127.0.0.1:{port}"
@@ -139,13 +168,28 @@ def test_the_config_deploys_and_the_command_joins_that_serve(model, tmp_path):
         wait_until(is_up, 600)
         assert "<title>raycap" in requests.get(f"{url}/deployed/").text
         assert requests.get(f"{url}/deployed/page/main.js").ok
-        assert requests.get(f"{url}/deployed/", headers={"Host": "a.example"}).status_code == 403
-        image = {"image": png(noise(0))}
-        assert requests.post(f"{url}/deployed/caption", files=image).ok
+        logs = (cluster.home / "session_latest/logs/serve").glob("replica_*")
+        [token] = re.findall(r"#token=(\w+)", "".join(log.read_text() for log in logs))
+
+        def post(prefix, token):
+            headers, files = {"Authorization": f"Bearer {token}"}, {"image": png(noise(0))}
+            return requests.post(f"{url}{prefix}/caption", files=files, headers=headers, timeout=60)
+
+        def requests_in_progress():
+            return requests.get(f"{url}/deployed/health").json()["requests"]
+
+        assert post("/deployed", "wrong").status_code == 401
+        key = post("/deployed", token).json()["key"]
+        path = f"/deployed/caption/{key}?{LONG_SEARCH}"
+        with unanswered(url, path, f"Authorization: Bearer {token}\r\n"):
+            wait_until(requests_in_progress)
+        wait_until(lambda: not requests_in_progress(), 30)
+        assert post("/deployed", token).ok, "the search has ended with its client"
 
         command = cluster.raycap("serve", model)
-        command.wait_for(f"Serving at {url}")
-        assert requests.post(f"{url}/caption", files=image).ok
+        command.wait_for(f"Serving at http://{SEEMS_OPEN}:{port}")
+        assert post("", token).status_code == 401
+        assert post("", re.search(r"#token=(\w+)", command.output())[1]).ok
         command.process.terminate()
         command.finish(143)
         assert is_up()
@@ -160,7 +204,7 @@ def give_replica(monkeypatch, gpus=(), cpus=1):
 def test_a_replica_uses_all_its_cpus_whatever_omp_num_threads_says(model, monkeypatch):
     give_replica(monkeypatch, cpus=2.0)
     try:
-        Replica.__bases__[0](ServerOptions(model=str(model)))
+        Replica.__bases__[0](ServerOptions(model=str(model)), "spare")
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)
@@ -175,15 +219,21 @@ def test_a_replica_uses_a_gpu_only_if_ray_gave_it_one(model, monkeypatch, given,
     monkeypatch.setattr("raycap.web.server.service.load_engine", load)
     replica = Replica.__bases__[0]  # Without Serve's wrapper.
     with pytest.raises(LookupError, match=str(device)):
-        replica(ServerOptions(model=str(model)))
+        replica(ServerOptions(model=str(model)), "spare")
 
 
-def test_a_replica_gives_its_application_the_host_of_serve(model, monkeypatch):
+@pytest.mark.parametrize(
+    ("address", "is_open"), [(("0.0.0.0", 1), True), (None, True), (("127.0.0.1", 1), False)]
+)
+def test_replicas_share_a_token_unless_serve_is_known_to_be_on_loopback(
+    model, monkeypatch, address, is_open
+):
     give_replica(monkeypatch)
-    monkeypatch.setattr("raycap.web.server.deployment.serve_http_address", lambda: ("0.0.0.0", 1))
-    monkeypatch.setattr("raycap.web.server.app.create_app", lambda service, host: host)
-    replica = Replica.__bases__[0](ServerOptions(model=str(model)))
-    assert replica.__serve_build_asgi_app__() == "0.0.0.0"
+    monkeypatch.setattr("raycap.web.server.deployment.serve_http_address", lambda: address)
+    options, token = application({"model": str(model)})._bound_deployment.init_args
+    for _ in range(2):
+        replica = Replica.__bases__[0](options, token)
+        assert statuses(replica.__serve_build_asgi_app__(), token) == (401 if is_open else 200, 200)
 
 
 def living(processes):

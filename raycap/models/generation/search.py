@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from raycap.config import DecodeConfig
 from raycap.models.generation.config import PAD, GenerationConfig
+from raycap.models.generation.stopping import stop_if_asked
 
 State = TypeVar("State")
 NEG_INF = -torch.inf
@@ -85,6 +86,7 @@ def score_tokens(
     That is its log-probability plus the length bonus γ, with no renormalising (Skeleton Key,
     Eq. 7). logits [rows, V], so_far [rows, length], groups [rows] -> [rows, V].
     """
+    stop_if_asked()
     log_p = logits.float().log_softmax(-1)
     if config.rules:
         config.rules(log_p, so_far, groups)

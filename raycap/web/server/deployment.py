@@ -1,5 +1,6 @@
 """The server as a Ray Serve application. A Serve config imports `application` from here."""
 
+import logging
 from typing import Any
 
 import ray
@@ -7,6 +8,7 @@ from ray import serve
 from ray.serve.config import BackpressureConfig
 
 from raycap.runtime.internals import serve_http_address
+from raycap.web.server.access import lacks_token, new_token, token_notice
 from raycap.web.server.schema import ServerOptions
 
 # Serve's own limits lie beyond the application's, so that the page and the health route still
@@ -16,7 +18,8 @@ _SPARE_REQUESTS = 64
 
 @serve.ingress()
 class Replica:
-    def __init__(self, options: ServerOptions) -> None:
+    def __init__(self, options: ServerOptions, spare_token: str) -> None:
+        """All replicas get one `spare_token`. Only they can tell whether Serve's host needs it."""
         # Imported here, so that the task that only builds the application need not load torch.
         import torch
 
@@ -25,10 +28,12 @@ class Replica:
 
         # `ray up` sets OMP_NUM_THREADS=1 for the whole node, and Ray then leaves it so.
         torch.set_num_threads(max(int(_assigned_cpus()), 1))
+        host, port = serve_http_address() or (None, "PORT")
+        if lacks_token(options, host):
+            options = options.model_copy(update={"token": spare_token})
+            logging.getLogger("ray.serve").warning(token_notice(spare_token, f"http://HOST:{port}"))
         # Ray does not hide the node's GPUs from an actor that asked for none.
-        service = Service(options, None if ray.get_gpu_ids() else "cpu")
-        address = serve_http_address()
-        self._app = create_app(service, address[0]) if address else create_app(service)
+        self._app = create_app(Service(options, None if ray.get_gpu_ids() else "cpu"))
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app
@@ -40,7 +45,7 @@ def _assigned_cpus() -> float:
 
 def application(args: dict[str, Any]) -> serve.Application:
     options = ServerOptions.checked(args, "args")
-    return deployment(options).bind(options)
+    return deployment(options).bind(options, new_token())
 
 
 def deployment(options: ServerOptions) -> serve.Deployment:

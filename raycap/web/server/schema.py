@@ -1,5 +1,7 @@
 """The server's options, and what goes over HTTP. The OpenAPI description comes from these types."""
 
+import os
+import re
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -7,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field, create_model
 
 from raycap.config import Count, DecodeConfig, Dial, Positive, Prompt, Section
 
+TOKEN_VARIABLE = "RAYCAP_TOKEN"
 _LEAST_UPLOADS = 64
 # Narrower than the ranges of DecodeConfig, to bound what one request can cost.
 _REQUEST_LIMITS = {
@@ -37,6 +40,13 @@ def _named_host(address: str) -> str:
     return name
 
 
+def _token(text: str | None) -> str | None:
+    text = (text or "").strip()  # One that comes from a file may end in a line break.
+    if not re.fullmatch(r"[!-~]*", text):
+        raise ValueError("it must fit an HTTP header: ASCII letters, digits and signs, no spaces.")
+    return text or None
+
+
 class ServerOptions(Section):
     """The flags of `raycap serve`, and the `args` of a Serve config."""
 
@@ -44,7 +54,11 @@ class ServerOptions(Section):
     batch_size: Count = 16
     max_requests: Count = 64  # The most that one replica works on or keeps waiting.
     max_upload_mb: Positive = 20.0
+    max_seconds: Positive | None = None  # For one costly search. None: by the kind of model.
     prompt: Prompt | None = None  # For requests that give none.
+    token: Annotated[str | None, AfterValidator(_token)] = Field(
+        default_factory=lambda: os.environ.get(TOKEN_VARIABLE), validate_default=True, repr=False
+    )
     # Names under which a proxy offers a server that is on loopback.
     allow_host: tuple[Annotated[str, AfterValidator(_named_host)], ...] = ()
 
@@ -63,6 +77,7 @@ class RequestSettings(Section):
 
     n_best: int | None = Field(None, ge=1, le=10, description="Also list this many, with scores.")
     attention: bool = Field(False, description="Also say where the model looked for each word.")
+    embedded_caption: bool = Field(False, description="Also give the caption that the file holds.")
 
     def decoding(self) -> dict[str, Any]:
         """The decoding settings. None keeps the tuned value."""
@@ -113,6 +128,9 @@ class Captioned(_Caption):
     key: str = Field(description="For GET /caption/{key}, which does not encode the image again.")
     attention: Attention | None = Field(description="Null unless asked for, and the model has it.")
     n_best: list[Scored] | None = Field(description="Null unless asked for.")
+    embedded_caption: str | None = Field(
+        None, description="From the file's XMP, IPTC or EXIF data. Null unless a POST asks for it."
+    )
 
 
 class About(BaseModel):
@@ -129,6 +147,7 @@ class About(BaseModel):
     )
     tuned: list[str] = Field(description="The settings that are known to have been tuned.")
     max_upload_bytes: int
+    max_seconds: float = Field(description="The limit of a search that is constrained or widened.")
     image_extensions: list[str] = Field(description="The file extensions that count as images.")
 
 
@@ -144,6 +163,7 @@ class Health(BaseModel):
 
 class Refusal(BaseModel):
     detail: str = Field(description="The cause, and what to do about it.")
+    field: str | None = Field(description="The field at fault, with which `detail` then begins.")
 
 
 def upload_description(with_settings: bool = True) -> dict[str, Any]:

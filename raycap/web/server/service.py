@@ -1,7 +1,6 @@
-"""One request's way through the server: admission, pixels or cached features, and the batch.
+"""One request's way through the server: admission, pixels or cached features, and the answer.
 
-The event loop does no heavy work. Two threads decode images, and one runs the model. A batch is
-whatever arrived while the model was busy, so a lone client waits for nobody.
+The event loop does no heavy work. Two threads decode images, and one runs the model.
 """
 
 import asyncio
@@ -10,27 +9,29 @@ import hashlib
 import io
 import logging
 import math
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
 import numpy as np
 from cachetools import LRUCache
-from starlette.exceptions import HTTPException
 
 from raycap.captioner import CaptionJob, load_engine
 from raycap.config import DecodeConfig, Dial
 from raycap.config.decoding import CONSTRAINTS
 from raycap.data.images import EXTENSIONS
+from raycap.data.metadata import read_embedded_caption
 from raycap.data.samples import BadSample
-from raycap.errors import RaycapError
+from raycap.errors import Diverged, RaycapError
 from raycap.models.folder import ModelFolder
+from raycap.models.out_of_memory import DeviceOutOfMemory
 from raycap.models.outputs import Hypothesis
 from raycap.runs import RunFolder
 from raycap.runs.loading import find_model
 from raycap.web.attention import picture, seen_span
 from raycap.web.dials import Range, RangeSearch, load_dials
+from raycap.web.server.batches import Batcher
+from raycap.web.server.refusals import Refused, unprocessable
 from raycap.web.server.schema import (
     About,
     Attention,
@@ -44,6 +45,9 @@ _IMAGES_OPEN_AT_ONCE = 2  # A small file can decode to hundreds of megabytes.
 _PREVIEW_SIDE = 1024
 _CACHE_BYTES = 128_000_000
 _CACHE_IMAGES = 4096
+_SECONDS, _PRETRAINED_SECONDS = 10.0, 60.0  # The default limits of a costly search.
+# Each required phrase repeats a search's beams. This allows all four at the default width.
+_MOST_BEAMS = 30
 _log = logging.getLogger(__name__)
 
 
@@ -53,14 +57,16 @@ class Service:
         self.options = options
         self.engine = load_engine([str(folder.place)], device)
         self.engine.tuned = self.engine.settings(prompt=options.prompt)
-        self.requests = self.images_encoded = self.encoder_batches = 0
+        self.requests = 0
         self._ranges, self._tuned_names = _slider_facts(folder)
         image_bytes = 2 * math.prod(self.engine.model.shape)
         capacity = min(max(_CACHE_BYTES // image_bytes, 1), _CACHE_IMAGES)
         self.feature_cache = LRUCache[str, list[np.ndarray]](capacity)  # For the event loop only.
         self._decoders = ThreadPoolExecutor(_IMAGES_OPEN_AT_ONCE, "decode-image")
-        self._model_thread = ThreadPoolExecutor(1, "model")
-        self._waiting: deque[tuple[CaptionJob, Future[None]]] = deque()
+        seconds = (
+            _PRETRAINED_SECONDS if self.engine.model.config.capabilities.pretrained else _SECONDS
+        )
+        self.batcher = Batcher(self.engine, options.batch_size, options.max_seconds or seconds)
 
     async def caption(self, content: bytes, request: RequestSettings) -> Captioned:
         with self._admitted():
@@ -73,8 +79,18 @@ class Service:
                 decoding = self._decoders.submit(self.engine.decode, content, settings, count)
                 job = await asyncio.wrap_future(decoding)
             if job.error:
-                raise HTTPException(422, f"image: {job.error}.")
-            return await self._answer(job, key, request)
+                raise Refused(422, f"{job.error}.", "image")
+            answer = await self._answer(job, key, request)
+            if request.embedded_caption:
+                answer.embedded_caption = await self.embedded_caption(content)
+            return answer
+
+    async def embedded_caption(self, content: bytes) -> str:
+        try:
+            found = await asyncio.wrap_future(self._decoders.submit(read_embedded_caption, content))
+        except BadSample:  # Damaged metadata does not spoil the pixels.
+            return ""
+        return found.text
 
     async def caption_again(self, key: str, request: RequestSettings) -> Captioned:
         job = CaptionJob(self._settings(request), request.n_best or 1, features=self._cached(key))
@@ -97,7 +113,7 @@ class Service:
             try:
                 return await asyncio.wrap_future(self._decoders.submit(_as_jpeg, content))
             except BadSample as error:
-                raise HTTPException(422, f"image: {error}.") from None
+                raise Refused(422, f"{error}.", "image") from None
 
     def about(self) -> About:
         config = self.engine.model.config
@@ -114,13 +130,14 @@ class Service:
             dials_measured=bool(self._ranges),
             tuned=self._tuned_names,
             max_upload_bytes=self.options.max_upload_bytes,
+            max_seconds=self.batcher.max_seconds,
             image_extensions=sorted(EXTENSIONS),
         )
 
     def refuse_if_full(self) -> None:
         if self.requests >= self.options.max_requests:
             cause = f"The server is busy with {self.requests} requests. Try again in a moment."
-            raise HTTPException(503, cause, {"Retry-After": "1"})
+            raise Refused(503, cause)
 
     @contextlib.contextmanager
     def _admitted(self) -> Iterator[None]:
@@ -132,14 +149,15 @@ class Service:
             self.requests -= 1
 
     def _settings(self, request: RequestSettings) -> DecodeConfig:
+        _refuse_if_too_wide(request)
         try:
             return self.engine.settings(**request.decoding())
         except RaycapError as error:
-            raise HTTPException(422, str(error)) from None
+            raise unprocessable(error) from None
 
     def _cached(self, key: str) -> list[np.ndarray]:
         if key not in self.feature_cache:
-            raise HTTPException(404, "This replica has no image of that key. POST it to /caption.")
+            raise Refused(404, "This replica has no image of that key. POST it to /caption.")
         return self.feature_cache[key]
 
     async def _answer(self, job: CaptionJob, key: str, request: RequestSettings) -> Captioned:
@@ -154,31 +172,20 @@ class Service:
         )
 
     async def _run(self, job: CaptionJob) -> None:
-        """Finish the job on the model's thread, together with any others that wait."""
-        finished: Future[None] = Future()
-        self._waiting.append((job, finished))
-        self._model_thread.submit(self._run_batch)
-        await asyncio.wrap_future(finished)
-        if isinstance(job.error, RaycapError) and job.settings.constraints:
-            raise HTTPException(422, str(job.error))
-        if job.error:
+        await self.batcher.run(job)
+        if isinstance(job.error, DeviceOutOfMemory):
+            _log.error("%s", job.error)
+            raise Refused(503, "The server's GPU has too little free memory. Try again later.")
+        if isinstance(job.error, RaycapError) and not isinstance(job.error, Diverged):
+            raise unprocessable(job.error)
+        if job.error:  # No request causes this: the model is damaged, or raycap is at fault.
             _log.error("The model failed.", exc_info=job.error)
-            known = isinstance(job.error, RaycapError)
-            raise HTTPException(500, str(job.error) if known else "The model failed: see its log.")
-
-    def _run_batch(self) -> None:
-        """Called once for each job, so it finds none waiting if earlier batches took them all."""
-        batch: list[tuple[CaptionJob, Future[None]]] = []
-        while self._waiting and len(batch) < self.options.batch_size:
-            job, finished = self._waiting.popleft()
-            if finished.set_running_or_notify_cancel():
-                batch.append((job, finished))
-        new_images = sum(not job.features for job, _ in batch)
-        self.images_encoded += new_images
-        self.encoder_batches += bool(new_images)
-        self.engine.run([job for job, _ in batch])
-        for _, finished in batch:
-            finished.set_result(None)
+            raise Refused(500, "The model failed. The server's log has the cause.")
+        if not job.captions:
+            cause = (
+                f"The search passed this server's limit of {self.batcher.max_seconds:g} seconds."
+            )
+            raise Refused(422, f"{cause} Ask for fewer required words, or a narrower search.")
 
     def _attention(self, found: Hypothesis) -> Attention | None:
         if not self.engine.model.has_attention:
@@ -193,6 +200,16 @@ class Service:
         for name in dials.keys() & ranges.keys():
             dials[name] = replace(dials[name], min=ranges[name][0], max=ranges[name][1])
         return dials
+
+
+def _refuse_if_too_wide(request: RequestSettings) -> None:
+    asked = request.model_dump(exclude_none=True)
+    phrases = len(asked.get("require", ()))
+    most = _MOST_BEAMS // (1 + phrases)
+    for name in ("skeleton_beam", "candidates", "n_best"):
+        if asked.get(name, 1) > most:
+            cause = f"{asked[name]} costs too much with {phrases} required words or phrases"
+            raise Refused(422, f"{cause}, and {most} is the most.", name)
 
 
 def _slider_facts(folder: ModelFolder) -> tuple[dict[str, Range], list[str]]:

@@ -1,25 +1,27 @@
-"""Reading a request's form within limits of size and time, and naming what is wrong with it."""
+"""Reading a request's form within limits of size and time, and noticing when its client leaves."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.datastructures import UploadFile
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
-from raycap.errors import RaycapError
+from raycap.web.server.refusals import Refused, checked_settings
 from raycap.web.server.schema import AllRequestSettings, RequestSettings
+
+Answer = TypeVar("Answer")
 
 SECONDS_TO_UPLOAD = 60.0
 SECONDS_OF_GRACE = 2.0  # Until then, an upload is not judged by its speed.
 _FORM_BYTES = 16_384  # Besides the image: boundaries, headers and settings.
 _MOST_FIELDS = 128
 _MOST_CHARACTERS = 64
+_MOST_CHARACTERS_IN_ALL = 100_000  # The longest list of banned words has 61,000.
 _LISTS = "ban", "require"  # The settings that a request may give more than once.
 _TEXTS = "prompt", "prefix", *_LISTS  # They have their own limits of length.
 _HOW = "Send multipart/form-data with a file in the field 'image': curl -F image=@photo.jpg"
@@ -54,9 +56,11 @@ class Uploads:
                 yield upload
         except TimeoutError:
             if upload.displaced:
-                raise HTTPException(408, "The upload was the slowest of too many.") from None
+                raise Refused(408, "The upload was the slowest of too many.") from None
             cause = f"The upload took over {SECONDS_TO_UPLOAD:g} seconds."
-            raise HTTPException(408, cause) from None
+            raise Refused(408, cause) from None
+        except ClientDisconnect:
+            raise Refused(400, "The upload was broken off.") from None
         finally:
             self._open.discard(upload)
 
@@ -66,7 +70,7 @@ class Uploads:
         old = [one for one in self._open if now - one.began > SECONDS_OF_GRACE]
         if not old:
             cause = f"The server is busy with {len(self)} uploads. Try again in a moment."
-            raise HTTPException(503, cause, {"Retry-After": "1"})
+            raise Refused(503, cause)
         slowest = min(old, key=lambda one: one.received / (now - one.began))
         self._open.remove(slowest)
         if not slowest.deadline.expired():
@@ -79,59 +83,80 @@ async def read_upload(
 ) -> tuple[bytes, RequestSettings]:
     """The image, and the settings of the form and of the query."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise HTTPException(415, f"The request is no multipart form. {_HOW}")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > most_bytes + _FORM_BYTES:
-        raise _too_large(most_bytes)
-    try:
-        async with uploads.slot() as upload:
-            limited = _limited(request, most_bytes, upload)
-            form = await limited.form(max_files=1, max_fields=_MOST_FIELDS)
-    except ClientDisconnect:
-        raise HTTPException(400, "The upload was broken off.") from None
+        raise Refused(415, f"The request is no multipart form. {_HOW}")
+    too_large = Refused(413, f"larger than {most_bytes / 1e6:g} MB. Send a smaller one.", "image")
+    async with _limited(request, most_bytes + _FORM_BYTES, too_large, uploads) as limited:
+        form = await limited.form(max_files=1, max_fields=_MOST_FIELDS)
     try:
         image = form.get("image")
         if not isinstance(image, UploadFile):
-            raise HTTPException(422, f"image: the form has no such file. {_HOW}")
+            raise Refused(422, f"the form has no such file. {_HOW}", "image")
         if not image.size:
-            raise HTTPException(422, "image: the file is empty.")
+            raise Refused(422, "the file is empty.", "image")
         if image.size > most_bytes:
-            raise _too_large(most_bytes)
+            raise too_large
         fields = [(name, value) for name, value in form.multi_items() if isinstance(value, str)]
         return await image.read(), read_settings(request.query_params.multi_items() + fields)
     finally:
         await form.close()
 
 
+async def read_body(request: Request, most_bytes: int, uploads: Uploads) -> bytes:
+    too_large = Refused(413, f"The request is larger than {most_bytes / 1e6:g} MB.")
+    async with _limited(request, most_bytes, too_large, uploads) as limited:
+        return await limited.body()
+
+
 def read_settings(fields: Iterable[tuple[str, str]]) -> RequestSettings:
     given: dict[str, Any] = {}
+    room = _MOST_CHARACTERS_IN_ALL
     for name, value in fields:
-        if not value:  # An HTML form sends its blank fields too.
+        if not value.strip():  # An HTML form sends its blank fields too.
             continue
-        if name not in _TEXTS and max(len(name), len(value)) > _MOST_CHARACTERS:
-            raise HTTPException(422, f"{name[:_MOST_CHARACTERS]}: too long for a setting.")
+        room -= len(value)
+        is_long = name not in _TEXTS and len(value) > _MOST_CHARACTERS
+        if name in AllRequestSettings.model_fields and (is_long or room < 0):
+            raise Refused(422, f"too long, at {len(value):,} characters.", name)
         if name in _LISTS:
             given.setdefault(name, []).append(value)
         else:
-            given[name] = value
+            given[name[:_MOST_CHARACTERS]] = value
+    return checked_settings(given)
+
+
+async def while_connected(request: Request, work: Awaitable[Answer]) -> Answer:
+    """Cancel `work` if the client leaves, which uvicorn does not do. The body is read already."""
+
+    async def until_left() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    working, leaving = asyncio.ensure_future(work), asyncio.create_task(until_left())
     try:
-        return AllRequestSettings.checked(given, "")
-    except RaycapError as error:
-        raise HTTPException(422, str(error)) from None
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise Refused(499, "The client has left.")  # nginx's code, which only logs will show.
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
-def _limited(request: Request, most_bytes: int, upload: _Upload) -> Request:
+@contextlib.asynccontextmanager
+async def _limited(
+    request: Request, most_bytes: int, too_large: Refused, uploads: Uploads
+) -> AsyncIterator[Request]:
     """The same request, which fails once too much has come: a chunked body declares no length."""
 
     async def receive() -> Message:
         message = await request.receive()
         upload.received += len(message.get("body", b""))
-        if upload.received > most_bytes + _FORM_BYTES:
-            raise _too_large(most_bytes)
+        if upload.received > most_bytes:
+            raise too_large
         return message
 
-    return Request(request.scope, receive)
-
-
-def _too_large(most_bytes: int) -> HTTPException:
-    return HTTPException(413, f"image: larger than {most_bytes / 1e6:g} MB. Send a smaller one.")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > most_bytes:
+        raise too_large
+    async with uploads.slot() as upload:
+        yield Request(request.scope, receive)
