@@ -30,6 +30,8 @@ transformers.utils.logging.disable_progress_bar()
 
 # Of eleven prompts, SmolVLM-256M as it is scored best with this one on validation photos.
 DEFAULT_PROMPT = "What does this image show? Answer in one sentence."
+# Models that were trained on named tasks: the one for a short caption, and what precedes a task.
+_TASKS = {"florence2": ("<CAPTION>", ""), "paligemma": ("caption en", "<image>")}
 _MARK = "Xyzzy"  # Stands for a caption, to find what the template puts around one.
 _SMALLEST_SIDE = 32  # Processors mistake a side of 1 or 3 pixels for the channels.
 # Consent is the user's, so it is no setting: a downloaded model's files could grant that.
@@ -99,6 +101,7 @@ class Template:
         self.tokenizer = self.processor.tokenizer
         self.is_chat = bool(getattr(self.processor, "chat_template", None))
         self.image_token: int | None = getattr(config, "image_token_id", None)
+        self._task, self._before_task = _TASKS.get(config.model_type, ("", ""))
         # What stands between the prompt and a caption, such as a space.
         self.lead, end = self._around_a_caption() if self.is_chat else ("", None)
         stated: list[int] | int | None = None
@@ -112,8 +115,8 @@ class Template:
     def resolve(self, prompt: str | None) -> str:
         """The prompt's text, or the default one. Raises if it holds a special token."""
         if prompt is None:
-            return DEFAULT_PROMPT if self.is_chat else ""
-        for token in self._special.values() if self.is_chat else ():
+            return DEFAULT_PROMPT if self.is_chat else self._task
+        for token in self._special.values() if self.is_chat or self._task else ():
             if token in prompt:
                 raise RaycapError(
                     f"prompt: holds the model's own token {token}. Give the instruction alone: "
@@ -121,22 +124,32 @@ class Template:
                 )
         return prompt
 
+    def plain_text(self, prompt: str | None) -> str | None:
+        """The processor's `text`, for a model without a chat template.
+
+        A processor adds image tokens only to a text, so such a model gets even an empty one.
+        """
+        text = self._before_task + self.resolve(prompt)
+        return text if text or self.image_token is not None else None
+
     def inputs(self, image: Image.Image, prompt: str | None) -> dict[str, Tensor]:
         """For the model's own `forward` or `generate`: a batch of one, up to the caption."""
         scale = _SMALLEST_SIDE / min(image.size)
         if scale > 1:
             image = image.resize((round(image.width * scale), round(image.height * scale)))
-        text = self.resolve(prompt)
         if self.is_chat:
             inputs = self.processor.apply_chat_template(
-                [_question(text, image)],
+                [_question(self.resolve(prompt), image)],
                 add_generation_prompt=True,
                 tokenize=True,
                 return_dict=True,
                 return_tensors="pt",
             )
         else:
-            inputs = self.processor(images=image, text=text or None, return_tensors="pt")
+            text = self.plain_text(prompt)
+            with explained(f"The model's processor fails on an image with the prompt {text!r}"):
+                inputs = self.processor(images=image, text=text, return_tensors="pt")
+        inputs.pop("labels", None)  # PaliGemma's processor adds them unasked.
         return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
 
     def image_span(self, inputs: dict[str, Tensor]) -> slice:
@@ -186,12 +199,16 @@ def trusts_remote_code() -> bool:
     return os.environ.get(_TRUST_VARIABLE) == "1"
 
 
-def read_config(folder: Path, name: str) -> Any:
+def _stated_config(folder: Path, name: str) -> dict[str, Any]:
     file = Location.of(folder / "config.json")
     if not file.is_file():
         raise RaycapError(f"{name}: is no transformers model, as it has no config.json.")
     stated = file.read_json()
-    stated = stated if isinstance(stated, dict) else {}
+    return stated if isinstance(stated, dict) else {}
+
+
+def read_config(folder: Path, name: str) -> Any:
+    stated = _stated_config(folder, name)
     is_native = str(stated.get("model_type")) in transformers.CONFIG_MAPPING
     trust = trusts_remote_code()
     if "auto_map" in stated and not (is_native or trust):
@@ -207,6 +224,38 @@ def load_processor(folder: Path, name: str) -> Any:
     trust = trusts_remote_code()
     with explained(f"{name}: its processor cannot load"):
         return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust)
+
+
+def outline_network(folder: Path, name: str) -> Any:
+    """The model without its weights, which takes no memory. Raises if raycap cannot load it."""
+    own_classes = _stated_config(folder, name).get("auto_map")
+    if not own_classes or "AutoModelForImageTextToText" in own_classes:
+        return _outline(folder, name)
+    # Some such models also load into transformers' classes. For the rest, trust would not help.
+    try:
+        network = _outline(folder, name)
+        load_processor(folder, name)
+    except RaycapError as error:
+        raise RaycapError(
+            f"{name}: was published for Python code of its own, which AutoModelForImageTextToText "
+            "cannot load. Name a version that was converted for transformers, such as "
+            "florence-community/Florence-2-base or OpenGVLab/InternVL3-1B-hf."
+        ) from error
+    return network
+
+
+def _outline(folder: Path, name: str) -> Any:
+    config = read_config(folder, name)
+    try:
+        with torch.device("meta"):
+            return transformers.AutoModelForImageTextToText.from_config(
+                config, trust_remote_code=trusts_remote_code()
+            )
+    except ValueError:
+        raise RaycapError(
+            f"{name}: is a {config.model_type} model, which writes no text about images. raycap "
+            "takes its own models, and those that AutoModelForImageTextToText loads."
+        ) from None
 
 
 def load_network(folder: Path, dtype: str, name: str) -> Any:

@@ -26,6 +26,7 @@ from raycap.config.decoding import CONSTRAINTS, MOST_TOKENS, PLAIN_BEAM_SEARCH
 from raycap.text.decompose import ParsedCaption
 from raycap.text.word_counts import is_english
 
+DEFAULT_MAX_TOKENS = 64
 _SETTINGS = frozenset(
     {"skeleton_beam", "skeleton_gamma", "sentences", "max_tokens", "prompt"}
     | {"no_repeat", "top_p", "temperature"}
@@ -57,7 +58,7 @@ class VLMConfig(ModelConfig):
     """The base model: a Hugging Face id, as `owner/name[@revision]`, or a folder"""
     prompt: Prompt | None = None
     """The instruction that comes with each image. Null: "What does this image show? Answer in
-    one sentence.", or none for a model without a chat template."""
+    one sentence.", or for a model without a chat template [its own](vlm.md#which-models-work)."""
     rank: Annotated[int, Field(ge=0, le=1024)] = 16
     """LoRA's rank, on every linear layer of the language model"""
     alpha: Count | None = None
@@ -96,7 +97,9 @@ class VLMConfig(ModelConfig):
     @property
     def untrained_decoding(self) -> DecodeConfig:
         """Left alone, an instruction-tuned model writes paragraphs."""
-        return PLAIN_BEAM_SEARCH.updated(skeleton_gamma=0, attribute_gamma=0, sentences=1)
+        return PLAIN_BEAM_SEARCH.updated(
+            skeleton_gamma=0, attribute_gamma=0, sentences=1, max_tokens=DEFAULT_MAX_TOKENS
+        )
 
     def base_name(self, encoder: EncoderConfig) -> str:
         return self.name
@@ -131,7 +134,9 @@ class VLMConfig(ModelConfig):
         encoder = (f"encoder.{x}" for x in EncoderConfig.model_fields.keys() - read)
         thresholds = "text.skeleton_threshold", "text.attribute_threshold"
         found = dict.fromkeys(encoder, "a vlm has the vision tower and processor of model.name")
-        return found | dict.fromkeys(thresholds, "a vlm has its own tokenizer")
+        found |= dict.fromkeys(thresholds, "a vlm has its own tokenizer")
+        spelling = "text.written", "text.rare_words"
+        return found | dict.fromkeys(spelling, "a vlm learns captions as they were written")
 
     def ignored_in_phase(self, phase: Phase) -> Ignored:
         return dict.fromkeys(

@@ -2,16 +2,18 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import raycap
 from raycap.config import EncoderConfig
 from raycap.errors import RaycapError
 from raycap.machine import require_disk
 from raycap.models.folder import ModelFolder
-from raycap.models.vlm.backbone import Backbone, add_adapters
-from raycap.models.vlm.config import VLMConfig
+from raycap.models.vlm.backbone import Backbone, Template, add_adapters
+from raycap.models.vlm.config import DEFAULT_MAX_TOKENS, VLMConfig
 from raycap.models.vlm.encoder import VLMEncoder
-from raycap.models.vlm.model import DEFAULT_MAX_TOKENS, write_roles
+from raycap.models.vlm.model import write_roles
+from raycap.models.vlm.plain_path import PlainPath
 from raycap.models.weights import write_tensors
 from raycap.storage import Location, fingerprint
 from raycap.storage.lock import cached_folder
@@ -38,8 +40,8 @@ model = AutoModelForImageTextToText.from_pretrained(folder)
 image, prompt = Image.open("photo.jpg").convert("RGB"), {prompt}
 {inputs}
 inputs = inputs.to(model.device, model.dtype)
-output = model.generate(**inputs, num_beams={beams}, length_penalty=0.0)
-print(processor.decode({written}, skip_special_tokens=True).strip())
+output = model.generate(**inputs, max_new_tokens={limit}, num_beams={beams}, length_penalty=0.0)
+print(processor.decode(output[0, {start} :], skip_special_tokens=True).strip())
 ```
 
 This is what raycap writes with both γ at 0: the dials and the limit on sentences are raycap's own.
@@ -51,7 +53,7 @@ inputs = processor.apply_chat_template(
     [{"role": "user", "content": content}],
     add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
 )"""
-_NO_CHAT = 'inputs = processor(images=image, text=prompt or None, return_tensors="pt")'
+_NO_CHAT = 'inputs = processor(images=image, text=prompt, return_tensors="pt")'
 
 
 def pretrained_folder(name: str) -> ModelFolder:
@@ -91,24 +93,38 @@ def export_merged(folder: ModelFolder, config: VLMConfig, target: Path) -> None:
             raise RaycapError(f"{folder.weights}: is not this model's. Copy the folder again.")
         decoder.load_state_dict(weights, strict=False)
         wrapper.merge_and_unload()
-    # Many models are published with sampling and a repetition penalty, which raycap does not use.
-    stated = network.generation_config
-    network.generation_config = type(stated)(
-        bos_token_id=stated.bos_token_id,
-        decoder_start_token_id=stated.decoder_start_token_id,
-        eos_token_id=template.ends,
-        pad_token_id=template.tokenizer.pad_token_id,
-        max_new_tokens=settings.max_tokens or folder.description.read_json()["max_tokens"],
-    )
+    limit = settings.max_tokens or folder.description.read_json()["max_tokens"]
+    prompt = config.prompt if settings.prompt is None else settings.prompt
+    card = _card(network, template, prompt, limit, settings.skeleton_beam)
+    _reset_generation(network, template, limit)
     network.save_pretrained(target)
     template.processor.save_pretrained(target)
     for code in backbone.folder.glob("*.py"):
         shutil.copy(code, target)
-    prompt = template.resolve(config.prompt if settings.prompt is None else settings.prompt)
-    card = _CARD.format(
-        prompt=repr(prompt).replace("`", r"\x60"),  # Backticks could close the code block.
-        inputs=_CHAT if template.is_chat else _NO_CHAT,
-        beams=settings.skeleton_beam,
-        written='output[0, inputs["input_ids"].shape[1] :]' if template.is_chat else "output[0]",
-    )
     (target / "README.md").write_text(card, "utf-8")
+
+
+def _card(network: Any, template: Template, prompt: str | None, limit: int, beams: int) -> str:
+    text: str | None
+    if template.is_chat:
+        text, inputs, start = template.resolve(prompt), _CHAT, 'inputs["input_ids"].shape[1]'
+    else:
+        text, inputs = template.plain_text(prompt), _NO_CHAT
+        start = str(PlainPath(network, template).context(prompt).shape[1])
+    quoted = repr(text).replace("`", r"\x60")  # Backticks could close the code block.
+    return _CARD.format(prompt=quoted, inputs=inputs, limit=limit, beams=beams, start=start)
+
+
+def _reset_generation(network: Any, template: Template, limit: int) -> None:
+    """Many models are published with sampling and a repetition penalty. raycap uses neither."""
+    stated = network.generation_config
+    network.generation_config = type(stated)(
+        bos_token_id=stated.bos_token_id,
+        decoder_start_token_id=stated.decoder_start_token_id,
+        forced_bos_token_id=stated.forced_bos_token_id,
+        eos_token_id=template.ends,
+        pad_token_id=template.tokenizer.pad_token_id,
+        max_new_tokens=limit,
+    )
+    if network.config.model_type == "blip-2":  # Its language model reads only its own config.
+        network.config.text_config.eos_token_id = template.ends

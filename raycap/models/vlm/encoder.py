@@ -42,6 +42,8 @@ from raycap.storage.lock import cached_folder, local_copy
 
 # Raise it when the same model and image give other features.
 _FEATURES_VERSION = 1
+# Raise it when `_set_up` writes another folder for some model. Features have their own keys.
+_FOLDER_VERSION = 2
 # On the fast path the processor gets images of up to this many times `encoder.size` a side.
 _OVERSIZE = 2
 _SHRINK = 0.9  # For an image that gives more tokens than the cache has room for.
@@ -50,6 +52,7 @@ _COPIED = ("model*.index.json", "config.json", "generation_config.json", "*.py")
 _LARGE_MODEL = 1_000_000_000
 # Tiles multiply an image's cost by up to 17.
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
+_TILE_GRIDS = "image_grid_pinpoints"  # LLaVA's sizes to tile, in its processor and its config.
 _LARGEST_SIDE = 10_000  # A larger `longest_edge` is an area, as Qwen's is.
 
 _TRIAL_SIZES = ((160, 288), (352, 192))
@@ -161,7 +164,8 @@ def _install(model: VLMConfig, encoder: EncoderConfig) -> Location:
     files = sorted(file for file in source.folder.iterdir() if file.is_file())
     stamps = [(str(file), Location.of(file).stamp()) for file in files]
     settings = encoder.model_dump(), model.dtype, model.processor, model.fast
-    key = fingerprint(_FEATURES_VERSION, transformers.__version__, stamps, settings)
+    versions = _FEATURES_VERSION, _FOLDER_VERSION, transformers.__version__
+    key = fingerprint(versions, stamps, settings)
     return Location.of(cached_folder(key, lambda folder: _set_up(folder, source, model, encoder)))
 
 
@@ -175,24 +179,14 @@ def _inspect(model: VLMConfig) -> _Source:
         place = Location.of(name)
         stamps = [] if place.is_local else [file.stamp() for file in place.children()]
         folder = local_copy(place, fingerprint(place.uri, stamps))
-    config = backbone.read_config(folder, name)
-    try:
-        with torch.device("meta"):
-            network = transformers.AutoModelForImageTextToText.from_config(
-                config, trust_remote_code=trust
-            )
-    except ValueError:
-        raise RaycapError(
-            f"{name}: is a {config.model_type} model, which writes no text about images. raycap "
-            "takes its own models, and those that AutoModelForImageTextToText loads."
-        ) from None
+    network = backbone.outline_network(folder, name)
     weights = sum(tensor.numel() for tensor in network.parameters())
     if dtype == "auto":
         dtype = "bfloat16" if weights >= _LARGE_MODEL else "float32"
     memory = weights * getattr(torch, dtype).itemsize
     require_memory(name, memory)
     if hub.is_on_hub(name) and not any(folder.glob(hub.WEIGHT_FILES)):
-        stored = weights * (config.dtype or torch.float32).itemsize
+        stored = weights * (network.config.dtype or torch.float32).itemsize
         require_disk(Location.of(HF_HUB_CACHE), stored, f"{name}'s download", "Or set HF_HOME.")
     return _Source(folder, dtype, weights, memory)
 
@@ -208,6 +202,9 @@ def _set_up(folder: Path, source: _Source, model: VLMConfig, encoder: EncoderCon
     for pattern in _COPIED:
         for file in source.folder.glob(pattern):
             shutil.copyfile(file, folder / file.name)
+    if _TILE_GRIDS in changes:
+        config = Location.of(folder / "config.json")
+        config.write_json(config.read_json() | {_TILE_GRIDS: changes[_TILE_GRIDS]})
 
     network = backbone.load_network(folder, source.dtype, model.name)
     with hub.explained(f"{model.name}: fails on a trial image and caption"):
@@ -237,12 +234,26 @@ def _image_settings(processor: Any, model: VLMConfig, side: int) -> dict[str, An
         raise RaycapError(f"{model.name}: has no image processor, or no tokenizer beside it.")
     if unknown := [name for name in model.processor if not hasattr(images, name)]:
         raise RaycapError(f"model.processor: {type(images).__name__} has no setting {unknown[0]}.")
-    changes: dict[str, Any] = {name: False for name in _TILING if getattr(images, name, False)}
+    changes = _without_tiles(processor, model.processor)
     size = dict(getattr(images, "size", None) or {})
     if (size.get("longest_edge") or 0) > _LARGEST_SIDE:
         least = min(size["shortest_edge"], side**2)
         changes["size"] = {"shortest_edge": least, "longest_edge": side**2}
     return changes | model.processor
+
+
+def _without_tiles(processor: Any, asked: dict[str, Any]) -> dict[str, Any]:
+    """The image processor's settings that give an image the fewest tiles."""
+    images = processor.image_processor
+    changes: dict[str, Any] = {name: False for name in _TILING if getattr(images, name, False)}
+    # A processor may overrule that switch at each call, as InternVL's does.
+    overrules = getattr(processor, "images_kwargs", {}).get("crop_to_patches")
+    if overrules and not asked.get("crop_to_patches"):
+        changes["max_patches"] = 1
+    if grids := getattr(images, _TILE_GRIDS, None):
+        tile = min(map(min, grids))
+        changes[_TILE_GRIDS] = [[tile, tile]]
+    return changes
 
 
 def _checksum(folder: Path, of_weights: dict[str, str]) -> str:

@@ -26,7 +26,7 @@ from raycap.models.generation.constraints import Constraints, Ranked, enforce, s
 from raycap.models.generation.search import NucleusSampler
 from raycap.models.outputs import Hypothesis, Losses, ModelDescription, best_first
 from raycap.models.vlm.backbone import Backbone, add_adapters
-from raycap.models.vlm.config import VLMConfig
+from raycap.models.vlm.config import DEFAULT_MAX_TOKENS, VLMConfig
 from raycap.models.vlm.decoding import Scored, Steering, TokenConstraints, token_roles
 from raycap.models.vlm.encoder import VLMEncoder
 from raycap.models.vlm.fast_path import FastPath, image_tokens
@@ -38,7 +38,6 @@ from raycap.text.parsers import Parser, load_parser
 from raycap.text.tokens import normalise, split_sentences, whole_sentences
 from raycap.text.word_counts import WordRoles
 
-DEFAULT_MAX_TOKENS = 64
 _IMAGES_FOR_LENGTH = 1000
 _LENGTH_MARGIN, _MOST_TOKENS = 1.5, 1024
 _ROWS_AT_ONCE = {"cpu": 48, "cuda": 256}  # Images times beams.

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationMixin, LogitsProcessor, LogitsProcessorList, StoppingCriteriaList
 
 from raycap.models.generation.constrained_search import ConstrainedSearch
 from raycap.models.generation.search import NEG_INF, score_tokens, suppress_tokens
@@ -42,8 +42,11 @@ class PlainPath:
     def __init__(self, network: Any, template: Template) -> None:
         self.network, self.template = network, template
         self._contexts = LRUCache[str | None, Tensor](_PROMPTS_KEPT)
-        network.generation_config.eos_token_id = template.ends
-        network.generation_config.pad_token_id = template.ends[0]
+        for part in network.modules():  # BLIP-2 leaves `generate` to its language model.
+            if isinstance(part, GenerationMixin):
+                part.generation_config.eos_token_id = template.ends
+                part.generation_config.pad_token_id = template.ends[0]
+                part.generation_config.forced_eos_token_id = None  # It would hide a cut.
 
     def logits(
         self, features: Tensor, captions: list[list[list[int]]], prompt: str | None
@@ -61,9 +64,9 @@ class PlainPath:
         inputs = self._inputs(image, prompt)
         is_encoder_decoder = self.network.config.is_encoder_decoder
         if is_encoder_decoder:
-            inputs["decoder_input_ids"] = self._context(prompt)
+            inputs["decoder_input_ids"] = self.context(prompt)
         elif not self.template.is_chat:
-            inputs["input_ids"] = self._context(prompt)
+            inputs["input_ids"] = self.context(prompt)
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         batch = {name: torch.cat([x] * len(rows)) for name, x in inputs.items()}
         if is_encoder_decoder:
@@ -150,7 +153,7 @@ class PlainPath:
             stopping_criteria=StoppingCriteriaList([is_done]),
         )
 
-    def _context(self, prompt: str | None) -> Tensor:
+    def context(self, prompt: str | None) -> Tensor:
         """The tokens before a caption. Without a chat template, only `generate` knows them."""
         if prompt not in self._contexts:
             blank, device = Image.new("RGB", (224, 224), "gray"), self.network.device
@@ -164,8 +167,13 @@ class PlainPath:
         self, image: Image.Image, prompt: str | None, processors: list[Any], **options: Any
     ) -> Any:
         """The model's `generate`, without the rules against repeats that it was published with."""
+        inputs, stated = self._inputs(image, prompt), self.network.generation_config
+        # A forced first token, such as Florence-2's <s>, is given: it is no part of the caption.
+        if stated.forced_bos_token_id is not None and self.network.config.is_encoder_decoder:
+            first = [[stated.decoder_start_token_id, stated.forced_bos_token_id]]
+            inputs.setdefault("decoder_input_ids", torch.tensor(first, device=self.network.device))
         return self.network.generate(
-            **self._inputs(image, prompt),
+            **inputs,
             **options,
             repetition_penalty=1.0,
             no_repeat_ngram_size=0,

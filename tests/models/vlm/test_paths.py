@@ -20,7 +20,8 @@ from tests.models.vlm.tiny import ARCHITECTURES, FAST, build, encoded, photos
 
 PROMPT = "Two children."
 CAPTIONS = [["A dog runs.", "Röte, at -10°C!", "a"], ["犬が走る。"], ["A red ball.", "It is a dog"]]
-CHAT = [*FAST, "qwen3", "gemma3", "windowed"]
+PLAIN = ["qwen3", "gemma3", "windowed"]
+CHAT = [*FAST, "smolvlm2", "internvl", "onevision", *PLAIN]
 NEUTRAL = DecodeConfig(
     no_repeat=0, skeleton_beam=1, skeleton_gamma=0, attribute_gamma=0, sentences=50
 )
@@ -52,7 +53,7 @@ def conversation(processor, photo, caption=None):
 @pytest.fixture(scope="module", params=CHAT)
 def pair(request, tmp_path_factory):
     encoder, model = build(request.param, prompt=PROMPT)
-    assert encoder.backbone.is_fast == (request.param in FAST)
+    assert encoder.backbone.is_fast == (request.param not in PLAIN)
     return model, encoded(encoder), *exported(encoder, model, tmp_path_factory.mktemp("export"))
 
 

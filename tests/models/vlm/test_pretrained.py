@@ -86,6 +86,33 @@ def test_tiling_is_off_unless_asked_for():
         build("idefics3", processor={"do_splitting": True})
 
 
+@pytest.mark.parametrize(
+    ("name", "tokens", "tiling"),
+    [
+        ("internvl", 4, {"crop_to_patches": True}),
+        # The whole image and one tile, with a token after each of the tile's rows.
+        ("onevision", 16 + 16 + 4, {"image_grid_pinpoints": [[32, 32], [64, 64]]}),
+    ],
+)
+def test_tiling_is_also_off_where_no_switch_ends_it(name, tokens, tiling):
+    assert build(name)[0].shape()[0] == tokens
+    encoder, _ = build(name, processor=tiling)
+    assert encoded(encoder)[:, :, -4].sum(1).max() > 2 * tokens
+
+
+@pytest.mark.parametrize("trust", ["0", "1"])
+def test_a_model_that_only_its_own_code_loads_is_refused_with_its_conversion(
+    tmp_path, monkeypatch, trust
+):
+    """microsoft/Florence-2-base has the type of transformers' Florence-2, and other files."""
+    monkeypatch.setenv("RAYCAP_TRUST_REMOTE_CODE", trust)
+    own = {"AutoModelForCausalLM": "modeling_florence2.Florence2ForConditionalGeneration"}
+    for kind in ("florence2", "internvl_chat"):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, "auto_map": own}))
+        with pytest.raises(RaycapError, match="Name a version that was converted for transformers"):
+            Captioner.load(tmp_path)
+
+
 def test_weights_published_in_bf16_run_in_it_where_the_cpu_can(copy, tmp_path, monkeypatch):
     def built(can, **settings):
         monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx512_bf16": can})
