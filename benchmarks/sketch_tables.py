@@ -12,16 +12,8 @@ import raycap
 from benchmarks.attention_in_boxes import shares_in_boxes
 from raycap.data.cache.files import CachedSample
 from raycap.data.cache.index import DatasetIndex
-from raycap.metrics.coco_eval import (
-    Counts,
-    bootstrap_scores,
-    compute_metrics,
-    confidence_interval,
-    tag_counts,
-)
-from raycap.metrics.scorer import Scorer
+from raycap.metrics.coco_eval import compute_metrics, tag_counts
 from raycap.runs.folder import RunFolder
-from raycap.runs.scores import read_counts
 
 SENTENCE, PARAGRAPH = "sketch-sentence-small", "sketch-paragraph-small"
 MODELS: dict[str, tuple[str, dict[str, object]]] = {
@@ -41,23 +33,16 @@ def rows_of(run: RunFolder, split: str) -> list[CachedSample]:
     return [row for block in index.blocks(split) for row in block.read_parsed()]
 
 
-def blind(run: RunFolder) -> tuple[dict[str, Any], Counts]:
-    """For every image, the one training caption with the best BLEU-4 plus CIDEr on validation."""
-    train, val, test = (rows_of(run, split) for split in ("train", "val", "test"))
-    scorer = Scorer.of_texts([row.entry.captions for row in val])
-
-    def merit(text: str) -> float:
-        bleu, cider = scorer.index.score([parses[text].words()] * len(val))
-        return bleu[3] + float(cider.mean())
-
-    parses = {parse.text(): parse for row in train for parse in row.parses}
-    captions = [max(parses, key=merit)] * len(test)
-    print(f"The blind caption: {captions[0]}")
+def blind(run: RunFolder, caption: str) -> dict[str, Any]:
+    """The scores of the run's blind caption, with METEOR and the tags, which a run leaves out."""
+    print(f"The blind caption: {caption}")
+    train, test = rows_of(run, "train"), rows_of(run, "test")
+    captions = [caption] * len(test)
     measures = compute_metrics(captions, [row.entry.captions for row in test], ("PTB", "METEOR"))
     known = {tag for row in train for tag in row.entry.tags}
     for name, counts in tag_counts(captions, [row.entry.tags for row in test], known).items():
         measures.add(name, counts)
-    return {section: measures.section(section) for section in ("test", "tags")}, measures.counts
+    return {section: measures.section(section) for section in ("test", "tags")}
 
 
 def attention_in_boxes(run: RunFolder, data: Path) -> str:
@@ -80,7 +65,7 @@ def main() -> None:
     parser.add_argument("--group", help="a field whose images share a split")
     parser.add_argument("--storage", type=Path, default=Path("runs"))
     options, lines = parser.parse_args(), []
-    baselines: dict[str, Counts] = {}
+    levels: set[str] = set()
     for name in options.models:
         recipe, settings = MODELS[name]
         result = raycap.run(
@@ -91,13 +76,11 @@ def main() -> None:
             settings=settings | {"data.group": options.group},
         )
         run = RunFolder.existing(result.path)
-        if (level := run.load_config().model.level) not in baselines:
-            scores, baselines[level] = blind(run)
+        if (level := run.load_config().model.level) not in levels:
+            levels.add(level)
+            scores = blind(run, result.scores["blind"]["caption"])
             lines.append(table_row(f"Blind {level}", scores, "-", "-"))
-        mine, theirs = (
-            bootstrap_scores(c)["test.CIDEr"] for c in (read_counts(run)[1], baselines[level])
-        )
-        gain = "[{:+.2f}, {:+.2f}]".format(*confidence_interval(mine - theirs))
+        gain = "[{:+.2f}, {:+.2f}]".format(*result.scores["comparisons"]["blind"]["interval"])
         lines.append(table_row(name, result.scores, gain, attention_in_boxes(run, options.data)))
     head = ["Model", *SCORES, "CIDEr over blind", "Named", "Invented", "Attention in box"]
     print("\n".join([f"| {' | '.join(head)} |", "| --- " * len(head) + "|", *lines]))

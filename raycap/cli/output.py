@@ -1,9 +1,11 @@
 """What several commands print: JSON, scores, and a user's text made safe for a terminal."""
 
 import json
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from raycap.metrics.verdict import verdict
 from raycap.progress import sanitize
 
 _BREAKS = dict.fromkeys(map(ord, "\t\n\r"), " ")
@@ -28,8 +30,6 @@ def print_evaluation(scores: dict[str, Any]) -> None:
     images = f"{scores['images']:,} {'' if 'data' in scores else 'test '}images"
     print(f"\nScores on {images}, with the {scores['tokenizer']} tokenizer")
     print_scores(scores["test"])
-    if before := scores.get("before"):
-        print(f"Before training, CIDEr was {before['test']['CIDEr']:.3f}.")
     for section in filter(None, [scores["spice"], scores["captions"], scores["tags"]]):
         print()
         print_scores(section)
@@ -42,3 +42,10 @@ def print_evaluation(scores: dict[str, Any]) -> None:
         print(f"\n{plain(sample['image'])}")
         print(f"  model:     {plain(sample['caption'])}")
         print(f"  reference: {plain(sample['reference'])}")
+    print_verdict(scores)
+
+
+def print_verdict(scores: dict[str, Any]) -> None:
+    for finding in verdict(scores):
+        print(f"\n{'Warning: ' if finding.warns else ''}{finding.claim}")
+        print(textwrap.indent(textwrap.fill(finding.evidence, 96), "  "))

@@ -45,6 +45,13 @@ class MetricResults:
     scores: dict[str, float | None] = field(default_factory=dict)  # By section.name.
     counts: Counts = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)  # Why each failed tool could not run.
+    # The captions and their references, in the tokenizer's words.
+    words: tuple[list[list[str]], list[list[list[str]]]] = ([], [])
+
+    @property
+    def ciders(self) -> np.ndarray:
+        """Each image's CIDEr."""
+        return self.counts["test.CIDEr"][:, 0]
 
     def add(self, name: str, rows: np.ndarray) -> None:
         self.counts[name] = rows
@@ -90,7 +97,8 @@ def compute_metrics(
             results.tokenizer = "PTB"
     generated = list(itertools.islice(words, len(candidates)))
     expected = [list(itertools.islice(words, len(group))) for group in references]
-    corpora = {"test": (generated, expected)}
+    results.words = generated, expected
+    corpora = {"test": results.words}
     vocabulary = Counter(word for group in expected for text in group for word in text)
     is_english = language in ("auto", "en") and not english_warning(vocabulary)
     if not is_english:

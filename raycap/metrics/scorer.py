@@ -72,6 +72,13 @@ class ValidationScorer(Scorer):
         pairs = float(self.pairs.score(candidates, self.true_pairs).mean())
         return scores | {"Pairs": pairs, "CIDEr+Pairs": scores["CIDEr"] + pairs}
 
+    def by_image(self, candidates: Sequence[Words]) -> dict[str, np.ndarray]:
+        """Each image's own scores. Their means are those of `score`, except for BLEU."""
+        counts, cider = self.index.compare(candidates)
+        pairs = self.pairs.score(candidates, self.true_pairs)
+        scores = *bleu_from_counts(counts).T, self.rouge.score(candidates), cider, pairs
+        return dict(zip(VALIDATION_METRICS, [*scores, cider + pairs], strict=True))
+
 
 class _Tokens:
     """The words of some sentences, laid end to end."""
@@ -212,6 +219,22 @@ class NgramIndex:
         similarity = np.mean(cosines, axis=0) * np.exp(-(gap**2) / (2 * _SIGMA**2))
         cider = 10 * np.bincount(image, similarity) / np.bincount(image)
         return np.stack([*matches, *guesses, closest], axis=1), cider
+
+    def typicality(self) -> np.ndarray:
+        """Each reference's summed cosine with those of all other images, in linear time.
+
+        That is its CIDEr on those images, but for the clipping and the penalty on length.
+        """
+        image = self.references.image
+        totals = np.zeros(len(image))
+        for key, sentence, counts, weight, norms in self._vectors:
+            unit = counts * weight / np.where(norms > 0, norms, 1)[sentence]
+            share = unit / np.bincount(image)[image[sentence]]
+            _, ngram = np.unique(key - image[sentence], return_inverse=True)
+            _, in_image = np.unique(key, return_inverse=True)
+            elsewhere = np.bincount(ngram, share)[ngram] - np.bincount(in_image, share)[in_image]
+            totals += np.bincount(sentence, unit * elsewhere, len(image))
+        return totals
 
     def _tf_idf(self, tokens: _Tokens, image: np.ndarray) -> Iterator[_Vectors]:
         for n, ngrams in enumerate(tokens.ngrams()):

@@ -39,6 +39,10 @@ class TrainerState:
         scores = [row[self.metric] for row in self.history]
         return scores.index(max(scores)) if scores else None
 
+    @property
+    def best_score(self) -> float:
+        return max(row[self.metric] for row in self.history)
+
     def count_stalls(self, patience: int) -> int:
         """How often `patience` more epochs have passed without a better score."""
         best, waited, count = -math.inf, 0, 0

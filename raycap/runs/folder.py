@@ -46,6 +46,7 @@ class RunFolder:
         self.shard_list = self.place / "shards.json"
         self.config = self.place / "config.yaml"
         self.checkpoints = self.place / "checkpoints"
+        self.start = self.place / "start.json"
         self.train_results = self.place / "checkpoint_manager_snapshot.json"  # Ray Train's.
         self.spool = self.place / "spool"
         self.tensorboard = self.place / "tensorboard"
@@ -116,6 +117,10 @@ class RunFolder:
         """`settings` with the values that tuning chose, once it has."""
         best = self.read(self.tune_results).get("best", {})
         return settings.updated(**{k: x for k, x in best.items() if k in DecodeConfig.model_fields})
+
+    def keeps_start(self) -> bool:
+        """Whether `model/` is the model that the run started from, as training did not beat it."""
+        return bool(self.read(self.start).get("kept"))
 
     def dataset_key(self) -> str:
         """The key of the features that the model reads, which fine-tuning changes."""
@@ -288,7 +293,7 @@ class RunFolder:
         self.clear_results()
         model = self.model / "model.json", self.model, self.checkpoints, self.tensorboard
         earlier = self.search_results, self.search, self.stages, self.problems, self.agreement
-        for output in (self.train_results, *model, *earlier, self.shard_list):
+        for output in (self.train_results, *model, self.start, *earlier, self.shard_list):
             output.remove()
 
 

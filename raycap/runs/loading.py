@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,6 +32,7 @@ _MODEL_FILES = ["model.json", "decoding.json", "dials.json", *CALIBRATION_FILES]
 _ENCODER_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
 # Each lasts as long as the process: a model may read its files late, and so may a server's replica.
 _made: dict[str, tempfile.TemporaryDirectory[str]] = {}
+_LUCKY_IMAGES = 5
 
 
 class LoadedModel(NamedTuple):
@@ -166,13 +167,24 @@ def best_phase(args: TrainingArguments, states: list[TrainerState]) -> int:
 
     Of equals it is the later one, and if none gives a whole model, the last.
     """
-    metric, phases = args.train.select_by, args.phases
+    phases = args.phases
     scores = {
-        number: max(row[metric] for row in state.history)
+        number: state.best_score
         for number, state in enumerate(states)
         if not (phases[number].is_scaffold or args.model.partial_scores(phases[: number + 1]))
     }
     return max(reversed(scores), key=scores.__getitem__, default=len(states) - 1)
+
+
+def beats_start(state: TrainerState, start: dict[str, Any]) -> bool:
+    """Whether a phase's best epoch is ahead of the model in `start.json`, and not by luck.
+
+    Its gain, summed over the validation images, must exceed what the starting model scores on a few
+    images (their root mean square). So on three images the score must more than double, and on
+    hundreds nearly any lead counts. A single image shows nothing.
+    """
+    gain = (state.best_score - start["score"]) * start["images"]
+    return bool(start["images"] > 1 and gain > _LUCKY_IMAGES * start["rms"])
 
 
 def _write(
@@ -205,9 +217,11 @@ def _write(
     else:
         what = "has a finished model, but this is a checkpoint"
     epoch = state.best_epoch or 0
-    score = f"{state.metric} {state.history[epoch][state.metric]:.3f}"
+    score = f"{state.metric} {state.best_score:.3f}"
     if scored_on := args.model.partial_scores(phases):
         score += f" ({scored_on})"
+    elif (start := run.read(run.start)) and not beats_start(state, start):
+        score += f", which is no clear gain on the {start['score']:.3f} before training"
     say(
         f"Note: {run.place} {what}: epoch {epoch + 1} of phase '{phase.name}', with validation "
         f"{score}. Its decoding settings are not tuned."

@@ -1,4 +1,4 @@
-"""Evaluate: caption every image on Ray Data, then score them all at once."""
+"""Evaluate: caption every image on Ray Data, then score them all at once, beside baselines."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,23 +13,26 @@ import pyarrow as pa
 import raycap
 from raycap.captioner import CaptionEngine, CaptionJob
 from raycap.config import DecodeConfig, EvaluateConfig
-from raycap.data.cache import Block, DatasetIndex, with_readers
+from raycap.data.cache import Block, DatasetIndex, sample_of, with_readers
 from raycap.data.cache.counting import captions_among
 from raycap.data.cache.index import joined
 from raycap.data.samples import Entry
 from raycap.data.shards import Shard
 from raycap.data.splits import LEFT_OUT, LETTERS, among
-from raycap.errors import RaycapError
+from raycap.errors import EmptyCaption, RaycapError
+from raycap.metrics.baselines import against_people, blind_caption, paired
 from raycap.metrics.coco_eval import (
     JAVA_TOOLS,
     MIN_IMAGES,
     Counts,
+    MetricResults,
     compute_metrics,
     mean_counts,
     quality_by_confidence,
     tag_counts,
 )
 from raycap.metrics.scorer import ONE_IMAGE_WARNING
+from raycap.metrics.verdict import outcome, verdict
 from raycap.migrations import format_version
 from raycap.models.confidence import Calibration
 from raycap.models.devices import setup_device
@@ -42,9 +45,10 @@ from raycap.stages.context import Context
 from raycap.stages.prepare.indexing import held_out, pictures_of
 from raycap.stages.prepare.plan import PreparePlan
 from raycap.stages.report import find_shards
-from raycap.storage import fingerprint
+from raycap.storage import Location, fingerprint
 
 _BLOCKS_A_TASK = 32
+_IMAGES_FOR_BLIND = 2000
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,14 @@ class Captioned:
     caption: str
     confidence: float = 0.0
     calibrated: bool = False
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Other captions of the same images, which the model's are compared with."""
+
+    captions: list[str]
+    about: dict[str, Any]  # What scores.json says of it, besides its scores.
 
 
 class CaptionBlocks:
@@ -68,10 +80,15 @@ class CaptionBlocks:
         rows = block.read()
         jobs = [CaptionJob(self.engine.tuned, features=[features]) for features in rows.features]
         self.engine.search(jobs)
-        return number, [
-            Captioned(row.entry, best["caption"], best["confidence"], best["calibrated"])
-            for row, best in zip(rows.parsed, map(CaptionJob.best, jobs), strict=True)
-        ]
+        return number, list(map(_captioned, (row.entry for row in rows.parsed), jobs))
+
+
+def _captioned(entry: Entry, job: CaptionJob) -> Captioned:
+    try:
+        best = job.best()
+    except EmptyCaption:
+        return Captioned(entry, "")
+    return Captioned(entry, best["caption"], best["confidence"], best["calibrated"])
 
 
 def evaluate(
@@ -90,22 +107,26 @@ def evaluate(
     captioned = caption_blocks(model, blocks, cluster, settings)
     seen = seen_in_training(captioned, data, cluster)
     tags, language = data.word_counts["tags"], run.load_config().text.language
-    scores, counts = score_captions(captioned, seen, tags, settings, config, language)
-    before = []
-    family = model.config()
-    if family.capabilities.pretrained:
-        before = caption_blocks(model, blocks, cluster, family.untrained_decoding, trained=False)
-        scores["before"] = _scores_before(before, family.untrained_decoding, config)
+    baselines = {"blind": blind_baseline(data, len(captioned))}
+    if before := _before_training(context, data, captioned, settings):
+        baselines["before"] = before
+    scores, counts = score_captions(
+        captioned, seen, tags, settings, config, language, baselines, run.read(run.start)
+    )
     run.scores.remove()
     ids = distinct_ids([row.entry for row in captioned])
-    for file, rows in ((run.test_captions, captioned), (run.captions_before, before)):
-        if rows:
-            pairs = zip(ids, rows, strict=True)
-            file.write_json([{"image_id": name, "caption": row.caption} for name, row in pairs])
+    _write_captions(run.test_captions, ids, [row.caption for row in captioned])
+    if before:
+        _write_captions(run.captions_before, ids, before.captions)
     write_counts(run, [row.entry for row in captioned], counts)
     scores["key"] = key
     run.scores.write_json(scores)
     return scores
+
+
+def _write_captions(file: Location, ids: list[int | str], captions: list[str]) -> None:
+    pairs = zip(ids, captions, strict=True)
+    file.write_json([{"image_id": name, "caption": caption} for name, caption in pairs])
 
 
 def distinct_ids(entries: list[Entry]) -> list[int | str]:
@@ -119,16 +140,38 @@ def distinct_ids(entries: list[Entry]) -> list[int | str]:
     return ids
 
 
-def _scores_before(
-    captioned: list[Captioned], decoding: DecodeConfig, config: EvaluateConfig
-) -> dict[str, Any]:
-    """The untrained model's scores: with the same tokenizer, but without slow METEOR and SPICE."""
-    captions = [row.caption for row in captioned]
-    references = [row.entry.captions for row in captioned]
-    java_tools = ["PTB"] if config.java else []
-    measures = compute_metrics(captions, references, java_tools, config.time_limit)
-    sections = {name: measures.section(name) for name in ("test", "captions")}
-    return sections | {"decoding": decoding.model_dump(mode="json")}
+def blind_baseline(data: DatasetIndex, images: int) -> Baseline:
+    """One caption for that many images, chosen from a sample of the training captions."""
+    rows = sample_of(data.blocks("train"), _IMAGES_FOR_BLIND)
+    caption = blind_caption([row.entry.captions for row in rows])
+    return Baseline([caption] * images, {"caption": caption})
+
+
+def _before_training(
+    context: Context, data: DatasetIndex, captioned: list[Captioned], settings: DecodeConfig
+) -> Baseline | None:
+    """The test captions of the model that the run started from, if there is one."""
+    run, cluster = context.run, context.cluster
+    config = run.load_config()
+    if source := config.train.start_from:
+        try:
+            start = ModelFolder.find(Location.of(source))
+            run.refuse_other_start(start.checksum())
+        except RaycapError:
+            say(f"Note: {source} is gone or has changed, so the model is not compared with it.")
+            return None
+        decoding = start.decoding()
+    elif config.model.capabilities.pretrained:
+        start = ModelFolder(run.model)
+        decoding = config.model.untrained_decoding.updated(prompt=settings.prompt)
+    else:
+        return None
+    if not (run.keeps_start() and decoding == settings):  # Or they are the captions at hand.
+        # Fine-tuning gives other features than the starting model reads.
+        blocks = held_out(run.first_index() or data, "test", cluster)
+        captioned = caption_blocks(start, blocks, cluster, decoding, bool(source), before=True)
+    about = {"decoding": decoding.model_dump(mode="json")}
+    return Baseline([row.caption for row in captioned], about)
 
 
 def caption_blocks(
@@ -137,13 +180,17 @@ def caption_blocks(
     cluster: Cluster,
     settings: DecodeConfig,
     trained: bool = True,
+    before: bool = False,
 ) -> list[Captioned]:
+    """An empty caption is an error. From the model `before` training, it only scores 0."""
+    name = "evaluate-before" if before else "evaluate"
     pool = pools.decoders(cluster.start(), cluster.resources, len(blocks))
     step = ActorStep(partial(CaptionBlocks, model, settings, trained, pool), pool)
-    name = "evaluate" if trained else "evaluate-before"
     done = {}
     with Progress(name, sum(block.count for block in blocks), "images") as progress:
         for number, rows in cluster.actors(name, list(enumerate(blocks)), step):
+            if not before and (empty := [row.entry for row in rows if not row.caption]):
+                raise EmptyCaption(f"an empty caption for {empty[0].file_name}")
             done[number] = rows
             progress.advance(len(rows))
     return [row for number in range(len(blocks)) for row in done[number]]
@@ -194,7 +241,10 @@ def score_captions(
     decoding: DecodeConfig,
     config: EvaluateConfig,
     language: str = "auto",
+    baselines: dict[str, Baseline] | None = None,
+    start: dict[str, Any] | None = None,
 ) -> tuple[dict[str, Any], Counts]:
+    """The content of `scores.json`, and each image's counts. `start` is that of `start.json`."""
     if len(captioned) == 1:
         say(f"Warning: {ONE_IMAGE_WARNING}")
     captions = [row.caption for row in captioned]
@@ -211,10 +261,10 @@ def score_captions(
         for name, counts in tag_counts(captions, tags, known_tags).items():
             measures.add(name, counts)
     spread = captioned[:: max(len(captioned) // 4, 1)][:4]
-    return {
+    scores = {
         "format_version": format_version("scores.json"),
         **{section: measures.section(section) for section in SECTIONS},
-        "confidence": _by_confidence(captioned, measures.counts["test.CIDEr"][:, 0]),
+        "confidence": _by_confidence(captioned, measures.ciders),
         "missing": measures.missing,
         "images": len(captioned),
         "decoding": decoding.model_dump(mode="json"),
@@ -224,7 +274,33 @@ def score_captions(
             {"image": r.entry.file_name, "caption": r.caption, "reference": r.entry.captions[0]}
             for r in spread
         ],
-    }, measures.counts
+    }
+    scores |= _compare(measures, references, baselines or {}, config)
+    if start:
+        scores["start"] = {name: x for name, x in start.items() if name != "format_version"}
+    return scores | {"verdict": list(map(str, verdict(scores)))}, measures.counts
+
+
+def _compare(
+    measures: MetricResults,
+    references: list[list[str]],
+    baselines: dict[str, Baseline],
+    config: EvaluateConfig,
+) -> dict[str, Any]:
+    """Baselines are scored with the model's tokenizer, but without slow METEOR and SPICE."""
+    tools = ["PTB"] if measures.tokenizer == "PTB" else []
+    scores, comparisons = {}, {}
+    for name, baseline in baselines.items():
+        theirs = compute_metrics(
+            baseline.captions, references, tools, config.time_limit, without_a=False
+        )
+        scores[name] = {x: theirs.section(x) for x in ("test", "captions")} | baseline.about
+        comparisons[name] = paired(measures.ciders, theirs.ciders)
+    if people := against_people(*measures.words):
+        comparisons["people"] = people
+    for comparison in comparisons.values():
+        comparison["outcome"] = outcome(comparison)
+    return scores | {"comparisons": comparisons}
 
 
 def _by_confidence(captioned: list[Captioned], ciders: np.ndarray) -> dict[str, Any] | None:

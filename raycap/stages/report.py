@@ -20,6 +20,7 @@ from raycap.data.shards import Shard
 from raycap.data.shards.shard_set import ShardSet
 from raycap.errors import RaycapError
 from raycap.metrics.coco_eval import bootstrap_scores, confidence_interval
+from raycap.metrics.verdict import MIN_TEST_IMAGES
 from raycap.models.devices import best_device
 from raycap.models.folder import ModelFolder
 from raycap.progress import duration, say
@@ -32,6 +33,7 @@ from raycap.training import Checkpoints
 from raycap.web.attention import explain, fitted, picture, spotlight, text_spans
 from raycap.web.dials import MeasuredDials, RangeSearch, load_dials, save_dials
 from raycap.web.report import charts
+from raycap.web.report.advice import next_steps
 from raycap.web.report.pages import embedded, fill, without_secrets
 from raycap.web.report.summary import Example, RunSummary, write_card
 
@@ -84,6 +86,7 @@ def _page(summary: RunSummary) -> str:
         explained=[(group, example) for group, example in gallery if example.explanation],
         # The gallery's frames take the shape that most of its images have.
         aspect=round(float(np.clip(np.median(aspects or [1]), 0.8, 1.8)), 3),
+        next_steps=next_steps(summary),
         charts=charts,
         text_spans=text_spans,
         tile=tile,
@@ -93,7 +96,10 @@ def _page(summary: RunSummary) -> str:
 
 
 def _gather(run: RunFolder) -> RunSummary:
-    summary = RunSummary(run.place.name, run.read(run.record)["data"], run.trained_config())
+    record = run.read(run.record)
+    summary = RunSummary(run.place.name, record["data"], run.trained_config(), record.get("choice"))
+    with _noting_gaps(summary, "The validation before training"):
+        summary.start = run.read(run.start)
     with _noting_gaps(summary, "The model"):
         _read_model(summary, ModelFolder(run.model))
     with _noting_gaps(summary, "The scores"):
@@ -146,8 +152,6 @@ def _read_model(summary: RunSummary, folder: ModelFolder) -> None:
 
 def _read_scores(summary: RunSummary, run: RunFolder) -> None:
     if not run.scores.exists():
-        if summary.model:
-            summary.gaps.append("The model has not been scored. `raycap evaluate RUN` does that.")
         return
     summary.scores = run.read(run.scores)
     if summary.scores_are_stale:
@@ -157,9 +161,9 @@ def _read_scores(summary: RunSummary, run: RunFolder) -> None:
         )
     counts = {name: rows for name, rows in read_counts(run)[1].items() if name.startswith("test.")}
     summary.ciders = counts["test.CIDEr"][:, 0]
-    summary.intervals = {
-        name: confidence_interval(values) for name, values in bootstrap_scores(counts).items()
-    }
+    if len(summary.ciders) >= MIN_TEST_IMAGES:
+        resampled = bootstrap_scores(counts)
+        summary.intervals = {name: confidence_interval(x) for name, x in resampled.items()}
 
 
 def _add_dial_ranges(summary: RunSummary, run: RunFolder) -> None:
@@ -226,7 +230,7 @@ def _add_scored(summary: RunSummary, run: RunFolder, examples: list[Example]) ->
         example.name = str(results[example.place]["image_id"])
         example.caption = results[example.place]["caption"]
         example.cider = float(summary.ciders[example.place])
-    before = run.captions_before.read_json() if "before" in (summary.scores or {}) else []
+    before = run.captions_before.read_json() if summary.differs_from_before else []
     if len(before) == len(results):
         for example in examples:
             example.before = before[example.place]["caption"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 import raycap
-from raycap.config import Phase, TrainingArguments
+from raycap.config import DecodeConfig, Phase, TrainingArguments
 from raycap.data.cache import NO_CACHE, Block, DatasetIndex, NodeCache
 from raycap.data.shards import Shard
 from raycap.models.base import CaptionModel, model_class
@@ -61,6 +61,13 @@ class TrainingPlan:
             model.load_trained_state_dict(self.checkpoints(weights_of).best_weights("decoder"))
         model.configure(phase, earlier)
         return model
+
+    def starting_model(self) -> tuple[CaptionModel, DecodeConfig]:
+        """`train.start_from`, or else the pretrained model, with its own decoding settings."""
+        if self.start:
+            return self.start.load_model(), self.start.decoding()
+        decoding = self.args.model.untrained_decoding.updated(prompt=self.args.decode.prompt)
+        return self.new_model(0).eval(), decoding
 
     def model_before(self, number: int) -> CaptionModel:
         """The best epoch of the phase before, unless that trained a scaffold and this does not."""

@@ -19,13 +19,25 @@ from raycap.errors import RaycapError
 from raycap.models.folder import ModelFolder
 from raycap.runs.folder import RunFolder
 from raycap.stages.prepare.ingest import ingest
-from raycap.stages.report import choose_examples, write_model_card, write_report
+from raycap.stages.report import _gather, choose_examples, write_model_card, write_report
 from raycap.storage import Location
 from raycap.web.dials import RangeSearch
+from raycap.web.report.advice import next_steps
+from raycap.web.report.glossary import MEANINGS
 from tests.served import serving
 from tests.web.tiny_runs import KINDS, MARKUP, colour_of, make_run, write_data
 
-SECTIONS = ["scores", "confidence", "gallery", "attention", "dials", "training", "search", "inputs"]
+SECTIONS = [
+    "verdict",
+    "scores",
+    "confidence",
+    "gallery",
+    "attention",
+    "dials",
+    "training",
+    "search",
+    "inputs",
+]
 
 
 class Page(HTMLParser):
@@ -88,9 +100,49 @@ def test_the_report_holds_every_section_and_the_scores(original):
         assert f"{value:.3f}" in page.text
     assert all(f"CIDEr+Pairs by skeleton {name}" in page.text for name in ("γ", "beam"))
     assert "★ 2.000 at skeleton beam 2" in page.text
-    assert "Widen tune.skeleton_gamma" in page.text
     assert any(tag.get("class") == "attribute" for tag in page.all("i"))
     assert not any(tag.get("class") == "gap" for tag in page.all("p"))
+
+
+def test_the_report_and_the_card_give_the_verdict_of_the_scores(original):
+    scores = original.scores.read_json()
+    text = " ".join(Page(original.report).text.split())
+    card = (original.model / "README.md").read_bytes().decode().replace("**", "")
+    assert scores["comparisons"].keys() == {"blind", "people"} and len(scores["verdict"]) == 2
+    assert all(finding in text and finding in card for finding in scores["verdict"])
+    assert scores["blind"]["caption"] in text and scores["blind"]["caption"] not in card
+
+
+def test_every_score_and_plot_is_explained_and_the_chosen_gamma_stands_with_the_dials(original):
+    page = Page(original.report)
+    assert all(MEANINGS[name] in page.text for name in ("CIDEr", "BLEU-4", "CIDEr+Pairs"))
+    charts = re.findall(r'<figure class="card chart">.*?</figure>', page.source, re.S)
+    assert len(charts) == 8 and all(re.search(r'"note after">\w.{30}', x) for x in charts)
+    chosen = re.findall(r'<tr class="chosen"><td>(.*?)&nbsp;.*?<td>(.*?)<', page.source)
+    assert chosen == [("0", "0.9")] * 4
+
+
+def test_the_advice_follows_from_the_run(run):
+    def advice(outcome):
+        scores = run.scores.read_json()
+        scores["comparisons"]["blind"]["outcome"] = outcome
+        run.scores.write_json(scores)
+        return " ".join(next_steps(_gather(run)))
+
+    good, bad = advice("better"), advice("level")
+    assert "Widen `tune.skeleton_gamma`" in good and "Widen" not in bad
+    assert "raycap audit" in bad and "raycap audit" not in good
+    assert "--recipe vlm" in good and "from 16 images" in good
+    choice = {"reason": "It is quick.", "alternative": "Another is better."}
+    run.record.write_json(run.record.read_json() | {"choice": choice})
+    assert "Another is better." in advice("better") and "--recipe vlm" not in advice("better")
+
+
+def test_scores_without_baselines_get_a_report_that_says_so(run):
+    added = "blind", "comparisons", "verdict"
+    run.scores.write_json({k: x for k, x in run.scores.read_json().items() if k not in added})
+    page = Page(write_report(run))
+    assert page.sections == SECTIONS and "stored without baselines" in page.text
 
 
 def test_each_picture_stands_with_its_own_name_caption_score_and_references(original):
@@ -165,7 +217,7 @@ def test_without_the_cache_the_scored_captions_remain(run):
     )
     run.cache.remove()
     page = Page(write_report(run))
-    assert page.sections == ["scores", "confidence", "gallery", "training", "search", "inputs"]
+    assert page.sections == [name for name in SECTIONS if name not in ("attention", "dials")]
     assert "no longer holds" in page.text and not page.all("img")
     assert len([tag for tag in page.all("i") if tag.get("class") == "attribute"]) > 1
 
@@ -213,7 +265,7 @@ def test_a_trained_model_has_a_card_and_a_report_before_any_score(data, tmp_path
     assert "not been scored" in card.text and "not tuned" in card.text
     assert not card.data.eval_results and not run.report.exists()
     page = Page(write_report(run))
-    assert page.sections == ["gallery", "attention", "dials", "training", "inputs"]
+    assert page.sections == ["verdict", "gallery", "attention", "dials", "training", "inputs"]
     assert "has not been scored" in page.text
 
 

@@ -9,7 +9,7 @@ def test_every_point_lies_within_the_axes():
     for _ in range(300):
         scale, shift = 10.0 ** rng.integers(-15, 4), rng.choice([0, 0.6, -3])
         points = (shift + scale * rng.random((rng.integers(1, 5), 2))).tolist()
-        chart = Chart("title", "x", dots=points)
+        chart = Chart("title", "x", "", dots=points)
         for x, y in points:
             assert chart.x.start <= chart.x(x) <= chart.x.end
             assert chart.y.end <= chart.y(y) <= chart.y.start

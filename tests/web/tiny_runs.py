@@ -5,8 +5,8 @@ from dataclasses import replace
 from unittest import mock
 
 from raycap.data.cache import DatasetIndex
+from raycap.models.base import model_class
 from raycap.models.folder import ModelFolder
-from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.recipes import load_config
 from raycap.runs.folder import RunFolder
 from raycap.runtime.cluster import Cluster
@@ -72,12 +72,8 @@ def write_data(folder, test_images=30, val_images=4):
 def make_run(data, storage, name, settings=None, scored=True):
     config = load_config("default", TINY_RUN | _AS_WRITTEN | (settings or {}))
     run, usage = RunFolder.named(Location.of(storage), name), StageProfiler()
-    sources = open_sources(str(data), config.data)
-    found = gather_shards(sources, ShardStore(run.cache), run.spool, config.data, InProcess())
-    index = _prepared(found.shards, config, run)
+    index = prepared(data, config, run)
     run.claim(config, str(data), index.key, None, overwrite=False)
-    run.record_shards(found.shards)
-    run.problems.write_json(list(map(vars, found.problems)))
     training = plan_of(config, index, run.checkpoints)
     with usage.of("train"):
         runner.run(training)
@@ -93,11 +89,16 @@ def make_run(data, storage, name, settings=None, scored=True):
     return run
 
 
-def _prepared(shards, config, run):
-    encoder = prepare.publish_encoder(GridEncoder.from_config(config.encoder), run.cache)
-    work = plan_prepare(shards, encoder, run.cache, config.data, config.text, config.model)
+def prepared(data, config, run):
+    sources = open_sources(str(data), config.data)
+    found = gather_shards(sources, ShardStore(run.cache), run.spool, config.data, InProcess())
+    run.record_shards(found.shards)
+    run.problems.write_json(list(map(vars, found.problems)))
+    kind = model_class(config.model).encoder_class
+    encoder = prepare.publish_encoder(kind.from_config(config.encoder, config.model), run.cache)
+    work = plan_prepare(found.shards, encoder, run.cache, config.data, config.text, config.model)
     parse = ParseCaptions(lambda: load_parser("chunker"), config.model.level)
-    encode = EncodeImages(lambda: GridEncoder.load(encoder), POOL)
+    encode = EncodeImages(lambda: kind.load(encoder), POOL)
     for job in work.jobs:
         encode(parse(job))
     index = DatasetIndex.of("key", [job.files for job in work.jobs], encoder, encode.shape)

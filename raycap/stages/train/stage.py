@@ -17,12 +17,13 @@ from raycap.migrations import write_stored
 from raycap.models.folder import ModelFolder
 from raycap.progress import describe_settings, say
 from raycap.runs import RunFolder
-from raycap.runs.loading import best_phase
+from raycap.runs.loading import beats_start, best_phase
 from raycap.runtime import parallelism
 from raycap.runtime.parallelism import StepCost
 from raycap.stages.context import Context
 from raycap.stages.prepare.indexing import held_out
 from raycap.stages.prepare.stage import adopt_encoder, publish_encoder
+from raycap.stages.train.start import validate_start
 from raycap.stages.train.tune_objects import TuneObjects
 from raycap.storage import Location
 from raycap.training import Checkpoints, TrainingPlan
@@ -34,12 +35,13 @@ _FLOPS_TO_RUN, _FLOPS_TO_TRAIN = 2, 6  # For each weight, each time that it is a
 def train(
     context: Context, plan: TrainingPlan, prepare_with: PrepareWith, may_reuse: bool = True
 ) -> DatasetIndex:
-    """Finish training, and export the best checkpoint. Returns the data as its encoder sees it."""
+    """Finish training, and export the best model seen. Returns the data as its encoder sees it."""
     run, model, phases = context.run, ModelFolder(context.run.model), plan.args.phases
     if model.description.exists():
         if any(phase.tunes_encoder for phase in phases):
             return prepare_with(adopt_encoder(model.encoder, run.cache))
         return plan.data
+    validate_start(context, plan)
     untuned = plan
 
     def after(number: int) -> TrainingPlan:
@@ -57,7 +59,16 @@ def train(
         if not plan.checkpoints(phases[numbers[-1]]).load_state().finished:
             run.clear_results()
             _fit(context, plan, numbers)
-    best = best_phase(plan.args, [plan.checkpoints(phase).load_state() for phase in phases])
+    states = [plan.checkpoints(phase).load_state() for phase in phases]
+    best = best_phase(plan.args, states)
+    if start := run.read(run.start):
+        start |= {"trained": states[best].best_score, "kept": not beats_start(states[best], start)}
+        write_stored(run.start, start)
+    if run.keeps_start():
+        say("train: no epoch clearly beat the model that the run started from, so that is kept")
+        kept, decoding = untuned.starting_model()
+        model.save(kept, untuned.data.encoder, run.tuned(decoding))
+        return untuned.data
     if best != len(phases) - 1:
         say(f"train: the model is that of phase '{phases[best].name}', which no later one improved")
     plan = after(best)
@@ -148,6 +159,7 @@ def search(context: Context, config: Config, plan: TrainingPlan, objects: TuneOb
         if not verdict.exists():
             from raycap.stages.train.trials import run_trials
 
+            validate_start(context, plan)
             rows = run_trials(context, config, plan, objects)
             verdict.write_json(_choose_best(rows, args.train.select_by))
         results = verdict.read_json()

@@ -37,12 +37,16 @@ def tune(
     data: DatasetIndex,
     again: bool = False,
 ) -> DecodeConfig:
-    """Store the settings with the best score in `model/`. Of equals, the narrowest beams win."""
+    """Store the settings with the best score in `model/`. Of equals, the narrowest beams win.
+
+    A starting model that was kept stays as it is, unless `again` or `tune.words` asks otherwise.
+    """
     run, metric = context.run, args.train.select_by
     model, results = ModelFolder(run.model), run.tune_results
     inputs = [config.for_key(), args.decode.for_key(), args.train.validation_images]
     key = fingerprint(data.key, inputs)
-    if not again and run.read(results).get("key") == key:
+    stays_as_it_is = run.keeps_start() and not config.words
+    if not again and (stays_as_it_is or run.read(results).get("key") == key):
         if not is_calibrated(model.place):
             calibrate_confidence(context, data, args.train.validation_images)
         return model.decoding()
@@ -50,6 +54,8 @@ def tune(
     from raycap.stages.tune.trials import run_trials
 
     run.tune.remove()
+    if run.keeps_start():
+        args = replace(args, model=model.config(), decode=model.decoding())
     args = replace(args, model=args.model.for_data(args.text, data.word_counts))
     capabilities = args.model.capabilities
     search = partial(run_trials, context, args, data)

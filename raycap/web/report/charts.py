@@ -1,4 +1,4 @@
-"""The report's SVG charts: their geometry, their data, and what they suggest doing next.
+"""The report's SVG charts: their geometry, their data, and a sentence on how to read each.
 
 A template draws them, and the page's CSS colours them.
 """
@@ -13,6 +13,7 @@ import numpy as np
 
 from raycap.config import DecodeConfig, Phase
 from raycap.training import TrainerState
+from raycap.web.report.glossary import MEANINGS
 from raycap.web.report.pages import name_of
 from raycap.web.report.summary import RunSummary
 
@@ -20,6 +21,14 @@ Point = tuple[float, float]
 _MOST_TICKS = 6
 _LEAST_SPAN = 1e-4
 _BARS_A_TICK = 5
+_BEAM = "The beam is how many unfinished {} the search keeps. A wider one is slower."
+_SETTINGS = {
+    "skeleton_beam": _BEAM.format("captions"),
+    "attribute_beam": _BEAM.format("lists of attributes"),
+    "skeleton_gamma": "This γ is a bonus for each main word. A higher one names more things.",
+    "attribute_gamma": "This γ is a bonus for each describing word. A higher one adds detail.",
+    "stop_threshold": "A paragraph ends once the model is this sure that it is done.",
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,7 @@ class Axis:
 class Chart:
     title: str
     x_label: str
+    meaning: str  # A sentence or two on how to read it.
     lines: dict[str, list[Point]] = field(default_factory=dict)
     dots: list[Point] = field(default_factory=list)
     bars: list[Point] = field(default_factory=list)  # Their centres, evenly spaced from zero.
@@ -92,13 +102,22 @@ def cider_histogram(ciders: np.ndarray) -> Chart:
     ticks = _round_numbers(0, float(ciders.max()))
     counts, edges = np.histogram(ciders, (len(ticks) - 1) * _BARS_A_TICK, (0, ticks[-1]))
     bars = list(zip(((edges[:-1] + edges[1:]) / 2).tolist(), counts.tolist(), strict=True))
-    return Chart("Test images by their own CIDEr", "CIDEr", bars=bars)
+    meaning = (
+        "Each bar counts the images whose caption got that score. A caption near 0 shares hardly "
+        "a telling word with its references."
+    )
+    return Chart("Test images by their own CIDEr", "CIDEr", meaning, bars=bars)
 
 
 def quality_kept(kept: list[dict[str, float]]) -> Chart:
     surest = [(round(100 * row["share"], 1), row["CIDEr"]) for row in kept]
     lines = {"the most confident": surest, "any": [(surest[0][0], surest[-1][1]), surest[-1]]}
-    return Chart("CIDEr by the share of captions kept", "% kept", lines, x_ticks=range(20, 101, 20))
+    meaning = (
+        "The further the solid line is above the dashed one, the better confidence picks out the "
+        "good captions."
+    )
+    title = "CIDEr by the share of captions kept"
+    return Chart(title, "% kept", meaning, lines, x_ticks=range(20, 101, 20))
 
 
 def training_plots(summary: RunSummary) -> Iterator[tuple[str, str, list[Chart]]]:
@@ -107,7 +126,8 @@ def training_plots(summary: RunSummary) -> Iterator[tuple[str, str, list[Chart]]
     for number, phase in enumerate(phases, 1):
         if state := summary.phases.get(phase.name):
             text = _describe_phase(phase, model.trained_parts(phase), state)
-            yield phase.name, text, _curves(state, model.partial_scores(phases[:number]))
+            partial = model.partial_scores(phases[:number])
+            yield phase.name, text, _curves(state, partial, summary.start.get("score"))
 
 
 def _describe_phase(phase: Phase, parts: list[str], state: TrainerState) -> str:
@@ -121,30 +141,39 @@ def _describe_phase(phase: Phase, parts: list[str], state: TrainerState) -> str:
     return f"{text}; it then stopped early." if epochs < phase.epochs else f"{text}."
 
 
-def _curves(state: TrainerState, partial: str | None) -> list[Chart]:
+def _curves(state: TrainerState, partial: str | None, before: float | None) -> list[Chart]:
     def by_epoch(name: str) -> list[Point]:
         rows = enumerate(state.history, 1)
         return [(epoch, row[name]) for epoch, row in rows if math.isfinite(row[name])]
 
-    def chart(title: str, names: list[str], star: Point | None = None) -> Chart:
+    def chart(title: str, names: list[str], meaning: str) -> Chart:
         lines = {name_of(name): by_epoch(name) for name in names}
-        return Chart(title, "epoch", lines, star=star, whole_x=True)
+        return Chart(title, "epoch", meaning, lines, whole_x=True)
 
-    metric = state.metric
-    scope = f", {partial}" if partial else ""
-    best = by_epoch(metric)[state.best_epoch or 0]
-    selected = chart(f"Validation {name_of(metric)}{scope}", [metric], best)
+    metric, scope = state.metric, f", {partial}" if partial else ""
+    meaning = f"This score picks the epoch. {MEANINGS[name_of(metric)]}"
+    selected = chart(f"Validation {name_of(metric)}{scope}", [metric], meaning)
+    selected = replace(selected, star=by_epoch(metric)[state.best_epoch or 0])
+    if before is not None and not partial:
+        selected.lines["before training"] = [(0, before), (len(state.history), before)]
     names = [name for name in ("Bleu_4", "Bleu_1", "ROUGE_L") if name != metric]
-    others = chart(f"Other validation scores{scope}", names)
+    meaning = "These also measure the words shared with the references, and should rise with it."
+    others = chart(f"Other validation scores{scope}", names, meaning)
     if "reward" in state.history[0]:
-        charts = [selected, chart("Mean reward of a sample", ["reward"]), others]
+        meaning = "In this phase the model learns from its own captions, by the score they earn."
+        charts = [selected, chart("Mean reward of a sample", ["reward"], meaning), others]
         if all("bad_endings" in row for row in state.history):  # Only English has them.
-            charts.append(chart("Share of captions that break off", ["bad_endings"]))
+            meaning = "A model can game its reward by ending on “with a”, so this should stay low."
+            charts.append(chart("Share of captions that break off", ["bad_endings"], meaning))
         return charts
     losses = [name for name in state.history[0] if name.endswith("_loss")]
     # Validation comes first, so that it has the same look in every chart.
     losses.sort(key=lambda name: name != "validation_loss")
-    return [selected, chart("Loss for each token", losses), others]
+    meaning = (
+        "The loss is how surprised the model is by the next word of a reference, so lower is "
+        "better. If it rises on validation while it falls in training, the model is memorising."
+    )
+    return [selected, chart("Loss for each token", losses, meaning), others]
 
 
 def tuned_settings(search: dict[str, Any]) -> list[str]:
@@ -155,18 +184,19 @@ def search_plots(search: dict[str, Any], metric: str) -> list[Chart]:
     """For each setting that was varied: every trial, and a line through the best at each value."""
     best = search["best"]
 
-    def chart(name: str, about: str, x_label: str) -> Chart:
+    def chart(name: str, about: str, x_label: str, meaning: str) -> Chart:
         dots = [(row[name], row[metric]) for row in search["all"]]
         star = best[name], best[metric]
-        return Chart(f"{name_of(metric)} by {about}", x_label, dots=dots, star=star)
+        return Chart(f"{name_of(metric)} by {about}", x_label, meaning, dots=dots, star=star)
 
     charts = []
     for name in tuned_settings(search):
-        trials = chart(name, name_of(name), name_of(name))
+        trials = chart(name, name_of(name), name_of(name), _SETTINGS.get(name, ""))
         tops = dict(sorted(trials.dots))  # The last at each value is the highest.
         if len(tops) > 1:
             charts.append(replace(trials, lines={"best": list(tops.items())}, x_ticks=list(tops)))
-    return [*charts, chart("words", "caption length", "mean words")]
+    meaning = "This shows what longer or shorter captions would cost in score."
+    return [*charts, chart("words", "caption length", "mean words", meaning)]
 
 
 def at_the_edge(search: dict[str, Any], metric: str, dials: Collection[str]) -> list[str]:

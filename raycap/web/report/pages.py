@@ -22,6 +22,7 @@ from raycap.data.samples import BadSample, Sample
 from raycap.errors import RaycapError
 from raycap.progress import sanitize
 from raycap.storage import Location
+from raycap.web.report.glossary import MEANINGS
 
 _AUDIT_IMAGE_SIDE = 256
 MOST_CAPTIONS, MOST_REPEATS, MOST_PAIRS = 200, 20, 50  # On the audit's page.
@@ -95,7 +96,7 @@ def fill(template: str, hide_secrets: bool = True, **values: Any) -> str:
         "score": lambda value: "–" if value is None else f"{value:.3f}",
         "g": lambda value: f"{value:g}".replace("-", "−"),
     }
-    environment.globals |= {"version": raycap.__version__} | values
+    environment.globals |= {"version": raycap.__version__, "meanings": MEANINGS} | values
     # JSON can hold half a surrogate pair, which UTF-8 cannot.
     return environment.get_template(template).render().encode(errors="replace").decode()
 

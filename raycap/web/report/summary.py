@@ -18,6 +18,7 @@ from raycap import migrations
 from raycap.config import Capabilities, Config, DecodeConfig, Section
 from raycap.data.cache import DatasetIndex
 from raycap.data.samples import SPLITS
+from raycap.metrics.verdict import Finding, verdict
 from raycap.models.base import CaptionModel
 from raycap.progress import say
 from raycap.storage import Location, fingerprint
@@ -70,6 +71,8 @@ class RunSummary:
     name: str
     data: str
     config: Config
+    choice: dict[str, Any] | None = None  # Why raycap chose the recipe, if it did.
+    start: dict[str, Any] = field(default_factory=dict)  # start.json
     index: DatasetIndex | None = None
     model: CaptionModel | None = None
     decoding: DecodeConfig | None = None  # The model's, as they are now.
@@ -110,6 +113,18 @@ class RunSummary:
     @property
     def scores_are_stale(self) -> bool:
         return bool(self.decoding and self.decoding != self.scored_decoding)
+
+    @property
+    def keeps_start(self) -> bool:
+        return bool(self.start.get("kept"))
+
+    @property
+    def differs_from_before(self) -> bool:
+        """Whether the scores hold another model's, from before training."""
+        return "before" in (self.scores or {}) and not self.keeps_start
+
+    def verdict(self) -> list[Finding]:
+        return verdict(self.scores or {"start": self.start})
 
     def score_rows(self) -> list[tuple[str, float, tuple[float, float] | None]]:
         """Each test score's name, value and 95% interval."""
