@@ -29,12 +29,12 @@ _CLAIMS = {
     ("people", "worse"): "The model scores lower than people do.",
 }
 _METHODS = {
-    "blind": " The blind caption is the most typical training caption, given to every image.",
+    "blind": " That blind caption is the most typical training caption, given to every image.",
     "before": "",
     "people": (
-        " For this, each reference in turn stands for a person's caption, and both sides are "
-        "scored against the other references. CIDEr favours common wording, so a model can match "
-        "people and still make more mistakes."
+        " Each reference in turn stands for a person's caption, and both sides are scored against "
+        "the others, so the model has one reference fewer here. CIDEr favours common wording, so "
+        "a model can match people and still make more mistakes."
     ),
 }
 

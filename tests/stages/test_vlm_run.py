@@ -52,6 +52,8 @@ def tuned(shared_ray, tmp_path_factory):
 
 def test_it_learns_captions_as_they_were_written(tuned, tmp_path, cli):
     assert tuned.scores["before"]["test"]["Bleu_1"] < 0.3
+    start = tuned.scores["start"]
+    assert start["images"] == 4 and start["score"] < start["trained"] and not start["kept"]
     assert tuned.scores["captions"]["seen_in_training"] == 1
     write_files(tmp_path, {f"{x}.png": image_bytes(x, size=(48, 32)) for x in TEXTS})
     blue, red = map(json.loads, cli("caption", tuned.path, tmp_path, "--json")[1].splitlines())
@@ -119,6 +121,7 @@ def test_asha_searches_loras_settings(tuned):
     found = raycap.run(storage / "data", storage=storage, **options)
     best = json.loads(Path(found.path, "search/results.json").read_text())["best"]
     assert best["settings"]["train.phases.0.learning_rate"] == 0.005
+    assert found.scores["start"]["trained"] == best["score"]
     weights = load_file(Path(found.model, "adapter.safetensors"))
     assert {min(tensor.shape) for tensor in weights.values()} == {8}
 

@@ -11,6 +11,7 @@ from raycap.web.report.summary import RunSummary
 
 _FEW_IMAGES = 1000  # With fewer, a pretrained model is far ahead of one that learns from scratch.
 _LEAST_DISTINCT, _MOST_BROKEN = 0.3, 0.05  # Shares of the test captions.
+_MOST_LEFT_OUT = 0.02  # Problems for each usable image.
 _USEFUL_GAIN = 1.1  # Of the surest captions' CIDEr over that of all.
 
 
@@ -29,20 +30,18 @@ def _on_the_data(run: RunSummary) -> Iterator[str]:
             f"Caption more images. A run holds out a tenth for testing, so about "
             f"{10 * MIN_TEST_IMAGES} give a first score, and the model learns from the rest."
         )
-    elif _fails_to_beat_blind(run):
+    elif _fails_to_beat(run, "blind"):
         yield (
             "Check that the captions belong to their images, with `raycap audit DATA`. A model "
             "cannot beat a blind caption if they are mixed up, or all alike."
         )
-    if run.problems and not run.config.audit.drop:
-        yield (
-            f"Mend the data that was left out. “What went in” lists the problems, of which there "
-            f"are {len(run.problems):,}."
-        )
+    is_much = run.index and len(run.problems) > max(_MOST_LEFT_OUT * run.index.size(None), 1)
+    if is_much and not run.config.audit.drop:  # Its dropped captions are listed as problems.
+        yield f"Mend the {len(run.problems):,} problems in the data, which “What went in” lists."
 
 
-def _fails_to_beat_blind(run: RunSummary) -> bool:
-    return any(finding.warns and finding.baseline == "blind" for finding in run.verdict())
+def _fails_to_beat(run: RunSummary, baseline: str) -> bool:
+    return any(finding.warns and finding.baseline == baseline for finding in run.verdict())
 
 
 def _on_the_model(run: RunSummary) -> Iterator[str]:
@@ -78,6 +77,11 @@ def _on_the_training(run: RunSummary) -> Iterator[str]:
                 "Training lowered the validation score, so try gentler steps: `--set "
                 f"{setting}.learning_rate={phase.learning_rate / 4:g}`, under another `--name`."
             )
+    elif _fails_to_beat(run, "before"):
+        yield (
+            "Train on more captioned images. With these, the model that the run started from "
+            "scores at least as well, so use the trained one only if you prefer its style."
+        )
     elif run.phases[phase.name].best_epoch == phase.epochs - 1:
         yield (
             f"Train for longer. The last epoch of phase “{phase.name}” was its best, so try "
@@ -87,7 +91,7 @@ def _on_the_training(run: RunSummary) -> Iterator[str]:
 
 def _on_captioning(run: RunSummary) -> Iterator[str]:
     assert run.scores
-    if run.scores["images"] < MIN_TEST_IMAGES or _fails_to_beat_blind(run):
+    if run.scores["images"] < MIN_TEST_IMAGES or _fails_to_beat(run, "blind"):
         return
     captions, metric = run.scores["captions"], run.config.train.select_by
     if run.tuning and not run.config.tune.words:

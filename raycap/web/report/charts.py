@@ -136,8 +136,6 @@ def _describe_phase(phase: Phase, parts: list[str], state: TrainerState) -> str:
     text = f"Trains the {' and the '.join(parts)}{how}. Epoch {best} of {epochs} was the best"
     if not state.finished:
         return f"{text} so far; the phase has not finished."
-    if best == phase.epochs > 1:
-        return f"{text}, and the last allowed: more epochs may help."
     return f"{text}; it then stopped early." if epochs < phase.epochs else f"{text}."
 
 
@@ -157,7 +155,7 @@ def _curves(state: TrainerState, partial: str | None, before: float | None) -> l
     if before is not None and not partial:
         selected.lines["before training"] = [(0, before), (len(state.history), before)]
     names = [name for name in ("Bleu_4", "Bleu_1", "ROUGE_L") if name != metric]
-    meaning = "These also measure the words shared with the references, and should rise with it."
+    meaning = "These also measure the words shared with the references, and should rise too."
     others = chart(f"Other validation scores{scope}", names, meaning)
     if "reward" in state.history[0]:
         meaning = "In this phase the model learns from its own captions, by the score they earn."
@@ -171,7 +169,8 @@ def _curves(state: TrainerState, partial: str | None, before: float | None) -> l
     losses.sort(key=lambda name: name != "validation_loss")
     meaning = (
         "The loss is how surprised the model is by the next word of a reference, so lower is "
-        "better. If it rises on validation while it falls in training, the model is memorising."
+        "better. The validation loss is of all parts of the model together. If it rises while the "
+        "training loss falls, the model is memorising."
     )
     return [selected, chart("Loss for each token", losses, meaning), others]
 
