@@ -158,14 +158,17 @@ class RunSummary:
 
     def model_rows(self) -> Rows:
         encoder = self.config.encoder
-        tuned = any(phase.tunes_encoder for phase in self.config.training.phases)
+        tuned = not self.keeps_start and any(x.tunes_encoder for x in self.config.training.phases)
         origin = "pretrained" if encoder.pretrained else "random"
         crop = f", cropped to {encoder.size}" if encoder.resize else ""
         rows = {
             "Encoder weights": f"{origin}, {'fine-tuned' if tuned else 'frozen'}",
             "Input": f"squashed to {encoder.resize or encoder.size} px{crop}",
         }
-        return rows | (self.model.describe().rows if self.model else {})
+        rows |= self.model.describe().rows if self.model else {}
+        if self.keeps_start:
+            rows["Trained weights"] = "none by this run"
+        return rows
 
     def decoding_rows(self, settings: DecodeConfig) -> Rows:
         """The numeric settings that this model reads."""
