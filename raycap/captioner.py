@@ -22,11 +22,11 @@ from raycap.config.decoding import DecodeConfig, Setting
 from raycap.data.image_decoders import ImageDecoders
 from raycap.data.loader import Transform
 from raycap.data.samples import BadSample
-from raycap.errors import RaycapError, first_line
+from raycap.errors import EmptyCaption, RaycapError, first_line
 from raycap.models.base import CaptionModel, Ensemble
 from raycap.models.confidence import Calibration
 from raycap.models.out_of_memory import DeviceOutOfMemory, in_parts_that_fit
-from raycap.models.outputs import Hypothesis, as_asked
+from raycap.models.outputs import Hypothesis, as_asked, non_empty
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.progress import say
 from raycap.runs.loading import load_ensemble
@@ -156,7 +156,7 @@ class CaptionEngine:
         else:
             generated = self.model.generate(features[0], settings, count)
         for job, hypotheses in zip(jobs, generated, strict=True):
-            job.hypotheses = as_asked(hypotheses, settings)
+            job.hypotheses = non_empty(as_asked(hypotheses, settings))
             job.captions = [self._scored(job.features[0], one) for one in job.hypotheses]
 
     def _scored(self, features: np.ndarray, hypothesis: Hypothesis) -> ScoredCaption:
@@ -279,6 +279,8 @@ class Captioner:
         for number, job in enumerate(self._engine.caption_all(each_image(images), settings, count)):
             if isinstance(job.error, BadSample):
                 raise RaycapError(f"images[{number}]: {job.error}.") from job.error
+            if isinstance(job.error, EmptyCaption):
+                raise EmptyCaption(f"an empty caption for images[{number}]")
             if job.error:
                 raise job.error
             yield job
