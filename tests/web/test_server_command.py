@@ -195,7 +195,9 @@ def test_the_config_deploys_and_the_command_joins_that_serve(model, tmp_path):
         assert is_up()
 
 
-def give_replica(monkeypatch, gpus=(), cpus=1):
+def give_replica(monkeypatch, gpus=(), cpus=1, address=("127.0.0.1", 1)):
+    # Outside a replica, asking for Serve's address would join any Ray on this machine.
+    monkeypatch.setattr("raycap.web.server.deployment.serve_http_address", lambda: address)
     context = SimpleNamespace(get_assigned_resources=lambda: {"CPU": cpus})
     monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
     monkeypatch.setattr(ray, "get_gpu_ids", lambda: gpus)
@@ -228,8 +230,7 @@ def test_a_replica_uses_a_gpu_only_if_ray_gave_it_one(model, monkeypatch, given,
 def test_replicas_share_a_token_unless_serve_is_known_to_be_on_loopback(
     model, monkeypatch, address, is_open
 ):
-    give_replica(monkeypatch)
-    monkeypatch.setattr("raycap.web.server.deployment.serve_http_address", lambda: address)
+    give_replica(monkeypatch, address=address)
     options, token = application({"model": str(model)})._bound_deployment.init_args
     for _ in range(2):
         replica = Replica.__bases__[0](options, token)
