@@ -36,7 +36,9 @@ def check_page_file(out: str) -> Location:
     """Check an audit's `--out` first, so that a mistake cannot replace a photo or caption file."""
     file = Location.of(out)
     if file.is_dir() or not file.name.lower().endswith((".html", ".htm")):
-        raise RaycapError(f"--out {out}: name an .html file. For a list, use --json.")
+        raise RaycapError(
+            f"--out {out}: name an .html file for a page, or a .csv file for a table to review."
+        )
     return file
 
 
