@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from raycap.errors import RaycapError
+from raycap.progress import say
 from raycap.recipes import load_config, run_name
 from raycap.runs import RunFolder
 from raycap.storage import Location
@@ -85,9 +86,10 @@ def run(
     """Train, tune and score a model on `data`, as `raycap run` does. Calling it again resumes.
 
     `data` is a location, or a Dataset with the columns of `read`. Several, as arguments or as a
-    list, are trained on together. `settings` maps dotted names to values, like `--set`. Tune's
-    domains among them are searched, by any `searcher` and `scheduler`. A Ray that the caller has
-    started is used and left running. Raises RaycapError for what the caller can fix.
+    list, are trained on together. The `default` recipe chooses a model to suit the data and the
+    machines. `settings` maps dotted names to values, like `--set`. Tune's domains among them are
+    searched, by any `searcher` and `scheduler`. A Ray that the caller has started is used and left
+    running. Raises RaycapError for what the caller can fix.
     """
     from raycap.stages.pipeline import run_stages
     from raycap.stages.settings import settings_for
@@ -98,6 +100,8 @@ def run(
     objects, settings = TuneObjects.take_from(settings or {}, searcher, scheduler)
     folder = RunFolder.named(Location.of(storage), run_name(str(recipe)) if name is None else name)
     chosen = settings_for(folder, str(recipe), settings, overwrite)
+    if chosen.note:
+        say(f"model: {chosen.note}")
     objects.check(chosen.config)
     scores = run_stages(source, chosen, folder, "evaluate", overwrite, address, objects)
     assert scores is not None

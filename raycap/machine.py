@@ -21,10 +21,22 @@ def process_memory(weight_bytes: int) -> int:
     return _TORCH_BYTES + int((1 + _ACTIVATIONS) * weight_bytes)
 
 
-def require_memory(name: str, weight_bytes: int) -> None:
-    free = psutil.virtual_memory().available
+def total_memory() -> int:
+    """The bytes of this machine, or of the container that this runs in."""
+    total = psutil.virtual_memory().total
     with contextlib.suppress(OSError, ValueError):  # Without a limit, it says "max".
-        free = min(free, int(_CONTAINER_LIMIT.read_text()))
+        total = min(total, int(_CONTAINER_LIMIT.read_text()))
+    return total
+
+
+def free_disk(place: Location) -> int:
+    """The free bytes of the local disk that has, or would have, this place."""
+    path = Path(place.path)
+    return shutil.disk_usage(next(x for x in (path, *path.parents) if x.exists())).free
+
+
+def require_memory(name: str, weight_bytes: int) -> None:
+    free = min(psutil.virtual_memory().available, total_memory())
     if weight_bytes > free:
         raise RaycapError(
             f"{name}: its weights need {_gigabytes(weight_bytes)} of memory, and this machine has "
@@ -35,8 +47,7 @@ def require_memory(name: str, weight_bytes: int) -> None:
 def require_disk(place: Location, size: int, what: str, otherwise: str) -> None:
     if not place.is_local:
         return
-    path = Path(place.path)
-    free = shutil.disk_usage(next(x for x in (path, *path.parents) if x.exists())).free
+    free = free_disk(place)
     if size > free:
         raise RaycapError(
             f"{place}: {what} needs {_gigabytes(size)} of disk, and {_gigabytes(free)} are free. "

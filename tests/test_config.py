@@ -15,8 +15,9 @@ def with_flags(*assignments, recipe="default"):
 
 
 def test_each_recipe_is_valid_and_differs_from_the_others():
-    configs = {load_config(name).model_dump_json() for name in recipe_names()}
-    assert len(configs) == len(recipe_names()) >= 4
+    names = set(recipe_names()) - {"default"}
+    assert len({load_config(name).model_dump_json() for name in names}) == len(names) >= 4
+    assert load_config("default") == load_config("basic")
 
 
 def test_each_field_declares_the_default_that_a_run_gets():

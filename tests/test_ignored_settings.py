@@ -87,7 +87,7 @@ def test_a_schedule_setting_is_called_ignored_exactly_if_the_rates_stay_the_same
         ("default", "train.phases.0.encoder_learning_rate", 0.1),
         ("default", "train.phases.0.topic_weight", 2),
         ("default", "decode.stop_threshold", 0.2),
-        ("default", "decode.prompt", "Hello"),
+        ("basic", "decode.prompt", "Hello"),
         ("default", "tune.words_within", 2),
         ("default", "search.trials", 3),
         ("flat", "tune.attribute_gamma", [1]),

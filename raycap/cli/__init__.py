@@ -19,43 +19,55 @@ from raycap.errors import RaycapError
 from raycap.progress import sanitize
 
 # Each command's module, and the first line of its docstring, which `raycap --help` shows.
-_COMMANDS = {
-    "run": ("runs", "Train, tune and score a model on a dataset."),
-    "prepare": ("runs", "Parse captions and encode images, without training."),
-    "train": ("runs", "Prepare and train, without tuning or scoring."),
-    "tune": ("runs", "Tune a run's decoding settings again."),
-    "evaluate": ("runs", "Score a run on its test set, or any model on other data."),
-    "compare": ("compare", "Compare the test scores of several runs."),
-    "caption": ("caption", "Caption images with a trained or a pretrained model."),
-    "deliver": ("deliver", "Write captions to sidecar files, or into copies of images."),
-    "caption-shards": ("caption_shards", "Caption WebDataset shards in bulk, on Ray Data."),
-    "serve": ("serve", "Serve a model as a web page and an HTTP API."),
-    "export": ("tools", "Merge a vlm model into a folder that transformers loads."),
-    "cache": ("cache", "List the cache's entries, or delete those that no run uses."),
-    "ingest": ("tools", "Convert a dataset to WebDataset shards."),
-    "inspect": ("inspect", "Check a dataset before training."),
-    "audit": ("audit", "List a dataset's captions, the most suspect first."),
-    "scenes": ("tools", "Generate a toy dataset of captioned drawings."),
-    "parse": ("tools", "Split captions into skeleton and attributes."),
-    "score": ("score", "Score any model's captions against references."),
-    "report": ("tools", "Rewrite a run's report.html and model card."),
-    "distill": ("tools", "Train a fast parser (a chunker) to imitate a slow one."),
-    "fetch": ("tools", "Download pretrained models, parsers or Java jars."),
+_GROUPS = {
+    "Check and convert data": {
+        "inspect": ("inspect", "Check a dataset before training."),
+        "audit": ("audit", "List a dataset's captions, the most suspect first."),
+        "ingest": ("tools", "Convert a dataset to WebDataset shards."),
+        "scenes": ("tools", "Generate a toy dataset of captioned drawings."),
+    },
+    "Train": {
+        "run": ("runs", "Train, tune and score a model on a dataset."),
+        "recipes": ("tools", "List the built-in recipes."),
+        "prepare": ("runs", "Parse captions and encode images, without training."),
+        "train": ("runs", "Prepare and train, without tuning or scoring."),
+        "tune": ("runs", "Tune a run's decoding settings again."),
+    },
+    "Caption": {
+        "caption": ("caption", "Caption images with a trained or a pretrained model."),
+        "deliver": ("deliver", "Write captions to sidecar files, or into copies of images."),
+        "serve": ("serve", "Serve a model as a web page and an HTTP API."),
+        "caption-shards": ("caption_shards", "Caption WebDataset shards in bulk, on Ray Data."),
+        "export": ("tools", "Merge a vlm model into a folder that transformers loads."),
+    },
+    "Measure": {
+        "evaluate": ("runs", "Score a run on its test set, or any model on other data."),
+        "compare": ("compare", "Compare the test scores of several runs."),
+        "score": ("score", "Score any model's captions against references."),
+        "report": ("tools", "Rewrite a run's report.html and model card."),
+    },
+    "Other tools": {
+        "fetch": ("tools", "Download pretrained models, parsers or Java jars."),
+        "cache": ("cache", "List the cache's entries, or delete those that no run uses."),
+        "parse": ("tools", "Split captions into skeleton and attributes."),
+        "distill": ("tools", "Train a fast parser (a chunker) to imitate a slow one."),
+    },
 }
+_MODULES = {name: module for group in _GROUPS.values() for name, (module, _) in group.items()}
 
 
 class _LazyCommands(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
-        module = import_module(f"raycap.cli.{_COMMANDS[name][0]}")
+        module = import_module(f"raycap.cli.{_MODULES[name]}")
         single = typer.Typer(add_completion=False, rich_markup_mode=None)
         single.command(name)(with_option_groups(getattr(module, name.replace("-", "_"))))
         return typer.main.get_command(single)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_COMMANDS)
+        return iter(_MODULES)
 
     def __len__(self) -> int:
-        return len(_COMMANDS)
+        return len(_MODULES)
 
 
 class _LazyGroup(TyperGroup):
@@ -64,8 +76,10 @@ class _LazyGroup(TyperGroup):
         super().__init__(**options)
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+        width = max(map(len, _MODULES))
+        for title, group in _GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), text) for name, (_, text) in group.items()])
 
 
 app = typer.Typer(

@@ -16,6 +16,7 @@ from raycap.cli.options import (
 )
 from raycap.cli.output import print_evaluation, print_json
 from raycap.errors import RaycapError
+from raycap.progress import say
 from raycap.recipes import run_name
 from raycap.runs import RunFolder
 from raycap.stages.settings import settings_for
@@ -34,7 +35,11 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"], help: str) -> C
         options: DataOptions,
         recipe: Annotated[
             str,
-            Option(help="default, vlm, best, flat, demo, … or a YAML file.", metavar="NAME|FILE"),
+            Option(
+                help="One of `raycap recipes`, or a YAML file. The default chooses a model to suit "
+                "the data and the machines.",
+                metavar="NAME|FILE",
+            ),
         ] = "default",
         storage: Annotated[
             str, Option(help="Folder for runs and their cache, local or s3://.", metavar="URI")
@@ -59,6 +64,8 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"], help: str) -> C
         run = RunFolder.named(Location.of(storage), run_name(recipe) if name is None else name)
         overrides = options.overrides(skip_damaged=skip_damaged)
         settings = settings_for(run, recipe, overrides, overwrite)
+        if settings.note:
+            say(f"model: {settings.note}")
         if estimate:
             from raycap.stages.estimate.stages import estimate_run
 
@@ -67,9 +74,8 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"], help: str) -> C
         if dry_run:
             from raycap.stages.dry_run import describe_run
 
-            _print_plan(
-                describe_run(data, settings.config, run, overwrite, address, settings.given)
-            )
+            config, given, candidates = settings.config, settings.given, settings.candidates
+            _print_plan(describe_run(data, config, run, overwrite, address, given, candidates))
             return
         from raycap.stages.pipeline import run_stages
 

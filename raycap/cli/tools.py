@@ -158,6 +158,19 @@ def export(model: Model, out: Out) -> None:
     print(place)
 
 
+def recipes() -> None:
+    """List the built-in recipes.
+
+    Name one with `raycap run DATA --recipe NAME`, or with `extends: NAME` in a YAML file.
+    """
+    from raycap.recipes import recipe_names, recipe_summary
+
+    names = sorted(recipe_names(), key=lambda name: name != "default")
+    width = max(map(len, names))
+    for name in names:
+        print(f"{name:{width}}  {recipe_summary(name)}")
+
+
 def fetch(
     names: Annotated[
         list[str],
@@ -166,7 +179,8 @@ def fetch(
 ) -> None:
     """Download pretrained models, parsers or Java jars.
 
-    For a recipe, these are its encoder and its parser. `siglip` is the model of `raycap audit`.
+    For a recipe, these are its encoder and its parser, and for `default` those of all that it may
+    choose. `siglip` is the model of `raycap audit`.
     """
     for name in names:
         print(f"{name}: {fetch_one(name)}")
@@ -177,6 +191,7 @@ def fetch_one(name: str) -> str:
     from raycap.config import AuditConfig
     from raycap.jvm import BUNDLES, fetch_jars, jars_folder
     from raycap.recipes import load_config
+    from raycap.stages.candidates import CANDIDATES
     from raycap.text.parsers import fetch_parser
 
     if name == "stanza":
@@ -190,6 +205,8 @@ def fetch_one(name: str) -> str:
         return f"the jars are in {jars_folder()}"
     if name == "siglip":
         return f"{_fetch_siglip(AuditConfig().model)} is ready"
+    if name == "default":
+        return ", ".join(dict.fromkeys(map(fetch_one, CANDIDATES)))
     config = load_config(name)
     if config.audit.drop:
         _fetch_siglip(config.audit.model)

@@ -32,6 +32,11 @@ def recipe_names() -> list[str]:
     return sorted(name.removesuffix(".yaml") for name in files if name.endswith(".yaml"))
 
 
+def recipe_summary(name: str) -> str:
+    """The first line of a built-in recipe, which is a comment that says what it is for."""
+    return _recipe_bytes(name).decode().partition("\n")[0].removeprefix("# ")
+
+
 def run_name(recipe: str) -> str:
     return PurePath(recipe).stem
 

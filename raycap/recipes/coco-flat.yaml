@@ -1,4 +1,4 @@
-# The baseline for `coco`: the Skel-LSTM's architecture and settings, on whole captions.
+# The baseline for `coco`: its Skel-LSTM, on whole captions.
 extends: coco
 model.decoder: flat
 decode.skeleton_words: 24

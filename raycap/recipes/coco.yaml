@@ -1,4 +1,4 @@
-# Skeleton Key on MS-COCO, with the settings of the paper's section 4.2. It needs a GPU.
+# Skeleton Key on MS-COCO, as in the paper's section 4.2. Needs a GPU.
 # The paper gives no epochs, batch size, attention size or dropout: those are ours.
 extends: paper
 data:

@@ -1,1 +1,2 @@
-# Skeleton Key on frozen DINOv2 features, both LSTMs trained together. Every setting is a default.
+# Chooses one of the recipes here, to suit the data and the machines.
+# stages/candidates.py has the rule. As the base of another recipe it sets nothing, like `basic`.

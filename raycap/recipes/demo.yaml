@@ -1,4 +1,4 @@
-# For `raycap scenes`: minutes on two cores.
+# A small model for `raycap scenes`: minutes on two cores.
 encoder:
   name: timm/resnet18.a1_in1k
   size: 128

@@ -1,4 +1,4 @@
-# Nearly the scores of the full-size model in about a third of the time: a small one, for 5 epochs.
+# A smaller `basic`: nearly its scores, in about a third of the time.
 encoder:
   pooled: true
 model:

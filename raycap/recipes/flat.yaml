@@ -1,4 +1,4 @@
-# The baseline for `default`: the Skel-LSTM's architecture and settings, on whole captions.
+# `basic` with one LSTM for whole captions. It needs no parser.
 model:
   decoder: flat
 decode:

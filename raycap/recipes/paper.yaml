@@ -1,4 +1,5 @@
-# Skeleton Key as the paper has it, at a size for a laptop. The papers' other recipes start here.
+# Skeleton Key as the paper has it, at a size for a laptop.
+# The papers' other recipes start here.
 text:
   language: en
   written: false

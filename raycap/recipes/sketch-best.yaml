@@ -1,4 +1,5 @@
-# The fewest invented objects found on composed Quick, Draw! scenes.
+# The best model found for line drawings.
+# It invented the fewest objects on composed Quick, Draw! scenes.
 encoder:
   name: google/siglip2-base-patch16-224
   pooled: true

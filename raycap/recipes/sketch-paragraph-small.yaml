@@ -1,3 +1,3 @@
-# The H-LSTM on a frozen ResNet-18: minutes on two cores.
+# `sketch-paragraph` on a frozen ResNet-18: minutes on two cores.
 extends: sketch-sentence-small
 model.level: paragraph

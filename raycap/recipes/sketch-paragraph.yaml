@@ -1,3 +1,3 @@
-# The H-LSTM of Sketchy Scene Captioning, with the settings of its section 5.2. It needs a GPU.
+# Sketchy Scene Captioning's H-LSTM, as in its section 5.2. Needs a GPU.
 extends: sketch-sentence
 model.level: paragraph

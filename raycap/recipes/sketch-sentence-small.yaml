@@ -1,4 +1,4 @@
-# CV_ATT on a frozen ResNet-18: minutes on two cores.
+# `sketch-sentence` on a frozen ResNet-18: minutes on two cores.
 extends: sketch-sentence
 encoder:
   name: timm/resnet18.a1_in1k

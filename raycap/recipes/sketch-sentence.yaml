@@ -1,4 +1,4 @@
-# CV_ATT of Sketchy Scene Captioning, with the settings of its section 5.2. It needs a GPU.
+# Sketchy Scene Captioning's CV_ATT, as in its section 5.2. Needs a GPU.
 # The paper gives no epochs, attention size, dropout rate, time to decay or rate for the CNN.
 # Its split of 8:1:1 is raycap's default.
 extends: paper

@@ -1,4 +1,4 @@
-# The baseline for `stock3m`: the Skel-LSTM's architecture and settings, on whole captions.
+# The baseline for `stock3m`: its Skel-LSTM, on whole captions.
 extends: stock3m
 model.decoder: flat
 decode.skeleton_words: 24

@@ -1,4 +1,4 @@
-# Skeleton Key on Stock3M, with the settings of the paper's section 4.2. It needs a GPU.
+# Skeleton Key on Stock3M, as in the paper's section 4.2. Needs a GPU.
 # Where the paper states nothing for Stock3M, the settings are those of COCO.
 extends: coco
 data:

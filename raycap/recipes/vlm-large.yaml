@@ -1,4 +1,4 @@
-# LoRA on a model of three billion weights, for GPUs with 24 GB. It has never been run.
+# `vlm` on three billion weights, for a GPU with 24 GB. Never run.
 extends: vlm
 data:
   shard_size: null

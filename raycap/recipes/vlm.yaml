@@ -1,4 +1,4 @@
-# LoRA on a small pretrained vision-language model: for a few hundred to a few thousand images.
+# LoRA on SmolVLM-256M, a pretrained captioner: for little data.
 data:
   shard_size: 16  # An image costs seconds on a CPU, so small shards share the work better.
 encoder:

@@ -7,8 +7,8 @@ head, or else from the file that the autoscaler was started with, which Kubernet
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import yaml
 
@@ -18,8 +18,9 @@ from raycap.runtime import internals
 from raycap.runtime.pools import TASK_CPUS, Capacity, Nodes
 from raycap.storage import Location
 
+T = TypeVar("T")
 _ACCELERATOR = "accelerator_type:"
-_SECONDS_TO_TRY_GPUS = 120
+_SECONDS_TO_ANSWER = 120
 _SHARING_HINT = "Use a disk that all nodes mount, or an s3:// URI."
 
 
@@ -98,20 +99,26 @@ def _nodes(resources: dict[str, float], count: int) -> Nodes:
 
 def unusable_gpus() -> str | None:
     """Why torch cannot run on some GPU. Ray also counts Apple's, and cards that are too old."""
+    for host, trouble in ask("GPU", _try_gpus):
+        if trouble:
+            return f"torch cannot use the GPU of {host}: {trouble}"
+    return None
+
+
+def ask(resource: str, question: Callable[[], T]) -> list[tuple[str, T]]:
+    """The host name of each live node that has the resource, and what `question` returns there."""
     import ray
 
     # Ray does not hide GPUs from a task that asks for none. Its end frees their memory again.
-    check: Any = ray.remote(num_cpus=0, max_calls=1)(_try_gpus)
-    nodes = [node for node in live_nodes() if node["Resources"].get("GPU")]
+    task: Any = ray.remote(num_cpus=0, max_calls=1)(question)
+    nodes = [node for node in live_nodes() if node["Resources"].get(resource)]
     if not nodes:
-        return None
-    answers = [check.options(label_selector=on_node(node)).remote() for node in nodes]
+        return []
+    answers = [task.options(label_selector=on_node(node)).remote() for node in nodes]
     # A node that is lost meanwhile would be waited for without end.
-    ready, _ = ray.wait(answers, num_returns=len(answers), timeout=_SECONDS_TO_TRY_GPUS)
-    for node, answer in zip(nodes, answers, strict=True):
-        if answer in ready and (trouble := ray.get(answer)):
-            return f"torch cannot use the GPU of {node['NodeManagerHostname']}: {trouble}"
-    return None
+    ready, _ = ray.wait(answers, num_returns=len(answers), timeout=_SECONDS_TO_ANSWER)
+    pairs = zip(nodes, answers, strict=True)
+    return [(node["NodeManagerHostname"], ray.get(x)) for node, x in pairs if x in ready]
 
 
 def _try_gpus() -> str | None:

@@ -2,13 +2,14 @@
 
 import math
 import tempfile
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from raycap.config import Config
 from raycap.config.decoding import combinations
 from raycap.data.cache import DatasetIndex, ShardFiles
+from raycap.data.readers.table import CaptionTable
 from raycap.data.splits import SplitRule
 from raycap.errors import RaycapError, first_line
 from raycap.models.base import model_class
@@ -19,7 +20,10 @@ from raycap.recipes import changed
 from raycap.runs import RunFolder
 from raycap.runtime import Capacity, Cluster, parallelism, pools
 from raycap.runtime.parallelism import StepCost
+from raycap.stages.candidates import Choice
 from raycap.stages.checks import check_setup, ignored_by_all
+from raycap.stages.choice import choose_model
+from raycap.stages.prepare.ingest import count_shards
 from raycap.stages.prepare.sources import Sources, open_sources
 from raycap.stages.settings import choose_for_data
 from raycap.stages.survey import Survey, survey_data
@@ -40,10 +44,24 @@ class CheckedRun:
     start: ModelFolder | None  # train.start_from
     sources: Sources
     survey: Survey
+    choice: Choice | None = None  # If `default` has just made one.
 
     @property
     def resumes(self) -> bool:
         return self.folder.record.exists() and not self.overwrite
+
+    def choosing(self, candidates: Mapping[str, Config], cluster: Cluster) -> Self:
+        """The run with the model that `default` takes, if there are `candidates`."""
+        if not candidates:
+            return self
+        survey, cache = self.survey, self.folder.cache
+        config, choice = choose_model(candidates, self.given, survey, cluster, cache)
+        model_class(config.model).encoder_class.check_config(config.encoder, config.model)
+        if config.data.shard_size != self.config.data.shard_size:
+            tables = (x for x in self.sources.all if isinstance(x, CaptionTable))
+            shards = survey.shards_in_place + sum(count_shards(x, config.data) for x in tables)
+            survey = replace(survey, shards=shards)
+        return replace(self, config=config, survey=survey, choice=choice)
 
     def for_data(self) -> tuple[Config, list[str]]:
         """The config with what the data decides, and the reasons."""
@@ -62,6 +80,7 @@ def describe_run(
     overwrite: bool,
     address: str | None = None,
     given: Collection[str] = (),
+    candidates: Mapping[str, Config] | None = None,
 ) -> dict[str, Any]:
     checked = check_run(data, config, run, overwrite, given)
     with (
@@ -69,6 +88,7 @@ def describe_run(
         Cluster(address, Location(logs) / "log", config.resources) as cluster,
     ):
         capacity = cluster.capacity()
+        checked = checked.choosing(candidates or {}, cluster)
     return describe(checked, capacity)
 
 
@@ -117,6 +137,9 @@ def describe(
         "batch_size": batch_size,
         "learning_rate": {phase.name: phase.learning_rate for phase in config.training.phases},
     }
+    choice = vars(run.choice) if run.choice else None
+    if run.resumes:
+        choice = run.folder.read(run.folder.record).get("choice")
     return {
         "run": str(run.folder.place),
         "action": action,
@@ -125,6 +148,7 @@ def describe(
         "warnings": [warning for source in sources.real for warning in source.warnings],
         "plan": plan | ({"reasons": reasons} if reasons else {}),
         "config": run.config.model_dump(),
+        **({"choice": choice} if choice else {}),
     }
 
 

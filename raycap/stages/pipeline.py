@@ -23,7 +23,8 @@ from raycap.runs.loading import find_model, is_downloaded
 from raycap.runs.pruning import keeping_cache
 from raycap.runtime import Cluster
 from raycap.stages import checks
-from raycap.stages.context import working_on
+from raycap.stages.choice import choose_model
+from raycap.stages.context import Context, working_on
 from raycap.stages.evaluate import (
     caption_blocks,
     evaluate,
@@ -33,11 +34,13 @@ from raycap.stages.evaluate import (
 )
 from raycap.stages.prepare import stage as prepare
 from raycap.stages.prepare.dropping import CaptionFilter
+from raycap.stages.prepare.ingest_dataset import ingest_dataset
 from raycap.stages.prepare.plan import plan_prepare
 from raycap.stages.prepare.shard_store import ShardStore
 from raycap.stages.prepare.sources import Sources, ensure_shards, gather_shards, open_sources
 from raycap.stages.report import write_model_card, write_report
 from raycap.stages.settings import RunSettings, changes_for_data
+from raycap.stages.survey import survey_data
 from raycap.stages.tracking import Tracker, check_tracking
 from raycap.stages.train.stage import search, train
 from raycap.stages.train.tune_objects import TuneObjects
@@ -84,6 +87,11 @@ def run_stages(
         if resumes:
             run.refuse_other_settings(config)
             run.refuse_other_start(start_key)
+        choice = None
+        if settings.candidates and not resumes:
+            config, choice = _choose(settings, sources, context)
+            settings = replace(settings, config=config, recipe=choice["recipe"])
+            context.tracker = Tracker(run, config)
         if last != "prepare" and (overwrite or not run.model.exists()):
             checks.check_capacity(config, cluster.capacity())
 
@@ -119,7 +127,8 @@ def run_stages(
         config = changed(config, adapted, name)
         checks.check_trainable(name, index, config)
         # Only now is an old run replaced: a mistake in the data or settings must not cost it.
-        run.claim(settings.config, location, key, start_key, overwrite, adapted, settings.recipe)
+        asked, recipe = settings.config, settings.recipe
+        run.claim(asked, location, key, start_key, overwrite, adapted, recipe, choice)
         if not work.legacy:
             sample = vars(work.distillation.sample) if work.distillation else None
             run.record_shards(found.shards, sample)
@@ -161,6 +170,25 @@ def run_stages(
     if not (run.report.exists() and (run.model / "README.md").exists()):
         write_report(run, found.shards)
     return scores
+
+
+def _choose(
+    settings: RunSettings, sources: Sources, context: Context
+) -> tuple[Config, dict[str, Any]]:
+    """Choose the model, and say why. Any Ray Datasets among the `sources` become shards."""
+    run, cluster, reading = context.run, context.cluster, settings.config.data
+    # Only reading a Dataset tells its size. Its shards are then cut, whatever a recipe would ask.
+    fixed = {"data.shard_size": reading.shard_size} if sources.datasets else {}
+    with context.profiler.of("ingest"), save_rejects_to(run.problems):
+        store = ShardStore(run.cache)
+        while sources.datasets:
+            dataset = sources.datasets.pop(0)
+            sources.real.append(ingest_dataset(dataset, store, run.spool, reading, cluster))
+        survey = survey_data(sources, settings.config)
+    config, choice = choose_model(settings.candidates, settings.given, survey, cluster, run.cache)
+    say(f"model: {choice.reason}\nmodel: {choice.alternative}")
+    choice = replace(choice, settings=choice.settings | fixed)
+    return changed(config, fixed, sources.name), vars(choice)
 
 
 def _open_data(data: Any, config: DataConfig, resumed: RunFolder | None) -> Sources:

@@ -1,16 +1,17 @@
 """The settings that a run gets: a new one from its recipe and its data, a resumed one its own.
 
-It also warns of settings that the user gave and that have no effect.
+With `default`, a new run gets the candidates that the user's settings leave open, of which
+`choice.py` takes one. It also warns of settings that the user gave and that have no effect.
 """
 
 import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from raycap.config import Config, WordCounts
+from raycap.config import Config, Ignored, WordCounts
 from raycap.data.cache import DatasetIndex, sample_of
 from raycap.errors import RaycapError
 from raycap.progress import describe_settings, say, warn_of_ignored
@@ -26,12 +27,18 @@ from raycap.recipes import (
 )
 from raycap.runs.folder import RunFolder, differences, dotted_settings
 from raycap.stages import scaling
+from raycap.stages.candidates import CANDIDATES
 from raycap.storage import Location
 from raycap.text.decompose import ParsedCaption
 from raycap.text.word_counts import english_warning
 
+if TYPE_CHECKING:
+    from raycap.models.folder import ModelFolder
+
 _MOST_LISTED = 3
 _IMAGES_FOR_LENGTHS = 6000
+# Of `encoder` and `model`, only these settings mean the same whatever the model's size.
+_FOR_ANY_SIZE = ("model.family", "model.level", "model.prompt")
 
 
 @dataclass(frozen=True)
@@ -39,20 +46,92 @@ class RunSettings:
     config: Config
     recipe: str = "default"  # The built-in one that the command names, or that its file extends.
     given: Collection[str] = ()  # The dotted names that the user set, even if to their default.
+    # By recipe, if the model is yet to be chosen. Until then, `config` serves to read the data.
+    candidates: Mapping[str, Config] = field(default_factory=dict)
+    note: str = ""  # For the user, if a setting has kept `default` from choosing.
 
 
 def settings_for(
     run: RunFolder, recipe: str, overrides: Mapping[str, Any], overwrite: bool = False
 ) -> RunSettings:
+    resumes = run.record.exists() and not overwrite
+    note = ""
+    if recipe == "default" and not resumes:
+        deciding = _deciding_names(overrides)
+        if not deciding and (undecided := _undecided(overrides)):
+            return undecided
+        recipe, overrides = _decided(overrides)
+        if deciding:
+            note = f"As {deciding[0]} is set, raycap chooses no model, and builds on `{recipe}`."
+    elif recipe == "default" and _began_with(run) in recipe_names():
+        recipe = _began_with(run)
     layers = read_layers(recipe, overrides)
     built_in = next((layer.source for layer in reversed(layers) if layer.is_built_in), "default")
-    if run.record.exists() and not overwrite:
-        config = _resumed(run, layers, built_in)
-    else:
-        config = _new(layers)
+    config = _resumed(run, layers, built_in) if resumes else _new(layers)
     given = _given_names(layers)
-    _warn_of_ignored_settings(config, given)
-    return RunSettings(config, built_in, given)
+    warn_of_ignored(*_ignored_settings(config, given))
+    return RunSettings(config, built_in, given, note=note)
+
+
+def _undecided(overrides: Mapping[str, Any]) -> RunSettings | None:
+    """The candidates that read the most of the user's settings. None if none can take them."""
+    given = _given_names(read_layers("default", overrides))
+    valid, unread = {}, {}
+    for recipe in ("basic", *CANDIDATES):
+        with contextlib.suppress(RaycapError):  # If no recipe takes a setting, `basic` says why.
+            config = load_config(recipe, overrides)
+            ignored, named = _ignored_settings(config, given)
+            if config.model.family == load_config(recipe).model.family:
+                valid[recipe], unread[recipe] = config, len(ignored.keys() & named)
+    # `fast` is only ever named as an alternative, so it does not keep the choice open.
+    counts = [count for recipe, count in unread.items() if recipe not in ("basic", "fast")]
+    if not counts:
+        return None
+    candidates = {x: valid[x] for x in CANDIDATES if x in valid and unread[x] <= min(counts)}
+    warn_of_ignored(*_ignored_settings(next(iter(candidates.values())), given))
+    return RunSettings(next(iter(valid.values())), "default", given, candidates)
+
+
+def _set_or_searched(overrides: Mapping[str, Any]) -> list[str]:
+    return [name.removeprefix("search.space.") for name in _dotted_names(dict(overrides))]
+
+
+def _deciding_names(overrides: Mapping[str, Any]) -> list[str]:
+    """The settings that are written for one particular model."""
+    return [
+        name
+        for name in _set_or_searched(overrides)
+        if name in ("train.start_from", "train.phases")
+        or (name.startswith(("encoder.", "model.")) and name not in _FOR_ANY_SIZE)
+    ]
+
+
+def _decided(overrides: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+    """The plain recipe of the family that the settings decide, and the settings to put on it."""
+    names = _set_or_searched(overrides)
+    of_vlm, of_basic = (dict(load_config(x).model).keys() for x in ("vlm", "basic"))
+    of_model = {name.split(".")[1] for name in names if name.startswith("model.")}
+    if "model.family" not in names and of_model & (of_vlm - of_basic):
+        family = "vlm"
+    else:
+        config = load_config("basic", overrides)
+        family = config.model.family
+        if config.train.start_from and "model.family" not in names:
+            family = _start_of(config).config().family
+            overrides = {"model.family": family, **overrides}
+    return ("vlm" if family == "vlm" else "basic"), overrides
+
+
+def _start_of(config: Config) -> "ModelFolder":
+    # Imported here, so that a mistake in the settings is reported before torch loads.
+    from raycap.models.folder import ModelFolder
+
+    return ModelFolder.find(Location.of(str(config.train.start_from)))
+
+
+def _began_with(run: RunFolder) -> str:
+    """The built-in recipe. The first runs recorded none, but are mostly named after theirs."""
+    return str(run.read(run.record)["recipe"] or run.place.name)
 
 
 def _new(layers: list[Layer]) -> Config:
@@ -60,10 +139,7 @@ def _new(layers: list[Layer]) -> Config:
     config = from_layers(layers)
     if not config.train.start_from:
         return config
-    # Imported here, so that a mistake in the settings is reported before torch loads.
-    from raycap.models.folder import ModelFolder
-
-    start = ModelFolder.find(Location.of(config.train.start_from))
+    start = _start_of(config)
     chosen = {name for layer in layers for name in _dotted_names(layer.values)}
     needed = start.settings_to_match(config.model)
     left_open = {name: value for name, value in needed.items() if name not in chosen}
@@ -75,7 +151,7 @@ def _resumed(run: RunFolder, layers: list[Layer], built_in: str) -> Config:
 
     The built-in recipe that it began with is not read again, as a release may have changed it.
     """
-    began_with = run.read(run.record)["recipe"] or run.place.name
+    began_with = _began_with(run)
     applied = [layer for layer in layers if built_in != began_with or not layer.is_built_in]
     stored = run.load_config()
     try:
@@ -84,6 +160,8 @@ def _resumed(run: RunFolder, layers: list[Layer], built_in: str) -> Config:
         return from_layers(layers)  # It names the mistake, or else the run refuses the result.
     with contextlib.suppress(RaycapError):  # Without the run, the command may be incomplete.
         kept = differences(config, _new(layers), exclude={"resources": True})
+        chosen = run.read(run.record).get("choice", {}).get("settings", {})
+        kept = {name: values for name, values in kept.items() if name not in chosen}
         if kept and not differences(stored, config):
             listed = {name: old for name, (old, _) in list(kept.items())[:_MOST_LISTED]}
             more = ", …" if len(kept) > _MOST_LISTED else ""
@@ -185,10 +263,10 @@ def _dotted_names(values: dict[Any, Any], prefix: str = "") -> Iterator[str]:
             yield from _dotted_names(value, f"{name}.")
 
 
-def _warn_of_ignored_settings(config: Config, given: Collection[str]) -> None:
-    """In a search, a setting has an effect if any trial reads it."""
+def _ignored_settings(config: Config, given: Collection[str]) -> tuple[Ignored, list[str]]:
+    """Those without effect, and all that the user named. One trial's use counts as an effect."""
     first, *others = (trial.ignored_settings() for trial in trial_configs(config) or [config])
     ignored = {name: why for name, why in first.items() if all(name in x for x in others)}
     searched = config.search.space
     replaced = {name: "search.space sets it for each trial" for name in searched if name in given}
-    warn_of_ignored(replaced | ignored, dict.fromkeys([*given, *searched]))
+    return replaced | ignored, list(dict.fromkeys([*given, *searched]))

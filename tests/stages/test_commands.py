@@ -31,7 +31,7 @@ def test_no_command_loads_torch_or_ray_to_read_its_flags():
     code = (
         "import sys, typer, raycap.cli;"
         "commands = typer.main.get_command(raycap.cli.app).commands.values();"
-        "print(all(command.params for command in commands), {'torch', 'ray'} & set(sys.modules))"
+        "print(all(command.help for command in commands), {'torch', 'ray'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True set()\n"
 
@@ -47,6 +47,12 @@ def test_the_list_of_commands_has_the_first_line_of_each_ones_help(cli):
     listed = " ".join(cli("--help")[1].split())
     for name, command in typer.main.get_command(app).commands.items():
         assert f" {name} {command.help.splitlines()[0]}" in listed
+
+
+def test_the_commands_are_listed_in_groups(cli):
+    blocks = (block.splitlines() for block in cli("--help")[1].split("\n\n"))
+    groups = {title: [line.split()[0] for line in lines] for title, *lines in blocks}
+    assert groups["Train:"][:2] == ["run", "recipes"] and "serve" in groups["Caption:"]
 
 
 def test_a_mistyped_command_gets_a_suggestion(cli):

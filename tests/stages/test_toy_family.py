@@ -88,7 +88,9 @@ def test_families_do_not_mix(toy, scenes, tmp_path):
     with pytest.raises(raycap.RaycapError, match="of another family"):
         raycap.Captioner.load(tiny_model("sentence", tmp_path / "model"), toy.model)
     with pytest.raises(raycap.RaycapError, match="of another family, toy"):
-        raycap.run(scenes, storage=tmp_path, settings={"train.start_from": toy.model})
+        raycap.run(
+            scenes, recipe="best", storage=tmp_path, settings={"train.start_from": toy.model}
+        )
     with pytest.raises(raycap.RaycapError, match="model: unknown setting 'hidden'"):
         load_config("default", SETTINGS | {"model.hidden": 8})
     with pytest.raises(raycap.RaycapError, match="Choose from: toy, skeleton_key, vlm"):

@@ -74,6 +74,7 @@ def estimate_run(
     with keeping_cache(folder.cache):
         try:
             with cluster:
+                run = run.choosing(settings.candidates, cluster)
                 estimator = _Estimator(run, scratch / "sample", cluster)
                 stages = estimator.stages(last)
                 described = describe(run, cluster.capacity(), estimator.sample)
