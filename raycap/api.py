@@ -38,11 +38,13 @@ class RunResult:
         return Checkpoint(path, files)
 
     @cached_property
-    def tune(self) -> "ResultGrid":
-        """The trials of decoding settings. Tune unpickles its files to read them."""
+    def tune(self) -> "ResultGrid | None":
+        """The trials of decoding settings, if any. Tune unpickles its files to read them."""
         from raycap.runtime.experiments import best_of, read_results
 
         run = RunFolder(Location.of(self.path))
+        if not run.tune_results.exists():  # The run kept the model that it started from.
+            return None
         return read_results(run.tune, best_of(run.load_config().train.select_by))
 
     @cached_property

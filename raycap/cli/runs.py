@@ -14,7 +14,7 @@ from raycap.cli.options import (
     Run,
     SkipDamaged,
 )
-from raycap.cli.output import print_evaluation, print_json
+from raycap.cli.output import print_evaluation, print_json, print_verdict
 from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.recipes import run_name
@@ -82,6 +82,8 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"], help: str) -> C
         if scores := run_stages(data, settings, run, last, overwrite, address):
             print_evaluation(scores)
             print(f"\nThe report is {run.report}")
+        elif last == "train":
+            print_verdict(run.read(run.scores) or {"start": run.read(run.start)})
         print(f"Prepared for {run.place}" if last == "prepare" else f"The model is in {run.model}")
 
     command.__doc__ = help

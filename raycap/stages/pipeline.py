@@ -26,6 +26,7 @@ from raycap.stages import checks
 from raycap.stages.choice import choose_model
 from raycap.stages.context import Context, working_on
 from raycap.stages.evaluate import (
+    blind_baseline,
     caption_blocks,
     evaluate,
     score_captions,
@@ -292,7 +293,8 @@ def evaluate_on(
         trained_on = run.load_index() if is_run else None
         seen = seen_in_training(captioned, trained_on, cluster) if trained_on else None
     tags = (trained_on or index).word_counts["tags"]
-    scores, _ = score_captions(captioned, seen, tags, settings, scoring)
+    baselines = {"blind": blind_baseline(trained_on, len(captioned))} if trained_on else {}
+    scores, _ = score_captions(captioned, seen, tags, settings, scoring, baselines=baselines)
     return scores | {"data": data}
 
 

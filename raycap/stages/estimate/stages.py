@@ -148,6 +148,8 @@ class _Estimator:
         if last == "evaluate":
             outputs |= {"tune": folder.tune_results, "evaluate": folder.scores}
         later = [] if last == "prepare" else list(outputs)
+        if folder.keeps_start() and run.resumes:  # Such a model is not tuned.
+            outputs["tune"] = folder.start
         left = [x for x in later if not (run.resumes and outputs[x].exists())]
         stages: dict[str, Seconds] = {x: {} for x in ("ingest", "prepare", *later)}
         if uncached.index and not left:
@@ -239,6 +241,9 @@ class _Estimator:
             epochs += [times.epochs[n] for n in numbers for _ in range(whole.args.phases[n].epochs)]
         export = {"start-up": times.export}
         seconds.update(export)
+        has_start = bool(run.start or config.model.capabilities.pretrained)
+        if has_start and not (run.resumes and run.folder.start.exists()):
+            seconds.update({"validation": epochs[0]["validation"], "start-up": prepared.start_up})
         stages: dict[str, Seconds] = {"train": dict(seconds)}
         if "search" in left:
             searching = _search(config, epochs, capacity, pool) | {"start-up": times.start_up}
@@ -249,7 +254,7 @@ class _Estimator:
         tuning += times.caption * min(validation, _CALIBRATION_IMAGES)
         blocks = len(self.sample.blocks("test"))
         testers = _in_workers_of(pool, pools.decoders(capacity, resources, blocks))
-        passes = 2 if config.model.capabilities.pretrained else 1  # Before training, and after.
+        passes = 2 if has_start else 1  # Before training, and after.
         testing = passes * times.caption * sizes["test"] / testers
         return stages | {
             "tune": {"beam search": tuning, "start-up": times.start_up},
