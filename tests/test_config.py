@@ -96,7 +96,7 @@ def test_mistakes_are_explained(assignment, message):
         "model: [",
         "- a list",
         "seed: 1\nseed: 2",
-        "format_version: 3",
+        "format_version: 99",
         "extends: mine.yaml",
     ],
 )

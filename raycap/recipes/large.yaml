@@ -1,4 +1,5 @@
-# Skeleton Key for millions of photos. An image is its SigLIP 2 embedding, of 1.5 kB. As in the
+# Skeleton Key for millions of photos, with a small cache.
+# An image is its SigLIP 2 embedding, of 1.5 kB. As in the
 # paper's Stock3M model there is no attention, so each LSTM is one call on a GPU.
 encoder:
   name: google/siglip2-base-patch16-224

@@ -174,4 +174,4 @@ def test_each_recipe_is_listed_in_a_line(cli):
     lines = cli("recipes")[1].splitlines()
     assert sorted(line.split()[0] for line in lines) == recipe_names()
     assert lines[0].startswith("default ")
-    assert all(len(line.split()) > 4 and "#" not in line for line in lines)
+    assert all(line.endswith(".") and len(line) <= 100 for line in lines)
