@@ -28,7 +28,7 @@ WHEN_ABSENT: dict[str, Content] = {
         "text_lines": None,
         "mix_levels": True,
     },
-    "text": {"language": "en", "written": False, "rare_words": False},
+    "text": {"language": "en", "written": False, "rare_words": False, "detokenize": False},
     "encoder": {"pooled": False, "bf16": False, "int8": False},
     "skeleton_key": {
         "family": "skeleton_key",

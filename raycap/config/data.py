@@ -109,6 +109,9 @@ class TextConfig(Section):
     written: bool = True
     """Write [capitals, punctuation and spacing](quality.md#text-as-it-was-written) as the training
     captions do. False: normalised words."""
+    detokenize: bool = True
+    """Do not learn the spaces that a tokenizer left in captions, as in "a man 's dog .". French
+    keeps those before ! ? : and ;."""
     rare_words: bool = True
     """Keep the words below the thresholds, as two tokens each. False: they cannot be written."""
     skeleton_threshold: Count = 5

@@ -2,9 +2,13 @@ from collections import Counter
 
 import pytest
 
+from raycap.models.base import model_class
+from raycap.recipes import load_config
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.detokenize import Detokenizer
 from raycap.text.tokens import normalise
+from tests import datasets
+from tests.models.vlm.tiny import SIZE, saved
 
 ENGLISH = "A dog runs on the grass with a ball. " * 3
 FRENCH = "Un chien court dans le parc avec une balle. " * 3
@@ -54,3 +58,24 @@ def test_a_tokenizers_spaces_go_and_the_words_stay(dataset, tokenized, written):
 )
 def test_spaces_that_a_person_may_mean_stay(text):
     assert detokenizer(ENGLISH).mend(text) == text
+
+
+@pytest.mark.parametrize(("setting", "stop"), [({}, "."), ({"text.detokenize": False}, " .")])
+@pytest.mark.parametrize("recipe", ["basic", "vlm"])
+def test_a_new_model_of_either_family_learns_no_such_space(
+    tmp_path, monkeypatch, recipe, setting, stop
+):
+    monkeypatch.setattr(datasets, "NOUNS", ["dog runs on the grass ."] * 4)
+    of_vlm = {"model.name": str(saved("idefics3")), "encoder.size": SIZE}
+    settings = (of_vlm if recipe == "vlm" else datasets.TINY_RUN) | setting
+    data, config = (
+        datasets.photo_training(tmp_path, settings, recipe).data,
+        load_config(recipe, settings),
+    )
+    model = model_class(config.model).from_data(config.model, config.text, data)
+    [caption] = data.blocks("train")[0].read().captions[0]
+    if recipe == "vlm":
+        [[learned]] = model.collator(30)([[caption]]).captions
+    else:
+        learned = model._style().write(caption.parts)
+    assert learned == f"a dog runs on the grass{stop}"

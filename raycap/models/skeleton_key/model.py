@@ -37,6 +37,7 @@ from raycap.models.skeleton_key.vocabulary import (
 from raycap.models.weights import no_larger_than
 from raycap.storage import Location
 from raycap.text.decompose import FULL_STOP, Decomposition, ParsedCaption
+from raycap.text.detokenize import Detokenizer
 from raycap.text.style import Style, unsigned
 from raycap.text.tokens import NORMALISER_VERSION
 
@@ -66,7 +67,7 @@ class SkeletonKeyModel(CaptionModel):
         vocabularies = cast(SkeletonKeyConfig, config).vocabularies(text, data.word_counts)
         model = cls(config, data.shape, vocabularies)
         if text.written:
-            model._style = cache(partial(_learn_style, data))
+            model._style = cache(partial(_learn_style, data, text))
         return model
 
     @classmethod
@@ -367,7 +368,9 @@ def _shared_rows(old: Vocabulary, new: Vocabulary) -> tuple[list[int], list[int]
     return old_rows, new_rows
 
 
-def _learn_style(data: DatasetIndex) -> Style:
+def _learn_style(data: DatasetIndex, text: TextConfig) -> Style:
     rows = sample_of(data.blocks("train"), _IMAGES_FOR_STYLE)
     captions = [caption for row in rows for caption in row.captions]
+    if text.detokenize:
+        captions = list(map(Detokenizer.for_words(data.word_counts), captions))
     return Style.learn(captions, data.word_counts["forms"])

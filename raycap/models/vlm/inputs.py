@@ -13,6 +13,7 @@ from PIL import Image
 
 from raycap.data.images import open_upright
 from raycap.text.decompose import ParsedCaption
+from raycap.text.detokenize import Detokenizer
 
 _MOST_ASPECT = 16  # Processors refuse thinner strips, or cut them into very many tiles.
 _HEADER = 2  # Height and width.
@@ -23,7 +24,11 @@ class Targets(NamedTuple):
     max_tokens: int
 
 
-def collate(max_tokens: int, images: Sequence[Sequence[ParsedCaption]]) -> Targets:
+def collate(
+    max_tokens: int, detokenizer: Detokenizer | None, images: Sequence[Sequence[ParsedCaption]]
+) -> Targets:
+    if detokenizer:
+        images = [list(map(detokenizer, captions)) for captions in images]
     return Targets([[caption.text for caption in captions] for captions in images], max_tokens)
 
 

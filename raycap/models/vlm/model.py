@@ -34,6 +34,7 @@ from raycap.models.vlm.inputs import collate
 from raycap.models.vlm.plain_path import PlainPath
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
+from raycap.text.detokenize import Detokenizer
 from raycap.text.parsers import Parser, load_parser
 from raycap.text.tokens import normalise, split_sentences, whole_sentences
 from raycap.text.word_counts import WordRoles
@@ -54,6 +55,7 @@ class VLM(CaptionModel):
         self.backbone, self.template = backbone, backbone.template
         self.roles, self.max_tokens = roles, max_tokens
         self._smoothing = 0.0
+        self._detokenizer: Detokenizer | None = None  # For the captions that it trains on.
         self.template.resolve(self.config.prompt)  # A bad prompt fails before the weights load.
         network = backbone.load_network()
         if self.config.rank:
@@ -79,7 +81,10 @@ class VLM(CaptionModel):
         limit = min(max(math.ceil(_LENGTH_MARGIN * longest), DEFAULT_MAX_TOKENS), _MOST_TOKENS)
         config = cast(VLMConfig, config).for_data(text, data.word_counts)
         roles = WordRoles.of_captions(data.word_counts, flat=config.dials == "length")
-        return cls(config, backbone, roles, limit)
+        model = cls(config, backbone, roles, limit)
+        if text.detokenize:
+            model._detokenizer = Detokenizer.for_words(data.word_counts)
+        return model
 
     @classmethod
     def from_files(cls, config: ModelConfig, folder: Location, metadata: dict[str, Any]) -> Self:
@@ -115,7 +120,7 @@ class VLM(CaptionModel):
     # Training
 
     def collator(self, max_words: int) -> Collator:
-        return partial(collate, max_words)
+        return partial(collate, max_words, self._detokenizer)
 
     def configure(self, phase: Phase, earlier: list[Phase]) -> None:
         self._smoothing = phase.label_smoothing
