@@ -26,19 +26,18 @@ class ResourceConfig(Section):
     """How the work is spread. These may change when a run resumes; null picks by the cluster."""
 
     workers: Count | None = None
-    """Training workers. Null: [as many as make a step faster](cluster.md#batch-and-workers), up
-    to one per GPU, or without GPUs up to 4."""
+    """Training workers. Null: as many as make a step faster, up to one per GPU, or 4 without
+    GPUs."""
     min_workers: Count = 1
-    """Fewest workers to train with while nodes are missing. Set it to `workers` for a fixed
-    count."""
+    """Fewest workers to train with while nodes are missing"""
     restarts: Annotated[int, Field(ge=0)] = 10
     """Maximum restarts after a training worker dies"""
     wait_seconds: Positive = 1800.0
     """How long a stage waits for nodes before the run fails"""
     parsers: Count | None = None
-    """Parser actors. Null: one per CPU, up to 8 for the chunker."""
+    """Processes that parse captions. Null: one per CPU, up to 8 for the chunker."""
     encoders: Count | None = None
-    """Encoder actors. Null: one per GPU, or else one per CPU."""
+    """Processes that encode images. Null: one per GPU, or else one per CPU."""
     gpu: bool | None = None
     """True requires GPUs, and false avoids them. Null: use them if there are any."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
@@ -49,9 +48,9 @@ class TrackingConfig(Section):
     """Where curves and trials go besides TensorBoard. These may change when a run resumes."""
 
     mlflow: str | None = None
-    """MLflow tracking URI, for training curves and Tune trials"""
+    """MLflow tracking URI to send training curves and trials to"""
     wandb: str | None = None
-    """Weights & Biases project, for the same"""
+    """Weights & Biases project to send them to"""
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:
@@ -95,7 +94,7 @@ class TrainingArguments:
 
 class Config(Section):
     seed: Annotated[int, Field(ge=0)] = 0
-    """Initial weights, order and dropout. Splits do not depend on it."""
+    """Seeds the initial weights, the order of images and dropout, but not the splits"""
     data: DataConfig = DataConfig()
     audit: AuditConfig = AuditConfig()
     text: TextConfig = TextConfig()

@@ -33,92 +33,84 @@ def _text_encoding(name: str) -> str:
 
 class DataConfig(Section):
     images: str | None = None
-    """Folder or zip file of the images, if not near the caption file. Also `--images`."""
+    """Folder or zip file of the images, if not near the caption file"""
     val: SplitSize | None = None
-    """Size of the validation set, if the data has [none](data.md#splits): a fraction or a count.
-    Null: 10%, at most 5,000 images."""
+    """Size of the validation set, if the data has none: a fraction or a count. Null: 10%, at most
+    5,000 images."""
     test: SplitSize | None = None
     """Size of the test set, in the same way"""
     group: str | None = None
-    """A column or field. Images with the same value stay in the same split."""
+    """A column or field. Images that share its value stay in one split."""
     shard_size: Count | None = None
-    """The most images in an ingested shard. Null: from 128 to 2,048, more as the data grows."""
+    """Maximum images per shard that raycap writes. Null: 128 to 2,048, by the data's size."""
     format: DataFormat | None = None
-    """The data's [format](data.md#formats). Null: detect it. Also `--format`."""
+    """The data's format, such as `coco` or `csv`. Null: detect it."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
-    """Text encoding of caption files, such as `cp1251` or `shift_jis`. Null: [detect
-    it](data.md#encodings)."""
+    """Text encoding of caption files, such as `cp1251`. Null: detect it."""
     image_column: str | None = None
-    """The [column](data.md#tables) or [path](data.md#nested-records) that names the image; for
-    shards and text files, the image's extension. Also `--image-column`."""
+    """The column or JSON path that names the image. For shards, the image's extension."""
     caption_column: Annotated[list[str], Field(min_length=1)] | None = None
-    """The columns or paths that hold captions; for shards and text files, JSON fields, file
-    extensions or a folder. Also `--caption-column`."""
+    """The columns or JSON paths that hold captions. For shards and text files, also extensions or a
+    folder."""
     split_column: str | None = None
-    """The column or JSON field that holds the split. Null: `split`, or else a column whose values
-    are splits. Empty: only `split`. Also `--split-column`."""
+    """The column or field that holds the split. Null: detect it. Empty: only one named `split`."""
     split_folders: bool = True
-    """If the data states no splits, take them from [folders](data.md#splits) such as `train2017`
-    and `val2017`"""
+    """If the data states no splits, take them from folders such as `train2017`"""
     split_files: bool = True
-    """Take the splits of shards from a [file beside them](data.md#splits), such as `split.yaml`"""
+    """Take the splits of shards from a file beside them, such as `split.yaml`"""
     clean: bool = True
-    """[Clean the texts](data.md#cleaning). False: take them as they stand, and take the first
-    of several possible captions instead of stopping."""
+    """Repair captions, such as those with HTML tags. False also takes the first of several possible
+    captions instead of stopping."""
     text_lines: Literal["captions", "paragraphs"] | None = None
-    """Whether the lines of an image's [text file](data.md#text-files) are `captions`, or the
-    `paragraphs` of one text. Null: judge each file."""
+    """Whether the lines of an image's text file are separate `captions`, or `paragraphs` of one
+    text. Null: detect it."""
     mix_levels: bool = False
-    """If only some images have the text that `model.level` names, use the [other
-    kind](data.md#sentences-paragraphs-and-tags) for the rest instead of stopping"""
+    """Allow paragraphs for images that lack sentences, and the reverse"""
     skip_flagged: bool = True
-    """Leave out captions that the data [marks as rejected](data.md#what-is-no-caption)"""
+    """Leave out captions that the data marks as rejected"""
     prefix_keys: bool | None = None
-    """Prefix each image's name with its shard's. Null: only if shards [reuse
-    keys](data.md#existing-shards)."""
+    """Prefix each image's name with its shard's. Null: only if shards reuse names."""
     follow_links: bool = False
-    """Follow symbolic links to images [outside the dataset](data.md#finding-the-images)"""
+    """Follow symbolic links to images outside the dataset"""
     max_rejected: Probability | None = None
-    """Stop if more than this fraction of the data is [unusable](data.md#bad-input). Null: 1%, but a
-    small dataset may have up to five problems."""
+    """Stop if more than this fraction of the data is unusable. Null: 1%, or five problems in a
+    small dataset."""
     skip_damaged: bool = False
-    """Skip damaged shards instead of stopping. Also `--skip-damaged`."""
+    """Skip damaged shards instead of stopping"""
     drafts: str | None = None
-    """[Model-written captions](teaching.md) of more images, for training only: a table, or a
-    folder of `caption-shards`"""
+    """Model-written captions of more images, to train on: a table, or the output of
+    `caption-shards`"""
     drafts_keep: Annotated[float, Field(gt=0, le=1)] = 0.8
-    """The most confident share of the drafts, which is kept"""
+    """Fraction of the drafts to keep, the most confident first"""
     drafts_images: str | None = None
-    """Folder of the drafts' images, if not near their table, or of their shards if those moved"""
+    """Folder of the drafts' images or shards, if raycap cannot find them"""
 
 
 class TextConfig(Section):
     left_out_of_keys = WHEN_ABSENT["text"]
 
     parser: ParserName = "chunker"
-    """The [parser](parsing.md#parsers) that splits captions: `chunker`, `stanza`, `corenlp` or
-    `corenlp-sr`"""
+    """What splits captions into skeleton and attributes: the fast built-in `chunker`, `stanza`,
+    `corenlp` or `corenlp-sr`"""
     parser_model: str | None = None
     """Your own chunker file, or a stanza folder at the same path on every node"""
     distill: Annotated[int, Field(ge=100)] | None = None
-    """Run a slow parser on only this many captions, then [train a chunker](parsing.md#during-a-run)
-    for the rest"""
+    """Run a slow parser on only this many captions, and train a chunker on them for the rest"""
     language: Annotated[str, Field(pattern=r"^[a-z]{2,4}(-[a-z]+)?$")] = "auto"
-    """The captions' [language](parsing.md#other-languages): `en`, another code for stanza such as
-    `de`, or `auto`, which trains a flat model unless they look English"""
+    """The captions' language code, such as `de`. `auto` trains a flat model unless they look
+    English."""
     written: bool = True
-    """Write [capitals, punctuation and spacing](quality.md#text-as-it-was-written) as the training
-    captions do. False: normalised words."""
+    """Write capitals and punctuation as the training captions do. False: lower case, without
+    punctuation."""
     detokenize: bool = True
-    """Do not learn the spaces that a tokenizer left in captions, as in "a man 's dog .". French
-    keeps those before ! ? : and ;."""
+    """Remove the spaces that a tokenizer left in captions, as in "a man 's dog .", before learning
+    from them"""
     rare_words: bool = True
-    """Keep the words below the thresholds, as two tokens each. False: they cannot be written."""
+    """Let the model write words below the thresholds, as two tokens each"""
     skeleton_threshold: Count = 5
-    """Minimum count in training for a skeleton word (any word, in a flat model) to be a token of
-    its own"""
+    """How often a skeleton word must occur in training to get its own token"""
     attribute_threshold: Count = 3
-    """Minimum count for an attribute word"""
+    """The same for an attribute word"""
 
     @property
     def parser_arguments(self) -> tuple[str, str | None, str]:
@@ -139,8 +131,6 @@ class TextConfig(Section):
 
 class AuditConfig(Section):
     model: str = "google/siglip2-base-patch16-224"
-    """The [SigLIP model](audit.md#the-model) of `audit`, `audit.drop` and `score --siglip`: a hub
-    id or a folder"""
+    """The SigLIP model that judges how well a caption fits its image"""
     drop: Share = 0.0
-    """Share of the training captions to [leave out](audit.md#dropping-captions-in-a-run): those
-    that score worst"""
+    """Fraction of the training captions to leave out, the worst fitting first"""

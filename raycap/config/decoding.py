@@ -89,13 +89,13 @@ class DecodeConfig(Section):
     skeleton_beam: Beam = 5
     """Beam size for the skeleton"""
     skeleton_gamma: Gamma = 0.1
-    """Length bonus per skeleton word. Higher names more things."""
+    """Bonus for each skeleton word. Higher names more things."""
     skeleton_words: Annotated[int, Field(ge=1, le=MOST_WORDS)] = 16
     """Maximum skeleton words per sentence. A new run raises it if its captions are longer."""
     attribute_beam: Beam = 2
     """Beam size for the attributes"""
     attribute_gamma: Gamma = 0.9
-    """Length bonus per attribute word. Higher describes each thing in more detail."""
+    """Bonus for each attribute word. Higher describes each thing in more detail."""
     attribute_words: Annotated[int, Field(ge=0, le=MOST_ATTRIBUTES)] = 8
     """Maximum attributes per skeleton word"""
     stop_threshold: Probability = 0.5
@@ -103,16 +103,14 @@ class DecodeConfig(Section):
     sentences: Annotated[int, Field(ge=1, le=MOST_SENTENCES)] = 6
     """Maximum sentences of a paragraph, or of a `vlm` caption"""
     candidates: Beam = 1
-    """Add attributes to this many skeletons, then [rerank](quality.md#decoding) the whole
-    captions"""
+    """Add attributes to this many skeletons, and keep the best whole caption"""
     no_repeat: Annotated[int, Field(ge=0, le=10)] = 3
-    """Block repeated n-grams of this length within a sentence. 0: off."""
+    """Forbid repeating this many words in a row within a sentence. 0: off."""
     repeat_penalty: Annotated[float, Field(ge=0, le=100)] = 1.0
-    """Above 0, a word that the sentence already has earns no γ and costs this much. Articles and
-    the like are free."""
+    """Above 0, a repeated word earns no bonus and costs this much log-probability. Articles and the
+    like are exempt."""
     top_p: Probability = 0.0
-    """Above 0, use nucleus sampling instead of beam search. Only for captioning: a run refuses
-    it."""
+    """Above 0, use nucleus sampling instead of beam search"""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     """Temperature for `top_p` sampling. Higher is more varied."""
     prompt: Prompt | None = None
@@ -121,14 +119,13 @@ class DecodeConfig(Section):
     """`vlm` only: maximum tokens. By default 1.5 times a long training caption, and at least
     64."""
     plain: bool = False
-    """Give normalised words: lower case, without punctuation"""
+    """Write in lower case, without punctuation"""
     max_chars: Annotated[int, Field(ge=1, le=10_000)] | None = None
-    """Maximum characters of the caption as it is written. Like every
-    [constraint](constraints.md), it is only for captioning: a run refuses it."""
+    """Maximum characters of a caption"""
     ban: Annotated[Phrases, _phrases(MOST_BANNED)] = ()
-    """Words or phrases that no caption holds, in any case or as a plural"""
+    """Words or phrases that no caption may contain, in any case or as a plural"""
     require: Annotated[Phrases, _phrases(MOST_REQUIRED)] = ()
-    """Words or phrases that every caption holds"""
+    """Words or phrases that every caption must contain"""
     prefix: Annotated[str | None, AfterValidator(_prefix)] = None
     """The text that every caption starts with"""
 
@@ -176,7 +173,7 @@ class TuneConfig(Section):
     stop_threshold: Annotated[list[Probability], Field(min_length=1)] = [0.3, 0.5, 0.7]
     """Values to try"""
     words: Positive | None = None
-    """[Target mean caption length](quality.md#a-target-length), in words. Null: any."""
+    """The mean caption length to aim for, in words. Null: any."""
     words_within: Positive = 0.5
     """Tolerance around that length, in words"""
 
@@ -189,6 +186,6 @@ class EvaluateConfig(Section):
     """These may change when a run resumes, which then scores again."""
 
     java: bool = True
-    """Run the [scorers that need Java](scores.md), if it is installed"""
+    """Also compute METEOR and SPICE, if Java is installed"""
     time_limit: Positive | None = None
     """Timeout for each Java scorer, in seconds. Null: 600, plus 1 per caption and reference."""

@@ -54,22 +54,21 @@ class EncoderConfig(Section):
     """Resize to this, then crop to `size`: randomly with `features: live`, otherwise in the
     centre"""
     size: Pixels = Field(default_factory=_default_size)
-    """Input size in pixels. Images are resized to a square, ignoring aspect ratio. 224 for an
-    encoder other than the default, with `resize`, or with a `grid` over 14."""
+    """Side of the square that images are resized to, in pixels. 224 with another encoder, `resize`,
+    or a `grid` over 14."""
     pooled: bool = False
-    """Also use the encoder's [embedding of the whole image](quality.md#the-encoder)"""
+    """Add the encoder's embedding of the whole image to every location"""
     bf16: bool = False
     """Encode in bf16 on a CPU that has it, as a GPU always does"""
     int8: bool = Field(default_factory=_is_default_encoder)
-    """[Multiply in 8-bit integers](performance.md#the-encoder) on an x86 CPU. False for an
-    encoder other than the default."""
+    """Encode faster, in 8-bit integers, on an x86 CPU. False with another encoder."""
     stage: int | None = None
     """timm only: index of the feature map to use. Null: the last."""
     output: Literal["grid", "embedding", "classifier"] = "grid"
-    """`grid` uses the feature map, `embedding` only the embedding of the whole image, and
-    `classifier` the class scores (timm and torchvision only)"""
+    """What to use: the feature `grid`, the whole image's `embedding`, or the `classifier` scores
+    (timm and torchvision only)"""
     keep_lines: bool = False
-    """For sketches: [thicken thin lines](sketches.md#loading-sketches) before resizing"""
+    """For sketches: thicken thin lines before resizing"""
 
     @model_validator(mode="after")
     def _the_crop_fits(self) -> Self:
@@ -118,10 +117,10 @@ class ModelConfig(Section):
     other_defaults: ClassVar[dict[str, Any]] = {}
 
     family: str = DEFAULT_FAMILY
-    """The model family: `skeleton_key`, [`vlm`](vlm.md), or [your
-    own](extending.md#a-model-family)"""
+    """`skeleton_key` trains a decoder from scratch, and `vlm` fine-tunes a pretrained
+    vision-language model"""
     level: Literal["sentence", "paragraph"] = "sentence"
-    """`sentence`, or `paragraph` for a [paragraph model](sketches.md#paragraphs)"""
+    """Whether a caption is a `sentence` or a `paragraph`"""
 
     @property
     def capabilities(self) -> Capabilities:

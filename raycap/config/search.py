@@ -59,15 +59,15 @@ class Choices(Section):
 
 
 class SearchConfig(Section):
-    """With a `space`, [trials compete](quality.md#searching-training-settings) to be the model."""
+    """A hyperparameter search. With a `space`, the best trial becomes the run's model."""
 
     space: dict[str, Choices] = {}
     """Maps a setting's dotted name to a list of values, `{uniform: [low, high]}` or `{log: [low,
     high]}`"""
     trials: Annotated[int, Field(ge=1, le=1000)] = 8
-    """Number of distinct trials to sample"""
+    """Number of trials, each of which trains a model"""
     grace: Count = 2
-    """ASHA's grace period: epochs before a trial can be stopped"""
+    """Epochs before a weak trial can be stopped"""
     reduction: Annotated[int, Field(ge=2)] = 3
     """ASHA's reduction factor: with 3, the best third of the trials train three times as long"""
 

@@ -18,39 +18,40 @@ class Phase(Section):
     name: Annotated[str, Field(pattern=r"^[\w-]+$")] = "joint"
     """The phase's name in checkpoints and curves"""
     trains: Annotated[list[Part], Field(min_length=1)] = ["skeleton", "attributes"]
-    """Which of `skeleton`, `attributes`, [`scaffold` and `encoder`](#fine-tuning-the-encoder)
-    learn. The rest is frozen."""
+    """The parts that learn: `skeleton`, `attributes`, `encoder`, or `scaffold`, a temporary flat
+    decoder for fine-tuning the encoder"""
     objective: Literal["cross_entropy", "self_critical"] = "cross_entropy"
-    """`cross_entropy` (the mean per token), or [`self_critical`](quality.md#self-critical-training)
-    to optimise CIDEr directly"""
+    """`cross_entropy`, or `self_critical`, which samples captions and rewards those with a higher
+    CIDEr"""
     samples: Annotated[int, Field(ge=2, le=100)] = 5
     """Self-critical: captions sampled per image"""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 0.6
     """Self-critical: sampling temperature"""
     reference_weight: Annotated[float, Field(ge=0)] = 0.05
-    """Self-critical: also train on the reference captions, as samples with this advantage"""
+    """Self-critical: weight of the training captions beside the samples"""
     pairs_weight: Annotated[float, Field(ge=0)] = 0.0
-    """Self-critical: add this many times [Pairs](scores.md#pairs) to the reward"""
+    """Self-critical: weight of the Pairs score in the reward"""
     label_smoothing: Share = 0.0
     """Cross-entropy: label smoothing"""
     scheduled_sampling: Share = 0.0
-    """Cross-entropy: fraction of the skeleton's input words replaced by its own predictions. It
-    rises linearly from 0 to this value."""
+    """Cross-entropy: fraction of input words that are the model's own predictions, rising from 0 to
+    this"""
     features: Literal["cached", "live"] = "cached"
-    """`cached` reads stored features. `live` runs the encoder on each batch."""
+    """`cached` reads stored features. `live` runs the encoder on each batch, as training it
+    requires."""
     post_word: bool = False
-    """Give the attribute LSTM [post-word attention](skeleton-key.md#the-model). Needs `trains:
+    """Recompute attention after each skeleton word is chosen, for its attributes. Needs `trains:
     [attributes]`."""
     topic_weight: Positive = 1.0
-    """Paragraphs: weight of the loss on when to stop (λ_T)"""
+    """Paragraphs: weight of the loss on when to stop"""
     word_weight: Positive = 1.0
-    """Weight of the loss on words (λ_W)"""
+    """Weight of the loss on words"""
     optimizer: Literal["adam", "adagrad", "sgd"] = "adam"
     """`adam`, `adagrad` or `sgd`"""
     learning_rate: Positive = 2e-3
     """Initial learning rate of the decoder"""
     encoder_learning_rate: Positive = 1e-5
-    """Initial learning rate of the encoder. It follows the same schedule."""
+    """Initial learning rate of the encoder"""
     warmup: Epochs = 0.0
     """Epochs of linear warm-up, such as 0.5"""
     cosine: bool = False
@@ -62,14 +63,13 @@ class Phase(Section):
     halve_on_plateau: bool = False
     """Halve the learning rate once, the first time that validation loss fails to fall"""
     average: Epochs = 0.0
-    """Validate and save an exponential moving average (EMA) of the weights, over about this many
-    epochs. 0: off."""
+    """Validate and save a moving average of the weights over about this many epochs. 0: off."""
     clip: Positive = 1.0
     """Maximum gradient norm"""
     epochs: Count = 12
     """Maximum epochs"""
     patience: Count = 3
-    """Early stopping: epochs without a better validation score"""
+    """Stop after this many epochs without a better validation score"""
 
     @property
     def is_scaffold(self) -> bool:
@@ -108,19 +108,18 @@ class Phase(Section):
 
 class TrainConfig(Section):
     batch_size: Count | None = None
-    """Global batch size in images, each with all its captions. Null: 32, or down to 4 with under
-    1,024 training images. Unless you set it, it [grows with the
-    data](cluster.md#batch-and-workers)."""
+    """Images per step, over all workers. Null: usually 32, fewer for small datasets and more for
+    very large ones."""
     max_words: Count = 30
-    """Truncate longer skeletons and attribute lists, without an end token. A `vlm` counts a
-    caption's tokens. A new run raises it if its captions are longer."""
+    """Truncate longer skeletons in training, or for a `vlm`, captions of more tokens. A new run
+    raises it if needed."""
     validation_images: Count = 5000
     """Maximum images used for validation and tuning"""
     select_by: Metric = "CIDEr+Pairs"
-    """Validation metric that picks the checkpoint and decoding settings: `CIDEr`,
-    [`Pairs`](scores.md#pairs), their sum `CIDEr+Pairs`, `Bleu_1` to `Bleu_4`, or `ROUGE_L`"""
+    """The validation score that picks the checkpoint and decoding settings: `CIDEr`, `Pairs`,
+    `CIDEr+Pairs`, `Bleu_1` to `Bleu_4`, or `ROUGE_L`"""
     start_from: str | None = None
-    """A run or `model/` folder to [initialise from](#starting-from-another-model)"""
+    """A run or `model/` folder whose weights training starts from"""
     phases: Annotated[list[Phase], Field(min_length=1)] = [Phase()]
     """The training phases, in order. Each starts from the best checkpoint of the one before."""
 

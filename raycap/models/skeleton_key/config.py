@@ -65,17 +65,15 @@ class SkeletonKeyConfig(ModelConfig):
     left_out_of_keys = WHEN_ABSENT["skeleton_key"]
 
     decoder: Literal["skeleton", "flat"] = "skeleton"
-    """`skeleton`, or `flat` to write whole captions. Prefer `--recipe flat`, which also raises
-    `decode.skeleton_words`."""
+    """`skeleton`, or `flat` to write whole captions in one pass. Prefer `--recipe flat`."""
     sequence: Literal["lstm", "transformer"] = "lstm"
-    """The network that writes the skeleton or flat caption: `lstm` or
-    [`transformer`](quality.md#a-transformer)"""
+    """The network that writes the skeleton: `lstm` or `transformer`"""
     layers: Count = 2
     """Transformer layers"""
     heads: Count = 4
     """Transformer attention heads. Must divide `hidden`."""
     projection: Count | None = 384
-    """Width of a ReLU layer applied to the image features. Null: none, as in the paper."""
+    """Width of a ReLU layer applied to the image features. Null: none."""
     positions: bool = False
     """Add learned position embeddings to the image features"""
     embedding: Count = 256
@@ -83,11 +81,9 @@ class SkeletonKeyConfig(ModelConfig):
     tie_embeddings: bool = False
     """Tie each output layer's weights to its word embeddings"""
     hidden: Count = 512
-    """Hidden size of the skeleton LSTM, the topic LSTM and the transformer"""
+    """Hidden size of the network that writes the skeleton"""
     attention: Count | None = 256
-    """Width of the attention MLP. Null: no attention, so the skeleton LSTM sees only the mean
-    feature, the attribute LSTM gets no image input, and `projection` and `positions` are
-    ignored."""
+    """Width of the attention over the image's locations. Null: the decoder sees only their mean."""
     image_input: Literal["word", "state"] = "word"
     """Without attention: feed the image as the LSTM's first input (`word`) or as its initial
     `state`"""
@@ -96,19 +92,17 @@ class SkeletonKeyConfig(ModelConfig):
     attribute_hidden: Count = 256
     """Hidden size of the attribute LSTM"""
     attribute_context: bool = True
-    """Write attributes [in context](quality.md#attributes). False: each word's apart, as in the
-    paper."""
+    """Write attributes with the rest of the sentence in view. False: for each word separately."""
     trailing_attributes: bool = True
-    """Treat "in a red shirt" and "a cup of" as [attributes](quality.md#attributes)"""
+    """Treat phrases such as "in a red shirt" and "a cup of" as attributes"""
     attribute_state: Literal["previous", "current", "final"] = "current"
-    """The skeleton state that the attribute LSTM receives: `current` (which emits the word),
-    `previous`, or the sentence's `final` one"""
+    """The skeleton LSTM's state from which a word's attributes are written: `previous`, `current`
+    or `final`"""
     dropout: Share = 0.4
     """Dropout on features, LSTM inputs and LSTM outputs"""
     grows_with_data: bool = False
-    """Suit the decoder to the training captions. From 8 million words on, `hidden` is 1,024,
-    `embedding` and `attribute_hidden` 512, and `dropout` 0.1. The thresholds rise until each
-    vocabulary has at most 10,000 whole words."""
+    """From 8 million training words on, use a wider decoder with less dropout. Each vocabulary
+    keeps at most 10,000 whole words."""
 
     @model_validator(mode="after")
     def _check_architecture(self) -> Self:
@@ -236,7 +230,7 @@ class SkeletonKeyConfig(ModelConfig):
         if _usual(skeletons) > MOST_WORDS:
             raise RaycapError(
                 f"Many captions have {_usual(skeletons):,} words or more, and a model can write "
-                f"{MOST_WORDS:,}. Shorten them, or train on paragraphs (docs/sketches.md)."
+                f"{MOST_WORDS:,}. Shorten them, or train on paragraphs (docs/papers.md)."
             )
         needed = {
             "train.max_words": min(max(skeletons + phrases, default=0), MOST_WORDS),

@@ -57,27 +57,25 @@ class VLMConfig(ModelConfig):
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     """The base model: a Hugging Face id, as `owner/name[@revision]`, or a folder"""
     prompt: Prompt | None = None
-    """The instruction that comes with each image. Null: "What does this image show? Answer in
-    one sentence.", or for a model without a chat template [its own](vlm.md#which-models-work)."""
+    """The instruction that comes with each image. Null: a request for one sentence, or the model's
+    own prompt."""
     rank: Annotated[int, Field(ge=0, le=1024)] = 16
-    """LoRA's rank, on every linear layer of the language model"""
+    """Rank of the LoRA adapters, the small matrices that learn while the base model stays frozen"""
     alpha: Count | None = None
     """LoRA's α. Null: twice the rank."""
     dropout: Share = 0.0
     """LoRA's dropout"""
     dials: Literal["auto", "both", "length"] = "auto"
-    """`both`, or one for the `length`. `auto`: both for English, or with a `text.parser_model`."""
+    """`both` γ settings, or one for the `length`. `auto`: both if the captions can be parsed."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the frozen weights. `auto`: `bfloat16` from a billion weights on, and on
-    [a CPU that is faster in it](vlm.md#precision)."""
+    """`float32` or `bfloat16`, for the frozen weights. `auto`: the latter from a billion weights
+    on, or where the CPU is faster in it."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, which saves memory and costs time"""
     processor: dict[str, Any] = {}  # noqa: RUF012  pydantic copies it.
-    """Settings of the model's [image processor](vlm.md#images), such as `{do_image_splitting:
-    true}`"""
+    """Settings of the model's image processor, such as `{do_image_splitting: true}`"""
     fast: bool = True
-    """False: take the [plain path](vlm.md#the-fast-path-and-the-plain-one) even where the fast one
-    fits"""
+    """False: use transformers' own slower code, from pixels, instead of cached image tokens"""
 
     @property
     def capabilities(self) -> Capabilities:
