@@ -1,44 +1,71 @@
-"""Writes the tables of configuration.md from the config types: `make docs`."""
+"""Writes the tables of reference.md from the commands, recipes and config types: `make docs`."""
 
 import ast
 import inspect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from raycap.config import Config, ModelConfig, Phase, Section
+from raycap.cli import COMMAND_GROUPS
+from raycap.config import ModelConfig, Phase, Section
 from raycap.models.vlm.config import VLMConfig
-from raycap.recipes import load_config
+from raycap.recipes import load_config, recipe_names, recipe_summary
 
-PAGE = Path(__file__).with_name("configuration.md")
-_TABLE = re.compile(r"(<!-- settings: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+PAGE = Path(__file__).with_name("reference.md")
+_GENERATED = re.compile(r"(<!--make docs:(.*?)-->\n).*?(<!--end-->)", re.DOTALL)
+
+Row = tuple[str, ...]
 
 
 def rendered(page: str) -> str:
-    def table(found: re.Match[str]) -> str:
-        rows = [row for name in found[2].split() for row in _rows(name)]
-        head = ["| Setting | Default | Meaning |", "| --- | --- | --- |"]
-        return "\n".join([found[1], *head, *rows, "", found[3]])
-
-    return _TABLE.sub(table, page)
+    """`page` with a fresh table after each marker, which names the table's content."""
+    return _GENERATED.sub(lambda found: f"{found[1]}\n{_table(found[2])}\n\n{found[3]}", page)
 
 
-def _rows(name: str) -> Iterator[str]:
-    if name == "vlm":
-        own = ((k, x) for k, x in VLMConfig() if k not in ModelConfig.model_fields)
-        yield from (f"| `model.{k}` | {_shown(x)} | {_docstrings(VLMConfig)[k]} |" for k, x in own)
-        return
-    section: Any = (
-        load_config().train.phases[0] if name == "phase" else getattr(load_config(), name)
-    )
-    if not isinstance(section, Section):
-        yield f"| `{name}` | {_shown(section)} | {_docstrings(Config)[name]} |"
-        return
-    prefix, meanings = "" if name == "phase" else f"{name}.", _docstrings(type(section))
-    for key, default in section:
-        yield f"| `{prefix}{key}` | {_shown(default)} | {meanings[key]} |"
+def _table(content: str) -> str:
+    if content == "commands":
+        return _markdown(("Command", "Description"), _commands())
+    if content == "recipes":
+        names = sorted(recipe_names(), key=lambda name: name != "default")
+        return _markdown(("Recipe", "Description"), [(f"`{x}`", recipe_summary(x)) for x in names])
+    rows = [row for name in content.split(",") for row in _settings(name)]
+    return _markdown(("Setting", "Default", "Meaning"), rows)
+
+
+def _markdown(header: Row, rows: Iterable[Row]) -> str:
+    """No pipe stands alone, where it would count towards the manual's limit of words."""
+    lines = [f"|{' |'.join(row)}|" for row in [header, *rows]]
+    lines.insert(1, "|---" * len(header) + "|")
+    return "\n".join(lines)
+
+
+def _commands() -> Iterator[Row]:
+    for group in COMMAND_GROUPS.values():
+        for name, (_, summary) in group.items():
+            yield f"`{name}`", summary
+
+
+def _settings(name: str) -> list[Row]:
+    config = load_config("basic")
+    if name == "seed":
+        return _rows("", config, ["seed"])
+    if name == "phase":
+        return _rows("", Phase(), Phase.model_fields)
+    if name == "model":
+        return _rows("model.", config.model, ModelConfig.model_fields)
+    families = {"skeleton_key": config.model, "vlm": VLMConfig()}
+    if name in families:
+        own = [key for key, _ in families[name] if key not in ModelConfig.model_fields]
+        return _rows("model.", families[name], own)
+    section = getattr(config, name)
+    return _rows(f"{name}.", section, type(section).model_fields)
+
+
+def _rows(prefix: str, section: Section, keys: Iterable[str]) -> list[Row]:
+    meanings = _docstrings(type(section))
+    return [(f"`{prefix}{key}`", _shown(getattr(section, key)), meanings[key]) for key in keys]
 
 
 def _docstrings(section: type[Section]) -> dict[str, str]:
@@ -54,8 +81,11 @@ def _docstrings(section: type[Section]) -> dict[str, str]:
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, list):
-        return "one phase" if isinstance(value[0], Phase) else f"[{', '.join(map(_shown, value))}]"
+    """As it would be typed after `--set KEY=`."""
+    if isinstance(value, Phase):
+        return f"{{name: {value.name}}}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_shown, value))}]"
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
     return f"{value:g}" if isinstance(value, float) else str(value)

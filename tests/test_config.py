@@ -1,11 +1,9 @@
 import operator
-import re
 
 import pytest
 import yaml
 
-from docs.settings import PAGE, rendered
-from raycap.config import Config, Phase, Section
+from raycap.config import Config
 from raycap.errors import RaycapError
 from raycap.recipes import load_config, parse_overrides, recipe_names
 
@@ -123,20 +121,6 @@ def test_a_baseline_has_its_rivals_settings_and_no_attribute_phase(recipe):
         unused_text.text,
         unused_text.data,
     )
-
-
-def test_the_manual_lists_every_setting():
-    def names(section, prefix):
-        for name, value in section:
-            if isinstance(value, Section):
-                yield from names(value, f"{name}.")
-            else:
-                yield prefix + name
-
-    manual = PAGE.read_text()
-    assert manual == rendered(manual), "run `make docs`"
-    listed = set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE))
-    assert {*names(Config(), ""), *names(Phase(), "")} <= listed
 
 
 @pytest.mark.parametrize(

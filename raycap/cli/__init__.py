@@ -19,7 +19,7 @@ from raycap.errors import RaycapError
 from raycap.progress import sanitize
 
 # Each command's module, and the first line of its docstring, which `raycap --help` shows.
-_GROUPS = {
+COMMAND_GROUPS = {
     "Check and convert data": {
         "inspect": ("inspect", "Check a dataset before training."),
         "audit": ("audit", "List a dataset's captions, the most suspect first."),
@@ -53,7 +53,9 @@ _GROUPS = {
         "distill": ("tools", "Train a fast parser (a chunker) to imitate a slow one."),
     },
 }
-_MODULES = {name: module for group in _GROUPS.values() for name, (module, _) in group.items()}
+_MODULES = {
+    name: module for group in COMMAND_GROUPS.values() for name, (module, _) in group.items()
+}
 
 
 class _LazyCommands(Mapping[str, Any]):
@@ -77,7 +79,7 @@ class _LazyGroup(TyperGroup):
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, _MODULES))
-        for title, group in _GROUPS.items():
+        for title, group in COMMAND_GROUPS.items():
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(width), text) for name, (_, text) in group.items()])
 

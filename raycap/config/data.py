@@ -65,7 +65,8 @@ class DataConfig(Section):
     """Whether the lines of an image's text file are separate `captions`, or `paragraphs` of one
     text. Null: detect it."""
     mix_levels: bool = False
-    """Allow paragraphs for images that lack sentences, and the reverse"""
+    """If only some images have the kind of text that `model.level` names, use the other kind for
+    the rest"""
     skip_flagged: bool = True
     """Leave out captions that the data marks as rejected"""
     prefix_keys: bool | None = None

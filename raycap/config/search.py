@@ -69,7 +69,8 @@ class SearchConfig(Section):
     grace: Count = 2
     """Epochs before a weak trial can be stopped"""
     reduction: Annotated[int, Field(ge=2)] = 3
-    """ASHA's reduction factor: with 3, the best third of the trials train three times as long"""
+    """How hard the ASHA scheduler prunes: with 3, the best third of the trials train three times as
+    long"""
 
     @field_validator("space", mode="before")
     @classmethod

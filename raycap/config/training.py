@@ -37,8 +37,8 @@ class Phase(Section):
     """Cross-entropy: fraction of input words that are the model's own predictions, rising from 0 to
     this"""
     features: Literal["cached", "live"] = "cached"
-    """`cached` reads stored features. `live` runs the encoder on each batch, as training it
-    requires."""
+    """`cached` reads stored features. `live` runs the encoder on each batch, which fine-tuning the
+    encoder needs."""
     post_word: bool = False
     """Recompute attention after each skeleton word is chosen, for its attributes. Needs `trains:
     [attributes]`."""

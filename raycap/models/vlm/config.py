@@ -66,7 +66,8 @@ class VLMConfig(ModelConfig):
     dropout: Share = 0.0
     """LoRA's dropout"""
     dials: Literal["auto", "both", "length"] = "auto"
-    """`both` γ settings, or one for the `length`. `auto`: both if the captions can be parsed."""
+    """`both`, or only one for the `length`. `auto`: both for English, or with a parser for the
+    language."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`float32` or `bfloat16`, for the frozen weights. `auto`: the latter from a billion weights
     on, or where the CPU is faster in it."""
