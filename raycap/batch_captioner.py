@@ -12,6 +12,7 @@ import ray
 
 from raycap.captioner import BATCH_SIZE, CaptionJob, ModelLike, load_engine
 from raycap.config.decoding import DecodeConfig, Setting
+from raycap.data.authors import Stamp
 from raycap.data.dataset_rows import image_of
 from raycap.data.samples import BadSample, Problem, Sample
 from raycap.data.shards import DamagedShard, Shard, check_size, read_shard
@@ -34,7 +35,11 @@ _CAPTION_COLUMNS = {
     "keywords": pa.list_(pa.string()),
     "error": pa.string(),
 }
-_FILE_SCHEMA = pa.schema(dict.fromkeys(("shard", "key", "image"), pa.string()) | _CAPTION_COLUMNS)
+_FILE_SCHEMA = pa.schema(
+    dict.fromkeys(("shard", "key", "image"), pa.string())
+    | _CAPTION_COLUMNS
+    | {"stamp": pa.string()}
+)
 
 
 def _row(job: CaptionJob) -> Row:
@@ -135,7 +140,7 @@ class ShardCaptioner:
             found = _read(file) if file.is_file() else list(self._rows(shard))
         except DamagedShard as error:
             return Problem(shard.location.uri, error.cause)
-        # A stored file may lack confidence and keywords. It gets them as nulls, since readers of
+        # A stored file may lack some columns. It gets them as nulls, since readers of
         # a Parquet folder take its columns from one file.
         rows = [blank | row for row in found]
         if rows != found or not file.is_file():
@@ -151,12 +156,21 @@ class ShardCaptioner:
             with self._device_in_use:
                 self._engine.run(jobs)
             # A cause that the shard's reader gave comes before the decoder's.
-            yield from (_row(job) | row for (row, _), job in zip(batch, jobs, strict=True))
+            yield from (
+                _stamped(_row(job)) | row for (row, _), job in zip(batch, jobs, strict=True)
+            )
 
     def _job(self, pixels: np.ndarray | BadSample) -> CaptionJob:
         if isinstance(pixels, BadSample):
             return CaptionJob(self._settings, error=pixels)
         return CaptionJob(self._settings, pixels={self._encoder: pixels})
+
+
+def _stamped(row: Row) -> Row:
+    """The file's name and its folder's record already stand for the images and the model."""
+    return (
+        row | {"stamp": str(Stamp.of(row["caption"], row["keywords"]))} if "caption" in row else row
+    )
 
 
 def _begun_row(item: Sample | Problem, shard: Shard) -> tuple[Row, bytes]:

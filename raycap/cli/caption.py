@@ -13,6 +13,7 @@ from typer import Argument, Option
 from raycap.cli.options import CopyTo, Json, Model, Overwrite, Sidecar
 from raycap.cli.output import plain, print_json
 from raycap.config.decoding import DecodeConfig, Setting
+from raycap.data.authors import Stamp
 from raycap.data.batching import take_batch
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing, list_files, read_at_most
@@ -20,15 +21,16 @@ from raycap.data.samples import BadSample, Problem, Sample
 from raycap.data.shards import DamagedShard, Shard, find_shards, read_shard
 from raycap.data.shards.shard_set import as_problem
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
-from raycap.delivery import Delivery, DeliveryOptions, Output, SourceImage, Sources
+from raycap.delivery import Delivery, DeliveryOptions, Outcome, Output, SourceImage, Sources
 from raycap.delivery.output import common_folder, real_name
-from raycap.errors import ConstraintsNotMet, RaycapError
-from raycap.progress import Progress, say, warn_of_ignored
-from raycap.storage import Location
+from raycap.errors import NoCaption, RaycapError
+from raycap.progress import Progress, warn_of_ignored
+from raycap.storage import Location, fingerprint
 from raycap.storage.remote import TransientError
 
 if TYPE_CHECKING:
     from raycap.captioner import CaptionEngine, CaptionJob
+    from raycap.models.folder import ModelFolder
 
 
 _Source = Shard | SourceImage
@@ -119,14 +121,16 @@ def caption(
         if seed is not None:
             torch.manual_seed(seed)
 
-        failed = False
-        for result in _caption_sources(engine, settings, n_best or 1, sources, delivery):
+        maker = _maker([model, *(others or [])], settings, seed)
+        for result in _caption_sources(engine, settings, n_best or 1, sources, delivery, maker):
             if isinstance(result, Problem):
-                problems = [result]
+                delivery.report.fail(result.where, result.cause)
             else:
                 image, job = result
                 name, content = image.source.name, image.source.read_bytes()
                 line = {"image": name} | job.best()
+                stamp = Stamp.of(line["caption"], line["keywords"], image.source.picture, maker)
+                line["stamp"] = str(stamp)
                 if n_best:
                     line["n_best"] = [asdict(one) for one in job.captions]
                 if attention:
@@ -134,12 +138,23 @@ def caption(
                     encoder = engine.encoders[0].config
                     sheet = save_sheet(Location.of(attention), name, content, shown, encoder)
                     line["attention"] = str(sheet)
-                problems = delivery.write(image.outputs, image.source, line)
+                delivery.write(image.outputs, image.source, line)
                 _print_line(line, as_json)
-            for problem in problems:
-                say(f"Error: {problem.where}: {problem.cause}.")
-                failed = True
-    raise typer.Exit(int(failed))
+    raise typer.Exit(int(bool(delivery.names(Outcome.FAILED))))
+
+
+def _maker(models: list[str], settings: DecodeConfig, seed: int | None) -> str:
+    """A digest of all that decides a caption, besides its image."""
+    from raycap.runs.loading import find_model
+
+    weights = [weights_identity(find_model(model)) for model in models]
+    return fingerprint(weights, settings.for_key(), seed if settings.top_p else None)[:8]
+
+
+def weights_identity(folder: "ModelFolder") -> tuple[str, str]:
+    from raycap.models.vision.encoder import DESCRIPTION
+
+    return folder.checksum(), (folder.encoder / DESCRIPTION).read_json()["identity"]
 
 
 def _warn_of_unread(overrides: dict[str, Setting], engine: "CaptionEngine") -> None:
@@ -165,6 +180,7 @@ def _caption_sources(
     count: int,
     sources: list[_Source],
     delivery: Delivery,
+    maker: str,
 ) -> "Iterator[tuple[_Image, CaptionJob] | Problem]":
     """Each image that lacks a caption, with its job. The outputs are saved after each batch."""
     from raycap.captioner import BATCH_SIZE
@@ -172,15 +188,16 @@ def _caption_sources(
     # Files are asked about at once, so that the time left counts only the work that remains.
     planned: list[tuple[_Source, list[Output]]] = []
     for source in sources:
-        outputs, problems = ([], []) if isinstance(source, Shard) else delivery.wanting(source)
-        yield from problems
+        outputs = [] if isinstance(source, Shard) else delivery.wanting(source, maker)
         if isinstance(source, Shard) or outputs or not delivery.outputs:
             planned.append((source, outputs))
     counts = [source.samples if isinstance(source, Shard) else 1 for source, _ in planned]
     total = None if None in counts else sum(filter(None, counts))
 
     names = _ShardNames([source for source in sources if isinstance(source, Shard)])
-    stream = (x for source, outputs in planned for x in _read(source, outputs, delivery, names))
+    stream = (
+        x for source, outputs in planned for x in _read(source, outputs, delivery, names, maker)
+    )
     first_sizes = _FIRST_BATCHES if engine.model.config.capabilities.pretrained else ()
     sizes = itertools.chain(first_sizes, itertools.repeat(BATCH_SIZE))
     with Progress("caption", total, "images", bar=False) as progress:
@@ -189,7 +206,7 @@ def _caption_sources(
             images = [item for item in batch if isinstance(item, _Image)]
             jobs = engine.caption_all([x.source.read_bytes() for x in images], settings, count)
             for image, job in zip(images, jobs, strict=True):
-                if isinstance(job.error, BadSample | ConstraintsNotMet):
+                if isinstance(job.error, BadSample | NoCaption):
                     yield Problem(image.where, str(job.error).rstrip("."))
                 else:
                     yield image, job
@@ -216,7 +233,7 @@ def _find_sources(arguments: list[str], delivery: Delivery) -> list[_Source]:
         sources = _without_repeats(sources)
     files = [source for source in sources if isinstance(source, SourceImage)]
     shards = [source.location for source in sources if isinstance(source, Shard)]
-    delivery.check(Sources(files, folders, shards))
+    delivery.check(Sources(files, folders, shards, delivery.out))
     return sources
 
 
@@ -260,17 +277,19 @@ def _location_of(source: _Source) -> Location:
 
 
 def _read(
-    source: _Source, outputs: list[Output], delivery: Delivery, names: _ShardNames
+    source: _Source, outputs: list[Output], delivery: Delivery, names: _ShardNames, maker: str
 ) -> Iterator[_Image | Problem]:
     """An unreadable file or shard is reported, and costs the others nothing."""
     place = _location_of(source)
     try:
         if isinstance(source, Shard):
-            yield from _read_shard(source, delivery, names)
-        elif (content := read_at_most(place, MAX_MEMBER_BYTES)) is None:
+            yield from _read_shard(source, delivery, names, maker)
+            return
+        version = source.current_version()
+        if (content := read_at_most(place, MAX_MEMBER_BYTES)) is None:
             yield Problem(source.name, f"the file is over {MAX_MEMBER_BYTES >> 20} MiB")
         else:
-            yield _Image(replace(source, content=content), source.name, outputs)
+            yield _Image(replace(source, content=content, version=version), source.name, outputs)
     except DamagedShard as error:
         yield as_problem(error)
     except RaycapError as error:
@@ -280,13 +299,14 @@ def _read(
         yield Problem(where, str(error).removeprefix(f"{place}: ").rstrip("."))
 
 
-def _read_shard(shard: Shard, delivery: Delivery, names: _ShardNames) -> Iterator[_Image | Problem]:
+def _read_shard(
+    shard: Shard, delivery: Delivery, names: _ShardNames, maker: str
+) -> Iterator[_Image | Problem]:
     for item in read_shard(shard, need_captions=False):
         if isinstance(item, Problem):
             yield item
             continue
         source = names.source(shard, item)
-        outputs, problems = delivery.wanting(source)
-        yield from problems
+        outputs = delivery.wanting(source, maker)
         if outputs or not delivery.outputs:
             yield _Image(source, f"{shard.location}: {item.key}", outputs)

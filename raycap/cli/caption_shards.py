@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from raycap.cli.caption import weights_identity
 from raycap.cli.options import Address, Model, Out
 from raycap.config import ResourceConfig
 from raycap.config.decoding import Setting
 from raycap.data.samples import Problem
 from raycap.data.shards import Shard, find_shards
+from raycap.data.shards.drafts import is_unedited, read_rows
 from raycap.errors import RaycapError
 from raycap.migrations import read_stored, write_stored
 from raycap.progress import Progress, say
@@ -39,7 +41,7 @@ def caption_shards(
     `raycap caption`, and default to the values tuned for the model.
     """
     from raycap.batch_captioner import ShardCaptioner
-    from raycap.models.vision.encoder import DESCRIPTION, worker_memory
+    from raycap.models.vision.encoder import worker_memory
     from raycap.runs.loading import find_model, is_downloaded
 
     place = Location.of(out)
@@ -50,8 +52,8 @@ def caption_shards(
     settings = folder.decoding().updated(**overrides)
     if settings.prompt is not None or settings.constraints:  # Or every image would fail on them.
         folder.load_model().check_settings(settings)
-    weights = folder.checksum(), (folder.encoder / DESCRIPTION).read_json()["identity"]
-    record = _claim(place, fingerprint(weights, settings.for_key(), kind), settings.for_key())
+    key = fingerprint(weights_identity(folder), settings.for_key(), kind)
+    record = _claim(place, key, settings.for_key())
 
     files = thread_map(partial(_file_for, place, kind), found.shards)
     listed = fingerprint([file.name for file in files])
@@ -110,9 +112,18 @@ def _remove_outdated(place: Location, files: list[Location]) -> None:
         if current is None:
             others += 1
         elif current != file:
+            _keep_corrections(file)
             file.remove()
     if others:
         say(f"Warning: {place} also holds {others:,} files of other shards, which stay.")
+
+
+def _keep_corrections(file: Location) -> None:
+    rows = [row for row in read_rows(file) if row["caption"] and not is_unedited(row)]
+    if rows:
+        kept = file.parent / f"_replaced-{file.name.rpartition('.')[0]}.log"
+        kept.write_bytes("".join(f"{row['key']}\t{row['caption']}\n" for row in rows).encode())
+        say(f"Replaced {len(rows):,} captions by a person. They are kept in {kept}.")
 
 
 def _caption(

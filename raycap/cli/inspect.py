@@ -18,7 +18,9 @@ from raycap.data.readers import open_source
 from raycap.data.readers.streaming import check_images, split_records
 from raycap.data.readers.table import CaptionTable
 from raycap.data.rejects import ReadStats
+from raycap.data.review import HOW_TO_APPROVE
 from raycap.data.samples import (
+    DRAFT,
     SPLITS,
     BadSample,
     Entry,
@@ -61,9 +63,11 @@ class Inspection:
         for entry in self.entries:
             for words in map(normalise, entry.captions or entry.paragraphs):
                 lengths[len(words)] += 1
-                counts = trained if entry.split == "train" else held_out
+                counts = trained if entry.split in ("train", DRAFT) else held_out
                 counts.update(words)
+        drafts = f"{splits[DRAFT]:,} images are drafts, which are never validated or tested on."
         warnings = [
+            f"{drafts} {HOW_TO_APPROVE}" if splits[DRAFT] else None,
             english_warning(trained + held_out),
             None if text.rare_words else unknown_warning(trained, threshold),
         ]
@@ -73,7 +77,7 @@ class Inspection:
             "captions": sum(len(entry.captions) for entry in self.entries),
             "paragraphs": sum(len(entry.paragraphs) for entry in self.entries),
             "tagged_images": sum(bool(entry.tags) for entry in self.entries),
-            "splits": {split: splits[split] for split in SPLITS},
+            "splits": {x: splits[x] for x in (*SPLITS, DRAFT) if x != DRAFT or splits[x]},
             "account": asdict(self.read_stats),
             "caption_words": findings.length_stats(lengths),
             "vocabulary": coverage(trained, threshold),

@@ -1,24 +1,25 @@
 """Read and write the captions in photo metadata: XMP, IPTC and EXIF.
 
-Exiv2 opens image files, and leaves the pixels' bytes alone. XMP packets are edited as XML instead,
-because Exiv2's round trip drops the properties that its model lacks.
+Exiv2 opens image files, and leaves the pixels' bytes alone.
 """
 
 import contextlib
+import hashlib
 import io
 import re
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from lxml import etree
 from PIL import Image
 
+from raycap.data.authors import Stamp
 from raycap.data.cleaning import is_device_text
 from raycap.data.listing import read_at_most
 from raycap.data.sample_files import MAX_TEXT_BYTES
 from raycap.data.samples import BadSample
 from raycap.data.shards.tars import MAX_MEMBER_BYTES
+from raycap.data.xmp import XmpEdit, XmpFields, alt_text, edit_xmp, read_xmp
 from raycap.plaintext import NotText, decode_text
 from raycap.storage import Location
 from raycap.text.boilerplate import boilerplate_reasons, canonical
@@ -48,33 +49,20 @@ _MAX_PRESET_WORDS = 4
 # ImageJ, OME and tifffile describe a TIFF's layout in its ImageDescription.
 _PROGRAM_DATA = re.compile(r'\s*(ImageJ=|<\?xml|<OME|\{\s*")')
 
-MAX_ALT_TEXT = 250  # Characters, by the IPTC Photo Metadata Standard.
-_NAMESPACES = {
-    "rdf": "http://www.w3.org/1999/02/22-rdf-syntax-ns#",
-    "dc": "http://purl.org/dc/elements/1.1/",
-    "Iptc4xmpCore": "http://iptc.org/std/Iptc4xmpCore/1.0/xmlns/",
-}
-_RDF, _LANG = f"{{{_NAMESPACES['rdf']}}}", "{http://www.w3.org/XML/1998/namespace}lang"
-_DESCRIPTION, _ALT_TEXT = "dc:description", "Iptc4xmpCore:AltTextAccessibility"
-_KEYWORDS = "dc:subject"
-_EMPTY_XMP = f"""<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>
-<x:xmpmeta xmlns:x="adobe:ns:meta/">
- <rdf:RDF xmlns:rdf="{_NAMESPACES["rdf"]}"/>
-</x:xmpmeta>
-<?xpacket end="w"?>""".encode()
-_NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+# Photoshop's resources: the IPTC data, and its MD5 when that last agreed with the XMP.
+_IPTC_RESOURCE = re.compile(rb"8BIM\x04\x04\0\0(....)", re.DOTALL)
+_IPTC_DIGEST = re.compile(rb"8BIM\x04\x25\0\0\0\0\0\x10")
 
 
 class PhotoCaption(NamedTuple):
-    text: str  # Empty if there is none.
+    texts: list[str]  # The different ones in its fields, the preferred first.
     keywords: list[str]
     may_be_preset: bool = False  # It is short, and only in EXIF, where cameras write.
+    stamp: Stamp | None = None  # Of the caption that a model wrote into it.
 
-
-class XmpFields(NamedTuple):
-    descriptions: list[str]  # In each language, the default first.
-    alt_texts: list[str]
-    keywords: list[str]
+    @property
+    def text(self) -> str:
+        return self.texts[0] if self.texts else ""
 
 
 class _Unsupported(BadSample):
@@ -90,43 +78,80 @@ def read_embedded_caption(source: Location | bytes, encoding: str | None = None)
             keywords = _iptc_keywords(image, encoding)
             camera = _texts(exif, "Exif.Image.Make") + _texts(exif, "Exif.Image.Model")
     except _Unsupported:
-        return PhotoCaption("", [])
+        return PhotoCaption([], [])
     fields = read_xmp(packet)
     in_exif = [text for text in map(_trimmed, in_exif) if not _PRESET.fullmatch(text)]
-    texts = [*fields.descriptions, *in_iptc, *in_exif, *fields.alt_texts]
-    text = first_caption(texts, [*camera, " ".join(camera)])
-    is_only_in_exif = text in in_exif and not (fields.descriptions or in_iptc)
-    may_be_preset = is_only_in_exif and len(text.split()) <= _MAX_PRESET_WORDS
-    return PhotoCaption(_decoded(text, encoding), fields.keywords or keywords, may_be_preset)
+    texts = _captions(fields, [*in_iptc, *in_exif], [*camera, " ".join(camera)])
+    is_only_in_exif = bool(texts) and texts[0] in in_exif and not (fields.descriptions or in_iptc)
+    may_be_preset = is_only_in_exif and len(texts[0].split()) <= _MAX_PRESET_WORDS
+    decoded = list(dict.fromkeys(_decoded(text, encoding) for text in texts))
+    return PhotoCaption(decoded, fields.keywords or keywords, may_be_preset, _stamp(fields))
 
 
-def image_with_caption(content: bytes, caption: str, keywords: list[str]) -> bytes:
+def read_sidecar_caption(file: Location) -> PhotoCaption:
+    with open_xmp_sidecar(file) as packet:
+        fields = read_xmp(packet)
+    return PhotoCaption(_captions(fields), fields.keywords, stamp=_stamp(fields))
+
+
+def read_embedded_xmp(content: bytes) -> XmpFields:
+    with _opened(content, "read") as image:
+        return read_xmp(_packet(image))
+
+
+def _stamp(fields: XmpFields) -> Stamp | None:
+    return Stamp.parse("".join(fields.stamps))
+
+
+def _captions(
+    fields: XmpFields, older: Iterable[str] = (), camera: Iterable[str] = ()
+) -> list[str]:
+    """Without translations, and without an alt text that only abridges the description."""
+    description, alt = (_first_caption(texts, camera) for texts in fields[:2])
+    others = (_first_caption([text], camera) for text in older)
+    texts = [description, *others, "" if alt == alt_text(description) else alt]
+    return list(dict.fromkeys(filter(None, texts)))
+
+
+def edit_image(content: bytes, edit: XmpEdit) -> bytes:
     with _opened(content, "written") as image:
-        packet = _packet(image)
-        if not read_xmp(packet).keywords:  # Programs take XMP's keywords in place of IPTC's.
-            keywords = [*_iptc_keywords(image), *keywords]
-        image.setXmpPacket(xmp_with_caption(packet, caption, keywords).decode())
+        image.setXmpPacket(edit_xmp(_packet(image), edit, _iptc_keywords(image)).decode())
         image.writeXmpFromPacket(True)
-        _replace_older_captions(image, caption)
+        _replace_older_captions(image, edit)
         image.writeMetadata()
         written, is_tiff = bytes(image.data()), image.mimeType() == "image/tiff"
     # Exiv2 keeps only a TIFF's first four pages, and says nothing.
     if is_tiff and _pages(written) != _pages(content):
         raise BadSample(f"a copy would lose some of its {_pages(content)} pages. Use --sidecar xmp")
-    return written
+    return _with_iptc_digest(written)
 
 
-def _replace_older_captions(image: Any, caption: str) -> None:
+def _with_iptc_digest(content: bytes) -> bytes:
+    """Exiv2 leaves the digest stale, which tells programs to ignore the XMP."""
+    resource, digest = _IPTC_RESOURCE.search(content), _IPTC_DIGEST.search(content)
+    if not (resource and digest):
+        return content
+    iptc = content[resource.end() : resource.end() + int.from_bytes(resource[1])]
+    md5 = hashlib.md5(iptc, usedforsecurity=False).digest()
+    return content[: digest.end()] + md5 + content[digest.end() + len(md5) :]
+
+
+def _replace_older_captions(image: Any, edit: XmpEdit) -> None:
     """Many programs show these fields in preference to XMP."""
-    iptc, exif = image.iptcData(), image.exifData()
-    if _IPTC_CAPTION in iptc:
+    iptc, exif, caption = image.iptcData(), image.exifData(), edit.caption
+
+    def is_kept(texts: list[str]) -> bool:
+        return any(_decoded(_trimmed(text), None) in edit.kept for text in texts)
+
+    if _IPTC_CAPTION in iptc and not is_kept(_texts(iptc, _IPTC_CAPTION)):
         is_utf8 = caption.isascii() or _IPTC_UTF8 in _texts(iptc, "Iptc.Envelope.CharacterSet")
-        if is_utf8 and len(caption.encode()) <= _MAX_IPTC_BYTES:
+        if caption and is_utf8 and len(caption.encode()) <= _MAX_IPTC_BYTES:
             iptc[_IPTC_CAPTION] = caption
         else:
             del iptc[_IPTC_CAPTION]
     # Emptied in place: a longer text would move the maker's notes, whose offsets may then break.
-    if any(text.strip() and not _is_program_data(text) for text in _texts(exif, _EXIF_CAPTION)):
+    in_exif = _texts(exif, _EXIF_CAPTION)
+    if any(x.strip() and not _is_program_data(x) for x in in_exif) and not is_kept(in_exif):
         exif[_EXIF_CAPTION] = ""
 
 
@@ -197,8 +222,8 @@ def _is_program_data(text: str) -> bool:
     return bool(_PROGRAM_DATA.match(text))
 
 
-def first_caption(texts: Iterable[str], camera: Iterable[str] = ()) -> str:
-    """The first text that a person wrote. Some cameras write their maker and model, `camera`."""
+def _first_caption(texts: Iterable[str], camera: Iterable[str]) -> str:
+    """The first text that is a caption. Some cameras write their maker and model, `camera`."""
     names = {"", *map(canonical, camera)}
     for text in map(_trimmed, texts):
         plain = canonical(text).removesuffix(" image")
@@ -227,93 +252,3 @@ def open_xmp_sidecar(file: Location) -> Iterator[bytes]:
         yield packet
     except BadSample as error:
         raise BadSample(f"{file.name}: {error}") from error
-
-
-def read_xmp(packet: bytes) -> XmpFields:
-    rdf = _parse_xmp(packet)
-    return XmpFields(*(_xmp_values(rdf, name) for name in (_DESCRIPTION, _ALT_TEXT, _KEYWORDS)))
-
-
-def xmp_with_caption(packet: bytes, caption: str, keywords: list[str]) -> bytes:
-    """Translations stay, and `keywords` join those that are there. `packet` may be empty."""
-    rdf = _parse_xmp(packet)
-    caption = _NOT_XML.sub(" ", caption)
-    _set_default(_xmp_array(rdf, _DESCRIPTION, "Alt"), caption)
-    _set_default(_xmp_array(rdf, _ALT_TEXT, "Alt"), alt_text(caption))
-    known = {word.casefold() for word in _xmp_values(rdf, _KEYWORDS)}
-    for word in (_NOT_XML.sub(" ", word) for word in keywords):
-        if word.casefold() not in known:
-            known.add(word.casefold())
-            etree.SubElement(_xmp_array(rdf, _KEYWORDS, "Bag"), f"{_RDF}li").text = word
-    return bytes(etree.tostring(rdf.getroottree(), encoding="utf-8"))
-
-
-def alt_text(caption: str) -> str:
-    """As many whole sentences as fit, or else as many words."""
-    if len(caption) <= MAX_ALT_TEXT:
-        return caption
-    room = MAX_ALT_TEXT - 1
-    # At least 40 characters, so that "Mr." is no sentence.
-    if sentences := re.match(rf".{{40,{room}}}([.!?](?=\s)|。)", caption, re.DOTALL):
-        return sentences[0]
-    words = re.match(rf".{{40,{room}}}(?=\s)", caption, re.DOTALL)
-    return f"{words[0] if words else caption[:room]}…"
-
-
-def _parse_xmp(packet: bytes) -> etree._Element:
-    """The packet's rdf:RDF element."""
-    # Writers pad a packet with zeros. In UTF-16 they are part of the text.
-    packet = packet if b"\0" in packet[:4] else packet.rstrip(b"\0").strip()
-    parser = etree.XMLParser(resolve_entities=False, no_network=True)
-    try:
-        root = etree.fromstring(packet or _EMPTY_XMP, parser)
-    except etree.XMLSyntaxError as error:
-        raise BadSample(f"its XMP is not valid XML: {error.msg}") from error
-    if (rdf := next(root.iter(f"{_RDF}RDF"), None)) is None:
-        raise BadSample("its XMP has no rdf:RDF element")
-    return rdf
-
-
-def _xmp_values(rdf: etree._Element, name: str) -> list[str]:
-    # The standard asks for an array, and some programs write plain text or an attribute.
-    items = rdf.xpath(f"*/{name}/*/rdf:li | */{name}[not(*)]", namespaces=_NAMESPACES)
-    items.sort(key=lambda item: item.get(_LANG) != "x-default")
-    texts = ["".join(item.itertext()) for item in items]
-    texts += rdf.xpath(f"*/@{name}", namespaces=_NAMESPACES)
-    return [text.strip() for text in texts if text.strip()]
-
-
-def _xmp_array(rdf: etree._Element, name: str, kind: str) -> etree._Element:
-    """The property's array. If it has none, one is made of its plain values."""
-    arrays = " | ".join(f"*/{name}/rdf:{one}" for one in ("Alt", "Bag", "Seq"))
-    if found := rdf.xpath(arrays, namespaces=_NAMESPACES):
-        return found[0]
-    prefix, _, local = name.partition(":")
-    tag = f"{{{_NAMESPACES[prefix]}}}{local}"
-    values = _xmp_values(rdf, name)
-    for node in rdf.iterchildren(etree.Element):
-        node.attrib.pop(tag, None)
-        for plain in node.findall(tag):
-            node.remove(plain)
-    if (node := rdf.find(f"{_RDF}Description")) is None:
-        node = etree.SubElement(rdf, f"{_RDF}Description", {f"{_RDF}about": ""})
-    holder = etree.SubElement(node, tag, nsmap={prefix: _NAMESPACES[prefix]})
-    array = etree.SubElement(holder, f"{_RDF}{kind}")
-    for value in values:
-        etree.SubElement(array, f"{_RDF}li").text = value
-    holder.tail = "\n"
-    return array
-
-
-def _set_default(array: etree._Element, text: str) -> None:
-    items = array.findall(f"{_RDF}li")
-    defaults = [item for item in items if item.get(_LANG, "x-default") == "x-default"]
-    before = {item.text for item in defaults}
-    for item in items:
-        if item in defaults:
-            array.remove(item)
-        elif item.text in before:  # The default repeats the item of its own language.
-            item.text = text
-    default = etree.Element(f"{_RDF}li", {_LANG: "x-default"})
-    default.text = text
-    array.insert(0, default)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from raycap.config import DataConfig
+from raycap.data.review import ReviewRow
 from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.storage import Location, stable_hash
@@ -19,7 +20,7 @@ from raycap.text.decompose import Decomposition
 from raycap.text.tokens import normalise, split_sentences
 
 SPLITS = ("train", "val", "test")
-DRAFT = "draft"  # As a stated split: train, from which no val or test image is taken.
+DRAFT = "draft"  # The split of a model's captions: they are trained on, and never held out.
 DROPPED = "dropped"  # The split of an image that has features, but no caption to train on.
 MAX_CAPTION_LENGTH = 20_000
 MAX_NESTING = 64
@@ -119,6 +120,7 @@ class Record:
     image: ImageFile | None = None
     # Set when several caption files were merged: this record's file, and the image's name in it.
     origin: tuple[Location, str] | None = None
+    rows: list[ReviewRow] = field(default_factory=list)  # If it is from a review table.
 
 
 @dataclass
@@ -190,6 +192,8 @@ def stated_split(value: object) -> str | None:
 def split_field(value: object) -> str | None:
     if value is None or value == "":
         return None
+    if value == DRAFT:  # As `raycap ingest` and `raycap.read` give it.
+        return DRAFT
     if (split := stated_split(value)) is None:
         cause = f"its split is {value!r}, not train, val or test"
         if difflib.get_close_matches(str(value)[:100], SPLITS, cutoff=0.75):  # A slip, like tset.

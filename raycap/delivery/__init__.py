@@ -1,18 +1,17 @@
 """Put captions where they are used: in tables, sidecar files, and copies of the images.
 
-`Delivery` holds all the outputs that a command was asked for, and counts what each one skipped.
+`Delivery` holds all the outputs that a command was asked for, and ends by saying what each did.
 """
 
 import contextlib
-from collections import Counter
-from dataclasses import dataclass
-from pathlib import PurePosixPath
+from dataclasses import dataclass, replace
 from typing import Self
 
-from raycap.data.samples import BadSample, Problem
-from raycap.delivery.output import Line, Output, SourceImage, Sources
-from raycap.delivery.per_image import Copies, Sidecars
-from raycap.delivery.tables import FORMATS, CocoResults, Table
+from raycap.data.review import ReviewRow, confidence_of
+from raycap.delivery.copies import Copies
+from raycap.delivery.output import Line, Outcome, Output, Report, SourceImage, Sources, listed
+from raycap.delivery.sidecars import Sidecars
+from raycap.delivery.tables import CocoResults, Table, sheet_of
 from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.storage import Location
@@ -38,11 +37,11 @@ class Delivery:
             self.outputs.append(Copies(Location.of(options.copy_to), options.overwrite))
         if options.min_confidence is not None and not self.outputs:
             raise RaycapError("--min-confidence needs --out, --sidecar or --copy-to.")
-        self.delivered = 0
-        self.has_keywords = options.sidecar == "xmp" or bool(options.copy_to)
         self.resumes = not all(isinstance(output, CocoResults) for output in self.outputs)
+        self.out = Location.of(options.out) if options.out else None
+        self.report = Report()  # Of the images that failed before they reached an output.
+        self._table = next((x for x in self.outputs if isinstance(x, Table)), None)
         self._minimum = options.min_confidence
-        self._skipped: Counter[Output] = Counter()
         self._captions = self._unsure = 0
         self._has_warned = False
 
@@ -51,53 +50,57 @@ class Delivery:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         with contextlib.ExitStack() as stack:
+            stack.callback(self._summarise)
             for output in self.outputs:
-                stack.callback(output.close, is_complete=error_type is None)
-        for output, count in self._skipped.items():
-            say(
-                f"Skipped {count:,} images that {output.skip_reason}. "
-                "--overwrite replaces their captions."
-            )
-        if self._minimum is not None and self._captions:
-            say(
-                f"{self._unsure:,} of {self._captions:,} captions are below --min-confidence "
-                f"{self._minimum:g}, and were not delivered."
-            )
+                stack.callback(output.finish, is_complete=error_type is None)
+
+    def names(self, outcome: Outcome) -> list[str]:
+        """The images that had this outcome anywhere."""
+        reports = (self.report, *(output.report for output in self.outputs))
+        return list({name: None for report in reports for name in report.names[outcome]})
 
     def check(self, sources: Sources) -> None:
         for output in self.outputs:
             output.check(sources)
 
-    def wanting(self, image: SourceImage) -> tuple[list[Output], list[Problem]]:
-        """The outputs that lack this image's caption, and why others cannot take it."""
-        outputs, problems = [], []
+    def admitting(self, image: SourceImage) -> list[Output]:
+        """The outputs that can take this image at all. Call it once for each."""
+        outputs = []
         for output in self.outputs:
-            try:
-                if output.wants(image):
-                    outputs.append(output)
-                else:
-                    self._skipped[output] += 1
-            except BadSample as error:
-                problems.append(Problem(image.name, str(error)))
-        table = self.outputs[0] if self.outputs else None
-        if isinstance(table, Table) and outputs and table not in outputs:
-            # A new caption would pass over the row, which a person may have corrected.
-            cause = "has a row in the table. Write its caption with `raycap deliver TABLE`"
-            return [], [*problems, Problem(image.name, cause)]
-        return outputs, problems
+            with output.report.failing(image):
+                output.admit(image)
+                outputs.append(output)
+        return outputs
 
-    def write(self, outputs: list[Output], image: SourceImage, line: Line) -> list[Problem]:
-        if not self._is_confident(line):
-            return []
-        problems = []
+    def wanting(self, image: SourceImage, maker: str) -> list[Output]:
+        """The outputs that need the model's caption. A table's row serves the others as it is."""
+        outputs, wanting = self.admitting(image), []
         for output in outputs:
-            try:
-                output.write(image, line)
-            except BadSample as error:
-                problems.append(Problem(image.name, str(error)))
-        if len(problems) < len(outputs):
-            self.delivered += 1
-        return problems
+            with output.report.failing(image):
+                if self._table in outputs and self._table not in (output, *wanting):
+                    self._deliver_rows(output, image)
+                elif output.wants(image, maker):
+                    wanting.append(output)
+        return wanting
+
+    def _deliver_rows(self, output: Output, image: SourceImage) -> None:
+        assert self._table
+        rows = self._table.rows_of(image)
+        if self._minimum is not None:
+            rated = ((x, confidence_of(x.cells, x.where) if x.is_models else None) for x in rows)
+            rows = [
+                x for x, rating in rated if x.rejected or rating is None or rating >= self._minimum
+            ]
+        if rows:
+            output.write(image, rows)
+
+    def write(self, outputs: list[Output], image: SourceImage, line: Line) -> None:
+        if not self._is_confident(line):
+            return
+        row = ReviewRow.of(line, image.name)
+        is_rejected = self._table in outputs and self._table and self._table.is_rejected(image, row)
+        for output in outputs:
+            output.write(image, [replace(row, rejected=bool(is_rejected) or row.rejected)])
 
     def checkpoint(self) -> None:
         for output in self.outputs:
@@ -118,9 +121,20 @@ class Delivery:
             self._unsure += 1
         return is_confident
 
+    def _summarise(self) -> None:
+        for output in self.outputs:
+            output.summarise()
+        if self._minimum is not None and self._captions:
+            say(
+                f"{self._unsure:,} of {self._captions:,} captions are below --min-confidence "
+                f"{self._minimum:g}, and were not delivered."
+            )
+        if self.outputs and (failed := self.names(Outcome.FAILED)):
+            say(f"Failed at {len(failed):,} images: {listed(failed)}.")
+
 
 def _results_file(out: str, overwrite: bool) -> Output:
     if (file := Location.of(out)).is_dir():
         raise RaycapError(f"--out {out}: is a folder. Name a .csv, .jsonl, .parquet or .json file.")
-    kind = FORMATS.get(PurePosixPath(file.name).suffix.lower())
+    kind = sheet_of(file)
     return Table(file, kind, overwrite) if kind else CocoResults(file)

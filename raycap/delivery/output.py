@@ -1,15 +1,27 @@
-"""The interface of every kind of output, and how outputs compare locations despite links."""
+"""The interface of every kind of output, its report, and how locations compare despite links."""
 
+import contextlib
+import enum
+import errno
+import functools
 import itertools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+from raycap.data.authors import Note, picture_digest
+from raycap.data.readers.existing import ExistingCaptions
+from raycap.data.review import ReviewRow
 from raycap.data.samples import BadSample
+from raycap.delivery.ledger import Ledger
 from raycap.errors import RaycapError
-from raycap.storage import Location
+from raycap.progress import say
+from raycap.storage import Location, fingerprint
+
+_MOST_NAMES = 10
 
 Line = dict[str, Any]  # As `raycap caption --json` prints it.
 
@@ -21,6 +33,7 @@ class SourceImage:
     relative: str  # Its path below the folder that holds all that the user named.
     file: Location | None = None  # None inside a shard, a zip file or a table.
     content: bytes | None = field(default=None, repr=False)  # Set if it has no file.
+    version: str = ""  # Of its file, from before `content` was read.
 
     @property
     def data(self) -> bytes | Location:
@@ -34,6 +47,23 @@ class SourceImage:
                 raise  # A failure of the remote store says nothing about the image.
             raise BadSample(str(error).removeprefix(f"{self.file}: ").rstrip(".")) from error
 
+    @functools.cached_property
+    def picture(self) -> str:
+        return picture_digest(self.read_bytes())
+
+    def current_version(self) -> str:
+        return fingerprint(self.file.stamp()) if self.file else ""
+
+    def gave(self, note: Note, maker: str) -> bool:
+        """Whether that caption is of this very picture, by this model with these settings."""
+        if note.stamp.maker != maker:
+            return False
+        is_untouched = bool(note.version) and note.version == self.current_version()
+        return is_untouched or note.stamp.picture == self.picture
+
+    def without_content(self) -> Self:
+        return replace(self, content=None)
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -42,28 +72,117 @@ class Sources:
     files: list[SourceImage]
     folders: list[Location]  # Those whose images are all taken.
     archives: Sequence[object]  # The shards, zip files and tables that hold other images.
+    table: Location | None = None  # Where a person's words come from.
+    root: Location | None = None  # Of the dataset, if that is above `folders`.
+
+    @functools.cached_property
+    def existing(self) -> ExistingCaptions:
+        return ExistingCaptions([self.root] if self.root else self.folders, self.table)
+
+
+class Outcome(enum.Enum):
+    """What became of an image's caption in one output, as the line that counts such images."""
+
+    WRITTEN = "Wrote the captions of {count} images to {output}: {names}."
+    CURRENT = "Skipped {count} images whose {output} are up to date: {names}."
+    KEPT = "Kept a person's words for {count} images, so no model's went to {output}: {names}."
+    CONFLICT = (
+        "Conflict: {count} images have other words by a person, which stay, so their {output} are "
+        "unchanged: {names}. --overwrite replaces those words, and keeps a copy."
+    )
+    REJECTED = "Left {count} rejected captions out of {output}: {names}."
+    REMOVED = "Removed {count} rejected captions from {output}: {names}."
+    UNDROPPED = (
+        "Kept rejected words of a person in the {output} of {count} images: {names}. --overwrite "
+        "removes them, and keeps a copy."
+    )
+    FAILED = ""
+
+
+class Report:
+    def __init__(self) -> None:
+        self.names: dict[Outcome, list[str]] = defaultdict(list)
+
+    def add(self, outcome: Outcome, name: str) -> None:
+        self.names[outcome].append(name)
+
+    def fail(self, name: str, cause: str) -> None:
+        say(f"Error: {name}: {cause}.")
+        self.add(Outcome.FAILED, name)
+
+    @contextlib.contextmanager
+    def failing(self, *images: SourceImage, place: Location | None = None) -> Iterator[None]:
+        """An error costs only these images, unless the disk is full or a store is down."""
+        try:
+            yield
+        except (BadSample, RaycapError, OSError) as error:
+            code = getattr(error.__cause__, "errno", None)
+            is_remote = any(x and not x.is_local for x in (place, *(one.file for one in images)))
+            if not isinstance(error, BadSample) and (
+                is_remote or code in (errno.ENOSPC, errno.EDQUOT)
+            ):
+                raise
+            cause = str(error).rstrip(".")
+            if isinstance(error, OSError):
+                cause = f"{place or error.filename} cannot be written: {error.strerror}"
+            for image in images:
+                self.fail(image.name, cause)
+
+
+def listed(names: list[str], most: int = _MOST_NAMES) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 class Output(ABC):
-    """`wants` and `write` raise BadSample for what concerns only the one image."""
+    """`admit` and `wants` raise BadSample for what concerns only the one image."""
 
-    skip_reason: str  # Ends the sentence that counts the skipped images.
+    name: str  # In the plural, for the lines of Outcome.
+
+    def __init__(self) -> None:
+        self.report = Report()
+        self.ledgers: dict[Location, Ledger] = {}  # Of the folders that it has written to.
 
     def check(self, sources: Sources) -> None:  # noqa: B027
         """Called first, to refuse sources that do not suit this output."""
 
-    @abstractmethod
-    def wants(self, image: SourceImage) -> bool:
-        """False if the image has its caption here already. Asked once, before the model runs."""
+    def admit(self, image: SourceImage) -> None:  # noqa: B027
+        """Called once for each image, before the others."""
 
     @abstractmethod
-    def write(self, image: SourceImage, line: Line) -> None: ...
+    def wants(self, image: SourceImage, maker: str) -> bool:
+        """False if the model need not run. `maker` stands for it and its settings."""
 
-    def checkpoint(self) -> None:  # noqa: B027
+    @abstractmethod
+    def write(self, image: SourceImage, rows: list[ReviewRow]) -> None:
+        """Take the image's captions and rejections. They may wait for the next checkpoint."""
+
+    @abstractmethod
+    def checkpoint(self) -> None:
         """Called between batches."""
 
-    def close(self, is_complete: bool) -> None:  # noqa: B027
+    def close(self, is_complete: bool) -> None:
+        self.checkpoint()
+
+    def finish(self, is_complete: bool) -> None:
         """Called last, after Ctrl-C or an error too."""
+        self.close(is_complete)
+        for ledger in self.ledgers.values():
+            ledger.close()
+
+    def summarise(self) -> None:
+        for outcome in Outcome:
+            if outcome.value and (names := self.report.names[outcome]):
+                # Each of these needs a decision, so none is left unnamed.
+                is_open = outcome in (Outcome.CONFLICT, Outcome.UNDROPPED)
+                shown = listed(names, len(names) if is_open else 3)
+                say(outcome.value.format(count=f"{len(names):,}", output=self.name, names=shown))
+        for ledger in self.ledgers.values():
+            if ledger.replaced:
+                say(
+                    f"Replaced {ledger.replaced:,} captions by a person. "
+                    f"They are kept in {ledger.log.file}."
+                )
 
 
 def resolved(place: Location) -> Location:

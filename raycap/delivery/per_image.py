@@ -1,193 +1,214 @@
-"""`--sidecar` and `--copy-to`: a file for each image, which holds its caption."""
+"""What sidecars and copies share: a file for each image, which holds its caption.
 
-from collections import Counter
-from typing import NamedTuple
+`rules.py` decides what a file is to hold. Files are written a batch at a time, so that their
+folder's record is added to once for all of them.
+"""
 
-from raycap.data import metadata
-from raycap.data.images import has_image_extension
-from raycap.data.metadata import PhotoCaption
-from raycap.data.readers.pairing import pair_up, stem_of
+import functools
+import posixpath
+from abc import abstractmethod
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from raycap.data import xmp
+from raycap.data.authors import Existing, Note, Stamp
+from raycap.data.readers.existing import ExistingCaptions
+from raycap.data.review import ReviewRow
 from raycap.data.samples import BadSample
-from raycap.delivery.output import (
-    Line,
-    Output,
-    SourceImage,
-    Sources,
-    check_writable,
-    real_name,
-    resolved,
-    with_parents,
-)
-from raycap.errors import RaycapError
-from raycap.progress import say
-from raycap.storage import Location
+from raycap.delivery.ledger import Ledger
+from raycap.delivery.output import Outcome, Output, SourceImage, Sources
+from raycap.delivery.rules import Decision, Situation, decide
+from raycap.storage import Location, fingerprint
+from raycap.text.parsers import keywords, load_parser
+from raycap.text.tokens import normalise
+
+_parser = functools.cache(functools.partial(load_parser, "chunker"))
+_Batch = list[tuple[SourceImage, list[ReviewRow]]]
+_BATCH_SIZE = 32
 
 
-class _Folder(NamedTuple):
-    sidecars: dict[Location, dict[str, Location]]  # Those that each image had at the start.
-    stems: Counter[str]  # Of its images, without case, which macOS and Windows ignore.
+@dataclass(frozen=True)
+class _Change:
+    image: SourceImage
+    target: Location
+    version: object  # Of the target, when it was read.
+    content: bytes | None  # None leaves the file alone, and empty bytes remove it.
+    outcome: Outcome
+    notes: tuple[Note, ...]
+    replaced: list[str]  # A person's words that are in the file no more.
 
 
-class Sidecars(Output):
-    """Writes 1.txt or 1.xmp beside 1.jpg."""
+class PerImage(Output):
+    _holds_several = False
 
-    def __init__(self, kind: str, overwrite: bool) -> None:
-        self._kind, self._overwrite = kind, overwrite
-        self._folders: dict[Location, _Folder] = {}
-        self._has_warned = False
-        self.skip_reason = "have a .txt file"
-        if kind == "xmp":
-            self.skip_reason = "have a caption in an .xmp file or inside them"
+    def __init__(self, overwrite: bool) -> None:
+        super().__init__()
+        self._overwrite = overwrite
+        self._existing = ExistingCaptions([])
+        self._table: Location | None = None
+        self._pending: _Batch = []
+
+    @abstractmethod
+    def _holder(self, image: SourceImage) -> Location:
+        """The image under whose name, and in whose folder, the caption is recorded."""
+
+    @abstractmethod
+    def _target(self, image: SourceImage, rows: list[ReviewRow]) -> Location: ...
+
+    @abstractmethod
+    def _there(self, image: SourceImage, target: Location) -> list[Existing]: ...
+
+    @abstractmethod
+    def _content(
+        self, image: SourceImage, target: Location, at: Situation, decision: Decision
+    ) -> tuple[bytes | None, list[str]]:
+        """The file as `_Change` has it, and the keywords in it that are raycap's."""
 
     def check(self, sources: Sources) -> None:
-        if sources.archives:
-            raise RaycapError(
-                f"{sources.archives[0]}: images inside a shard, a zip file or a table can have no "
-                "sidecars. Unpack them, or use --copy-to."
-            )
+        self._existing, self._table = sources.existing, sources.table
 
-    def wants(self, image: SourceImage) -> bool:
-        assert image.file
-        if not self._overwrite and self._is_described(image):
+    def wants(self, image: SourceImage, maker: str) -> bool:
+        if self._overwrite:
+            return True
+        holder = self._holder(image)
+        record = self._existing.authors.record(holder.parent)
+        there = self._there(image, self._target(image, []))
+        note = there[0].note if len(there) == 1 and not self._is_missing(image) else None
+        if note and note.author == "model" and image.gave(note, maker):
+            self.report.add(Outcome.CURRENT, image.name)
             return False
-        try:
-            check_writable(image.file.parent)
-        except BadSample as error:
-            raise BadSample(f"{error}. Use --copy-to") from error
-        return True
+        if not all(one.is_models for one in (*there, *self._elsewhere(image))):
+            self._keep(image)
+            return False
+        rejected = (x for x in record.notes(holder.name).values() if x.author == "rejected")
+        if note := next((x for x in rejected if image.gave(x, maker)), None):
+            # A kill may have come between recording the rejection and removing the caption.
+            self.write(image, [ReviewRow(image.name, "", note.stamp, rejected=True)])
+        return not note
 
-    def write(self, image: SourceImage, line: Line) -> None:
-        assert image.file
-        target = self._target(image.file)
-        exists = target.exists()
-        if exists and not self._overwrite and self._has_caption(target):
-            raise BadSample(f"{target.name} appeared in the meantime, and is kept")
-        if self._kind == "txt":
-            # Readers take each line for a caption.
-            lines = (" ".join(text.split()) for text in line.get("captions", [line["caption"]]))
-            target.write_bytes("".join(f"{text}\n" for text in lines).encode())
-        elif exists:
-            with metadata.open_xmp_sidecar(target) as packet:
-                target.write_bytes(
-                    metadata.xmp_with_caption(packet, line["caption"], line["keywords"])
-                )
-        else:
-            # Programs take a sidecar's keywords in place of the photo's own.
-            keywords = [*_embedded_caption(image).keywords, *line["keywords"]]
-            target.write_bytes(metadata.xmp_with_caption(b"", line["caption"], keywords))
+    def _is_missing(self, image: SourceImage) -> bool:
+        """Whether `_there` gives what the file would begin with, as it is yet to be made."""
+        return False
 
-    def _is_described(self, image: SourceImage) -> bool:
-        """Readers prefer an .xmp file to the photo's own caption, and .txt to .caption."""
-        assert image.file
-        if any(map(self._has_caption, self._sidecars(image.file))):
-            return True
-        if self._kind == "xmp":
-            return bool(_embedded_caption(image).text)
-        return bool(self._sidecar(image.file, "caption"))
+    def _keep(self, image: SourceImage) -> None:
+        self.report.add(Outcome.KEPT, image.name)
 
-    def _has_caption(self, sidecar: Location) -> bool:
-        """A raw developer writes an .xmp file for every photo, with only its rating and edits."""
-        if self._kind == "txt":
-            return True
-        with metadata.open_xmp_sidecar(sidecar) as packet:
-            fields = metadata.read_xmp(packet)
-        return bool(metadata.first_caption([*fields.descriptions, *fields.alt_texts]))
+    def write(self, image: SourceImage, rows: list[ReviewRow]) -> None:
+        self._pending.append((image, rows))
+        if len(self._pending) >= _BATCH_SIZE:
+            self.checkpoint()
 
-    def _sidecars(self, file: Location) -> list[Location]:
-        """Both 1.jpg.xmp and 1.xmp may be there."""
-        short = self._folder(file.parent).sidecars.get(file, {}).get(self._kind)
-        return list(filter(None, {self._existing(file), short}))
+    def checkpoint(self) -> None:
+        batches: dict[Location, _Batch] = defaultdict(list)
+        for image, rows in self._pending:
+            batches[self._holder(image).parent].append((image, rows))
+        self._pending = []
+        for folder, batch in batches.items():
+            with self.report.failing(*(image for image, _ in batch), place=folder):
+                self._write_batch(folder, batch)
 
-    def _sidecar(self, file: Location, kind: str) -> Location | None:
-        found = self._folder(file.parent).sidecars.get(file, {})
-        return found.get(f"{file.name.rpartition('.')[2].lower()}.{kind}") or found.get(kind)
+    def _write_batch(self, folder: Location, batch: _Batch) -> None:
+        ledger = self.ledgers.get(folder) or Ledger(folder, self._existing.authors.record(folder))
+        with ledger.held():
+            self.ledgers[folder], changes = ledger, []
+            for image, rows in batch:
+                with self.report.failing(image, place=folder):
+                    changes.append(self._change(image, rows))
+            replaced = [(one.target.name, text) for one in changes for text in one.replaced]
+            ledger.enter((note for one in changes for note in one.notes), replaced)
+            for change in changes:
+                with self.report.failing(change.image, place=change.target):
+                    _apply(change)
+                    self.report.add(change.outcome, change.image.name)
 
-    def _existing(self, file: Location) -> Location | None:
-        if has_image_extension(file.name):
-            return self._sidecar(file, self._kind)
-        sidecar = Location(f"{file}.{self._kind}")
-        return sidecar if sidecar.exists() else None
+    def _change(self, image: SourceImage, rows: list[ReviewRow]) -> _Change:
+        holder, target = self._holder(image), self._target(image, rows)
+        version, there = target.stamp(), self._there(image, target)
+        at = Situation(
+            image=holder.name,
+            there=there,
+            elsewhere=[one for one in self._elsewhere(image) if one not in there],
+            record=self._existing.authors.record(holder.parent),
+            origin=functools.partial(self._origin, holder),
+            overwrite=self._overwrite,
+            holds_several=self._holds_several,
+        )
+        decision = decide(rows, at)
+        content, added = self._content(image, target, at, decision)
+        notes = tuple(self._completed(x, image, decision, added, at) for x in decision.notes)
+        outcome = decision.outcome
+        if outcome is Outcome.CURRENT and content:
+            outcome = Outcome.WRITTEN
+        gone = [one.text for one in there if not one.is_models and one.text not in decision.texts]
+        return _Change(image, target, version, content, outcome, notes, gone)
 
-    def _target(self, file: Location) -> Location:
-        """1.jpg and 1.png would share 1.txt, so they get 1.jpg.txt and 1.png.txt."""
-        long = Location(f"{file}.{self._kind}")
-        existing = self._existing(file)
-        if existing and stem_of(existing) == file.name:
-            return existing
-        if not has_image_extension(file.name):
-            return long
-        if self._folder(file.parent).stems[stem_of(file).casefold()] < 2:
-            return existing or file.parent / f"{stem_of(file)}.{self._kind}"
-        if not self._has_warned:
-            self._has_warned = True
-            say(
-                f"Warning: images that differ only in their extension get sidecars such as {long}. "
-                "Not every program reads those."
-            )
-        return long
+    def _completed(
+        self, note: Note, image: SourceImage, decision: Decision, added: list[str], at: Situation
+    ) -> Note:
+        if note.author == "rejected" or self._holds_several:  # Its keywords are another file's.
+            added = list(at.record.notes(note.image).get(note.stamp.texts[0], note).keywords)
+        if decision.row and note.author == "model":
+            note = replace(note, stamp=_carried(decision.row), version=image.version)
+        return replace(note, keywords=tuple(added))
 
-    def _folder(self, folder: Location) -> _Folder:
-        """Listed once, which on S3 saves several requests for each image."""
-        if folder not in self._folders:
-            pairs = pair_up(folder.children(), (self._kind, "caption"))
-            self._folders[folder] = _Folder(pairs, Counter(stem_of(x).casefold() for x in pairs))
-        return self._folders[folder]
+    def _elsewhere(self, image: SourceImage) -> list[Existing]:
+        return self._existing.of(image.file, image.content) if image.file else []
 
-
-def _embedded_caption(image: SourceImage) -> PhotoCaption:
-    try:
-        return metadata.read_embedded_caption(image.data)
-    except BadSample:  # For a photo with damaged metadata, a sidecar is the only way.
-        return PhotoCaption("", [])
+    def _origin(self, holder: Location, row: ReviewRow) -> str:
+        """Relative, so that the table and the images can move together."""
+        table = self._table and posixpath.relpath(self._table.uri, holder.parent.uri)
+        return fingerprint(table, row.stamp and row.stamp.texts[0])
 
 
-class Copies(Output):
-    """Copies the images into the same tree of folders, with their captions embedded."""
+def _apply(change: _Change) -> None:
+    if change.content is None:
+        return
+    if change.target.stamp() != change.version:
+        raise BadSample(f"{change.target.name} was changed in the meantime, and is kept")
+    if change.content:
+        change.target.write_bytes(change.content)
+    elif change.target.is_file():
+        change.target.remove()
 
-    def __init__(self, folder: Location, overwrite: bool) -> None:
-        try:
-            check_writable(folder)
-        except BadSample as error:
-            raise RaycapError(f"--copy-to: {error}.") from error
-        self._folder, self._overwrite = folder, overwrite
-        self._claimed: set[Location] = set()
-        self.skip_reason = f"have a copy in {folder}, or were copied with the caption that they had"
 
-    def check(self, sources: Sources) -> None:
-        """Among the originals, a copy could replace one, and would be taken for one next time."""
-        files = [image.file for image in sources.files if image.file]
-        originals = {spelling(file) for file in files for spelling in (real_name, resolved)}
-        folders = set(map(resolved, sources.folders))
-        targets = {real_name(self._folder / image.relative) for image in sources.files}
-        places = {resolved(self._folder), *(target.parent for target in targets)}
-        inside = folders & {up for place in places for up in with_parents(place)}
-        if clashes := [*inside, *(target.parent for target in targets & originals)]:
-            raise RaycapError(
-                f"--copy-to {self._folder}: the copies would be among the originals in "
-                f"{clashes[0]}. Choose a folder outside it."
-            )
+def _carried(row: ReviewRow) -> Stamp:
+    """A model's stamp, which matches its caption as an alt text too."""
+    assert row.stamp
+    return row.stamp.also(xmp.alt_text(row.caption))
 
-    def wants(self, image: SourceImage) -> bool:
-        if ".." in image.relative.split("/") or "\0" in image.relative:
-            raise BadSample(f"its name leads out of {self._folder}")
-        if (target := self._target(image)) in self._claimed:
-            raise BadSample(f"another image of this name has the copy {target}")
-        self._claimed.add(target)
-        if not self._overwrite:
-            if target.exists():
-                return False
-            if metadata.read_embedded_caption(image.data).text:
-                # As it is, so that the tree is complete.
-                target.write_bytes(image.read_bytes())
-                return False
-        extension = target.name.rpartition(".")[2].lower()
-        if has_image_extension(target.name) and extension not in metadata.WRITABLE_EXTENSIONS:
-            raise BadSample(metadata.CANNOT_HOLD)
-        return True
 
-    def write(self, image: SourceImage, line: Line) -> None:
-        copy = metadata.image_with_caption(image.read_bytes(), line["caption"], line["keywords"])
-        self._target(image).write_bytes(copy)
+def xmp_edit(at: Situation, decision: Decision) -> xmp.XmpEdit | None:
+    """None if the XMP is to stay as it is."""
+    row, before = decision.row, [one.text for one in at.there]
+    outdated = [word for one in at.there if one.note for word in one.note.keywords]
+    is_ours = outdated or any(one.is_models for one in at.there)
+    if decision.texts == before and not (row and (is_ours or row.has_own_keywords)):
+        return None
+    kept = [text for text in before[1:] if text in decision.texts]
+    caption = next((text for text in decision.texts if text not in kept), "")
+    if row and not caption:
+        caption = row.caption
+    stamp = str(_carried(row)) if row and row.is_models else ""
+    return xmp.XmpEdit(caption, _keywords(row) if row else [], outdated, kept, stamp)
 
-    def _target(self, image: SourceImage) -> Location:
-        return self._folder / image.relative.lstrip("/")
+
+def _keywords(row: ReviewRow) -> list[str]:
+    """The row's own, unless they are a model's and its caption has been corrected."""
+    is_stale = False
+    if row.stamp and row.stamp.keywords:
+        is_stale = not (row.is_unedited or row.has_own_keywords)
+    elif row.stamp or "calibrated" in row.cells:  # Then only the words can tell.
+        known = set(normalise(row.caption))
+        is_stale = not all(known.issuperset(normalise(word)) for word in row.keywords)
+    if row.keywords and not is_stale:
+        return row.keywords
+    return keywords(*_parser().parse([row.caption]))
+
+
+def added_keywords(before: xmp.XmpFields, after: xmp.XmpFields, edit: xmp.XmpEdit) -> list[str]:
+    return [word for word in after.keywords if word in edit.outdated or word not in before.keywords]
+
+
+def are_alike(one: xmp.XmpFields, other: xmp.XmpFields) -> bool:
+    """Programs sort keywords as they please."""
+    return {*one.keywords} == {*other.keywords} and one._replace(keywords=other.keywords) == other

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from raycap.config import Config, DataConfig, EvaluateConfig, ResourceConfig, TextConfig
 from raycap.data.cache import DatasetIndex
-from raycap.data.readers import open_source
+from raycap.data.readers import open_references
 from raycap.data.rejects import ReadStats, save_rejects_to, write_rejects
 from raycap.data.samples import check_level, warn_problems
 from raycap.errors import RaycapError
@@ -262,7 +262,7 @@ def evaluate_on(
     `name` is a run, or any other model, which uses the cache of `storage`.
     """
     run, reading = RunFolder(Location.of(name)), reading or DataConfig()
-    source = open_source(data, reading)
+    source = open_references(data, reading)
     if is_run := run.record.is_file():
         model, config, cache = find_model(run.place.uri), run.load_config(), run.cache
         log, resources, scoring = run.ray_log, config.resources, config.evaluate

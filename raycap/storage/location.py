@@ -184,6 +184,8 @@ class Location:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
+                if self.is_local:
+                    _copy_permissions(Path(self.path), partial)
                 yield file
                 if self.is_local:
                     # After a power cut, the name must not stand for bytes that never arrived.
@@ -227,6 +229,15 @@ class Location:
 
     def remove(self) -> None:
         self.store.remove(self.path)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """A private file stays private, and a shared one its group's. Only root can set the owner."""
+    with contextlib.suppress(OSError):  # There is no old file, or the disk has no permissions.
+        status = old.stat()
+        new.chmod(status.st_mode & 0o777 | 0o400)
+        os.chown(new, -1, status.st_gid)
+        os.chown(new, status.st_uid, -1)
 
 
 def explain_full_disk(error: OSError, file: object, folder: object) -> None:

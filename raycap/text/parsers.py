@@ -14,7 +14,7 @@ from raycap.text import stanza_parser
 from raycap.text.chunker import SHIPPED_MODEL, Chunker, model_checksum, read_model
 from raycap.text.decompose import RULES_VERSION, Decomposition, Parser
 from raycap.text.lexicon import TRAILERS
-from raycap.text.tokens import NORMALISER_VERSION
+from raycap.text.tokens import NORMALISER_VERSION, is_unspaced
 from raycap.text.trees import CoreNLPParser
 from raycap.text.word_counts import FUNCTION_WORDS, looks_english
 
@@ -92,7 +92,8 @@ def keywords(caption: Decomposition) -> list[str]:
             chunked = _chunker().chunk_all(sentences)
         found = [words[end - 1] for words, phrases in chunked for _, end in phrases]
     named = (word for word in found if word not in _NO_KEYWORDS and any(map(str.isalpha, word)))
-    return list(dict.fromkeys(named))
+    # Chinese and Japanese are split into characters, which are no keywords.
+    return list(dict.fromkeys(word for word in named if not is_unspaced(word[0])))
 
 
 @cache

@@ -128,7 +128,7 @@ def test_a_models_table_never_stands_in_for_real_captions_unseen(tmp_path):
     row = {"image": "2.png", "caption": "A draft", "confidence": 0.5, "calibrated": True}
     files = {"1.png": None, "1.txt": "Real", "2.png": None, "drafts.jsonl": json.dumps(row)}
     folder = str(write_files(tmp_path, files))
-    assert "a model's captions" in " ".join(open_source(folder, DataConfig()).warnings)
+    assert "a table for review" in " ".join(open_source(folder, DataConfig()).warnings)
     assert list(open_source(folder, DataConfig(drafts=f"{folder}/drafts.jsonl")).records) == [
         "1.png"
     ]

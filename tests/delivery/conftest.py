@@ -1,7 +1,11 @@
-import pytest
+import io
 
-from raycap.captioner import CaptionEngine, ScoredCaption
+import pytest
+from PIL import Image
+
+from raycap.captioner import CaptionEngine, CaptionJob, ScoredCaption, load_engine
 from tests.datasets import write_images
+from tests.delivery.photos import picture, write
 from tests.served import tiny_model
 from tests.stages.conftest import cli  # noqa: F401
 
@@ -40,3 +44,36 @@ class Script:
 def script(monkeypatch):
     monkeypatch.setattr(CaptionEngine, "search", (made := Script()).search)
     return made
+
+
+@pytest.fixture(scope="session")
+def engine(model):
+    return load_engine([model])
+
+
+@pytest.fixture
+def caption(cli, model, engine, monkeypatch):  # noqa: F811
+    """`raycap caption`, with a model whose words tell the picture's width and the dial."""
+
+    def decode(image, settings, count):
+        call.count += 1
+        width, dial = Image.open(io.BytesIO(image)).width, int(settings.skeleton_gamma)
+        text = call.words.format(width=width, dial=dial)
+        found = ScoredCaption(text, [], [], score=-1.0, confidence=0.5, keywords=["dog", "ball"])
+        return CaptionJob(settings, captions=[found])
+
+    def call(*arguments, dial=1):
+        return cli("caption", model, *arguments, "--skeleton-gamma", dial)
+
+    call.count, call.words = 0, "A dog {width} with ball {dial}."
+    monkeypatch.setattr("raycap.captioner.load_engine", lambda _: engine)
+    monkeypatch.setattr(
+        CaptionEngine, "caption_all", lambda _, images, *rest: (decode(x, *rest) for x in images)
+    )
+    return call
+
+
+@pytest.fixture
+def library(tmp_path):
+    """1.png to 3.png, which are 11 to 13 pixels wide."""
+    return write(tmp_path / "library", {f"{n}.png": picture(10 + n) for n in (1, 2, 3)})

@@ -1,5 +1,6 @@
 """Small photos with metadata, written and read by Pillow rather than by the code under test."""
 
+import hashlib
 import io
 import struct
 
@@ -32,7 +33,7 @@ def tagged(word):
     return f"<dc:subject><rdf:Bag><rdf:li>{word}</rdf:li></rdf:Bag></dc:subject>"
 
 
-def photo(kind="JPEG", xmp=b"", exif_caption=None, iptc=None, pages=1):
+def photo(kind="JPEG", xmp=b"", exif_caption=None, iptc=None, pages=1, has_digest=False):
     """`iptc` has the bytes of record 2's datasets, by number."""
     noise = np.random.default_rng(0).integers(256, size=(pages, 20, 30, 3), dtype=np.uint8)
     first, *others = map(Image.fromarray, noise)
@@ -48,13 +49,19 @@ def photo(kind="JPEG", xmp=b"", exif_caption=None, iptc=None, pages=1):
         file := io.BytesIO(), kind, exif=exif, icc_profile=ICC, xmp=xmp, pnginfo=text, **more
     )
     content = file.getvalue()
-    return content[:2] + _photoshop_segment(iptc) + content[2:] if iptc else content
+    return content[:2] + _photoshop_segment(iptc, has_digest) + content[2:] if iptc else content
 
 
-def _photoshop_segment(iptc):
+def picture(width):
+    Image.new("RGB", (width, 8), "red").save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def _photoshop_segment(iptc, has_digest):
     data = b"".join(struct.pack(">BBBH", 28, 2, at, len(x)) + x for at, x in iptc.items())
     body = b"Photoshop 3.0\0" + b"8BIM\4\4\0\0" + struct.pack(">I", len(data))
     body += data + b"\0" * (len(data) % 2)
+    body += (b"8BIM\4\x25\0\0\0\0\0\x10" + hashlib.md5(data).digest()) * has_digest
     return b"\xff\xed" + struct.pack(">H", len(body) + 2) + body
 
 
@@ -72,6 +79,7 @@ def xmp_of(file):
             content = image.info["xmp"]
     [node] = etree.fromstring(content).xpath("//*[local-name()='Description']")
     arrays = {etree.QName(one).localname: [item.text for item in one[0]] for one in node}
+    arrays.pop("Stamps", None)
     return arrays | {etree.QName(name).localname: value for name, value in node.items()}
 
 
@@ -83,4 +91,6 @@ def write(folder, files):
 
 
 def snapshot(folder):
-    return {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+    """Without the record of authors, and the log of replaced captions."""
+    files = (x for x in folder.rglob("*") if x.is_file() and x.parent.name != ".raycap")
+    return {str(x.relative_to(folder)): x.read_bytes() for x in files if x.suffix != ".log"}

@@ -15,7 +15,7 @@ def test_the_pages_table_becomes_sidecars(tmp_path, cli, photos):
     write(photos, {"1.txt": b"Mine"})
     command = "deliver", table, "--images", photos, "--sidecar"
     status, printed, said = cli(*command, "txt")
-    assert status == 0 and "of 1 images" in printed and "Skipped 1 images" in said
+    assert status == 0 and "of 1 images" in printed and "Conflict: 1 images" in said
     assert [(photos / x).read_text() for x in ("1.txt", "=2.txt")] == ["Mine", "-A cat.\n"]
     cli(*command, "txt", "--overwrite")
     assert (photos / "1.txt").read_text() == "A brown dog runs on the grass.\n"
@@ -28,11 +28,10 @@ def test_a_corrected_table_becomes_copies(tmp_path, cli, model, photos, script):
     cli("caption", model, photos, "--out", table := tmp_path / "a.csv")
     table.write_bytes(table.read_bytes().replace(b"A dog", b"A cat", 1))
     copies = tmp_path / "copies"
-    status, _, said = cli("deliver", table, "--images", photos, "--copy-to", copies)
+    status, _, _ = cli("deliver", table, "--images", photos, "--copy-to", copies)
     assert status == 0 and snapshot(copies).keys() == snapshot(photos).keys()
     assert xmp_of(copies / "1.png")["description"] == ["A cat with a red ball."]
     assert xmp_of(copies / "1.png")["subject"] == ["cat", "ball"]
-    assert "1 rows have a keyword that is not in their caption, such as 'dog'" in said
     assert "among the originals" in cli("deliver", table, "--copy-to", photos, "--overwrite")[2]
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from raycap.data.metadata import alt_text
+from raycap.data.xmp import alt_text
 from tests.datasets import plain_samples, write_images, write_tar
 from tests.delivery.photos import (
     RAW_EDITS,

@@ -64,6 +64,9 @@ def test_each_format_has_its_columns(tmp_path, cli, model, photos):
             "confidence": str(lines[1]["confidence"]),
             "calibrated": "false",
             "keywords": ", ".join(lines[1]["keywords"]),
+            "approved": "",
+            "rejected": "",
+            "stamp": lines[1]["stamp"],
         }
 
 
@@ -91,7 +94,7 @@ def test_corrections_stay_until_overwrite(tmp_path, cli, model, photos, script):
     saved = b"image;note;caption;confidence;calibrated;keywords\r\n1.png;ok;Mine.;0,5;FALSCH;"
     (out := photos / "out.csv").write_bytes(saved)
     cli("caption", model, photos, "--out", out)
-    assert out.read_bytes().startswith(saved)
+    assert saved.splitlines()[1] in out.read_bytes()
     assert list(as_results(out).values()) == ["Mine.", *script.captions[:2]]
     cli("caption", model, photos, "--out", out, "--overwrite")
     assert len(results := as_results(out)) == 3 and "Mine." not in results.values()

@@ -19,4 +19,4 @@ def test_an_image_without_a_fitting_caption_costs_the_others_nothing(
 
 def test_constraints_that_fit_no_image_are_named(cli, model, photos):
     status, printed, said = cli("caption", model, photos, "--max-chars", 1)
-    assert (status, printed, said.count("found no caption that meets max_chars")) == (1, "", 3)
+    assert (status, printed, said.count("found no caption that has at most 1")) == (1, "", 3)

@@ -23,7 +23,7 @@ def test_a_resumed_folder_gives_its_earlier_files_the_newer_columns(tmp_path):
     model = str(tiny_model("sentence", tmp_path / "model"))
     part = Shard(Location.of(tmp_path / "a.tar")), Location.of(file)
     assert ShardCaptioner(model, DecodeConfig(), POOL)(part) == {"captioned": 1, "failed": 0}
-    added = dict.fromkeys(("confidence", "calibrated", "keywords"))
+    added = dict.fromkeys(("confidence", "calibrated", "keywords", "stamp"))
     assert pq.read_table(file).to_pylist() == [row | added]
 
 

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 
 from raycap.config import DataConfig
+from raycap.data.authors import Authors
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing, list_files
 from raycap.data.readers import rivals
@@ -15,11 +16,11 @@ from raycap.data.readers.discovery import read_captions
 from raycap.data.readers.image_files import ImageFiles
 from raycap.data.readers.locate import locate_images
 from raycap.data.readers.pairing import pair_up
-from raycap.data.readers.sidecars import read_text_files
+from raycap.data.readers.sidecars import read_model_captions, read_text_files
 from raycap.data.readers.streaming import image_digest, with_embedded
 from raycap.data.readers.table import CaptionTable
-from raycap.data.readers.values import column_key
 from raycap.data.rejects import refuse_ambiguity
+from raycap.data.review import HOW_TO_APPROVE, cell_of, confidence_of
 from raycap.data.samples import DRAFT, Record, Sample, with_words
 from raycap.data.shards.shard_set import (
     ENDINGS,
@@ -32,10 +33,13 @@ from raycap.errors import RaycapError
 from raycap.storage import Location, thread_map
 
 
-def open_source(data: str, config: DataConfig, quick: bool = False) -> ShardSet | CaptionTable:
+def open_source(
+    data: str, config: DataConfig, quick: bool = False, rejections: bool = False
+) -> ShardSet | CaptionTable:
     """Detect the format of `data` and read it. A table keeps only records whose image exists.
 
-    With `quick`, only the beginning of a long caption file is read.
+    A model's captions are in the split DRAFT. With `quick`, only the beginning of a long caption
+    file is read. With `rejections`, images whose rows are all rejected stay, without captions.
     """
     listing = list_files(Location.of(data), gaps=True)
     images = ImageFiles(listing, config)
@@ -44,15 +48,9 @@ def open_source(data: str, config: DataConfig, quick: bool = False) -> ShardSet 
         stated = {shard.split for shard in source.shards}
         check_first_samples(source, listing, config)
     else:
-        _require_records(source, "has no usable row", "")
-        advice = " Name their folder with --images."
-        if any(name.startswith(("http://", "https://")) for name in source.records):
-            advice = " raycap downloads no images: fetch them first, for instance with img2dataset."
-        if any(record.image is None for record in source.records.values()):
-            files, zipped = images.for_names(source.records)
-            locate_images(source, files, zipped, config, whole=listing.is_folder)
-        _require_records(source, "none of its images was found", advice)
-        _drop_unlisted(source)
+        if not rejections:
+            _leave_out(source, [x for x, one in source.records.items() if not one.entry.text_count])
+        _locate(source, listing, images, config)
         stated = {record.entry.split for record in source.records.values()}
     source.warnings += [
         f"data.{split} is not used, as the source has a {split} split of its own."
@@ -62,11 +60,50 @@ def open_source(data: str, config: DataConfig, quick: bool = False) -> ShardSet 
     return source
 
 
+def _locate(table: CaptionTable, listing: Listing, images: ImageFiles, config: DataConfig) -> None:
+    _require_records(table, "has no usable row", "")
+    advice = " Name their folder with --images."
+    if any(name.startswith(("http://", "https://")) for name in table.records):
+        advice = " raycap downloads no images: fetch them first, for instance with img2dataset."
+    if any(record.image is None for record in table.records.values()):
+        files, zipped = images.for_names(table.records)
+        locate_images(table, files, zipped, config, whole=listing.is_folder)
+    _require_records(table, "none of its images was found", advice)
+    _drop_unlisted(table)
+
+
+def open_references(data: str, config: DataConfig) -> ShardSet | CaptionTable:
+    """As `open_source`, but only the captions that people wrote or approved."""
+    return _without_drafts(open_source(data, config), data)
+
+
 def open_captions(data: str, config: DataConfig | None = None) -> ShardSet | CaptionTable:
-    """Read only the captions, without looking for their images."""
+    """Read only people's captions, without looking for their images."""
     listing = list_files(Location.of(data), gaps=True)
     config = config or DataConfig()
-    return _detect_source(listing, ImageFiles(listing, config), config, quick=False)
+    source = _detect_source(listing, ImageFiles(listing, config), config, quick=False)
+    return _without_drafts(source, data)
+
+
+def _without_drafts(source: ShardSet | CaptionTable, data: str) -> ShardSet | CaptionTable:
+    if isinstance(source, ShardSet):
+        count = sum(shard.samples or 1 for shard in source.shards if shard.split == DRAFT)
+        source.shards = [shard for shard in source.shards if shard.split != DRAFT]
+        has_others = bool(source.shards)
+    else:
+        entries = {name: record.entry for name, record in source.records.items()}
+        count = sum(entry.split == DRAFT for entry in entries.values())
+        _leave_out(
+            source, [name for name, x in entries.items() if x.split == DRAFT or not x.text_count]
+        )
+        has_others = bool(source.records)
+    if count and not has_others:
+        raise RaycapError(
+            f"{data}: a model wrote all its captions, so none is a reference. {HOW_TO_APPROVE}"
+        )
+    if count:
+        source.warnings.append(f"{count:,} images have only a model's caption, and are left out.")
+    return source
 
 
 def _detect_source(
@@ -137,7 +174,7 @@ def read_drafts(config: DataConfig, labelled: list[Record]) -> tuple[CaptionTabl
     assert config.drafts
     reading = DataConfig(images=config.drafts_images, follow_links=config.follow_links)
     try:
-        table = open_source(config.drafts, reading)
+        table = _model_captions_in(config.drafts, reading) or open_source(config.drafts, reading)
     except RaycapError as error:
         cause = str(error).replace("--images", "data.drafts_images")
         raise RaycapError(f"data.drafts: {cause}") from error
@@ -172,6 +209,20 @@ def read_drafts(config: DataConfig, labelled: list[Record]) -> tuple[CaptionTabl
     )
 
 
+def _model_captions_in(data: str, config: DataConfig) -> CaptionTable | None:
+    """If `data` is a folder, the captions that a model wrote beside or into its images."""
+    if not Location.of(data).is_dir():
+        return None
+    listing = list_files(Location.of(data))
+    if not Authors(listing.files).knows_of(listing.root):  # It is not worth opening every photo.
+        return None
+    if not (table := read_model_captions(listing)).records:
+        return None
+    _locate(table, listing, ImageFiles(listing, config), config)
+    table.warnings.clear()  # Its other images are no drafts.
+    return table
+
+
 def _leave_out(table: CaptionTable, names: list[str]) -> None:
     """Remove records that are not faulty, and so must not count towards data.max_rejected."""
     table.read -= sum(table.records.pop(name).entry.text_count for name in names)
@@ -204,26 +255,16 @@ def _digests(records: list[Record]) -> dict[str, bytes]:
     }
 
 
-def _cell(record: Record, key: str) -> object:
-    return next((x for name, x in record.entry.fields.items() if column_key(name) == key), None)
-
-
 def _confidence(record: Record) -> float | None:
-    """None stands for an empty cell, as after a correction. A spreadsheet may write 0,7 or 70%."""
-    cell = _cell(record, "confidence")
-    text = "" if cell is None else str(cell).strip()
-    if not text:
+    """A person's words have none, and are always kept."""
+    if any(row.stamp and row.persons_text for row in record.rows):
         return None
-    try:
-        value = float(text.rstrip("%").replace(",", ".")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        raise RaycapError(f"{record.where}: its confidence, {text!r}, is no number.") from None
-    return None if math.isnan(value) else value
+    return confidence_of(record.entry.fields, record.where)
 
 
 def _alternatives(record: Record) -> list[str]:
     """The other captions of `--n-best`, unless somebody has corrected the best one."""
-    rows = _cell(record, column_key("n_best"))
+    rows = cell_of(record.entry.fields, "n_best")
     if not isinstance(rows, list):
         return []
     listed = (row.get("caption") for row in rows if isinstance(row, dict))

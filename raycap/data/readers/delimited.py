@@ -20,6 +20,7 @@ from raycap.data.readers import columns
 from raycap.data.readers.rows import PlacedRows, Rows, TableOptions, first_lines, numbered_lines
 from raycap.data.readers.table import MatchLevel, NotCaptions
 from raycap.data.readers.values import column_key, is_id, is_prose, mostly
+from raycap.data.review import is_review
 from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
 from raycap.storage import Location
@@ -60,15 +61,18 @@ def read_delimited(file: Location, text: str, options: TableOptions) -> Rows:
         raise error(f"{file}: has two columns called '{repeated[0]}'. Rename one.")
     lines = _nonempty_lines(file, text.split("\n"), header, options)
     # In a table that raycap did not write, an apostrophe is part of the user's text.
-    is_escaped = "confidence" in map(column_key, names)
+    keys = list(map(column_key, names))
+    is_escaped = is_review(keys) or bool({"confidence", "stamp"} & {*keys})
+    # And in one that it did, a caption that looks like a list is one text.
+    parse = str if is_review(keys) or keys == ["image", "caption", "confidence"] else _parse_cell
 
     def read(_: object) -> PlacedRows:
         for number, cells in lines:
             if cells is None or any(map(str.strip, cells[len(names) :])):
                 yield f"{file}:{number}", _unreadable(cells, names, header.delimiter)
                 continue
-            pairs = zip(names, map(_unescape_formula, cells) if is_escaped else cells, strict=False)
-            yield f"{file}:{number}", {name: _parse_cell(x) for name, x in pairs if x.strip()}
+            pairs = zip(names, map(unescape_formula, cells) if is_escaped else cells, strict=False)
+            yield f"{file}:{number}", {name: parse(x) for name, x in pairs if x.strip()}
 
     has_ids = header.is_missing and not any(map(is_image_name, (lines and lines[0][1]) or ()))
     kind = "TSV table" if header.delimiter == "\t" else "CSV table"
@@ -82,7 +86,7 @@ def escape_formula(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
-def _unescape_formula(cell: str) -> str:
+def unescape_formula(cell: str) -> str:
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 

@@ -55,13 +55,30 @@ def read_captions(
     if config.format == "xmp":
         if not listing.is_folder:
             raise RaycapError(f"{listing.files[0]}: --format xmp takes the folder of the photos.")
-        return sidecars.read_photo_metadata(listing, config)
+        return _or_drafts(sidecars.read_photo_metadata(listing, config))
     if listing.is_folder:
         table = _CaptionFinder(listing, images, config, quick).table(exact_only)
     else:
         table = merge_tables([read_file(file, config, quick) for file in listing.files], listing)
     if table:
         restore_image_names(table)
+    return table and _or_drafts(table)
+
+
+def read_caption_tables(listing: Listing, config: DataConfig) -> CaptionTable | None:
+    """A folder's caption files, if it clearly has any. No sidecar and no photo is opened."""
+    return _CaptionFinder(listing, ImageFiles(listing, config), config, quick=False).clear_table()
+
+
+def _or_drafts(table: CaptionTable) -> CaptionTable:
+    """A model's sidecars never join a person's captions."""
+    if table.drafts and not table.records:
+        return table.of_drafts()
+    if table.drafts:
+        table.warnings.append(
+            f"{len(table.drafts):,} images, such as {next(iter(table.drafts))}, have only a "
+            f"model's caption, and are left out. --set data.drafts={table.file} trains on them."
+        )
     return table
 
 
@@ -83,8 +100,9 @@ class _CaptionFinder:
 
     def table(self, exact_only: bool) -> CaptionTable | None:
         if self.config.format == "txt":
-            apart = None if self.paired else self._texts_apart()
-            return apart or self._texts_beside(self.pairs)
+            beside = self._texts_beside(self.pairs)
+            has_own = len(self.paired) > len(beside.drafts)
+            return beside if has_own else self._texts_apart() or beside
         # A JSON file for each image would pass for a table of one row.
         if not exact_only and self._has_json_for_each() and (apart := self._texts_apart()):
             return apart
@@ -94,12 +112,21 @@ class _CaptionFinder:
         if not (found or exact_only):
             found = self._less_usual()
         for file, other in self.results.items():
-            if found and isinstance(other, CaptionTable) and rivals.is_models(other):
-                use = (
-                    "is read, as there are no others" if rivals.is_models(found) else "is not read"
+            if (
+                found
+                and not found.is_review
+                and isinstance(other, CaptionTable)
+                and other.is_review
+            ):
+                found.warnings.append(
+                    f"{file.name} is a table for review, and is not read. To use it, give it as "
+                    "DATA, or to `raycap deliver`."
                 )
-                found.warnings.append(f"{file.name} looks like a model's captions. It {use}.")
         return found
+
+    def clear_table(self) -> CaptionTable | None:
+        found = self._find(_ENDINGS, MatchLevel.LIKELY)
+        return found or self._find(_ENDINGS, MatchLevel.INFERRED, test=self._is_convincing)
 
     def _less_usual(self) -> CaptionTable:
         """Text files, a table with other columns, the photos' own captions, or a model's."""
@@ -128,8 +155,10 @@ class _CaptionFinder:
         photos = sidecars.read_photo_metadata(self.listing, self.config) if may_be_any else None
         if photos and photos.records:
             return photos
-        if found := self._find(_ENDINGS, MatchLevel.LIKELY, of_models=True):
+        if found := self._find(_ENDINGS, MatchLevel.LIKELY, for_review=True):
             return found
+        if photos and photos.drafts and not (beside and beside.drafts):
+            return photos
         if beside and not beside.records:  # Its problems say why.
             return beside
         raise self._nothing_found()
@@ -183,7 +212,7 @@ class _CaptionFinder:
         match: MatchLevel,
         max_depth: int = _MAX_DEPTH,
         test: Callable[[CaptionTable], bool] = bool,
-        of_models: bool = False,
+        for_review: bool = False,
     ) -> CaptionTable | None:
         """Merge the matching tables of the shallowest folder level that has any."""
         for depth in range(max_depth + 1):
@@ -197,8 +226,8 @@ class _CaptionFinder:
             ]
             if match is MatchLevel.INFERRED:  # Not the keywords or licences beside the captions.
                 tables = [t for t in tables if _CAPTION_NAME.search(t.file.name)] or tables
-            # A model's captions neither join a person's nor stand in their way.
-            if tables := [table for table in tables if rivals.is_models(table) == of_models]:
+            # A table for review neither joins a dataset's captions nor stands in their way.
+            if tables := [table for table in tables if table.is_review == for_review]:
                 return self._merge_siblings(tables)
         return None
 
@@ -269,7 +298,7 @@ class _CaptionFinder:
         if is_large and file.name.lower().endswith(".json"):
             return rivals.seems_to_hold_captions(file)
         other = next(self._tables([file], quick=True), None)
-        if not other or rivals.is_models(other):
+        if not other or other.is_review:
             return False
         if not (self._is_convincing(other) and self._names_images(other)):
             return False
@@ -334,7 +363,8 @@ class _CaptionFinder:
 def _are_captions(table: CaptionTable, pairs: pairing.Pairs) -> bool:
     """Whether most images have one in their text files, or would have with a flag."""
     unclear = sum(isinstance(problem, Ambiguity) for problem in table.problems)
-    is_most = 2 * (len(table.records) + unclear) > len(pairing.without_masks(pairs))
+    images = len(pairing.without_masks(pairs)) - len(table.drafts)
+    is_most = 2 * (len(table.records) + unclear) > images
     return is_most and _has_words(table)
 
 

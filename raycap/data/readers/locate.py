@@ -175,7 +175,7 @@ def _drop_shared_files(table: CaptionTable) -> None:
         # train/0.jpg and test/0.jpg are two pictures, and this file is only one of them.
         owner = next((name for name in names if file.uri.endswith(f"/{name}")), None)
         cause = f"{names[0]} and {names[1]} would both be the file {file}"
-        if not owner and all(record.origin and record.entry.split for record in records):
+        if not owner and all(record.origin and record.entry.split in SPLITS for record in records):
             # If the files of several splits name one image, test keeps it, or else val.
             held_out = max(records, key=lambda record: SPLITS.index(str(record.entry.split)))
             owner = held_out.entry.file_name

@@ -14,14 +14,18 @@ from raycap.data.readers.columns import PARAGRAPH_COLUMNS, choose_columns
 from raycap.data.readers.formats import parse_file
 from raycap.data.readers.json_tables import Document
 from raycap.data.readers.parquet import PARQUET_TABLE, EmbeddedImage, with_embedded_images
+from raycap.data.readers.review import Review
 from raycap.data.readers.rows import Row, Rows, TableOptions
 from raycap.data.readers.split_column import find_split_column
 from raycap.data.readers.table import CaptionTable
 from raycap.data.readers.values import column_key, unwrap
+from raycap.data.review import ReviewRow
 from raycap.data.samples import (
+    DRAFT,
     Ambiguous,
     BadSample,
     Entry,
+    ImageFile,
     caption_list,
     parse_split,
     tag_list,
@@ -31,6 +35,9 @@ from raycap.storage import Location
 # SketchyScene restarts its numbering in each split's folder.
 _SKETCHY_SCENE = re.compile(r"(?:(?:.*/)?(\w+)/DRAWING_GT/)?L0_sample\d+\.png")
 _FOLLOW_UPS = "answers to further questions in a chat"
+_REJECTED, _HELD_OUT = "rejected in review", "a model wrote them for validation or test images"
+_MARKS = ("approved", "rejected")
+_OF_REVIEW = (*_MARKS, "caption", "existing", "draft")
 
 
 def read_file(file: Location, config: DataConfig, quick: bool = False) -> CaptionTable:
@@ -46,11 +53,17 @@ def read_file(file: Location, config: DataConfig, quick: bool = False) -> Captio
         published.read_flickr(rows, table)
         return table
     reader = _RowReader(with_embedded_images(rows) if rows.format == PARQUET_TABLE else rows, table)
+    is_whole = not rows.is_partial
     for where, row in table.counted(reader.rows):
         with table.row(where):
             if isinstance(row, BadSample):
+                is_whole = False
                 raise row
             reader.add(row, where)
+    # A row that cannot be read could be that of any image.
+    if reader.review and is_whole:
+        for deleted in itertools.filterfalse(reader.review.is_moved, reader.review.deleted()):
+            table.add_rejection(deleted)
     return table
 
 
@@ -73,14 +86,23 @@ class _RowReader:
         chosen = itertools.chain(self.columns.image, *self.columns.captions)
         self.split = find_split_column(rows, set(map(column_key, chosen)), table.warnings)
         table.match, table.row_numbers = self.columns.match, self.columns.row_numbers
+        is_caption = column_key(self.columns.captions[0][0]) == "caption"
+        self.review = Review.of(rows) if is_caption else None
+        table.is_review = self.review is not None
 
     def add(self, row: Row, where: str) -> None:
         """Add a row, unless it is flagged. Columns that raycap does not know become `fields`."""
         cells, columns, cleaner = self.cells, self.columns, self.table.cleaner
-        if cleaner.is_flagged(row):
+        reviewed = self.review.row(row, where) if self.review else None
+        # In a review table, an unticked `approved` leaves a draft, and rules nothing out.
+        marks = {x: row[x] for x in row if column_key(x) not in _MARKS} if reviewed else row
+        if cleaner.is_flagged(marks):
             return
         cells.start(row)
         typed, image = cells.image(columns.image)
+        if reviewed and (reviewed.stamp or reviewed.existing or reviewed.rejected):
+            self._add_reviewed(reviewed, image)
+            return
         left_out = cleaner.counts.total()
         found = [one for names in columns.captions for one in cells.take(names, cleaner.is_flagged)]
         captions = [text for one in found for text in self._texts(nested.parsed(one))]
@@ -101,7 +123,21 @@ class _RowReader:
         entry = Entry(image_id, name, captions, split, cells.rest, paragraphs, tags)
         if entry.fields and self.rows.format == PARQUET_TABLE:
             entry.fields = _scalars(entry.fields)
-        self.table.add(entry, where, image)
+        self.table.add(entry, where, image, [reviewed] if reviewed else [])
+
+    def _add_reviewed(self, row: ReviewRow, image: ImageFile | None) -> None:
+        split = self.split.take(self.cells)
+        is_draft = not row.persons_text
+        if is_draft and (row.rejected or split in ("val", "test")):
+            self.table.cleaner.counts[_REJECTED if row.rejected else _HELD_OUT] += 1
+            self.table.add_rejection(row)
+            return
+        fields = {x: cell for x, cell in self.cells.rest.items() if column_key(x) not in _OF_REVIEW}
+        text = row.persons_text or row.caption
+        entry = Entry(row.image, row.image, [text], DRAFT if is_draft else split, fields)
+        if self.rows.format == PARQUET_TABLE:
+            entry.fields = _scalars(fields)
+        self.table.add(entry, row.where, image, [row])
 
     def _texts(self, cell: Any) -> list[str]:
         if isinstance(cell, str):

@@ -3,7 +3,6 @@
 Another place does no harm if it only repeats the captions, as a CSV export of a JSON file does.
 """
 
-import itertools
 import re
 from collections.abc import Iterable
 
@@ -17,12 +16,6 @@ COMPARED_IMAGES = 1000
 # What a source is, and how to choose it.
 TEXT_FILES = "the images' text files", "add --format txt"
 SHARDS = "the shards", "add --format webdataset"
-
-
-def is_models(table: CaptionTable) -> bool:
-    """Whether it has a column that only `raycap caption --out` writes."""
-    first = itertools.islice(table.records.values(), 1)
-    return any("calibrated" in record.entry.fields for record in first)
 
 
 def is_results_file(file: Location) -> bool:

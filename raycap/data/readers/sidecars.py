@@ -2,19 +2,21 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from raycap.config import DataConfig
 from raycap.data import metadata
+from raycap.data.authors import Authors, Existing
 from raycap.data.cleaning import Cleaner
 from raycap.data.listing import Listing, read_at_most
 from raycap.data.metadata import PhotoCaption
 from raycap.data.readers.image_files import LinkGuard
 from raycap.data.readers.pairing import Pairs, pair_up, without_masks
 from raycap.data.readers.table import CaptionTable
+from raycap.data.review import ReviewRow
 from raycap.data.sample_files import MAX_TEXT_BYTES, Files, choose_image, describe
-from raycap.data.samples import Ambiguous, BadSample, Entry, split_in
+from raycap.data.samples import DRAFT, Ambiguous, BadSample, Entry, Record, split_in
 from raycap.errors import RaycapError
 from raycap.plaintext import NotText, UnsureEncoding, decode_text, detect_encoding
 from raycap.progress import Progress
@@ -35,11 +37,27 @@ def read_text_files(
     splits = _folder_splits(images, list(pairs))
     apart = [file for x in pairs for file in pairs[x].values() if file.parent != x.parent]
     link_guard = LinkGuard.around(listing.root, apart or list(pairs), config.follow_links)
-    loaded = _read_each(pairs, lambda image: _load(pairs[image], link_guard), "read captions")
+    authors = Authors(listing.files)
+    drafts: dict[Location, Existing] = {}
+
+    def load(image: Location) -> Files:
+        files = _load(pairs[image], link_guard)
+        for name, content in files.items():
+            if content and not name.endswith("json") and authors.knows_of(image.parent):
+                lines = authors.in_text(image, pairs[image][name], content)
+                if draft := next((line for line in lines if line.is_models), None):
+                    drafts[image] = draft
+                    files[name] = "\n".join(x.text for x in lines if not x.is_models).encode()
+        return files
+
+    loaded = _read_each(pairs, load, "read captions")
     to_utf8 = _transcoder(list(loaded.values()), listing.root, config.encoding)
     sharers = _sharers(pairs) if config.clean or config.image_column else {}
     for image in pairs:
         with table.row(where := str(image)):
+            if image in drafts and not _holds_captions(loaded[image]):
+                _add_draft(table, image.relative_to(images.root), drafts[image])
+                continue
             if image in sharers and not _is_chosen(image, sharers[image], config):
                 continue
             if isinstance(contents := loaded.pop(image), BadSample):
@@ -61,6 +79,25 @@ def read_text_files(
     for file in _orphans(listing, pairs):
         table.note(file, "has no image of the same name")
     return table
+
+
+def _holds_captions(files: Files | BadSample) -> bool:
+    if isinstance(files, BadSample):
+        return True
+    entry = describe("", files, (), Cleaner())
+    return bool(entry and entry.text_count)
+
+
+def _add_draft(table: CaptionTable, name: str, draft: Existing) -> None:
+    assert draft.note
+    row = ReviewRow(name, draft.text, draft.note.stamp, keywords=list(draft.note.keywords))
+    entry = Entry(name, name, [draft.text], DRAFT)
+    # Beside 1.jpg, 1.txt may be the draft of 1.png.
+    sibling = draft.file.parent / draft.note.image
+    is_anothers = sibling.name != name.rpartition("/")[2] and sibling.exists()
+    table.cleaner.clean(entry)
+    if entry.captions and draft.note.author == "model" and not is_anothers:
+        table.drafts[name] = Record(entry, str(draft.file), rows=[row])
 
 
 def _folder_splits(listing: Listing, images: list[Location]) -> dict[Location, str | None]:
@@ -173,9 +210,18 @@ def read_photo_metadata(listing: Listing, config: DataConfig) -> CaptionTable:
     table = CaptionTable(listing.root, "photos with captions in their metadata", Cleaner.of(config))
     pairs = pair_up(listing.visible(), ("xmp",))
     link_guard = LinkGuard.around(listing.root, list(pairs), config.follow_links)
-    found = _read_each(
-        pairs, lambda x: _caption_of(x, pairs[x], link_guard, config), "read metadata"
-    )
+    authors = Authors(listing.files)
+    drafts: dict[Location, Existing] = {}
+
+    def persons_caption(image: Location) -> PhotoCaption:
+        for file, caption in _captions_of(image, pairs[image], link_guard, config):
+            for one in authors.in_xmp(image, file, caption.texts, caption.stamp):
+                if not one.is_models:
+                    return caption._replace(texts=[one.text])
+                drafts.setdefault(image, one)
+        return PhotoCaption([], [])
+
+    found = _read_each(pairs, persons_caption, "read metadata")
     captions = {image: x for image, x in found.items() if isinstance(x, PhotoCaption) and x.text}
     uses = Counter(caption.text for caption in captions.values() if caption.may_be_preset)
     # What one photo's few bytes did not decide, all of them together may.
@@ -187,6 +233,9 @@ def read_photo_metadata(listing: Listing, config: DataConfig) -> CaptionTable:
         with table.row(where := str(image)):
             if isinstance(caption := found[image], BadSample):
                 raise caption
+            if not caption.text and image in drafts:
+                _add_draft(table, image.relative_to(listing.root), drafts[image])
+                continue
             if not caption.text:
                 raise BadSample("has no caption in its metadata, nor in an .xmp file")
             if caption.may_be_preset and config.clean and uses[caption.text] >= _MANY_PHOTOS:
@@ -203,15 +252,18 @@ def read_photo_metadata(listing: Listing, config: DataConfig) -> CaptionTable:
     return table
 
 
-def _caption_of(
+def _captions_of(
     image: Location, sidecars: dict[str, Location], link_guard: LinkGuard, config: DataConfig
-) -> PhotoCaption:
+) -> Iterator[tuple[Location, PhotoCaption]]:
     """Sidecars come first, the longer name before the shorter. Programs leave the photo alone."""
     link_guard.check(image)
     for name in sorted(sidecars, key=len, reverse=True):
         link_guard.check(sidecars[name])
-        with metadata.open_xmp_sidecar(sidecars[name]) as packet:
-            fields = metadata.read_xmp(packet)
-        if text := metadata.first_caption([*fields.descriptions, *fields.alt_texts]):
-            return PhotoCaption(text, fields.keywords)
-    return metadata.read_embedded_caption(image, config.encoding)
+        yield sidecars[name], metadata.read_sidecar_caption(sidecars[name])
+    yield image, metadata.read_embedded_caption(image, config.encoding)
+
+
+def read_model_captions(listing: Listing) -> CaptionTable:
+    """What a model wrote into a folder's text files, or else into its .xmp files and photos."""
+    texts = read_text_files(listing, listing, pair_up(listing.visible()), DataConfig())
+    return (texts if texts.drafts else read_photo_metadata(listing, DataConfig())).of_drafts()

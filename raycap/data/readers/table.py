@@ -16,7 +16,8 @@ from raycap.data.cleaning import Cleaner
 from raycap.data.images import has_image_extension
 from raycap.data.listing import Listing
 from raycap.data.rejects import ReadStats
-from raycap.data.samples import BadSample, Entry, ImageFile, Problem, Record, split_from_name
+from raycap.data.review import ReviewRow
+from raycap.data.samples import DRAFT, BadSample, Entry, ImageFile, Problem, Record, split_from_name
 from raycap.errors import RaycapError
 from raycap.progress import Progress
 from raycap.storage import Location
@@ -62,6 +63,9 @@ class CaptionTable:
     only_listed: bool = False  # Images that the source puts in no split are left out.
     is_partial: bool = False  # Only the beginning of the file was read.
     match: MatchLevel = MatchLevel.EXACT
+    is_review: bool = False  # A table that raycap wrote, for a person to go through.
+    # A model's captions in sidecars and photos. They are read only where there are no others.
+    drafts: dict[str, Record] = field(default_factory=dict)
     row_numbers: str | None = None  # The column of ids, if that may only count the rows.
     # Counts of captions. An unreadable row, or an image without captions, counts as one.
     read: int = 0
@@ -106,7 +110,13 @@ class CaptionTable:
         """Reject an image with all its captions."""
         self._reject(self.records.pop(name), cause)
 
-    def add(self, entry: Entry, where: str, image: ImageFile | None = None) -> None:
+    def add(
+        self,
+        entry: Entry,
+        where: str,
+        image: ImageFile | None = None,
+        rows: Iterable[ReviewRow] = (),
+    ) -> None:
         """Count and add a row. Rows of the same image are merged, even if they are not adjacent."""
         self.read += (given := entry.text_count)
         dropped = self.cleaner.clean(entry)
@@ -117,8 +127,17 @@ class CaptionTable:
             raise BadSample(f"{entry.file_name} has no caption with words")
         self.rejected += dropped
         self.problems += [Problem(where, f"a caption of {entry.file_name} has no words")] * dropped
-        name = entry.file_name.strip().replace("\\", "/").removeprefix("./")
-        self.put(Record(entry, where, image), name)
+        self.put(Record(entry, where, image, rows=list(rows)), _plain(entry.file_name))
+
+    def add_rejection(self, row: ReviewRow) -> None:
+        """It gives a record without texts, which only `deliver` keeps."""
+        self.put(Record(Entry(row.image, row.image, []), row.where, rows=[row]), _plain(row.image))
+
+    def of_drafts(self) -> "CaptionTable":
+        records = self.drafts
+        return CaptionTable(
+            self.file, f"{self.format} by a model", records=records, read=len(records)
+        )
 
     def put(self, record: Record, name: str) -> None:
         """Store a record that is already counted, under the key `name`."""
@@ -129,6 +148,17 @@ class CaptionTable:
         if first is entry:
             self._tags.pop(name, None)
             return
+        self.records[name].rows += record.rows
+        if (
+            first.text_count
+            and entry.text_count
+            and (first.split == DRAFT) != (entry.split == DRAFT)
+        ):
+            # An image that has a person's caption gets no draft.
+            self.read -= (first if first.split == DRAFT else entry).text_count
+            if entry.split == DRAFT:
+                return
+            first.split, first.captions = None, []
         if first.split and entry.split and first.split != entry.split:
             self._reject(record, f"{name} is in {entry.split} here and {first.split} above")
             return
@@ -141,8 +171,13 @@ class CaptionTable:
             known.update(entry.tags)
 
     def _reject(self, record: Record, cause: str) -> None:
-        self.rejected += record.entry.text_count
-        self.problems.append(Problem(record.where, cause))
+        if record.entry.text_count or not record.rows:  # A rejected photo may have been deleted.
+            self.rejected += record.entry.text_count
+            self.problems.append(Problem(record.where, cause))
+
+
+def _plain(name: str) -> str:
+    return name.strip().replace("\\", "/").removeprefix("./")
 
 
 def is_folder_metadata(file: Location) -> bool:
@@ -175,6 +210,7 @@ def merge_tables(tables: list[CaptionTable], listing: Listing) -> CaptionTable:
         whole.rejected += table.rejected
         whole.rowless += table.rowless
         whole.is_partial |= table.is_partial
+        whole.is_review |= table.is_review
         whole.problems += table.problems
         whole.warnings += [one for one in table.warnings if one not in whole.warnings]
         for name, record in table.records.items():

@@ -8,11 +8,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raycap.data.authors import Stamp
 from raycap.data.samples import DRAFT, DROPPED, BadSample, Entry, Problem, Sample, with_words
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
-_COLUMNS = ("shard", "key", "caption", "confidence", "error")
+_COLUMNS = ("shard", "key", "caption", "confidence", "error", "stamp")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ def has_caption(row: dict[str, Any]) -> bool:
     return bool(with_words([row["caption"] or ""]))
 
 
+def is_unedited(row: dict[str, Any]) -> bool:
+    stamp = Stamp.parse(row["stamp"])
+    return bool(stamp and stamp.matches(row["caption"] or ""))
+
+
 def is_kept(row: dict[str, Any], least_confidence: float) -> bool:
     """A row without a confidence, as after a correction, is always kept."""
     return row["confidence"] is None or not row["confidence"] < least_confidence
@@ -76,7 +82,8 @@ def _checked(row: dict[str, Any]) -> dict[str, Any]:
     row = dict.fromkeys(_COLUMNS) | row
     if not all(isinstance(text, str) for text in (row["shard"], row["key"], row["caption"] or "")):
         raise ValueError("a row's shard, key or caption is no text")
-    is_empty = row["confidence"] in (None, "")
+    is_corrected = row["stamp"] and not is_unedited(row)
+    is_empty = row["confidence"] in (None, "") or is_corrected
     return row | {"confidence": None if is_empty else float(row["confidence"])}
 
 

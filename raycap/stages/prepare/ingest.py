@@ -36,7 +36,7 @@ from raycap.storage import Location, fingerprint, thread_map
 # The settings for reading a file are no part of a key: they show in its records and problems.
 KEY_SETTINGS = {"val", "test", "group", "shard_size"}
 READS_AT_ONCE = 64
-_SHARD_NAME = re.compile(r"(train|val|test)/\d{6}\.tar")
+_SHARD_NAME = re.compile(r"(train|val|test|draft)/\d{6}\.tar")
 _STAMPS_AT_ONCE = 4096
 
 

@@ -19,7 +19,7 @@ from raycap.config import DataConfig
 from raycap.data.batching import bounded_batches
 from raycap.data.dataset_rows import Columns
 from raycap.data.rejects import ReadStats, TooManyRejects
-from raycap.data.samples import SPLITS, BadSample, Entry, Problem, Sample, is_rejection
+from raycap.data.samples import DRAFT, SPLITS, BadSample, Entry, Problem, Sample, is_rejection
 from raycap.data.shards import Shard, ShardSet
 from raycap.data.shards.shard_set import MANIFEST_VERSION
 from raycap.data.splits import make_rule
@@ -33,7 +33,7 @@ from raycap.stages.prepare.shard_store import ShardStore, intact_shards
 from raycap.storage import Location, fingerprint, thread_map
 
 DATASET_NAME = "a Ray Dataset"
-_STATED_SPLITS = (None, *SPLITS)
+_STATED_SPLITS = (None, *SPLITS, DRAFT)
 # What the driver knows of a Dataset's row: hashes to sort it by, and where it is spooled.
 _ROW = np.dtype(
     [(name, "<u8") for name in ("key", "image", "text", "stated", "group")]

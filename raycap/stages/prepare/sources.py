@@ -15,11 +15,12 @@ from raycap.config import DataConfig
 from raycap.data.readers import open_source, read_drafts
 from raycap.data.readers.table import CaptionTable
 from raycap.data.rejects import ReadStats
+from raycap.data.review import HOW_TO_APPROVE
 from raycap.data.samples import DRAFT
 from raycap.data.shards import Shard, ShardSet, shard_set
 from raycap.data.shards.captioned import is_captioned, open_captioned
 from raycap.data.shards.shard_set import MapFn
-from raycap.data.splits import make_rule
+from raycap.data.splits import DEFAULT_FRACTION, make_rule
 from raycap.errors import RaycapError
 from raycap.progress import say
 from raycap.runs import RunFolder
@@ -62,10 +63,15 @@ def open_sources(data: "str | Dataset | Sequence[str | Dataset]", config: DataCo
         real=[_open(name, config) for name in places.values()],
         datasets=datasets,
     )
+    if not datasets:
+        _check_references(sources, config)
     tables = [source for source in sources.real if isinstance(source, CaptionTable)]
     if len(tables) == len(sources.real) and not datasets:
         _check_split_sizes(tables, config)
-    shards = (shard for x in sources.real if isinstance(x, ShardSet) for shard in x.shards)
+    recorded = [
+        x for x, place in zip(sources.real, places, strict=True) if place.name == "run.json"
+    ]
+    shards = (shard for x in recorded if isinstance(x, ShardSet) for shard in x.shards)
     if config.drafts and not any(shard.split == DRAFT for shard in shards):
         sources.drafts, sources.drafts_summary = _open_drafts(tables, config)
     return sources
@@ -80,6 +86,31 @@ def _open(data: str, config: DataConfig) -> Source:
             raise RaycapError(f"{run.place}: the shards that it recorded are gone or have changed.")
         return ShardSet(shards)
     return open_source(data, config)
+
+
+def _check_references(sources: Sources, config: DataConfig) -> None:
+    """Stop if the data is a model's captions, but for too few to validate and test on."""
+    stated = Counter[str | None]()
+    for source in sources.real:
+        if isinstance(source, CaptionTable):
+            stated.update(record.entry.split for record in source.records.values())
+        elif any(shard.samples is None for shard in source.shards):
+            return  # Their images are not counted before they are read.
+        else:
+            for shard in source.shards:
+                stated[shard.split] += shard.samples or 0
+    people = stated.total() - stated[DRAFT]
+    counts = [size for size in (config.val, config.test) if size and size >= 1]
+    # Below that, the default share is less than an image.
+    needed = int(sum(counts)) + 3 - len(counts) if counts else round(1 / DEFAULT_FRACTION)
+    if stated[DRAFT] and not stated["val"] and people < needed:
+        raise RaycapError(
+            f"{sources.name}: {stated[DRAFT]:,} images have a model's caption and {people:,} a "
+            f"person's. Validation uses only people's, and needs at least {needed:,}. "
+            f"{HOW_TO_APPROVE}"
+        )
+    if stated[DRAFT]:
+        say(f"data: {stated[DRAFT]:,} images have a model's caption, and are only trained on")
 
 
 def _check_split_sizes(tables: list[CaptionTable], config: DataConfig) -> None:
