@@ -11,6 +11,7 @@ from docs.settings import PAGE as REFERENCE
 from docs.settings import rendered
 from raycap import cli
 from raycap.config import Config, Phase, Section
+from raycap.migrations import format_version
 from raycap.recipes import load_config, recipe_names
 
 ROOT = Path(__file__).parents[1]
@@ -164,3 +165,10 @@ def test_the_reference_lists_the_environment_variables_that_the_source_reads():
     read = {x for _, text in source_texts("raycap") for x in re.findall(r'"(RAYCAP_\w+)"', text)}
     set_by_raycap = {"RAYCAP_FORK_SERVER", "RAYCAP_RAY_LAUNCHER"}
     assert set(re.findall(r"RAYCAP_\w+", REFERENCE.read_text())) == read - set_by_raycap
+
+
+def test_the_versions_of_stored_files_are_those_that_raycap_writes():
+    rows = re.findall(r"^\|(.+)\|(\d+)\|$", (ROOT / "docs/development.md").read_text(), re.M)
+    stated = {name: int(x) for names, x in rows for name in re.findall(r"`(.+?)`", names)}
+    assert "model.json" in stated
+    assert stated == {name: format_version(name) for name in stated}

@@ -1,6 +1,12 @@
 """Reading over a network: bounded retries, and a stream that resumes at the byte where it broke.
 
-docs/storage.md names the tests that the stock readers and retry policies fail.
+Written by hand, because each stock reader fails some of the tests in tests/storage:
+
+- fsspec 2026.9 and smart_open 10 fail on a cut response, and on a web server without ranges.
+- The retries of urllib3 and botocore end once the body has begun.
+- HfFileSystem.open (hub 2.8) and obstore 0.12 miss that a file changed during a broken read.
+- obstore also needs ranges, ignores Ctrl-C and the wait that a server names, and does not resume
+  a stream that is older than its retry time.
 """
 
 import os

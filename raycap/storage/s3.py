@@ -1,7 +1,7 @@
 """S3 through boto3, with the standard AWS settings, and errors that say how to fix them.
 
-pyarrow's client has no conditional requests, which the lock needs. docs/storage.md has the tests
-that it and obstore fail.
+pyarrow 27's client has no conditional requests, which the lock needs, and ignores a profile's
+endpoint. obstore 0.12 lists folder marks as files, and fails at a key with a control character.
 """
 
 import contextlib
