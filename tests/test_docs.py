@@ -21,6 +21,8 @@ PAGES = [README, *MANUAL]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 # A command line up to the next command. A job's entry point stands for the command that it runs.
 COMMAND = re.compile(r"(?:(?<![\w.:-])raycap |\bjobs/(?=\w+\.py))([a-z][\w-]*)([^\n|;&]*)")
+FILE_EXTENSION = r"(csv|jsonl?|md|parquet|py|safetensors|tar|tsv|txt|yaml|zip)\b"
+DOTTED_SETTING = re.compile(rf"({'|'.join(Config.model_fields)})\.(?!{FILE_EXTENSION})[\w.]*\w")
 COMMANDS = typer.main.get_command(cli.app).commands
 
 
@@ -68,7 +70,8 @@ def setting_names():
 
 def is_setting(name):
     name = re.sub(r"^search\.space\.|(?<=^model\.processor)\..*", "", name)
-    return re.sub(r"\.phases\.(\d+|N)\.", ".phases.0.", name) in setting_names()
+    name = re.sub(r"\.phases\.(\d+|N)", ".phases.0", name).removesuffix(".KEY")
+    return name == "train.phases.0" or name in setting_names()
 
 
 @functools.cache
@@ -95,9 +98,8 @@ def unknown_names(text):
     recipes = re.findall(r"--recipe ([a-z][\w-]*)(?!\S)", code)
     yield from (f"--recipe {name}" for name in recipes if name not in recipe_names())
 
-    dotted = re.compile(rf"({'|'.join(Config.model_fields)})\.(?!(json|py|yaml|md)\b)[\w.]*\w\b")
     settings = re.findall(r"--set ['\"]?([a-z][\w.]*)=", code)
-    settings += [found[0] for span in inline if (found := dotted.match(span))]
+    settings += [found[0] for span in inline if (found := DOTTED_SETTING.match(span))]
     yield from (name for name in settings if not is_setting(name))
 
 
