@@ -1,5 +1,17 @@
-# An autoscaling cluster for `ray up`, on the stack of infra/stack.yaml. See docs/cluster.md.
+# An autoscaling cluster for `ray up`, on the stack of infra/stack.yaml. See docs/scaling.md.
 # Only the region needs your attention: everything else is found by name.
+#
+# A new account may lack the quotas for these machines. Ask for them, in vCPUs:
+#   aws service-quotas request-service-quota-increase --service-code ec2 \
+#       --quota-code L-DB2E81BA --desired-value 48  # On-Demand G and VT, for `gpu`.
+#   aws service-quotas request-service-quota-increase --service-code ec2 \
+#       --quota-code L-34B43A08 --desired-value 64  # Standard Spot, for `cpu`.
+# With less, lower `max_workers`, or take a g5.2xlarge, which has one GPU. For more GPUs, take a
+# larger machine before a second one.
+#
+# Give `ray up` the flag --no-config-cache, or it remembers the network of a deleted stack.
+# The autoscaler's log says why a machine failed to launch:
+#   ray exec cluster/aws.yaml 'tail -n 100 /tmp/ray/session_latest/logs/monitor.*'
 cluster_name: raycap  # The head's role may only touch instances that are tagged with this.
 auth_mode: token
 max_workers: 9

@@ -1,5 +1,5 @@
 # Your own machines, for `ray up`. Each needs Docker, rsync and the image of infra/Dockerfile.
-# Fill in the addresses, the user and the key. See docs/cluster.md.
+# Fill in the addresses, the user and the key, and choose a volume. See docs/scaling.md.
 cluster_name: raycap
 auth_mode: token
 

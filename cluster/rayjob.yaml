@@ -1,5 +1,9 @@
-# One run on Kubernetes, for KubeRay 1.6 or later. See docs/cluster.md.
+# One run on Kubernetes, for KubeRay 1.6 or later. See docs/scaling.md.
 # envsubst fills in IMAGE, BUCKET and ROLE_ARN.
+#
+# On EKS, ROLE_ARN is a role of yours that the two service accounts below may assume. Attach the
+# policy raycap-use-bucket of infra/stack.yaml to it, and raycap-read-data if you named a DataBucket.
+# Elsewhere, give the containers S3 credentials from a Secret.
 
 # Two accounts, since KubeRay lets the head's account change the cluster's pods.
 apiVersion: v1
@@ -69,7 +73,7 @@ spec:
         template:
           spec:
             # Traffic between zones is slower and is billed. Give the head a nodeSelector if only
-            # some of your zones have GPUs.
+            # some of your zones have GPUs. If your nodes have no zone label, delete both affinities.
             affinity: &heads_zone
               podAffinity:
                 requiredDuringSchedulingIgnoredDuringExecution:

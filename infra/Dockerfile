@@ -1,6 +1,7 @@
 # One image for the head and all workers. From the repository's root:
 #   docker build --platform linux/amd64 --file infra/Dockerfile --tag localhost/raycap:ray-2.61.0 .
-# torch's wheels bring CUDA, so a GPU machine needs only NVIDIA's driver and container toolkit.
+# torch's wheels bring CUDA 13, so a GPU machine needs only NVIDIA's driver and container toolkit.
+# For another version of Ray, change constraints.txt, and the tag and `rayVersion` in cluster/.
 FROM python:3.11-slim-bookworm
 
 # Java is for the scorers, rsync and ssh for `ray up`, and wget for KubeRay's probes.

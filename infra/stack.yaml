@@ -9,7 +9,7 @@ Parameters:
     ConstraintDescription: must be an IPv4 range no wider than /16, such as 203.0.113.7/32
   DataBucket:
     Type: String
-    Description: The name of another bucket that the cluster may read, if any.
+    Description: The name of another bucket that the cluster may read, if any. With a KMS key or another owner, grant both roles access there too.
     Default: ""
     AllowedPattern: '^([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])?$'
     ConstraintDescription: must be a bucket's name alone, without s3:// or a folder

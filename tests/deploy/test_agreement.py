@@ -22,7 +22,7 @@ def copied_into_image():
         "cluster/local.yaml",
         "cluster/rayjob.yaml",
         "infra/Dockerfile",
-        "docs/cluster.md",
+        "docs/scaling.md",
     ],
 )
 def test_ray_is_the_version_of_the_constraints(name):
