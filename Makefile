@@ -56,13 +56,14 @@ test-all: dev $(MINIO) $(BIN)/hadolint
 	$(BIN)/pytest -m 'not drill' $(PYTEST_ARGS)
 
 drills: dev $(MINIO)
+	$(BIN)/raycap fetch demo
 	$(BIN)/pytest -m drill --verbose $(PYTEST_ARGS)
 
-# An S3 server on loopback with one bucket, s3://raycap, until Ctrl-C.
+# An S3 server on loopback with one bucket, s3://raycap, until Ctrl-C. With `exec`, ending make ends it.
 s3: $(MINIO)
 	@mkdir -p runs/s3/raycap
 	@echo "export AWS_ENDPOINT_URL=http://127.0.0.1:9000 AWS_ACCESS_KEY_ID=minioadmin AWS_SECRET_ACCESS_KEY=minioadmin"
-	@MINIO_UPDATE=off MINIO_BROWSER=off $(MINIO) server --quiet --address 127.0.0.1:9000 runs/s3
+	@MINIO_UPDATE=off MINIO_BROWSER=off exec $(MINIO) server --quiet --address 127.0.0.1:9000 runs/s3
 
 bench: install
 	$(BIN)/python -m benchmarks.speed

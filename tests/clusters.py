@@ -35,11 +35,11 @@ signal.pause()
 class Process:
     """It remembers its descendants, which outlive it when it is killed."""
 
-    def __init__(self, command, environment, log):
+    def __init__(self, command, environment, log, folder=ROOT):
         self.log, self.family = log, set()
         with log.open("w") as file:
             self.process = psutil.Popen(
-                list(map(str, command)), cwd=ROOT, env=environment, stdout=file, stderr=file
+                list(map(str, command)), cwd=folder, env=environment, stdout=file, stderr=file
             )
 
     def members(self):
@@ -73,15 +73,21 @@ class Process:
         self.process.wait()
 
 
+@contextlib.contextmanager
+def private_home():
+    """A home and temporary folder for Ray. Its path is short, since it holds Unix sockets."""
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as home:
+        # Without this file, Ray asks cloud metadata services who hosts it.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        yield Path(home)
+
+
 class LocalCluster(contextlib.ExitStack):
     """A head without CPUs. With `autoscale`, Ray's autoscaler adds up to that many workers."""
 
     def __init__(self, environment, autoscale=0, dashboard=False):
         super().__init__()
-        # Short, since it holds Unix sockets.
-        self.home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")))
-        # Without this file, Ray asks cloud metadata services who hosts it.
-        (self.home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        self.home = self.enter_context(private_home())
         self.token, self.dashboard = secrets.token_hex(32), dashboard
         own = {"HOME": str(self.home), "RAY_AUTH_TOKEN": self.token, "RAY_worker_niceness": "0"}
         own["RAY_AUTH_MODE"] = "token"  # The default only since Ray 2.61.
