@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from raycap.errors import RaycapError
-from raycap.progress import say
 from raycap.recipes import load_config, run_name
 from raycap.runs import RunFolder
 from raycap.storage import Location
@@ -102,8 +101,6 @@ def run(
     objects, settings = TuneObjects.take_from(settings or {}, searcher, scheduler)
     folder = RunFolder.named(Location.of(storage), run_name(str(recipe)) if name is None else name)
     chosen = settings_for(folder, str(recipe), settings, overwrite)
-    if chosen.note:
-        say(f"model: {chosen.note}")
     objects.check(chosen.config)
     scores = run_stages(source, chosen, folder, "evaluate", overwrite, address, objects)
     assert scores is not None

@@ -16,7 +16,6 @@ from raycap.cli.options import (
 )
 from raycap.cli.output import print_evaluation, print_json, print_verdict
 from raycap.errors import RaycapError
-from raycap.progress import say
 from raycap.recipes import run_name
 from raycap.runs import RunFolder
 from raycap.stages.settings import settings_for
@@ -64,8 +63,6 @@ def _stages_until(last: Literal["prepare", "train", "evaluate"], help: str) -> C
         run = RunFolder.named(Location.of(storage), run_name(recipe) if name is None else name)
         overrides = options.overrides(skip_damaged=skip_damaged)
         settings = settings_for(run, recipe, overrides, overwrite)
-        if settings.note:
-            say(f"model: {settings.note}")
         if estimate:
             from raycap.stages.estimate.stages import estimate_run
 

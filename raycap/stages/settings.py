@@ -46,23 +46,22 @@ class RunSettings:
     config: Config
     recipe: str = "default"  # The built-in one that the command names, or that its file extends.
     given: Collection[str] = ()  # The dotted names that the user set, even if to their default.
-    # By recipe, if the model is yet to be chosen. Until then, `config` serves to read the data.
+    # By recipe, if the model is yet to be chosen. Until then `config`, which is `basic` if that
+    # takes the user's settings, serves to read the data.
     candidates: Mapping[str, Config] = field(default_factory=dict)
-    note: str = ""  # For the user, if a setting has kept `default` from choosing.
 
 
 def settings_for(
     run: RunFolder, recipe: str, overrides: Mapping[str, Any], overwrite: bool = False
 ) -> RunSettings:
     resumes = run.record.exists() and not overwrite
-    note = ""
     if recipe == "default" and not resumes:
         deciding = _deciding_names(overrides)
         if not deciding and (undecided := _undecided(overrides)):
             return undecided
         recipe, overrides = _decided(overrides)
         if deciding:
-            note = f"As {deciding[0]} is set, raycap chooses no model, and builds on `{recipe}`."
+            say(f"model: As {deciding[0]} is set, the run builds on the recipe `{recipe}`.")
     elif recipe == "default" and _began_with(run) in recipe_names():
         recipe = _began_with(run)
     layers = read_layers(recipe, overrides)
@@ -70,7 +69,7 @@ def settings_for(
     config = _resumed(run, layers, built_in) if resumes else _new(layers)
     given = _given_names(layers)
     warn_of_ignored(*_ignored_settings(config, given))
-    return RunSettings(config, built_in, given, note=note)
+    return RunSettings(config, built_in, given)
 
 
 def _undecided(overrides: Mapping[str, Any]) -> RunSettings | None:
