@@ -21,26 +21,38 @@ from raycap.text.word_counts import is_english
 _LARGEST_CACHE = 100e9
 # For a node that is not up yet and states no memory: the least that clouds commonly give.
 _MEMORY_A_CORE, _MEMORY_A_CORE_BESIDE_A_GPU = 2 << 30, 4 << 30
+_WITHOUT_A_NETWORK = Choice(
+    "basic",
+    {},
+    "raycap chose `basic`, as the better recipes' models are not on this machine and cannot be "
+    "downloaded.",
+    "For much better captions, run `raycap fetch default` with a network, and train again.",
+)
 
 
 def choose_model(
     candidates: Mapping[str, Config],
+    basic: Config,
     given: Collection[str],
     survey: Survey,
     cluster: Cluster,
     cache: Location,
 ) -> tuple[Config, Choice]:
-    """`candidates` are configs by recipe, each with the user's settings, which `given` names."""
+    """`candidates` are configs by recipe, each with the user's settings, which `given` names.
+
+    `basic` is the last resort, on a machine without a network that has only its encoder.
+    """
     stated = next(iter(candidates.values())).text.language if "text.language" in given else "auto"
     work, hardware = _workload(survey, stated), _hardware(cluster, cache)
     offline: set[str] = set()
     while True:
         choice = choose(candidates, given, work, hardware, offline)
         config = changed(candidates[choice.recipe], choice.settings, choice.recipe)
-        # Only a pretrained captioner has a substitute. Loading any other says what is missing.
-        may_give_way = config.model.capabilities.pretrained and choice.recipe not in offline
-        if not may_give_way or _can_be_loaded(config.model.base_name(config.encoder)):
+        if choice.recipe in offline or _can_be_loaded(config):
             return config, choice
+        if not config.model.capabilities.pretrained:
+            # If nothing can be loaded, loading the chosen encoder says what to fetch.
+            return (basic, _WITHOUT_A_NETWORK) if _can_be_loaded(basic) else (config, choice)
         offline.add(choice.recipe)
 
 
@@ -86,9 +98,10 @@ def _room_for_features(cache: Location) -> float:
     return min((free_disk(cache) + own) / 2, _LARGEST_CACHE)
 
 
-def _can_be_loaded(repository: str) -> bool:
+def _can_be_loaded(config: Config) -> bool:
     from huggingface_hub import file_exists, try_to_load_from_cache
 
+    repository = config.model.base_name(config.encoder)
     if Path(repository).is_dir():
         return True
     if isinstance(try_to_load_from_cache(repository, "model.safetensors"), str):

@@ -55,7 +55,7 @@ class CheckedRun:
         if not candidates:
             return self
         survey, cache = self.survey, self.folder.cache
-        config, choice = choose_model(candidates, self.given, survey, cluster, cache)
+        config, choice = choose_model(candidates, self.config, self.given, survey, cluster, cache)
         model_class(config.model).encoder_class.check_config(config.encoder, config.model)
         if config.data.shard_size != self.config.data.shard_size:
             tables = (x for x in self.sources.all if isinstance(x, CaptionTable))

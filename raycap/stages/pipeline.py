@@ -186,7 +186,9 @@ def _choose(
             dataset = sources.datasets.pop(0)
             sources.real.append(ingest_dataset(dataset, store, run.spool, reading, cluster))
         survey = survey_data(sources, settings.config)
-    config, choice = choose_model(settings.candidates, settings.given, survey, cluster, run.cache)
+    config, choice = choose_model(
+        settings.candidates, settings.config, settings.given, survey, cluster, run.cache
+    )
     say(f"model: {choice.reason}\nmodel: {choice.alternative}")
     choice = replace(choice, settings=choice.settings | fixed)
     return changed(config, fixed, sources.name), vars(choice)

@@ -23,7 +23,7 @@ from raycap.stages.settings import settings_for
 from raycap.storage import Location
 from tests.datasets import image_bytes, write_table
 from tests.models.vlm.tiny import saved
-from tests.test_stored_86151c2 import MODELS
+from tests.test_stored_86151c2 import MODELS, STORED
 
 PRETRAINED, FROM_SCRATCH = {"vlm-500m", "vlm"}, {"best", "large", "fast"}
 GERMAN = "Ein kleiner Hund läuft mit einem Ball über die Wiese."
@@ -82,9 +82,9 @@ def test_the_candidates_are_those_that_read_the_users_settings(run, settings, op
         ({"search.space.model.rank": [4, 8]}, "vlm"),
     ],
 )
-def test_a_setting_of_one_model_decides(run, settings, recipe):
+def test_a_setting_of_one_model_decides(run, capsys, settings, recipe):
     found = settings_for(run, "default", settings)
-    assert not found.candidates and f"builds on `{recipe}`" in found.note
+    assert not found.candidates and f"builds on the recipe `{recipe}`" in capsys.readouterr().err
     assert (found.recipe, found.config) == (recipe, load_config(recipe, settings))
 
 
@@ -131,6 +131,17 @@ def test_a_dry_run_shows_the_choice_and_plans_for_it(
 def test_without_any_model_a_run_stops_and_says_what_to_fetch(models, cli, tmp_path):
     status, _, messages = cli("run", write_table(tmp_path / "data", 20))
     assert status == 1 and "cannot be downloaded" in messages and "raycap fetch" in messages
+
+
+def test_without_a_network_the_encoder_of_basic_is_enough(models, cli, tmp_path):
+    (encoder := tmp_path / load_config("basic").encoder.name).parent.mkdir()
+    encoder.symlink_to(STORED / "tiny-dinov2")
+    status, printed, messages = cli("run", write_table(tmp_path / "data", 20), "--dry-run")
+    assert status == 0, messages
+    plan = yaml.safe_load(printed)
+    assert plan["config"]["encoder"] == load_config("basic").encoder.model_dump()
+    assert plan["choice"]["recipe"] == "basic"
+    assert "raycap fetch default" in plan["choice"]["alternative"]
 
 
 def test_a_cluster_is_judged_by_the_nodes_that_it_may_get(tmp_path):
