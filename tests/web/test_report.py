@@ -2,6 +2,7 @@ import base64
 import io
 import re
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -133,9 +134,23 @@ def test_the_advice_follows_from_the_run(run):
     assert "Widen `tune.skeleton_gamma`" in good and "Widen" not in bad
     assert "raycap audit" in bad and "raycap audit" not in good
     assert "--recipe vlm" in good and "from 16 images" in good
-    choice = {"reason": "It is quick.", "alternative": "Another is better."}
+    choice = {"recipe": "best", "reason": "It is quick.", "alternative": "Another is better."}
     run.record.write_json(run.record.read_json() | {"choice": choice})
     assert "Another is better." in advice("better") and "--recipe vlm" not in advice("better")
+
+
+def test_advice_on_a_setting_names_the_recipe_that_was_chosen(run):
+    summary = _gather(run)
+    summary.choice = {"recipe": "best", "alternative": ""}
+    summary.start = {"kept": True, "score": 0.5, "trained": 0.1}
+    assert "`--recipe best --set train.phases.0.learning_rate=" in " ".join(next_steps(summary))
+
+
+def test_no_english_model_is_advised_for_another_language(run):
+    summary = _gather(run)
+    german = {"skeleton": {"ein": 40, "hund": 30, "läuft": 30}, "attributes": {}}
+    summary.index = replace(summary.index, word_counts=german)
+    assert "--recipe vlm" not in " ".join(next_steps(summary))
 
 
 def test_scores_without_baselines_get_a_report_that_says_so(run):

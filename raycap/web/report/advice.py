@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from raycap.data.cache import DatasetIndex
 from raycap.metrics.verdict import MIN_TEST_IMAGES
 from raycap.recipes import load_config
 from raycap.runs.loading import best_phase
+from raycap.text.word_counts import is_english
 from raycap.web.report.charts import at_the_edge
 from raycap.web.report.pages import name_of
 from raycap.web.report.summary import RunSummary
@@ -49,7 +51,8 @@ def _on_the_model(run: RunSummary) -> Iterator[str]:
         yield run.choice["alternative"]
     elif run.capabilities.pretrained or run.config.train.start_from:
         return
-    elif run.index and (images := run.index.size("train")) < _FEW_IMAGES:
+    elif run.index and _suits_a_pretrained_model(run.index):
+        images = run.index.size("train")
         yield (
             f"Try `--recipe vlm`. This model had to learn to write from {images:,} images, while "
             "a pretrained one captions from the start and only has to learn your style."
@@ -61,12 +64,21 @@ def _on_the_model(run: RunSummary) -> Iterator[str]:
         )
 
 
+def _suits_a_pretrained_model(data: DatasetIndex) -> bool:
+    """The built-in ones write only English well."""
+    return data.size("train") < _FEW_IMAGES and is_english(data.word_counts)
+
+
 def _on_the_training(run: RunSummary) -> Iterator[str]:
     args = run.config.training
     if len(run.phases) < len(args.phases):
         return
     phase = args.phases[best_phase(args, list(run.phases.values()))]
-    setting = f"train.phases.{args.train.phases.index(phase)}"
+    # With other settings, `default` might choose another recipe.
+    recipe = f"--recipe {run.choice['recipe']} " if run.choice else ""
+    setting = f"{recipe}--set train.phases.{args.train.phases.index(phase)}"
+    # A rate that falls to 0 makes the last of several epochs the best, however many there are.
+    ends_on_its_best = phase.cosine and phase.epochs > 1
     if run.keeps_start:
         yield (
             "To judge the trained weights by eye, caption a few images with `raycap caption "
@@ -74,18 +86,18 @@ def _on_the_training(run: RunSummary) -> Iterator[str]:
         )
         if run.start["trained"] < run.start["score"]:
             yield (
-                "Training lowered the validation score, so try gentler steps: `--set "
-                f"{setting}.learning_rate={phase.learning_rate / 4:g}`, under another `--name`."
+                "Training lowered the validation score, so try gentler steps: "
+                f"`{setting}.learning_rate={phase.learning_rate / 4:g}`, under another `--name`."
             )
     elif _fails_to_beat(run, "before"):
         yield (
             "Train on more captioned images. With these, the model that the run started from "
             "scores at least as well, so use the trained one only if you prefer its style."
         )
-    elif run.phases[phase.name].best_epoch == phase.epochs - 1:
+    elif run.phases[phase.name].best_epoch == phase.epochs - 1 and not ends_on_its_best:
         yield (
             f"Train for longer. The last epoch of phase “{phase.name}” was its best, so try "
-            f"`--set {setting}.epochs={2 * phase.epochs}`, under another `--name`."
+            f"`{setting}.epochs={2 * phase.epochs}`, under another `--name`."
         )
 
 
