@@ -38,6 +38,10 @@ def warn_of_ignored(ignored: Mapping[str, str], given: Iterable[str]) -> None:
         say(f"Warning: {', '.join(names)} {verb} no effect, as {reason}.")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

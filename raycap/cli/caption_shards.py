@@ -13,6 +13,7 @@ from raycap.config.decoding import Setting
 from raycap.data.samples import Problem
 from raycap.data.shards import Shard, find_shards
 from raycap.data.shards.drafts import is_unedited, read_rows
+from raycap.delivery.output import say_replaced
 from raycap.errors import RaycapError
 from raycap.migrations import read_stored, write_stored
 from raycap.progress import Progress, say
@@ -123,7 +124,7 @@ def _keep_corrections(file: Location) -> None:
     if rows:
         kept = file.parent / f"_replaced-{file.name.rpartition('.')[0]}.log"
         kept.write_bytes("".join(f"{row['key']}\t{row['caption']}\n" for row in rows).encode())
-        say(f"Replaced {len(rows):,} captions by a person. They are kept in {kept}.")
+        say_replaced(len(rows), kept)
 
 
 def _caption(

@@ -18,7 +18,7 @@ from raycap.data.samples import DRAFT, BadSample, Entry, Problem, Record, warn_p
 from raycap.data.shards import ShardSet
 from raycap.delivery import Delivery, DeliveryOptions, Outcome, SourceImage, Sources
 from raycap.delivery.output import common_folder
-from raycap.progress import Progress
+from raycap.progress import Progress, counted
 from raycap.storage import Location
 
 _Captioned = tuple[SourceImage, list[ReviewRow]]
@@ -41,7 +41,7 @@ def deliver(
         raise typer.BadParameter("Give --sidecar txt, --sidecar xmp or --copy-to DIR.")
     with Delivery(DeliveryOptions(None, sidecar, copy_to, overwrite)) as delivery:
         _deliver_all(captions, options.config().data, delivery)
-    print(f"Delivered the captions of {len(delivery.names(Outcome.WRITTEN)):,} images")
+    print(f"Delivered the captions of {counted(len(delivery.names(Outcome.WRITTEN)), 'image')}")
     raise typer.Exit(int(bool(delivery.names(Outcome.FAILED))))
 
 
@@ -82,13 +82,11 @@ def _of_table(
         root = table.file if table.file.is_dir() else table.file.parent
     if not all(is_below(file, root) for file, _ in files):
         root = common_folder(folders)
-    loose = [
-        (
-            SourceImage(file.uri, x.entry.image_id, file.relative_to(root), file),
-            x.rows or _rows(x.entry),
-        )
-        for file, x in files
-    ]
+    loose: list[_Captioned] = []
+    for file, record in files:
+        name = file.relative_to(root)
+        image = SourceImage(name, record.entry.image_id, name, file)
+        loose.append((image, list(record.rows) or _rows(record.entry)))
     containers = [table.file] if packed else []
     delivery.check(
         Sources([image for image, _ in loose], sorted(folders), containers, table.file, root)
@@ -111,7 +109,7 @@ def _packed(source: ShardSet | list[Record]) -> Iterator[_Captioned | Problem]:
             yield Problem(item.key, str(error))
         else:
             image = SourceImage(item.key, item.entry.image_id, name, content=item.image)
-            yield image, reviewed.get(item.key) or _rows(item.entry)
+            yield image, list(reviewed.get(item.key, ())) or _rows(item.entry)
 
 
 def _rows(entry: Entry) -> list[ReviewRow]:

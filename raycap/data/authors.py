@@ -22,7 +22,7 @@ from raycap.storage.journal import Journal
 from raycap.storage.remote import TransientError
 
 RECORD_FOLDER = ".raycap"
-_OF_IMAGES = "authors.jsonl"
+_OF_IMAGES, _OF_TABLE = "authors.jsonl", "rows-of-"
 # The letter in front keeps a spreadsheet from taking it for a number.
 _STAMP = re.compile(r"m-([0-9a-f]*)-([0-9a-f]*)-([0-9a-f]*)((?:-[0-9a-f]{10})+)")
 _GAPS = re.compile(r"[\s\x00-\x1f\ufeff\ufffe\uffff]+")
@@ -35,6 +35,7 @@ def picture_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
+@functools.lru_cache(maxsize=16)  # A row's caption is asked about several times running.
 def text_digest(text: str) -> str:
     """Blind to what editors and formats change unasked: spaces, line ends and Unicode's forms."""
     plain = re.sub(r"\?+", "?", _GAPS.sub(" ", unicodedata.normalize("NFC", text)).strip())
@@ -147,7 +148,13 @@ class AuthorRecord:
     @classmethod
     def of_table(cls, table: Location) -> Self:
         """Each table has its own: a model may write the very words of a reference beside it."""
-        return cls(table.parent / RECORD_FOLDER / f"rows-of-{table.name}.jsonl")
+        return cls(table.parent / RECORD_FOLDER / f"{_OF_TABLE}{table.name}.jsonl")
+
+    def of_other_tables(self) -> list["AuthorRecord"]:
+        own = self.journal.file
+        files = own.parent.children() if _may_exist(own) else []
+        tables = (x for x in files if x.name.startswith(_OF_TABLE) and x.name.endswith(".jsonl"))
+        return [AuthorRecord(file) for file in tables if file != own]
 
     def refresh(self) -> None:
         file = self.journal.file

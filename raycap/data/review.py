@@ -33,7 +33,8 @@ def is_review(names: Iterable[str]) -> bool:
     # Other tables have a `stamp` or a `draft` too.
     is_marked = keys & {"stamp", "draft", "existing"} and keys & {"approved", "rejected"}
     is_rated = "calibrated" in keys or {"stamp", "confidence"} <= keys
-    return {"image", "caption"} <= keys and bool(is_marked or is_rated)
+    is_unmarked = keys == {"image", "caption", "confidence"}  # As the page first saved them.
+    return {"image", "caption"} <= keys and bool(is_marked or is_rated or is_unmarked)
 
 
 @dataclass(frozen=True)

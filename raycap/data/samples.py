@@ -120,7 +120,7 @@ class Record:
     image: ImageFile | None = None
     # Set when several caption files were merged: this record's file, and the image's name in it.
     origin: tuple[Location, str] | None = None
-    rows: list[ReviewRow] = field(default_factory=list)  # If it is from a review table.
+    rows: tuple[ReviewRow, ...] = ()  # If it is from a review table.
 
 
 @dataclass

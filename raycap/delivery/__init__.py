@@ -13,7 +13,7 @@ from raycap.delivery.output import Line, Outcome, Output, Report, SourceImage, S
 from raycap.delivery.sidecars import Sidecars
 from raycap.delivery.tables import CocoResults, Table, sheet_of
 from raycap.errors import RaycapError
-from raycap.progress import say
+from raycap.progress import counted, say
 from raycap.storage import Location
 
 
@@ -130,7 +130,7 @@ class Delivery:
                 f"{self._minimum:g}, and were not delivered."
             )
         if self.outputs and (failed := self.names(Outcome.FAILED)):
-            say(f"Failed at {len(failed):,} images: {listed(failed)}.")
+            say(f"Failed at {counted(len(failed), 'image')}: {listed(failed)}.")
 
 
 def _results_file(out: str, overwrite: bool) -> Output:

@@ -18,7 +18,7 @@ from raycap.data.review import ReviewRow
 from raycap.data.samples import BadSample
 from raycap.delivery.ledger import Ledger
 from raycap.errors import RaycapError
-from raycap.progress import say
+from raycap.progress import counted, say
 from raycap.storage import Location, fingerprint
 
 _MOST_NAMES = 10
@@ -83,18 +83,19 @@ class Sources:
 class Outcome(enum.Enum):
     """What became of an image's caption in one output, as the line that counts such images."""
 
-    WRITTEN = "Wrote the captions of {count} images to {output}: {names}."
-    CURRENT = "Skipped {count} images whose {output} are up to date: {names}."
-    KEPT = "Kept a person's words for {count} images, so no model's went to {output}: {names}."
+    WRITTEN = "Wrote the captions of {images} to {output}: {names}."
+    CURRENT = "Skipped {images} already up to date in {output}: {names}."
+    KEPT = "Kept a person's words for {images}, and wrote no model's to {output}: {names}."
     CONFLICT = (
-        "Conflict: {count} images have other words by a person, which stay, so their {output} are "
-        "unchanged: {names}. --overwrite replaces those words, and keeps a copy."
+        "Conflict: a person has written other words for {images}, so nothing went to {output}: "
+        "{names}. --overwrite replaces people's words for every image that you deliver, and keeps "
+        "a copy."
     )
-    REJECTED = "Left {count} rejected captions out of {output}: {names}."
-    REMOVED = "Removed {count} rejected captions from {output}: {names}."
+    REJECTED = "Left the rejected captions of {images} out of {output}: {names}."
+    REMOVED = "Removed the rejected captions of {images} from {output}: {names}."
     UNDROPPED = (
-        "Kept rejected words of a person in the {output} of {count} images: {names}. --overwrite "
-        "removes them, and keeps a copy."
+        "Kept rejected words of a person in {output} for {images}: {names}. --overwrite removes "
+        "them, and keeps a copy."
     )
     FAILED = ""
 
@@ -137,7 +138,7 @@ def listed(names: list[str], most: int = _MOST_NAMES) -> str:
 class Output(ABC):
     """`admit` and `wants` raise BadSample for what concerns only the one image."""
 
-    name: str  # In the plural, for the lines of Outcome.
+    name: str  # For the lines of Outcome.
 
     def __init__(self) -> None:
         self.report = Report()
@@ -176,13 +177,15 @@ class Output(ABC):
                 # Each of these needs a decision, so none is left unnamed.
                 is_open = outcome in (Outcome.CONFLICT, Outcome.UNDROPPED)
                 shown = listed(names, len(names) if is_open else 3)
-                say(outcome.value.format(count=f"{len(names):,}", output=self.name, names=shown))
+                images = counted(len(names), "image")
+                say(outcome.value.format(images=images, output=self.name, names=shown))
         for ledger in self.ledgers.values():
             if ledger.replaced:
-                say(
-                    f"Replaced {ledger.replaced:,} captions by a person. "
-                    f"They are kept in {ledger.log.file}."
-                )
+                say_replaced(ledger.replaced, ledger.log.file)
+
+
+def say_replaced(count: int, log: Location) -> None:
+    say(f"Replaced {counted(count, 'caption')} by a person. The old words are kept in {log}.")
 
 
 def resolved(place: Location) -> Location:

@@ -66,7 +66,7 @@ def write_review(file: Location, rows: list[Row]) -> None:
 class Table(Output):
     def __init__(self, file: Location, kind: type[Sheet], overwrite: bool) -> None:
         super().__init__()
-        self.name = f"rows of {file}"
+        self.name = file.name
         self._file, self._kind, self._overwrite = file, kind, overwrite
         self._folder = resolved(file.parent)
         self._ledger = Ledger(file.parent, AuthorRecord.of_table(file))
@@ -91,7 +91,7 @@ class Table(Output):
                 raise
             self._sheet, self._is_foreign = self._kind(b"", self._file.uri), True
         self._rows: dict[Location, list[_Placed]] = defaultdict(list)
-        review = Review(self._ledger.record)
+        review = Review(self._ledger.record, self._sheet.names)
         for number, cells in enumerate(self._sheet.rows, 1):
             row = review.row(self._sheet.values(cells), f"{self._file}: row {number}")
             self._rows[self._key(row.image)].append((row, cells))
@@ -271,7 +271,7 @@ class CocoResults(Output):
 
     def __init__(self, file: Location) -> None:
         super().__init__()
-        self.name = f"results in {file}"
+        self.name = file.name
         self._file = file
         self._rows: list[tuple[SourceImage, ReviewRow]] = []
         self._earlier()

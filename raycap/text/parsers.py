@@ -23,7 +23,8 @@ PARSERS = ("chunker", "stanza", "corenlp", "corenlp-sr")
 # Nouns that only place, count or introduce another: "in front of", "a group of", "Alt text:".
 _RELATIONAL = """front top side middle back edge end bottom background foreground distance midst
     group pair bunch lot body set piece kind type number view picture photo image alt text caption
-    it he she they him them one other others each something someone there that this who which"""
+    i we us you it he she they him them one other others each something someone there that this
+    who which"""
 _NO_KEYWORDS = FUNCTION_WORDS | TRAILERS | frozenset(_RELATIONAL.split())
 _TAGGING = threading.Lock()  # A CRFsuite tagger holds the sentence that it is tagging.
 

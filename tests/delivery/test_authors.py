@@ -62,6 +62,13 @@ def test_a_model_neither_replaces_nor_hides_nor_joins_people(library, caption, t
     assert references(library) == {"1.png": ["Ann at home"], "2.png": ["Bo at sea"]}
 
 
+def test_a_half_labelled_folder_says_once_what_is_left_out(library, caption, cli):
+    caption(write(library, {"1.txt": b"Ann at home"}), "--sidecar", "txt")
+    printed = cli("inspect", library)[1]
+    assert "2 images, such as 2.png, have only a model's caption" in printed
+    assert "no usable row" not in printed
+
+
 def test_a_model_hides_nothing_that_it_could_not_see(tmp_path, caption):
     files = {f"images/{n}.png": picture(10 + n) for n in (1, 2)}
     write(tmp_path, files | {f"captions/{n}.txt": b"Ann at home" for n in (1, 2)})
@@ -157,7 +164,7 @@ def test_overwrite_keeps_what_it_replaces_and_says_where(library, caption):
     said = caption(library, "--sidecar", "xmp", "--overwrite")[2]
     assert replaced(library) == ["Ann at home"] and not references(library)
     assert (
-        f"Replaced 1 captions by a person. They are kept in {library}/replaced-captions.log" in said
+        f"1 caption by a person. The old words are kept in {library}/replaced-captions.log" in said
     )
 
 
@@ -168,7 +175,7 @@ def test_a_second_delivery_brings_corrections_and_rejections(library, table, cli
     change(table, "library/1.png", caption="Ann's dog.")
     change(table, "library/2.png", rejected="x")
     change(table, "library/3.png", approved="TRUE")
-    assert "Removed 1 rejected captions" in cli(*command)[2]
+    assert "Removed the rejected captions of 1 image from" in cli(*command)[2]
     assert references(library) == {"1.png": ["Ann's dog."], "3.png": ["A dog 13 with ball 1."]}
     change(table, "library/1.png", caption="Ann's terrier.")
     cli(*command)
@@ -182,7 +189,7 @@ def test_a_rejection_is_recorded_and_spares_a_persons_words(library, table, cli,
     for image in ("library/1.png", "library/2.png", "library/3.png"):
         delete(table, image)
     assert cli("deliver", table, "--sidecar", "txt", "--overwrite")[0] == 0
-    assert "Left 2 rejected captions out" in caption(library, "--sidecar", "txt")[2]
+    assert "Left the rejected captions of 2 images out" in caption(library, "--sidecar", "txt")[2]
     assert texts(library) == {"2.txt": "Mine"} and caption.count == 3
 
 
@@ -193,7 +200,8 @@ def test_a_correction_of_other_words_is_a_conflict(library, table, cli):
     other.write_bytes(table.read_bytes().replace(b"Ann's", b"Bo's"))
     said = cli("deliver", other, "--sidecar", "txt")[2]
     assert (
-        re.search(r"Conflict: 1 images.*1\.png", said) and texts(library)["1.txt"] == "Ann's dog."
+        re.search(r"Conflict: .* 1 image,.*1\.png", said)
+        and texts(library)["1.txt"] == "Ann's dog."
     )
     write(library, {"1.txt": b"Edited since."})
     assert "Conflict" in cli("deliver", table, "--sidecar", "txt")[2]
@@ -276,7 +284,7 @@ def test_a_failure_costs_one_image_and_is_named_at_the_end(library, caption):
     (library / "1.txt").mkdir()
     status, _, said = caption(library, "--sidecar", "txt", "--overwrite")
     assert status == 1 and "Errno" not in said and (library / "3.txt").is_file()
-    assert said.endswith(f"Failed at 1 images: {library}/1.png.\n")
+    assert said.endswith(f"Failed at 1 image: {library}/1.png.\n")
 
 
 def test_a_new_image_does_not_take_its_namesakes_caption(library, caption):

@@ -15,7 +15,7 @@ def test_the_pages_table_becomes_sidecars(tmp_path, cli, photos):
     write(photos, {"1.txt": b"Mine"})
     command = "deliver", table, "--images", photos, "--sidecar"
     status, printed, said = cli(*command, "txt")
-    assert status == 0 and "of 1 images" in printed and "Conflict: 1 images" in said
+    assert status == 0 and "of 1 image" in printed and "other words for 1 image," in said
     assert [(photos / x).read_text() for x in ("1.txt", "=2.txt")] == ["Mine", "-A cat.\n"]
     cli(*command, "txt", "--overwrite")
     assert (photos / "1.txt").read_text() == "A brown dog runs on the grass.\n"

@@ -55,6 +55,26 @@ def test_a_table_resumes_however_it_was_saved(library, caption, cli, form):
     assert texts(library).keys() == {"1.txt", "3.txt", "犬 é.txt", "=5.txt", "6.txt"}
 
 
+def test_saving_under_a_new_name_without_the_stamps_approves_nothing(library, table):
+    change(table, "1.png", caption="Mine.")
+    save(copy := library / "final.csv", rows_of(table), without=["stamp"])
+    assert references(copy) == {"1.png": ["Mine."]}
+
+
+@pytest.mark.parametrize("more", [{}, {"calibrated": "true", "keywords": "cat"}])
+def test_a_table_without_stamps_is_a_persons_and_resumes(library, caption, cli, more):
+    """As earlier releases' page and `caption --out` wrote them."""
+    rows = [{"image": f"{n}.png", "caption": "A cat.", "confidence": 0.5} | more for n in (1, 2)]
+    save(table := library / "reviewed.csv", rows)
+    write(library, {f"{n}.caption": b"Ann at home" for n in (1, 2, 3)})
+    assert list(references(library).values()) == [["Ann at home"]] * 3
+    for file in library.glob("*.caption"):
+        file.unlink()
+    assert caption(library, "--out", table)[0] == 0 and caption.count == 1
+    assert cli("deliver", table, "--sidecar", "txt")[0] == 0 and len(texts(library)) == 3
+    assert references(library) == references(table) == {"1.png": ["A cat."], "2.png": ["A cat."]}
+
+
 def test_rows_follow_pictures_and_settings_but_keep_what_people_did(library, table, caption):
     save(table, [row | {"note": f"on {row['image']}"} for row in rows_of(table)])
     change(table, "2.png", caption="Mine.")

@@ -21,7 +21,7 @@ def test_text_files_hold_one_line_and_resume(cli, model, photos, script, monkeyp
     assert cli("caption", model, photos, "--sidecar", "txt")[0] == 130
     script.stop_at = None
     status, _, said = cli("caption", model, photos, "--sidecar", "txt")
-    assert status == 0 and script.calls == 3 and "Skipped 1 images" in said
+    assert status == 0 and script.calls == 3 and "Skipped 1 image " in said
     assert snapshot(photos) == before | {
         "1.txt": b"=A dog, 'runs'.\n",
         "=2.txt": 'Zoë\'s "café" <b>&\n'.encode(),

@@ -64,7 +64,7 @@ def read_delimited(file: Location, text: str, options: TableOptions) -> Rows:
     keys = list(map(column_key, names))
     is_escaped = is_review(keys) or bool({"confidence", "stamp"} & {*keys})
     # And in one that it did, a caption that looks like a list is one text.
-    parse = str if is_review(keys) or keys == ["image", "caption", "confidence"] else _parse_cell
+    parse = str if is_review(keys) else _parse_cell
 
     def read(_: object) -> PlacedRows:
         for number, cells in lines:

@@ -139,6 +139,7 @@ class _Finder:
         table, folders = self.table, {file.parent for file in named}
         # With sidecar files, an image without captions has already been reported as a problem.
         reported = {problem.where for problem in table.problems}
+        reported |= {record.where for record in table.drafts.values()}
         unnamed = (file for file in self.images if file not in named and file.uri not in reported)
         if not (unused := [file for file in unnamed if whole or file.parent in folders]):
             return

@@ -123,7 +123,7 @@ class _RowReader:
         entry = Entry(image_id, name, captions, split, cells.rest, paragraphs, tags)
         if entry.fields and self.rows.format == PARQUET_TABLE:
             entry.fields = _scalars(entry.fields)
-        self.table.add(entry, where, image, [reviewed] if reviewed else [])
+        self.table.add(entry, where, image, (reviewed,) if reviewed else ())
 
     def _add_reviewed(self, row: ReviewRow, image: ImageFile | None) -> None:
         split = self.split.take(self.cells)
@@ -137,7 +137,7 @@ class _RowReader:
         entry = Entry(row.image, row.image, [text], DRAFT if is_draft else split, fields)
         if self.rows.format == PARQUET_TABLE:
             entry.fields = _scalars(fields)
-        self.table.add(entry, row.where, image, [row])
+        self.table.add(entry, row.where, image, (row,))
 
     def _texts(self, cell: Any) -> list[str]:
         if isinstance(cell, str):

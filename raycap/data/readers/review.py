@@ -1,6 +1,6 @@
 """Read a review table, with what its record knows: dropped stamps, and deleted rows."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from raycap.data.authors import AuthorRecord, Stamp, spellings
@@ -13,12 +13,17 @@ from raycap.data.samples import BadSample
 from raycap.errors import RaycapError
 from raycap.storage import Location
 
+_AUTHORSHIP = frozenset({"stamp", "draft", "existing"})
+
 
 class Review:
     """Turns the rows of one table into ReviewRows."""
 
-    def __init__(self, record: AuthorRecord) -> None:
+    def __init__(self, record: AuthorRecord, columns: Collection[str]) -> None:
         self.record = record
+        # It may have been saved under a new name, by somebody who saw no use in the stamps.
+        has_lost_stamps = is_review(columns) and _AUTHORSHIP.isdisjoint(map(column_key, columns))
+        self._others = record.of_other_tables() if has_lost_stamps else []
         self._seen: set[str] = set()
         self._stamps: set[tuple[str, Stamp | None]] = set()
         # A code page spoils names as it does captions.
@@ -39,7 +44,7 @@ class Review:
             return None
         record = AuthorRecord.of_table(rows.file)
         has_stamps = any(Stamp.parse(cell_of(row, "stamp")) for row in sample)
-        return cls(record) if is_review(names) or has_stamps or record.latest else None
+        return cls(record, names) if is_review(names) or has_stamps or record.latest else None
 
     def row(self, cells: Row, where: str) -> ReviewRow:
         row = ReviewRow.of(cells, where)
@@ -57,8 +62,9 @@ class Review:
     def _with_noted_stamp(self, row: ReviewRow, name: str) -> ReviewRow:
         """Without its other columns, a CSV file's reader leaves the apostrophes before formulas."""
         for text in (row.caption, unescape_formula(row.caption)):
-            if (note := self.record.find(name, text)) and note.author != "person":
-                return replace(row, caption=text, stamp=note.stamp)
+            for record in (self.record, *self._others):
+                if (note := record.find(name, text)) and note.author != "person":
+                    return replace(row, caption=text, stamp=note.stamp)
         note = self.record.latest.get(name)
         return (
             replace(row, stamp=note.stamp)
@@ -86,7 +92,7 @@ def read_review(file: Location) -> list[ReviewRow]:
     names = rows.header or [name for row in rows.sample() for name in row]
     if not {"image", "caption"} <= set(map(column_key, names)):
         raise RaycapError(f"{file}: needs the columns image and caption.")
-    review, found = Review(AuthorRecord.of_table(file)), []
+    review, found = Review(AuthorRecord.of_table(file), names), []
     for where, cells in rows:
         if isinstance(cells, BadSample):
             raise RaycapError(f"{where}: {cells}.")

@@ -37,13 +37,17 @@ def read_text_files(
     splits = _folder_splits(images, list(pairs))
     apart = [file for x in pairs for file in pairs[x].values() if file.parent != x.parent]
     link_guard = LinkGuard.around(listing.root, apart or list(pairs), config.follow_links)
-    authors = Authors(listing.files)
+    authors = Authors(listing.files if images is listing else [*listing.files, *images.files])
+    # A folder's listing shows all its records, which spares a look for one beside each image.
+    has_record = not images.is_folder or authors.knows_of(images.root)
     drafts: dict[Location, Existing] = {}
 
     def load(image: Location) -> Files:
         files = _load(pairs[image], link_guard)
+        if not (has_record and authors.knows_of(image.parent)):
+            return files
         for name, content in files.items():
-            if content and not name.endswith("json") and authors.knows_of(image.parent):
+            if content and not name.endswith("json"):
                 lines = authors.in_text(image, pairs[image][name], content)
                 if draft := next((line for line in lines if line.is_models), None):
                     drafts[image] = draft
@@ -56,7 +60,7 @@ def read_text_files(
     for image in pairs:
         with table.row(where := str(image)):
             if image in drafts and not _holds_captions(loaded[image]):
-                _add_draft(table, image.relative_to(images.root), drafts[image])
+                _add_draft(table, image, images.root, drafts[image])
                 continue
             if image in sharers and not _is_chosen(image, sharers[image], config):
                 continue
@@ -88,16 +92,17 @@ def _holds_captions(files: Files | BadSample) -> bool:
     return bool(entry and entry.text_count)
 
 
-def _add_draft(table: CaptionTable, name: str, draft: Existing) -> None:
+def _add_draft(table: CaptionTable, image: Location, root: Location, draft: Existing) -> None:
     assert draft.note
+    name = image.relative_to(root)
     row = ReviewRow(name, draft.text, draft.note.stamp, keywords=list(draft.note.keywords))
     entry = Entry(name, name, [draft.text], DRAFT)
     # Beside 1.jpg, 1.txt may be the draft of 1.png.
     sibling = draft.file.parent / draft.note.image
-    is_anothers = sibling.name != name.rpartition("/")[2] and sibling.exists()
+    is_anothers = sibling.name != image.name and sibling.exists()
     table.cleaner.clean(entry)
     if entry.captions and draft.note.author == "model" and not is_anothers:
-        table.drafts[name] = Record(entry, str(draft.file), rows=[row])
+        table.drafts[name] = Record(entry, str(image), rows=(row,))
 
 
 def _folder_splits(listing: Listing, images: list[Location]) -> dict[Location, str | None]:
@@ -234,7 +239,7 @@ def read_photo_metadata(listing: Listing, config: DataConfig) -> CaptionTable:
             if isinstance(caption := found[image], BadSample):
                 raise caption
             if not caption.text and image in drafts:
-                _add_draft(table, image.relative_to(listing.root), drafts[image])
+                _add_draft(table, image, listing.root, drafts[image])
                 continue
             if not caption.text:
                 raise BadSample("has no caption in its metadata, nor in an .xmp file")

@@ -115,7 +115,7 @@ class CaptionTable:
         entry: Entry,
         where: str,
         image: ImageFile | None = None,
-        rows: Iterable[ReviewRow] = (),
+        rows: tuple[ReviewRow, ...] = (),
     ) -> None:
         """Count and add a row. Rows of the same image are merged, even if they are not adjacent."""
         self.read += (given := entry.text_count)
@@ -127,11 +127,12 @@ class CaptionTable:
             raise BadSample(f"{entry.file_name} has no caption with words")
         self.rejected += dropped
         self.problems += [Problem(where, f"a caption of {entry.file_name} has no words")] * dropped
-        self.put(Record(entry, where, image, rows=list(rows)), _plain(entry.file_name))
+        self.put(Record(entry, where, image, rows=rows), _plain(entry.file_name))
 
     def add_rejection(self, row: ReviewRow) -> None:
         """It gives a record without texts, which only `deliver` keeps."""
-        self.put(Record(Entry(row.image, row.image, []), row.where, rows=[row]), _plain(row.image))
+        entry = Entry(row.image, row.image, [])
+        self.put(Record(entry, row.where, rows=(row,)), _plain(row.image))
 
     def of_drafts(self) -> "CaptionTable":
         records = self.drafts
