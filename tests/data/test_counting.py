@@ -58,7 +58,7 @@ def test_forms_are_counted_as_aligning_each_caption_counts_them():
 def test_captions_are_recognised_as_written_and_in_normalised_words(tmp_path, paragraphs):
     [block] = prepared_index(tmp_path, sizes=[20], paragraphs=paragraphs).blocks("train")
     table = ShardReader(block.files).read_table(0)
-    written = pa.array([["Written."]] * len(table))
+    written = pa.array([["Written ."]] * len(table))
     table = table.set_column(table.schema.get_field_index("captions"), "captions", written)
     texts = {parse.text() for row in block.read_parsed() for parse in row.parses} | {"Written."}
     assert captions_among(table, pa.array([*texts, "dog is"])) == texts

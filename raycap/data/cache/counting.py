@@ -77,15 +77,18 @@ def sum_words(parts: Iterable[WordCounts]) -> WordCounts:
 
 
 def captions_among(table: pa.Table, wanted: pa.Array) -> set[str]:
-    """Those of `wanted` that are a caption in the table, as written or in normalised words."""
+    """Those of `wanted` that are a caption in the table, as written or in normalised words.
+
+    Spaces do not count, as a model writes "A dog runs." where its data has "A dog runs .".
+    """
     skeletons = pc.list_flatten(table["skeletons"]).combine_chunks()
     attributes = pc.list_flatten(pc.list_flatten(table["attributes"])).combine_chunks()
     phrases = pc.binary_join_element_wise(pc.binary_join(attributes, " "), skeletons.flatten(), " ")
     starts = np.cumsum([0, *skeletons.value_lengths().tolist()], dtype=np.int32)
-    merged = pc.binary_join(pa.ListArray.from_arrays(starts, pc.utf8_ltrim(phrases, " ")), " ")
-    merged = pc.replace_substring_regex(merged, r" \.( |$)", r".\1")
+    merged = pc.binary_join(pa.ListArray.from_arrays(starts, phrases), " ")
     texts = pa.chunked_array([merged, *_leaves(table["captions"]).chunks])
-    return set(texts.filter(pc.is_in(texts, wanted)).to_pylist())
+    known, asked = (pc.replace_substring(x, " ", "") for x in (texts, wanted))
+    return set(wanted.filter(pc.is_in(asked, known)).to_pylist())
 
 
 def _read_all(reader: ShardReader, columns: list[str]) -> tuple[list[int], pa.Table]:
