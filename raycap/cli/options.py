@@ -40,7 +40,8 @@ CopyTo = Annotated[
     str | None, Option(help="Copy the images here, with their captions embedded.", metavar="DIR")
 ]
 Overwrite = Annotated[
-    bool, Option("--overwrite", help="Replace the captions that are there. Default: skip them.")
+    bool,
+    Option("--overwrite", help="Replace people's captions too. They go to replaced-captions.log."),
 ]
 
 

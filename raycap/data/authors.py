@@ -113,8 +113,9 @@ class Note:
     def from_line(cls, line: bytearray) -> Self:
         fields = dict(json.loads(line))
         stamp, keywords = Stamp.parse(fields.get("stamp")), tuple(fields.get("keywords", ()))
-        if not stamp or fields.get("author") not in get_args(Author):
-            raise ValueError("its stamp or its author is missing")
+        is_named = isinstance(fields.get("image"), str)
+        if not (is_named and stamp and fields.get("author") in get_args(Author)):
+            raise ValueError("its image, its stamp or its author is missing")
         return cls(**fields | {"stamp": stamp, "keywords": keywords})
 
 

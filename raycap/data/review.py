@@ -119,7 +119,7 @@ def confidence_of(row: dict[str, Any], where: str) -> float | None:
         value = float(text.rstrip("%").replace(",", ".")) / (100 if text.endswith("%") else 1)
     except ValueError:
         raise RaycapError(f"{where}: its confidence, {text!r}, is no number.") from None
-    return None if math.isnan(value) else value
+    return value if math.isfinite(value) else None
 
 
 def _is_set(cells: dict[str, Any], column: str, where: str) -> bool:

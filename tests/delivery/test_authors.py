@@ -345,6 +345,8 @@ def test_a_damaged_record_stops_the_reader(library, caption, cli):
     record = library / ".raycap/authors.jsonl"
     record.write_bytes(b"\xef\xbb\xbf" + record.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert not references(library)
-    record.write_bytes(record.read_bytes()[:-20])
-    status, _, said = cli("inspect", library)
-    assert status == 1 and f"{record}: says which captions a model wrote" in said
+    whole = record.read_bytes()
+    for damaged in (whole[:-20], whole.replace(b'"3.png"', b"7")):
+        record.write_bytes(damaged)
+        status, _, said = cli("inspect", library)
+        assert status == 1 and f"{record}: says which captions a model wrote" in said
