@@ -24,6 +24,7 @@ os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "fal
 os.environ["RAYCAP_RETRY_SECONDS"] = "20"
 os.environ["WANDB_MODE"] = "offline"
 os.environ.pop("RAYCAP_TRUST_REMOTE_CODE", None)
+os.environ.pop("RAYCAP_TOKEN", None)
 os.environ["RAYCAP_MODELS"] = tempfile.mkdtemp(prefix="raycap-models-")
 atexit.register(shutil.rmtree, os.environ["RAYCAP_MODELS"], ignore_errors=True)
 # Ray's processes must find the toy family and the node provider.

@@ -70,8 +70,8 @@ def _serve_here(options: ServerOptions, host: str, port: int) -> None:
         from raycap.web.server.app import create_app
         from raycap.web.server.service import Service
 
-        url = _url(*listener.getsockname()[:2])
-        options, notice = _with_token(options, host, url)
+        address = listener.getsockname()[:2]
+        options, notice = _with_token(options, host, _link(*address, socket.gethostname()))
         config = uvicorn.Config(
             create_app(Service(options)),
             log_config=None,
@@ -80,7 +80,7 @@ def _serve_here(options: ServerOptions, host: str, port: int) -> None:
         )
         # uvicorn shuts down first, and then passes the signal on to this handler.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        say(f"Serving at {url}. Ctrl-C ends it.{notice}")
+        say(f"Serving at {_url(*address)}. Ctrl-C ends it.{notice}")
         uvicorn.Server(config).run([listener])
 
 
@@ -108,6 +108,11 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _link(host: str, port: int, machine: str) -> str:
+    """A URL for other machines, where 0.0.0.0 leads nowhere."""
+    return _url(machine if host in ("0.0.0.0", "::") else host, port)
 
 
 def _serve_on(cluster: Cluster, options: ServerOptions, host: str, port: int) -> None:
@@ -141,7 +146,8 @@ def _serve_on(cluster: Cluster, options: ServerOptions, host: str, port: int) ->
         # A Serve that was running keeps its address, whatever --host and --port say.
         address = serve_http_address()
         url = _url(*address) if address else "http://HOST:PORT"
-        options, notice = _with_token(options, address[0] if address else None, url)
+        link = _link(*address, "HOST") if address else url
+        options, notice = _with_token(options, address[0] if address else None, link)
         with cluster.needing(Pool(1, 1, gpus, 1)):
             serve.run(replica.bind(options, new_token()), name=_APPLICATION)
     except (RuntimeError, TimeoutError, serve.exceptions.RayServeException, RayError) as error:

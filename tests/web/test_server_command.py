@@ -121,6 +121,15 @@ def test_off_loopback_the_command_requires_a_token_and_prints_one_that_it_made(
     assert statuses(apps[0], token) == (401, 200)
 
 
+def test_the_link_to_a_server_on_all_interfaces_names_its_machine(model, monkeypatch):
+    listener = SimpleNamespace(getsockname=lambda: ("0.0.0.0", 8000))  # No port is opened.
+    monkeypatch.setattr("raycap.cli.serve._listen", lambda *_: contextlib.nullcontext(listener))
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    said = CliRunner().invoke(app, ["serve", str(model), "--host=0.0.0.0"]).output
+    assert f"http://{socket.gethostname()}:8000/#token=" in said
+
+
 def statuses(asgi_app, token):
     """Without the token, and with it."""
     client = TestClient(asgi_app, "http://localhost")
