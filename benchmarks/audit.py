@@ -87,9 +87,8 @@ def main(
         folder.mkdir(parents=True, exist_ok=True)
         rows = ({"image": name, "captions": texts} for name, texts in captions.items())
         spoilt.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        found = audit_dataset(
-            str(spoilt), DataConfig(images=str(flickr8k / "images")), AuditConfig()
-        )
+        data, reading = str(spoilt), DataConfig(images=str(flickr8k / "images"))
+        found = audit_dataset(data, open_source(data, reading), reading, AuditConfig())
         ranking.write_text(json.dumps([finding.as_json() for finding in found.findings]))
     lines = json.loads(ranking.read_text())
     is_spoilt = {True: list[Line](), False: list[Line]()}

@@ -14,13 +14,17 @@ from raycap.cli.output import plain, print_json
 from raycap.config import AuditConfig, DataConfig
 from raycap.data.duplicates import DuplicateFinder, thumbnail
 from raycap.data.findings import Audit, AuditedImage, Finding, stated_split
-from raycap.data.readers import open_source
+from raycap.data.readers import open_references
 from raycap.data.readers.streaming import stream_samples, whole_shards
+from raycap.data.readers.table import CaptionTable
 from raycap.data.samples import BadSample, Entry, Problem, Record, Sample, warn_problems
 from raycap.data.shards import ShardSet
 from raycap.data.splits import assign_splits, count_groups
+from raycap.delivery.suspects import SuspectsTable
+from raycap.delivery.tables import sheet_of
 from raycap.errors import RaycapError
 from raycap.progress import Progress, say
+from raycap.storage import Location
 from raycap.text.boilerplate import canonical, judge
 
 POOR_FIT = "fits its image badly"
@@ -35,7 +39,12 @@ def audit(
     skip_damaged: SkipDamaged = False,
     as_json: Annotated[bool, Option("--json", help="Print every caption, as JSON Lines.")] = False,
     out: Annotated[
-        str | None, Option(help="Also write a page with the images.", metavar="FILE.html")
+        list[str] | None,
+        Option(
+            help="Also write a page with the images (.html), or a table in which to correct and "
+            "reject captions (.csv). Repeatable.",
+            metavar="FILE",
+        ),
     ] = None,
 ) -> None:
     """List a dataset's captions, the most suspect first.
@@ -47,11 +56,16 @@ def audit(
     from raycap.web.report.pages import audit_page, check_page_file
 
     config = options.config(skip_damaged=skip_damaged)
-    page = check_page_file(out) if out else None
-    found = audit_dataset(data, config.data, config.audit)
-    if page:  # First, as a reader such as `head` may close the output.
+    tables = [Location.of(name) for name in out or () if sheet_of(Location.of(name))]
+    pages = [check_page_file(name) for name in out or () if Location.of(name) not in tables]
+    opened = open_references(data, config.data)
+    reviews = [SuspectsTable(file, opened, config.data.group) for file in tables]
+    found = audit_dataset(data, opened, config.data, config.audit)
+    for page in pages:  # The files come first, as a reader such as `head` may close the output.
         page.write_bytes(audit_page(found).encode())
         say(f"The page is {page}")
+    for review in reviews:
+        review.write(found.findings)
     if as_json:
         for finding in found.findings:
             print_json(finding.as_json())
@@ -59,11 +73,12 @@ def audit(
         _print_audit(found)
 
 
-def audit_dataset(data: str, reading: DataConfig, config: AuditConfig) -> Audit:
+def audit_dataset(
+    data: str, opened: ShardSet | CaptionTable, reading: DataConfig, config: AuditConfig
+) -> Audit:
     from raycap.models.devices import best_device
     from raycap.models.vision.siglip import SiglipScorer, download_siglip
 
-    opened = open_source(data, reading)
     source: ShardSet | list[Record]
     if isinstance(opened, ShardSet):
         opened = whole_shards(opened, reading.skip_damaged)

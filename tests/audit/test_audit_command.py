@@ -5,7 +5,11 @@ import re
 import pytest
 
 from benchmarks.audit import TYPED_JUNK, spoil
+from raycap.config import DataConfig
+from raycap.data.readers import open_source
+from raycap.data.readers.review import read_review
 from raycap.errors import RaycapError
+from raycap.storage import Location
 from raycap.text.boilerplate import boilerplate_reasons
 from raycap.web.report import pages
 from tests.datasets import image_bytes, write_tar
@@ -55,6 +59,8 @@ def test_the_page_is_bounded_and_keeps_text_as_text(cli, data, monkeypatch):
     assert re.findall(r'<img src="(\w+):', written) == ["data"] * (3 + 2)
     assert "Blue sky" not in written
     with pytest.raises(RaycapError, match=r"name an \.html file"):
+        cli("audit", data, "--out", data / "0.png")
+    with pytest.raises(RaycapError, match="Choose another name"):
         cli("audit", data, "--out", data / "captions.jsonl")
 
 
@@ -74,6 +80,8 @@ def test_shards_with_paragraphs_a_repeated_text_and_a_damaged_one(cli, tmp_path)
     repeated = ["the same text is on 5 images" in x["reasons"] for x in lines]
     assert repeated == [True] * 5 + [False] * 5
     assert (tmp_path / "a.html").read_text().count("<img") >= 10
+    with pytest.raises(RaycapError, match="inside shards"):
+        cli("audit", tmp_path, "--skip-damaged", "--out", tmp_path / "a.csv")
 
 
 def test_score_adds_the_cosine_only_when_asked_and_needs_no_references(cli, data, monkeypatch):
@@ -108,3 +116,29 @@ def test_the_benchmark_spoils_its_share_and_no_rule_knows_its_typed_junk():
     changed = {(k, x) for k in captions for x in captions[k] if f"photo {k[:-4]} " not in x}
     assert changed == set(kinds) and len(kinds) == 20
     assert not any(boilerplate_reasons(text.format(n=1234), "a.jpg") for text in TYPED_JUNK)
+
+
+def test_the_page_has_whole_names_and_says_how_to_act(cli, tmp_path):
+    name = "holidays/" * 50 + "1.png"
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).write_bytes(image_bytes())
+    (tmp_path / name).with_suffix(".txt").write_text("A red wall")
+    cli("audit", tmp_path, "--out", tmp_path / "audit.html")
+    written = (tmp_path / "audit.html").read_text()
+    assert f">{name}<" in written and "--out DATA/suspects.csv" in written
+
+
+def test_the_table_is_the_dataset_worst_first_and_never_replaces_a_review(cli, data):
+    table = data / "suspects.csv"
+    for _ in range(2):
+        done = cli("audit", data, "--json", "--out", table, "--out", data / "a.html", *AS_WRITTEN)
+    rows = read_review(Location.of(table))
+    ranked = [json.loads(line)["caption"] for line in done.stdout.splitlines()]
+    assert [row.caption for row in rows] == [row.existing for row in rows] == ranked
+    table.write_text(table.read_text().replace("A green field,,", "A green field,,yes", 1))
+    records = open_source(str(table), DataConfig(clean=False)).records
+    assert records["0.png"].entry.captions == ["A red wall"]
+    splits = {name: record.entry.split for name, record in records.items()}
+    assert splits == {"0.png": "train", "1.png": "train", "2.png": "val", "3.png": "test"}
+    with pytest.raises(RaycapError, match="Choose another name"):
+        cli("audit", data, "--out", table)
