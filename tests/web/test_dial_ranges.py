@@ -82,12 +82,16 @@ def test_flaws_are_loops_and_broken_ends():
 
 def test_a_model_that_was_never_measured_is_measured_on_a_picture(tmp_path):
     model, image = tiny_model("sentence", tmp_path / "model"), png(noise(0))
-    with serving(model) as (url, engine):
+    with serving(model) as (url, service):
         about = requests.get(f"{url}/model").json()
         key = requests.post(f"{url}/caption", files={"image": image}).json()["key"]
         dials = requests.get(f"{url}/dials/{key}").json()
         assert requests.get(f"{url}/dials/unknown").status_code == 404
-    assert (about["dials_measured"], about["tuned"], engine.images_encoded) == (False, [], 1)
+    assert (about["dials_measured"], about["tuned"], service.batcher.images_encoded) == (
+        False,
+        [],
+        1,
+    )
     captioner = Captioner.load(model)
     [first] = captioner.caption(image)
     for name, dial in dials.items():

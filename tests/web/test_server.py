@@ -18,19 +18,26 @@ from PIL import Image
 from raycap import Captioner, RaycapError
 from raycap.config import DecodeConfig
 from raycap.config.decoding import CONSTRAINTS
-from raycap.data.metadata import image_with_caption
+from raycap.data.authors import Stamp, picture_digest
 from raycap.models.confidence import Probit
 from raycap.runs.loading import load_model
 from raycap.storage import Location
 from raycap.web.server import uploads
 from raycap.web.server.schema import AllRequestSettings, ServerOptions
 from raycap.web.server.service import Service
+from tests.delivery.photos import described, packet, photo
 from tests.models.vlm.tiny import saved
 from tests.served import noise, png, serving, stalled_uploads, tiny_model
 from tests.servers import wait_until
 
 IMAGE = png(noise(0))
 LIMIT = 50_000
+WEBSOCKET = {
+    "Connection": "Upgrade",
+    "Upgrade": "websocket",
+    "Sec-WebSocket-Version": "13",
+    "Sec-WebSocket-Key": "A" * 22 + "==",
+}
 FORM = {"Content-Type": "multipart/form-data; boundary=b"}
 FORM_START = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
 
@@ -152,10 +159,32 @@ def test_an_unknown_setting_is_refused_with_the_nearest_name(url):
 
 
 def test_the_caption_in_the_file_is_given_if_asked_for(url):
-    captioned = image_with_caption(IMAGE, "A kite at dusk.", [])
-    found = [post(url, x, embedded_caption=True).json() for x in (captioned, IMAGE)]
-    assert [one["embedded_caption"] for one in found] == ["A kite at dusk.", ""]
-    assert post(url, captioned).json()["embedded_caption"] is None
+    captioned = photo(xmp=packet(described("A kite at dusk.")))
+    found = [post(url, x, embedded=True).json()["embedded"] for x in (captioned, IMAGE)]
+    assert found == [[{"text": "A kite at dusk.", "is_models": False}], []]
+    assert post(url, captioned).json()["embedded"] is None
+
+
+def test_the_stamp_marks_the_caption_as_a_models_for_this_picture(url):
+    found = post(url).json()
+    made = Stamp.of(found["caption"], found["keywords"], picture_digest(IMAGE))
+    assert Stamp.parse(found["stamp"]) == made
+
+
+@pytest.mark.parametrize(
+    ("path", "headers"),
+    [
+        ("page/%00", {}),
+        ("page/" + "a" * 5000, {}),
+        ("", {"Range": "bytes=9-1,x"}),
+        ("page/main.js", {"If-Modified-Since": "never", "Range": "bytes=99999999-"}),
+        ("page/main.js", WEBSOCKET),
+        ("model", WEBSOCKET),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_an_odd_request_gives_no_500(url, path, headers):
+    assert 400 <= requests.get(f"{url}/{path}", headers=headers, timeout=60).status_code < 500
 
 
 def test_constraints_hold_from_the_form_and_from_the_query(url, model):
@@ -339,7 +368,7 @@ def test_openapi_describes_the_form_and_the_answer(url):
     description = requests.get(f"{url}/openapi.json").json()
     route = description["paths"]["/caption"]["post"]
     form = route["requestBody"]["content"]["multipart/form-data"]["schema"]
-    extras = {"image", "attention", "n_best", "embedded_caption"}
+    extras = {"image", "attention", "n_best", "embedded"}
     assert set(form["properties"]) == extras | set(DecodeConfig.model_fields)
     for answer in (post(url, attention=True), post(url, b"junk")):
         schema = route["responses"][str(answer.status_code)]["content"]["application/json"]

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from urllib.parse import quote
 
 import numpy as np
 import pillow_heif
@@ -77,10 +78,10 @@ def test_upload_sliders_words_and_drawing(page, tmp_path):
         assert shows(IMAGE, attribute_gamma=-4) != tuned
         page.get_by_role("slider", name="Objects").press("Home")
         plain = shows(IMAGE, attribute_gamma=-4, skeleton_gamma=-4)
-        assert service.images_encoded == 1
+        assert service.batcher.images_encoded == 1
         service.feature_cache.clear()  # As when another replica answers.
         page.get_by_role("button", name="Reset").click()
-        assert shows(IMAGE) != plain and service.images_encoded == 2
+        assert shows(IMAGE) != plain and service.batcher.images_encoded == 2
 
         page.evaluate("speechSynthesis.speak = said => { window.said = said.text }; null")
         page.get_by_role("button", name="Read aloud").press("Enter")
@@ -100,7 +101,7 @@ def test_upload_sliders_words_and_drawing(page, tmp_path):
         colours = set(map(tuple, canvas_pixels(page, "#sketch")[::4, ::4, :3].reshape(-1, 3)))
         assert {(0x11, 0x11, 0x11), (0xCF, 0x13, 0x22)} < colours
         shows(canvas_file(page, "#sketch"))
-        assert service.images_encoded > 2
+        assert service.batcher.images_encoded > 2
         page.get_by_role("button", name="Clear").click()
         expect(caption).to_be_hidden()
     assert all(address.startswith(url) for address in asked)
@@ -273,3 +274,56 @@ def test_undo_works_wherever_the_focus_is_and_a_drawing_outlasts_a_visit_elsewhe
     opened.go_back()
     expect(opened.locator("#caption")).to_be_visible()
     assert sketch.is_visible() and canvas_file(opened, "#sketch") == drawn
+
+
+def test_one_undo_takes_one_stroke_from_a_restored_drawing(opened):
+    opened.get_by_role("radio", name="Draw").check()
+    opened.locator("#sketch").click(position={"x": 20, "y": 20})
+    first = canvas_file(opened, "#sketch")
+    opened.locator("#sketch").click(position={"x": 90, "y": 90})
+    opened.reload()
+    opened.get_by_role("button", name="Undo").click()
+    assert canvas_file(opened, "#sketch") == first
+
+
+@pytest.mark.parametrize("mode", ["Draw", "Many"])
+def test_nothing_overlaps_on_a_phone_that_lies_on_its_side(opened, mode):
+    opened.set_viewport_size({"width": 844, "height": 390})
+    opened.get_by_role("radio", name=mode).check()
+    edge = opened.locator("#result").bounding_box()["x"]
+    boxes = [one.bounding_box() for one in opened.locator("#source .bar > :visible").all()]
+    assert len(boxes) > 3 and all(box["x"] + box["width"] <= edge for box in boxes)
+    assert opened.evaluate("document.documentElement.scrollWidth") == 844
+    assert opened.locator("#sketch").evaluate("one => one.getBoundingClientRect().bottom") <= 390
+
+
+def test_a_refusal_names_its_field_by_the_label_on_the_page(opened):
+    upload(opened, IMAGE)
+    opened.locator("summary").press("Enter")
+    opened.get_by_label("Most characters").fill("abc")
+    opened.keyboard.press("Enter")
+    expect(opened.get_by_role("alert")).to_have_text(
+        "Most characters: 'abc' is not a whole number from 1 to 10,000."
+    )
+    opened.get_by_label("Most characters").fill("")
+    opened.context.grant_permissions(["clipboard-write"])
+    opened.evaluate("navigator.clipboard.writeText('a\\nb\\r\\nc\\nd\\ne\\n')")
+    opened.get_by_label("Required words").press("Control+v")
+    opened.keyboard.press("Enter")
+    expect(opened.get_by_role("alert")).to_contain_text("Required words: 5 words")
+
+
+def test_the_token_comes_from_the_link_or_is_asked_for(page, model):
+    with serving(model, token=(token := "open+sesame/1")) as (url, _):
+        page.goto(url)
+        upload(page, IMAGE)
+        for typed, message in [("wrông€", "Enter the server's token"), (token, "does not accept")]:
+            expect(page.get_by_role("alert")).to_contain_text(message)
+            page.get_by_label("Token").fill(typed)
+            page.keyboard.press("Enter")
+        expect(page.locator("#caption")).to_be_visible()
+        page.evaluate("localStorage.clear()")
+        linked = page.context.new_page()
+        linked.goto(f"{url}/#token={quote(token, safe='')}")
+        expect(linked.get_by_role("slider")).to_have_count(2)
+        assert linked.url == f"{url}/"

@@ -1,8 +1,6 @@
 """The page's list of many images, in a real browser."""
 
 import codecs
-import csv
-import io
 import re
 import time
 
@@ -15,77 +13,22 @@ from raycap import Captioner
 from raycap.cli import app
 from raycap.config import DataConfig
 from raycap.data.readers import open_source
-from tests.served import drop, noise, png, serving, tiny_model
+from tests.served import drop, noise
+from tests.web.reviewing import (
+    HeldRequests,
+    box,
+    button,
+    finished,
+    names,
+    numbered,
+    photos,
+    save,
+    warns_of_closing,
+)
 
 pytestmark = pytest.mark.browser
 
 FORMULA = '=1+1, a "dog"; in Zürich <b>'
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny_model("sentence", tmp_path_factory.mktemp("run") / "model")
-
-
-@pytest.fixture(scope="module")
-def server(model):
-    with serving(model) as served:
-        yield served
-
-
-def photos(folder, names, seed=0):
-    for number, name in enumerate(names, seed):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(png(noise(number) // (1 + number % 7)))
-    return folder
-
-
-def numbered(folder, count):
-    return photos(folder, [f"{number}.png" for number in range(count)])
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def box(page, name):
-    return page.get_by_role("textbox", name=name, exact=True)
-
-
-def names(page):
-    return page.locator(".row .name").all_text_contents()
-
-
-def finished(page, tally):
-    expect(page.locator("#tally")).to_have_text(tally)
-
-
-def save(page, file):
-    with page.expect_download() as download:
-        button(page, "Save CSV").click()
-    download.value.save_as(file)
-    return list(csv.DictReader(io.StringIO(file.read_text("utf-8-sig"), newline="")))
-
-
-def warns_of_closing(page):
-    return page.evaluate("!dispatchEvent(new Event('beforeunload', {cancelable: true}))")
-
-
-class HeldRequests:
-    """Caption requests wait here until the test answers them."""
-
-    def __init__(self, page):
-        self.page, self.routes = page, []
-        page.route("**/caption?*", lambda route: self.routes.append(route))
-
-    def take(self, count):
-        for _ in range(1500):
-            if len(self.routes) >= count:
-                break
-            self.page.wait_for_timeout(20)
-        taken, self.routes = self.routes, []
-        assert len(taken) == count
-        return taken
 
 
 def test_a_folder_is_reviewed_and_saved_as_a_dataset(opened, model, tmp_path):
@@ -111,8 +54,9 @@ def test_a_folder_is_reviewed_and_saved_as_a_dataset(opened, model, tmp_path):
     file = folder / "reviewed.csv"
     rows = {row["image"]: row for row in save(opened, file)}
     assert not warns_of_closing(opened)
-    assert file.read_bytes().startswith(codecs.BOM_UTF8 + b"image,caption,confidence\r\n")
-    assert rows.keys() == {"a/1.png", "b/1.png", "'-2, é.png", "3.png"}
+    assert file.read_bytes().startswith(codecs.BOM_UTF8 + b"image,caption,approved,rejected,")
+    assert rows.keys() == {"a/1.png", "b/1.png", "'-2, é.png", "3.png", "out.png"}
+    assert [name for name in rows if rows[name]["rejected"]] == ["out.png"]
     assert (rows["b/1.png"]["caption"], rows["b/1.png"]["confidence"]) == (f"'{FORMULA}", "")
     assert float(rows["3.png"]["confidence"]) == pytest.approx(expected["3.png"].confidence)
     inspected = CliRunner().invoke(app, ["inspect", str(file)])
@@ -152,14 +96,14 @@ def test_corrections_outlast_new_settings_and_a_reload(opened, server, model, tm
     drop(opened, [folder := numbered(tmp_path / "photos", 3)])
     finished(opened, "3 images")
     box(opened, "0.png").fill("mine")
-    encoded = server[1].images_encoded
+    encoded = server[1].batcher.images_encoded
     opened.get_by_role("slider", name="Objects").press("Home")
     finished(opened, re.compile("2 with other settings"))
     button(opened, "Caption 2").click()
     finished(opened, "3 images, 1 corrected")
     [shorter] = Captioner.load(model).caption(folder / "1.png", skeleton_gamma=-4)
     expect(box(opened, "1.png")).to_have_value(shorter.caption)
-    assert server[1].images_encoded == encoded
+    assert server[1].batcher.images_encoded == encoded
 
     asked = []
     opened.once("dialog", lambda dialog: (asked.append(dialog.type), dialog.dismiss()))

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 import raycap
 from raycap.config import Dial
 from raycap.web.server import access, refusals, schema
+from raycap.web.server.review import review_routes
 from raycap.web.server.service import Service
 from raycap.web.server.uploads import Uploads, read_settings, read_upload, while_connected
 
@@ -99,6 +100,7 @@ def create_app(service: Service) -> FastAPI:
     async def page() -> Response:
         return FileResponse(_PAGE / "index.html")
 
+    app.include_router(review_routes(service, uploads))
     mimetypes.add_type("text/javascript", ".js")  # Some systems' tables call it plain text.
     app.mount("/page", StaticFiles(directory=_PAGE))
     return app

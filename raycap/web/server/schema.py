@@ -77,7 +77,7 @@ class RequestSettings(Section):
 
     n_best: int | None = Field(None, ge=1, le=10, description="Also list this many, with scores.")
     attention: bool = Field(False, description="Also say where the model looked for each word.")
-    embedded_caption: bool = Field(False, description="Also give the caption that the file holds.")
+    embedded: bool = Field(False, description="Also give the captions that the file holds.")
 
     def decoding(self) -> dict[str, Any]:
         """The decoding settings. None keeps the tuned value."""
@@ -124,11 +124,19 @@ class Scored(_Caption):
     score: float = Field(description="The log-probability, plus γ for each word.")
 
 
+class Embedded(BaseModel):
+    text: str
+    is_models: bool = Field(description="Whether the file says that a model wrote it.")
+
+
 class Captioned(_Caption):
     key: str = Field(description="For GET /caption/{key}, which does not encode the image again.")
+    stamp: str = Field(
+        description="In a table's column `stamp`, it marks the caption as a model's."
+    )
     attention: Attention | None = Field(description="Null unless asked for, and the model has it.")
     n_best: list[Scored] | None = Field(description="Null unless asked for.")
-    embedded_caption: str | None = Field(
+    embedded: list[Embedded] | None = Field(
         None, description="From the file's XMP, IPTC or EXIF data. Null unless a POST asks for it."
     )
 

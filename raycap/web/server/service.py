@@ -19,6 +19,7 @@ from cachetools import LRUCache
 from raycap.captioner import CaptionJob, load_engine
 from raycap.config import DecodeConfig, Dial
 from raycap.config.decoding import CONSTRAINTS
+from raycap.data.authors import Stamp
 from raycap.data.images import EXTENSIONS
 from raycap.data.metadata import read_embedded_caption
 from raycap.data.samples import BadSample
@@ -36,6 +37,7 @@ from raycap.web.server.schema import (
     About,
     Attention,
     Captioned,
+    Embedded,
     RequestSettings,
     Scored,
     ServerOptions,
@@ -48,6 +50,7 @@ _CACHE_IMAGES = 4096
 _SECONDS, _PRETRAINED_SECONDS = 10.0, 60.0  # The default limits of a costly search.
 # Each required phrase repeats a search's beams. This allows all four at the default width.
 _MOST_BEAMS = 30
+_PICTURE_DIGITS = 12  # A stamp knows its image by the start of the key.
 _log = logging.getLogger(__name__)
 
 
@@ -69,8 +72,8 @@ class Service:
         self.batcher = Batcher(self.engine, options.batch_size, options.max_seconds or seconds)
 
     async def caption(self, content: bytes, request: RequestSettings) -> Captioned:
-        with self._admitted():
-            key = await asyncio.to_thread(lambda: hashlib.sha256(content).hexdigest())
+        with self.admitted():
+            key = await key_of(content)
             settings = self._settings(request)
             count = request.n_best or 1
             if key in self.feature_cache:
@@ -81,27 +84,30 @@ class Service:
             if job.error:
                 raise Refused(422, f"{job.error}.", "image")
             answer = await self._answer(job, key, request)
-            if request.embedded_caption:
-                answer.embedded_caption = await self.embedded_caption(content)
+            if request.embedded:
+                answer.embedded = await self.embedded(content)
             return answer
 
-    async def embedded_caption(self, content: bytes) -> str:
+    async def embedded(self, content: bytes) -> list[Embedded]:
         try:
             found = await asyncio.wrap_future(self._decoders.submit(read_embedded_caption, content))
         except BadSample:  # Damaged metadata does not spoil the pixels.
-            return ""
-        return found.text
+            return []
+        return [
+            Embedded(text=text, is_models=bool(found.stamp and found.stamp.matches(text)))
+            for text in found.texts
+        ]
 
     async def caption_again(self, key: str, request: RequestSettings) -> Captioned:
         job = CaptionJob(self._settings(request), request.n_best or 1, features=self._cached(key))
-        with self._admitted():
+        with self.admitted():
             return await self._answer(job, key, request)
 
     async def dials(self, key: str) -> dict[str, Dial]:
         """Each trial is a job of its own, so that other requests are served in between."""
         features = self._cached(key)
         search = RangeSearch(self.engine.model.config.capabilities, self.engine.tuned)
-        with self._admitted():
+        with self.admitted():
             for settings in search.trials():
                 job = CaptionJob(settings, features=features)
                 await self._run(job)
@@ -109,7 +115,7 @@ class Service:
         return self._dials_within(search.ranges)
 
     async def preview(self, content: bytes) -> bytes:
-        with self._admitted():
+        with self.admitted():
             try:
                 return await asyncio.wrap_future(self._decoders.submit(_as_jpeg, content))
             except BadSample as error:
@@ -140,7 +146,7 @@ class Service:
             raise Refused(503, cause)
 
     @contextlib.contextmanager
-    def _admitted(self) -> Iterator[None]:
+    def admitted(self) -> Iterator[None]:
         self.refuse_if_full()
         self.requests += 1
         try:
@@ -164,9 +170,11 @@ class Service:
         await self._run(job)
         # Copied, as a view would keep its whole batch in memory.
         self.feature_cache[key] = [row.copy() for row in job.features]
+        best = job.best()
         return Captioned(
-            **job.best(),
+            **best,
             key=key,
+            stamp=str(Stamp.of(best["caption"], best["keywords"], key[:_PICTURE_DIGITS])),
             attention=self._attention(job.hypotheses[0]) if request.attention else None,
             n_best=[Scored(**asdict(one)) for one in job.captions] if request.n_best else None,
         )
@@ -200,6 +208,10 @@ class Service:
         for name in dials.keys() & ranges.keys():
             dials[name] = replace(dials[name], min=ranges[name][0], max=ranges[name][1])
         return dials
+
+
+async def key_of(content: bytes) -> str:
+    return await asyncio.to_thread(lambda: hashlib.sha256(content).hexdigest())
 
 
 def _refuse_if_too_wide(request: RequestSettings) -> None:

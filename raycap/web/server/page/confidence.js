@@ -10,8 +10,8 @@ export const meaningOf = ({ calibrated }) => MEANINGS[calibrated ? "calibrated" 
 /** Only a chance is given in per cent. */
 export function showConfidence(holder, found) {
   holder.replaceChildren();
-  if (!found) return;
-  const { confidence, calibrated } = found;
+  const { confidence, calibrated } = found ?? {};
+  if (typeof confidence !== "number") return;
   const bar = Object.assign(document.createElement("span"), { ariaHidden: "true" });
   bar.className = calibrated ? "meter" : "meter raw";
   bar.style.setProperty("--share", confidence);

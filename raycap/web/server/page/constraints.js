@@ -2,6 +2,8 @@
 
 import { recall, remember } from "./session.js";
 
+const LISTS = ["ban", "require"];
+
 export class Constraints {
   /** As last confirmed, with Enter or by leaving a field. Half a word is no constraint. */
   settings = {};
@@ -14,8 +16,16 @@ export class Constraints {
     for (const input of this.#inputs) input.value = recall("constraints")?.[input.name] ?? "";
     card.hidden = !names.length;
     card.open = this.#read(card) > 0;
+    // A field of one line would turn a pasted column of words into one long phrase.
+    card.addEventListener("paste", (event) => {
+      const lines = event.clipboardData.getData("text/plain").trim().split(/\s*[\r\n]\s*/);
+      if (lines.length < 2 || !LISTS.includes(event.target.name)) return;
+      event.preventDefault();
+      document.execCommand("insertText", false, lines.join(", ")); // As if typed, with Undo.
+    });
     card.addEventListener("change", () => {
       this.#read(card);
+      remember("constraints", this.settings);
       onChange();
     });
   }
@@ -23,7 +33,6 @@ export class Constraints {
   #read(card) {
     const given = this.#inputs.filter(({ value }) => value.trim());
     this.settings = Object.fromEntries(given.map(({ name, value }) => [name, value.trim()]));
-    remember("constraints", this.settings);
     card.querySelector("summary small").textContent = given.length ? `${given.length} set` : "";
     return given.length;
   }

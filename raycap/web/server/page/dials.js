@@ -1,5 +1,7 @@
 // A slider for each of the model's dials.
 
+import { recall, remember } from "./session.js";
+
 class Slider {
   /** Where the user has put it. A narrower range holds it back, and a wider one lets it return. */
   wanted = null;
@@ -62,14 +64,19 @@ export class Dials {
   #sliders;
 
   constructor(holder, resetButton, model, onChange) {
+    const name = `dials.${JSON.stringify(model.settings)}`; // Another model has other positions.
     const changed = () => {
-      resetButton.disabled = this.#sliders.every(({ wanted }) => wanted === null);
+      const positions = this.#sliders.map(({ wanted }) => wanted);
+      remember(name, positions);
+      resetButton.disabled = positions.every((wanted) => wanted === null);
       onChange();
     };
     this.#sliders = Object.entries(model.dials).map(([setting, kind]) => {
       const [start, isTuned] = [model.settings[setting], model.tuned.includes(setting)];
       return new Slider(holder, setting, kind, start, isTuned, changed);
     });
+    recall(name)?.forEach((wanted, place) => this.#sliders[place]?.put(wanted));
+    resetButton.disabled = this.#sliders.every(({ wanted }) => wanted === null);
     resetButton.addEventListener("click", () => {
       for (const slider of this.#sliders) slider.put(null);
       holder.querySelector("input:enabled")?.focus(); // The button is about to be disabled.

@@ -1,10 +1,11 @@
 // Getting files: by choosing, dropping or pasting them, singly or by the folder.
 // Each comes as {file, path}. A browser tells no more of a path than the chosen folder's name.
 
-const HIDDEN = /\/(\.|__MACOSX\/|~\$)/; // What raycap's own reader passes over in a folder.
+// What raycap's own reader passes over in a folder. It does read its record of authors.
+const HIDDEN = /\/(\.(?!raycap\/)|__MACOSX\/|~\$)/;
 
 export const isTextField = (node) =>
-  node.matches?.("textarea, input:is([type='text'], [type='number'])");
+  node.matches?.("textarea, input:is([type='text'], [type='password'])");
 
 const listed = (files) =>
   [...files].map((file) => ({ file, path: file.webkitRelativePath || file.name }));

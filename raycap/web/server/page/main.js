@@ -6,11 +6,13 @@ import { meaningOf, showConfidence } from "./confidence.js";
 import { Constraints } from "./constraints.js";
 import { Dials } from "./dials.js";
 import { listenForFiles } from "./files.js";
+import { isTable } from "./folder.js";
 import { drawable, readFile, showPhoto } from "./photo.js";
 import { Review, showTrouble } from "./review.js";
 import { recall, remember } from "./session.js";
 import { Sketch } from "./sketch.js";
 import { Speaker } from "./speech.js";
+import { listenForToken } from "./token.js";
 import { Words } from "./words.js";
 
 const $ = (id) => document.getElementById(id);
@@ -190,7 +192,7 @@ function choosePhoto(file) {
 }
 
 function takeFiles(files, areMany) {
-  if (!areMany && mode !== "many") return choosePhoto(files[0].file);
+  if (!areMany && mode !== "many" && !isTable(files[0])) return choosePhoto(files[0].file);
   unlisted.push(files);
   setMode("many");
 }
@@ -200,6 +202,7 @@ const pickers = {
   drop: "file",
   "add-files": "file",
   "add-folder": "folder",
+  "add-table": "table",
   invitation: "folder",
 };
 listenForFiles(
@@ -220,4 +223,8 @@ $("sketch").addEventListener("pointerdown", () => showAttention(null));
 for (const input of document.getElementsByName("mode"))
   input.addEventListener("change", () => setMode(input.value));
 $("retry").addEventListener("click", refresh);
+listenForToken(() => {
+  showTrouble("");
+  refresh();
+});
 setMode(mode);

@@ -1,23 +1,23 @@
-// Many images: captions them, lists them least confident first, and saves them as corrected.
+// Many images: captions them, lists them least confident first, and saves them as reviewed.
 
-import { caption, patiently } from "./api.js";
+import { caption, identify, patiently } from "./api.js";
 import { meaningOf } from "./confidence.js";
 import { asCsv, download } from "./csv.js";
-import { byPath, merge, perhapsRenamed, rootOf, stampOf } from "./paths.js";
+import { keptRecords } from "./kept.js";
+import { Library, counted } from "./library.js";
 import { drawable, paint, readFile } from "./photo.js";
 import { Queue } from "./queue.js";
-import { Row } from "./row.js";
-import { recall, remember } from "./session.js";
 import { Thumbnails } from "./thumbnails.js";
 
 const $ = (id) => document.getElementById(id);
 const FILE_NAME = "reviewed.csv";
-const NO_IMAGES = "That holds no image file.";
 const REDRAW_MILLISECONDS = 200;
+const ROWS_AT_ONCE = 1000;
 
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-const byRank = (a, b) => a.rank - b.rank || byPath(a, b);
-const keyOf = ({ path, file }) => `${path}/${stampOf(file)}`;
+function sortedByRank(rows) {
+  const ranked = rows.map((row) => [row.rank, row]);
+  return ranked.sort(([a, one], [b, other]) => a - b || one.number - other.number).map(([, row]) => row);
+}
 
 export function showTrouble(message) {
   $("trouble").hidden = !message;
@@ -25,39 +25,36 @@ export function showTrouble(message) {
   if (message) $("trouble").scrollIntoView({ block: "nearest" });
 }
 
-function notice(unopened, namesakes, fresh) {
-  const leftOut = (some, why) =>
-    some.length && `Left out ${counted(some.length, "file")}, such as ${some[0].path}: ${why}`;
-  const renamed = perhapsRenamed(fresh);
-  const sentences = [
-    leftOut(unopened, "the browser cannot open it."),
-    leftOut(namesakes, "a file or folder of that name is listed. Add the folder that holds both."),
-    renamed &&
-      `${renamed} may be the browser's name for the second of two with one name. ` +
-        "If it is, clear the list, and add the folder that holds both.",
-  ];
-  return sentences.filter(Boolean).join(" ");
-}
-
 export class Review {
+  thumbnails = new Thumbnails();
+  #library;
   #rows = []; // In the order shown.
+  #rowsShown = ROWS_AT_ONCE;
   #isHeld = false; // Once someone has been in the list, it is sorted only when they ask.
-  #saved = null;
-  #edits = recall("edits") ?? {};
+  #hasNewDrafts = false; // Since the last save.
+  #justApproved = []; // By the button for all, which undoes that until the next change.
   #redraw = null;
-  #thumbnails = new Thumbnails();
+  #adding = Promise.resolve();
+  #readings = 0;
+  #requests = new AbortController();
   #queue = new Queue(
-    (row, signal) => this.#caption(row, signal),
-    () => this.#showSoon(),
+    (photo, signal) => this.#caption(photo, signal),
+    () => this.showSoon(),
     (error) => this.#ended(error),
   );
 
   /** `settings` gives the dials and the constraints as they stand. */
   constructor(model, settings) {
     Object.assign(this, { model, settings });
+    this.#library = new Library(model, this);
     $("run").addEventListener("click", () => this.#runOrStop());
+    $("approve").addEventListener("click", () => this.#approveAll());
     $("save").addEventListener("click", () => this.#save());
     $("forget").addEventListener("click", () => this.#clear());
+    $("more").addEventListener("click", () => {
+      this.#rowsShown += ROWS_AT_ONCE;
+      this.#show();
+    });
     $("sort").addEventListener("click", () => {
       this.#isHeld = false;
       this.#show();
@@ -69,68 +66,84 @@ export class Review {
     addEventListener("beforeunload", (event) => this.#isUnsaved && event.preventDefault());
   }
 
+  /** One drop is read after another, as a table may belong to the folder before it. */
   add(files) {
-    const isImage = ({ path }) =>
-      this.model.image_extensions.includes(path.split(".").pop().toLowerCase());
-    const images = files.filter((one) => one.file && isImage(one)).sort(byPath);
-    const { fresh, namesakes, moved } = merge(this.#rows, images);
-    for (const [row, path] of moved) row.path = path;
-    const added = fresh.map((one) => this.#append(one));
-    const { prefix, place } = rootOf(this.#rows);
-    for (const row of this.#rows) row.setName(row.path.slice(prefix.length));
-    $("place").textContent = place;
-    const unopened = files.filter(({ file }) => !file);
-    const others = files.length - images.length - unopened.length;
-    $("passed").textContent = others ? `Passed over ${counted(others, "other file")}.` : "";
-    showTrouble(images.length || unopened.length ? notice(unopened, namesakes, fresh) : NO_IMAGES);
-    this.#start(added);
+    const { signal } = this.#requests;
+    this.#readings += 1;
+    this.#adding = this.#adding
+      .then(() => signal.aborted || this.#add(files, signal))
+      .catch((error) => signal.aborted || reportError(error))
+      .then(() => {
+        this.#readings -= 1;
+        this.#show();
+      });
+  }
+
+  async #add(files, signal) {
+    const { photos, problems, loaded } = await this.#library.add(files, this.#asked, signal);
+    $("passed").textContent = loaded.join(" ");
+    showTrouble(problems.join(" "));
+    const came = new Set(photos.filter(({ key }) => !key));
+    this.#start(this.#outdated.filter((photo) => came.has(photo) || photo.hasChanged));
     // On a phone, the settings lie between the buttons and the list.
     if ($("trouble").hidden) $("actions").scrollIntoView({ block: "nearest" });
   }
 
   settingsChanged() {
-    for (const row of this.#rows) row.setMostCharacters(this.#mostCharacters);
+    for (const row of this.#rows) row.show();
     this.#show();
   }
 
-  get #mostCharacters() {
+  mostCharacters() {
     return Number(this.settings().max_chars ?? Infinity);
   }
 
-  /** Those that have never been tried come first, so that failures cannot hold them up. */
-  get #outdated() {
-    const settings = JSON.stringify(this.settings());
-    const rows = this.#rows.filter((row) => row.needs(settings) && !row.error?.isOfFile);
-    const turn = ({ error, found }) => (error ? 2 : found ? 1 : 0);
-    return rows.sort((a, b) => turn(a) - turn(b));
+  /** A photo has got a new row. */
+  added(row) {
+    this.#rows.push(row);
   }
 
-  get #csv() {
-    const rows = this.#rows.filter(({ isSaved }) => isSaved).sort(byRank);
-    const cells = rows.map(({ name, caption, confidence }) => [name, caption, confidence ?? ""]);
-    return cells.length ? asCsv([["image", "caption", "confidence"], ...cells]) : null;
+  /** A person has changed these rows. */
+  changed(rows) {
+    for (const row of rows) {
+      Object.assign(row.decision, { time: Date.now(), isSaved: false, table: null });
+      row.show();
+    }
+    this.#library.keep(rows);
+    this.#justApproved = [];
+    $("saved").textContent = $("saved").className = "";
+    this.showSoon();
+  }
+
+  async enlarge({ photo, decision }) {
+    const [canvas, bitmap] = [$("large").querySelector("canvas"), await drawable(photo.file)];
+    if (!bitmap) return;
+    paint(canvas, bitmap);
+    $("large").ariaLabel = canvas.ariaLabel = photo.name;
+    $("large").querySelector("p").textContent = decision.caption;
+    $("large").showModal();
+  }
+
+  get #asked() {
+    return JSON.stringify(this.settings());
+  }
+
+  /** In the list's order, but those never tried come first, so that failures cannot hold them up. */
+  get #outdated() {
+    const asked = this.#asked;
+    const photos = [...new Set(this.#rows.map(({ photo }) => photo))].filter(
+      (photo) => photo.file && !photo.error?.isOfFile && (!photo.key || photo.needs(asked)),
+    );
+    const turn = ({ error, key }) => (error ? 2 : key ? 1 : 0);
+    return photos.sort((a, b) => turn(a) - turn(b));
+  }
+
+  get #approvable() {
+    return this.#rows.filter(({ decision }) => decision.isDraft && !decision.isMade);
   }
 
   get #isUnsaved() {
-    return ![null, this.#saved].includes(this.#csv);
-  }
-
-  #append(one) {
-    const changed = (row) => this.#changed(row);
-    const row = new Row(one, this.#rows.length, changed, (row) => this.#enlarge(row));
-    if (keyOf(row) in this.#edits) row.restore(this.#edits[keyOf(row)]);
-    row.setMostCharacters(this.#mostCharacters);
-    this.#thumbnails.watch(row.parts.thumbnail, row.file);
-    this.#rows.push(row);
-    $("rows").append(row.element);
-    return row;
-  }
-
-  /** A browser may discard or reload a tab unasked. The edits return with their files. */
-  #changed(row) {
-    this.#edits[keyOf(row)] = { edit: row.edit, isKept: row.isKept };
-    remember("edits", this.#edits);
-    this.#showSoon();
+    return this.#hasNewDrafts || this.#rows.some(({ decision }) => !decision.isSaved);
   }
 
   #runOrStop() {
@@ -140,26 +153,37 @@ export class Review {
     this.#start(this.#outdated);
   }
 
-  #start(rows) {
-    this.#queue.add(rows);
-    if (rows.length) $("spoken").textContent = `Captioning ${counted(rows.length, "image")}.`;
+  #start(photos) {
+    this.#queue.add(photos);
+    if (photos.length) $("spoken").textContent = `Captioning ${counted(photos.length, "image")}.`;
     this.#show();
   }
 
-  async #caption(row, signal) {
-    const settings = this.settings();
-    const asked = JSON.stringify(settings);
-    if (row.found && !row.needs(asked)) return; // It was corrected or left out while it waited.
+  /** A photo that needs no caption is still sent once, to learn whether it is the same picture. */
+  async #caption(photo, signal) {
+    const [settings, asked, { file }] = [this.settings(), this.#asked, photo];
+    // The bytes are let go with the answer: a folder of photos would not fit in memory.
+    const read = () => readFile(file, this.model.max_upload_bytes);
     try {
-      // The bytes are let go with the answer: a folder of photos would not fit in memory.
-      const picture = { key: row.key, read: () => readFile(row.file, this.model.max_upload_bytes) };
-      const found = await patiently(() => caption(picture, settings, signal), signal);
-      Object.assign(row, { found, key: found.key, settings: asked, error: null });
+      if (!photo.key && !photo.needs(asked)) {
+        const answer = await patiently(async () => identify(await read(), signal), signal);
+        if (file === photo.file) this.#library.identify(photo, answer);
+      }
+      if (photo.needs(asked)) {
+        const query = { ...settings, embedded: !photo.key };
+        const picture = { key: photo.key, read };
+        const found = await patiently(() => caption(picture, query, signal), signal);
+        if (file !== photo.file) return; // Another has taken its place meanwhile.
+        if (!photo.key) this.#library.identify(photo, found);
+        for (const row of photo.rows) row.offer(found, asked);
+        this.#hasNewDrafts = true;
+      }
+      photo.error = null;
     } catch (error) {
-      if (!signal.aborted) row.error = error;
+      if (!signal.aborted && file === photo.file) photo.error = error;
     }
-    row.show();
-    return row.error;
+    for (const row of photo.rows) row.show();
+    return photo.error;
   }
 
   #ended(error) {
@@ -168,51 +192,89 @@ export class Review {
     $("spoken").textContent = $("tally").textContent;
   }
 
-  #showSoon() {
+  #approveAll() {
+    const approved = !this.#justApproved.length;
+    const rows = approved ? this.#approvable : this.#justApproved;
+    for (const { decision } of rows) decision.approved = approved;
+    this.changed(rows);
+    if (approved) this.#justApproved = rows;
+    this.#show();
+    $("spoken").textContent = $("tally").textContent;
+  }
+
+  showSoon() {
     this.#redraw ??= setTimeout(() => this.#show(), REDRAW_MILLISECONDS);
   }
 
   #show() {
     clearTimeout(this.#redraw);
     this.#redraw = null;
-    const [rows, { isRunning, done, total }] = [this.#rows, this.#queue];
-    const sorted = rows.toSorted(byRank);
-    if (!this.#isHeld && !$("rows").contains(document.activeElement)) this.#arrange(sorted);
-    const outdated = this.#outdated.length;
-    const any = rows.find(({ found }) => found);
+    const { isRunning, done, total } = this.#queue;
+    const sorted = sortedByRank(this.#rows);
+    if (!this.#isHeld && !$("rows").contains(document.activeElement)) this.#rows = sorted;
+    this.#arrange();
+    const [rows, outdated] = [this.#rows, this.#outdated.length];
+    const any = rows.find(({ decision }) => typeof decision.draft?.confidence === "number");
     $("invitation").hidden = Boolean(rows.length);
+    if (!rows.length) this.#invite();
     $("listing").hidden = $("forget").disabled = !rows.length;
-    $("sort").disabled = sorted.every((row, place) => row === this.#rows[place]);
-    $("save").disabled = !rows.some(({ isSaved }) => isSaved);
+    $("sort").disabled = sorted.every((row, place) => row === rows[place]);
+    $("save").disabled = !rows.some(({ decision }) => decision.hasRow);
     $("run").disabled = !isRunning && !outdated;
     $("run").textContent = isRunning ? "Stop" : `Caption ${outdated || ""}`.trim();
+    $("approve").disabled = !this.#justApproved.length && !this.#approvable.length;
+    $("approve").textContent = this.#justApproved.length ? "Undo approval" : "Approve all";
     $("progress").classList.toggle("idle", !isRunning);
     Object.assign($("progress"), { max: total || 1, value: done });
-    $("tally").textContent = isRunning ? `Captioning: ${done} of ${total}` : this.#tally();
-    $("meaning").textContent = any ? meaningOf(any.found) : "";
+    const activity = isRunning ? `Captioning: ${done} of ${total}` : "Reading…";
+    $("tally").textContent = isRunning || this.#readings ? activity : this.#tally();
+    $("meaning").textContent = any ? meaningOf(any.decision.draft) : "";
+    $("place").textContent = this.#library.place;
+    $("unkept").hidden = !this.#library.unkept.size;
+  }
+
+  /** A page cannot open files by itself, so it asks for those whose review it holds. */
+  #invite() {
+    const records = keptRecords().filter(({ decision }) => decision.isMade);
+    const held = `${counted(records.length, "caption")}, such as that of ${records.at(-1)?.path}`;
+    $("resume").textContent = records.length
+      ? `This browser holds your review of ${held}. Add those photos again to go on.`
+      : "";
   }
 
   #tally() {
-    const settings = JSON.stringify(this.settings());
+    const [asked, { photos }] = [this.#asked, this.#library];
     const kinds = Map.groupBy(this.#rows, (row) => {
-      if (!row.isKept) return "left out";
-      if (row.edit !== null) return "corrected";
-      if (row.error) return "failed";
-      if (!row.found) return "not captioned";
-      return row.needs(settings) ? "with other settings" : "";
+      const { decision, photo } = row;
+      if (row.isDoubtful) return "to settle";
+      if (decision.isDropped) return "rejected";
+      if (decision.isCorrected) return "corrected";
+      if (decision.approved) return "approved";
+      if (photo.error) return "failed";
+      if (decision.existing) return "by a person";
+      if (!decision.caption) return "not captioned";
+      return photo.file && row.needs(asked) ? "with other settings" : "";
     });
-    const parts = [...kinds].flatMap(([kind, { length }]) => (kind ? `${length} ${kind}` : []));
-    return [counted(this.#rows.length, "image"), ...parts].join(", ");
+    const named = [...kinds.keys()].filter(Boolean).sort();
+    const parts = named.map((kind) => `${kinds.get(kind).length.toLocaleString("en")} ${kind}`);
+    const absent = photos.filter(({ file }) => !file).length;
+    const images = counted(photos.length, "image") + (absent ? ` (${absent} not added)` : "");
+    return [images, ...parts].join(", ");
   }
 
   /** Moves only the rows that are out of place. */
-  #arrange(sorted) {
+  #arrange() {
+    const shown = this.#rows.slice(0, this.#rowsShown);
+    const wanted = new Set(shown.map(({ element }) => element));
+    for (const element of [...$("rows").children]) if (!wanted.has(element)) element.remove();
     let next = $("rows").firstElementChild;
-    for (const { element } of sorted) {
+    for (const element of wanted) {
       if (element === next) next = next.nextElementSibling;
       else $("rows").insertBefore(element, next);
     }
-    this.#rows = sorted;
+    const hidden = this.#rows.length - shown.length;
+    $("more").hidden = !hidden;
+    $("more").textContent = `Show more (${counted(hidden, "caption")} left)`;
   }
 
   /** A caption is one line, so Enter goes on to the next, and with Shift back. */
@@ -225,28 +287,37 @@ export class Review {
     next?.scrollIntoView({ block: "nearest" });
   }
 
-  async #enlarge(row) {
-    const [canvas, bitmap] = [$("large").querySelector("canvas"), await drawable(row.file)];
-    if (!bitmap) return;
-    paint(canvas, bitmap);
-    $("large").ariaLabel = canvas.ariaLabel = row.name;
-    $("large").querySelector("p").textContent = row.caption;
-    $("large").showModal();
-  }
-
   #save() {
-    download((this.#saved = this.#csv), FILE_NAME);
-    const count = this.#rows.filter(({ isSaved }) => isSaved).length;
-    $("spoken").textContent = `Saved ${counted(count, "caption")} as ${FILE_NAME}.`;
+    const rows = sortedByRank(this.#rows.filter(({ decision }) => decision.hasRow));
+    download(asCsv(rows.map(({ decision, photo }) => decision.asRow(photo.name))), FILE_NAME);
+    for (const { decision } of this.#rows) decision.markSaved();
+    this.#library.keep(this.#rows.filter(({ decision }) => decision.id));
+    this.#hasNewDrafts = false;
+    const missing = this.#rows.filter(({ decision }) => !decision.hasRow);
+    const stale = this.#approvable.filter((row) => row.photo.needs(this.#asked));
+    const sentences = [
+      `Saved ${counted(rows.length, "caption")} as ${FILE_NAME}.`,
+      missing.length &&
+        `It is partial: it lacks ${counted(missing.length, "image")} with no caption yet, ` +
+          `such as ${missing[0].photo.name}.`,
+      stale.length && `It has ${counted(stale.length, "caption")} from other settings.`,
+    ].filter(Boolean);
+    $("saved").textContent = sentences.join(" ");
+    $("saved").className = sentences.length > 1 ? "partial" : "";
+    this.#show();
   }
 
   #clear() {
-    if (this.#isUnsaved && !confirm("These captions are not saved. Clear the list anyway?")) return;
+    const question = "These captions are not saved. Clear the list, and forget its review?";
+    if (this.#isUnsaved && !confirm(question)) return;
+    this.#requests.abort();
+    this.#requests = new AbortController();
     this.#queue.stop();
-    this.#thumbnails.clear();
-    [this.#rows, this.#isHeld] = [[], false];
-    remember("edits", (this.#edits = {}));
-    $("rows").replaceChildren();
+    this.thumbnails.clear();
+    this.#library.clear();
+    [this.#rows, this.#justApproved, this.#rowsShown] = [[], [], ROWS_AT_ONCE];
+    this.#isHeld = this.#hasNewDrafts = false;
+    $("saved").textContent = $("saved").className = "";
     showTrouble("");
     this.#show();
     $("add-folder").focus(); // The button that was pressed is disabled now.

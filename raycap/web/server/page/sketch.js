@@ -52,7 +52,9 @@ export class Sketch {
       this.#undo();
     });
     this.#draw();
-    if (recall("strokes")?.length) this.#commit(recall("strokes"));
+    const strokes = recall("strokes") ?? [];
+    this.#history = strokes.map((_, count) => strokes.slice(0, count));
+    if (strokes.length) this.#set(strokes);
   }
 
   #addColours() {
@@ -135,7 +137,7 @@ export class Sketch {
   }
 
   #set(strokes) {
-    remember("strokes", (this.#strokes = strokes));
+    remember("strokes", (this.#strokes = strokes), false); // It could crowd out a review.
     this.#draw();
     this.parts.undo.disabled = !this.#history.length;
     this.parts.clear.disabled = !strokes.length;

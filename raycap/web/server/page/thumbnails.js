@@ -18,6 +18,7 @@ export class Thumbnails {
 
   watch(canvas, file) {
     this.#pictures.set(canvas, { file });
+    this.#observer.unobserve(canvas); // So that a new file is drawn.
     this.#observer.observe(canvas);
   }
 
