@@ -1,4 +1,4 @@
-# The caption server on a Ray cluster, with replicas that follow the load. See docs/serve.md.
+# The caption server on a Ray cluster, with replicas that follow the load. See docs/serving.md.
 #   serve deploy cluster/serve.yaml
 proxy_location: EveryNode
 http_options:
