@@ -39,6 +39,7 @@ WHEN_ABSENT: dict[str, Content] = {
         "attribute_context": False,
         "trailing_attributes": False,
         "grows_with_data": False,
+        "word_cosines": False,
     },
     "phase": {
         "samples": 5,

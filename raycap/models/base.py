@@ -20,6 +20,7 @@ from raycap.models.generation.constraints import Constraints
 from raycap.models.outputs import AttentionStep, Hypothesis, Losses, ModelDescription, as_asked
 from raycap.models.vision.encoder import ImageEncoder
 from raycap.models.vision.grid_encoder import GridEncoder
+from raycap.models.vision.word_vectors import WordVectors
 from raycap.models.weights import write_tensors
 from raycap.storage import Location
 from raycap.text.decompose import ParsedCaption
@@ -81,6 +82,14 @@ class CaptionModel(nn.Module, ABC):
         if unknown := self.load_state_dict(weights, strict=False).unexpected_keys:
             raise KeyError(unknown[0])
         self._restored |= weights.keys()
+
+    @classmethod
+    def uses_word_vectors(cls, config: ModelConfig) -> bool:
+        """Whether `prepare` should embed the training words, for `init_words`."""
+        return False
+
+    def init_words(self, vectors: WordVectors) -> None:
+        """Called before training and before `init_from`, if the encoder has a text tower."""
 
     def init_from(self, source: Self) -> None:
         """Take over the weights of `train.start_from`."""

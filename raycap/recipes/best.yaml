@@ -5,6 +5,7 @@ encoder:
   pooled: true
   bf16: true
 model:
+  word_cosines: true
   deep_output: true
   projection: 256
   hidden: 320

@@ -6,6 +6,7 @@ encoder:
   output: embedding
   bf16: true
 model:
+  word_cosines: true
   attention: null
   grows_with_data: true
   dropout: 0.3

@@ -36,6 +36,7 @@ _FORMS = re.compile(
             rf"features/v1-[\w-]+/{_KEY}-(val|test)/\d+(\.captions)?\.parquet",
             rf"counts/v1/{_KEY}\.{_KEY}\.json",
             rf"datasets/{_KEY}\.json",
+            rf"words/{_KEY}/{_KEY}\.safetensors",
             r"estimates/[0-9a-f]+/.+",
         ]
     )
@@ -155,6 +156,7 @@ class _Use:
         for folder in {one.features.parent for one in index.shards}:
             files += [folder / f"{index.key}-{split}" for split in ("val", "test")]
         files += _filtered(index)
+        files.append(cache / "words" / index.encoder.name / f"{index.key}.safetensors")
         self.paths.update(file.relative_to(cache) for file in files)
         for one in index.shards:
             self.shards["thumbnails"].add(_stem(one.features))

@@ -39,6 +39,7 @@ from raycap.stages.prepare.ingest_dataset import ingest_dataset
 from raycap.stages.prepare.plan import plan_prepare
 from raycap.stages.prepare.shard_store import ShardStore
 from raycap.stages.prepare.sources import Sources, ensure_shards, gather_shards, open_sources
+from raycap.stages.prepare.words import prepare_words, text_tower
 from raycap.stages.report import write_model_card, write_report
 from raycap.stages.settings import RunSettings, changes_for_data
 from raycap.stages.survey import survey_data
@@ -100,6 +101,8 @@ def run_stages(
             encoder = encoder_for(run, config, start, resumes, cluster)
             cluster.worker_memory = worker_memory(encoder)
             dropping = CaptionFilter.of(config.audit)
+            if not resumes:
+                text_tower(config)
         store = ShardStore(run.cache, run if resumes else None)
         with profiler.of("ingest"), save_rejects_to(run.problems):
             found = gather_shards(sources, store, run.spool, config.data, cluster)
@@ -127,6 +130,10 @@ def run_stages(
         adapted = run.adapted() if resumes else changes_for_data(config, index, settings.given)
         config = changed(config, adapted, name)
         checks.check_trainable(name, index, config)
+        words = None
+        if not (resumes and ModelFolder(run.model).description.exists()):
+            with profiler.of("prepare"):
+                words = prepare_words(config, index, run.cache, cluster)
         # Only now is an old run replaced: a mistake in the data or settings must not cost it.
         asked, recipe = settings.config, settings.recipe
         run.claim(asked, location, key, start_key, overwrite, adapted, recipe, choice)
@@ -148,6 +155,7 @@ def run_stages(
         shards = {x.captions: shard for x, shard in zip(index.shards, found.shards, strict=True)}
         seconds = config.resources.checkpoint_seconds
         plan = TrainingPlan(config.training, index, run.checkpoints, shards, start, None, seconds)
+        plan = replace(plan, word_vectors=words)
         if config.search.space:
             with profiler.of("search"):
                 search(context, config, plan, objects)

@@ -12,6 +12,7 @@ from raycap.data.shards import Shard
 from raycap.models.base import CaptionModel, model_class
 from raycap.models.folder import ModelFolder
 from raycap.models.vision.encoder import ImageEncoder
+from raycap.models.vision.word_vectors import WordVectors
 from raycap.storage import Location, fingerprint
 from raycap.training.checkpoints import Checkpoints
 
@@ -26,6 +27,7 @@ class TrainingPlan:
     validation: list[Block] | None = None  # The index's validation images, compacted.
     checkpoint_seconds: float = 60.0
     cache: NodeCache = NO_CACHE  # Of token ids, and of what is fetched from remote storage.
+    word_vectors: Location | None = None  # A file of the cache, for `CaptionModel.init_words`.
 
     def checkpoints(self, phase: Phase) -> Checkpoints:
         return Checkpoints(self.folder / phase.name)
@@ -75,6 +77,8 @@ class TrainingPlan:
         if earlier and earlier[-1].is_scaffold == phase.is_scaffold:
             return self.new_model(number, earlier[-1])
         model = self.new_model(number)
+        if self.word_vectors and model.uses_word_vectors(model.config):
+            model.init_words(WordVectors.load(self.word_vectors))
         if self.start:
             model.init_from(self.start.load_model())
         return model

@@ -89,6 +89,8 @@ class SkeletonKeyConfig(ModelConfig):
     `state`"""
     deep_output: bool = False
     """With attention: predict each word from the attended features as well as the hidden state"""
+    word_cosines: bool = False
+    """Add each word's [SigLIP cosine](quality.md#word-cosines) with the image to its logit"""
     attribute_hidden: Count = 256
     """Hidden size of the attribute LSTM"""
     attribute_context: bool = True
@@ -275,6 +277,8 @@ class SkeletonKeyConfig(ModelConfig):
             "attribute_state",
             "trailing_attributes",
         }
+        if not source.word_cosines:  # They can be added, but weights that rely on them need them.
+            ignored.add("word_cosines")
         return ignored | {*_OF_ATTRIBUTES} if self.is_flat or source.is_flat else ignored
 
     def search_space(self, tune: TuneConfig, decode: DecodeConfig) -> tuple[Grid, Grid]:

@@ -14,6 +14,7 @@ from raycap.models.generation.config import PAD
 from raycap.models.generation.search import NucleusSampler
 from raycap.models.outputs import Losses, Shape
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
+from raycap.models.skeleton_key.cosines import WordCosines
 from raycap.models.skeleton_key.equations import AttrLSTM, SkelLSTM, post_word_alpha
 from raycap.models.skeleton_key.sequences import (
     Memory,
@@ -58,6 +59,13 @@ class Decoder(nn.Module):
         self.skeleton = skeleton_class(len(vocabularies["skeleton"]), shape, config)
         if not config.is_flat:
             self.attributes = attribute_class(len(vocabularies["attributes"]), shape[1], config)
+        if config.word_cosines:  # Not in the paper.
+            self.skeleton.cosines = WordCosines(
+                len(vocabularies["skeleton"]), shape[1], config.hidden
+            )
+            if not config.is_flat:
+                tokens = len(vocabularies["attributes"])
+                self.attributes.cosines = WordCosines(tokens, shape[1], config.attribute_hidden)
 
     @property
     def device(self) -> torch.device:
@@ -89,15 +97,17 @@ class Decoder(nn.Module):
         trace = self.teacher_force(memory, targets.sentence, packed)
         if "skeleton" in options.parts:
             losses["skeleton"] = self.skeleton.loss(
-                trace.readout, packed.targets, weights[packed.row], smoothing
+                trace.readout, memory, packed.image, packed.targets, weights[packed.row], smoothing
             )
         if "attributes" in options.parts and not self.config.is_flat:
             tokens = packed.index[self.vocabularies["skeleton"].ends_word(targets.skeleton)]
             alpha = self.alpha(trace, tokens, options.refine)
             words = self.skeleton_words(trace, tokens, alpha)
             readout, wanted, word = self.attributes(words, targets.attributes)
-            of_tokens = weights.repeat(words.lengths)[word]
-            losses["attributes"] = self.attributes.loss(readout, wanted, of_tokens, smoothing)
+            row = packed.row[tokens][word]
+            losses["attributes"] = self.attributes.loss(
+                readout, memory, targets.image[row], wanted, weights[row], smoothing
+            )
         return losses
 
     def encode(self, features: np.ndarray | Tensor, sentences: int) -> Memory:
@@ -145,7 +155,8 @@ class Decoder(nn.Module):
         lengths = np.bincount(row, minlength=len(packed.index))
         # Tuning keeps these for all its images, so they hold no features that go unused.
         values = memory.values if self.config.attribute_context else grid.new_empty(len(grid), 0)
-        return SkeletonWords(first_inputs, lengths, packed.image[packed.index[:, 0]], values)
+        image = packed.image[packed.index[:, 0]]
+        return SkeletonWords(first_inputs, lengths, image, values, memory.embeddings.clone())
 
     @torch.no_grad()
     def _with_guesses(
@@ -160,7 +171,8 @@ class Decoder(nn.Module):
         is_drawn = torch.rand(len(packed.row)).numpy() < options.scheduled_sampling
         replaced = np.flatnonzero(is_drawn & (packed.time > 0))
         before = packed.index[packed.row[replaced], packed.time[replaced] - 1]
-        logits = self.skeleton.output(take(trace.readout, before)).float()
+        readout = take(trace.readout, before)
+        logits = self.skeleton.logits(readout, memory, packed.image[before]).float()
         logits[:, END].fill_(-torch.inf)
         torch.clear_autocast_cache()  # Weights that it cast here would get no gradient.
         guesses = NucleusSampler().draw(logits)

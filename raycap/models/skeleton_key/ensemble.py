@@ -57,14 +57,17 @@ class DecoderEnsemble:
         return [member.encode(x, settings.sentences) for member, x in pairs]
 
     def start_skeletons(self, memories: list[Memory], sentences: Sentences) -> Start:
-        pairs = zip(self.members, memories, strict=True)
-        states = [member.start(x, sentences.image, sentences.place) for member, x in pairs]
+        states = []
+        for member, memory in zip(self.members, memories, strict=True):
+            state = member.start(memory, sentences.image, sentences.place)
+            states.append(member.skeleton.with_cosines(state, memory.embeddings))
         first = torch.full((len(sentences.image),), START, device=self.device)
         return *ensemble_of([member.skeleton for member in self.members], states), first
 
     def start_attributes(self, words: list[SkeletonWords]) -> Start:
         models = [member.attributes for member in self.members]
-        states = [model.start(x) for model, x in zip(models, words, strict=True)]
+        pairs = zip(models, words, strict=True)
+        states = [model.with_cosines(model.start(x), x.embeddings) for model, x in pairs]
         first = torch.full((len(words[0].lengths),), START, device=self.device)
         return *ensemble_of(models, states), first
 

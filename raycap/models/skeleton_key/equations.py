@@ -6,6 +6,7 @@ An LSTM's gates are a sum with a term for each input, which lets Eq. 6 reuse the
 
 From `layers.py`: WordGates is an nn.Embedding and an nn.Linear, OutputLayer is an nn.Linear,
 `packed_lstm` is nn.LSTM, `tanh_` is tanh in place, and `in_pieces(f, size, *xs)` is `f(*xs)`.
+In the paper's model, `logits` and `next_logits` are just the output layer.
 
 Shapes: L locations (the paper's L × L), D channels, E the embedding size, H hidden units, A the
 width of the attention MLP, and V words (the paper's Q).
@@ -114,7 +115,7 @@ class SkelLSTM(AttendingModel):
     def step(self, state: State, words: Tensor) -> tuple[Tensor, State]:
         gates = self.word_gates(words)
         hidden, cell, _, context = self.advance(state.memory, state.layout, gates, *state.rows)
-        return self.output(self.readout(hidden, context)), state.with_rows(hidden, cell)
+        return self.next_logits(self.readout(hidden, context), state), state.with_rows(hidden, cell)
 
     def forward(self, state: State, packed: PackedTokens) -> Trace:
         memory, layout, steps = state.memory, state.layout, []
@@ -226,7 +227,7 @@ class AttrLSTM(ShowAndTellLSTM):
         cell = torch.where(has_ended[:, None], first_cell[word], cell)
         gates = self.word_gates(tokens.masked_fill(has_ended, START))
         hidden, cell = self.advance(gates, hidden, cell)
-        return self.output(hidden), state.with_rows(hidden, cell, word)
+        return self.next_logits(hidden, state), state.with_rows(hidden, cell, word)
 
 
 @torch.no_grad()
@@ -240,14 +241,16 @@ def post_word_alpha(lstm: SkelLSTM, trace: Trace, tokens: np.ndarray) -> Tensor:
     location_gates = lstm.context_gates(values)  # [images, L, 4H]
     token_gates = lstm.word_gates(trace.packed.inputs) + lstm.hidden_gates(trace.hidden_before)
     size = max(_REFINED_LOGITS // (values.shape[1] * lstm.output.out_features), 1)
-    p_attend = lstm.output(take(trace.readout, tokens)).softmax(-1)  # [tokens, V]
+    logits = lstm.logits(take(trace.readout, tokens), trace.memory, trace.packed.image[tokens])
+    p_attend = logits.softmax(-1)  # [tokens, V]
     agreements = []
     for start in range(0, len(tokens), size):
         some = tokens[start : start + size]
         image = trace.packed.image[some]
         gates = take(location_gates, image).add_(take(token_gates, some)[:, None])  # [n, L, 4H]
         hidden, _ = lstm_cell(gates, take(trace.cell_before, some)[:, None])  # [n, L, H]
-        p_ij = lstm.output(lstm.readout(hidden, take(values, image))).softmax(-1)  # [n, L, V]
+        readout = lstm.readout(hidden, take(values, image))
+        p_ij = lstm.logits(readout, trace.memory, image).softmax(-1)  # [n, L, V]
         agreements.append(p_ij @ p_attend[start : start + size, :, None])  # [n, L, 1]
     agreement = torch.cat(agreements).squeeze(-1).to(trace.alpha.dtype)
     agreement.clamp_(min=torch.finfo(agreement.dtype).tiny)  # Z must not be 0.

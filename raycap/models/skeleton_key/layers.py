@@ -120,12 +120,15 @@ class OutputLayer(nn.Linear):
         linear = _linear_in_blocks if in_blocks else F.linear
         return linear(self.narrow(readout), self.weight, self.bias)
 
-    def losses(self, readout: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        """The cross-entropy of each token. readout [tokens, H]; targets [tokens]."""
+    def losses(
+        self, readout: Tensor, targets: Tensor, smoothing: float = 0.0, added: Tensor | None = None
+    ) -> Tensor:
+        """Each token's cross-entropy. readout [tokens, H]; `added` [tokens, V] joins the logits."""
         if _is_plain_cpu(readout):
             narrowed = self.narrow(readout)
-            return _CrossEntropy.apply(narrowed, self.weight, self.bias, targets, smoothing)
-        return F.cross_entropy(self(readout), targets, reduction="none", label_smoothing=smoothing)
+            return _CrossEntropy.apply(narrowed, self.weight, self.bias, added, targets, smoothing)
+        logits = self(readout) if added is None else self(readout) + added
+        return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
 
 
 def _linear_in_blocks(readout: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -143,9 +146,17 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, readout: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, smoothing: float
+        ctx: Any,
+        readout: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        added: Tensor | None,
+        targets: Tensor,
+        smoothing: float,
     ) -> Tensor:
         logits = _linear_in_blocks(readout, weight, bias)
+        if added is not None:
+            logits += added
         right = torch.arange(len(targets)), targets
         wanted = logits[right].lerp(logits.mean(1), smoothing) if smoothing else logits[right]
         behind_best = logits.amax(1) - wanted
@@ -157,9 +168,10 @@ class _CrossEntropy(torch.autograd.Function):
         return losses
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         readout, weight, error = ctx.saved_tensors
         by_readout = (error @ weight) * scale[:, None]
         scaled = readout * scale[:, None]
         by_weight = (scaled.T @ error).T if weight.shape[1] < _NARROW else error.T @ scaled
-        return by_readout, by_weight, scale @ error, None, None
+        by_added = error * scale[:, None] if ctx.needs_input_grad[3] else None
+        return by_readout, by_weight, scale @ error, by_added, None, None

@@ -34,6 +34,7 @@ from raycap.models.skeleton_key.vocabulary import (
     Vocabulary,
     WordCollator,
 )
+from raycap.models.vision.word_vectors import WordVectors
 from raycap.models.weights import no_larger_than
 from raycap.storage import Location
 from raycap.text.decompose import FULL_STOP, Decomposition, ParsedCaption
@@ -43,7 +44,7 @@ from raycap.text.tokens import NORMALISER_VERSION
 
 _IMAGES_FOR_STYLE = 6000
 _CACHED_MAP_BYTES = 256 << 20
-_PER_WORD_WEIGHTS = ("embedding.weight", "output.weight", "output.bias")
+_PER_WORD_WEIGHTS = ("embedding.weight", "output.weight", "output.bias", "cosines.words")
 
 
 class SkeletonKeyModel(CaptionModel):
@@ -96,18 +97,26 @@ class SkeletonKeyModel(CaptionModel):
     def load_trained_state_dict(self, weights: Mapping[str, Tensor]) -> None:
         self.decoder.load_state_dict(weights)
 
+    @classmethod
+    def uses_word_vectors(cls, config: ModelConfig) -> bool:
+        return cast(SkeletonKeyConfig, config).word_cosines
+
+    def init_words(self, vectors: WordVectors) -> None:
+        for part, vocabulary in self.decoder.vocabularies.items():
+            getattr(self.decoder, part).cosines.fill(vocabulary, vectors)
+
     @torch.no_grad()
     def init_from(self, source: Self) -> None:
         """Copy the parts that both have. A word that the source lacks keeps its fresh weights."""
         old, new = source.decoder, self.decoder
         for part in new.vocabularies.keys() & old.vocabularies.keys():
             old_rows, new_rows = _shared_rows(old.vocabularies[part], new.vocabularies[part])
-            weights = old.get_submodule(part).state_dict()
-            for name, tensor in new.get_submodule(part).state_dict().items():
+            targets = new.get_submodule(part).state_dict()
+            for name, tensor in old.get_submodule(part).state_dict().items():
                 if name.removeprefix("word_gates.") in _PER_WORD_WEIGHTS:
-                    tensor[new_rows] = weights[name][old_rows]
+                    targets[name][new_rows] = tensor[old_rows]
                 else:
-                    tensor.copy_(weights[name])
+                    targets[name].copy_(tensor)
 
     def collator(self, max_words: int) -> WordCollator:
         signs, trailing = self._style is not None, self.config.moves_trailing_attributes

@@ -15,6 +15,7 @@ from raycap.models.devices import to_device
 from raycap.models.generation.config import PAD
 from raycap.models.outputs import Shape
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
+from raycap.models.skeleton_key.cosines import WordCosines
 from raycap.models.skeleton_key.layers import OutputLayer
 from raycap.models.skeleton_key.vocabulary import START
 
@@ -118,6 +119,11 @@ class Memory:
     keys: Any = None  # What its attention compares with, made from the values.
     topics: Any = None  # Only for paragraphs.
 
+    @property
+    def embeddings(self) -> Tensor:
+        """[images, channels] Of the whole images, if the encoder gives them."""
+        return self.features[:, -1]
+
 
 @dataclass(frozen=True)
 class State:
@@ -126,6 +132,7 @@ class State:
     memory: Any  # What all rows share.
     sequences: RowLayout
     rows: tuple[Tensor, ...]  # Each has a row for each hypothesis, such as h_t and c_t.
+    cosines: Any = None  # [images, V] With `word_cosines`.
 
     @property
     def width(self) -> int:
@@ -160,6 +167,7 @@ class SkeletonWords:
     lengths: np.ndarray  # [skeletons] In words.
     image: np.ndarray  # [skeletons]
     values: Tensor  # [images, L, D] v_ij, or [images, 0] if it does not attend to them.
+    embeddings: Tensor  # [images, channels] For `word_cosines`.
 
     @property
     def first_word(self) -> Tensor:
@@ -173,7 +181,8 @@ class SkeletonWords:
         """Those skeletons, whose numbers must ascend."""
         skeleton_of_word = np.arange(len(self.lengths)).repeat(self.lengths)
         inputs = take(self.first_inputs, np.flatnonzero(np.isin(skeleton_of_word, skeletons)))
-        return SkeletonWords(inputs, self.lengths[skeletons], self.image[skeletons], self.values)
+        lengths, image = self.lengths[skeletons], self.image[skeletons]
+        return replace(self, first_inputs=inputs, lengths=lengths, image=image)
 
     def apart(self) -> Self:
         """Each word as a skeleton by itself."""
@@ -187,17 +196,50 @@ class LanguageModel(nn.Module):
     dropout: nn.Dropout
     output: OutputLayer
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.cosines: WordCosines | None = None  # The decoder adds them, with `word_cosines`.
+
+    def with_cosines(self, state: State, embeddings: Tensor) -> State:
+        """A search's first state, with the cosines that all its steps share."""
+        return replace(state, cosines=self.cosines(embeddings)) if self.cosines else state
+
+    def next_logits(self, readout: Tensor, state: State) -> Tensor:
+        """In a search: readout [rows, H] -> [rows, V]."""
+        logits = self.output(readout)
+        if self.cosines:
+            logits += self.cosines.gated(readout, state.cosines[state.layout.image])
+        return logits
+
+    def logits(self, readout: Tensor, memory: Memory, image: np.ndarray) -> Tensor:
+        """In teacher forcing: readout [tokens, ..., H] -> [tokens, ..., V]."""
+        logits, added = self.output(readout), self._cosine_term(readout, memory, image)
+        return logits if added is None else logits + added
+
     def reorder(self, state: State, groups: Tensor, parents: Tensor) -> State:
         kept = (groups[:, None] * state.width + parents).flatten()
         rows = tuple(x.index_select(0, kept) for x in state.rows)
-        return State(state.memory, state.sequences[groups], rows)
+        return replace(state, sequences=state.sequences[groups], rows=rows)
 
     def loss(
-        self, readout: Tensor, targets: Tensor, weights: np.ndarray, smoothing: float
+        self,
+        readout: Tensor,
+        memory: Memory,
+        image: np.ndarray,
+        targets: Tensor,
+        weights: np.ndarray,
+        smoothing: float,
     ) -> tuple[Tensor, int]:
         """The tokens' cross-entropies summed with those weights, and the number of tokens."""
-        losses = self.output.losses(self.dropout(readout), targets, smoothing)
+        added = self._cosine_term(readout, memory, image)
+        losses = self.output.losses(self.dropout(readout), targets, smoothing, added)
         return (losses * to_device(weights, losses.device)).sum(), len(losses)
+
+    def _cosine_term(self, readout: Tensor, memory: Memory, image: np.ndarray) -> Tensor | None:
+        if not self.cosines:
+            return None
+        cosines = take(self.cosines(memory.embeddings), image)
+        return self.cosines.gated(readout, cosines[:, None] if readout.ndim == 3 else cosines)
 
 
 def grid_cells(locations: int) -> int:

@@ -91,7 +91,7 @@ class NoAttentionLSTM(ShowAndTellLSTM):
 
     def step(self, state: State, words: Tensor) -> tuple[Tensor, State]:
         hidden, cell = self.advance(self.word_gates(words), *state.rows)
-        return self.output(hidden), state.with_rows(hidden, cell)
+        return self.next_logits(hidden, state), state.with_rows(hidden, cell)
 
     def forward(self, state: State, packed: PackedTokens) -> Trace:
         hidden = self.unroll(self.word_gates.embed(packed.inputs), packed.sizes, *state.rows)
@@ -161,7 +161,7 @@ class ContextLSTM(AttrLSTM):
         gates = self.word_gates(tokens) + slot_gates[word]
         hidden, cell = self.advance(gates, hidden, cell)
         readout = self._readout(context, hidden, context.slots[word], state.layout)
-        return self.output(readout), state.with_rows(hidden, cell, word)
+        return self.next_logits(readout, state), state.with_rows(hidden, cell, word)
 
     def _context(self, words: SkeletonWords) -> _Context:
         """Add to each word's Eq. 5 that of the next word, and the mean of all that follow."""
@@ -265,7 +265,7 @@ class Transformer(AttendingModel):
 
         time = torch.full_like(words, cache[0].shape[3])
         hidden, _ = self._run(words, time, self_attention, state.memory, state.layout)
-        return self.output(hidden), state.with_rows(*cache)
+        return self.next_logits(hidden, state), state.with_rows(*cache)
 
     def forward(self, state: State, packed: PackedTokens) -> Trace:
         """Teacher forcing. Only attention among the words sees padding."""

@@ -18,6 +18,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from raycap.config import EncoderConfig
 from raycap.data.batching import bounded_batches, read_ahead
 from raycap.data.image_decoders import ImageDecoders
 from raycap.data.images import open_upright
@@ -60,6 +61,27 @@ def download_siglip(name: str) -> Path:
     folder = check_siglip(name)
     hub.download_weights(name, folder)
     return folder
+
+
+def siglip_of_encoder(encoder: EncoderConfig) -> Path | None:
+    """The whole model, if the encoder is a SigLIP's image tower and gives its embedding."""
+    gives_embedding = encoder.pooled or encoder.output == "embedding"
+    is_of_transformers = not encoder.name.startswith(("timm/", "torchvision/"))
+    if not (gives_embedding and is_of_transformers and encoder.pretrained):
+        return None
+    problem = f"model.word_cosines: needs the text tower of {encoder.name}"
+    with hub.explained(problem):
+        config = Location.of(hub.hub_file(encoder.name, "config.json")).read_json()
+    if config.get("model_type") != "siglip":
+        return None
+    folder = download_siglip(encoder.name)
+    if (folder / "tokenizer_config.json").is_file():
+        return folder
+    if hub.is_on_hub(encoder.name):  # An earlier download may have been of the image tower alone.
+        raise RaycapError(
+            f"{problem}, whose tokenizer is missing. Run `raycap fetch RECIPE` online."
+        )
+    return None
 
 
 def siglip_files(folder: Path) -> list[Path]:
@@ -142,7 +164,7 @@ class SiglipScorer:
             return [[] for _ in texts]
         with autocast(self.device):
             images = self._embed_images(pixels)
-            captions = self._embed_texts(list(itertools.chain(*texts)))
+        captions = self.embed_texts(list(itertools.chain(*texts)))
         products = (captions * images.repeat_interleave(torch.tensor(counts), dim=0)).sum(dim=1)
         if not products.isfinite().all():
             raise RaycapError(f"{self.model.name_or_path}: gives scores that are not finite.")
@@ -153,16 +175,18 @@ class SiglipScorer:
         found = self.model.vision_model(pixel_values=values.permute(0, 3, 1, 2))
         return normalize(found.pooler_output.float()).cpu()
 
-    def _embed_texts(self, texts: list[str]) -> Tensor:
+    @torch.inference_mode()
+    def embed_texts(self, texts: list[str]) -> Tensor:
         """A long text is cut into equal windows, and its cosine is the mean of theirs."""
         lowered = [" ".join(text.lower().split()) for text in texts]
         tokens = self.tokenizer(lowered, add_special_tokens=False)["input_ids"]
         windows = [self._windows(ids) for ids in tokens]
         rows = to_device(np.concatenate(windows), self.device)
-        parts = [
-            self.model.text_model(input_ids=some).pooler_output
-            for some in rows.split(self.batch_size * _TEXTS_PER_IMAGE)
-        ]
+        with autocast(self.device):
+            parts = [
+                self.model.text_model(input_ids=some).pooler_output
+                for some in rows.split(self.batch_size * _TEXTS_PER_IMAGE)
+            ]
         embeddings = normalize(torch.cat(parts).float()).cpu()
         return torch.stack([some.mean(dim=0) for some in embeddings.split(list(map(len, windows)))])
 

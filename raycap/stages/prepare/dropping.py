@@ -18,16 +18,16 @@ from raycap.data.cache.files import FORMAT_VERSION
 from raycap.data.cache.filtering import BINS_PER_UNIT, Dropped, ShardFilter, lowest_kept_bin
 from raycap.data.images import PIXELS_VERSION
 from raycap.data.samples import Problem
-from raycap.machine import process_memory
 from raycap.migrations import read_stored, write_stored
-from raycap.models.vision.siglip import download_siglip, siglip_files, siglip_identity
+from raycap.models.vision.siglip import download_siglip, siglip_identity
 from raycap.progress import say
-from raycap.runtime import ActorStep, Cluster, pools
+from raycap.runtime import ActorStep, Cluster
 from raycap.stages.prepare.actors import ScoreCaptions, ShardJob, run_jobs
 from raycap.stages.prepare.indexing import write_filtered_index
 from raycap.stages.prepare.plan import PreparePlan
+from raycap.stages.prepare.steps import siglip_workers
 from raycap.storage import Location, fingerprint
-from raycap.storage.lock import fill_missing, fill_once
+from raycap.storage.lock import fill_missing
 from raycap.text.boilerplate import RULES_VERSION
 
 _SUMMARY = "dropped.json"
@@ -106,18 +106,6 @@ class CaptionFilter:
         summary = DropSummary(folder, stored["scored"], stored["threshold"], dropped)
         return DatasetIndex.load(work.cache, kept.key), summary
 
-    def _publish(self, cache: Location) -> Location:
-        """Put the model where every node reads it, so that only the driver needs the hub."""
-        folder = cache / "scorers" / self.identity
-        marker = folder / "config.json"
-
-        def copy() -> None:
-            for file in sorted(siglip_files(self.model), key=lambda x: x.name == marker.name):
-                Location.of(file).copy_to(folder / file.name)
-
-        fill_once(cache, marker, "the same SigLIP model", copy)
-        return folder
-
     def _folder(self, work: PreparePlan) -> Location:
         """Where the kept captions go. The key has no encoder, so a fine-tuned one finds them."""
         captions = [job.files.captions.relative_to(work.cache) for job in work.jobs]
@@ -134,10 +122,9 @@ class CaptionFilter:
 
         def score(missing: set[Location]) -> None:
             pending = [job for file, job in by_file.items() if file in missing]
-            size = sum(file.stat().st_size for file in siglip_files(self.model))
-            capacity = replace(cluster.start(), worker_memory=process_memory(size))
-            pool = pools.encoders(capacity, cluster.resources, len(pending))
-            model = Location.of(self.model) if cluster.one_node else self._publish(work.cache)
+            model, pool = siglip_workers(
+                self.model, self.identity, work.cache, cluster, len(pending)
+            )
             say(f"audit: scoring {len(pending):,} shards on {pool}")
             build = partial(ScoreCaptions, model, self.identity, work.model.level, out, pool)
             run_jobs("audit", pending, [ActorStep(build, pool)], cluster)

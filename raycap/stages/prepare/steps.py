@@ -1,14 +1,19 @@
 """Which pools of actors the shards pass through in `prepare`."""
 
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
+from raycap.machine import process_memory
 from raycap.models.base import model_class
+from raycap.models.vision.siglip import siglip_files
 from raycap.progress import say
-from raycap.runtime import ActorStep, Cluster, pools
+from raycap.runtime import ActorStep, Cluster, Pool, pools
 from raycap.stages.prepare import distill
 from raycap.stages.prepare.actors import EncodeImages, ParseCaptions
 from raycap.stages.prepare.plan import PreparePlan
 from raycap.storage import Location
+from raycap.storage.lock import fill_once
 
 
 def actor_steps(
@@ -34,3 +39,23 @@ def actor_steps(
         steps.append(ActorStep(partial(EncodeImages, load_encoder, pool), pool, at_once))
         say(f"prepare: encoding {unencoded:,} shards on {pool}")
     return steps
+
+
+def siglip_workers(
+    model: Path, identity: str, cache: Location, cluster: Cluster, jobs: int
+) -> tuple[Location, Pool]:
+    """Where every node can read the driver's SigLIP, without the hub, and a pool that runs it."""
+    files = siglip_files(model)
+    memory = process_memory(sum(file.stat().st_size for file in files))
+    pool = pools.encoders(replace(cluster.start(), worker_memory=memory), cluster.resources, jobs)
+    if cluster.one_node:
+        return Location.of(model), pool
+    folder = cache / "scorers" / identity
+    marker = folder / "config.json"
+
+    def copy() -> None:
+        for file in sorted(files, key=lambda x: x.name == marker.name):
+            Location.of(file).copy_to(folder / file.name)
+
+    fill_once(cache, marker, "the same SigLIP model", copy)
+    return folder, pool

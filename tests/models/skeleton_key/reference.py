@@ -27,6 +27,8 @@ def make_model(index, post_word=False, **settings):
     # Fresh weights give nearly uniform outputs, which would hide mistakes.
     for weights in model.parameters():
         torch.nn.init.normal_(weights, std=0.4)
+    for table in model.buffers():  # Of word cosines.
+        torch.nn.init.normal_(table)
     model.decoder.post_word = post_word
     return model.eval()
 
@@ -57,6 +59,16 @@ def _cell(input_weights, bias, hidden_weights, x, state):
 
 def normalised(raw_features):
     return F.layer_norm(torch.tensor(raw_features).double(), raw_features.shape[-1:])
+
+
+def next_log_p(lstm, readout, features):
+    """With word cosines, `features` end with the image's embedding."""
+    logits = lstm.output(readout)
+    if cosines := lstm.cosines:
+        image = features[-1] - cosines.mean_image
+        each = torch.stack([word @ image / image.norm() for word in cosines.words])
+        logits = logits + cosines.gated(readout, each)
+    return logits.log_softmax(0)
 
 
 def _values(lstm, features):
@@ -98,7 +110,7 @@ def skeleton_steps(lstm, features, targets, topic=None):
         if lstm.deep_output:
             e_1, e_2 = lstm.deep_output.weight.split([len(readout), len(context)], dim=1)
             readout = e_1 @ readout + e_2 @ context
-        return after, lstm.output(readout).log_softmax(0)
+        return after, next_log_p(lstm, readout, features)
 
     for word in [START, *targets[:-1]]:
         alpha = _alpha(lstm.attention, values, state[0])  # Eq. 1
@@ -110,14 +122,14 @@ def skeleton_steps(lstm, features, targets, topic=None):
         state = after
 
 
-def primed_steps(lstm, first_input, targets, as_state=False):
+def primed_steps(lstm, first_input, targets, as_state=False, features=None):
     """The same for an LSTM whose first input is `first_input`. It has no α."""
     gates, zero = lstm.word_gates, first_input.new_zeros(lstm.hidden_gates.in_features)
     weights = (gates.gates.weight, gates.gates.bias, lstm.hidden_gates.weight)
     state = first_input.tanh().chunk(2) if as_state else _cell(*weights, first_input, (zero, zero))
     for word in [START, *targets[:-1]]:
         before, state = state[0], _cell(*weights, gates.embedding.weight[word], state)
-        yield Step(lstm.output(state[0]).log_softmax(0), before, state[0], None, None)
+        yield Step(next_log_p(lstm, state[0], features), before, state[0], None, None)
 
 
 def transformer_steps(model, features, targets):
@@ -141,7 +153,7 @@ def transformer_steps(model, features, targets):
         x = x + layer.feed_forward(layer.norms[2](x))
     hidden = model.norm(x)
     for before, now, where in zip([0 * hidden[0], *hidden], hidden, alpha, strict=False):
-        yield Step(model.output(now).log_softmax(0), before, now, where, None)
+        yield Step(next_log_p(model, now, features), before, now, where, None)
 
 
 def _multi_head(queries, source, heads, weights, bias, out, mask=None):
@@ -158,7 +170,7 @@ def attribute_log_probability(decoder, features, word, hidden, alpha, targets):
     x = lstm.from_word(decoder.skeleton.embedding.weight[word]) + lstm.from_hidden(hidden)
     if alpha is not None:
         x = x + lstm.from_image((alpha[:, None] * features).sum(0))
-    steps = primed_steps(lstm, F.relu(x), targets)  # Eq. 5
+    steps = primed_steps(lstm, F.relu(x), targets, features=features)  # Eq. 5
     return sum(step.log_p[target] for step, target in zip(steps, targets, strict=True))
 
 
@@ -176,7 +188,8 @@ def log_probability(decoder, raw_features, parts, topic=None):
         steps = list(skeleton_steps(lstm, features, targets, topic))
     else:
         as_state = decoder.config.image_input == "state"
-        steps = list(primed_steps(lstm, lstm.embed_image(features.mean(0)), targets, as_state))
+        first = lstm.embed_image(features.mean(0))
+        steps = list(primed_steps(lstm, first, targets, as_state, features))
     for time, step in enumerate(steps):
         totals["skeleton"] += step.log_p[targets[time]]
         if described and time < len(words):

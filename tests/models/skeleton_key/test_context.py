@@ -18,6 +18,7 @@ from tests.models.test_generation import repeats
 
 RARE = {"text.rare_words": True, "text.skeleton_threshold": 30, "text.attribute_threshold": 25}
 KINDS = [{}, RARE, {"sequence": "transformer"}, {"attention": None}, {"projection": None}]
+KINDS += [kind | {"word_cosines": True} for kind in KINDS[1:4]]
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +45,8 @@ def log_probability(decoder, raw_features, parts):
     elif decoder.config.attention:
         steps = list(reference.skeleton_steps(skeleton, features, targets))
     else:
-        steps = list(
-            reference.primed_steps(skeleton, skeleton.embed_image(features.mean(0)), targets)
-        )
+        first = skeleton.embed_image(features.mean(0))
+        steps = list(reference.primed_steps(skeleton, first, targets, features=features))
     firsts = []
     for time in np.cumsum(list(map(len, tokens))) - 1:
         x = lstm.from_word(skeleton.embedding.weight[targets[time]])
@@ -66,7 +66,7 @@ def log_probability(decoder, raw_features, parts):
             if decoder.config.attention:
                 values = reference._values(skeleton, features)
                 seen.append(reference._alpha(lstm.attention, values, state[0]) @ values)
-            total += lstm.output(lstm.deep_output(torch.cat(seen))).log_softmax(0)[token]
+            total += reference.next_log_p(lstm, lstm.deep_output(torch.cat(seen)), features)[token]
             last = token
     return sum(step.log_p[target] for step, target in zip(steps, targets, strict=True)), total
 

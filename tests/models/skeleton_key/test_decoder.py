@@ -34,6 +34,7 @@ VARIANTS = [
     {"tie_embeddings": True, "post_word": True},
     {"sequence": "transformer", "attribute_state": "previous"},
     {"sequence": "transformer", "decoder": "flat", "layers": 1},
+    {"word_cosines": True, "post_word": True},
 ]
 
 

@@ -19,6 +19,7 @@ from tests.models.test_generation import repeats
 
 SETTINGS = paper_decoding(skeleton_gamma=0.5, attribute_gamma=0.4, skeleton_words=30)
 KINDS = [{}, {"decoder": "flat"}, {"sequence": "transformer"}, {"level": "paragraph"}]
+KINDS += [{"word_cosines": True, "level": "paragraph"}]
 
 
 @pytest.fixture(scope="module")

@@ -36,12 +36,14 @@ def on_meta(**settings):
         {"attention": None, "attribute_state": "previous"},
         {"sequence": "transformer"},
         {"level": "paragraph"},
+        {"word_cosines": True},
+        {"word_cosines": True, "attention": None},
     ],
     ids=str,
 )
 def test_a_training_step_reads_no_value(settings):
     decoder = on_meta(**settings)
-    decoder.post_word = not settings
+    decoder.post_word = settings in ({}, {"word_cosines": True})
     long = ParsedCaption(Decomposition(["1", "owl"], [["a", "red"], []]))
     short = ParsedCaption(Decomposition(["2"], [["a"]]))
     targets = WordCollator(VOCABULARIES, 9)([[short, long], [long]])
@@ -54,7 +56,7 @@ def test_a_training_step_reads_no_value(settings):
 @torch.no_grad()
 @pytest.mark.parametrize("in_context", [False, True])
 def test_search_reads_values_only_to_drop_settled_groups(in_context, monkeypatch):
-    generator = Generator([on_meta(attribute_context=in_context).eval()])
+    generator = Generator([on_meta(attribute_context=in_context, word_cosines=in_context).eval()])
     settings = DecodeConfig(skeleton_words=2, attribute_words=1, no_repeat=2)
     memories = generator.decoders.encode([FEATURES], settings)
     sentences = generator.plan(memories, settings, 1)
