@@ -164,7 +164,7 @@ class SiglipScorer:
             return [[] for _ in texts]
         with autocast(self.device):
             images = self._embed_images(pixels)
-        captions = self.embed_texts(list(itertools.chain(*texts)))
+            captions = self.embed_texts(list(itertools.chain(*texts)))
         products = (captions * images.repeat_interleave(torch.tensor(counts), dim=0)).sum(dim=1)
         if not products.isfinite().all():
             raise RaycapError(f"{self.model.name_or_path}: gives scores that are not finite.")
@@ -182,11 +182,10 @@ class SiglipScorer:
         tokens = self.tokenizer(lowered, add_special_tokens=False)["input_ids"]
         windows = [self._windows(ids) for ids in tokens]
         rows = to_device(np.concatenate(windows), self.device)
-        with autocast(self.device):
-            parts = [
-                self.model.text_model(input_ids=some).pooler_output
-                for some in rows.split(self.batch_size * _TEXTS_PER_IMAGE)
-            ]
+        parts = [
+            self.model.text_model(input_ids=some).pooler_output
+            for some in rows.split(self.batch_size * _TEXTS_PER_IMAGE)
+        ]
         embeddings = normalize(torch.cat(parts).float()).cpu()
         return torch.stack([some.mean(dim=0) for some in embeddings.split(list(map(len, windows)))])
 
