@@ -17,6 +17,10 @@ HOW_TO_APPROVE = (
     "A model's caption becomes yours when you correct it or approve it: on the page of `raycap "
     "serve`, or with yes in the column `approved` of a table from `raycap caption --out`."
 )
+LOST_LETTERS = (
+    "its caption has lost letters, as the table was not saved as UTF-8. Correct it, or leave it "
+    "unapproved and repeat `raycap caption --out`"
+)
 _YES = re.compile(
     r"1([.,]0+)?|x+|y|yes|ok(ay)?|true|approved?|reject(ed)?|[✓✔☑✅√+]\ufe0f?|j|ja|wahr|oui|vrai|s[ií]|sì|sim"
     r"|verdader?o|verdadeiro|vero|waar|sant|sand|sann|tosi|tak|prawda|pravda|igaz|doğru|да|истина"
@@ -65,6 +69,12 @@ class ReviewRow:
     @property
     def is_unedited(self) -> bool:
         return bool(self.stamp and self.stamp.matches(self.caption))
+
+    @property
+    def has_lost_letters(self) -> bool:
+        """Whether the caption stands, and is what a spreadsheet's code page left of the model's."""
+        is_whole = self.stamp and self.stamp.texts[0] == text_digest(self.caption)
+        return self.is_unedited and not (is_whole or self.rejected)
 
     @property
     def is_models(self) -> bool:

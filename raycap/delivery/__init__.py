@@ -7,7 +7,8 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Self
 
-from raycap.data.review import ReviewRow, confidence_of
+from raycap.data.review import LOST_LETTERS, ReviewRow, confidence_of
+from raycap.data.samples import BadSample
 from raycap.delivery.copies import Copies
 from raycap.delivery.output import Line, Outcome, Output, Report, SourceImage, Sources, listed
 from raycap.delivery.sidecars import Sidecars
@@ -86,6 +87,8 @@ class Delivery:
     def _deliver_rows(self, output: Output, image: SourceImage) -> None:
         assert self._table
         rows = self._table.rows_of(image)
+        if any(row.has_lost_letters for row in rows):
+            raise BadSample(LOST_LETTERS)
         if self._minimum is not None:
             rated = ((x, confidence_of(x.cells, x.where) if x.is_models else None) for x in rows)
             rows = [

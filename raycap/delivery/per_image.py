@@ -17,7 +17,7 @@ from raycap.data.review import ReviewRow
 from raycap.data.samples import BadSample
 from raycap.delivery.ledger import Ledger
 from raycap.delivery.output import Outcome, Output, SourceImage, Sources
-from raycap.delivery.rules import Decision, Situation, decide
+from raycap.delivery.rules import Decision, Situation, decide, says
 from raycap.storage import Location, fingerprint
 from raycap.text.parsers import keywords, load_parser
 from raycap.text.tokens import normalise
@@ -136,10 +136,12 @@ class PerImage(Output):
         decision = decide(rows, at)
         content, added = self._content(image, target, at, decision)
         notes = tuple(self._completed(x, image, decision, added, at) for x in decision.notes)
-        outcome = decision.outcome
-        if outcome is Outcome.CURRENT and content:
-            outcome = Outcome.WRITTEN
         gone = [one.text for one in there if not one.is_models and one.text not in decision.texts]
+        if decision.row and decision.row.is_models:  # The same words will be a person's no more.
+            gone += {one.text for one in at.people if says(one, decision.row.caption)} - {*gone}
+        outcome = decision.outcome
+        if outcome is Outcome.CURRENT and (content or gone):
+            outcome = Outcome.WRITTEN
         return _Change(image, target, version, content, outcome, notes, gone)
 
     def _completed(
@@ -182,7 +184,8 @@ def xmp_edit(at: Situation, decision: Decision) -> xmp.XmpEdit | None:
     row, before = decision.row, [one.text for one in at.there]
     outdated = [word for one in at.there if one.note for word in one.note.keywords]
     is_ours = outdated or any(one.is_models for one in at.there)
-    if decision.texts == before and not (row and (is_ours or row.has_own_keywords)):
+    may_need_more = row and (is_ours or row.is_models or row.has_own_keywords)  # Stamp or keywords.
+    if decision.texts == before and not may_need_more:
         return None
     kept = [text for text in before[1:] if text in decision.texts]
     caption = next((text for text in decision.texts if text not in kept), "")

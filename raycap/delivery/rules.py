@@ -95,8 +95,7 @@ def _is_rejected(text: str, at: Situation, new: list[Note]) -> bool:
 
 def _models(row: ReviewRow, at: Situation) -> Decision:
     assert row.stamp
-    is_theirs = any(says(one, row.caption) for one in at.people)
-    if is_theirs or (at.people and not at.overwrite):
+    if at.people and not at.overwrite:
         return Decision(Outcome.KEPT, [one.text for one in at.there])
     same = next((one.text for one in at.there if says(one, row.caption)), row.caption)
     return Decision(Outcome.WRITTEN, [same], row, (Note(at.image, "model", row.stamp),))

@@ -125,7 +125,7 @@ class Table(Output):
         notes = self._ledger.record.notes(self._name(image)) if self._sheet.names else {}
         made = [(note, True) for note in notes.values() if note.author == "rejected"]
         for row in rows:
-            if row.stamp:
+            if row.stamp and not row.has_lost_letters:
                 noted = notes.get(row.stamp.texts[0])
                 is_noted = noted and noted.stamp == row.stamp
                 made.append((noted if noted and is_noted else _note(row), row.rejected))
@@ -193,8 +193,7 @@ class Table(Output):
         assert new.stamp
         placed = self._rows[self._key(new.image)]
         persons = [row for row, _ in placed if row.is_persons or row.existing]
-        is_theirs = any(new.stamp.matches(row.caption) for row in persons)
-        if is_theirs or (persons and not self._overwrite):
+        if persons and not self._overwrite:
             return Outcome.KEPT
         note = replace(_note(new), version=image.version)
         if self.is_rejected(image, new):

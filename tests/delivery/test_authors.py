@@ -168,6 +168,16 @@ def test_overwrite_keeps_what_it_replaces_and_says_where(library, caption):
     )
 
 
+@pytest.mark.parametrize("kind", ["txt", "xmp"])
+def test_overwrite_marks_a_models_old_sidecar_that_has_no_stamp(library, caption, kind):
+    write(library, {f"1.{kind}": FIRST.encode() if kind == "txt" else packet(described(FIRST))})
+    assert references(library) == {"1.png": [FIRST]}
+    assert "Wrote the captions of 3" in caption(library, "--sidecar", kind, "--overwrite")[2]
+    if kind == "xmp":
+        shutil.rmtree(library / ".raycap")
+    assert not references(library) and replaced(library) == [FIRST]
+
+
 def test_a_second_delivery_brings_corrections_and_rejections(library, table, cli, caption):
     command = "deliver", table, "--sidecar", "txt"
     cli(*command)

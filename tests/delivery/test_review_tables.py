@@ -49,10 +49,28 @@ def test_a_table_resumes_however_it_was_saved(library, caption, cli, form):
     save(table, rows_of(table)[::-1], **form)
     assert references(table) == {"1.png": ["Müller's dog."]}
     status, printed, said = caption(write(library, {"6.png": picture(16)}), "--out", table)
-    assert status == 0 and len(printed.splitlines()) == 1, said
+    spoilt = 3 * (form.get("encoding") == "cp1252")  # They have lost 犬, and are captioned again.
+    assert status == 0 and len(printed.splitlines()) == 1 + spoilt, said
     assert references(table) == {"1.png": ["Müller's dog."]}
     assert cli("deliver", table, "--sidecar", "txt")[0] == 0
     assert texts(library).keys() == {"1.txt", "3.txt", "犬 é.txt", "=5.txt", "6.txt"}
+    assert texts(library)["3.txt"] == "=Zoë's café 犬 13"
+
+
+def test_a_caption_that_has_lost_letters_is_no_reference_and_is_not_delivered(
+    library, caption, cli
+):
+    caption.words = "犬 {width}"
+    caption(library, "--out", table := library / "review.csv")
+    change(table, "1.png", approved="x")
+    change(table, "2.png", caption="Mine.")
+    save(table, rows_of(table), encoding="cp1252")
+    assert references(table) == {"2.png": ["Mine."]}
+    status, _, said = cli("deliver", table, "--sidecar", "txt")
+    assert status == 1 and "review.csv:2: its caption has lost letters" in said
+    assert texts(library) == {"2.txt": "Mine."}
+    assert caption(library, "--out", table, "--sidecar", "txt")[0] == 1
+    assert texts(library) == {"2.txt": "Mine.", "3.txt": "犬 13"}
 
 
 def test_saving_under_a_new_name_without_the_stamps_approves_nothing(library, table):
@@ -73,6 +91,10 @@ def test_a_table_without_stamps_is_a_persons_and_resumes(library, caption, cli, 
     assert caption(library, "--out", table)[0] == 0 and caption.count == 1
     assert cli("deliver", table, "--sidecar", "txt")[0] == 0 and len(texts(library)) == 3
     assert references(library) == references(table) == {"1.png": ["A cat."], "2.png": ["A cat."]}
+    assert "has 2 rows with a confidence and no stamp" in cli("inspect", table)[1]
+    caption.words = "A cat."
+    caption(library, "--out", table, "--overwrite")
+    assert not references(table) and replaced(library) == ["A cat."] * 2
 
 
 def test_rows_follow_pictures_and_settings_but_keep_what_people_did(library, table, caption):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import random
 from dataclasses import dataclass, field
 
@@ -59,8 +60,8 @@ class Photo:
     def words(self, dial):
         return f"A dog {self.width} with ball {dial}."
 
-    def caption_table(self, words):
-        if self.row and self.row.is_persons:
+    def caption_table(self, words, overwrite):
+        if self.row and self.row.is_persons and not overwrite:
             return
         if self.row and self.row.is_rejected:
             self.rejected_in_table.add(self.row.draft)
@@ -68,8 +69,7 @@ class Photo:
             self.row = Row(words, words)
 
     def offer(self, words, overwrite):
-        is_kept = self.is_persons and (words == self.text or not overwrite)
-        if not is_kept and words not in self.rejected:
+        if (overwrite or not self.is_persons) and words not in self.rejected:
             self.text, self.is_persons = words, False
 
     def deliver(self, overwrite):
@@ -144,10 +144,10 @@ class Library:
             assert found <= self.written | self.approved
 
     def caption_table(self):
-        dial = self.random.randrange(3)
-        self.command(lambda: self.caption(self.folder, "--out", self.table, dial=dial))
+        dial, more = self.random.randrange(3), ["--overwrite"] * (self.random.random() < 0.2)
+        self.command(lambda: self.caption(self.folder, "--out", self.table, *more, dial=dial))
         for photo in self.photos.values():
-            photo.caption_table(photo.words(dial))
+            photo.caption_table(photo.words(dial), bool(more))
 
     def caption_files(self):
         dial, more = self.random.randrange(3), ["--overwrite"] * (self.random.random() < 0.2)
@@ -214,13 +214,15 @@ class Library:
         assert {x: y["caption"] for x, y in rows.items()} == {
             x: y.text for x, y in standing.items()
         }
+        reviewed = {f"photos/{x}": [y.text] for x, y in standing.items() if y.is_persons}
+        assert references(self.table, max_rejected=1) == reviewed
         if self.target.exists():
             people = {x: [y.text] for x, y in self.photos.items() if y.is_persons}
             assert references(self.target, max_rejected=1) == people
 
 
 @pytest.mark.parametrize("kind", ["txt", "xmp", "copy"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_ROUNDS", "3"))))
 def test_words_are_never_lost_and_a_models_never_references(tmp_path, caption, cli, kind, seed):
     library = Library(tmp_path, kind, f"{kind} {seed}", caption, cli)
     steps = [library.caption_table, library.caption_files, library.edit_file, library.swap_picture]

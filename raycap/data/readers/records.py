@@ -19,7 +19,7 @@ from raycap.data.readers.rows import Row, Rows, TableOptions
 from raycap.data.readers.split_column import find_split_column
 from raycap.data.readers.table import CaptionTable
 from raycap.data.readers.values import column_key, unwrap
-from raycap.data.review import ReviewRow
+from raycap.data.review import LOST_LETTERS, ReviewRow, cell_of
 from raycap.data.samples import (
     DRAFT,
     Ambiguous,
@@ -30,6 +30,7 @@ from raycap.data.samples import (
     parse_split,
     tag_list,
 )
+from raycap.progress import counted
 from raycap.storage import Location
 
 # SketchyScene restarts its numbering in each split's folder.
@@ -64,6 +65,12 @@ def read_file(file: Location, config: DataConfig, quick: bool = False) -> Captio
     if reader.review and is_whole:
         for deleted in itertools.filterfalse(reader.review.is_moved, reader.review.deleted()):
             table.add_rejection(deleted)
+    if reader.unstamped:
+        table.warnings.append(
+            f"{file.name} has {counted(reader.unstamped, 'row')} with a confidence and no stamp. "
+            "Such rows count as a person's, except in data.drafts, although a model may have "
+            "written them."
+        )
     return table
 
 
@@ -89,6 +96,7 @@ class _RowReader:
         is_caption = column_key(self.columns.captions[0][0]) == "caption"
         self.review = Review.of(rows) if is_caption else None
         table.is_review = self.review is not None
+        self.unstamped = 0  # Rows that only their confidence shows to be a model's.
 
     def add(self, row: Row, where: str) -> None:
         """Add a row, unless it is flagged. Columns that raycap does not know become `fields`."""
@@ -103,6 +111,8 @@ class _RowReader:
         if reviewed and (reviewed.stamp or reviewed.existing or reviewed.rejected):
             self._add_reviewed(reviewed, image)
             return
+        if reviewed and not reviewed.approved and cell_of(row, "confidence") is not None:
+            self.unstamped += 1
         left_out = cleaner.counts.total()
         found = [one for names in columns.captions for one in cells.take(names, cleaner.is_flagged)]
         captions = [text for one in found for text in self._texts(nested.parsed(one))]
@@ -126,6 +136,8 @@ class _RowReader:
         self.table.add(entry, where, image, (reviewed,) if reviewed else ())
 
     def _add_reviewed(self, row: ReviewRow, image: ImageFile | None) -> None:
+        if row.has_lost_letters:
+            raise BadSample(LOST_LETTERS)
         split = self.split.take(self.cells)
         is_draft = not row.persons_text
         if is_draft and (row.rejected or split in ("val", "test")):
