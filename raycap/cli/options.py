@@ -1,7 +1,6 @@
 """Arguments and options that several commands share."""
 
 import functools
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from inspect import Parameter, Signature, signature
@@ -12,8 +11,6 @@ from typer import Argument, Option
 
 if TYPE_CHECKING:
     from raycap.config import Config
-
-_MARKDOWN_LINK = re.compile(r"\[(.*?)\]\(.*?\)")
 
 Data = Annotated[str, Argument(help="A folder, a caption file or shards. May be a glob or a URI.")]
 Run = Annotated[str, Argument(help="A run folder, such as runs/default.")]
@@ -122,7 +119,7 @@ def _decoding_flags() -> Iterator[Parameter]:
         kind: Any = field.annotation
         while get_origin(kind) in (Annotated, Union, UnionType):  # As from `int | None` to `int`.
             kind = get_args(kind)[0]
-        meaning = _MARKDOWN_LINK.sub(r"\1", str(field.description)).rstrip(".")
+        meaning = str(field.description).rstrip(".")
         option = Option(f"--{name.replace('_', '-')}", help=f"{meaning}.")
         if get_origin(kind) is tuple:
             kind = list[str]
