@@ -214,8 +214,10 @@ def fetch_one(name: str) -> str:
         fetch_parser(config.text.parser, config.text.language)
 
     from raycap.models.base import model_class
+    from raycap.stages.prepare.words import text_tower
 
     model_class(config.model).encoder_class.from_config(config.encoder, config.model)
+    text_tower(config)
     return f"{config.model.base_name(config.encoder)} is ready"
 
 

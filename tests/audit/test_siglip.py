@@ -79,3 +79,13 @@ def test_fetch_gets_the_weights_and_the_tokenizer(monkeypatch, siglip):
     monkeypatch.setattr("raycap.models.hub.download", lambda *x: asked.append(x) or siglip)
     assert fetch_one("siglip") == "google/siglip2-base-patch16-224 is ready"
     assert {"*.json", "model*.safetensors"} <= {x for _, patterns in asked for x in patterns}
+
+
+def test_fetch_gets_the_tokenizer_for_a_recipe_with_word_cosines(monkeypatch, siglip, tmp_path):
+    asked = []
+    monkeypatch.setattr("raycap.models.hub.download", lambda *x: asked.append(x) or siglip)
+    for module in ("hub", "vision.grid_encoder"):
+        monkeypatch.setattr(f"raycap.models.{module}.hub_file", lambda _, name: siglip / name)
+    (recipe := tmp_path / "mine.yaml").write_text(f"extends: best\nencoder.size: {SIZE}")
+    fetch_one(str(recipe))
+    assert "*.json" in {x for _, patterns in asked for x in patterns}
