@@ -13,6 +13,8 @@ from raycap import BatchCaptioner, Captioner, RaycapError
 from raycap.captioner import load_engine
 from raycap.cli import app
 from raycap.models.outputs import Hypothesis, non_empty
+from raycap.runtime import Pool
+from raycap.stages.train import trials
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition
 from tests.datasets import plan_of, prepared_index, small_config
@@ -73,7 +75,7 @@ def test_that_image_fails_by_name_and_the_others_are_captioned(model, tmp_path, 
     assert [file.name for file in photos.glob("*.txt")] == ["b.txt"]
 
 
-def test_training_stops_if_every_validation_caption_is_empty(tmp_path, monkeypatch):
+def test_only_empty_validation_captions_end_training_but_not_a_search(tmp_path, monkeypatch):
     index = prepared_index(tmp_path / "cache")
     config = small_config(**{"train.batch_size": 8, "train.phases": [{"epochs": 1}]})
     run(training := plan_of(config, index, Location.of(tmp_path / "speaking")))
@@ -81,3 +83,8 @@ def test_training_stops_if_every_validation_caption_is_empty(tmp_path, monkeypat
 
     with pytest.raises(RaycapError, match="empty caption for every validation image"):
         run(plan_of(config, index, Location.of(tmp_path / "silent")))
+
+    monkeypatch.setattr("ray.tune.report", (reports := []).append)
+    trial = plan_of(config, index, Location.of(tmp_path / "trial/checkpoints"))
+    trials._trial({"trial": 1}, lambda *_: trial, Pool(1, 1, 0, 1))
+    assert "empty caption for every validation image" in reports[-1]["failure"]

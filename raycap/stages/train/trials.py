@@ -19,7 +19,7 @@ from ray.tune.search.variant_generator import generate_variants
 
 from raycap.config import Config, Phase
 from raycap.config.search import Settings
-from raycap.errors import Diverged, RaycapError
+from raycap.errors import Diverged, EmptyCaption, RaycapError
 from raycap.models.devices import setup_device
 from raycap.progress import describe_settings, say
 from raycap.recipes import changed
@@ -200,7 +200,8 @@ def _trial(config: Settings, plan_of: Callable[[int, Settings], TrainingPlan], p
                 reporter.report(phase, plan.checkpoints(phase).load_state(), 1, fresh=False)
             device = setup_device(pool.gpus > 0, pool.threads)
             loop.train(plan, range(len(phases)), device, read_locally, reporter)
-    except (_InvalidSettings, Diverged, torch.OutOfMemoryError) as error:  # Its settings' fault.
+    except (_InvalidSettings, Diverged, EmptyCaption, torch.OutOfMemoryError) as error:
+        # The fault of this trial's settings, so the other trials go on.
         failed = {"failure": str(error).partition(". ")[0], "fresh": True}
         tune.report({"trial": number} | _UNTRAINED | failed)
 
