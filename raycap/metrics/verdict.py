@@ -25,7 +25,7 @@ _CLAIMS = {
     ("before", "level"): "Training did not improve the model, as far as this test set can tell.",
     ("before", "worse"): "Training made the model worse on the test images.",
     ("people", "better"): "The model scores higher than people do.",
-    ("people", "level"): "The model scores about as high as people do.",
+    ("people", "level"): "The model scores as high as people do, as far as this test set can tell.",
     ("people", "worse"): "The model scores lower than people do.",
 }
 _METHODS = {
@@ -99,7 +99,17 @@ def _on_the_test(scores: Mapping[str, Any]) -> Iterator[Finding]:
                 f"difference lies between {low:+.3f} and {high:+.3f}, with 95% confidence."
             )
             warns = result != "better" and baseline != "people"
-            yield Finding(_CLAIMS[baseline, result], evidence + _METHODS[baseline], warns, baseline)
+            claim = _claim(baseline, comparisons)
+            yield Finding(claim, evidence + _METHODS[baseline], warns, baseline)
+
+
+def _claim(baseline: str, comparisons: Mapping[str, Any]) -> str:
+    result = comparisons[baseline]["outcome"]
+    # If an image's references hardly agree, like a title and a description, any model matches them.
+    beats_blind = comparisons.get("blind", {}).get("outcome", "better") == "better"
+    if baseline == "people" and result != "worse" and not beats_blind:
+        return "The comparison with people says little, as the model did not beat a blind caption."
+    return _CLAIMS[baseline, result]
 
 
 def _on_too_few(images: int, comparisons: Mapping[str, Any]) -> Iterator[Finding]:

@@ -53,6 +53,14 @@ def test_losing_to_the_blind_caption_is_said_even_on_a_few_images():
     assert len(scores_of(0, images=1)["verdict"]) == 1
 
 
+@pytest.mark.parametrize(("right", "claim"), [(0, "says little"), (30, "as high as people do")])
+def test_matching_people_is_praise_only_for_a_model_that_beats_the_blind_caption(right, claim):
+    scores = scores_of(right)
+    level = {"images": 40, "model": 0, "baseline": 0, "interval": [0, 0], "outcome": "level"}
+    scores["comparisons"]["people"] = level
+    assert claim in verdict(scores)[-1].claim
+
+
 def test_a_kept_model_is_not_compared_with_itself():
     start = {"metric": "CIDEr", "images": 3, "score": 0.5, "trained": 0.6, "kept": True}
     kept, blind = scores_of(30, 30, start=start)["verdict"]
