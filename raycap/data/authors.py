@@ -22,6 +22,7 @@ from raycap.storage.journal import Journal
 from raycap.storage.remote import TransientError
 
 RECORD_FOLDER = ".raycap"
+PICTURE_DIGITS = 12  # A stamp knows its image by the start of the file's SHA-256.
 _OF_IMAGES, _OF_TABLE = "authors.jsonl", "rows-of-"
 # The letter in front keeps a spreadsheet from taking it for a number.
 _STAMP = re.compile(r"m-([0-9a-f]*)-([0-9a-f]*)-([0-9a-f]*)((?:-[0-9a-f]{10})+)")
@@ -32,7 +33,7 @@ Author = Literal["model", "rejected", "person"]
 
 
 def picture_digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:12]
+    return hashlib.sha256(content).hexdigest()[:PICTURE_DIGITS]
 
 
 @functools.lru_cache(maxsize=16)  # A row's caption is asked about several times running.

@@ -19,7 +19,7 @@ from cachetools import LRUCache
 from raycap.captioner import CaptionJob, load_engine
 from raycap.config import DecodeConfig, Dial
 from raycap.config.decoding import CONSTRAINTS
-from raycap.data.authors import Stamp
+from raycap.data.authors import PICTURE_DIGITS, Stamp
 from raycap.data.images import EXTENSIONS
 from raycap.data.metadata import read_embedded_caption
 from raycap.data.samples import BadSample
@@ -50,7 +50,6 @@ _CACHE_IMAGES = 4096
 _SECONDS, _PRETRAINED_SECONDS = 10.0, 60.0  # The default limits of a costly search.
 # Each required phrase repeats a search's beams. This allows all four at the default width.
 _MOST_BEAMS = 30
-_PICTURE_DIGITS = 12  # A stamp knows its image by the start of the key.
 _log = logging.getLogger(__name__)
 
 
@@ -174,7 +173,7 @@ class Service:
         return Captioned(
             **best,
             key=key,
-            stamp=str(Stamp.of(best["caption"], best["keywords"], key[:_PICTURE_DIGITS])),
+            stamp=str(Stamp.of(best["caption"], best["keywords"], key[:PICTURE_DIGITS])),
             attention=self._attention(job.hypotheses[0]) if request.attention else None,
             n_best=[Scored(**asdict(one)) for one in job.captions] if request.n_best else None,
         )
