@@ -6,8 +6,10 @@ is written there. So an edit needs no bookkeeping: the stamp no longer matches.
 """
 
 import contextlib
+import csv
 import functools
 import hashlib
+import itertools
 import json
 import re
 import unicodedata
@@ -16,7 +18,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self, get_args
 
 from raycap.errors import RaycapError
-from raycap.plaintext import NotText, decode_text
+from raycap.plaintext import NotText, decode_text, detect_encoding
 from raycap.storage import Location, fingerprint
 from raycap.storage.journal import Journal
 from raycap.storage.remote import TransientError
@@ -27,6 +29,12 @@ _OF_IMAGES, _OF_TABLE = "authors.jsonl", "rows-of-"
 # The letter in front keeps a spreadsheet from taking it for a number.
 _STAMP = re.compile(r"m-([0-9a-f]*)-([0-9a-f]*)-([0-9a-f]*)((?:-[0-9a-f]{10})+)")
 _GAPS = re.compile(r"[\s\x00-\x1f\ufeff\ufffe\uffff]+")
+# In which spreadsheets save "CSV": those of Windows, and of the Mac and MS-DOS.
+_CODE_PAGES = (
+    *(f"cp{number}" for number in (1252, 1250, 1251, *range(1253, 1259), 874, 932, 936, 949, 950)),
+    *("mac_roman", "mac_latin2", "mac_cyrillic", "cp850", "cp437", "cp852", "cp866"),
+)
+_TELLING_ROWS, _TELLING_BYTES = 100, 10_000  # How many rows are tried, and the longest.
 
 # A rejected caption is a model's too.
 Author = Literal["model", "rejected", "person"]
@@ -44,7 +52,7 @@ def text_digest(text: str) -> str:
 
 
 def spellings(text: str) -> list[str]:
-    """The text, and what Windows-1252 leaves of it: a ? or the bare letter for what it lacks."""
+    """The text, and what a code page leaves of it: a ? or the bare letter for what it lacks."""
     if text.isascii():
         return [text]
     text = unicodedata.normalize("NFC", text)
@@ -53,7 +61,7 @@ def spellings(text: str) -> list[str]:
     fitted = (
         x if kept == "?" and x.isascii() else kept for x, kept in zip(bare, lossy, strict=True)
     )
-    return [text, lossy, "".join(fitted)]
+    return [text, lossy, "".join(fitted), text.encode("ascii", "replace").decode()]
 
 
 def keywords_digest(keywords: Iterable[str]) -> str:
@@ -92,6 +100,36 @@ class Stamp:
 
     def matches(self, text: str) -> bool:
         return text_digest(text) in self.texts
+
+
+def stamped_code_page(table: bytes) -> str | None:
+    """The code page in which a table's captions match their stamps. None leaves it to detection.
+
+    Read in a wrong one, a model's captions would pass for corrections.
+    """
+    with contextlib.suppress(UnicodeDecodeError):
+        table.decode()
+        return None
+    lines = (x for x in table.splitlines() if len(x) <= _TELLING_BYTES and not x.isascii())
+    stamped = (line for line in lines if _STAMP.search(line.decode("latin1")))
+    sample = list(itertools.islice(stamped, _TELLING_ROWS))
+    matches = {
+        codec: sum(_has_stamped_cell(line.decode(codec, "replace")) for line in sample)
+        for codec in _CODE_PAGES
+    }
+    if not (most := max(matches.values())):
+        return None
+    best = [codec for codec in _CODE_PAGES if matches[codec] == most]
+    with contextlib.suppress(NotText):  # Those may still differ in the letters of a correction.
+        if (detected := detect_encoding(table, "")) in best:
+            return detected
+    return best[0]
+
+
+def _has_stamped_cell(line: str) -> bool:
+    stamp = Stamp.parse(found[0]) if (found := _STAMP.search(line)) else None
+    cells = (cell for x in ",;\t" for cell in next(csv.reader([line], delimiter=x)))
+    return bool(stamp and any(not x.isascii() and text_digest(x) == stamp.texts[0] for x in cells))
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from abc import ABC, abstractmethod
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raycap.data.authors import stamped_code_page
 from raycap.data.readers.delimited import escape_formula, find_header, split_lines, unescape_formula
 from raycap.data.readers.rows import Row, TableOptions
 from raycap.data.readers.values import column_key
@@ -59,7 +60,8 @@ class Csv(Sheet):
         super().__init__(content, name)
 
     def _load(self, content: bytes, name: str) -> None:
-        text = decode_text(content, name, setting="--encoding of `raycap inspect`")
+        encoding = stamped_code_page(content)
+        text = decode_text(content, name, encoding, "--encoding of `raycap inspect`")
         if not (header := find_header(text, TableOptions())):
             raise ValueError("it has no header")
         lines = text.split("\n")

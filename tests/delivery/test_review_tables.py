@@ -1,6 +1,7 @@
 """Who wrote a table's rows, however it was saved, and what each command makes of them."""
 
 import json
+import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -73,6 +74,41 @@ def test_a_caption_that_has_lost_letters_is_no_reference_and_is_not_delivered(
     assert texts(library) == {"2.txt": "Mine.", "3.txt": "犬 13"}
 
 
+@pytest.mark.parametrize(
+    ("encoding", "words", "mine"),
+    [
+        ("mac_roman", "A café", "Zoë\u2019s piñata"),
+        ("cp850", "A café", "Müller"),
+        ("cp1251", "A café", "Mine"),  # It has no é.
+        ("cp1254", "Köpek koşuyor", "Ağaç"),
+        ("gbk", "一只狗", "猫"),
+    ],
+)
+def test_the_stamps_tell_a_tables_code_page(library, caption, encoding, words, mine):
+    caption.words = words + " {width}"
+    caption(library, "--out", table := library / "review.csv")
+    change(table, "1.png", caption=mine)
+    save(table, rows_of(table), encoding=encoding, delimiter=";")
+    assert references(table) == {"1.png": [mine]}
+    assert caption(library, "--out", table, dial=2)[0] == 0
+    assert list(captions(table).values()) == [mine, f"{words} 12", f"{words} 13"]
+
+
+def test_a_models_sidecar_that_the_page_took_for_a_persons_stays_a_models(library, caption, cli):
+    """As when the files of a folder are dropped on it, and the hidden record is not among them."""
+    caption(library, "--sidecar", "txt")
+    rows = [
+        {"image": f"{n}.png", "caption": text, "approved": "", "existing": text, "draft": "A rug."}
+        for n, text in enumerate(sorted(texts(library).values()), 1)
+    ]
+    save(table := library / "reviewed.csv", rows)
+    change(table, "1.png", caption="Mine.")
+    change(table, "2.png", caption="")
+    assert cli("deliver", table, "--sidecar", "txt")[0] == 0
+    assert references(table) == references(library) == {"1.png": ["Mine."]}
+    assert texts(library) == {"1.txt": "Mine.", "3.txt": "A dog 13 with ball 1."}
+
+
 def test_saving_under_a_new_name_without_the_stamps_approves_nothing(library, table):
     change(table, "1.png", caption="Mine.")
     save(copy := library / "final.csv", rows_of(table), without=["stamp"])
@@ -110,6 +146,9 @@ def test_rows_follow_pictures_and_settings_but_keep_what_people_did(library, tab
         "A dog 13 with ball 2.",
     ]
     assert [(x["note"], x["keywords"]) for x in rows_of(table)][2] == ("on 3.png", "Rex")
+    caption.words = "No kite."
+    caption(library, "--out", table, "--ban", "ball", dial=2)
+    assert list(captions(table).values()) == ["No kite.", "Mine.", "No kite."]
     caption(library, "--out", table, "--overwrite")
     assert replaced(library) == ["Mine."] and not references(table)
 
@@ -159,6 +198,12 @@ def test_the_tables_correction_goes_to_the_sidecar(library, table, caption):
 def test_a_linked_private_table_stays_so(library, table, caption):
     real = table.rename(library.parent / "real.csv")
     real.chmod(0o600)
+    owner = (
+        (1234, 5678)
+        if os.getuid() == 0
+        else (os.getuid(), max(os.getgroups(), default=os.getgid()))
+    )
+    os.chown(real, *owner)
     table.symlink_to(real)
     caption(library, "--out", table, dial=2)
     assert (
@@ -166,6 +211,7 @@ def test_a_linked_private_table_stays_so(library, table, caption):
         and real.stat().st_mode & 0o777 == 0o600
         and b"ball 2" in real.read_bytes()
     )
+    assert (real.stat().st_uid, real.stat().st_gid) == owner
 
 
 def test_overwrite_sets_a_foreign_table_aside(library, caption):

@@ -56,6 +56,12 @@ def test_a_table_cannot_make_the_server_read_its_own_files(server, tmp_path):
     assert post(server, "table", {}, table=f"{tmp_path}/1.txt", is_chosen=True).status_code == 422
 
 
+@pytest.mark.parametrize("image", ["a\0/1.jpg", "a" * 300 + "/1.jpg", "table/1.jpg", "../1.jpg"])
+def test_a_row_whose_image_can_have_no_folder_is_loaded(server, image):
+    files = {"table": f"image,caption,approved,existing\n{image},A dog,,A dog\n".encode()}
+    assert post(server, "table", files).json()[0]["existing"] == "A dog"
+
+
 def test_too_many_folders_are_refused(server):
     images = [f"{number}/a/b/1.jpg" for number in range(4000)]
     assert "over 10,000 folders" in post(server, "existing", {}, images=images).json()["detail"]

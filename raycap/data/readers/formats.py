@@ -3,6 +3,7 @@
 Datasets, a model's results and delivered tables all come through here.
 """
 
+from raycap.data.authors import stamped_code_page
 from raycap.data.readers import delimited, json_tables, lines, parquet
 from raycap.data.readers.json_tables import Document
 from raycap.data.readers.rows import Rows, TableOptions
@@ -43,7 +44,9 @@ def parse_file(file: Location, options: TableOptions, quick: bool = False) -> Ro
         )
     start = _read_start(file) if quick and size > _QUICK_BYTES else b""
     setting = options.flag("encoding") if options.is_results else DATASET_SETTING
-    text = decode_text(start or file.read_bytes(), file, options.encoding, setting)
+    content = start or file.read_bytes()
+    text = decode_text(content, file, options.encoding or stamped_code_page(content), setting)
+    del content  # It may be gigabytes.
     if not text or text.isspace():
         raise NotCaptions(f"{file}: is empty.")
     readers = {

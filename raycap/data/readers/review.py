@@ -1,9 +1,10 @@
 """Read a review table, with what its record knows: dropped stamps, and deleted rows."""
 
+import functools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from raycap.data.authors import AuthorRecord, Stamp, spellings
+from raycap.data.authors import AuthorRecord, Stamp, spellings, text_digest
 from raycap.data.readers.delimited import escape_formula, unescape_formula
 from raycap.data.readers.formats import read_rows
 from raycap.data.readers.rows import Row, Rows, TableOptions
@@ -24,6 +25,8 @@ class Review:
         # It may have been saved under a new name, by somebody who saw no use in the stamps.
         has_lost_stamps = is_review(columns) and _AUTHORSHIP.isdisjoint(map(column_key, columns))
         self._others = record.of_other_tables() if has_lost_stamps else []
+        self._folder = record.journal.file.parent.parent
+        self._record_of = functools.cache(AuthorRecord.of_folder)
         self._seen: set[str] = set()
         self._stamps: set[tuple[str, Stamp | None]] = set()
         # A code page spoils names as it does captions.
@@ -52,12 +55,25 @@ class Review:
         if name not in self.record.latest:
             name = self._names.get((name, row.stamp)) or self._names.get((name, None), name)
         self._seen.add(name)
+        if row.existing:
+            row = self._without_delivered_draft(row, name)
         if not (row.stamp and row.stamp.maker and row.is_unedited):
             row = self._with_noted_stamp(row, name)
         self._stamps.add((name.rpartition("/")[2], row.stamp))
         return replace(
             row, image=name, rejected=row.rejected or bool(row.stamp and not row.caption)
         )
+
+    def _without_delivered_draft(self, row: ReviewRow, name: str) -> ReviewRow:
+        """The page takes a model's .txt file for a person's if it comes without its record."""
+        if {"", ".", ".."} & {*name.split("/")}:  # No table makes raycap look outside its folder.
+            return row
+        image = self._folder / name
+        note = self._record_of(image.parent).find(image.name, row.existing)
+        if not note or note.author == "person":
+            return row
+        is_shown = text_digest(row.caption) == text_digest(row.existing)
+        return replace(row, existing="", stamp=note.stamp if is_shown else row.stamp or note.stamp)
 
     def _with_noted_stamp(self, row: ReviewRow, name: str) -> ReviewRow:
         """Without its other columns, a CSV file's reader leaves the apostrophes before formulas."""
