@@ -20,12 +20,16 @@ class Killed(BaseException):
 
 @contextlib.contextmanager
 def killed_after(writes):
-    """From that write on, nothing reaches the disk, whatever the command does on its way out."""
-    left = itertools.count(writes, -1)
+    """From that write on, nothing reaches the disk, whatever the command does on its way out.
+
+    Yields a list, which stays empty if the command ends before that write.
+    """
+    left, prevented = itertools.count(writes, -1), []
 
     def mortal(method):
         def call(*arguments):
             if next(left) <= 0:
+                prevented.append(arguments)
                 raise Killed
             return method(*arguments)
 
@@ -34,7 +38,7 @@ def killed_after(writes):
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
         for name in ("writing", "remove"):
             patch.setattr(Location, name, mortal(getattr(Location, name)))
-        yield
+        yield prevented
 
 
 @dataclass
@@ -99,6 +103,7 @@ class Library:
         self.photos = {f"{n}.png": Photo(next(self.numbers)) for n in range(3)}
         write(self.folder, {name: picture(x.width) for name, x in self.photos.items()})
         self.written, self.approved = set(), set()
+        self.kills = 0
         self.is_exact = True  # Until a command that was killed is not repeated.
 
     def file(self, name):
@@ -123,8 +128,9 @@ class Library:
         held = [*map(self.text, self.photos), *(row["caption"] for row in self.rows().values())]
         in_files = {name: self.text(name) for name in self.photos}
         while self.random.random() < 0.4:
-            with killed_after(self.random.randrange(7)):
+            with killed_after(self.random.randrange(10)) as prevented:
                 run()
+            self.kills += bool(prevented)
             self.check_invariants(held, in_files)
             if self.random.random() < 0.1:
                 self.is_exact = False
@@ -154,6 +160,14 @@ class Library:
         self.command(lambda: self.caption(self.folder, *self.flags, *more, dial=dial))
         for photo in self.photos.values():
             photo.offer(photo.words(dial), bool(more))
+
+    def caption_both(self):
+        """The plain model has no rules for both outputs at once, but the invariants must hold."""
+        dial, more = self.random.randrange(3), ["--overwrite"] * (self.random.random() < 0.3)
+        self.is_exact = False
+        self.command(
+            lambda: self.caption(self.folder, "--out", self.table, *self.flags, *more, dial=dial)
+        )
 
     def deliver(self):
         more = ["--images", self.folder] + ["--overwrite"] * (self.random.random() < 0.2)
@@ -227,10 +241,12 @@ def test_words_are_never_lost_and_a_models_never_references(tmp_path, caption, c
     library = Library(tmp_path, kind, f"{kind} {seed}", caption, cli)
     steps = [library.caption_table, library.caption_files, library.edit_file, library.swap_picture]
     steps += [library.deliver] * 3 + [library.review] * 3
-    for step in [library.caption_table, *library.random.choices(steps, k=30)]:
+    last = [library.review, library.edit_file, library.caption_both] * 2
+    for step in [library.caption_table, *library.random.choices(steps, k=26), *last]:
         step()
         if library.is_exact:
             library.check_against_the_rules()
+    assert "FUZZ_ROUNDS" in os.environ or (library.kills and library.written)
 
 
 @pytest.mark.parametrize("kind", ["txt", "xmp", "copy"])
