@@ -70,7 +70,7 @@ def _serve_here(options: ServerOptions, host: str, port: int) -> None:
         from raycap.web.server.app import create_app
         from raycap.web.server.service import Service
 
-        address = listener.getsockname()[:2]
+        address: tuple[str, int] = listener.getsockname()[:2]
         options, notice = _with_token(options, host, _link(*address, socket.gethostname()))
         config = uvicorn.Config(
             create_app(Service(options)),

@@ -155,7 +155,8 @@ class Note:
         is_named = isinstance(fields.get("image"), str)
         if not (is_named and stamp and fields.get("author") in get_args(Author)):
             raise ValueError("its image, its stamp or its author is missing")
-        return cls(**fields | {"stamp": stamp, "keywords": keywords})
+        fields.update(stamp=stamp, keywords=keywords)
+        return cls(**fields)
 
 
 class Existing(NamedTuple):

@@ -75,7 +75,8 @@ class Delivery:
 
     def wanting(self, image: SourceImage, maker: str) -> list[Output]:
         """The outputs that need the model's caption. A table's row serves the others as it is."""
-        outputs, wanting = self.admitting(image), []
+        outputs = self.admitting(image)
+        wanting: list[Output] = []
         for output in outputs:
             with output.report.failing(image):
                 if self._table in outputs and self._table not in (output, *wanting):

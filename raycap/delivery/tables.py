@@ -170,7 +170,8 @@ class Table(Output):
             if not self._sheet.names:  # The table begins anew, and so does its record.
                 ledger.record.journal.clear()
                 ledger.record.refresh()
-            notes, replaced, outcomes = self._unnoted(), [], []
+            notes, outcomes = self._unnoted(), []
+            replaced: list[tuple[str, str]] = []
             self._content = None  # The sheet is about to differ from the file.
             for image, row in unsaved:
                 outcomes.append((self._put(image, row, notes, replaced), image.name))
@@ -211,11 +212,12 @@ class Table(Output):
             text for row in persons for text in (row.caption, row.existing) if text
         )
         replaced += [(f"{self._file.name}: {new.image}", text) for text in texts]
-        first, *others = [cells for _, cells in placed if cells is not None] or [None]
-        if others:
+        present = [cells for _, cells in placed if cells is not None]
+        if others := present[1:]:
             self._sheet.rows = [x for x in self._sheet.rows if not any(x is y for y in others)]
-        if first is None:
-            self._sheet.rows.append(first := {})
+        first = present[0] if present else {}
+        if not present:
+            self._sheet.rows.append(first)
         values = dict.fromkeys(("approved", "rejected", "existing", "draft", "n_best")) | new.cells
         if any(row.has_own_keywords for row in old):
             del values["keywords"]
