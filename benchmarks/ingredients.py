@@ -29,6 +29,7 @@ from raycap.models.skeleton_key.model import SkeletonKeyModel
 from raycap.progress import say
 from raycap.recipes import changed
 from raycap.runs.folder import RunFolder
+from raycap.stages.prepare.words import words_file
 from raycap.storage import Location, fingerprint
 from raycap.text.tokens import ends_badly, normalise
 from raycap.training import loop
@@ -63,9 +64,15 @@ class Printer:
 class Row:
     def __init__(self, table: Table, name: str, run: RunFolder, seed: int = 0) -> None:
         self.name, self.parent = name, table[name].get("from")
-        index = _cut(table, DatasetIndex.load(run.cache, run.dataset_key()), name)
+        whole = DatasetIndex.load(run.cache, run.dataset_key())
+        index, words = _cut(table, whole, name), words_file(whole, run.cache)
         self.members = [
-            Sharing(_config(table, member, run, seed).training, index, run.place / "ingredients")
+            Sharing(
+                _config(table, member, run, seed).training,
+                index,
+                run.place / "ingredients",
+                word_vectors=words if words.exists() else None,
+            )
             for member in table[name].get("ensemble", [name])
         ]
         self.config, self.index = _config(table, name, run, seed), index

@@ -1,4 +1,4 @@
-# The decoder of `large` on the encoder of `demo`, for generated scenes. See docs/performance.md.
+# The decoder of `large` on the encoder of `demo`, for generated scenes. See docs/results.md.
 extends: large
 encoder: {name: timm/resnet18.a1_in1k, size: 128, stage: 3, grid: 8, output: grid, bf16: false}
 train.phases.0.epochs: 3

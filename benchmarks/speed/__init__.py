@@ -1,1 +1,1 @@
-"""raycap against a baseline, row by row. docs/performance.md gives the method."""
+"""raycap against a baseline, row by row. docs/results.md gives the method."""

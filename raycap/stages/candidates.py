@@ -29,8 +29,8 @@ class Candidate:
 
 
 _TRAINING_IMAGES = (30, 300, 6000)
-# By recipe. A run's stages.json gives the four times. docs/configuration.md says which figures
-# are measured, and how the others were derived.
+# By recipe. A run's stages.json gives the four times. The scores that docs/results.md lacks are
+# extrapolated from those that it has, and serve only to rank the candidates.
 CANDIDATES = {
     #                   encode epoch tune evaluate cache memory  cider
     "vlm-500m": Candidate(1.9, 2.9, 2.9, 2.4, 123, 11.2, (0.79, 0.89, 1.02)),

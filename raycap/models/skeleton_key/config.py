@@ -90,7 +90,7 @@ class SkeletonKeyConfig(ModelConfig):
     deep_output: bool = False
     """With attention: predict each word from the attended features as well as the hidden state"""
     word_cosines: bool = False
-    """Add each word's [SigLIP cosine](quality.md#word-cosines) with the image to its logit"""
+    """Add each word's SigLIP cosine with the image to its logit"""
     attribute_hidden: Count = 256
     """Hidden size of the attribute LSTM"""
     attribute_context: bool = True

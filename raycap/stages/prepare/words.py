@@ -36,13 +36,17 @@ def text_tower(config: Config) -> Path | None:
     return siglip_of_encoder(config.encoder) if _uses_word_vectors(config) else None
 
 
+def words_file(index: DatasetIndex, cache: Location) -> Location:
+    return cache / "words" / index.encoder.name / f"{index.key}.safetensors"
+
+
 def prepare_words(
     config: Config, index: DatasetIndex, cache: Location, cluster: Cluster
 ) -> Location | None:
     """The file of the data's WordVectors, unless the model takes none or the encoder has none."""
     if not _uses_word_vectors(config):
         return None
-    file = cache / "words" / index.encoder.name / f"{index.key}.safetensors"
+    file = words_file(index, cache)
     if file.exists():
         return file
     if not (model := text_tower(config)):
@@ -72,7 +76,7 @@ def _uses_word_vectors(config: Config) -> bool:
 
 def _cached_vectors(folder: Location, wanted: set[str]) -> Vectors:
     files = (file for file in folder.children() if file.name.endswith(".safetensors"))
-    found = {}
+    found: Vectors = {}
     for stored in map(WordVectors.load, files):
         pairs = zip(stored.words, stored.vectors.numpy(), strict=True)
         found |= {word: vector.copy() for word, vector in pairs if word in wanted}
@@ -84,7 +88,8 @@ def _embed(words: list[str], model: Path, cache: Location, cluster: Cluster) -> 
     identity = siglip_identity(model)
     shared, pool = siglip_workers(model, identity, cache, cluster, len(jobs))
     say(f"prepare: embedding {len(words):,} words on {pool}")
-    step, found = ActorStep(partial(EmbedWords, shared, identity, pool), pool), {}
+    step = ActorStep(partial(EmbedWords, shared, identity, pool), pool)
+    found: Vectors = {}
     with Progress("words", len(words), "words") as progress:
         for vectors in cluster.actors("words", jobs, step):
             found |= vectors
