@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 from raycap.config import DecodeConfig
 from raycap.data.cache.files import CachedSample, ShardFiles, write_captions, write_features
@@ -13,8 +14,10 @@ from raycap.data.samples import Entry
 from raycap.models.folder import ModelFolder
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.models.vision.word_vectors import WordVectors
+from raycap.recipes import load_config
 from raycap.stages.prepare import words
 from raycap.stages.prepare.stage import publish_encoder
+from raycap.stages.settings import choose_for_data
 from raycap.storage import Location, fingerprint
 from raycap.text.decompose import Decomposition
 from tests.datasets import InProcess, image_bytes, plan_of, small_config
@@ -69,6 +72,31 @@ def test_before_training_both_parts_know_which_word_fits_an_image(tmp_path, sigl
         cosines = getattr(decoder, part).cosines(embeddings)
         assert vocabulary.decode(cosines.argmax(1).tolist()) == list(COLOURS)
         assert not cosines[:, :3].any()  # The special tokens.
+
+
+def test_words_start_as_alike_as_siglip_finds_them(tmp_path, siglip):
+    decoder = prepared(tmp_path, config_of(siglip)).model_before(0).decoder
+    for part, vocabulary in decoder.vocabularies.items():
+        model, ids = getattr(decoder, part), vocabulary.encode(COLOURS)
+        expected = F.normalize(model.cosines.words[ids])
+        for layer in (model.embedding, model.output):
+            rows = F.normalize(layer.weight[ids, : min(model.cosines.words.any(1).sum(), 8)])
+            torch.testing.assert_close(rows @ rows.T, expected @ expected.T, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "distinct", "given", "expected"),
+    [
+        ("best", 4000, [], {"text.skeleton_threshold": 1, "text.attribute_threshold": 1}),
+        ("large", 4000, ["text.skeleton_threshold"], {"text.attribute_threshold": 1}),
+        ("best", 5000, [], {}),
+        ("fast", 4000, [], {}),
+    ],
+)
+def test_in_a_small_vocabulary_every_word_can_have_a_cosine(recipe, distinct, given, expected):
+    counts = {"skeleton": {f"word{n}": 1 for n in range(distinct)}, "attributes": {"the": 9999}}
+    changes, _ = choose_for_data(load_config(recipe), 300, counts, given)
+    assert {name: x for name, x in changes.items() if "threshold" in name} == expected
 
 
 def test_a_resumed_run_equals_an_unbroken_one_and_its_model_needs_no_tower(tmp_path, siglip):

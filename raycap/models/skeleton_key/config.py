@@ -53,6 +53,7 @@ _FLAT_WORDS, _CHARACTERS = 24, 64  # Of a long caption.
 _FLAT_GAMMAS = (-1.0, -0.5, 0.5, 1.5)
 _SENTENCES = Dial("Sentences", "fewer", "more", "stop at", 0, 1, 0.01, (0, 1))
 
+_FEW_WORDS = 4_096  # As many as have cosines. Each can have its own logit at little cost.
 # For `grows_with_data`. The output layers are most of a step, and a rare word can still be written.
 _MOST_WHOLE_WORDS = 10_000
 _WORDS_FOR_FULL_SIZE = 8_000_000
@@ -205,18 +206,18 @@ class SkeletonKeyConfig(ModelConfig):
         return changes, reason
 
     def changes_for_size(self, text: TextConfig, word_counts: WordCounts) -> dict[str, Any]:
-        if not self.grows_with_data:
-            return {}
-        changes: dict[str, Any] = {}
         words = all_words(word_counts)
+        by_threshold = {"skeleton_threshold": words if self.is_flat else word_counts["skeleton"]}
+        if not self.is_flat:
+            by_threshold["attribute_threshold"] = word_counts["attributes"]
+        changes: dict[str, Any] = {}
+        if self.word_cosines and len(words) <= _FEW_WORDS:  # Only a whole word has a cosine.
+            changes = {f"text.{name}": 1 for name in by_threshold if getattr(text, name) > 1}
+        if not self.grows_with_data:
+            return changes
         if words.total() >= _WORDS_FOR_FULL_SIZE:
-            changes = {f"model.{name}": value for name, value in FULL_SIZE.items()}
-        of_skeleton = words if self.is_flat else word_counts["skeleton"]
-        parts = {
-            "skeleton_threshold": of_skeleton,
-            "attribute_threshold": word_counts["attributes"],
-        }
-        for name, counts in parts.items():
+            changes |= {f"model.{name}": value for name, value in FULL_SIZE.items()}
+        for name, counts in by_threshold.items():
             beyond = sorted(counts.values(), reverse=True)[_MOST_WHOLE_WORDS:]
             if beyond and beyond[0] >= getattr(text, name):
                 changes[f"text.{name}"] = beyond[0] + 1

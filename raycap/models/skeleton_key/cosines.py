@@ -14,6 +14,8 @@ from torch.nn import functional as F
 from raycap.models.skeleton_key.vocabulary import Vocabulary
 from raycap.models.vision.word_vectors import WordVectors
 
+_LEAST_SPREAD = 0.01
+
 
 class WordCosines(nn.Module):
     words: Tensor
@@ -41,10 +43,20 @@ class WordCosines(nn.Module):
 
     def gated(self, readout: Tensor, cosines: Tensor) -> Tensor:
         """The logits' term. The gate can open for a noun, and shut for an article."""
-        return self.gate(readout).sigmoid() * cosines
+        return 2 * self.gate(readout).sigmoid() * cosines  # Half open, it passes them as they are.
+
+    @torch.no_grad()
+    def initialise(self, weight: Tensor, std: float) -> None:
+        """Start a layer's rows [V, width] at the words' principal components.
+
+        Similar words then start alike, so a rare word gains from what a common one has learned.
+        """
+        known = self.words.any(1)
+        if known.any():
+            left, sizes, _ = torch.linalg.svd(self.words[known], full_matrices=False)
+            components = (left * sizes)[:, : weight.shape[1]]
+            scale = std / components.square().mean().sqrt()
+            weight[known, : components.shape[1]] = scale * components
 
     def _centred(self, embeddings: Tensor) -> Tensor:
         return F.normalize(embeddings - self.mean_image)
-
-
-_LEAST_SPREAD = 0.01

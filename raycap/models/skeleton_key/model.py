@@ -103,7 +103,11 @@ class SkeletonKeyModel(CaptionModel):
 
     def init_words(self, vectors: WordVectors) -> None:
         for part, vocabulary in self.decoder.vocabularies.items():
-            getattr(self.decoder, part).cosines.fill(vocabulary, vectors)
+            language_model = getattr(self.decoder, part)
+            cosines = language_model.cosines
+            cosines.fill(vocabulary, vectors)
+            cosines.initialise(language_model.output.weight, std=0.03)
+            cosines.initialise(language_model.embedding.weight, std=0.5)  # Last, in case of a tie.
 
     @torch.no_grad()
     def init_from(self, source: Self) -> None:
