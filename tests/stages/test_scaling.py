@@ -79,7 +79,8 @@ def test_a_runs_config_as_a_recipe_chooses_as_that_run_did(tmp_path):
 
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_every_recipe_scales_to_valid_settings_and_leaves_small_data_alone(recipe):
-    assert chosen(recipe, 1000)[0] == load_config(recipe)
+    words = {"skeleton": {f"w{n}": 1 for n in range(5000)}, "attributes": {"a": 9000}}
+    assert chosen(recipe, 1000, words=words)[0] == load_config(recipe)
     assert chosen(recipe, STOCK3M)[0].train.batch_size >= 128
 
 

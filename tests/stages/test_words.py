@@ -110,13 +110,14 @@ def test_a_resumed_run_equals_an_unbroken_one_and_its_model_needs_no_tower(tmp_p
         run(broken, kill_after=2)
     run(broken)
     features, trained = unbroken.data.blocks("val")[0].read().features, unbroken.best_model()
+    expected = trained.generate_best(features, DecodeConfig())
     saved = exported(broken, tmp_path / "model")
     shutil.rmtree(tmp_path / "cache")
     loaded = saved.load_model()
     assert loaded.decoder.attributes.cosines.words.any()
     torch.testing.assert_close(loaded.state_dict(), trained.state_dict(), rtol=0, atol=0)
-    found = [x.generate_best(features, DecodeConfig()) for x in (loaded, trained)]
-    assert [x.score for x in found[0]] == [x.score for x in found[1]]
+    found = loaded.generate_best(features, DecodeConfig())
+    assert [x.score for x in found] == [x.score for x in expected]
 
 
 def test_other_data_embeds_only_new_words_and_only_the_commonest(tmp_path, siglip, monkeypatch):
