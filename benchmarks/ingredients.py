@@ -185,7 +185,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=RunFolder.existing)
     parser.add_argument("rows", nargs="*", metavar="ROW", help="by default, all")
-    parser.add_argument("--table", choices=("ingredients", "attributes"), default="ingredients")
+    tables = "ingredients", "attributes", "cosines"
+    parser.add_argument("--table", choices=tables, default="ingredients")
     asked = parser.parse_args()
     table = read_table(asked.table)
     if unknown := set(asked.rows) - table.keys():
