@@ -82,7 +82,7 @@ def test_a_schedule_setting_is_called_ignored_exactly_if_the_rates_stay_the_same
 @pytest.mark.parametrize(
     ("recipe", "name", "value"),
     [
-        ("default", "model.layers", 2),  # The default, but it may be meant as a deeper LSTM.
+        ("basic", "model.layers", 2),  # The default, but it may be meant as a deeper LSTM.
         ("default", "train.phases.0.samples", 3),
         ("default", "train.phases.0.encoder_learning_rate", 0.1),
         ("default", "train.phases.0.topic_weight", 2),
@@ -108,7 +108,7 @@ def test_each_gets_one_warning(warnings, recipe, name, value):
 
 def test_settings_that_count_and_raycaps_own_recipes_get_none(warnings):
     assert not [line for recipe in recipe_names() for line in warnings(recipe)]
-    assert not warnings("default", {"model": {"sequence": "transformer", "layers": 3}})
+    assert not warnings("basic", {"model": {"sequence": "transformer", "layers": 3}})
     assert not warnings("best", {"train.phases.1.samples": 3, "train.phases.0.decay": 0.5})
     assert not warnings("vlm", {"encoder.size": 64, "decode.max_tokens": 9, "model.rank": 4})
 
@@ -127,9 +127,9 @@ def test_a_users_recipes_count_unless_their_phases_are_replaced(warnings, tmp_pa
 
 def test_in_a_search_a_setting_counts_if_any_trial_reads_it(warnings):
     either = {"search.space": {"model.sequence": ["lstm", "transformer"]}}
-    assert not warnings("default", either | {"model.layers": 3})
-    assert "model.layers has" in warnings("default", {"search.space.model.layers": [1, 2]})[0]
-    assert "for each trial" in warnings("default", either | {"model.sequence": "lstm"})[0]
+    assert not warnings("basic", either | {"model.layers": 3})
+    assert "model.layers has" in warnings("basic", {"search.space.model.layers": [1, 2]})[0]
+    assert "for each trial" in warnings("basic", either | {"model.sequence": "lstm"})[0]
 
 
 def test_the_command_and_python_warn_before_they_read_the_data(tmp_path, capsys):

@@ -45,7 +45,7 @@ def test_the_command_python_and_the_server_caption_alike_with_a_prompt(tmp_path)
     assert found != captioner.caption(file, max_tokens=8)[0] and found.caption.endswith(".")
     flags = ["--json", "--prompt", "A red ball", "--max-tokens", "8"]
     line = json.loads(CliRunner().invoke(app, ["caption", base, str(file), *flags]).stdout)
-    assert line == {"image": str(file)} | vars(found)
+    assert line == {"image": str(file), "stamp": line["stamp"]} | vars(found)
     with serving(base) as (url, _):
         about, image = requests.get(f"{url}/model").json(), {"image": file.read_bytes()}
         served = requests.post(f"{url}/caption", settings, files=image).json()
@@ -145,14 +145,14 @@ def test_remote_code_runs_only_when_asked_for(copy, tmp_path, monkeypatch):
     )
     classes = {"AutoConfig": "own.Config", "AutoModelForImageTextToText": "own.Model"}
     edit(copy / "config.json", auto_map=classes)
-    expected = Captioner.load(copy).caption(photos(), max_tokens=4)
+    expected = Captioner.load(copy).caption(photos(), max_tokens=4, prefix="A")
     edit(copy / "config.json", model_type="own")
     with pytest.raises(RaycapError, match=r"Python code of its own.*RAYCAP_TRUST_REMOTE_CODE=1"):
         Captioner.load(copy)
     assert not ran.exists()
     monkeypatch.setenv("RAYCAP_TRUST_REMOTE_CODE", "1")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "py"))
-    assert Captioner.load(copy).caption(photos(), max_tokens=4) == expected and ran.exists()
+    assert Captioner.load(copy).caption(photos(), max_tokens=4, prefix="A") == expected and ran.exists()
 
 
 def test_a_model_too_large_for_the_memory_is_refused_by_its_config_alone(copy):
