@@ -10,9 +10,6 @@ without cosines:
   decode: &beam {skeleton_beam: 3}
 word cosines:
   from: without cosines
-  set: {model.word_cosines: true}
-  decode: *beam
-whole words:
-  from: word cosines
-  set: {text.skeleton_threshold: 1, text.attribute_threshold: 1}
+  # A run on so few photos lowers its thresholds itself.
+  set: {model.word_cosines: true, text.skeleton_threshold: 1, text.attribute_threshold: 1}
   decode: *beam
