@@ -99,8 +99,8 @@ class Progress:
             self._live.stop()
         count, seconds = self.done - self._done_before, time.monotonic() - self._started
         if error_type is None and count and seconds >= _SECONDS_WORTH_A_LINE:
-            took = duration(seconds)
-            say(f"{self.title}: {count:,} {self.unit} in {took}, {_speed(count / seconds)}")
+            took, unit = duration(seconds), self.unit.removesuffix("s") if count == 1 else self.unit
+            say(f"{self.title}: {count:,} {unit} in {took}, {_speed(count / seconds)}")
 
     def advance(self, count: int = 1) -> None:
         self.done += count

@@ -1,4 +1,4 @@
-# A smaller `basic`: nearly its scores, in about a third of the time.
+# A smaller `basic`, which trains in about a third of the time.
 encoder:
   pooled: true
 model:

@@ -145,14 +145,15 @@ def test_remote_code_runs_only_when_asked_for(copy, tmp_path, monkeypatch):
     )
     classes = {"AutoConfig": "own.Config", "AutoModelForImageTextToText": "own.Model"}
     edit(copy / "config.json", auto_map=classes)
-    expected = Captioner.load(copy).caption(photos(), max_tokens=4, prefix="A")
+    settings = {"max_tokens": 4, "prefix": "A"}  # Its first random tokens are only punctuation.
+    expected = Captioner.load(copy).caption(photos(), **settings)
     edit(copy / "config.json", model_type="own")
     with pytest.raises(RaycapError, match=r"Python code of its own.*RAYCAP_TRUST_REMOTE_CODE=1"):
         Captioner.load(copy)
     assert not ran.exists()
     monkeypatch.setenv("RAYCAP_TRUST_REMOTE_CODE", "1")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "py"))
-    assert Captioner.load(copy).caption(photos(), max_tokens=4, prefix="A") == expected and ran.exists()
+    assert Captioner.load(copy).caption(photos(), **settings) == expected and ran.exists()
 
 
 def test_a_model_too_large_for_the_memory_is_refused_by_its_config_alone(copy):
