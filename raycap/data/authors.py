@@ -28,6 +28,7 @@ PICTURE_DIGITS = 12  # A stamp knows its image by the start of the file's SHA-25
 _OF_IMAGES, _OF_TABLE = "authors.jsonl", "rows-of-"
 # The letter in front keeps a spreadsheet from taking it for a number.
 _STAMP = re.compile(r"m-([0-9a-f]*)-([0-9a-f]*)-([0-9a-f]*)((?:-[0-9a-f]{10})+)")
+_STAMP_BYTES = re.compile(_STAMP.pattern.encode())
 _GAPS = re.compile(r"[\s\x00-\x1f\ufeff\ufffe\uffff]+")
 # In which spreadsheets save "CSV": those of Windows, and of the Mac and MS-DOS.
 _CODE_PAGES = (
@@ -107,12 +108,13 @@ def stamped_code_page(table: bytes) -> str | None:
 
     Read in a wrong one, a model's captions would pass for corrections.
     """
+    if not _STAMP_BYTES.search(table):  # Most files have none, and may be too large to copy.
+        return None
     with contextlib.suppress(UnicodeDecodeError):
         table.decode()
         return None
     lines = (x for x in table.splitlines() if len(x) <= _TELLING_BYTES and not x.isascii())
-    stamped = (line for line in lines if _STAMP.search(line.decode("latin1")))
-    sample = list(itertools.islice(stamped, _TELLING_ROWS))
+    sample = list(itertools.islice(filter(_STAMP_BYTES.search, lines), _TELLING_ROWS))
     matches = {
         codec: sum(_has_stamped_cell(line.decode(codec, "replace")) for line in sample)
         for codec in _CODE_PAGES
