@@ -123,6 +123,14 @@ def _state_1_to_2(state: Content) -> Content:
     return state  # Damaged, which its reader will explain.
 
 
+def _confidence_1_to_2(calibration: Content) -> Content:
+    """It was fitted without word cosines, so their weight is 0."""
+    match calibration:
+        case {"probit": {"weights": list(weights)} as probit}:
+            return calibration | {"probit": probit | {"weights": [*weights, 0.0]}}
+    return calibration  # Damaged, which its reader will explain.
+
+
 # By file name. The first function makes version 2 of version 1, and so on. Other files are at 1.
 _MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "config.yaml": [_config_settings, _config_settings],
@@ -132,6 +140,7 @@ _MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "encoder.json": [_encoder_1_to_2],
     "vocabularies.json": [_vocabularies_1_to_2],
     "state.json": [_state_1_to_2],
+    "confidence.json": [_confidence_1_to_2],
 }
 
 

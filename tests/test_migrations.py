@@ -16,7 +16,7 @@ from tests.stored_runs import V1, assert_holds
 
 STORED = V1.parent
 MIGRATED = ("config.yaml", "run.json", "model.json", "decoding.json", "encoder.json")
-MIGRATED += ("vocabularies.json", "state.json")
+MIGRATED += ("vocabularies.json", "state.json", "confidence.json")
 
 
 @pytest.mark.parametrize("name", MIGRATED)

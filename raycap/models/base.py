@@ -159,6 +159,10 @@ class CaptionModel(nn.Module, ABC):
         """[images, channels] Embeddings for confidence, close for similar images, or None."""
         return features.mean(1, dtype=np.float32)
 
+    def word_cosine(self, features: np.ndarray, caption: Hypothesis) -> float:
+        """For confidence: how well the caption's words fit the one image. 0 if it is not known."""
+        return 0.0
+
     # The report
 
     def attention_steps(self, features: np.ndarray, caption: Hypothesis) -> list[AttentionStep]:

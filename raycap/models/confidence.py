@@ -1,7 +1,8 @@
 """How far to trust a caption, and the calibration in `model/` that says so.
 
-It weighs the caption's log-probability, in all and per word, and how familiar the image is. A
-decoder alone is a poor guide to strange images: it describes noise almost as fluently as a photo.
+It weighs the caption's log-probability, in all and per word, how familiar the image is, and how
+well the encoder finds the words to fit it. A decoder alone is a poor guide to strange images: it
+describes noise almost as fluently as a photo.
 """
 
 import math
@@ -49,11 +50,7 @@ class Signals(NamedTuple):
     log_p: float
     log_p_per_word: float
     familiarity: float
-
-    @classmethod
-    def of(cls, caption: Hypothesis, familiarity: float) -> Self:
-        log_p = min(caption.score if caption.log_p is None else caption.log_p, 0)
-        return cls(log_p, log_p / (len(caption.parts.words()) + 1), familiarity)  # With the end.
+    word_cosine: float
 
 
 class Probit(Checked):
@@ -61,7 +58,7 @@ class Probit(Checked):
 
     images: Count  # Of the validation set that it was fitted to.
     bias: float
-    weights: tuple[float, float, float]
+    weights: tuple[float, float, float, float]
     # Validation says nothing of images less familiar than its own, so there confidence fades.
     least_familiar: float
     fade: Positive
@@ -89,14 +86,20 @@ class Calibration:
 
     def confidence(self, features: np.ndarray, caption: Hypothesis) -> float:
         """One caption's confidence. If not fitted: the geometric mean of its words' chances."""
-        signals = Signals.of(caption, self.familiarity(features[None]).item())
+        signals = self.signals(features, caption)
         value = self.probit(signals) if self.probit else math.exp(signals.log_p_per_word)
         return round(value, _DIGITS)
 
-    def familiarity(self, features: np.ndarray) -> np.ndarray:
-        if self.prototypes is None or (embeddings := self.model.embed(features)) is None:
-            return np.zeros(len(features))
-        return self.prototypes.familiarity(embeddings)
+    def signals(self, features: np.ndarray, caption: Hypothesis) -> Signals:
+        log_p = min(caption.score if caption.log_p is None else caption.log_p, 0)
+        per_word = log_p / (len(caption.parts.words()) + 1)  # With the end.
+        word_cosine = self.model.word_cosine(features, caption)
+        return Signals(log_p, per_word, self._familiarity(features), word_cosine)
+
+    def _familiarity(self, features: np.ndarray) -> float:
+        if self.prototypes is None or (embeddings := self.model.embed(features[None])) is None:
+            return 0.0
+        return float(self.prototypes.familiarity(embeddings).item())
 
     def save(self, folder: Location) -> None:
         assert self.probit

@@ -27,13 +27,14 @@ def calibrate(
     embedded = (model.embed(block.read(reader).features) for block, reader in with_readers(train))
     embeddings = [rows for rows in embedded if rows is not None]
     unfitted = Calibration(model, None, cluster(np.concatenate(embeddings)) if embeddings else None)
-    captions, familiarity, references = [], [], []
+    captions, references = [], []
+    signals: list[Signals] = []
     for samples in (block.read(reader) for block, reader in with_readers(validation)):
-        captions += model.generate_best(samples.features, settings)
-        familiarity += unfitted.familiarity(samples.features).tolist()
+        generated = model.generate_best(samples.features, settings)
+        captions += generated
+        signals += map(unfitted.signals, samples.features, generated)
         references += [[parts.words() for parts in row.parses] for row in samples.parsed]
     _, ciders = Scorer(references).index.score([caption.parts.words() for caption in captions])
-    signals = list(map(Signals.of, captions, familiarity))
     return replace(unfitted, probit=fit_probit(signals, ciders))
 
 

@@ -22,23 +22,27 @@ class Pooling:
     def embed(self, features):
         return features.mean(1, dtype=np.float32)
 
+    def word_cosine(self, features, caption):
+        return float(caption.parts.words().count("fitting"))
+
 
 def generated(rng, count):
-    """Signals, and a quality that depends on two of them."""
+    """Signals, and a quality that depends on three of them."""
     per_word, familiarity = rng.normal(-1, 0.2, count), rng.normal(0.5, 0.1, count)
-    rows = zip(per_word * rng.integers(6, 14, count), per_word, familiarity, strict=True)
-    quality = np.exp(3 * per_word + 4 * familiarity + rng.normal(0, 0.8, count))
+    cosine = rng.normal(2, 0.5, count)
+    rows = zip(per_word * rng.integers(6, 14, count), per_word, familiarity, cosine, strict=True)
+    quality = np.exp(3 * per_word + 4 * familiarity + cosine + rng.normal(0, 0.8, count))
     return [Signals(*row) for row in rows], quality
 
 
 def test_confidence_is_the_chance_of_beating_the_median_on_new_data():
     rng = np.random.default_rng(0)
-    probit = fit_probit(*generated(rng, 1000))
+    probit = fit_probit(*generated(rng, 10_000))
     signals, quality = generated(rng, 10_000)
     fifths = quality_by_confidence(np.array(list(map(probit, signals))), quality)["fifths"]
     assert fifths[0]["confidence"] > 0.75
     for fifth in fifths:
-        assert fifth["confidence"] == pytest.approx(fifth["above_median"], abs=0.04)
+        assert fifth["confidence"] == pytest.approx(fifth["above_median"], abs=0.03)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -48,7 +52,15 @@ def test_a_likelier_caption_is_never_trusted_less(seed, kind):
     signals, quality = generated(rng, 20)
     ciders = {"unrelated": rng.random(20), "reversed": -quality, "equal": np.zeros(20)}[kind]
     probit = fit_probit(signals, ciders)
-    assert 0 < probit(Signals(-12, -1.2, 0.5)) < probit(Signals(-8, -0.8, 0.5)) < 1
+    assert 0 < probit(Signals(-12, -1.2, 0.5, 2)) < probit(Signals(-8, -0.8, 0.5, 2)) < 1
+
+
+def test_of_two_equally_likely_captions_the_one_whose_words_fit_is_trusted_more():
+    probit = fit_probit(*generated(np.random.default_rng(0), 1000))
+    calibration = Calibration(Pooling(), probit.model_copy(update={"least_familiar": 0}))
+    captions = (Hypothesis.of_text(text, -1) for text in ("other words", "fitting words"))
+    other, fitting = (calibration.confidence(np.zeros((2, 8)), x) for x in captions)
+    assert fitting > other + 0.1
 
 
 @pytest.fixture
@@ -60,7 +72,7 @@ def fitted():
     prototypes = cluster(model.embed(images[:200]))
     familiarity = prototypes.familiarity(model.embed(images[200:]))
     log_p = rng.normal(-1, 0.2, 100)
-    signals = [Signals(3 * x, x, y) for x, y in zip(log_p, familiarity, strict=True)]
+    signals = [Signals(3 * x, x, y, 0) for x, y in zip(log_p, familiarity, strict=True)]
     return Calibration(model, fit_probit(signals, log_p), prototypes), images[200:]
 
 

@@ -12,6 +12,7 @@ from raycap.data.cache.files import CachedSample, ShardFiles, write_captions, wr
 from raycap.data.cache.index import DatasetIndex
 from raycap.data.samples import Entry
 from raycap.models.folder import ModelFolder
+from raycap.models.outputs import Hypothesis
 from raycap.models.vision.grid_encoder import GridEncoder
 from raycap.models.vision.word_vectors import WordVectors
 from raycap.recipes import load_config
@@ -72,6 +73,18 @@ def test_before_training_both_parts_know_which_word_fits_an_image(tmp_path, sigl
         cosines = getattr(decoder, part).cosines(embeddings)
         assert vocabulary.decode(cosines.argmax(1).tolist()) == list(COLOURS)
         assert not cosines[:, :3].any()  # The special tokens.
+
+
+def test_a_captions_cosine_is_the_mean_of_those_that_the_decoder_adds(tmp_path, siglip):
+    plan = prepared(tmp_path, config_of(siglip))
+    model, features = plan.model_before(0), plan.data.blocks("val")[0].read().features
+    decoder = model.decoder
+    cosines = decoder.skeleton.cosines(decoder.encode(features, 1).embeddings)
+    expected = cosines[:, decoder.vocabularies["skeleton"].encode(["red", "wall"])].mean(1)
+    found = [model.word_cosine(x, Hypothesis.of_text("red wall", -1)) for x in features]
+    assert found == pytest.approx(expected.tolist(), abs=1e-5)
+    assert np.argmax(found) == list(COLOURS).index("red")
+    assert model.word_cosine(features[0], Hypothesis.of_text("", -1)) == 0
 
 
 def test_words_start_as_alike_as_siglip_finds_them(tmp_path, siglip):

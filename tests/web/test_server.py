@@ -207,7 +207,7 @@ def test_constraints_that_cannot_hold_are_refused_with_the_models_message(url, m
 
 def test_a_calibration_in_the_models_folder_gives_the_confidence(tmp_path):
     model = tiny_model("sentence", tmp_path / "model")
-    probit = Probit(images=9, bias=1, weights=(0, 0, 0), least_familiar=-1, fade=1)
+    probit = Probit(images=9, bias=1, weights=(0, 0, 0, 0), least_familiar=-1, fade=1)
     replace(load_model(model, "cpu").calibration, probit=probit).save(Location.of(model))
     with serving(model) as (url, _):
         found = post(url).json()

@@ -7,6 +7,7 @@ and captioning needs no text tower. A token without a vector has a cosine of 0.
 Shapes: C channels, H hidden units, and V tokens.
 """
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -40,6 +41,11 @@ class WordCosines(nn.Module):
     def forward(self, embeddings: Tensor) -> Tensor:
         """[images, C] -> [images, V], scaled so that their variance on the training images is 1."""
         return self._centred(embeddings) @ self.words.T
+
+    def mean_of(self, tokens: list[int], embedding: np.ndarray) -> float:
+        """The mean cosine of some tokens with one image, whose embedding [C] is the encoder's."""
+        image = F.layer_norm(torch.tensor(embedding[None]).to(self.words), embedding.shape)
+        return (self._centred(image) @ self.words[tokens].T).mean().item()
 
     def gated(self, readout: Tensor, cosines: Tensor) -> Tensor:
         """The logits' term. The gate can open for a noun, and shut for an article."""

@@ -109,6 +109,12 @@ class SkeletonKeyModel(CaptionModel):
             cosines.initialise(language_model.output.weight, std=0.03)
             cosines.initialise(language_model.embedding.weight, std=0.5)  # Last, in case of a tie.
 
+    def word_cosine(self, features: np.ndarray, caption: Hypothesis) -> float:
+        """The mean over the skeleton's words. The attributes' cosines add nothing to it."""
+        cosines = self.decoder.skeleton.cosines
+        tokens = self.decoder.vocabularies["skeleton"].encode(caption.parts.skeleton)
+        return cosines.mean_of(tokens, features[-1]) if cosines and tokens else 0.0
+
     @torch.no_grad()
     def init_from(self, source: Self) -> None:
         """Copy the parts that both have. A word that the source lacks keeps its fresh weights."""
