@@ -74,8 +74,8 @@ class TrainingArguments:
 
     @property
     def phases(self) -> list[Phase]:
-        """The phases of `train.phases` that apply to this model."""
-        return self.model.select_phases(self.train.phases)
+        """The phases of `train.phases` that have epochs and apply to this model."""
+        return self.model.select_phases([phase for phase in self.train.phases if phase.epochs])
 
     def of_phase(self, phase: Phase) -> Self:
         changes = self.model.scaffold(self.text, self.train) if phase.is_scaffold else {}
@@ -138,6 +138,8 @@ class Config(Section):
         for number, phase in enumerate(self.train.phases):
             if phase in self.training.phases:
                 in_phase = phase.ignored_settings() | self.model.ignored_in_phase(phase)
+            elif not phase.epochs:
+                in_phase = dict.fromkeys(Phase.model_fields.keys() - {"epochs"}, "`epochs` is 0")
             else:
                 in_phase = dict.fromkeys(Phase.model_fields, f"a {kind} skips this phase")
             found |= {f"train.phases.{number}.{name}": why for name, why in in_phase.items()}
@@ -149,6 +151,8 @@ class Config(Section):
         if len({phase.name for phase in phases}) < len(phases):
             raise ValueError("train.phases: each phase needs a name of its own.")
         self.model.check_phases(self.train)
+        if all(phase.is_scaffold for phase in self.training.phases):
+            raise ValueError("train.phases: every phase that would train the model has 0 epochs.")
         if phases[-1].is_scaffold or phases != sorted(phases, key=lambda p: not p.is_scaffold):
             raise ValueError("train.phases: the scaffold's phases must come first.")
         for n, phase in enumerate(phases):

@@ -66,8 +66,8 @@ class Phase(Section):
     """Validate and save a moving average of the weights over about this many epochs. 0: off."""
     clip: Positive = 1.0
     """Maximum gradient norm"""
-    epochs: Count = 12
-    """Maximum epochs"""
+    epochs: Annotated[int, Field(ge=0)] = 12
+    """Maximum epochs. 0 skips a self-critical phase."""
     patience: Count = 3
     """Stop after this many epochs without a better validation score"""
 
@@ -101,6 +101,8 @@ class Phase(Section):
     def _check_settings(self) -> Self:
         if self.is_self_critical and (self.label_smoothing or self.scheduled_sampling):
             raise ValueError("label_smoothing and scheduled_sampling are for cross_entropy alone.")
+        if not (self.epochs or self.is_self_critical):
+            raise ValueError("epochs is 0, but only a self_critical phase can be skipped.")
         if self.cosine and self.decay_patience:
             raise ValueError("cosine and decay_patience are two schedules. Choose one.")
         return self

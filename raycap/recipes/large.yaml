@@ -18,6 +18,14 @@ train:
       average: 0.5
       epochs: 10
       patience: 10  # The rate falls until the end, and so the last epochs are the best.
+    - name: reward  # A run shortens it as the data grows, and skips it on millions of images.
+      objective: self_critical
+      pairs_weight: 1
+      learning_rate: 4.0e-4
+      decay: 0.95
+      average: 1
+      epochs: 4
+      patience: 4
 decode:
   skeleton_beam: 3
   attribute_beam: 1

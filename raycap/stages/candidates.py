@@ -13,6 +13,7 @@ import numpy as np
 
 from raycap.config import Config
 from raycap.recipes import changed
+from raycap.stages.scaling import fewer_reward_epochs
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,9 @@ def choose(
     """
 
     def option(recipe: str, settings: dict[str, Any]) -> _Option:
-        return _option(recipe, configs[recipe], settings, work, hardware, recipe in offline)
+        for_size, _ = fewer_reward_epochs(configs[recipe], work.train, given)
+        config = changed(configs[recipe], for_size, recipe)
+        return _option(recipe, config, settings, work, hardware, recipe in offline)
 
     whole = [option(recipe, {}) for recipe in configs]
     # With more images, one epoch has as many steps as two have with fewer.

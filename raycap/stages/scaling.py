@@ -1,7 +1,7 @@
 """The batch grows with the training set, and the learning rate and warm-up with the batch.
 
 A recipe's rates suit its own batch. With millions of images that batch would leave a GPU idle,
-and its gradients would be noisier than they need be.
+and its gradients would be noisier than they need be. Self-critical phases get fewer epochs.
 """
 
 import math
@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import Any
 
 from raycap.config import Config, Phase
+from raycap.progress import describe_settings
 
 _BATCH_SIZE = "train.batch_size"
 _LEAST_STEPS_AN_EPOCH = 256
@@ -17,6 +18,26 @@ _MOST_GROWTH = 32
 _HIGHEST_ADAM_RATE = 6e-3
 _WARMUP_STEPS_PER_GROWTH = 16
 _MOST_WARMUP = 0.1  # Of a phase.
+# In all epochs of a self-critical phase. The host scores each sample, and a GPU waits for that.
+_MOST_REWARDED_IMAGES = 500_000
+
+
+def fewer_reward_epochs(
+    config: Config, images: int, given: Collection[str]
+) -> tuple[dict[str, Any], str]:
+    """The shorter self-critical phases for that many training images, and the reason.
+
+    Phases that the user wrote, and epochs that the user set, are left alone.
+    """
+    most = _MOST_REWARDED_IMAGES // max(images, 1)
+    changes = {}
+    for number, phase in enumerate(config.train.phases):
+        epochs, objective = (f"train.phases.{number}.{name}" for name in ("epochs", "objective"))
+        is_the_users = epochs in given or objective in given
+        if phase.is_self_critical and phase.epochs > most and not is_the_users:
+            changes[epochs] = most
+    reason = f"To bound its self-critical training, this run has {describe_settings(changes)}."
+    return changes, reason if changes else ""
 
 
 def changes_for_size(
@@ -33,7 +54,7 @@ def changes_for_size(
         return {}, ""
     changes: dict[str, Any] = {}
     for number, phase in enumerate(config.train.phases):
-        scaled = _scaled(phase, batch / base, math.ceil(images / batch))
+        scaled = _scaled(phase, batch / base, math.ceil(images / batch)) if phase.epochs else {}
         changes |= {f"train.phases.{number}.{name}": value for name, value in scaled.items()}
     changes = {name: value for name, value in changes.items() if name not in fixed}
     first = config.train.phases[0]

@@ -206,9 +206,11 @@ def choose_for_data(
     for_words = _without(for_words, given)
     words_reason = f"To suit its captions, this run has {describe_settings(for_words)}."
 
+    for_reward, reward_reason = scaling.fewer_reward_epochs(config, images, given)
+    config = changed(config, for_reward, "the number of images")
     for_images, images_reason = scaling.changes_for_size(config, images, given)
-    reasons = [x for x in (language_reason, words_reason if for_words else "", images_reason) if x]
-    return for_language | for_words | for_images, reasons
+    reasons = language_reason, words_reason if for_words else "", reward_reason, images_reason
+    return for_language | for_words | for_reward | for_images, list(filter(None, reasons))
 
 
 def _without_pairs(config: Config, word_counts: WordCounts) -> dict[str, Any]:

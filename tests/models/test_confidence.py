@@ -60,7 +60,7 @@ def test_of_two_equally_likely_captions_the_one_whose_words_fit_is_trusted_more(
     calibration = Calibration(Pooling(), probit.model_copy(update={"least_familiar": 0}))
     captions = (Hypothesis.of_text(text, -1) for text in ("other words", "fitting words"))
     other, fitting = (calibration.confidence(np.zeros((2, 8)), x) for x in captions)
-    assert fitting > other + 0.1
+    assert fitting > 2 * other > 0
 
 
 @pytest.fixture

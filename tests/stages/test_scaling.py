@@ -59,6 +59,35 @@ def test_adams_rate_is_capped_and_sgds_grows_linearly():
     assert config.train.phases[0].learning_rate == 4e-3
 
 
+@pytest.mark.parametrize("recipe", ["best", "large"])
+@pytest.mark.parametrize(("images", "epochs"), [(120_000, [4]), (200_000, [2]), (STOCK3M, [])])
+def test_self_critical_training_is_bounded(recipe, images, epochs):
+    config, reasons = chosen(recipe, images)
+    assert [phase.epochs for phase in config.training.phases[1:]] == epochs
+    assert any("self-critical" in reason for reason in reasons) == (epochs != [4])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train.phases.1.epochs": 4},
+        {"train.phases": [{}, {"name": "reward", "objective": "self_critical"}]},
+    ],
+)
+def test_self_critical_epochs_that_the_user_asked_for_stay(tmp_path, settings):
+    new = settings_for(RunFolder(Location.of(tmp_path)), "large", settings)
+    changes, _ = choose_for_data(new.config, STOCK3M, FEW_WORDS, new.given)
+    assert "train.phases.1.epochs" not in changes
+
+
+def test_only_a_self_critical_phase_can_be_skipped_and_not_the_only_one():
+    with pytest.raises(RaycapError, match="only a self_critical phase can be skipped"):
+        load_config("large", {"train.phases.0.epochs": 0})
+    alone = {"train.phases": [{"objective": "self_critical", "epochs": 0}]}
+    with pytest.raises(RaycapError, match="has 0 epochs"):
+        load_config("large", alone | {"train.start_from": "other"})
+
+
 def test_what_the_user_set_or_searches_stays():
     for settings in ({"train.batch_size": 32}, {"search.space": {"train.batch_size": [8, 16]}}):
         assert chosen("default", STOCK3M, settings) == (load_config("default", settings), [])
