@@ -24,6 +24,7 @@ _BUILT_IN = {
 WordCounts = Mapping[str, Mapping[str, int]]  # As DatasetIndex.word_counts.
 Pixels = Annotated[int, Field(ge=16, le=2048)]
 DEFAULT_ENCODER = "facebook/dinov2-small"
+MOST_WORD_VECTORS = 4096  # The commonest words, for `model.word_cosines`.
 _PATCHES_AT_196_PX = 14  # Along each side.
 
 

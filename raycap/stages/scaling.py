@@ -30,7 +30,7 @@ def fewer_reward_epochs(
     Phases that the user wrote, and epochs that the user set, are left alone.
     """
     most = _MOST_REWARDED_IMAGES // max(images, 1)
-    changes = {}
+    changes: dict[str, Any] = {}
     for number, phase in enumerate(config.train.phases):
         epochs, objective = (f"train.phases.{number}.{name}" for name in ("epochs", "objective"))
         is_the_users = epochs in given or objective in given

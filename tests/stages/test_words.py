@@ -137,7 +137,7 @@ def test_other_data_embeds_only_new_words_and_only_the_commonest(tmp_path, sigli
     asked, embed = [], words._embed
     monkeypatch.setattr(words, "_embed", lambda some, *x: asked.append(some) or embed(some, *x))
     first = prepared(tmp_path, config_of(siglip), ("red", "green"))
-    monkeypatch.setattr(words, "MOST_WORDS", 4)
+    monkeypatch.setattr(words, "MOST_WORD_VECTORS", 4)
     second = prepared(tmp_path, config_of(siglip))
     assert asked == [["a", "green", "red", "wall"], ["blue"]]
     before, after = (WordVectors.load(plan.word_vectors) for plan in (first, second))

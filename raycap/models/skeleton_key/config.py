@@ -28,6 +28,7 @@ from raycap.config.decoding import (
     MOST_WORDS,
     PLAIN_BEAM_SEARCH,
 )
+from raycap.config.model import MOST_WORD_VECTORS
 from raycap.errors import RaycapError
 from raycap.migrations import WHEN_ABSENT
 from raycap.models.skeleton_key.vocabulary import Vocabularies, all_words, build_vocabularies
@@ -53,7 +54,6 @@ _FLAT_WORDS, _CHARACTERS = 24, 64  # Of a long caption.
 _FLAT_GAMMAS = (-1.0, -0.5, 0.5, 1.5)
 _SENTENCES = Dial("Sentences", "fewer", "more", "stop at", 0, 1, 0.01, (0, 1))
 
-_FEW_WORDS = 4_096  # As many as have cosines. Each can have its own logit at little cost.
 # For `grows_with_data`. The output layers are most of a step, and a rare word can still be written.
 _MOST_WHOLE_WORDS = 10_000
 _WORDS_FOR_FULL_SIZE = 8_000_000
@@ -211,7 +211,8 @@ class SkeletonKeyConfig(ModelConfig):
         if not self.is_flat:
             by_threshold["attribute_threshold"] = word_counts["attributes"]
         changes: dict[str, Any] = {}
-        if self.word_cosines and len(words) <= _FEW_WORDS:  # Only a whole word has a cosine.
+        # Only a whole word has a cosine, and so few can each have a logit at little cost.
+        if self.word_cosines and len(words) <= MOST_WORD_VECTORS:
             changes = {f"text.{name}": 1 for name in by_threshold if getattr(text, name) > 1}
         if not self.grows_with_data:
             return changes

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from raycap.config import Config
+from raycap.config.model import MOST_WORD_VECTORS
 from raycap.data.cache import DatasetIndex, with_readers
 from raycap.models.base import model_class
 from raycap.models.devices import autocast, setup_device
@@ -24,7 +25,6 @@ from raycap.stages.prepare.steps import siglip_workers
 from raycap.storage import Location
 from raycap.storage.lock import fill_once, local_copy
 
-MOST_WORDS = 4096
 _WORDS_A_JOB = 128
 _IMAGES_FOR_MEAN = 4096
 
@@ -58,7 +58,7 @@ def prepare_words(
 
     def write() -> None:
         counts = index.all_words()
-        words = sorted(counts, key=lambda word: (-counts[word], word))[:MOST_WORDS]
+        words = sorted(counts, key=lambda word: (-counts[word], word))[:MOST_WORD_VECTORS]
         known = _cached_vectors(file.parent, set(words))
         if missing := [word for word in words if word not in known]:
             known |= _embed(missing, model, cache, cluster)
