@@ -8,16 +8,18 @@ MODEL is a run, or a pretrained vision-language model. The photos are validation
 import json
 import time
 
+import numpy as np
 import torch
 import typer
 
-from benchmarks.confidence import encode
 from raycap.config import DataConfig
 from raycap.data.readers import open_source
 from raycap.data.readers.table import CaptionTable
 from raycap.metrics.coco_eval import bootstrap_scores, confidence_interval, mean_counts
 from raycap.metrics.scorer import Scorer
 from raycap.runs.loading import load_model
+
+_BATCH = 32
 
 
 def main(data: str, model: str, size: int | None = None, photos: int = 1000) -> None:
@@ -32,7 +34,8 @@ def main(data: str, model: str, size: int | None = None, photos: int = 1000) -> 
         config = own.config.model_copy(update=settings)
         encoder = own.from_config(config, decoder.config).to_inference(own.blank.device)
         start = time.perf_counter()
-        features = encode(encoder, [*files])
+        batches = (files[n : n + _BATCH] for n in range(0, len(files), _BATCH))
+        features = np.concatenate([encoder.encode([*map(encoder.transform, x)]) for x in batches])
         rate = len(files) / (time.perf_counter() - start)
         _, ciders = index.score([x.parts.words() for x in decoder.generate_best(features, tuned)])
         plain = ciders if plain is None else plain
