@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from raycap.models.devices import to_device
 from raycap.models.generation.config import PAD
+from raycap.models.losses import weighted_sum
 from raycap.models.outputs import Shape
 from raycap.models.skeleton_key.config import SkeletonKeyConfig
 from raycap.models.skeleton_key.cosines import WordCosines
@@ -233,7 +234,7 @@ class LanguageModel(nn.Module):
         """The tokens' cross-entropies summed with those weights, and the number of tokens."""
         added = self._cosine_term(readout, memory, image)
         losses = self.output.losses(self.dropout(readout), targets, smoothing, added)
-        return (losses * to_device(weights, losses.device)).sum(), len(losses)
+        return weighted_sum(losses, weights), len(losses)
 
     def _cosine_term(self, readout: Tensor, memory: Memory, image: np.ndarray) -> Tensor | None:
         if not self.cosines:

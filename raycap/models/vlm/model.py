@@ -24,6 +24,7 @@ from raycap.models.devices import autocast, to_device
 from raycap.models.generation.constrained_search import ConstrainedSearch
 from raycap.models.generation.constraints import Constraints, Ranked, enforce, shown
 from raycap.models.generation.search import NucleusSampler
+from raycap.models.losses import weighted_sum
 from raycap.models.outputs import Hypothesis, Losses, ModelDescription, best_first
 from raycap.models.vlm.backbone import Backbone, add_adapters
 from raycap.models.vlm.config import DEFAULT_MAX_TOKENS, VLMConfig
@@ -146,9 +147,10 @@ class VLM(CaptionModel):
                 losses.append(cross_entropy(logits.float(), targets[start : start + len(logits)]))
                 start += len(logits)
         loss = torch.cat(losses)
-        if batch.advantages is not None:
-            loss = loss * to_device(batch.advantages.repeat(list(map(len, rows))), self.device)
-        return {"caption": (loss.sum(), len(targets))}
+        if batch.advantages is None:
+            return {"caption": (loss.sum(), len(targets))}
+        weights = batch.advantages.repeat(list(map(len, rows)))
+        return {"caption": (weighted_sum(loss, weights), len(targets))}
 
     # Generation
 
