@@ -5,6 +5,7 @@ from pycocoevalcap.cider.cider import Cider
 
 from raycap.config import Phase
 from raycap.data.loader import Batch
+from raycap.models.skeleton_key.vocabulary import UNKNOWN
 from raycap.storage import Location
 from raycap.text.decompose import Decomposition, ParsedCaption
 from raycap.text.tokens import ends_badly
@@ -75,6 +76,22 @@ def test_the_gradient_is_reinforce_with_the_other_samples_for_a_baseline(tmp_pat
     fast = sum(loss for loss, _ in model(own, own.features).values())
     gradients = [torch.autograd.grad(loss, list(decoder.parameters())) for loss in (fast, slow)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("part", ["skeleton", "attributes"])
+def test_a_model_that_favours_a_token_that_no_search_writes_is_drawn_back(tmp_path, part):
+    """Every sampled token is then unlikely, and pushing the worse ones down would never end."""
+    training = setup(tmp_path, {}, [{}])
+    blocks, model = training.data.blocks("train"), reference.make_model(training.data)
+    bias = getattr(model.decoder, part).output.bias
+    bias.data[UNKNOWN] += 30
+    critic = SelfCritical(model, Reward(blocks), Phase(reference_weight=0), training.args)
+    for seed, two in enumerate(blocks[0].read().in_batches(2)):
+        batch = Batch.of(two.features, two.captions, model.collator(30), references=two.captions)
+        torch.manual_seed(seed)
+        own, rewards = critic.sample_batch(batch, batch.features)
+        [gradient] = torch.autograd.grad(model(own, own.features)[part][0], bias)
+        assert rewards.std(1).max() > 0 and gradient[UNKNOWN] > 0
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.nn import functional as F
 
 from raycap.cli.tools import export
 from raycap.config import DecodeConfig, Phase
@@ -59,7 +60,7 @@ def pair(request, tmp_path_factory):
 
 def test_the_loss_is_that_of_the_models_own_forward(pair):
     model, features, processor, network = pair
-    expected, tokens = [], 0
+    expected, bounded, tokens = [], [], 0
     for photo, group in zip(photos(), CAPTIONS, strict=True):
         for caption in group:
             inputs = conversation(processor, photo, caption)
@@ -67,13 +68,17 @@ def test_the_loss_is_that_of_the_models_own_forward(pair):
             labels[:, : conversation(processor, photo)["input_ids"].shape[1]] = -100
             labels[:, labels[0].tolist().index(2) + 1 :] = -100  # What follows the end token.
             count = int((labels >= 0).sum())
-            expected.append(network(**inputs, labels=labels).loss.item() * count)
+            output = network(**inputs, labels=labels)
+            expected.append(output.loss.item() * count)
+            by_token = F.cross_entropy(output.logits[0, :-1], labels[0, 1:], reduction="none")
+            bounded.append(by_token.clamp(max=7).sum().item())
             tokens += count
     total, count = model(*batch_of(model, features))["caption"]
     assert (total.item(), count) == (pytest.approx(sum(expected), rel=2e-4), tokens)
     advantages = np.array([1, -2, 0, 3, 0.5, 1], "f4")
     total, _ = model(*batch_of(model, features, advantages=advantages))["caption"]
-    assert total.item() == pytest.approx(advantages @ expected, rel=1e-3)
+    losses = np.where(advantages < 0, bounded, expected)
+    assert total.item() == pytest.approx(advantages @ losses, rel=1e-3)
 
 
 def test_greedy_captions_are_those_of_its_own_generate(pair):
