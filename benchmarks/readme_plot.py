@@ -54,9 +54,11 @@ def text(x: float, y: float, words: str, anchor: str = "middle", colour: str = "
     return f'<text {place} fill="{colour}">{escape(words)}</text>'
 
 
-def labelled_dot(x: float, y: float, words: str, colour: str) -> str:
+def labelled_dot(x: float, y: float, words: str, colour: str, on_left: bool = False) -> str:
     dot = f'<circle cx="{x:.0f}" cy="{y:.0f}" r="5" fill="{colour}"/>'
-    return dot + text(x + 9, y + 4, words, "start", colour)
+    return dot + text(
+        x + (-9 if on_left else 9), y + 4, words, "end" if on_left else "start", colour
+    )
 
 
 def plot(models: list[Model]) -> str:
@@ -72,7 +74,10 @@ def plot(models: list[Model]) -> str:
     parts.append(f'<g transform="rotate(-90)">{quality}</g>')
     for number, (group, colour) in enumerate(COLOURS.items()):
         parts.append(labelled_dot(LEFT + 5 + 250 * number, 18, group, colour))
-    parts += [labelled_dot(x_of(m.speed), y_of(m.cider), m.name, COLOURS[m.group]) for m in models]
+    places = [(x_of(model.speed), y_of(model.cider)) for model in models]
+    for model, (x, y) in zip(models, places, strict=True):
+        is_blocked = any(0 < other - x < 50 and abs(level - y) < 13 for other, level in places)
+        parts.append(labelled_dot(x, y, model.name, COLOURS[model.group], on_left=is_blocked))
     size = f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="13"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>"])
 
