@@ -61,7 +61,7 @@ def models(tmp_path, monkeypatch):
         ({"decode.max_tokens": 20}, PRETRAINED),
         ({"model.family": "skeleton_key"}, FROM_SCRATCH),
         ({"text.skeleton_threshold": 2}, FROM_SCRATCH),
-        ({"train.phases.1.epochs": 2}, {"best"}),
+        ({"train.phases.1.epochs": 2}, {"best", "large"}),
     ],
 )
 def test_the_candidates_are_those_that_read_the_users_settings(run, settings, open_to):
