@@ -111,9 +111,10 @@ class SkeletonKeyModel(CaptionModel):
 
     def word_cosine(self, features: np.ndarray, caption: Hypothesis) -> float:
         """The mean over the skeleton's words. The attributes' cosines add nothing to it."""
-        cosines = self.decoder.skeleton.cosines
-        tokens = self.decoder.vocabularies["skeleton"].encode(caption.parts.skeleton)
-        return cosines.mean_of(tokens, features[-1]) if cosines and tokens else 0.0
+        cosines, words = self.decoder.skeleton.cosines, caption.parts.skeleton
+        if not (cosines and words):
+            return 0.0
+        return cosines.mean_of(self.decoder.vocabularies["skeleton"].encode(words), features[-1])
 
     @torch.no_grad()
     def init_from(self, source: Self) -> None:
