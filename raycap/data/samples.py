@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from raycap.config import DataConfig
 from raycap.data.review import ReviewRow
 from raycap.errors import RaycapError
-from raycap.progress import say
+from raycap.progress import counted, say
 from raycap.storage import Location, stable_hash
 from raycap.text.decompose import Decomposition
 from raycap.text.tokens import normalise, split_sentences
@@ -147,7 +147,7 @@ def cleaning_summary(problems: Iterable[Problem]) -> list[str]:
     counts = Counter[tuple[str, str]]()
     for note in filter(None, (_NOTE.fullmatch(problem.cause) for problem in problems)):
         counts[note[1], note[3]] += int(note[2].replace(",", ""))
-    return [f"{action} {count:,} texts: {reason}." for (action, reason), count in counts.items()]
+    return [f"{action} {counted(n, 'text')}: {reason}." for (action, reason), n in counts.items()]
 
 
 def warn_problems(problems: list[Problem], warnings: Iterable[str] = ()) -> None:

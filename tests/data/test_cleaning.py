@@ -122,7 +122,7 @@ def test_each_source_is_cleaned_and_counted(tmp_path, write):
     found = inspect_dataset(str(tmp_path), DataConfig())
     assert [entry.captions for entry in found.entries] == [["a cup & a pot"], ["a cat"]]
     assert (found.problems, found.read_stats.read, found.read_stats.rejected) == ([], 2, 0)
-    for line in ("1 texts: HTML", "1 texts: a model's", "1 texts: marked", "2 texts: written"):
+    for line in ("1 text: HTML", "1 text: a model's", "1 text: marked", "2 texts: written"):
         assert sum(line in warning for warning in found.warnings) == 1
     raw = inspect_dataset(str(tmp_path), DataConfig(clean=False, skip_flagged=False))
     assert [entry.captions for entry in raw.entries] == [[row["caption"]] for row in ROWS]

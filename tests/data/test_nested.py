@@ -183,7 +183,7 @@ def test_each_images_own_json_may_hold_a_chat(tmp_path, shape, flag, packed):
 def test_an_images_own_json_may_flag_it(tmp_path):
     files = dict.fromkeys(["a.jpg", "b.jpg", "c.jpg"]) | {"a.txt": "x", "b.txt": "y", "c.txt": "z"}
     table = read(tmp_path, files | {"a.json": '{"is_rejected": true}'})
-    assert list(table.records) == ["b.jpg", "c.jpg"] and warned(table, "left out 1 texts")
+    assert list(table.records) == ["b.jpg", "c.jpg"] and warned(table, "left out 1 text")
 
 
 def test_two_nested_texts_need_the_flag_that_the_message_gives(tmp_path):
