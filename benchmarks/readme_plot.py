@@ -30,14 +30,14 @@ class Model:
 
 
 def measured_models(page: str) -> list[Model]:
-    """Those that have a speed. A score on the 200 photos is preferred, since most have one."""
+    """Those that have a speed, with their scores on the 200 photos."""
     table = next(block for block in page.split("\n\n") if block.startswith("| Model |"))
     models = []
     for row in table.splitlines()[2:]:
-        name, photos, cider, cider_of_all, _, speed = map(str.strip, row.split("|")[1:-1])
+        name, photos, cider, _, _, speed = map(str.strip, row.split("|")[1:-1])
         group = f"raycap, trained on {photos} photos" if "`" in name else PRETRAINED
         if speed:
-            models.append(Model(name.strip("`"), group, float(cider or cider_of_all), float(speed)))
+            models.append(Model(name.strip("`"), group, float(cider), float(speed)))
     return models
 
 

@@ -1,5 +1,5 @@
 # The highest validation scores found on Flickr8k, training from scratch.
-# docs/results.md has what each ingredient adds.
+# docs/training.md explains each ingredient.
 encoder:
   name: google/siglip2-base-patch16-224
   pooled: true

@@ -35,10 +35,10 @@ _TRAINING_IMAGES = (30, 300, 6000)
 CANDIDATES = {
     #                   encode epoch tune evaluate cache memory  cider
     "vlm-500m": Candidate(1.9, 2.9, 2.9, 2.4, 123, 11.2, (0.75, 0.88, 1.02)),
-    "vlm": Candidate(1.9, 1.6, 2.6, 1.6, 74, 7.9, (0.70, 0.80, 0.93)),
+    "vlm": Candidate(1.9, 1.6, 2.6, 1.6, 74, 7.9, (0.70, 0.79, 0.93)),
     "best": Candidate(0.28, 0.019, 0.11, 0.02, 77, 5, (0.3, 0.63, 0.90)),
     "large": Candidate(0.28, 0.017, 0.02, 0.02, 1.5, 5, (0.25, 0.6, 0.88)),
-    "fast": Candidate(0.05, 0.008, 0.03, 0.1, 38, 4, (0.15, 0.38, 0.65)),
+    "fast": Candidate(0.05, 0.008, 0.03, 0.1, 38, 4, (0.15, 0.38, 0.68)),
 }
 
 _ABOUT_AN_HOUR, _OUT_OF_REACH = 65 * 60, 12 * 3600
